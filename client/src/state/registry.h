@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lightship/state.h"
+
+namespace lightship::client {
+
+// All of a rank's state at one moment, by registered name.
+using Snapshot = std::map<std::string, State>;
+
+struct NamedHash {
+  std::string name;
+  uint64_t hash = 0;
+};
+
+// What a rank has registered for healing. For the training thread only.
+class StateRegistry {
+ public:
+  // InvalidArgument for a bad name, tensor or callback. AlreadyExists for a name in use.
+  absl::Status Add(std::string name, Tensor tensor, StateOptions options);
+  absl::Status Add(std::string name, SaveState save, LoadState load, StateOptions options);
+
+  // Views replicated state, and copies per-replica state.
+  absl::StatusOr<Snapshot> Capture() const;
+
+  // Installs a peer's state. If its names, or the types or counts of plain tensors, are not those
+  // registered here, changes nothing and returns FailedPrecondition, naming both sides. After any
+  // error from a load callback the state may be half installed.
+  absl::Status Install(const Snapshot& snapshot) const;
+
+  // One hash for each replicated tensor and each metadata string, in a fixed order. They are named
+  // "weights" for a plain tensor, or "optimizer/exp_avg" and "optimizer (metadata)".
+  absl::StatusOr<std::vector<NamedHash>> Hash() const;
+
+ private:
+  struct Entry {
+    Tensor tensor;  // Used when there are no callbacks.
+    SaveState save;
+    LoadState load;
+    StateOptions options;
+  };
+
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace lightship::client

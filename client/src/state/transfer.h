@@ -1,0 +1,38 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/src/state/registry.h"
+#include "lib/net/switchboard.h"
+
+namespace lightship::client {
+
+// Serves one snapshot to the given joiners, in the background and without copying it.
+class Donation {
+ public:
+  // `failed` is called from a background thread with the LinkError of a transfer that broke.
+  // `switchboard` must outlive this.
+  Donation(net::Switchboard& switchboard, net::Circuit circuit, std::vector<net::Peer> joiners,
+           Snapshot snapshot, std::function<void(absl::Status)> failed);
+
+  // Stops serving. Once it returns, the snapshot's memory is no longer read.
+  ~Donation();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+// Blocks until the donor's whole snapshot is staged in memory that the result owns, with its
+// checksums verified. Adds to `received` as bytes arrive. Returns the cancellation's reason, a
+// LinkError (also for damaged or malformed bytes), or ResourceExhausted if it cannot be staged.
+absl::StatusOr<Snapshot> FetchSnapshot(const net::Circuit& circuit, const net::Peer& donor,
+                                       const net::Cancellation& cancellation,
+                                       std::atomic<uint64_t>& received);
+
+}  // namespace lightship::client

@@ -1,0 +1,4 @@
+add_subdirectory(base)
+add_subdirectory(protocol)
+add_subdirectory(net)
+add_subdirectory(collective)

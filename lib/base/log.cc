@@ -1,0 +1,93 @@
+#include "lib/base/log.h"
+
+#include <spdlog/logger.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "lib/base/text.h"
+
+namespace lightship::base {
+namespace {
+
+using Sink = std::function<void(LogLevel, absl::string_view)>;
+
+struct Logger {
+  Logger() {
+    output.set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ lightship: %v");
+    output.set_level(spdlog::level::debug);
+    const char* wanted = std::getenv("LIGHTSHIP_LOG_LEVEL");
+    if (wanted == nullptr || *wanted == '\0') return;
+    if (const auto parsed = ParseLogLevel(wanted); parsed.ok()) {
+      level = *parsed;
+    } else {
+      output.warn("LIGHTSHIP_LOG_LEVEL: {}", std::string(parsed.status().message()));
+    }
+  }
+
+  spdlog::logger output{"lightship", std::make_shared<spdlog::sinks::stderr_color_sink_mt>()};
+  std::atomic<LogLevel> level = LogLevel::kInfo;
+  std::mutex mutex;
+  std::shared_ptr<const Sink> sink;
+};
+
+// Never destroyed, since background threads may log while the process exits.
+Logger& TheLogger() {
+  static auto* const logger = new Logger;
+  return *logger;
+}
+
+spdlog::level::level_enum ToSpdlog(LogLevel level) {
+  switch (level) {
+    case LogLevel::kDebug:
+      return spdlog::level::debug;
+    case LogLevel::kInfo:
+      return spdlog::level::info;
+    case LogLevel::kWarning:
+      return spdlog::level::warn;
+    default:
+      return spdlog::level::err;
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<LogLevel> ParseLogLevel(absl::string_view text) {
+  const std::string word = Keyword(text);
+  if (word == "debug") return LogLevel::kDebug;
+  if (word == "info") return LogLevel::kInfo;
+  if (word == "warning" || word == "warn") return LogLevel::kWarning;
+  if (word == "error") return LogLevel::kError;
+  if (word == "off") return LogLevel::kOff;
+  return absl::InvalidArgumentError(
+      absl::StrCat(Quoted(text), " is not a log level; use debug, info, warning, error or off"));
+}
+
+void SetLogLevel(LogLevel level) { TheLogger().level = level; }
+
+void SetLogSink(Sink sink) {
+  Logger& logger = TheLogger();
+  const std::lock_guard lock(logger.mutex);
+  logger.sink = sink ? std::make_shared<const Sink>(std::move(sink)) : nullptr;
+}
+
+void LogLine(LogLevel level, absl::string_view line) {
+  Logger& logger = TheLogger();
+  if (level < logger.level) return;
+  std::shared_ptr<const Sink> sink;
+  {
+    const std::lock_guard lock(logger.mutex);
+    sink = logger.sink;
+  }
+  if (sink) {
+    (*sink)(level, Printable(line));
+  } else {
+    logger.output.log(ToSpdlog(level), "{}", Printable(line));
+  }
+}
+
+}  // namespace lightship::base

@@ -1,0 +1,2 @@
+add_library(lightship_collective INTERFACE)
+target_include_directories(lightship_collective INTERFACE include)

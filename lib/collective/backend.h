@@ -1,0 +1,58 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "lib/collective/collective.h"
+#include "lib/net/switchboard.h"
+
+namespace lightship::collective {
+
+struct Member {
+  int index = 0;
+  net::Peer peer;
+};
+
+// One fixed set of ranks.
+struct GroupSpec {
+  net::Circuit circuit;
+  int rank = 0;
+  int size = 1;
+  int contributors = 1;  // Ranks from this one up add only the identity.
+  // All the other ranks in a group of up to 32. In a larger one, only those at a distance of a
+  // power of two round the ring, either way.
+  std::vector<Member> members;
+};
+
+// Moves and reduces the data of one group. It is never reconfigured: a new quorum makes a new one.
+// Thread-safe.
+class Backend {
+ public:
+  using Done = std::function<void(absl::Status)>;
+
+  // Cancels, waits until every `done` has returned, and closes the connections.
+  virtual ~Backend() = default;
+
+  // Queues a validated collective without blocking. Collectives run in order. `done` is called
+  // once, in that order, on the backend's thread, and never from inside Submit or Cancel. By then
+  // the backend has let go of the tensors. `done` may call Submit and Cancel.
+  //
+  // After one failure, all later collectives fail with the same status. Connections stay open, so
+  // that peers do not take this rank for the cause.
+  //   Unavailable          A link broke. net::SuspectOf names the peer.
+  //   FailedPrecondition   A peer is in another collective; the message names both ranks and
+  //                        calls. If all ranks submit and any two differ, at least one finds out.
+  virtual void Submit(const Collective& collective, Place place, Done done) = 0;
+
+  // Makes the running collective and all later ones fail with `why`. Does not block.
+  virtual void Cancel(absl::Status why) = 0;
+};
+
+// Gloo's algorithms over our transport. Starts its thread and connects only when first needed.
+// `switchboard` must outlive the result.
+std::unique_ptr<Backend> MakeGlooBackend(net::Switchboard& switchboard, GroupSpec spec);
+
+}  // namespace lightship::collective

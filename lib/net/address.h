@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace lightship::net {
+
+// A host and port, or a Unix socket. Names are resolved when they are used, not here.
+struct Address {
+  std::string host;  // A name or a number, without brackets.
+  uint16_t port = 0;
+  std::string path;  // Set for a Unix socket.
+
+  bool is_unix() const { return !path.empty(); }
+
+  // "host:port", "[::1]:port" or "unix:/path". ParseAddress reads it back.
+  std::string ToString() const;
+
+  friend bool operator==(const Address&, const Address&) = default;
+};
+
+// Reads an address as people type it: with stray spaces, in any case, with http:// or grpc://
+// before it and a slash after it, or a bare IPv6 number. The port may be left out if there is a
+// default. InvalidArgument names the fault and shows the right form.
+absl::StatusOr<Address> ParseAddress(absl::string_view text,
+                                     std::optional<uint16_t> default_port = std::nullopt);
+
+// Reads one or more addresses with commas between them.
+absl::StatusOr<std::vector<Address>> ParseAddresses(absl::string_view text, uint16_t default_port);
+
+// The numeric local address from which this machine would reach `target`, or 127.0.0.1 for a Unix
+// socket. Sends nothing to it, but may block on DNS. Unavailable while the name does not resolve.
+absl::StatusOr<std::string> LocalHostFor(const Address& target);
+
+}  // namespace lightship::net

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "lib/base/clock.h"
+#include "lib/net/address.h"
+#include "lib/net/socket.h"
+
+namespace lightship::net {
+
+// Another rank.
+struct Peer {
+  std::string replica;
+  int rank = 0;
+  std::string address;
+
+  // Such as "b/0".
+  std::string name() const;
+};
+
+// What a connection is for.
+enum class Purpose : uint8_t { kLane, kReplica, kGradients, kHeal };
+
+// The connections of one purpose in one epoch.
+struct Circuit {
+  std::string job;
+  uint64_t epoch = 0;
+  std::string secret;  // From the quorum. Both ends prove that they know it; it is never sent.
+  Purpose purpose = Purpose::kLane;
+  std::string self;  // This rank's name, as Peer::name gives it.
+  Duration connect_timeout = std::chrono::seconds(5);
+};
+
+// Unavailable, "the link to b/0 (address) failed: ...", marked so that SuspectOf gives "b".
+absl::Status LinkError(const Peer& peer, const absl::Status& cause);
+
+// The replica at the other end of the link that `status` is about, or an empty string.
+std::string SuspectOf(const absl::Status& status);
+
+// A rank's one data port, for collectives and healing alike. One thread accepts connections and
+// holds each until it is claimed. Whatever fails the handshake or is slow about it is closed, and
+// disturbs nobody. Sockets are non-blocking, with TCP_NODELAY and keepalive. Thread-safe.
+class Switchboard {
+ public:
+  // Listens on `address` and nowhere else. Port 0 takes a free one.
+  static absl::StatusOr<std::unique_ptr<Switchboard>> Listen(const Address& address);
+
+  ~Switchboard();
+
+  // As given to Listen, with the real port.
+  const Address& address() const;
+
+  // Starts to admit connections of the circuit's epoch, whatever their purpose, and closes the
+  // unclaimed ones of any other. Peers may learn of an epoch first: those that call before this
+  // are kept waiting, not refused.
+  void Open(const Circuit& circuit);
+
+  // Blocks until `peer` has admitted the call. Returns the cancellation's reason, or a LinkError
+  // when refused or when the circuit's connect_timeout runs out.
+  static absl::StatusOr<Descriptor> Call(const Circuit& circuit, const Peer& peer,
+                                         const Cancellation& cancellation);
+
+  // Blocks until `peer` has called on this circuit, or until cancelled.
+  absl::StatusOr<Descriptor> Answer(const Circuit& circuit, const Peer& peer,
+                                    const Cancellation& cancellation);
+
+  // Answer for a caller with its own poll loop: the connection if `peer` has called. Otherwise
+  // nothing, and the eventfd `wake` is written to once it has. The switchboard keeps `wake` until
+  // then, or until the next Open.
+  std::optional<Descriptor> TryAnswer(const Circuit& circuit, const Peer& peer,
+                                      std::shared_ptr<const Descriptor> wake);
+
+ private:
+  class Impl;
+  explicit Switchboard(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lightship::net

@@ -1,0 +1,12 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+add_subdirectory(support)
+add_subdirectory(net)
+add_subdirectory(collective)
+add_subdirectory(state)
+add_subdirectory(protocol)
+add_subdirectory(simulator)
+add_subdirectory(server)
+add_subdirectory(client)
+add_subdirectory(cases)
