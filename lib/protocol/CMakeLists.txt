@@ -1,0 +1,2 @@
+add_library(lightship_protocol INTERFACE)
+target_link_libraries(lightship_protocol INTERFACE lightship_base lightship_proto)

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "lightship/manager.h"
+#include "lightship/process_group.h"
+#include "lightship/tensor.h"
+
+namespace lightship {
+
+// The type in which gradients travel and are summed.
+enum class WireFormat : uint8_t {
+  kWiden,     // fp16 and bf16 as fp32, the others as they are.
+  kNative,    // Each as it is.
+  kCompress,  // fp32 as bf16, the others as they are.
+};
+
+struct GradientSyncOptions {
+  // kAverage divides the sum of the gradients by the sum of the weights. kSum leaves the sum.
+  ReduceOp op = ReduceOp::kAverage;
+  // Divides before summing and multiplies afterwards, to keep a 16-bit sum in range.
+  double predivide = 1;
+  // Gradients of one type share a collective until it has this many bytes.
+  size_t bucket_bytes = size_t{25} << 20;
+  WireFormat wire = WireFormat::kWiden;
+};
+
+struct GradientOptions {
+  // In a replica of several ranks: false if each has the whole of this gradient and not a shard of
+  // it, so that a norm counts it once.
+  bool sharded = true;
+};
+
+// Reduces gradients across replicas once per step, and commits. If a peer fails, it reduces again
+// without the batches being computed again.
+//
+//   GradientSync sync(*manager);
+//   sync.Add("weights", Tensor(gradients));
+//   while (manager->StartStep(1000).value()) {
+//     Zero(gradients);
+//     for (int64_t batch : sync.batches()) AddGradients(batch, gradients);
+//     if (sync.Commit().value()) Apply(gradients, weights);
+//   }
+//
+// A Manager takes one at a time, and must outlive it. Ready may be called from any thread; the
+// rest is for the training thread. A mistake in a call that returns nothing vetoes the step, and
+// Commit returns it.
+class GradientSync {
+ public:
+  explicit GradientSync(Manager& manager, GradientSyncOptions options = {});
+  GradientSync(const GradientSync&) = delete;
+  GradientSync& operator=(const GradientSync&) = delete;
+  // Waits for running reductions. A step that has launched one and not committed is vetoed.
+  ~GradientSync();
+
+  // Declares a gradient of type fp16, bf16, fp32 or fp64, whose memory must outlive this object.
+  // Add them in the order in which they become ready. All replicas must have the same list by the
+  // time they reduce; one that differs from the primary gets an error that names the difference.
+  // Allowed until the step's first Ready.
+  void Add(std::string name, Tensor gradient, GradientOptions options = {});
+
+  // The batches to compute now: this replica's share, less those whose gradients have been kept.
+  // If there are none, the contents of the gradients are ignored.
+  std::vector<int64_t> batches();
+
+  // Says that a gradient holds its sum over batches(), and will not be touched before Commit
+  // returns. Its reduction can then overlap the rest of the backward pass. Optional: Commit takes
+  // whatever is left.
+  void Ready(const std::string& name);
+
+  // In place of Ready: no batch produced this gradient, so its contents are ignored.
+  void Unused(const std::string& name);
+
+  // Adds to this replica's weight, such as a count of tokens. The ranks of a replica add up. If
+  // none of them calls it, the weight is the number of batches, or 1 if batches() was not called.
+  void AddWeight(double weight);
+
+  // In place of Manager::ShouldCommit, with the same errors. Blocks until the step is decided.
+  //
+  // True: the gradients hold the result; apply it. False: they have been zeroed; go back to
+  // StartStep, after which batches() lists what is missing. That happens on all replicas alike,
+  // after a veto or when global_batches leaves batches to be made up, and on a replica that was
+  // itself dropped. A failed collective of the trainer's own counts as a veto, since the gradients
+  // may depend on it.
+  absl::StatusOr<bool> Commit();
+
+  // After a commit: whether any replica produced this gradient. If none did, it holds zeros, and
+  // an optimizer with momentum or decay should skip it.
+  bool used(const std::string& name) const;
+
+  // After a commit: the p-norm of all the gradients, over the whole replica. p is positive, or
+  // infinity for the largest magnitude. All ranks of the replica must call it alike, and get the
+  // same number. Asking again in the same step costs nothing.
+  absl::StatusOr<double> Norm(double p = 2);
+
+  // Scales the gradients down so that Norm(p) is at most `max_norm`, and returns the norm as it
+  // was before. If that is not finite, they are left as they are.
+  absl::StatusOr<double> ClipNorm(double max_norm, double p = 2);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lightship

@@ -1,0 +1,168 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "lightship/options.h"
+#include "lightship/process_group.h"
+#include "lightship/state.h"
+#include "lightship/tensor.h"
+#include "lightship/work.h"
+
+namespace lightship {
+
+namespace client {
+class Trainer;
+}
+
+// Why StartStep returned false.
+enum class Outcome : uint8_t {
+  kFinished,           // This rank has the state of the last step.
+  kFinishedElsewhere,  // The job finished without this rank, whose state may be stale.
+  kDrained,            // This replica left on request. The job goes on.
+};
+
+// One rank's membership of a job.
+//
+//   while (manager->StartStep(/*until=*/1000).value()) {
+//     ComputeGradients(manager->batches(), gradients);
+//     manager->Allreduce(Tensor(gradients), ReduceOp::kAverage).Wait().IgnoreError();
+//     if (manager->ShouldCommit().value()) Apply(gradients, weights);
+//   }
+//
+// Change registered state only between a true ShouldCommit and the next StartStep.
+//
+// RegisterState, RestoreProgress, StartStep, ShouldCommit and Finish are for one thread at a time,
+// the training thread. The rest may be called from any. A thread of the Manager's own sends
+// heartbeats, whatever the trainer is doing.
+//
+// The failure of a peer or a lighthouse is no error here: it makes ShouldCommit false, or makes a
+// call take longer. A call out of order is FailedPrecondition, and changes nothing. These errors
+// are final, and every later step returns the same:
+//
+//   DeadlineExceeded     No lighthouse answered for lighthouse_timeout.
+//   Aborted              A newer process took this replica's name, or max_retries steps in a row
+//                        were aborted.
+//   FailedPrecondition   A peer's state does not fit the state registered here.
+//   DataLoss             The replicas' state differs and cannot be mended, or none has any.
+//   Cancelled            Close was called.
+class Manager {
+ public:
+  static constexpr int64_t kForever = std::numeric_limits<int64_t>::max();
+
+  // Opens the data port, and blocks until a lighthouse has accepted this rank. The lighthouse may
+  // start later, within lighthouse_timeout. InvalidArgument names a bad option, and
+  // FailedPrecondition a shared one that differs from the job's.
+  static absl::StatusOr<std::unique_ptr<Manager>> Connect(const Options& options = {});
+
+  Manager(const Manager&) = delete;
+  Manager& operator=(const Manager&) = delete;
+  // Calls Close.
+  ~Manager();
+
+  // Declares what a heal carries: everything that an update changes. All replicas register the
+  // same names, outside a step. The tensor's memory and the callbacks must outlive the last step.
+  //
+  // A bad name, tensor or callback is a final error, which the next StartStep returns, so that no
+  // state is ever left out unnoticed.
+  void RegisterState(std::string name, Tensor tensor, StateOptions options = {});
+  void RegisterState(std::string name, SaveState save, LoadState load, StateOptions options = {});
+
+  // The step and the batches used so far, to keep in a checkpoint beside the state. Later releases
+  // read these bytes.
+  std::string SaveProgress() const;
+
+  // Goes with loading a checkpoint, before the first StartStep. If the job is alive elsewhere, its
+  // state wins. DataLoss if the bytes are damaged.
+  absl::Status RestoreProgress(const std::string& bytes);
+
+  // Blocks until this rank is in a quorum, and heals it if it is behind, so step() may jump.
+  // Returns false once `until` steps are committed or the rank is to stop; outcome() says which.
+  // All ranks of a replica enter and leave together.
+  absl::StatusOr<bool> StartStep(int64_t until = kForever);
+
+  // Waits for the running collectives, votes, and blocks for the verdict, which is the same on
+  // every rank. True: apply the update. False: apply nothing, and go back to StartStep.
+  //
+  // Unknown means that this rank was away so long that nobody remembers the verdict. Apply
+  // nothing. It is final for a replica of several ranks; one of a single rank may go on.
+  absl::StatusOr<bool> ShouldCommit();
+
+  // Vetoes the step on all ranks. Outside a step it only sets last_error().
+  void ReportError(const std::string& reason);
+
+  // The global indices of the batches that this replica is to compute in this step. Each index is
+  // in exactly one committed step. All ranks of a replica get the same. Empty outside a step.
+  std::vector<int64_t> batches() const;
+
+  // The group across replicas, of the ranks that have this rank's index. A failed collective
+  // refuses the step. One between steps runs over the last quorum, and cannot change its commit.
+  // The reference is valid for the life of the Manager.
+  ProcessGroup& process_group();
+
+  // The ranks of this replica. Another replica's failure does not disturb it. A failure here
+  // between a commit and the next StartStep has the replica healed.
+  ProcessGroup& replica_group();
+
+  // On process_group().
+  Work Allreduce(Tensor tensor, ReduceOp op = ReduceOp::kSum);
+  Work Allreduce(Tensor tensor, ReduceOp op, double weight);
+
+  // Adds a scalar to this step's vote, at no extra round trip. After a commit, metrics() has it
+  // reduced over all the contributing ranks and calls that recorded it. kAverage is the weighted
+  // mean. Up to 32 names in a step. Bad input, or a call outside a step, is logged and left out.
+  void Record(const std::string& name, double value, ReduceOp op = ReduceOp::kAverage,
+              double weight = 1);
+
+  // Those of the last commit. Empty if a lighthouse failed over at that very step.
+  std::map<std::string, double> metrics() const;
+
+  // For `duration` from now, or until the next call, no replica is dropped as a straggler. For a
+  // long evaluation or save.
+  void ExtendDeadline(absl::Duration duration);
+
+  // Asks for this whole replica to leave at a step boundary, so that no step is aborted.
+  void RequestDrain();
+
+  // Ends the job early, between steps: as if StartStep had returned false with kFinished.
+  absl::Status Finish();
+
+  // Leaves the job, and fails the running collectives and blocked calls. After kFinished it first
+  // tells the lighthouse that the job is complete, which may take a few seconds if that is down.
+  // May be called again.
+  void Close();
+
+  // The committed steps in this rank's state.
+  int64_t step() const;
+  // The number of the last quorum, or 0.
+  int64_t epoch() const;
+  // The contributors in that quorum.
+  int num_participants() const;
+  // False in a step in which this replica is healed with HealMode::kOverlapped.
+  bool contributing() const;
+  // True on all ranks of exactly one contributor: the one to write checkpoints.
+  bool is_primary() const;
+  int rank() const;
+  int ranks_per_replica() const;
+  const std::string& replica() const;
+  // Why the last step was refused. Empty after a commit.
+  std::string last_error() const;
+  // Set once StartStep has returned false.
+  std::optional<Outcome> outcome() const;
+
+ private:
+  friend class GradientSync;
+  explicit Manager(std::shared_ptr<client::Trainer> trainer);
+
+  std::shared_ptr<client::Trainer> trainer_;
+};
+
+}  // namespace lightship

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+
+#include "lightship/v1/session.pb.h"
+
+namespace lightship::protocol {
+
+// The process groups of an epoch. Gradients have a lane group of their own, so that the moment at
+// which a bucket is launched cannot upset the order of the trainer's own collectives.
+enum class Group : uint8_t { kLane, kReplica, kGradients };
+inline constexpr int kGroupCount = 3;
+
+// What one rank has issued on one group in one epoch.
+class CollectiveLog {
+ public:
+  // Returns the collective's number, counted from 1 since the last verdict.
+  uint32_t Issue(std::string description);
+
+  // The oldest running collective has ended.
+  void Complete();
+
+  void Fail() { failed_ = true; }
+
+  // A verdict has come.
+  void Settle() { settled_ = issued_; }
+
+  size_t running() const { return running_.size(); }
+  bool used() const { return issued_ > 0 || failed_; }
+
+  v1::Progress progress() const;
+
+ private:
+  uint64_t issued_ = 0;
+  uint64_t settled_ = 0;
+  uint64_t digest_ = 0;
+  bool failed_ = false;
+  std::string latest_;
+  std::deque<std::string> running_;
+};
+
+}  // namespace lightship::protocol

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+
+// Every bound on what the protocol accepts. docs/options.md lists those that users can meet.
+namespace lightship::protocol {
+
+inline constexpr uint32_t kProtocolVersion = 1;
+
+inline constexpr uint16_t kDefaultPort = 29510;
+
+// One gRPC message, in either direction.
+inline constexpr int kMaxMessageBytes = 8 << 20;
+
+inline constexpr size_t kMaxJobs = 4096;
+inline constexpr uint32_t kMaxReplicas = 8192;
+inline constexpr uint32_t kMaxRanksPerReplica = 4096;
+inline constexpr uint32_t kMaxRanksPerJob = 1 << 18;
+
+// Job, run and replica names, and metric names.
+inline constexpr size_t kMaxNameBytes = 100;
+inline constexpr size_t kMaxAddressBytes = 300;
+inline constexpr size_t kMaxTextBytes = 600;
+inline constexpr int kMaxMetrics = 32;
+inline constexpr int kMaxStateHashes = 8192;
+
+// A step's batches are listed in the record, so their number bounds its size.
+inline constexpr uint32_t kMaxBatchesPerStep = 1 << 17;
+
+// Leaves room to count on from any accepted value without overflow.
+inline constexpr uint64_t kMaxCount = uint64_t{1} << 44;
+inline constexpr uint64_t kMaxBatchIndex = uint64_t{1} << 62;
+inline constexpr uint64_t kMaxTerm = uint64_t{1} << 30;
+
+// Endings kept for replicas that were left behind and may still ask.
+inline constexpr int kMaxPastEpochs = 64;
+
+// Up to this size a rank is told of its whole lane.
+inline constexpr uint32_t kFullMeshLimit = 32;
+
+// Five times the lighthouse's tick.
+inline constexpr std::chrono::milliseconds kMinHeartbeatTimeout{100};
+inline constexpr std::chrono::milliseconds kMaxTimeout = std::chrono::hours(24 * 365);
+
+}  // namespace lightship::protocol
