@@ -1,2 +1,5 @@
-add_library(lightship_collective INTERFACE)
-target_include_directories(lightship_collective INTERFACE include)
+lightship_library(lightship_collective
+  SOURCES collective.cc continuation_queue.cc kernels.cc kernels/avx2.cc kernels/portable.cc
+          process_group.cc tensor.cc thread.cc work.cc
+  DEPS lightship_base)
+target_include_directories(lightship_collective PUBLIC include)

@@ -28,7 +28,23 @@ struct Place {
   uint64_t step = 0;
   bool between_steps = false;
   uint32_t number = 0;  // Counts the group's collectives from 1, since the last verdict.
+
+  friend bool operator==(const Place&, const Place&) = default;
 };
+
+// What all ranks must agree on in a call. Fields that its kind has no use for keep their defaults.
+struct Signature {
+  Kind kind = Kind::kBarrier;
+  ReduceOp op = ReduceOp::kSum;
+  DataType type = DataType::kFloat32;
+  bool weighted = false;
+  int32_t root = 0;
+  uint64_t count = 0;  // Of the input.
+
+  friend bool operator==(const Signature&, const Signature&) = default;
+};
+
+Signature SignatureOf(const Collective& collective);
 
 // InvalidArgument, with the remedy, for a null or misaligned pointer, an unknown type, a size that
 // overflows, or memory on a GPU.
@@ -39,5 +55,9 @@ absl::Status Validate(const Collective& collective, int rank, int size, int cont
 
 // Such as "allreduce max, 1 x fp32". Two calls match exactly when their descriptions do.
 std::string Describe(const Collective& collective);
+std::string Describe(const Signature& signature);
+
+// Such as "step 12, collective 3".
+std::string Describe(const Place& place);
 
 }  // namespace lightship::collective

@@ -14,7 +14,8 @@ void Reduce(const Tensor& out, const Tensor& a, const Tensor& b, ReduceOp op);
 void FillIdentity(const Tensor& tensor, ReduceOp op);
 
 // out = in / divisor, rounded to the type of `out`. The types are equal, or one is fp32 and the
-// other a 16-bit float. `out` may be `in`. A divisor of 1 copies or converts.
+// other a 16-bit float, or both are integers, which round towards zero and saturate. `out` may be
+// `in`. A divisor of 1 copies or converts; bool takes no other.
 void Divide(const Tensor& out, const Tensor& in, double divisor);
 
 }  // namespace lightship::collective

@@ -16,17 +16,24 @@ class ContinuationThread {
   ContinuationThread();
   ~ContinuationThread();
 
+  ContinuationThread(const ContinuationThread&) = delete;
+  ContinuationThread& operator=(const ContinuationThread&) = delete;
+
   void Post(std::function<void()> task);
 
+  class Queue;
+
  private:
-  struct Queue;
+  friend class Promise;
   std::shared_ptr<Queue> queue_;
 };
 
-// The producing side of a Work. Copies share the result. Thread-safe.
+// The producing side of a Work. Copies share the result; if the last one is destroyed before
+// Complete, the result is Cancelled. Thread-safe.
 class Promise {
  public:
-  explicit Promise(std::shared_ptr<ContinuationThread> continuations);
+  // Does not keep `continuations` alive. If it is gone, they get a short-lived thread instead.
+  explicit Promise(const std::shared_ptr<ContinuationThread>& continuations);
 
   Work work() const;
 

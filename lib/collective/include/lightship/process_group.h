@@ -12,7 +12,8 @@ struct Collective;
 }
 
 // On bool, kSum and kMax are "or", kMin is "and", and kAverage is refused. Integer sums wrap, and
-// integer averages round towards zero. A NaN on any rank gives NaN under every operation.
+// integer averages round towards zero. An average sums 16-bit floats in fp32 and integers in int64.
+// A NaN on any rank gives NaN under every operation.
 enum class ReduceOp : uint8_t { kSum, kAverage, kMax, kMin };
 
 // Collectives over a set of ranks. No call blocks, and each returns a Work that completes.
