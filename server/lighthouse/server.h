@@ -1,0 +1,62 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "lib/base/clock.h"
+#include "lib/protocol/effects.h"
+#include "server/store/store.h"
+
+namespace lightship::server {
+
+struct LighthouseOptions {
+  // Each is host:port or unix:PATH. Port 0 picks a free one.
+  std::vector<std::string> listen = {"127.0.0.1:0"};
+  // Null means a new "memory:" store.
+  std::shared_ptr<Store> store;
+  // Where standbys send ranks while this one leads. Empty means the first address listened on.
+  std::string advertise;
+  // As in protocol::LighthouseConfig.
+  Duration lease = std::chrono::seconds(2);
+  Duration gather = std::chrono::milliseconds(500);
+  // Whether events go to the log.
+  bool log_events = true;
+  // Hears every event, in order, from before Start returns until the destructor does. It runs on
+  // the thread that decides commits, so it must be quick, and must not call the server.
+  std::function<void(const protocol::Event&)> on_event;
+};
+
+// A running lighthouse: the protocol's state machine behind gRPC, with a store and a clock. The
+// number of its threads does not depend on the number of streams. Thread-safe.
+class LighthouseServer {
+ public:
+  // Returns once it listens. It may not lead yet; ranks that come early wait or are redirected.
+  // Fails if an address is malformed or in use, and with DataLoss or FailedPrecondition if the
+  // leader record is damaged or from a later release. That record is left untouched.
+  static absl::StatusOr<std::unique_ptr<LighthouseServer>> Start(LighthouseOptions options);
+
+  // Resigns, waiting up to a second for the store, then closes every stream and frees the ports.
+  // No rank counts as lost for it. A store call in progress is waited for.
+  ~LighthouseServer();
+
+  // The first address listened on, with the real port, in a form that ranks accept.
+  const std::string& address() const;
+
+  // Every job, as of now. Blocks for one turn of the server's loop.
+  std::vector<protocol::JobStatus> Status() const;
+
+  bool leading() const;
+
+ private:
+  class Impl;
+  explicit LighthouseServer(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lightship::server
