@@ -1,0 +1,4 @@
+lightship_library(lightship_net
+  SOURCES address.cc call.cc handshake.cc lobby.cc peer.cc resolve.cc socket.cc switchboard.cc
+          tcp.cc
+  DEPS lightship_base absl::cord OpenSSL::Crypto)

@@ -6,6 +6,8 @@
 #include <span>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "lib/base/clock.h"
 
 namespace lightship::net {
@@ -25,6 +27,18 @@ class Descriptor {
  private:
   int fd_ = -1;
 };
+
+// "`action`: reason" for an errno value. ResourceExhausted if this process or machine has run out
+// of something, and otherwise Unavailable.
+absl::Status SystemError(absl::string_view action, int error);
+
+// A non-blocking eventfd, which polls as readable from Signal until Drain.
+absl::StatusOr<Descriptor> MakeEvent();
+void Signal(const Descriptor& event);
+void Drain(const Descriptor& event);
+
+// The time left until `deadline` as poll takes it: in milliseconds, rounded up, or -1 for kNever.
+int PollTimeout(Time deadline);
 
 // Ends the waits of other threads. It cannot be undone. Thread-safe.
 class Cancellation {
@@ -48,6 +62,18 @@ class Cancellation {
   mutable std::mutex mutex_;
   absl::Status why_;
 };
+
+// Blocks until `fd` has one of poll's `events`, or an error. Returns the cancellation's reason or
+// DeadlineExceeded if that comes first. With an invalid `fd` it only waits.
+absl::Status WaitFor(const Descriptor& fd, short events, const Cancellation& cancellation,
+                     Time deadline = kNever);
+
+// Sends as much as a non-blocking socket takes now, which may be nothing, and says how much that
+// was. Unavailable if the connection broke. No SIGPIPE.
+absl::StatusOr<size_t> SendSome(const Descriptor& socket, std::span<const std::byte> bytes);
+
+// The same for receiving. `bytes` must not be empty.
+absl::StatusOr<size_t> ReceiveSome(const Descriptor& socket, std::span<std::byte> bytes);
 
 // Each blocks until all the bytes have passed through a non-blocking socket. They return the
 // cancellation's reason, DeadlineExceeded, or Unavailable if the connection broke. No SIGPIPE.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -41,13 +42,25 @@ absl::Status LinkError(const Peer& peer, const absl::Status& cause);
 // The replica at the other end of the link that `status` is about, or an empty string.
 std::string SuspectOf(const absl::Status& status);
 
+// Limits on the connections that have proved nothing yet. Past any of them the oldest is told to
+// call again and is closed, so a real peer that is caught in a flood loses only a moment.
+struct LobbyLimits {
+  size_t max_silent = 128;  // Without a whole hello so far. Each takes a descriptor.
+  size_t max_parked = 128;  // Waiting for Open.
+  Duration max_stay = std::chrono::seconds(10);
+};
+
+// How long a call waits to be admitted once the peer's port has accepted it.
+enum class Patience : uint8_t { kConnectTimeout, kUntilCancelled };
+
 // A rank's one data port, for collectives and healing alike. One thread accepts connections and
 // holds each until it is claimed. Whatever fails the handshake or is slow about it is closed, and
 // disturbs nobody. Sockets are non-blocking, with TCP_NODELAY and keepalive. Thread-safe.
 class Switchboard {
  public:
   // Listens on `address` and nowhere else. Port 0 takes a free one.
-  static absl::StatusOr<std::unique_ptr<Switchboard>> Listen(const Address& address);
+  static absl::StatusOr<std::unique_ptr<Switchboard>> Listen(const Address& address,
+                                                             LobbyLimits limits = {});
 
   ~Switchboard();
 
@@ -60,17 +73,20 @@ class Switchboard {
   void Open(const Circuit& circuit);
 
   // Blocks until `peer` has admitted the call. Returns the cancellation's reason, or a LinkError
-  // when refused or when the circuit's connect_timeout runs out.
+  // when refused or when the circuit's connect_timeout runs out. ResourceExhausted, which blames
+  // no peer, if this process has no descriptor left.
   static absl::StatusOr<Descriptor> Call(const Circuit& circuit, const Peer& peer,
-                                         const Cancellation& cancellation);
+                                         const Cancellation& cancellation,
+                                         Patience patience = Patience::kConnectTimeout);
 
-  // Blocks until `peer` has called on this circuit, or until cancelled.
+  // Blocks until `peer` has called on this circuit, or until cancelled. Several calls from one peer
+  // are answered in order.
   absl::StatusOr<Descriptor> Answer(const Circuit& circuit, const Peer& peer,
                                     const Cancellation& cancellation);
 
   // Answer for a caller with its own poll loop: the connection if `peer` has called. Otherwise
   // nothing, and the eventfd `wake` is written to once it has. The switchboard keeps `wake` until
-  // then, or until the next Open.
+  // then, or until the next Open, which also writes to it. After any write, try again.
   std::optional<Descriptor> TryAnswer(const Circuit& circuit, const Peer& peer,
                                       std::shared_ptr<const Descriptor> wake);
 

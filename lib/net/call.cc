@@ -1,0 +1,74 @@
+// The caller's side of a switchboard.
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/random.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/net/handshake.h"
+#include "lib/net/switchboard.h"
+#include "lib/net/tcp.h"
+#include "lib/net/wire.h"
+
+namespace lightship::net {
+namespace {
+
+constexpr Duration kPauseBeforeCallingAgain = std::chrono::milliseconds(10);
+
+Time After(Duration timeout) {
+  const Time now = Clock::now();
+  return timeout >= kNever - now ? kNever : now + timeout;
+}
+
+absl::StatusOr<Reply> Greet(const Descriptor& socket, const Hello& hello,
+                            const Cancellation& cancellation, Time deadline) {
+  // A callee that has hung up may have said why first, so the reply decides.
+  SendAll(socket, BytesOf(EncodeHello(hello)), cancellation, deadline).IgnoreError();
+  std::string bytes(kReplyBytes, '\0');
+  RETURN_IF_ERROR(ReceiveAll(socket, WritableBytesOf(bytes), cancellation, deadline));
+  std::optional<Reply> reply = DecodeReply(bytes);
+  if (!reply) {
+    return absl::UnavailableError(
+        "what is listening there is not a Lightship rank; check the peer's advertise setting");
+  }
+  return *std::move(reply);
+}
+
+absl::StatusOr<Descriptor> CallUntilJudged(const Circuit& circuit, const Peer& peer,
+                                           const Cancellation& cancellation, Patience patience) {
+  ASSIGN_OR_RETURN(const Address address, ParseAddress(peer.address));
+  const Time deadline =
+      patience == Patience::kUntilCancelled ? kNever : After(circuit.connect_timeout);
+  while (true) {
+    const Time connected_by = std::min(deadline, After(circuit.connect_timeout));
+    ASSIGN_OR_RETURN(Descriptor socket, ConnectTcp(address, cancellation, connected_by));
+    const Hello hello = MakeHello(circuit, peer.name(), base::RandomBytes(kNonceBytes));
+    ASSIGN_OR_RETURN(const Reply reply, Greet(socket, hello, cancellation, deadline));
+    if (reply.outcome != Outcome::kCallAgain) {
+      RETURN_IF_ERROR(CheckReply(reply, hello, circuit.secret));
+      return socket;
+    }
+    const absl::Status pause = WaitFor({}, 0, cancellation, After(kPauseBeforeCallingAgain));
+    if (cancellation.cancelled() || Clock::now() >= deadline) return pause;
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Descriptor> Switchboard::Call(const Circuit& circuit, const Peer& peer,
+                                             const Cancellation& cancellation, Patience patience) {
+  absl::StatusOr<Descriptor> socket = CallUntilJudged(circuit, peer, cancellation, patience);
+  if (socket.ok()) return socket;
+  if (cancellation.cancelled()) return cancellation.status();
+  if (absl::IsResourceExhausted(socket.status())) return socket;
+  if (!absl::IsDeadlineExceeded(socket.status())) return LinkError(peer, socket.status());
+  return LinkError(peer, absl::DeadlineExceededError(absl::StrCat(
+                             "no answer within ", base::FormatDuration(circuit.connect_timeout),
+                             "; check that ranks can reach each other's data ports")));
+}
+
+}  // namespace lightship::net

@@ -1,0 +1,159 @@
+#include "lib/net/switchboard.h"
+
+#include <poll.h>
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <system_error>
+#include <thread>
+#include <tuple>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/status_macros.h"
+#include "lib/net/handshake.h"
+#include "lib/net/lobby.h"
+#include "lib/net/resolve.h"
+#include "lib/net/tcp.h"
+#include "lib/net/wire.h"
+
+namespace lightship::net {
+namespace {
+
+// Only holders of the secret count towards these, and a rank needs a few calls per neighbour.
+constexpr size_t kMaxUnclaimed = 4096;
+constexpr size_t kMaxCallsPerEpoch = 65536;
+
+// A purpose, and the digest of a caller's name.
+using Line = std::pair<Purpose, std::string>;
+using Wake = std::shared_ptr<const Descriptor>;
+
+bool SameEpoch(const Circuit& a, const Circuit& b) {
+  return std::tie(a.epoch, a.job, a.secret) == std::tie(b.epoch, b.job, b.secret);
+}
+
+}  // namespace
+
+class Switchboard::Impl {
+ public:
+  Impl(Address address, Descriptor listener, Descriptor event, LobbyLimits limits)
+      : address_(std::move(address)),
+        lobby_(std::move(listener), std::move(event), limits,
+               [this](const Hello& hello, Descriptor& socket) { Consider(hello, socket); }),
+        thread_([this] { lobby_.Run(); }) {}
+
+  ~Impl() {
+    lobby_.Stop();
+    thread_.join();
+  }
+
+  const Address& address() const { return address_; }
+
+  void Open(const Circuit& circuit) {
+    const std::lock_guard lock(mutex_);
+    if (!open_ || !SameEpoch(*open_, circuit)) {
+      unclaimed_.clear();
+      nonces_.clear();
+    }
+    open_ = circuit;
+    for (const auto& [line, wakes] : std::exchange(waiting_, {})) SignalAll(wakes);
+    lobby_.Reconsider();
+  }
+
+  std::optional<Descriptor> Claim(const Circuit& circuit, const Peer& peer, Wake wake) {
+    const Line line(circuit.purpose, NameDigest(peer.name()));
+    const std::lock_guard lock(mutex_);
+    const auto [oldest, end] = unclaimed_.equal_range(line);
+    if (oldest != end && open_ && SameEpoch(*open_, circuit)) {
+      return std::move(unclaimed_.extract(oldest).mapped());
+    }
+    if (wake != nullptr) waiting_[line].insert(std::move(wake));
+    return std::nullopt;
+  }
+
+  void Forget(const Wake& wake) {
+    const std::lock_guard lock(mutex_);
+    for (auto& [line, wakes] : waiting_) wakes.erase(wake);
+  }
+
+ private:
+  static void SignalAll(const std::set<Wake>& wakes) {
+    for (const Wake& wake : wakes) Signal(*wake);
+  }
+
+  // Replies under the lock, so that a call can be claimed as soon as its caller knows of it.
+  void Consider(const Hello& hello, Descriptor& socket) {
+    const std::lock_guard lock(mutex_);
+    if (!open_) return;
+    std::optional<Outcome> outcome = Judge(hello, *open_);
+    if (!outcome) return;
+    if (outcome == Outcome::kAdmitted) outcome = Enrol(hello.nonce);
+    if (outcome != Outcome::kAdmitted) return Refuse(std::move(socket), *outcome);
+    // A fresh socket has room for the reply. If it is broken, whoever claims it finds out.
+    SendSome(socket, BytesOf(EncodeAdmission(hello, open_->secret))).IgnoreError();
+    const Line line(hello.purpose, hello.caller);
+    unclaimed_.emplace(line, std::move(socket));
+    if (const auto waiters = waiting_.extract(line)) SignalAll(waiters.mapped());
+  }
+
+  Outcome Enrol(const std::string& nonce) {
+    if (unclaimed_.size() >= kMaxUnclaimed || nonces_.size() >= kMaxCallsPerEpoch) {
+      return Outcome::kTooManyCalls;
+    }
+    return nonces_.insert(nonce).second ? Outcome::kAdmitted : Outcome::kReplayed;
+  }
+
+  const Address address_;
+  std::mutex mutex_;
+  std::optional<Circuit> open_;
+  std::set<std::string> nonces_;  // Of the calls admitted in the open epoch.
+  std::multimap<Line, Descriptor> unclaimed_;
+  std::map<Line, std::set<Wake>> waiting_;
+  Lobby lobby_;
+  std::thread thread_;
+};
+
+absl::StatusOr<std::unique_ptr<Switchboard>> Switchboard::Listen(const Address& address,
+                                                                 LobbyLimits limits) {
+  ASSIGN_OR_RETURN(Descriptor listener, ListenTcp(address));
+  ASSIGN_OR_RETURN(Address bound, LocalAddress(listener));
+  ASSIGN_OR_RETURN(Descriptor event, MakeEvent());
+  bound.host = address.host;
+  try {
+    return std::unique_ptr<Switchboard>(new Switchboard(
+        std::make_unique<Impl>(std::move(bound), std::move(listener), std::move(event), limits)));
+  } catch (const std::system_error& error) {
+    return absl::ResourceExhaustedError(absl::StrCat("cannot start a thread: ", error.what()));
+  }
+}
+
+Switchboard::Switchboard(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+Switchboard::~Switchboard() = default;
+
+const Address& Switchboard::address() const { return impl_->address(); }
+
+void Switchboard::Open(const Circuit& circuit) { impl_->Open(circuit); }
+
+absl::StatusOr<Descriptor> Switchboard::Answer(const Circuit& circuit, const Peer& peer,
+                                               const Cancellation& cancellation) {
+  if (cancellation.cancelled()) return cancellation.status();
+  ASSIGN_OR_RETURN(Descriptor event, MakeEvent());
+  const Wake wake = std::make_shared<const Descriptor>(std::move(event));
+  while (true) {
+    if (auto socket = impl_->Claim(circuit, peer, wake)) return *std::move(socket);
+    if (absl::Status woken = WaitFor(*wake, POLLIN, cancellation); !woken.ok()) {
+      impl_->Forget(wake);
+      return woken;
+    }
+    Drain(*wake);
+  }
+}
+
+std::optional<Descriptor> Switchboard::TryAnswer(const Circuit& circuit, const Peer& peer,
+                                                 std::shared_ptr<const Descriptor> wake) {
+  return impl_->Claim(circuit, peer, std::move(wake));
+}
+
+}  // namespace lightship::net

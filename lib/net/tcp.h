@@ -1,0 +1,20 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "lib/base/clock.h"
+#include "lib/net/address.h"
+#include "lib/net/socket.h"
+
+// Plain TCP sockets. All are non-blocking and close on exec, with TCP_NODELAY and keepalive, and so
+// are those accepted from a listener if accept4 is given the first two flags.
+namespace lightship::net {
+
+// If a name has several numbers, listens on the first that this machine has. Errors give a remedy.
+absl::StatusOr<Descriptor> ListenTcp(const Address& address);
+
+// Tries each of the host's numbers once. Returns the cancellation's reason, DeadlineExceeded, or a
+// SystemError.
+absl::StatusOr<Descriptor> ConnectTcp(const Address& address, const Cancellation& cancellation,
+                                      Time deadline = kNever);
+
+}  // namespace lightship::net
