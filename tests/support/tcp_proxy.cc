@@ -1,0 +1,200 @@
+#include "tests/support/tcp_proxy.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <span>
+
+#include "lib/net/socket.h"
+
+namespace lightship::test {
+
+using Direction = TcpProxy::Direction;
+
+struct TcpProxy::Flow {
+  net::Descriptor source;
+  uint64_t allowance = kUnlimited;
+  uint64_t passed = 0;
+  bool stalled = false;
+};
+
+struct TcpProxy::Connection {
+  std::array<Flow, 2> flows;
+  net::Cancellation reset;
+  bool open = true;
+  std::thread thread;
+};
+
+namespace {
+
+constexpr size_t kChunkBytes = 32 << 10;
+
+size_t Index(Direction direction) { return static_cast<size_t>(direction); }
+
+void Prepare(const net::Descriptor& socket) {
+  const int on = 1;
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  fcntl(socket.get(), F_SETFL, O_NONBLOCK);
+}
+
+void Close(net::Descriptor& socket, bool reset) {
+  const linger abortive = {.l_onoff = 1, .l_linger = 0};
+  if (reset) setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &abortive, sizeof(abortive));
+  socket = net::Descriptor();
+}
+
+// Blocks. Returns 0 at the end of the stream, and less if it broke or was cancelled.
+ssize_t Receive(const net::Descriptor& socket, std::span<std::byte> buffer,
+                const net::Cancellation& cancellation) {
+  while (!cancellation.cancelled()) {
+    const ssize_t count = recv(socket.get(), buffer.data(), buffer.size(), 0);
+    if (count >= 0 || errno != EAGAIN) return count;
+    std::array<pollfd, 2> waits = {{{socket.get(), POLLIN, 0}, {cancellation.fd(), POLLIN, 0}}};
+    poll(waits.data(), waits.size(), -1);
+  }
+  return -1;
+}
+
+}  // namespace
+
+TcpProxy::TcpProxy(uint16_t target_port) : target_port_(target_port) {
+  listener_.Listen();
+  acceptor_ = std::thread([this] { Accept(); });
+}
+
+TcpProxy::~TcpProxy() {
+  shutdown(listener_.socket().get(), SHUT_RDWR);
+  acceptor_.join();
+  Reset();
+  for (const auto& connection : connections_) connection->thread.join();
+}
+
+void TcpProxy::StallAfter(Direction direction, uint64_t bytes) { Allow(direction, bytes, false); }
+
+void TcpProxy::CutAfter(Direction direction, uint64_t bytes) { Allow(direction, bytes, true); }
+
+void TcpProxy::Throttle(Direction direction, uint64_t bytes_per_second) {
+  const std::lock_guard lock(mutex_);
+  rules_[Index(direction)].bytes_per_second = bytes_per_second;
+}
+
+void TcpProxy::Restore() {
+  for (const Direction direction : {Direction::kToTarget, Direction::kFromTarget}) {
+    Throttle(direction, kUnlimited);
+    Allow(direction, kUnlimited, false);
+  }
+}
+
+int TcpProxy::Reset() {
+  const std::lock_guard lock(mutex_);
+  int count = 0;
+  for (const auto& connection : connections_) {
+    if (!connection->open) continue;
+    connection->reset.Cancel(absl::AbortedError("reset"));
+    ++count;
+  }
+  changed_.notify_all();
+  return count;
+}
+
+bool TcpProxy::stalled() const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(connections_, [](const auto& connection) {
+    return std::ranges::any_of(connection->flows, &Flow::stalled);
+  });
+}
+
+std::vector<uint64_t> TcpProxy::passed(Direction direction) const {
+  const std::lock_guard lock(mutex_);
+  std::vector<uint64_t> counts;
+  counts.reserve(connections_.size());
+  for (const auto& each : connections_) counts.push_back(each->flows[Index(direction)].passed);
+  return counts;
+}
+
+void TcpProxy::Allow(Direction direction, uint64_t bytes, bool cut) {
+  const std::lock_guard lock(mutex_);
+  rules_[Index(direction)].allowance = bytes;
+  rules_[Index(direction)].cut = cut;
+  for (const auto& connection : connections_) connection->flows[Index(direction)].allowance = bytes;
+  changed_.notify_all();
+}
+
+void TcpProxy::Accept() {
+  while (true) {
+    net::Descriptor caller(accept4(listener_.socket().get(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (!caller.valid() && errno == EINVAL) return;  // The listener was shut down.
+    if (!caller.valid()) continue;
+    net::Descriptor target = ConnectToLoopback(target_port_);
+    if (!target.valid()) {
+      Close(caller, /*reset=*/true);
+      continue;
+    }
+    Prepare(caller);
+    Prepare(target);
+    const std::lock_guard lock(mutex_);
+    Connection& connection = *connections_.emplace_back(std::make_unique<Connection>());
+    connection.flows = {{{std::move(caller), rules_[0].allowance},  //
+                         {std::move(target), rules_[1].allowance}}};
+    connection.thread = std::thread([this, &connection] { Serve(connection); });
+  }
+}
+
+void TcpProxy::Serve(Connection& connection) {
+  std::thread replies([&] { Pump(connection, Direction::kFromTarget); });
+  Pump(connection, Direction::kToTarget);
+  replies.join();
+  const std::lock_guard lock(mutex_);
+  for (Flow& flow : connection.flows) Close(flow.source, connection.reset.cancelled());
+  connection.open = false;
+}
+
+void TcpProxy::Pump(Connection& connection, Direction direction) {
+  const net::Descriptor& source = connection.flows[Index(direction)].source;
+  const net::Descriptor& sink = connection.flows[1 - Index(direction)].source;
+  std::vector<std::byte> buffer(kChunkBytes);
+  std::span<const std::byte> pending;
+  while (true) {
+    if (pending.empty()) {
+      const ssize_t count = Receive(source, buffer, connection.reset);
+      if (count < 0) break;
+      if (count == 0) {
+        shutdown(sink.get(), SHUT_WR);
+        return;
+      }
+      pending = std::span(buffer).first(static_cast<size_t>(count));
+    }
+    const size_t admitted = Admit(connection, direction, pending.size());
+    if (admitted == 0 || !net::SendAll(sink, pending.first(admitted), connection.reset).ok()) break;
+    pending = pending.subspan(admitted);
+  }
+  const std::lock_guard lock(mutex_);
+  connection.reset.Cancel(absl::AbortedError("broken"));
+  changed_.notify_all();
+}
+
+size_t TcpProxy::Admit(Connection& connection, Direction direction, size_t wanted) {
+  std::unique_lock lock(mutex_);
+  Flow& flow = connection.flows[Index(direction)];
+  const Rule& rule = rules_[Index(direction)];
+  if (rule.bytes_per_second != kUnlimited) {
+    const std::chrono::microseconds delay(wanted * 1'000'000 / rule.bytes_per_second);
+    changed_.wait_for(lock, delay, [&] { return connection.reset.cancelled(); });
+  }
+  flow.stalled = true;
+  changed_.wait(lock,
+                [&] { return flow.allowance > 0 || rule.cut || connection.reset.cancelled(); });
+  flow.stalled = false;
+  const size_t admitted = connection.reset.cancelled() ? 0 : std::min(wanted, flow.allowance);
+  flow.allowance -= admitted;
+  flow.passed += admitted;
+  return admitted;
+}
+
+}  // namespace lightship::test

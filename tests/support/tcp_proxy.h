@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "tests/support/loopback.h"
+
+namespace lightship::test {
+
+// Forwards connections to a port on 127.0.0.1, and breaks them on request. Thread-safe.
+class TcpProxy {
+ public:
+  enum class Direction : uint8_t { kToTarget, kFromTarget };
+
+  explicit TcpProxy(uint16_t target_port);
+  ~TcpProxy();
+
+  std::string address() const { return listener_.address(); }
+
+  // Each connection, open or yet to come, passes this many more bytes that way. Then it holds
+  // back the rest, or is reset.
+  void StallAfter(Direction direction, uint64_t bytes);
+  void CutAfter(Direction direction, uint64_t bytes);
+
+  // Limits each connection's speed.
+  void Throttle(Direction direction, uint64_t bytes_per_second);
+
+  // Undoes the three above.
+  void Restore();
+
+  // Resets the open connections at both ends, and returns their number. New ones are accepted.
+  int Reset();
+
+  // Whether a connection is holding back bytes.
+  bool stalled() const;
+
+  // The bytes passed by each connection there has been, in order of arrival.
+  std::vector<uint64_t> passed(Direction direction) const;
+
+ private:
+  static constexpr uint64_t kUnlimited = std::numeric_limits<uint64_t>::max();
+
+  struct Rule {
+    uint64_t allowance = kUnlimited;
+    bool cut = false;
+    uint64_t bytes_per_second = kUnlimited;
+  };
+  struct Flow;
+  struct Connection;
+
+  void Accept();
+  void Serve(Connection& connection);
+  void Pump(Connection& connection, Direction direction);
+  // Blocks while the flow is stalled. Returns how many of `wanted` bytes may pass, 0 if none will.
+  size_t Admit(Connection& connection, Direction direction, size_t wanted);
+  void Allow(Direction direction, uint64_t bytes, bool cut);
+
+  const uint16_t target_port_;
+  ReservedPort listener_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::array<Rule, 2> rules_;
+  std::vector<std::unique_ptr<Connection>> connections_;
+  std::thread acceptor_;
+};
+
+}  // namespace lightship::test
