@@ -24,11 +24,18 @@ class CollectiveLog {
 
   void Fail() { failed_ = true; }
 
-  // A verdict has come.
-  void Settle() { settled_ = issued_; }
+  // No more will be issued until the verdict.
+  void Close() { closed_ = true; }
+
+  // The verdict has come.
+  void Settle() {
+    settled_ = issued_;
+    closed_ = false;
+  }
 
   size_t running() const { return running_.size(); }
-  bool used() const { return issued_ > 0 || failed_; }
+  bool closed() const { return closed_; }
+  bool used() const { return issued_ > 0 || failed_ || closed_; }
 
   v1::Progress progress() const;
 
@@ -37,6 +44,7 @@ class CollectiveLog {
   uint64_t settled_ = 0;
   uint64_t digest_ = 0;
   bool failed_ = false;
+  bool closed_ = false;
   std::string latest_;
   std::deque<std::string> running_;
 };

@@ -40,7 +40,7 @@ inline constexpr int kMaxPastEpochs = 64;
 // Up to this size a rank is told of its whole lane.
 inline constexpr uint32_t kFullMeshLimit = 32;
 
-// Five times the lighthouse's tick.
+// Several of the lighthouse's ticks.
 inline constexpr std::chrono::milliseconds kMinHeartbeatTimeout{100};
 inline constexpr std::chrono::milliseconds kMaxTimeout = std::chrono::hours(24 * 365);
 

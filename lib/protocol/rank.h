@@ -87,6 +87,10 @@ class Rank {
   // The group's oldest collective has ended. A failure refuses the round, or the coming one.
   void Complete(Group group, const absl::Status& result, const std::string& suspect);
   size_t running(Group group) const { return logs_[static_cast<int>(group)].running(); }
+  // Says that the round has no more collectives for this group, which exposes a rank that waits
+  // in one more. Vote closes them all.
+  void Close(Group group) { logs_[static_cast<int>(group)].Close(); }
+  bool closed(Group group) const { return logs_[static_cast<int>(group)].closed(); }
 
   // Votes no at once, unless the rank has voted. A veto or a mismatch spoils what was computed.
   void Refuse(v1::Cause::Kind kind, const std::string& text, const std::string& suspect = "");
@@ -142,15 +146,17 @@ class Rank {
   void CancelLaneIfDoomed();
   void CancelLane(const absl::Status& why);
   void CancelReplica(const absl::Status& why);
+  bool Conclude(bool commit);
   void ApplyCommit();
   void ApplyRefusal();
+  bool up_to_date() const;
   bool voted_yes() const { return vote_.has_value() && vote_->yes(); }
   bool listed(const google::protobuf::RepeatedPtrField<std::string>& replicas) const;
 
   v1::Hello identity_;
   Duration heartbeat_timeout_;
-  Duration heartbeat_interval_;
   Duration lighthouse_timeout_;
+  Duration heartbeat_interval_;
   AwakeClock clock_;
   RankEffects effects_;
 

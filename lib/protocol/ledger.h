@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "lightship/v1/quorum.pb.h"
+
+// Which replica computes which batch.
+namespace lightship::protocol {
+
+// The ledger once its first `count` indices have been used.
+v1::Ledger Advance(const v1::Ledger& ledger, uint64_t count);
+
+// The ledger after an epoch has committed `steps` steps.
+v1::Ledger LedgerAfter(const v1::Plan& plan, uint64_t steps);
+
+// A member's batches in one round of an epoch.
+std::vector<uint64_t> BatchesOf(const v1::Plan& plan, const v1::Member& member, uint64_t round);
+
+// Sets the batches of a new epoch in `plan`, whose ledger must be set, and in the first
+// `held.size()` of `members`, which are its holders. Each keeps what it held in the aborted step,
+// all or nothing, unless an earlier one has a claim to some of it. `kept` says which did.
+void AssignBatches(const v1::Settings& settings, const std::vector<std::vector<uint64_t>>& held,
+                   v1::Plan& plan, std::vector<v1::Member>& members);
+
+}  // namespace lightship::protocol

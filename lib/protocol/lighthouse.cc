@@ -1,0 +1,214 @@
+#include "lib/protocol/lighthouse.h"
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/protocol/awake_clock.h"
+#include "lib/protocol/election.h"
+#include "lib/protocol/formats.h"
+#include "lib/protocol/job.h"
+#include "lib/protocol/limits.h"
+#include "lib/protocol/record.h"
+#include "lib/protocol/validate.h"
+
+namespace lightship::protocol {
+namespace {
+constexpr int kTicksInLongestGap = 3;
+}
+
+class Lighthouse::Impl {
+ public:
+  Impl(LighthouseConfig config, Time now)
+      : reign_{.config = std::move(config), .now = now},
+        clock_(now, kTicksInLongestGap * reign_.config.tick),
+        election_(reign_.config, reign_.effects) {
+    reign_.leader = election_.id();
+    election_.Tick(now);
+  }
+
+  void Advance(Time now) {
+    const Duration gap = clock_.Advance(now);
+    reign_.now = clock_.now();
+    reign_.store_healthy = election_.store_healthy(reign_.now);
+    if (gap <= kTicksInLongestGap * reign_.config.tick) return;
+    for (const auto& [key, job] : jobs_) job->OnPause(gap);
+  }
+
+  void OnHello(SessionId session, const v1::Hello& hello) {
+    if (reign_.sessions.contains(session)) return;
+    if (const absl::Status valid = Validate(hello); !valid.ok()) return Refuse(session, valid);
+    if (reign_.term == 0) {
+      const absl::Status& store = election_.store_status();
+      return reign_.Redirect(session, election_.leader_address(),
+                             absl::StrCat("this lighthouse is not the leader",
+                                          store.ok() ? "" : ": ", store.message()));
+    }
+    if (hello.term() > reign_.term ||
+        (hello.term() == reign_.term && hello.leader() != reign_.leader)) {
+      election_.Exceed(hello.term());
+      return reign_.Redirect(session, "", "this lighthouse's term is behind");
+    }
+    Job* job = FindOrLoad(session, {hello.job(), hello.run_id()});
+    if (job == nullptr) return;
+    reign_.sessions.emplace(session, job);
+    job->OnHello(session, hello);
+  }
+
+  void OnReport(SessionId session, v1::Report report) {
+    const auto found = reign_.sessions.find(session);
+    if (found != reign_.sessions.end()) found->second->OnReport(session, std::move(report));
+  }
+
+  void OnClose(SessionId session, bool rank_gone) {
+    auto closed = reign_.sessions.extract(session);
+    if (closed) closed.mapped()->OnClose(session, rank_gone);
+  }
+
+  void OnStoreReply(const std::string& key, const StoreReply& reply) {
+    if (key == kLeaderKey) {
+      election_.OnStoreReply(reply, reign_.now);
+      return FollowElection();
+    }
+    const auto found = jobs_.find(key);
+    if (orphaned_keys_.erase(key) > 0 || found == jobs_.end()) return;
+    found->second->OnStoreReply(reply);
+    if (const uint64_t term = found->second->outranked_by(); term != 0) {
+      election_.Exceed(term);
+      Unload(found);
+    }
+  }
+
+  void Tick() {
+    election_.Tick(reign_.now);
+    for (auto job = jobs_.begin(); job != jobs_.end();) {
+      job->second->Tick();
+      job = job->second->expired() ? Unload(job) : std::next(job);
+    }
+  }
+
+  void Resign() {
+    election_.Resign();
+    FollowElection();
+  }
+
+  Effects TakeEffects() { return std::exchange(reign_.effects, {}); }
+  const Election& election() const { return election_; }
+
+  std::vector<JobStatus> Status() const {
+    std::vector<JobStatus> status;
+    for (const auto& [key, job] : jobs_) {
+      if (job->loaded()) status.push_back(job->Status());
+    }
+    return status;
+  }
+
+ private:
+  using Jobs = std::map<std::string, std::unique_ptr<Job>>;
+
+  // Null if the session has been turned away.
+  Job* FindOrLoad(SessionId session, const JobId& id) {
+    const std::string key = JobKey(id);
+    if (const auto found = jobs_.find(key); found != jobs_.end()) {
+      if (found->second->id() == id) return found->second.get();
+      Refuse(session,
+             absl::AlreadyExistsError("another job's names have the same hash; rename it"));
+    } else if (orphaned_keys_.contains(key)) {
+      reign_.Redirect(session, "", "waiting for the store");
+    } else if (jobs_.size() >= kMaxJobs) {
+      Refuse(session, absl::ResourceExhaustedError(absl::StrCat("this lighthouse has its limit of ",
+                                                                kMaxJobs, " jobs; use another")));
+    } else {
+      return jobs_.emplace(key, std::make_unique<Job>(id, reign_)).first->second.get();
+    }
+    return nullptr;
+  }
+
+  Jobs::iterator Unload(Jobs::iterator job) {
+    job->second->HangUpAll();
+    if (job->second->key().unanswered()) orphaned_keys_.insert(job->first);
+    return jobs_.erase(job);
+  }
+
+  void Refuse(SessionId session, const absl::Status& why) {
+    Emit(Event::Kind::kRefused, absl::StrCat("a rank was refused: ", why.message()));
+    reign_.Dismiss(session, MakeDismissal(why));
+  }
+
+  // A new term starts from the store, even if the same process held the last one.
+  void FollowElection() {
+    const absl::Status& store = election_.store_status();
+    if (store.ok() != std::exchange(store_was_ok_, store.ok())) {
+      Emit(store.ok() ? Event::Kind::kStoreRecovered : Event::Kind::kStoreFailed,
+           store.ok() ? "the store works again" : std::string(store.message()));
+    }
+    if (election_.term() != reign_.term) {
+      while (!jobs_.empty()) Unload(jobs_.begin());
+      reign_.term = election_.term();
+      reign_.births = 0;
+      if (reign_.term != 0)
+        Emit(Event::Kind::kLeading, absl::StrCat("leading, in term ", reign_.term));
+    }
+    const std::string& leader = election_.leader_address();
+    if (leader != std::exchange(reported_leader_, leader) && !leader.empty()) {
+      Emit(Event::Kind::kStandingBy, "standing by: the leader is at " + leader);
+    }
+  }
+
+  void Emit(Event::Kind kind, std::string text) {
+    reign_.effects.events.push_back({.kind = kind, .text = std::move(text)});
+  }
+
+  Reign reign_;
+  AwakeClock clock_;
+  Election election_;
+  Jobs jobs_;
+  // Of jobs that were given up while the store still owed them an answer.
+  std::set<std::string> orphaned_keys_;
+  bool store_was_ok_ = true;
+  std::string reported_leader_;
+};
+
+Lighthouse::Lighthouse(LighthouseConfig config, Time now)
+    : impl_(std::make_unique<Impl>(std::move(config), now)) {}
+
+Lighthouse::~Lighthouse() = default;
+
+void Lighthouse::OnHello(SessionId session, const v1::Hello& hello, Time now) {
+  impl_->Advance(now);
+  impl_->OnHello(session, hello);
+}
+
+void Lighthouse::OnReport(SessionId session, v1::Report report, Time now) {
+  impl_->Advance(now);
+  impl_->OnReport(session, std::move(report));
+}
+
+void Lighthouse::OnClose(SessionId session, bool rank_gone, Time now) {
+  impl_->Advance(now);
+  impl_->OnClose(session, rank_gone);
+}
+
+void Lighthouse::OnStoreReply(const std::string& key, const StoreReply& reply, Time now) {
+  impl_->Advance(now);
+  impl_->OnStoreReply(key, reply);
+}
+
+void Lighthouse::Tick(Time now) {
+  impl_->Advance(now);
+  impl_->Tick();
+}
+
+void Lighthouse::Resign(Time now) {
+  impl_->Advance(now);
+  impl_->Resign();
+}
+
+bool Lighthouse::resigned() const { return impl_->election().resigned(); }
+Effects Lighthouse::TakeEffects() { return impl_->TakeEffects(); }
+bool Lighthouse::leading() const { return impl_->election().term() != 0; }
+absl::Status Lighthouse::store_status() const { return impl_->election().store_status(); }
+std::vector<JobStatus> Lighthouse::Status() const { return impl_->Status(); }
+
+}  // namespace lightship::protocol
