@@ -1,0 +1,5 @@
+find_package(benchmark CONFIG REQUIRED)
+
+lightship_binary(collective_benchmark
+  SOURCES collective_benchmark.cc
+  DEPS lightship_collective benchmark::benchmark_main)

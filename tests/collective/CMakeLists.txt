@@ -1,0 +1,3 @@
+lightship_test(collective_test LABEL unit
+  SOURCES collective_test.cc gloo_fault_test.cc gloo_result_test.cc kernels_test.cc work_test.cc
+  DEPS lightship_collective)

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "lib/collective/backend.h"
+#include "lib/collective/gloo/context.h"
+#include "lib/collective/gloo/transport.h"
+
+namespace lightship::collective {
+
+// Runs the collectives of a group of two or more, on the calling thread.
+//
+// Every collective opens with the same pattern of messages, that of a dissemination barrier: in
+// round k, each rank sends to the one 2^k above it. So ranks in different calls always meet each
+// other's frames, and a rank that gets through knows that all made the call that it did. A small
+// tensor travels in those very messages; a large one follows them, round a ring or down a tree.
+class Algorithms {
+ public:
+  // All three must outlive it.
+  Algorithms(net::Switchboard& switchboard, const GroupSpec& spec,
+             const net::Cancellation& cancellation);
+
+  // Throws TransportError, std::bad_alloc or whatever Gloo does, and is of no use after that.
+  void Run(const Collective& collective, Place place);
+
+ private:
+  // Memory that is kept from one collective to the next.
+  class Scratch {
+   public:
+    // Valid until the next call.
+    Tensor Get(size_t count, DataType type);
+
+   private:
+    std::vector<std::byte> bytes_;
+  };
+
+  // One segment on its way round the reduce-scatter's ring.
+  struct Strand {
+    Tensor outgoing;
+    Tensor incoming;
+    size_t offset = 0;  // Within each rank's part.
+    Completions sent;
+    Completions received;
+  };
+
+  void RunSmall(const Collective& collective);
+  void RunLarge(const Collective& collective);
+
+  void Gather(const Tensor& input, double weight);
+  Tensor GatheredFrom(int rank, const Tensor& like) const;
+  std::byte* BlockOf(int rank) const;
+  void ReduceGathered(const Collective& collective, size_t offset);
+  double Divisor(const Collective& collective) const;
+
+  void RingAllreduce(const Collective& collective);
+  void RingReduceScatter(const Collective& collective);
+  void AdvanceStrand(const Collective& collective, Strand& strand, int hop);
+  void RingAllgather(const Collective& collective);
+  void TreeBroadcast(const Collective& collective);
+
+  void Contribute(const Tensor& to, const Tensor& input, ReduceOp op) const;
+  bool contributing() const { return spec_.rank < spec_.contributors; }
+  int RankAt(int distance) const { return (spec_.rank + spec_.size + distance) % spec_.size; }
+
+  const GroupSpec& spec_;
+  Transport transport_;
+  std::shared_ptr<gloo::Context> context_;
+  Scratch gather_memory_;
+  Tensor gathered_;  // Equal blocks of a weight and a tensor: this rank's, the one's below, ...
+  std::array<Scratch, 4> scratch_;
+};
+
+}  // namespace lightship::collective

@@ -1,0 +1,160 @@
+#include "lib/collective/gloo/transport.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+
+#include "lib/base/invariant.h"
+
+namespace lightship::collective {
+namespace {
+
+// Bounds the time in one system call, which a cancellation cannot interrupt.
+constexpr size_t kMaxBytesPerCall = size_t{2} << 20;
+
+net::Descriptor ValueOrThrow(absl::StatusOr<net::Descriptor> descriptor) {
+  if (!descriptor.ok()) throw TransportError(descriptor.status());
+  return *std::move(descriptor);
+}
+
+[[noreturn]] void ThrowLinkError(const net::Peer& peer, const absl::Status& cause) {
+  throw TransportError(net::LinkError(peer, cause));
+}
+
+// What is left of a header and its payload after `moved` bytes.
+std::array<iovec, 2> Remainder(EncodedFrame& header, std::span<std::byte> payload, size_t moved) {
+  const size_t of_header = std::min(moved, header.size());
+  const std::span<std::byte> rest = payload.subspan(moved - of_header);
+  return {{{header.data() + of_header, header.size() - of_header},
+           {rest.data(), std::min(rest.size(), kMaxBytesPerCall)}}};
+}
+
+}  // namespace
+
+Transport::Transport(net::Switchboard& switchboard, const GroupSpec& spec,
+                     const net::Cancellation& cancellation)
+    : switchboard_(switchboard),
+      spec_(spec),
+      cancellation_(cancellation),
+      calls_(std::make_shared<net::Descriptor>(ValueOrThrow(net::MakeEvent()))) {}
+
+void Transport::Begin(Place place, const Signature& call) {
+  place_ = place;
+  call_ = call;
+}
+
+void Transport::Send(int peer, std::span<std::byte> payload, Completions& done) {
+  Link& link = Connect(peer);
+  link.out.queue.push_back({Encode(FrameFor(payload)), payload, &done});
+  Advance(link, link.out);  // So that the peer has it while the caller computes.
+}
+
+void Transport::Receive(int peer, std::span<std::byte> payload, Completions& done) {
+  Connect(peer).in.queue.push_back({{}, payload, &done});
+}
+
+void Transport::Wait(Completions& done) {
+  while (true) {
+    if (cancellation_.cancelled()) throw TransportError(cancellation_.status());
+    if (done.count > 0) break;
+    bool advanced = false;
+    for (Link& link : links_) {
+      advanced |= Advance(link, link.out);
+      advanced |= Advance(link, link.in);
+    }
+    if (!advanced) Poll();
+  }
+  --done.count;
+}
+
+Transport::Link& Transport::Connect(int peer) {
+  for (Link& link : links_) {
+    if (link.member->index == peer) return link;
+  }
+  const auto member = std::ranges::find(spec_.members, peer, &Member::index);
+  INVARIANT(member != spec_.members.end());
+  Link& link = links_.emplace_back(Link{.member = &*member});
+  if (peer < spec_.rank) {
+    TryAnswer(link);
+  } else {
+    link.socket = ValueOrThrow(net::Switchboard::Call(spec_.circuit, member->peer, cancellation_));
+  }
+  return link;
+}
+
+void Transport::TryAnswer(Link& link) {
+  std::optional<net::Descriptor> socket =
+      switchboard_.TryAnswer(spec_.circuit, link.member->peer, calls_);
+  if (socket) link.socket = *std::move(socket);
+}
+
+// Makes at most one system call, and says whether any bytes moved. A socket is read only into a
+// queued message: TCP holds back a peer that is ahead, and the end of a stream that nobody is
+// waiting on goes unnoticed.
+bool Transport::Advance(Link& link, Stream& stream) {
+  if (stream.queue.empty() || stream.blocked || !link.socket.valid()) return false;
+  const bool sending = &stream == &link.out;
+  Message& message = stream.queue.front();
+  std::array<iovec, 2> parts = Remainder(message.header, message.payload, message.moved);
+  msghdr request = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+  const ssize_t result = sending ? sendmsg(link.socket.get(), &request, MSG_NOSIGNAL)
+                                 : recvmsg(link.socket.get(), &request, 0);
+  if (result < 0 && (errno == EAGAIN || errno == EINTR)) {
+    stream.blocked = true;
+    return false;
+  }
+  if (result < 0) {
+    ThrowLinkError(link.member->peer, net::SystemError(sending ? "send" : "receive", errno));
+  }
+  if (result == 0) ThrowLinkError(link.member->peer, absl::UnavailableError("the peer closed it"));
+
+  const auto moved = static_cast<size_t>(result);
+  stream.blocked = moved < parts[0].iov_len + parts[1].iov_len;
+  message.moved += moved;
+  if (!sending && parts[0].iov_len > 0 && message.moved >= kFrameSize) CheckHeader(link, message);
+  if (message.moved == kFrameSize + message.payload.size()) {
+    ++message.done->count;
+    message.done->last_peer = link.member->index;
+    stream.queue.pop_front();
+  }
+  return true;
+}
+
+void Transport::CheckHeader(const Link& link, const Message& message) const {
+  const net::Peer& peer = link.member->peer;
+  const Frame expected = FrameFor(message.payload);
+  const absl::StatusOr<Frame> frame = DecodeFrame(message.header);
+  if (!frame.ok()) ThrowLinkError(peer, frame.status());
+  if (*frame == expected) return;
+  const absl::Status status = CompareFrames(expected, spec_.circuit.self, *frame, peer.name());
+  if (!absl::IsFailedPrecondition(status)) ThrowLinkError(peer, status);
+  throw TransportError(status);
+}
+
+void Transport::Poll() {
+  polled_.clear();
+  for (const Link& link : links_) {
+    const auto events = static_cast<int16_t>((link.in.queue.empty() ? 0 : POLLIN) |
+                                             (link.out.queue.empty() ? 0 : POLLOUT));
+    polled_.push_back({.fd = events == 0 ? -1 : link.socket.get(), .events = events});
+  }
+  polled_.push_back({.fd = cancellation_.fd(), .events = POLLIN});
+  polled_.push_back({.fd = calls_->get(), .events = POLLIN});
+  if (poll(polled_.data(), polled_.size(), -1) < 0 && errno != EINTR) {
+    throw TransportError(net::SystemError("poll", errno));
+  }
+
+  const bool called = polled_.back().revents != 0;
+  if (called) net::Drain(*calls_);
+  for (size_t i = 0; i < links_.size(); ++i) {
+    Link& link = links_[i];
+    // An error or a hang-up unblocks both ways, so that the next attempt reports it.
+    if ((polled_[i].revents & ~POLLOUT) != 0) link.in.blocked = false;
+    if ((polled_[i].revents & ~POLLIN) != 0) link.out.blocked = false;
+    if (called && !link.socket.valid()) TryAnswer(link);
+  }
+}
+
+}  // namespace lightship::collective

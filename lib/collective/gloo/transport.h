@@ -1,0 +1,93 @@
+#pragma once
+
+#include <poll.h>
+
+#include <cstddef>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "lib/collective/backend.h"
+#include "lib/collective/gloo/frame.h"
+#include "lib/net/socket.h"
+#include "lib/net/switchboard.h"
+
+namespace lightship::collective {
+
+// How a Transport fails. Gloo's algorithms ignore what a wait returns, so only a throw stops them.
+struct TransportError : std::exception {
+  explicit TransportError(absl::Status status) : status(std::move(status)) {}
+  absl::Status status;
+};
+
+// Counts the transfers that have finished and have not been waited for.
+struct Completions {
+  int count = 0;
+  int last_peer = -1;
+};
+
+// Ordered messages between the ranks of a group. One thread uses it, and bytes move only inside
+// its calls, so nothing touches a buffer behind that thread's back. Any call may throw
+// TransportError; after that, the destructor is the only thing left to call.
+//
+// Two ranks connect when they first have a message: the lower calls, and the higher answers. A call
+// needs only the peer's switchboard and not its backend, so no order of calls can deadlock.
+class Transport {
+ public:
+  // All three must outlive it.
+  Transport(net::Switchboard& switchboard, const GroupSpec& spec,
+            const net::Cancellation& cancellation);
+
+  // Names the collective that the next messages, either way, must belong to.
+  void Begin(Place place, const Signature& call);
+
+  // Each queues a message, which counts in `done` once `payload` is free again.
+  void Send(int peer, std::span<std::byte> payload, Completions& done);
+  void Receive(int peer, std::span<std::byte> payload, Completions& done);
+
+  // Moves all queued messages along until `done` has a completion, and takes it.
+  void Wait(Completions& done);
+
+ private:
+  struct Message {
+    EncodedFrame header{};
+    std::span<std::byte> payload;
+    Completions* done = nullptr;
+    size_t moved = 0;  // Of the header and the payload together.
+  };
+
+  // One way of a connection.
+  struct Stream {
+    std::deque<Message> queue;
+    bool blocked = false;  // No use in trying until poll says so.
+  };
+
+  struct Link {
+    const Member* member = nullptr;
+    net::Descriptor socket;
+    Stream out;
+    Stream in;
+  };
+
+  Link& Connect(int peer);
+  void TryAnswer(Link& link);
+  bool Advance(Link& link, Stream& stream);
+  void CheckHeader(const Link& link, const Message& message) const;
+  void Poll();
+  Frame FrameFor(std::span<std::byte> payload) const { return {place_, call_, payload.size()}; }
+
+  net::Switchboard& switchboard_;
+  const GroupSpec& spec_;
+  const net::Cancellation& cancellation_;
+  std::shared_ptr<const net::Descriptor> calls_;  // An eventfd: a peer has called.
+  std::deque<Link> links_;                        // Those needed so far.
+  std::vector<pollfd> polled_;
+  Place place_;
+  Signature call_;
+};
+
+}  // namespace lightship::collective
