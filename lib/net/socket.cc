@@ -115,17 +115,29 @@ absl::Status WaitFor(const Descriptor& fd, short events, const Cancellation& can
   return cancellation.status();
 }
 
-absl::StatusOr<size_t> SendSome(const Descriptor& socket, std::span<const std::byte> bytes) {
-  const ssize_t sent = send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+absl::StatusOr<size_t> SendPieces(const Descriptor& socket, std::span<iovec> pieces) {
+  const msghdr message = {.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+  const ssize_t sent = sendmsg(socket.get(), &message, MSG_NOSIGNAL | MSG_DONTWAIT);
   if (sent < 0) return NothingOrError("cannot send", errno);
   return static_cast<size_t>(sent);
 }
 
-absl::StatusOr<size_t> ReceiveSome(const Descriptor& socket, std::span<std::byte> bytes) {
-  const ssize_t got = recv(socket.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+absl::StatusOr<size_t> ReceivePieces(const Descriptor& socket, std::span<iovec> pieces) {
+  msghdr message = {.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+  const ssize_t got = recvmsg(socket.get(), &message, MSG_DONTWAIT);
   if (got < 0) return NothingOrError("cannot receive", errno);
   if (got == 0) return absl::UnavailableError("the other end closed the connection");
   return static_cast<size_t>(got);
+}
+
+absl::StatusOr<size_t> SendSome(const Descriptor& socket, std::span<const std::byte> bytes) {
+  iovec piece = {const_cast<std::byte*>(bytes.data()), bytes.size()};
+  return SendPieces(socket, {&piece, 1});
+}
+
+absl::StatusOr<size_t> ReceiveSome(const Descriptor& socket, std::span<std::byte> bytes) {
+  iovec piece = {bytes.data(), bytes.size()};
+  return ReceivePieces(socket, {&piece, 1});
 }
 
 absl::Status SendAll(const Descriptor& socket, std::span<const std::byte> bytes,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/uio.h>
+
 #include <atomic>
 #include <cstddef>
 #include <mutex>
@@ -74,6 +76,10 @@ absl::StatusOr<size_t> SendSome(const Descriptor& socket, std::span<const std::b
 
 // The same for receiving. `bytes` must not be empty.
 absl::StatusOr<size_t> ReceiveSome(const Descriptor& socket, std::span<std::byte> bytes);
+
+// The same two for scattered memory.
+absl::StatusOr<size_t> SendPieces(const Descriptor& socket, std::span<iovec> pieces);
+absl::StatusOr<size_t> ReceivePieces(const Descriptor& socket, std::span<iovec> pieces);
 
 // Each blocks until all the bytes have passed through a non-blocking socket. They return the
 // cancellation's reason, DeadlineExceeded, or Unavailable if the connection broke. No SIGPIPE.

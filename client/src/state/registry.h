@@ -21,7 +21,8 @@ struct NamedHash {
 // What a rank has registered for healing. For the training thread only.
 class StateRegistry {
  public:
-  // InvalidArgument for a bad name, tensor or callback. AlreadyExists for a name in use.
+  // A name is 1 to 256 bytes of printable UTF-8. InvalidArgument for a bad name, tensor or
+  // callback. AlreadyExists for a name in use.
   absl::Status Add(std::string name, Tensor tensor, StateOptions options);
   absl::Status Add(std::string name, SaveState save, LoadState load, StateOptions options);
 
@@ -44,6 +45,10 @@ class StateRegistry {
     LoadState load;
     StateOptions options;
   };
+
+  absl::Status Insert(std::string name, Entry entry);
+  absl::Status CheckFit(const Snapshot& snapshot) const;
+  static absl::StatusOr<State> Save(const std::string& name, const Entry& entry);
 
   std::map<std::string, Entry> entries_;
 };

@@ -16,11 +16,13 @@ namespace lightship::client {
 class Donation {
  public:
   // `failed` is called from a background thread with the LinkError of a transfer that broke.
-  // `switchboard` must outlive this.
+  // If this rank cannot serve at all, it gets the reason, which blames no peer. It may be called
+  // from several threads at once, and must not destroy this. `switchboard` must outlive this.
   Donation(net::Switchboard& switchboard, net::Circuit circuit, std::vector<net::Peer> joiners,
            Snapshot snapshot, std::function<void(absl::Status)> failed);
 
-  // Stops serving. Once it returns, the snapshot's memory is no longer read.
+  // Stops serving. Once it returns, the snapshot's memory is no longer read. Transfers that this
+  // cuts short are not reported to `failed`.
   ~Donation();
 
  private:
@@ -31,6 +33,7 @@ class Donation {
 // Blocks until the donor's whole snapshot is staged in memory that the result owns, with its
 // checksums verified. Adds to `received` as bytes arrive. Returns the cancellation's reason, a
 // LinkError (also for damaged or malformed bytes), or ResourceExhausted if it cannot be staged.
+// A donor whose port accepts the call may take any time to open the epoch and to start sending.
 absl::StatusOr<Snapshot> FetchSnapshot(const net::Circuit& circuit, const net::Peer& donor,
                                        const net::Cancellation& cancellation,
                                        std::atomic<uint64_t>& received);

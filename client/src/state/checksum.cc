@@ -1,0 +1,30 @@
+#include "client/src/state/checksum.h"
+
+#include <xxhash.h>
+// Turns the calls below into ones that pick AVX2 or AVX-512 at run time, with the same results.
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>
+#endif
+
+#include "lib/base/invariant.h"
+
+namespace lightship::client {
+
+uint64_t ChecksumOf(std::span<const std::byte> bytes, uint64_t seed) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
+}
+
+Checksum::Checksum() : state_(XXH3_createState()) {
+  INVARIANT(state_ != nullptr);
+  XXH3_64bits_reset(state_.get());
+}
+
+void Checksum::Add(std::span<const std::byte> bytes) {
+  XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
+}
+
+uint64_t Checksum::value() const { return XXH3_64bits_digest(state_.get()); }
+
+void Checksum::Free::operator()(XXH3_state_s* state) const { XXH3_freeState(state); }
+
+}  // namespace lightship::client
