@@ -23,7 +23,7 @@ using enum DataType;
 // Inputs repeat with a prime period, so that a segment in the wrong place shows.
 constexpr size_t kPeriod = 61;
 // Too much for the route that small tensors take, in any group.
-constexpr size_t kLargeBytes = 140'008;
+constexpr size_t kLargeBytes = 270'008;
 
 // Small whole numbers, whose sums every type holds exactly.
 double InputAt(DataType type, int rank, size_t i) {

@@ -16,7 +16,8 @@ namespace {
 
 // These sizes decide which messages are sent, so they are part of the frames' version.
 
-// Up to this many bytes in all, every rank gets every input and reduces them itself.
+// While the other ranks' inputs come to no more than this, each rank gets them all and reduces
+// them.
 constexpr size_t kGatherBytes = size_t{256} << 10;
 // The largest message of a reduction's ring.
 constexpr size_t kSegmentBytes = size_t{512} << 10;
@@ -60,7 +61,7 @@ void Algorithms::Run(const Collective& collective, Place place) {
   transport_.Begin(place, SignatureOf(collective));
   const bool all_have_input =
       collective.kind != Kind::kBroadcast && collective.kind != Kind::kBarrier;
-  if (all_have_input && collective.input.bytes() <= kGatherBytes / spec_.size) {
+  if (all_have_input && collective.input.bytes() <= kGatherBytes / (spec_.size - 1)) {
     RunSmall(collective);
   } else {
     RunLarge(collective);
