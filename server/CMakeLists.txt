@@ -1,0 +1,20 @@
+find_package(CLI11 CONFIG REQUIRED)
+
+lightship_library(lightship_store
+  SOURCES store/checks.cc store/file_store.cc store/files.cc store/memory_store.cc store/store.cc
+  DEPS lightship_net lightship_protocol)
+
+lightship_library(lightship_lighthouse
+  SOURCES lighthouse/event_log.cc lighthouse/event_loop.cc lighthouse/listener.cc
+          lighthouse/outbox.cc lighthouse/rpc_server.cc lighthouse/server.cc
+          lighthouse/session_table.cc lighthouse/store_pool.cc lighthouse/stream_service.cc
+  DEPS lightship_grpc lightship_store)
+
+lightship_binary(lightship_cli
+  SOURCES cli/lighthouse_command.cc cli/main.cc
+  DEPS lightship_lighthouse CLI11::CLI11)
+set_target_properties(lightship_cli PROPERTIES OUTPUT_NAME lightship)
+# Parsing flags needs no speed, and optimising CLI11 is slow.
+set_source_files_properties(cli/main.cc PROPERTIES
+  COMPILE_OPTIONS -O0
+  COMPILE_DEFINITIONS LIGHTSHIP_VERSION="${PROJECT_VERSION}")

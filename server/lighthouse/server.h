@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
 #include "lib/protocol/effects.h"
+#include "server/lighthouse/stream_limits.h"
 #include "server/store/store.h"
 
 namespace lightship::server {
@@ -19,7 +20,8 @@ struct LighthouseOptions {
   std::vector<std::string> listen = {"127.0.0.1:0"};
   // Null means a new "memory:" store.
   std::shared_ptr<Store> store;
-  // Where standbys send ranks while this one leads. Empty means the first address listened on.
+  // Where standbys send ranks while this one leads. Empty means the first address listened on, with
+  // the machine's name in place of 0.0.0.0 or [::].
   std::string advertise;
   // As in protocol::LighthouseConfig.
   Duration lease = std::chrono::seconds(2);
@@ -29,19 +31,24 @@ struct LighthouseOptions {
   // Hears every event, in order, from before Start returns until the destructor does. It runs on
   // the thread that decides commits, so it must be quick, and must not call the server.
   std::function<void(const protocol::Event&)> on_event;
+  // A store call that takes longer counts as failed.
+  Duration store_timeout = std::chrono::seconds(5);
+  StreamLimits limits;
 };
 
 // A running lighthouse: the protocol's state machine behind gRPC, with a store and a clock. The
 // number of its threads does not depend on the number of streams. Thread-safe.
 class LighthouseServer {
  public:
-  // Returns once it listens. It may not lead yet; ranks that come early wait or are redirected.
+  // Returns once it listens and has had its first try at leading, or has waited store_timeout for
+  // that. While it does not lead, ranks are redirected.
   // Fails if an address is malformed or in use, and with DataLoss or FailedPrecondition if the
   // leader record is damaged or from a later release. That record is left untouched.
   static absl::StatusOr<std::unique_ptr<LighthouseServer>> Start(LighthouseOptions options);
 
   // Resigns, waiting up to a second for the store, then closes every stream and frees the ports.
-  // No rank counts as lost for it. A store call in progress is waited for.
+  // No rank counts as lost for it. A store call that hangs is left behind on its thread, with a
+  // reference to the store.
   ~LighthouseServer();
 
   // The first address listened on, with the real port, in a form that ranks accept.

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace lightship::cli {
+
+struct LighthouseFlags {
+  std::vector<std::string> listen = {"127.0.0.1:29510"};
+  std::string store;  // Empty means a directory among the user's state files.
+  std::string advertise;
+  std::string log_level;  // Empty leaves it to LIGHTSHIP_LOG_LEVEL.
+};
+
+// Serves until SIGTERM or SIGINT, and returns the exit code. Once it serves, it prints
+// "listening on ADDRESS" to standard output. Call it before any thread has been started.
+int RunLighthouse(const LighthouseFlags& flags);
+
+}  // namespace lightship::cli

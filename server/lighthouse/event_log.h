@@ -1,0 +1,12 @@
+#pragma once
+
+#include "lib/protocol/effects.h"
+#include "server/store/store.h"
+
+namespace lightship::server {
+
+// Writes one line, at a level that suits the event. A commit writes nothing, so that a healthy job
+// is silent.
+void LogEvent(const protocol::Event& event, const Store& store);
+
+}  // namespace lightship::server

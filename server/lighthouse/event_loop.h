@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "lib/base/clock.h"
+
+namespace grpc {
+class Alarm;
+class ServerCompletionQueue;
+}  // namespace grpc
+
+namespace lightship::server {
+
+// Runs gRPC's completions and other threads' tasks on one thread, so that they need no locks.
+class EventLoop {
+ public:
+  // Every tag given to the queue points at one of these.
+  using Completion = std::function<void(bool ok)>;
+
+  explicit EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue);
+
+  // No operation may be in flight. Tasks that have not run are dropped.
+  ~EventLoop();
+
+  grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
+
+  // Runs one completion, or returns at the deadline.
+  void RunOne(Time deadline);
+
+  // Has RunOne call `task`. Tasks run in order. The only call that is safe from any thread.
+  void Post(std::function<void()> task);
+
+ private:
+  void RunTasks();
+
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  const std::unique_ptr<grpc::Alarm> alarm_;
+  Completion on_alarm_ = [this](bool) { RunTasks(); };
+  std::mutex mutex_;
+  std::vector<std::function<void()>> tasks_;  // The alarm is set while there are any.
+};
+
+}  // namespace lightship::server

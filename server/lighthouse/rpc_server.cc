@@ -1,0 +1,95 @@
+#include "server/lighthouse/rpc_server.h"
+
+#include <google/protobuf/stubs/logging.h>
+#include <grpc/support/log.h>
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <mutex>
+#include <string>
+
+#include "absl/strings/match.h"
+#include "lib/base/log.h"
+#include "lib/protocol/limits.h"
+
+namespace lightship::server {
+namespace {
+
+// For a connection that says nothing, and for one that has no stream.
+constexpr int kHandshakeTimeoutMs = 20'000;
+constexpr int kIdleConnectionMs = 60'000;
+
+// gRPC checks a message's size only once it has all of it. This bounds what it holds until then.
+constexpr size_t kMaxReadBufferBytes = size_t{1} << 30;
+
+constexpr std::chrono::milliseconds kShutdownGrace{100};
+
+// What the libraries call an error is mostly a client's bad input, which we report in our own
+// words. Their last words before an abort must still be seen.
+void LogFromLibrary(bool fatal, absl::string_view library, absl::string_view message) {
+  base::Log(fatal ? base::LogLevel::kError : base::LogLevel::kDebug, library, ": ", message);
+}
+
+void RedirectLibraryLogs() {
+  if (std::getenv("GRPC_VERBOSITY") != nullptr) return;
+  gpr_set_log_function([](gpr_log_func_args* entry) {
+    LogFromLibrary(absl::StrContains(entry->message, "assertion failed"), "gRPC", entry->message);
+  });
+  google::protobuf::SetLogHandler(
+      [](google::protobuf::LogLevel level, const char*, int, const std::string& message) {
+        LogFromLibrary(level == google::protobuf::LOGLEVEL_FATAL, "protobuf", message);
+      });
+}
+
+void Configure(grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);
+  builder.SetResourceQuota(grpc::ResourceQuota("lightship").Resize(kMaxReadBufferBytes));
+  // A compressed message would be unpacked before its size is checked.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeTimeoutMs);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleConnectionMs);
+  // Heartbeats decide who is alive. Clients may ping as they like, and are never cut off for it.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+}
+
+}  // namespace
+
+RpcServer::RpcServer() = default;
+RpcServer::~RpcServer() = default;
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
+    const std::vector<grpc::Service*>& services) {
+  static std::once_flag redirected;
+  std::call_once(redirected, RedirectLibraryLogs);
+
+  grpc::ServerBuilder builder;
+  Configure(builder);
+  for (grpc::Service* service : services) builder.RegisterService(service);
+  std::unique_ptr<RpcServer> server(new RpcServer);
+  server->loop_ = std::make_unique<EventLoop>(builder.AddCompletionQueue());
+  server->acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      grpc::InsecureServerCredentials());
+  server->server_ = builder.BuildAndStart();
+  if (!server->server_) {
+    return absl::InternalError("gRPC did not start; set GRPC_VERBOSITY=debug to see why");
+  }
+  return server;
+}
+
+void RpcServer::Adopt(int fd) {
+  grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+  connection.fd = fd;
+  acceptor_->HandleNewConnection(&connection);
+}
+
+void RpcServer::Shutdown() { server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace); }
+
+}  // namespace lightship::server

@@ -1,0 +1,129 @@
+#include "server/lighthouse/store_pool.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/protocol/formats.h"
+
+namespace lightship::server {
+namespace {
+
+constexpr int kThreads = 4;
+constexpr std::chrono::milliseconds kStopWait{500};
+
+protocol::StoreReply Perform(Store& store, const protocol::StoreRequest& request) {
+  if (!request.value) return store.Read(request.key);
+  ASSIGN_OR_RETURN(std::string version,
+                   store.CompareAndSwap(request.key, request.expected_version, *request.value));
+  return Versioned{.version = std::move(version)};
+}
+
+}  // namespace
+
+// Outlives the pool if a thread is left behind.
+struct StorePool::Shared {
+  struct Pending {
+    std::shared_ptr<const protocol::StoreRequest> request;
+    Time deadline;
+  };
+
+  // The leader record jumps the queue, so that a crowd of jobs cannot cost the lease.
+  std::map<uint64_t, Pending>::iterator Next() {
+    const auto can_start = [&](const auto& entry) {
+      return !running.contains(entry.second.request->key);
+    };
+    const auto urgent = pending.find(leader_request);
+    if (urgent != pending.end() && can_start(*urgent)) return urgent;
+    return std::ranges::find_if(pending, can_start);
+  }
+
+  void Work() {
+    std::unique_lock lock(mutex);
+    while (!stopping) {
+      const auto next = Next();
+      if (next == pending.end()) {
+        changed.wait(lock);
+        continue;
+      }
+      const uint64_t number = next->first;
+      const auto request = next->second.request;
+      running.insert(request->key);
+      lock.unlock();
+      protocol::StoreReply reply = Perform(*store, *request);
+      lock.lock();
+      running.erase(request->key);
+      if (stopping) {
+        changed.notify_all();
+      } else if (pending.erase(number) == 1) {
+        answers.push_back({request->key, std::move(reply)});
+        wake();
+      }
+    }
+  }
+
+  const std::shared_ptr<Store> store;
+  const Duration timeout;
+  const std::function<void()> wake;
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::map<uint64_t, Pending> pending;  // Unanswered, oldest first.
+  std::set<std::string> running;        // The keys of calls in progress, answered or not.
+  std::vector<Answer> answers;
+  uint64_t submitted = 0;
+  uint64_t leader_request = 0;  // The number of the latest.
+  bool stopping = false;
+};
+
+StorePool::StorePool(std::shared_ptr<Store> store, Duration timeout, std::function<void()> wake)
+    : shared_(new Shared{.store = std::move(store), .timeout = timeout, .wake = std::move(wake)}) {
+  for (int i = 0; i < kThreads; ++i) threads_.emplace_back([shared = shared_] { shared->Work(); });
+}
+
+StorePool::~StorePool() {
+  std::unique_lock lock(shared_->mutex);
+  shared_->stopping = true;
+  shared_->changed.notify_all();
+  const bool quiet =
+      shared_->changed.wait_for(lock, kStopWait, [&] { return shared_->running.empty(); });
+  lock.unlock();
+  for (std::thread& thread : threads_) quiet ? thread.join() : thread.detach();
+}
+
+void StorePool::Submit(protocol::StoreRequest request, Time now) {
+  const std::lock_guard lock(shared_->mutex);
+  const uint64_t number = ++shared_->submitted;
+  if (request.key == protocol::kLeaderKey) shared_->leader_request = number;
+  shared_->pending[number] = {std::make_shared<const protocol::StoreRequest>(std::move(request)),
+                              now + shared_->timeout};
+  shared_->changed.notify_one();
+}
+
+std::vector<StorePool::Answer> StorePool::TakeAnswers(Time now) {
+  const std::lock_guard lock(shared_->mutex);
+  auto& pending = shared_->pending;
+  while (!pending.empty() && pending.begin()->second.deadline <= now) {
+    const std::string& key = pending.begin()->second.request->key;
+    shared_->answers.push_back(
+        {key, absl::DeadlineExceededError(absl::StrCat("the store has not answered for ",
+                                                       shared_->store->Describe(key), " in ",
+                                                       base::FormatDuration(shared_->timeout)))});
+    pending.erase(pending.begin());
+  }
+  return std::exchange(shared_->answers, {});
+}
+
+bool StorePool::idle() const {
+  const std::lock_guard lock(shared_->mutex);
+  return shared_->pending.empty() && shared_->answers.empty();
+}
+
+}  // namespace lightship::server

@@ -1,0 +1,223 @@
+#include "server/lighthouse/stream_service.h"
+
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
+#include "lightship/v1/session.grpc.pb.h"
+#include "server/lighthouse/outbox.h"
+
+namespace lightship::server {
+namespace {
+
+// How long a stream that has ended waits for its client to take the last messages.
+constexpr std::chrono::seconds kLinger{10};
+
+// A sweep visits every stream, so it is rarer than a tick.
+constexpr std::chrono::milliseconds kSweepEvery{250};
+
+}  // namespace
+
+// It takes bytes, because gRPC reports a message that does not parse as the end of the stream.
+class StreamService::RawService final
+    : public v1::LighthouseService::WithRawMethod_Session<v1::LighthouseService::Service> {};
+
+// An open call always has a read in flight, which fails when its client goes away.
+class StreamService::Call final : public Stream {
+ public:
+  explicit Call(StreamService& owner) : owner_(owner) {
+    grpc::ServerCompletionQueue* queue = owner.loop_->queue();
+    owner.service_->RequestSession(&context_, &wire_, queue, queue, &on_arrival_);
+  }
+
+  void Send(const v1::SessionResponse& response) override {
+    if (state_ != State::kOpen) return;
+    outbox_.Add(response);
+    Touch();
+    if (outbox_.bytes() <= owner_.limits_.max_queued_bytes) return;
+    outbox_ = {};
+    Refuse(absl::ResourceExhaustedError(absl::StrCat("the client reads too slowly: over ",
+                                                     owner_.limits_.max_queued_bytes,
+                                                     " bytes were waiting for it")));
+  }
+
+  void End(const absl::Status& status) override {
+    if (state_ != State::kOpen) return;
+    state_ = State::kEnded;
+    status_ = status;
+    deadline_ = Clock::now() + kLinger;
+    Touch();
+  }
+
+  void SetIdle(bool idle) override {
+    if (state_ != State::kOpen) return;
+    deadline_ = idle ? Clock::now() + owner_.limits_.idle_timeout : kNever;
+  }
+
+  // Ends the stream over something that an operator should hear of.
+  void Refuse(const absl::Status& why) {
+    if (state_ != State::kOpen) return;
+    base::Log(base::LogLevel::kWarning, "closed the stream from ", context_.peer(), ": ",
+              why.message());
+    End(why);
+  }
+
+  void CheckDeadline(Time now) {
+    if (now < deadline_) return;
+    if (state_ == State::kOpen) {
+      End(absl::DeadlineExceededError(
+          absl::StrCat("the stream has carried no rank for ",
+                       base::FormatDuration(owner_.limits_.idle_timeout), "; send a Hello first")));
+    } else {
+      deadline_ = kNever;
+      context_.TryCancel();
+    }
+  }
+
+  // Starts the next operation, if one is due. True if the handler has now to hear of the end.
+  bool Advance() {
+    touched_ = false;
+    const bool ended = state_ == State::kEnded;
+    if (ended) state_ = State::kDraining;
+    if (writing_) return ended;
+    if (!outbox_.empty()) {
+      const grpc::Slice bytes(outbox_.Take());
+      writing_ = true;
+      wire_.Write(grpc::ByteBuffer(&bytes, 1), &on_written_);
+    } else if (state_ == State::kDraining) {
+      state_ = State::kFinished;
+      writing_ = true;
+      wire_.Finish({static_cast<grpc::StatusCode>(status_.code()), std::string(status_.message())},
+                   &on_written_);
+    }
+    return ended;
+  }
+
+  bool done() const { return state_ == State::kFinished && !reading_ && !writing_; }
+
+ private:
+  enum class State : uint8_t {
+    kAwaited,
+    kOpen,
+    kEnded,     // The handler has not heard yet.
+    kDraining,  // The last messages are being sent.
+    kFinished,  // Nothing more will be started.
+  };
+
+  void Touch() {
+    if (!std::exchange(touched_, true)) owner_.touched_.push_back(this);
+  }
+
+  void OnArrival(bool ok) {
+    Touch();
+    state_ = ok ? State::kOpen : State::kFinished;
+    if (!ok) return;
+    SetIdle(true);
+    owner_.Admit(*this);
+    ReadNext();
+  }
+
+  void ReadNext() {
+    if (state_ != State::kOpen) return;
+    reading_ = true;
+    wire_.Read(&incoming_, &on_read_);
+  }
+
+  void OnRead(bool ok) {
+    Touch();
+    reading_ = false;
+    if (!ok) End(absl::OkStatus());
+    if (state_ != State::kOpen) return;
+    if (const absl::Status status = HandleIncoming(); !status.ok()) Refuse(status);
+    ReadNext();
+  }
+
+  absl::Status HandleIncoming() {
+    v1::SessionRequest request;
+    if (!grpc::SerializationTraits<v1::SessionRequest>::Deserialize(&incoming_, &request).ok()) {
+      return absl::InvalidArgumentError(
+          "a message is malformed: it is no lightship.v1.SessionRequest");
+    }
+    return owner_.handler_.OnRequest(*this, std::move(request));
+  }
+
+  void OnWritten(bool ok) {
+    Touch();
+    writing_ = false;
+    if (ok) return;
+    outbox_ = {};
+    End(absl::UnavailableError("the connection broke"));
+  }
+
+  StreamService& owner_;
+  grpc::ServerContext context_;
+  grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> wire_{&context_};
+  EventLoop::Completion on_arrival_ = [this](bool ok) { OnArrival(ok); };
+  EventLoop::Completion on_read_ = [this](bool ok) { OnRead(ok); };
+  EventLoop::Completion on_written_ = [this](bool ok) { OnWritten(ok); };
+  grpc::ByteBuffer incoming_;
+  Outbox outbox_;
+  absl::Status status_;
+  Time deadline_ = kNever;
+  State state_ = State::kAwaited;
+  bool reading_ = false;
+  bool writing_ = false;
+  bool touched_ = false;
+};
+
+StreamService::StreamService(const StreamLimits& limits, StreamHandler& handler)
+    : limits_(limits), handler_(handler), service_(std::make_unique<RawService>()) {}
+
+StreamService::~StreamService() = default;
+
+grpc::Service* StreamService::service() const { return service_.get(); }
+
+void StreamService::Start(EventLoop& loop) {
+  loop_ = &loop;
+  AwaitCall();
+}
+
+bool StreamService::Flush() {
+  // The handler hears last, since what it does may touch calls again.
+  std::vector<Call*> ended;
+  for (Call* call : touched_) {
+    if (call->Advance()) {
+      ended.push_back(call);
+    } else if (call->done()) {
+      calls_.erase(call);
+    }
+  }
+  touched_.clear();
+  for (Call* call : ended) handler_.OnEnd(*call);
+  return !ended.empty();
+}
+
+void StreamService::Tick(Time now) {
+  if (now < next_sweep_) return;
+  next_sweep_ = now + kSweepEvery;
+  for (const auto& [call, owned] : calls_) call->CheckDeadline(now);
+}
+
+void StreamService::EndAll(const absl::Status& status) {
+  closing_ = status;
+  for (const auto& [call, owned] : calls_) call->End(status);
+}
+
+void StreamService::AwaitCall() {
+  auto call = std::make_unique<Call>(*this);
+  Call* key = call.get();
+  calls_.emplace(key, std::move(call));
+}
+
+void StreamService::Admit(Call& call) {
+  if (!closing_.ok()) return call.End(closing_);
+  if (calls_.size() > limits_.max_streams) {
+    call.Refuse(absl::ResourceExhaustedError(absl::StrCat(
+        "the lighthouse already has ", limits_.max_streams, " streams, which is its limit")));
+  }
+  AwaitCall();
+}
+
+}  // namespace lightship::server

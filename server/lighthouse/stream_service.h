@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "lib/base/clock.h"
+#include "server/lighthouse/event_loop.h"
+#include "server/lighthouse/stream.h"
+#include "server/lighthouse/stream_limits.h"
+
+namespace grpc {
+class Service;
+}  // namespace grpc
+
+namespace lightship::server {
+
+// Serves LighthouseService.Session on an event loop: takes calls, and moves their messages to and
+// from a handler. For the loop's thread only.
+class StreamService {
+ public:
+  StreamService(const StreamLimits& limits, StreamHandler& handler);
+  ~StreamService();
+
+  // To be registered with the gRPC server, which must be running by Start.
+  grpc::Service* service() const;
+  void Start(EventLoop& loop);
+
+  // Starts the writes that have been queued, and tells the handler of streams that have ended. True
+  // if there were any such, in which case the handler may have more to send.
+  bool Flush();
+
+  // Ends the streams that have run out of time. Call it often.
+  void Tick(Time now);
+
+  // Ends every stream with `status`, and those still to come.
+  void EndAll(const absl::Status& status);
+
+  // True once the gRPC server has been shut down and no operation is in flight.
+  bool drained() const { return calls_.empty(); }
+
+ private:
+  class Call;
+  class RawService;
+
+  void AwaitCall();
+  void Admit(Call& call);
+
+  const StreamLimits limits_;
+  StreamHandler& handler_;
+  const std::unique_ptr<RawService> service_;
+  EventLoop* loop_ = nullptr;
+  std::unordered_map<Call*, std::unique_ptr<Call>> calls_;  // With the one that is awaited.
+  std::vector<Call*> touched_;                              // Those that Flush has to look at.
+  absl::Status closing_;
+  Time next_sweep_;
+};
+
+}  // namespace lightship::server
