@@ -51,6 +51,8 @@ class Rank {
   void OnStreamOpened(Time now);
   // It broke. Not to be called for one that the rank itself hung up.
   void OnStreamClosed(const std::string& why, Time now);
+  // The lighthouse has closed the rank's channel, but not the stream.
+  void OnHungUp();
   void OnMessage(const v1::LighthouseMessage& message, Time now);
   // To be called about every tick_interval(). Longer gaps are pauses.
   void Tick(Time now);

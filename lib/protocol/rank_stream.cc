@@ -50,6 +50,10 @@ void Rank::OnStreamClosed(const std::string& why, Time now) {
   link_trouble_ = why;
 }
 
+void Rank::OnHungUp() {
+  if (link_ != Link::kDown) HangUp("it closed the session");
+}
+
 void Rank::HangUp(std::string why) {
   link_ = Link::kDown;
   link_trouble_ = std::move(why);

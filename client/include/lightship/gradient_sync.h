@@ -86,8 +86,8 @@ class GradientSync {
   // True: the gradients hold the result; apply it. False: they have been zeroed; go back to
   // StartStep, after which batches() lists what is missing. That happens on all replicas alike,
   // after a veto or when global_batches leaves batches to be made up, and on a replica that was
-  // itself dropped. A failed collective of the trainer's own counts as a veto, since the gradients
-  // may depend on it.
+  // itself dropped or just healed. A failed collective of the trainer's own counts as a veto, since
+  // the gradients may depend on it.
   absl::StatusOr<bool> Commit();
 
   // After a commit: whether any replica produced this gradient. If none did, it holds zeros, and
@@ -96,7 +96,7 @@ class GradientSync {
 
   // After a commit: the p-norm of all the gradients, over the whole replica. p is positive, or
   // infinity for the largest magnitude. All ranks of the replica must call it alike, and get the
-  // same number. Asking again in the same step costs nothing.
+  // same number.
   absl::StatusOr<double> Norm(double p = 2);
 
   // Scales the gradients down so that Norm(p) is at most `max_norm`, and returns the norm as it

@@ -86,7 +86,8 @@ class Manager {
 
   // Blocks until this rank is in a quorum, and heals it if it is behind, so step() may jump.
   // Returns false once `until` steps are committed or the rank is to stop; outcome() says which.
-  // All ranks of a replica enter and leave together.
+  // All ranks of a replica enter and leave together. Collectives still work after kFinished, for a
+  // last evaluation, but not after the other outcomes.
   absl::StatusOr<bool> StartStep(int64_t until = kForever);
 
   // Waits for the running collectives, votes, and blocks for the verdict, which is the same on

@@ -1,0 +1,69 @@
+#include "client/src/epoch_groups.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "lib/protocol/record.h"
+
+namespace lightship::client {
+
+using protocol::Group;
+
+EpochGroups::Shape EpochGroups::ShapeOf(Group group, const v1::Hello& identity,
+                                        const v1::Quorum& quorum) {
+  if (group == Group::kReplica) {
+    const auto ranks = static_cast<int>(identity.settings().ranks_per_replica());
+    return {static_cast<int>(identity.rank()), ranks, ranks};
+  }
+  if (!quorum.has_plan()) return {};
+  return {static_cast<int>(quorum.member().index()), static_cast<int>(quorum.plan().members()),
+          static_cast<int>(quorum.plan().holders())};
+}
+
+EpochGroups::EpochGroups(net::Switchboard& switchboard, const v1::Hello& identity,
+                         const v1::Quorum& quorum) {
+  const auto lane = static_cast<int>(identity.rank());
+  const auto peer_of = [&](const v1::Peer& peer) {
+    return net::Peer{peer.replica(), lane, peer.address()};
+  };
+  const std::chrono::milliseconds heartbeat_timeout(identity.settings().heartbeat_timeout_ms());
+  heal_circuit_ = {
+      .job = identity.job(),
+      .epoch = quorum.plan().epoch(),
+      .secret = quorum.secret(),
+      .purpose = net::Purpose::kHeal,
+      .self = protocol::RankName(identity.replica(), identity.rank()),
+      // Longer than the lighthouse takes to drop a frozen peer, so that no link is blamed for one.
+      .connect_timeout = std::max<Duration>(2 * heartbeat_timeout, std::chrono::seconds(2))};
+  // Without a secret the epoch is long over, and its groups are cancelled before they are used.
+  if (!quorum.secret().empty()) switchboard.Open(heal_circuit_);
+  donor_ = peer_of(quorum.donor());
+  for (const v1::Peer& joiner : quorum.joiners()) joiners_.push_back(peer_of(joiner));
+
+  std::vector<collective::Member> across;
+  for (const v1::Peer& peer : quorum.lane()) {
+    across.push_back({static_cast<int>(peer.index()), peer_of(peer)});
+  }
+  std::vector<collective::Member> siblings;
+  for (int rank = 0; rank < quorum.member().ranks_size(); ++rank) {
+    if (rank == lane) continue;
+    siblings.push_back({rank, {identity.replica(), rank, quorum.member().ranks(rank).address()}});
+  }
+  for (const auto& [group, purpose] : {std::pair(Group::kLane, net::Purpose::kLane),
+                                       std::pair(Group::kReplica, net::Purpose::kReplica),
+                                       std::pair(Group::kGradients, net::Purpose::kGradients)}) {
+    const Shape shape = ShapeOf(group, identity, quorum);
+    collective::GroupSpec spec{heal_circuit_, shape.rank, shape.size, shape.contributors,
+                               group == Group::kReplica ? siblings : across};
+    spec.circuit.purpose = purpose;
+    backends_[static_cast<int>(group)] = collective::MakeGlooBackend(switchboard, std::move(spec));
+  }
+}
+
+void EpochGroups::CancelLane(const absl::Status& why) {
+  backend(Group::kLane).Cancel(why);
+  backend(Group::kGradients).Cancel(why);
+  heal_cancellation_->Cancel(why);
+}
+
+}  // namespace lightship::client

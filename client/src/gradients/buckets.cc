@@ -1,0 +1,198 @@
+#include "client/src/gradients/buckets.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "client/src/gradients/floats.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/collective/kernels.h"
+
+namespace lightship::client {
+namespace {
+
+constexpr size_t kMaxGradients = 1 << 20;
+constexpr size_t kMaxNameBytes = 1024;
+
+void Zero(const Tensor& tensor) { collective::FillIdentity(tensor, ReduceOp::kSum); }
+
+}  // namespace
+
+absl::Status Buckets::Add(std::string name, Tensor tensor, GradientOptions options) {
+  const std::string context = "gradient " + base::Quoted(name);
+  RETURN_IF_ERROR(base::Annotate(ValidateFloats(tensor), context));
+  if (name.empty() || name.size() > kMaxNameBytes || gradients_.size() >= kMaxGradients) {
+    return absl::InvalidArgumentError(absl::StrCat(context, ": there may be up to ", kMaxGradients,
+                                                   ", with names of 1 to ", kMaxNameBytes,
+                                                   " bytes"));
+  }
+  if (!by_name_.emplace(name, gradients_.size()).second) {
+    return absl::InvalidArgumentError(context + " was added twice; give each a name of its own");
+  }
+  gradients_.push_back({.name = std::move(name), .tensor = tensor, .options = options});
+  built_ = false;
+  return absl::OkStatus();
+}
+
+absl::Status Buckets::Build() {
+  if (built_) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckOverlap());
+  buckets_.clear();
+  std::map<DataType, size_t> filling;
+  for (size_t index = 0; index < gradients_.size(); ++index) {
+    Gradient& gradient = gradients_[index];
+    const DataType type = gradient.tensor.type();
+    if (!filling.contains(type) ||
+        buckets_[filling[type]].count * SizeOf(type) >= options_.bucket_bytes) {
+      filling[type] = buckets_.size();
+      buckets_.push_back({.type = type});
+    }
+    Bucket& bucket = buckets_[filling[type]];
+    gradient.offset = bucket.count;
+    bucket.count += gradient.tensor.count();
+    bucket.members.push_back(index);
+    ++bucket.open;
+  }
+  std::ranges::sort(buckets_, {}, [](const Bucket& bucket) { return bucket.members.back(); });
+  for (size_t index = 0; index < buckets_.size(); ++index) {
+    Bucket& bucket = buckets_[index];
+    for (const size_t member : bucket.members) gradients_[member].bucket = index;
+    const size_t bytes =
+        bucket.count * std::max(SizeOf(bucket.type), SizeOf(WireType(bucket.type)));
+    bucket.buffer = {std::malloc(std::max<size_t>(bytes, 1)), std::free};
+    if (bucket.buffer == nullptr) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("no memory for a bucket of ", bytes, " bytes"));
+    }
+  }
+  built_ = true;
+  return absl::OkStatus();
+}
+
+// The same memory under two names would be counted twice in a norm, and clipped twice.
+absl::Status Buckets::CheckOverlap() const {
+  std::multimap<uintptr_t, const Gradient*> by_address;
+  for (const Gradient& gradient : gradients_) {
+    if (gradient.tensor.count() == 0) continue;
+    by_address.emplace(reinterpret_cast<uintptr_t>(gradient.tensor.data()), &gradient);
+  }
+  const auto clash = std::ranges::adjacent_find(by_address, [](const auto& a, const auto& b) {
+    return a.first + a.second->tensor.bytes() > b.first;
+  });
+  if (clash == by_address.end()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "gradients ", base::Quoted(clash->second->name), " and ",
+      base::Quoted(std::next(clash)->second->name), " share memory; add tied weights once"));
+}
+
+std::string Buckets::Describe() const {
+  std::string text =
+      absl::StrFormat("the options {op %s, predivide %.17g, bucket_bytes %d, wire %d}\n",
+                      options_.op == ReduceOp::kSum ? "sum" : "average", options_.predivide,
+                      options_.bucket_bytes, static_cast<int>(options_.wire));
+  for (const Gradient& gradient : gradients_) {
+    absl::StrAppend(&text, "\"", base::Printable(gradient.name), "\" (", gradient.tensor.count(),
+                    " x ", NameOf(gradient.tensor.type()), ")\n");
+  }
+  return text;
+}
+
+const Buckets::Gradient* Buckets::Find(const std::string& name) const {
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? nullptr : &gradients_[found->second];
+}
+
+void Buckets::ClearMarks() {
+  for (Gradient& gradient : gradients_) gradient.mark = Mark::kOpen;
+  for (Bucket& bucket : buckets_) bucket.open = bucket.members.size();
+}
+
+absl::Status Buckets::SetMark(const std::string& name, Mark mark) {
+  const auto found = by_name_.find(name);
+  if (found == by_name_.end()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("there is no gradient ", base::Quoted(name), "; Add it first"));
+  }
+  Gradient& gradient = gradients_[found->second];
+  if (gradient.mark != Mark::kOpen) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("gradient ", base::Quoted(name),
+                     " was declared ready or unused twice in one step; call "
+                     "Ready only in the last micro-batch"));
+  }
+  gradient.mark = mark;
+  --buckets_[gradient.bucket].open;
+  return absl::OkStatus();
+}
+
+void Buckets::Gather(size_t bucket, bool computed) {
+  for (const size_t member : buckets_[bucket].members) {
+    Gradient& gradient = gradients_[member];
+    gradient.present = computed && gradient.mark != Mark::kUnused;
+    if (gradient.kept_buffer == nullptr) continue;
+    if (gradient.present) {
+      collective::Reduce(gradient.tensor, gradient.tensor, gradient.kept, ReduceOp::kSum);
+    } else {
+      collective::Divide(gradient.tensor, gradient.kept, 1);
+    }
+    gradient.present = true;
+    gradient.kept_buffer.reset();
+  }
+}
+
+Tensor Buckets::Pack(size_t bucket) {
+  const DataType wire = WireType(buckets_[bucket].type);
+  for (const size_t member : buckets_[bucket].members) {
+    const Gradient& gradient = gradients_[member];
+    if (gradient.present) {
+      collective::Divide(Slot(gradient, wire), gradient.tensor, options_.predivide);
+    } else {
+      Zero(Slot(gradient, wire));
+    }
+  }
+  return {buckets_[bucket].buffer.get(), buckets_[bucket].count, wire};
+}
+
+void Buckets::Unpack(double divisor) {
+  for (const Gradient& gradient : gradients_) {
+    collective::Divide(gradient.tensor, Slot(gradient, WireType(gradient.tensor.type())),
+                       divisor / options_.predivide);
+  }
+}
+
+void Buckets::Keep() {
+  for (Gradient& gradient : gradients_) {
+    if (!gradient.present) continue;
+    gradient.kept = Slot(gradient, gradient.tensor.type());
+    gradient.kept_buffer = buckets_[gradient.bucket].buffer;
+    collective::Divide(gradient.kept, gradient.tensor, 1);
+  }
+}
+
+void Buckets::DiscardKept() {
+  for (Gradient& gradient : gradients_) gradient.kept_buffer.reset();
+}
+
+void Buckets::ZeroGradients() {
+  for (const Gradient& gradient : gradients_) Zero(gradient.tensor);
+}
+
+DataType Buckets::WireType(DataType type) const {
+  if (options_.wire == WireFormat::kWiden && SizeOf(type) == 2) return DataType::kFloat32;
+  if (options_.wire == WireFormat::kCompress && type == DataType::kFloat32) {
+    return DataType::kBFloat16;
+  }
+  return type;
+}
+
+Tensor Buckets::Slot(const Gradient& gradient, DataType type) const {
+  const Bucket& bucket = buckets_[gradient.bucket];
+  return Tensor(bucket.buffer.get(), bucket.count, type)
+      .Slice(gradient.offset, gradient.tensor.count());
+}
+
+}  // namespace lightship::client

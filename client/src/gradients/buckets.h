@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lightship/gradient_sync.h"
+#include "lightship/tensor.h"
+
+namespace lightship::client {
+
+// The gradients, and one buffer for each group of them that is reduced together.
+//
+// The caller's tensors keep the local gradients until the commit, so a retry just packs them again.
+// Only when the caller has more to compute do they move into the buffers, which are idle then.
+class Buckets {
+ public:
+  enum class Mark : uint8_t { kOpen, kReady, kUnused };
+
+  struct Gradient {
+    std::string name;
+    Tensor tensor;
+    GradientOptions options;
+    Mark mark = Mark::kOpen;
+    bool present = false;  // As packed: `tensor` holds a local gradient.
+
+    size_t bucket = 0;
+    size_t offset = 0;  // In elements.
+    // What was computed in an earlier attempt. Its buffer outlives a change of layout.
+    Tensor kept;
+    std::shared_ptr<void> kept_buffer;
+  };
+
+  explicit Buckets(const GradientSyncOptions& options) : options_(options) {}
+
+  absl::Status Add(std::string name, Tensor tensor, GradientOptions options);
+
+  // Lays out the buckets after an Add. They are in the order in which they should fill up.
+  absl::Status Build();
+
+  // One line for the options, and one for each gradient. Equal for equal layouts.
+  std::string Describe() const;
+
+  size_t size() const { return buckets_.size(); }
+  const std::vector<Gradient>& gradients() const { return gradients_; }
+  const Gradient* Find(const std::string& name) const;
+
+  // Starts an attempt's backward pass.
+  void ClearMarks();
+  // Each gradient is marked at most once in a pass.
+  absl::Status SetMark(const std::string& name, Mark mark);
+  bool full(size_t bucket) const { return buckets_[bucket].open == 0; }
+
+  // Adds what was kept to what has been computed since, in the caller's tensors. With `computed`
+  // false their contents are ignored. Once in a pass, before Pack.
+  void Gather(size_t bucket, bool computed);
+
+  // Fills the bucket's buffer, and returns it.
+  Tensor Pack(size_t bucket);
+
+  // Moves the reduced gradients to the caller's tensors, divided by `divisor`.
+  void Unpack(double divisor);
+
+  // Moves the local gradients into the buffers. No reduction may be running.
+  void Keep();
+  void DiscardKept();
+  void ZeroGradients();
+
+ private:
+  struct Bucket {
+    DataType type = DataType::kFloat32;
+    size_t count = 0;
+    std::vector<size_t> members;
+    size_t open = 0;  // Members with no mark.
+    std::shared_ptr<void> buffer;
+  };
+
+  absl::Status CheckOverlap() const;
+  DataType WireType(DataType type) const;
+  Tensor Slot(const Gradient& gradient, DataType type) const;
+
+  GradientSyncOptions options_;
+  std::vector<Gradient> gradients_;
+  std::unordered_map<std::string, size_t> by_name_;
+  std::vector<Bucket> buckets_;
+  bool built_ = true;
+};
+
+}  // namespace lightship::client

@@ -1,0 +1,129 @@
+#include "lightship/manager.h"
+
+#include <utility>
+
+#include "client/src/trainer.h"
+#include "lib/base/status_macros.h"
+#include "lib/protocol/formats.h"
+
+namespace lightship {
+namespace {
+
+using protocol::Rank;
+
+v1::Metric::Op ToWire(ReduceOp op) {
+  switch (op) {
+    case ReduceOp::kSum:
+      return v1::Metric::OP_SUM;
+    case ReduceOp::kAverage:
+      return v1::Metric::OP_AVERAGE;
+    case ReduceOp::kMax:
+      return v1::Metric::OP_MAX;
+    case ReduceOp::kMin:
+      return v1::Metric::OP_MIN;
+  }
+  return v1::Metric::OP_UNSPECIFIED;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Manager>> Manager::Connect(const Options& options) {
+  ASSIGN_OR_RETURN(auto trainer, client::Trainer::Connect(options));
+  return std::unique_ptr<Manager>(new Manager(std::move(trainer)));
+}
+
+Manager::Manager(std::shared_ptr<client::Trainer> trainer) : trainer_(std::move(trainer)) {}
+
+Manager::~Manager() { Close(); }
+
+void Manager::RegisterState(std::string name, Tensor tensor, StateOptions options) {
+  trainer_->Register([&](client::StateRegistry& registry) {
+    return registry.Add(std::move(name), tensor, options);
+  });
+}
+
+void Manager::RegisterState(std::string name, SaveState save, LoadState load,
+                            StateOptions options) {
+  trainer_->Register([&](client::StateRegistry& registry) {
+    return registry.Add(std::move(name), std::move(save), std::move(load), options);
+  });
+}
+
+std::string Manager::SaveProgress() const {
+  return protocol::Encode(trainer_->Inspect([](const Rank& rank) { return rank.Save(); }));
+}
+
+absl::Status Manager::RestoreProgress(const std::string& bytes) { return trainer_->Restore(bytes); }
+absl::StatusOr<bool> Manager::StartStep(int64_t until) { return trainer_->StartStep(until); }
+absl::StatusOr<bool> Manager::ShouldCommit() { return trainer_->ShouldCommit(); }
+void Manager::ReportError(const std::string& reason) { trainer_->ReportError(reason); }
+std::vector<int64_t> Manager::batches() const { return trainer_->ReadBatches(); }
+
+ProcessGroup& Manager::process_group() { return trainer_->group(protocol::Group::kLane); }
+ProcessGroup& Manager::replica_group() { return trainer_->group(protocol::Group::kReplica); }
+
+Work Manager::Allreduce(Tensor tensor, ReduceOp op) {
+  return process_group().Allreduce(tensor, op);
+}
+
+Work Manager::Allreduce(Tensor tensor, ReduceOp op, double weight) {
+  return process_group().Allreduce(tensor, op, weight);
+}
+
+void Manager::Record(const std::string& name, double value, ReduceOp op, double weight) {
+  v1::Metric metric;
+  metric.set_name(name);
+  metric.set_op(ToWire(op));
+  metric.set_value(value);
+  metric.set_weight(weight);
+  trainer_->Record(metric);
+}
+
+std::map<std::string, double> Manager::metrics() const {
+  return trainer_->Inspect([](const Rank& rank) {
+    std::map<std::string, double> values;
+    for (const v1::Metric& metric : rank.metrics()) values[metric.name()] = metric.value();
+    return values;
+  });
+}
+
+void Manager::ExtendDeadline(absl::Duration duration) { trainer_->ExtendDeadline(duration); }
+void Manager::RequestDrain() { trainer_->RequestDrain(); }
+absl::Status Manager::Finish() { return trainer_->Finish(); }
+void Manager::Close() { trainer_->Close(); }
+
+int64_t Manager::step() const {
+  return trainer_->Inspect(
+      [](const Rank& rank) { return static_cast<int64_t>(rank.position().step()); });
+}
+
+int64_t Manager::epoch() const {
+  return trainer_->Inspect(
+      [](const Rank& rank) { return static_cast<int64_t>(rank.quorum().plan().epoch()); });
+}
+
+int Manager::num_participants() const {
+  return trainer_->Inspect(
+      [](const Rank& rank) { return static_cast<int>(rank.quorum().plan().holders()); });
+}
+
+bool Manager::contributing() const {
+  return trainer_->Inspect([](const Rank& rank) { return rank.contributing(); });
+}
+
+bool Manager::is_primary() const {
+  return trainer_->Inspect(
+      [](const Rank& rank) { return rank.contributing() && rank.quorum().member().index() == 0; });
+}
+
+int Manager::rank() const { return static_cast<int>(trainer_->identity().rank()); }
+
+int Manager::ranks_per_replica() const {
+  return static_cast<int>(trainer_->identity().settings().ranks_per_replica());
+}
+
+const std::string& Manager::replica() const { return trainer_->identity().replica(); }
+std::string Manager::last_error() const { return trainer_->last_error(); }
+std::optional<Outcome> Manager::outcome() const { return trainer_->outcome(); }
+
+}  // namespace lightship

@@ -1,0 +1,51 @@
+#include "client/src/sigterm.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <mutex>
+
+namespace lightship::client {
+namespace {
+
+std::atomic<unsigned> signals = 0;
+std::atomic<pid_t> watcher = 0;
+std::mutex mutex;
+int watches = 0;
+
+void OnSigterm(int signal) {
+  if (getpid() == watcher) {
+    ++signals;
+    return;
+  }
+  // A forked child, such as a data loader, has nothing to drain.
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
+}
+
+void Swap(sighandler_t from, sighandler_t to) {
+  struct sigaction action = {};
+  sigaction(SIGTERM, nullptr, &action);
+  if ((action.sa_flags & SA_SIGINFO) != 0 || action.sa_handler != from) return;
+  action.sa_handler = to;
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+}  // namespace
+
+SigtermWatch::SigtermWatch() : seen_(signals) {
+  const std::lock_guard lock(mutex);
+  watcher = getpid();
+  if (watches++ == 0) Swap(SIG_DFL, OnSigterm);
+}
+
+SigtermWatch::~SigtermWatch() {
+  const std::lock_guard lock(mutex);
+  if (--watches == 0) Swap(OnSigterm, SIG_DFL);
+}
+
+bool SigtermWatch::signalled() const { return signals != seen_; }
+
+}  // namespace lightship::client

@@ -1,0 +1,245 @@
+#include "lib/net/uplink.h"
+
+#include <grpcpp/channel.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lightship/v1/session.grpc.pb.h"
+
+namespace lightship::net {
+namespace {
+
+constexpr Duration kShortestBackOff = std::chrono::milliseconds(5);
+// Short, because a new leader gives ranks only heartbeat_timeout to find it.
+constexpr Duration kLongestBackOff = std::chrono::milliseconds(200);
+
+std::shared_ptr<grpc::Channel> Dial(const Address& address, int max_message_bytes) {
+  grpc::ChannelArguments arguments;
+  // A connection of its own, which closes with the stream and remembers no back-off or address.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  arguments.SetMaxReceiveMessageSize(max_message_bytes);
+  const std::string target =
+      address.is_unix() ? address.ToString() : "dns:///" + address.ToString();
+  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+}
+
+gpr_timespec ToGrpc(Time deadline) {
+  const int64_t nanoseconds = std::max<int64_t>((deadline - Clock::now()).count(), 0);
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(nanoseconds, GPR_TIMESPAN));
+}
+
+struct Stream {
+  // The addresses of these are the completion queue's tags.
+  struct Operation {
+    bool running = false;
+  };
+
+  bool idle() const { return !start.running && !read.running && !write.running; }
+
+  std::shared_ptr<grpc::Channel> channel;
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::SessionRequest, v1::SessionResponse>> call;
+  Operation start, read, write, finish;
+  bool writable = false;
+  bool abandoned = false;
+  v1::SessionResponse incoming;
+  v1::SessionRequest queued;
+  size_t queued_bytes = 0;
+};
+
+}  // namespace
+
+class Uplink::Impl {
+ public:
+  Impl(Settings settings, Listener& listener)
+      : settings_(std::move(settings)), listener_(listener) {}
+
+  ~Impl() {
+    Stop();
+    if (thread_.joinable()) thread_.join();
+    queue_.Shutdown();
+    void* tag = nullptr;
+    for (bool ok = false; queue_.Next(&tag, &ok);) {
+    }
+  }
+
+  void Start() {
+    thread_ = std::thread([this] { Run(); });
+  }
+
+  void Stop() {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+    Abandon();
+    wake_.notify_all();
+  }
+
+  void Send(std::vector<v1::RankMessage> messages) {
+    const std::lock_guard lock(mutex_);
+    if (stream_ == nullptr || stream_->abandoned) return;
+    for (v1::RankMessage& message : messages) {
+      stream_->queued_bytes += message.ByteSizeLong();
+      *stream_->queued.add_messages() = std::move(message);
+    }
+    if (std::cmp_greater(stream_->queued_bytes, settings_.max_message_bytes)) {
+      stream_->queued.Clear();
+      stream_->writable = false;
+      stream_->context.TryCancel();
+    }
+    Flush();
+  }
+
+  void Reconnect(const std::string& redirect) {
+    const std::lock_guard lock(mutex_);
+    if (const auto address = ParseAddress(redirect); address.ok()) redirect_ = *address;
+    Abandon();
+  }
+
+ private:
+  void Run() {
+    next_tick_ = Clock::now() + settings_.tick;
+    Duration back_off{};
+    size_t next = 0;
+    for (bool redirected = false; Rest(back_off);) {
+      std::optional<Address> address;
+      {
+        // Following only one redirect at a time keeps a stale leader's address from trapping us.
+        const std::lock_guard lock(mutex_);
+        if (!redirected) address = redirect_;
+        redirect_.reset();
+      }
+      redirected = address.has_value();
+      if (!address) address = settings_.addresses[next++ % settings_.addresses.size()];
+      const bool served = Serve(*address);
+      back_off = served ? Duration() : std::clamp(2 * back_off, kShortestBackOff, kLongestBackOff);
+    }
+  }
+
+  // False if the uplink is stopping.
+  bool Rest(Duration length) {
+    for (const Time until = Clock::now() + length;; TickIfDue()) {
+      std::unique_lock lock(mutex_);
+      if (wake_.wait_until(lock, std::min(until, next_tick_), [&] { return stopping_; })) {
+        return false;
+      }
+      if (Clock::now() >= until) return true;
+    }
+  }
+
+  void TickIfDue() {
+    if (Clock::now() < next_tick_) return;
+    listener_.OnTick();
+    next_tick_ = Clock::now() + settings_.tick;
+  }
+
+  // Runs one stream to its end. True if it was of use, and not just turned away.
+  bool Serve(const Address& address) {
+    Stream stream;
+    stream.channel = Dial(address, settings_.max_message_bytes);
+    stream.call = v1::LighthouseService::NewStub(stream.channel)
+                      ->PrepareAsyncSession(&stream.context, &queue_);
+    {
+      const std::lock_guard lock(mutex_);
+      stream_ = &stream;
+      stream.start.running = true;
+      stream.call->StartCall(&stream.start);
+      if (stopping_) Abandon();
+    }
+    listener_.OnOpening();
+    int responses = 0;
+    for (bool idle = false; !idle;) {
+      const auto [operation, ok] = Next();
+      if (operation == &stream.read && ok) {
+        ++responses;
+        listener_.OnResponse(stream.incoming);
+      }
+      const std::lock_guard lock(mutex_);
+      operation->running = false;
+      stream.writable = ok && (stream.writable || operation == &stream.start);
+      if (ok && operation != &stream.write) {
+        stream.read.running = true;
+        stream.call->Read(&stream.incoming, &stream.read);
+      }
+      Flush();
+      idle = stream.idle();
+    }
+    grpc::Status status;
+    stream.call->Finish(&status, &stream.finish);
+    Next();
+    bool abandoned = false;
+    {
+      const std::lock_guard lock(mutex_);
+      stream_ = nullptr;
+      abandoned = stream.abandoned;
+    }
+    if (!abandoned) {
+      listener_.OnClosed(absl::StrCat(address.ToString(), ": ", Explain(status)));
+    }
+    return responses > 1;
+  }
+
+  static std::string Explain(const grpc::Status& status) {
+    if (status.error_code() == grpc::StatusCode::UNIMPLEMENTED) return "that is no lighthouse";
+    return status.ok() ? "it closed the stream" : status.error_message();
+  }
+
+  std::pair<Stream::Operation*, bool> Next() {
+    void* tag = nullptr;
+    bool ok = false;
+    do {
+      TickIfDue();
+    } while (queue_.AsyncNext(&tag, &ok, ToGrpc(next_tick_)) != grpc::CompletionQueue::GOT_EVENT);
+    return {static_cast<Stream::Operation*>(tag), ok};
+  }
+
+  // These two need the mutex.
+  void Flush() {
+    if (!stream_->writable || stream_->write.running || stream_->queued.messages().empty()) return;
+    stream_->write.running = true;
+    stream_->call->Write(stream_->queued, &stream_->write);
+    stream_->queued.Clear();
+    stream_->queued_bytes = 0;
+  }
+
+  void Abandon() {
+    if (stream_ == nullptr) return;
+    stream_->abandoned = true;
+    stream_->context.TryCancel();
+  }
+
+  const Settings settings_;
+  Listener& listener_;
+  grpc::CompletionQueue queue_;
+  Time next_tick_;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool stopping_ = false;
+  Stream* stream_ = nullptr;
+  std::optional<Address> redirect_;
+
+  std::thread thread_;
+};
+
+Uplink::Uplink(Settings settings, Listener& listener)
+    : impl_(std::make_unique<Impl>(std::move(settings), listener)) {}
+
+Uplink::~Uplink() = default;
+
+void Uplink::Start() { impl_->Start(); }
+void Uplink::Stop() { impl_->Stop(); }
+void Uplink::Send(std::vector<v1::RankMessage> messages) { impl_->Send(std::move(messages)); }
+void Uplink::Reconnect(const std::string& redirect) { impl_->Reconnect(redirect); }
+
+}  // namespace lightship::net

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "lib/base/clock.h"
+#include "lib/net/address.h"
+#include "lightship/v1/session.pb.h"
+
+namespace lightship::net {
+
+// Keeps one stream open to one of several lighthouses, from a thread of its own. When a stream
+// ends it tries the next address, with a short back-off. Thread-safe.
+class Uplink {
+ public:
+  // Called on the uplink's thread, one at a time. May call Send and Reconnect.
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    // What is sent from now on goes to a new stream, once that has connected.
+    virtual void OnOpening() = 0;
+    virtual void OnResponse(const v1::SessionResponse& response) = 0;
+    // Not called for a stream that Reconnect or the destructor has ended.
+    virtual void OnClosed(const std::string& why) = 0;
+    virtual void OnTick() = 0;
+  };
+
+  struct Settings {
+    std::vector<Address> addresses;
+    Duration tick{};
+    int max_message_bytes = 0;
+  };
+
+  // `listener` must outlive this. Nothing happens before Start.
+  Uplink(Settings settings, Listener& listener);
+  // Closes the stream, and returns once the listener is no longer being called.
+  ~Uplink();
+
+  void Start();
+
+  // Does not block. The messages are lost if there is no stream, or if it breaks. A stream that
+  // falls a whole message's size behind is closed.
+  void Send(std::vector<v1::RankMessage> messages);
+
+  // Ends the stream. The next one goes to `redirect` if that is an address. Does not block.
+  void Reconnect(const std::string& redirect);
+
+  // Ends the stream, and opens no other. Does not block.
+  void Stop();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lightship::net
