@@ -47,7 +47,8 @@ class Backend {
   //                        calls. If all ranks submit and any two differ, at least one finds out.
   virtual void Submit(const Collective& collective, Place place, Done done) = 0;
 
-  // Makes the running collective and all later ones fail with `why`. Does not block.
+  // Makes the running collective and all later ones fail with `why`. Does not block. A connection
+  // that is still being made is dropped, which that peer may see as a broken link.
   virtual void Cancel(absl::Status why) = 0;
 };
 

@@ -236,6 +236,8 @@ TEST(GlooCancel, AtRandomPointsGivesTheRightSumOrTheReasonAndLeaksNothing) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     LocalGroup group(kSize);
+    const bool connecting = seed % 4 == 0;
+    if (!connecting) group.Run(Barrier);
     std::vector<std::vector<int32_t>> data(size_t{kSize} * kCalls);
     std::vector<Work> works;
     for (size_t i = 0; i < data.size(); ++i) {
@@ -245,14 +247,15 @@ TEST(GlooCancel, AtRandomPointsGivesTheRightSumOrTheReasonAndLeaksNothing) {
     for (size_t i = 0; i < data.size(); ++i) {
       works.push_back(group[static_cast<int>(i % kSize)].Allreduce(Tensor(data[i])));
     }
-    if (seed % 4 != 0) works[random() % works.size()].Wait().IgnoreError();
+    if (!connecting) works[random() % works.size()].Wait().IgnoreError();
     works.back().WaitFor(absl::Microseconds(random() % 300));
     for (int i = 0; i < kSize; ++i) group[(seed + i) % kSize].backend().Cancel(Aborted());
 
     for (size_t i = 0; i < works.size(); ++i) {
       const absl::Status result = works[i].Wait();
-      ASSERT_TRUE(result.ok() ? data[i] == std::vector(data[i].size(), 7) : result == Aborted())
-          << result;
+      // A cancelled caller hangs up, and its peer may see that before its own cancellation.
+      const bool explained = result == Aborted() || (connecting && absl::IsUnavailable(result));
+      ASSERT_TRUE(result.ok() ? data[i] == std::vector(data[i].size(), 7) : explained) << result;
       data[i] = std::vector<int32_t>();  // The sanitizer sees any later use.
     }
   }
