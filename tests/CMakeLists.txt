@@ -2,6 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
 add_subdirectory(support)
+add_subdirectory(base)
 add_subdirectory(net)
 add_subdirectory(collective)
 add_subdirectory(state)

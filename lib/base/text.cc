@@ -78,6 +78,8 @@ std::string ListOf(const std::vector<std::string>& items) {
 
 absl::StatusOr<Duration> ParseDuration(absl::string_view text) {
   std::string compact = absl::StrReplaceAll(Keyword(text), {{"milliseconds", "ms"},
+                                                            {"millisecond", "ms"},
+                                                            {"msecs", "ms"},
                                                             {"msec", "ms"},
                                                             {"seconds", "s"},
                                                             {"second", "s"},

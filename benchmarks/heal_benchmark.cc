@@ -1,0 +1,143 @@
+// A heal's rate beside that of a plain TCP copy of the same bytes, on loopback. Each iteration runs
+// both, so that they meet the same load. The time shown is the heal's, from the donor's capture to
+// the joiner's install.
+//
+//   plain      bytes per second into memory that is already mapped, with no checksum
+//   fetch      the same for a heal until its state is staged and verified
+//   heal       the same until it is installed and the staged copy is freed
+//   *_share    as a fraction of the plain copy's rate
+
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <chrono>
+#include <future>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "client/src/state/registry.h"
+#include "client/src/state/transfer.h"
+#include "lib/base/status_macros.h"
+
+namespace lightship::client {
+namespace {
+
+template <typename Action>
+absl::Status AddTime(double& seconds, const Action& action) {
+  const Time start = Clock::now();
+  absl::Status status = action();
+  seconds += std::chrono::duration<double>(Clock::now() - start).count();
+  return status;
+}
+
+struct Rank {
+  Rank(const std::string& replica, size_t bytes)
+      : peer{replica},
+        circuit{"benchmark", 1, "secret", net::Purpose::kHeal, peer.name()},
+        weights(bytes / sizeof(int32_t)) {}
+
+  absl::Status Register(size_t tensors) {
+    const size_t count = weights.size() / tensors;
+    for (size_t i = 0; i < tensors; ++i) {
+      RETURN_IF_ERROR(registry.Add(std::to_string(i), Tensor(weights).Slice(i * count, count), {}));
+    }
+    return absl::OkStatus();
+  }
+
+  net::Peer peer;
+  net::Circuit circuit;
+  std::vector<int32_t> weights;
+  StateRegistry registry;
+};
+
+class Pair {
+ public:
+  explicit Pair(size_t bytes) : donor_("donor", bytes), joiner_("joiner", bytes) {}
+
+  absl::Status Start(size_t tensors) {
+    std::iota(donor_.weights.begin(), donor_.weights.end(), 1);
+    ASSIGN_OR_RETURN(board_, net::Switchboard::Listen({"127.0.0.1", 0}));
+    board_->Open(donor_.circuit);
+    donor_.peer.address = board_->address().ToString();
+    RETURN_IF_ERROR(donor_.Register(tensors));
+    return joiner_.Register(tensors);
+  }
+
+  absl::Status CopyPlainly() {
+    ASSIGN_OR_RETURN(const auto in, net::Switchboard::Call(joiner_.circuit, donor_.peer, never_));
+    ASSIGN_OR_RETURN(const auto out, board_->Answer(donor_.circuit, joiner_.peer, never_));
+    auto sent = std::async(std::launch::async, [&] {
+      return net::SendAll(out, std::as_bytes(std::span(donor_.weights)), never_);
+    });
+    RETURN_IF_ERROR(
+        net::ReceiveAll(in, std::as_writable_bytes(std::span(joiner_.weights)), never_));
+    return sent.get();
+  }
+
+  absl::Status Fetch() {
+    ASSIGN_OR_RETURN(Snapshot snapshot, donor_.registry.Capture());
+    const Donation donation(*board_, donor_.circuit, {joiner_.peer}, std::move(snapshot), {});
+    std::atomic<uint64_t> received = 0;
+    ASSIGN_OR_RETURN(staged_, FetchSnapshot(joiner_.circuit, donor_.peer, never_, received));
+    return absl::OkStatus();
+  }
+
+  absl::Status Install() { return joiner_.registry.Install(std::exchange(staged_, {})); }
+
+  absl::Status CheckAndClear() {
+    if (joiner_.weights != donor_.weights) return absl::DataLossError("the copy differs");
+    std::ranges::fill(joiner_.weights, 0);
+    return absl::OkStatus();
+  }
+
+ private:
+  Rank donor_;
+  Rank joiner_;
+  std::unique_ptr<net::Switchboard> board_;
+  net::Cancellation never_;
+  Snapshot staged_;
+};
+
+absl::Status Measure(benchmark::State& state) {
+  const auto bytes = static_cast<size_t>(state.range(0)) << 20;
+  Pair pair(bytes);
+  RETURN_IF_ERROR(pair.Start(state.range(1)));
+  double plain = 0;
+  double fetch = 0;
+  double install = 0;
+  while (state.KeepRunning()) {
+    const double before = fetch + install;
+    RETURN_IF_ERROR(AddTime(plain, [&] { return pair.CopyPlainly(); }));
+    RETURN_IF_ERROR(pair.CheckAndClear());
+    RETURN_IF_ERROR(AddTime(fetch, [&] { return pair.Fetch(); }));
+    RETURN_IF_ERROR(AddTime(install, [&] { return pair.Install(); }));
+    RETURN_IF_ERROR(pair.CheckAndClear());
+    state.SetIterationTime(fetch + install - before);
+  }
+  const double moved = static_cast<double>(bytes) * static_cast<double>(state.iterations());
+  state.counters["plain"] = moved / plain;
+  state.counters["fetch"] = moved / fetch;
+  state.counters["heal"] = moved / (fetch + install);
+  state.counters["fetch_share"] = plain / fetch;
+  state.counters["heal_share"] = plain / (fetch + install);
+  return absl::OkStatus();
+}
+
+void Heal(benchmark::State& state) {
+  if (const absl::Status status = Measure(state); !status.ok()) {
+    state.SkipWithError(status.ToString().c_str());
+  }
+}
+
+BENCHMARK(Heal)
+    ->ArgNames({"MiB", "tensors"})
+    ->Args({16, 4096})
+    ->Args({1024, 1})
+    ->Args({1024, 1024})
+    ->Iterations(5)
+    ->UseManualTime()
+    ->Unit(benchmark::kMillisecond);
+
+}  // namespace
+}  // namespace lightship::client

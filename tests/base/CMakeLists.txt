@@ -1,0 +1,1 @@
+lightship_test(base_test LABEL unit SOURCES base_test.cc DEPS lightship_base)

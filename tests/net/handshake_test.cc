@@ -1,0 +1,82 @@
+#include "lib/net/handshake.h"
+
+#include <string>
+
+#include "tests/support/status_matchers.h"
+
+namespace lightship::net {
+namespace {
+
+using test::Fails;
+constexpr auto kUnavailable = absl::StatusCode::kUnavailable;
+
+class Handshake : public testing::Test {
+ protected:
+  const Circuit caller_ = {"job", 5, "secret", Purpose::kGradients, "a/0"};
+  const Circuit callee_ = {"job", 5, "secret", Purpose::kLane, "b/0"};
+  const Hello hello_ = MakeHello(caller_, "b/0", std::string(kNonceBytes, 'n'));
+};
+
+TEST_F(Handshake, BothEndsAcceptEachOther) {
+  const std::string bytes = EncodeHello(hello_);
+  ASSERT_EQ(bytes.size(), kHelloBytes);
+  EXPECT_EQ(bytes.find("secret"), std::string::npos);
+  const Hello heard = DecodeHello(bytes).value();
+  EXPECT_EQ(heard.purpose, Purpose::kGradients);
+  EXPECT_EQ(heard.caller, NameDigest("a/0"));
+  EXPECT_EQ(Judge(heard, callee_), Outcome::kAdmitted);
+  const std::string reply = EncodeAdmission(heard, "secret");
+  ASSERT_EQ(reply.size(), kReplyBytes);
+  EXPECT_OK(CheckReply(DecodeReply(reply).value(), hello_, "secret"));
+}
+
+TEST_F(Handshake, EveryBitOfAHelloCounts) {
+  for (size_t bit = 0; bit < kHelloBytes * 8; ++bit) {
+    std::string bytes = EncodeHello(hello_);
+    bytes[bit / 8] = static_cast<char>(bytes[bit / 8] ^ (1 << bit % 8));
+    const std::optional<Hello> hello = DecodeHello(bytes);
+    if (!hello) continue;
+    Circuit open = callee_;
+    open.epoch = hello->epoch;
+    EXPECT_NE(Judge(*hello, open), Outcome::kAdmitted) << "bit " << bit;
+  }
+}
+
+TEST_F(Handshake, EveryBitOfAReplyCounts) {
+  for (size_t bit = 0; bit < kReplyBytes * 8; ++bit) {
+    std::string bytes = EncodeAdmission(hello_, "secret");
+    bytes[bit / 8] = static_cast<char>(bytes[bit / 8] ^ (1 << bit % 8));
+    const std::optional<Reply> reply = DecodeReply(bytes);
+    EXPECT_FALSE(reply && CheckReply(*reply, hello_, "secret").ok()) << "bit " << bit;
+  }
+}
+
+TEST_F(Handshake, TheCalleeMustProveTheSecretAfresh) {
+  const Hello earlier = MakeHello(caller_, "b/0", std::string(kNonceBytes, 'e'));
+  for (const Reply& reply : {DecodeReply(EncodeAdmission(hello_, "guess")).value(),
+                             DecodeReply(EncodeAdmission(earlier, "secret")).value(),
+                             DecodeReply(EncodeRefusal(Outcome::kAdmitted)).value(),
+                             Reply{Outcome::kAdmitted, hello_.proof}}) {
+    EXPECT_THAT(CheckReply(reply, hello_, "secret"), Fails(kUnavailable, "could not prove"));
+  }
+}
+
+TEST_F(Handshake, MessagesOfAnotherLengthAreNotDecoded) {
+  const std::string hello = EncodeHello(hello_) + "x";
+  const std::string reply = EncodeAdmission(hello_, "secret") + "x";
+  for (size_t size = 0; size <= hello.size(); ++size) {
+    EXPECT_EQ(DecodeHello(hello.substr(0, size)).has_value(), size == kHelloBytes);
+    EXPECT_EQ(DecodeReply(reply.substr(0, size)).has_value(), size == kReplyBytes);
+  }
+}
+
+TEST_F(Handshake, TheFirstBytesGiveAStrangerAway) {
+  EXPECT_EQ(ClassifyOpening(""), Opening::kPlausible);
+  EXPECT_EQ(ClassifyOpening("LS"), Opening::kPlausible);
+  EXPECT_EQ(ClassifyOpening(EncodeHello(hello_)), Opening::kPlausible);
+  EXPECT_EQ(ClassifyOpening("G"), Opening::kStray);
+  EXPECT_EQ(ClassifyOpening("LSHI\x02"), Opening::kOtherVersion);
+}
+
+}  // namespace
+}  // namespace lightship::net

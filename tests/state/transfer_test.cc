@@ -1,0 +1,283 @@
+#include "client/src/state/transfer.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <future>
+#include <mutex>
+#include <optional>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "client/src/state/manifest.h"
+#include "client/src/state/staging.h"
+#include "lib/net/wire.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/tcp_proxy.h"
+#include "tests/support/wait.h"
+
+namespace lightship::client {
+namespace {
+
+using namespace std::chrono_literals;
+using test::Fails;
+using test::Require;
+constexpr auto kUnavailable = absl::StatusCode::kUnavailable;
+constexpr auto kFromDonor = test::TcpProxy::Direction::kFromTarget;
+constexpr size_t kMoreThanSocketsHold = 48 << 20;
+
+net::Circuit CircuitOf(const std::string& replica, uint64_t epoch = 1) {
+  return {"job", epoch, "secret", net::Purpose::kHeal, replica + "/0", test::kPatience};
+}
+
+absl::string_view ContentsOf(const Tensor& tensor) {
+  return {static_cast<const char*>(tensor.data()), tensor.bytes()};
+}
+
+void ExpectSame(const Snapshot& got, const Snapshot& sent) {
+  ASSERT_EQ(ManifestOf(got), ManifestOf(sent));
+  for (const auto& [name, state] : got) {
+    EXPECT_EQ(state.metadata, sent.at(name).metadata);
+    for (size_t i = 0; i < state.tensors.size(); ++i) {
+      const Tensor& tensor = state.tensors[i].tensor;
+      EXPECT_EQ(reinterpret_cast<uintptr_t>(tensor.data()) % 64, 0);
+      EXPECT_TRUE(ContentsOf(tensor) == ContentsOf(sent.at(name).tensors[i].tensor)) << name << i;
+    }
+  }
+}
+
+Snapshot RandomSnapshot(const Manifest& manifest) {
+  std::minstd_rand random(1);
+  Snapshot snapshot = Require(Stage(manifest));
+  // An odd length, so that no stretch of a transfer repeats the one before.
+  std::vector<std::byte> noise(10'007);
+  for (std::byte& byte : noise) byte = static_cast<std::byte>(random());
+  const auto fill = [&](std::span<std::byte> bytes) {
+    while (!bytes.empty()) {
+      const size_t start = random() % 100;
+      const size_t count = std::min(bytes.size(), noise.size() - start);
+      std::copy_n(&noise[start], count, bytes.data());
+      bytes = bytes.subspan(count);
+    }
+  };
+  for (auto& [name, state] : snapshot) {
+    fill(net::WritableBytesOf(state.metadata));
+    for (const State::Entry& entry : state.tensors) fill(MemoryOf(entry.tensor));
+  }
+  return snapshot;
+}
+
+Snapshot SnapshotOfSize(size_t bytes) {
+  return RandomSnapshot({{"weights", {3, {{"w", DataType::kUInt8, bytes}}}}});
+}
+
+class Transfer : public testing::Test {
+ protected:
+  Transfer() { board_->Open(CircuitOf("donor")); }
+
+  void Donate(const Snapshot& snapshot, std::vector<net::Peer> joiners = {{"joiner"}},
+              uint64_t epoch = 1) {
+    donation_.emplace(*board_, CircuitOf("donor", epoch), std::move(joiners), snapshot,
+                      [this](absl::Status status) {
+                        const std::lock_guard lock(mutex_);
+                        failures_.push_back(std::move(status));
+                      });
+  }
+
+  absl::StatusOr<Snapshot> Fetch(const std::string& joiner = "joiner") {
+    return FetchSnapshot(CircuitOf(joiner), donor_, cancellation_, received_);
+  }
+
+  // A joiner that reads nothing, once its transfer has begun.
+  net::Descriptor Freeze(const std::string& joiner) {
+    net::Descriptor socket =
+        Require(net::Switchboard::Call(CircuitOf(joiner), donor_, cancellation_));
+    Require(net::WaitFor(socket, POLLIN, cancellation_, Clock::now() + test::kPatience));
+    return socket;
+  }
+
+  // The bytes that a donor sends for a snapshot.
+  std::string Record(const Snapshot& snapshot) {
+    Donate(snapshot);
+    const net::Descriptor socket = Freeze("joiner");
+    std::string bytes;
+    for (std::string byte = "?";
+         net::ReceiveAll(socket, net::WritableBytesOf(byte), cancellation_).ok();) {
+      bytes += byte;
+    }
+    donation_.reset();
+    return bytes;
+  }
+
+  // Fetches from a donor that sends `bytes` and hangs up.
+  absl::StatusOr<Snapshot> FetchBytes(const std::string& bytes) {
+    auto fetch = std::async(std::launch::async, [&] { return Fetch(); });
+    Require(net::SendAll(Require(board_->Answer(CircuitOf("donor"), {"joiner"}, cancellation_)),
+                         net::BytesOf(bytes), cancellation_));
+    return fetch.get();
+  }
+
+  std::vector<absl::Status> failures() {
+    const std::lock_guard lock(mutex_);
+    return failures_;
+  }
+
+  const std::unique_ptr<net::Switchboard> board_ =
+      Require(net::Switchboard::Listen({"127.0.0.1", 0}));
+  net::Peer donor_ = {"donor", 0, board_->address().ToString()};
+  net::Cancellation cancellation_;
+  std::atomic<uint64_t> received_ = 0;
+  std::mutex mutex_;
+  std::vector<absl::Status> failures_;
+  std::optional<Donation> donation_;
+};
+
+TEST_F(Transfer, CarriesEveryTypeAndSize) {
+  Manifest manifest = {{"empty", {}},
+                       {"large", {70'000, {{"w", DataType::kFloat32, 1'000'003}}}},
+                       {"metadata only", {5}}};
+  for (uint64_t i = 0; i < 500; ++i) {
+    manifest["many"].tensors.push_back({std::to_string(i), static_cast<DataType>(i % 8), i % 37});
+  }
+  const Snapshot sent = RandomSnapshot(manifest);
+  Donate(sent);
+  ExpectSame(Require(Fetch()), sent);
+  EXPECT_EQ(received_, kHeaderBytes + Require(EncodeManifest(manifest)).size() +
+                           Require(ContentBytes(manifest)) + kTrailerBytes);
+  donation_.reset();
+  EXPECT_THAT(failures(), testing::IsEmpty());
+}
+
+TEST_F(Transfer, CarriesNothing) {
+  Donate({});
+  EXPECT_TRUE(Require(Fetch()).empty());
+}
+
+TEST_F(Transfer, TheDonorReadsLiveMemory) {
+  const Snapshot live = SnapshotOfSize(100);
+  Donate(live);
+  std::ranges::fill(MemoryOf(live.at("weights").tensors[0].tensor), std::byte{7});
+  ExpectSame(Require(Fetch()), live);
+}
+
+TEST_F(Transfer, OneStateOutlivesTheRestThroughItsOwner) {
+  const Snapshot sent = SnapshotOfSize(4 << 20);
+  Donate(sent);
+  const State kept = Require(Fetch()).at("weights");
+  ExpectSame({{"weights", kept}}, sent);
+}
+
+TEST_F(Transfer, AJoinerOutwaitsItsConnectTimeout) {
+  net::Circuit circuit = CircuitOf("joiner", 2);
+  circuit.connect_timeout = 200ms;
+  auto fetch = std::async(std::launch::async,
+                          [&] { return FetchSnapshot(circuit, donor_, cancellation_, received_); });
+  EXPECT_EQ(fetch.wait_for(300ms), std::future_status::timeout);
+  board_->Open(CircuitOf("donor", 2));
+  EXPECT_EQ(fetch.wait_for(300ms), std::future_status::timeout);
+  const Snapshot sent = SnapshotOfSize(100);
+  Donate(sent, {{"joiner"}}, 2);
+  ExpectSame(Require(fetch.get()), sent);
+}
+
+TEST_F(Transfer, FrozenAndAbsentJoinersStarveNobody) {
+  const Snapshot sent = SnapshotOfSize(kMoreThanSocketsHold);
+  std::vector<net::Peer> joiners(12);
+  for (size_t i = 0; i < joiners.size(); ++i) joiners[i].replica = std::to_string(i);
+  Donate(sent, joiners);
+  // More than the donor has threads. Joiner 5 never calls.
+  std::vector<net::Descriptor> frozen(5);
+  for (size_t i = 0; i < frozen.size(); ++i) frozen[i] = Freeze(joiners[i].replica);
+  std::vector<std::future<absl::StatusOr<Snapshot>>> fetches;
+  for (size_t i = 6; i < joiners.size(); ++i) {
+    fetches.push_back(std::async(std::launch::async, [&, i] { return Fetch(joiners[i].replica); }));
+  }
+  for (auto& fetch : fetches) ExpectSame(Require(fetch.get()), sent);
+  donation_.reset();
+  EXPECT_THAT(failures(), testing::IsEmpty());
+}
+
+TEST_F(Transfer, AJoinerThatVanishesIsReportedAndTheOthersAreServed) {
+  const Snapshot sent = SnapshotOfSize(kMoreThanSocketsHold);
+  Donate(sent, {{"gone"}, {"joiner"}});
+  Freeze("gone");
+  test::Await("the donor to notice", [&] { return !failures().empty(); });
+  ExpectSame(Require(Fetch()), sent);
+  donation_.reset();
+  ASSERT_THAT(failures(), testing::ElementsAre(Fails(kUnavailable, "the link to gone/0")));
+  EXPECT_EQ(net::SuspectOf(failures()[0]), "gone");
+}
+
+TEST_F(Transfer, ADonorThatStopsHalfWayLetsGoOfItsMemory) {
+  test::TcpProxy proxy(board_->address().port);
+  proxy.StallAfter(kFromDonor, 1 << 20);
+  donor_.address = proxy.address();
+  Donate(SnapshotOfSize(kMoreThanSocketsHold));
+  auto fetch = std::async(std::launch::async, [&] { return Fetch(); });
+  test::Await("the transfer to stall", [&] { return proxy.stalled(); });
+  donation_.reset();  // This unmaps the snapshot.
+  proxy.Restore();
+  const absl::Status status = fetch.get().status();
+  EXPECT_THAT(status, Fails(kUnavailable, "the link to donor/0"));
+  EXPECT_EQ(net::SuspectOf(status), "donor");
+  EXPECT_THAT(failures(), testing::IsEmpty());
+}
+
+TEST_F(Transfer, ProgressShowsAndCancellingEndsAStall) {
+  test::TcpProxy proxy(board_->address().port);
+  proxy.StallAfter(kFromDonor, 100'000);
+  donor_.address = proxy.address();
+  Donate(SnapshotOfSize(1 << 20));
+  auto fetch = std::async(std::launch::async, [&] { return Fetch(); });
+  test::Await("some bytes to arrive", [&] { return received_ > 99'000; });
+  cancellation_.Cancel(absl::AbortedError("verdict"));
+  EXPECT_EQ(fetch.get().status(), absl::AbortedError("verdict"));
+}
+
+TEST_F(Transfer, NoByteCanBeDamagedOrMissingUnnoticed) {
+  const Snapshot sent = SnapshotOfSize(20);
+  const std::string bytes = Record(sent);
+  ExpectSame(Require(FetchBytes(bytes)), sent);
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    std::string damaged = bytes;
+    damaged[i] ^= 0x10;
+    EXPECT_EQ(net::SuspectOf(FetchBytes(damaged).status()), "donor") << "byte " << i;
+    EXPECT_THAT(FetchBytes(bytes.substr(0, i)), Fails(kUnavailable, "closed")) << i << " bytes";
+  }
+  std::string damaged = bytes;
+  damaged[bytes.size() - kTrailerBytes - 1] ^= 1;
+  EXPECT_THAT(FetchBytes(damaged), Fails(kUnavailable, "arrived damaged"));
+}
+
+TEST_F(Transfer, StateLargerThanMemoryIsRefused) {
+  const std::string manifest =
+      Require(EncodeManifest({{"weights", {0, {{"", DataType::kUInt8, kMaxContentBytes}}}}}));
+  const absl::Status status = FetchBytes(EncodeHeader(manifest) + manifest).status();
+  EXPECT_THAT(status, Fails(absl::StatusCode::kResourceExhausted, "no memory"));
+  EXPECT_EQ(net::SuspectOf(status), "");
+}
+
+TEST_F(Transfer, ASnapshotThatCannotBeSentBlamesNoJoiner) {
+  Donate({{"", {}}});
+  test::Await("the donor to give up", [&] { return !failures().empty(); });
+  EXPECT_THAT(failures()[0], Fails(absl::StatusCode::kInvalidArgument, "cannot serve"));
+  EXPECT_EQ(net::SuspectOf(failures()[0]), "");
+}
+
+TEST_F(Transfer, StateOfAnotherShapeArrivesAndIsNotInstalled) {
+  std::vector<float> theirs(8, 1);
+  std::vector<float> ours(6, 2);
+  StateRegistry donor;
+  StateRegistry joiner;
+  ASSERT_OK(donor.Add("weights", Tensor(theirs), {}));
+  ASSERT_OK(joiner.Add("weights", Tensor(ours), {}));
+  Donate(Require(donor.Capture()));
+  EXPECT_THAT(joiner.Install(Require(Fetch())),
+              Fails(absl::StatusCode::kFailedPrecondition, "6 x fp32 here but 8 x fp32"));
+  EXPECT_THAT(ours, testing::Each(2));
+  donation_.reset();
+}
+
+}  // namespace
+}  // namespace lightship::client
