@@ -1,0 +1,69 @@
+"""Lends an array's elements to the native module as contiguous memory.
+
+The native Buffer deals with strides and alignment. This deals with what DLPack does not say about
+a PyTorch tensor, and never imports torch for it.
+"""
+
+import sys
+from typing import Any
+
+from lightship._errors import UsageError
+from lightship._extension import native
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _local_tensor(tensor: Any) -> Any:
+    """A plain tensor on the same memory. A DTensor stands for its local shard."""
+    if tensor.layout != sys.modules["torch"].strided:
+        raise UsageError(f"the tensor is sparse ({tensor.layout}); make it dense with to_dense()")
+    if tensor.device.type != "cpu":
+        raise UsageError(
+            f"the tensor is on {tensor.device}, which no backend takes yet; copy it to the CPU"
+        )
+    tensor = tensor.detach()
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if hasattr(tensor, "trigger_wait"):  # The pending result of a functional collective.
+        tensor = tensor.trigger_wait()
+    return tensor
+
+
+class Loan:
+    """What is written to `buffer` is sure to be in the array only after `write_back`."""
+
+    __slots__ = ("_lazy", "_resolved", "buffer")
+
+    def __init__(self, array: object, *, writable: bool, any_dtype: bool = False) -> None:
+        self._lazy: Any = None
+        self._resolved: Any = None
+        if is_tensor(array):
+            array = self._export(array, writable)
+        self.buffer = native.Buffer(array, writable, any_dtype)
+
+    def _export(self, tensor: Any, writable: bool) -> object:
+        torch = sys.modules["torch"]
+        local = _local_tensor(tensor)
+        # The memory of such a view holds the opposite sign.
+        if local.is_neg() or local.is_conj():
+            self._lazy = local
+            self._resolved = local = local.resolve_neg().resolve_conj()
+        if writable:
+            # Autograd can then tell that a tensor it saved has been overwritten.
+            torch.autograd.graph.increment_version(tensor)
+        try:
+            return torch.utils.dlpack.to_dlpack(local)
+        except (RuntimeError, BufferError) as error:
+            raise UsageError(f"the tensor's memory cannot be shared: {error}") from None
+
+    @property
+    def staged(self) -> bool:
+        return self._lazy is not None or self.buffer.staged
+
+    def write_back(self) -> None:
+        self.buffer.write_back()
+        if self._lazy is not None:
+            self._lazy.copy_(self._resolved)

@@ -1,0 +1,199 @@
+"""State as a tagged JSON tree and raw buffers. Decoding never runs code that the bytes name.
+
+None, bool, str, finite floats and 64-bit integers are themselves in the tree. Anything else is an
+array that starts with a tag: ["list", *items], ["tuple", *items], ["set", *items],
+["dict", key, value, ...], ["float", text], ["int", hex], ["raw", index of a buffer], or the tag of
+an Extension and the one value that stands for the original.
+"""
+
+import json
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightship._arrays import Loan
+from lightship._errors import LightshipError, StateError
+from lightship._extension import native
+
+MAX_DEPTH = 100
+MAX_TREE_BYTES = 64 << 20
+_MAX_PATH_BYTES = 1000
+
+
+@dataclass(frozen=True)
+class Raw:
+    """Bytes that travel beside the tree, and that a donor serves without copying.
+
+    To encode, `memory` is any array of uint8. Decoded, it is a writable, aligned memoryview.
+    """
+
+    memory: Any
+
+
+@dataclass(frozen=True)
+class Extension:
+    """Teaches the codec a type, by way of a value that it already takes.
+
+    `decode` gets what a peer sent, so it must check it and allocate no more than it was given.
+    """
+
+    tag: str
+    matches: Callable[[object], bool]
+    encode: Callable[[Any], object]
+    decode: Callable[[Any], object]
+
+
+_extensions: dict[str, Extension] = {}
+
+
+def register(extension: Extension) -> None:
+    """Of several extensions that match a value, the last one registered is used."""
+    _extensions[extension.tag] = extension
+
+
+def encode(
+    value: object, name: str, *, for_audit: bool = False
+) -> tuple[bytes, list[tuple[str, native.Buffer]]]:
+    """Returns the tree, and each buffer with its path. Errors give the path from `name`.
+
+    A heal keeps the order of a dict. `for_audit` sorts it, so that equal dicts hash alike.
+    """
+    encoder = _Encoder(name, for_audit)
+    tree = _dumps(encoder.encode(value, (), 0)).encode()
+    if len(tree) > MAX_TREE_BYTES:
+        raise StateError(
+            f"{name} takes {len(tree)} bytes apart from its arrays, and the limit is "
+            f"{MAX_TREE_BYTES}; keep long lists of numbers in arrays"
+        )
+    return tree, encoder.buffers
+
+
+def decode(tree: bytes, buffers: Sequence[native.Buffer]) -> Any:
+    """Takes any input, and uses time and memory in proportion to its length."""
+    try:
+        if len(tree) > MAX_TREE_BYTES:
+            raise ValueError(f"the tree is longer than {MAX_TREE_BYTES} bytes")
+        return _decode(json.loads(tree), dict(enumerate(buffers)), 0)
+    except Exception as error:
+        raise StateError(f"the state cannot be decoded: {type(error).__name__}: {error}") from error
+
+
+def _dumps(node: object) -> str:
+    return json.dumps(node, separators=(",", ":"), allow_nan=False)
+
+
+class _Encoder:
+    def __init__(self, name: str, sort_dicts: bool) -> None:
+        self._name = name
+        self._sort_dicts = sort_dicts
+        self.buffers: list[tuple[str, native.Buffer]] = []
+
+    def encode(self, value: Any, path: tuple[object, ...], depth: int) -> object:
+        # Types are matched exactly, because a subclass would come back as its base.
+        kind = type(value)
+        if value is None or kind in (bool, str):
+            return value
+        if kind is int:
+            return value if value.bit_length() < 64 else ["int", hex(value)]
+        if kind is float:
+            return value if math.isfinite(value) else ["float", repr(value)]
+        if depth >= MAX_DEPTH:
+            raise self._error(path[:8], f"it contains itself, or is over {MAX_DEPTH} levels deep")
+        depth += 1
+        if kind in (list, tuple):
+            items = (self.encode(item, (*path, i), depth) for i, item in enumerate(value))
+            return [kind.__name__, *items]
+        if kind is set:
+            return ["set", *sorted((self._key(item, path, depth) for item in value), key=_dumps)]
+        if kind is dict:
+            return self._dict(value, path, depth)
+        if kind is Raw:
+            return self._raw(value, path)
+        return self._extended(value, path, depth)
+
+    def _key(self, key: object, path: tuple[object, ...], depth: int) -> object:
+        before = len(self.buffers)
+        node = self.encode(key, path, depth)
+        if len(self.buffers) > before:
+            raise self._error(path, "it has an array as a key; use a name or an index")
+        return node
+
+    def _dict(self, value: dict[Any, Any], path: tuple[object, ...], depth: int) -> object:
+        keys = [(self._key(key, path, depth), key, item) for key, item in value.items()]
+        if self._sort_dicts:
+            keys.sort(key=lambda entry: _dumps(entry[0]))
+        node: list[object] = ["dict"]
+        for encoded, key, item in keys:
+            node += (encoded, self.encode(item, (*path, key), depth))
+        return node
+
+    def _raw(self, value: Raw, path: tuple[object, ...]) -> object:
+        try:
+            buffer = Loan(value.memory, writable=False).buffer
+        except LightshipError as error:
+            raise self._error(path, str(error)) from None
+        label = "/".join(map(str, path)).encode(errors="replace")[:_MAX_PATH_BYTES]
+        self.buffers.append((label.decode(errors="ignore"), buffer))
+        return ["raw", len(self.buffers) - 1]
+
+    def _extended(self, value: object, path: tuple[object, ...], depth: int) -> object:
+        for extension in reversed(_extensions.values()):
+            if not extension.matches(value):
+                continue
+            try:
+                plain = extension.encode(value)
+            except Exception as error:
+                raise self._error(path, str(error)) from error
+            return [extension.tag, self.encode(plain, path, depth)]
+        kind = type(value)
+        raise self._error(
+            path,
+            f"it is a {kind.__module__}.{kind.__qualname__}; save it as numbers, strings, bytes, "
+            "arrays, and lists, tuples, sets or dicts of those",
+        )
+
+    def _error(self, path: tuple[object, ...], why: str) -> StateError:
+        where = self._name + "".join(f"[{key!r}]" for key in path)
+        return StateError(f"cannot encode {where}: {why}")
+
+
+def _decode(node: Any, unused: dict[int, native.Buffer], depth: int) -> Any:
+    if node is None or type(node) in (bool, int, float, str):
+        return node
+    if type(node) is not list or depth > MAX_DEPTH:
+        raise ValueError("the tree is malformed or too deep")
+    tag, *children = node
+    items = [_decode(child, unused, depth + 1) for child in children]
+    if tag == "dict":
+        return dict(zip(items[::2], items[1::2], strict=True))
+    if tag in _CONTAINERS:
+        return _CONTAINERS[tag](items)
+    (item,) = items
+    if tag == "raw":
+        # Taken out, so that a short tree cannot multiply a large buffer.
+        return Raw(memoryview(unused.pop(item).export()))
+    if tag in _NUMBERS:
+        return _NUMBERS[tag](item)
+    if tag not in _extensions:
+        raise ValueError(f"it has a {tag!r}, which is unknown here; run the same code everywhere")
+    return _extensions[tag].decode(item)
+
+
+_CONTAINERS: dict[str, Callable[[list[Any]], object]] = {"list": list, "tuple": tuple, "set": set}
+_NUMBERS: dict[str, Callable[[str], object]] = {"float": float, "int": lambda text: int(text, 16)}
+
+
+def _register_builtin(
+    kind: type, encode: Callable[[Any], object], decode: Callable[[Any], object]
+) -> None:
+    register(Extension(kind.__name__, lambda value: type(value) is kind, encode, decode))
+
+
+_register_builtin(OrderedDict, dict, OrderedDict)
+_register_builtin(Counter, dict, lambda counts: Counter(dict(counts)))
+_register_builtin(frozenset, set, frozenset)
+_register_builtin(complex, lambda z: (z.real, z.imag), lambda parts: complex(*parts))
+_register_builtin(bytes, bytes.hex, bytes.fromhex)
+_register_builtin(bytearray, Raw, lambda raw: bytearray(raw.memory))

@@ -1,0 +1,218 @@
+"""The C++ GradientSync and norms, for lightship.torch, whose gradients move from step to step."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lightship import _options
+from lightship._arrays import Loan
+from lightship._errors import LightshipError, UsageError
+from lightship._extension import native
+from lightship._manager import Manager
+from lightship._process_group import ProcessGroup
+
+
+class Gradient(NamedTuple):
+    name: str
+    numel: int  # On this rank.
+    dtype: str  # "float16", "bfloat16", "float32" or "float64".
+
+
+class GradientSync:
+    """Reduces once per step and commits. After a peer's failure it reduces again by itself.
+
+    lightship/gradient_sync.h states the rules. `ready` and `unused` may be called from any thread.
+    A mistake vetoes the step, and `commit` raises it. No array is held beyond `commit`.
+    """
+
+    def __init__(
+        self,
+        manager: Manager,
+        *,
+        op: str = "avg",
+        predivide: float = 1.0,
+        bucket_bytes: int = 25 << 20,
+        wire: str = "widen",
+    ) -> None:
+        factor = _options.number("predivide", predivide)
+        if not 0 < factor < math.inf:
+            raise UsageError(f"predivide is {predivide!r}; it must be finite and positive")
+        if _options.integer("bucket_bytes", bucket_bytes, bits=64) <= 0:
+            raise UsageError(f"bucket_bytes is {bucket_bytes}; it must be positive")
+        self._manager = manager
+        self._native = native.GradientSync(
+            manager._session,
+            _options.word("op", op, "avg", "sum"),
+            factor,
+            bucket_bytes,
+            _options.word("wire", wire, "widen", "native", "compress"),
+        )
+        self._gradients: dict[str, Gradient] = {}
+        self._lock = threading.Lock()
+        self._pass = _Pass(0)
+        self._received: dict[str, Any] = {}
+
+    def close(self) -> None:
+        """Frees the buckets, and lets the Manager's `should_commit` be used again."""
+        self._native.close()
+
+    def set_gradients(self, gradients: Iterable[Gradient]) -> None:
+        """Replaces the list, before the step's first `ready`. Cheap if it has not changed.
+
+        Give them in the order in which they become ready, the same on every replica. What was kept
+        from a refused attempt stays, for those whose name, size and dtype do.
+        """
+        wanted = list(gradients)
+        if wanted != list(self._gradients.values()):
+            self._native.replace(wanted)
+            self._gradients = {gradient.name: gradient for gradient in wanted}
+
+    def batches(self) -> list[int]:
+        """The batches to compute now: the replica's share, less those that have been kept."""
+        return self._native.batches()
+
+    def ready(self, name: str, array: object) -> None:
+        """Says that `array` is this gradient, and stays untouched until `commit` returns."""
+        current = self._current()
+        try:
+            loan = Loan(array, writable=True)
+        except LightshipError as error:
+            self._veto(current, UsageError(f"gradient {name!r}: {error}"))
+            return
+        current.loans.setdefault(name, loan)
+        self._native.mark(name, current.loans[name].buffer, True)
+
+    def unused(self, name: str) -> None:
+        """Says that no batch produced this gradient here, so that later buckets need not wait."""
+        current = self._current()
+        if name not in self._gradients:
+            self._veto(current, UsageError(f"there is no gradient {name!r}"))
+            return
+        _, count, dtype = self._gradients[name]
+        memory = current.spare.setdefault(name, native.Buffer.empty(count, dtype))
+        self._native.mark(name, memory, False)
+
+    def add_weight(self, weight: object) -> None:
+        """Adds to this replica's weight, such as a count of tokens."""
+        self._native.add_weight(_options.number("weight", weight))
+
+    def commit(self, arrays: Mapping[str, object] | None = None) -> bool:
+        """In place of `should_commit`.
+
+        `arrays` has the gradients that were not declared ready; those that were are skipped. Any
+        that is in neither, or is None, is unused. True: the arrays hold the result, and
+        `take_received` has the rest. False: they have been zeroed.
+        """
+        current = self._current()
+        if not current.attempt:
+            return self._native.commit()  # Raises, saying why there is no step.
+        self._received = {}
+        for name in self._gradients:
+            if name in current.loans or name in current.spare:
+                continue
+            if (array := (arrays or {}).get(name)) is None:
+                self.unused(name)
+            else:
+                self.ready(name, array)
+        try:
+            committed = self._decide(current)
+        finally:
+            self._pass = _Pass(0)
+            for loan in current.loans.values():
+                loan.write_back()
+        if committed:
+            spare = current.spare.items()
+            self._received = {name: memory.export() for name, memory in spare if self.used(name)}
+        return committed
+
+    def used(self, name: str) -> bool:
+        """After a commit: whether any replica produced this gradient."""
+        return self._native.used(name)
+
+    def take_received(self) -> dict[str, Any]:
+        """After a commit: the results for gradients that were unused here but not everywhere.
+
+        Each is flat, and the caller's to keep: `torch.from_dlpack(flat).view(shape)`.
+        """
+        received, self._received = self._received, {}
+        return received
+
+    def _decide(self, current: "_Pass") -> bool:
+        with self._manager._blocking():
+            if current.mistake is None:
+                return self._native.commit()
+            self._manager._session.should_commit()
+            raise current.mistake
+
+    def _current(self) -> "_Pass":
+        """A step may have been vetoed and ended without a word to this class."""
+        attempt = self._manager._session.attempt()
+        with self._lock:
+            if self._pass.attempt != attempt:
+                self._pass = _Pass(attempt)
+            return self._pass
+
+    def _veto(self, current: "_Pass", error: UsageError) -> None:
+        current.mistake = current.mistake or error
+        self._manager.report_error(str(error))
+
+
+class _Pass:
+    """The memory that the native side may use in one attempt."""
+
+    def __init__(self, attempt: int) -> None:
+        self.attempt = attempt
+        self.loans: dict[str, Loan] = {}
+        self.spare: dict[str, native.Buffer] = {}
+        self.mistake: UsageError | None = None
+
+
+def global_norm(
+    arrays: Iterable[object], p: float = 2.0, groups: Sequence[ProcessGroup] = ()
+) -> float:
+    """The p-norm of floating-point arrays that are spread over the ranks of `groups`.
+
+    Blocks for one collective in each group, so every rank must call it, also one with no arrays.
+    Raises PeerError if another rank fails.
+    """
+    return clip_global_norm(arrays, math.inf, p, groups)
+
+
+def clip_global_norm(
+    arrays: Iterable[object],
+    max_norm: float,
+    p: float = 2.0,
+    groups: Sequence[ProcessGroup] = (),
+    *,
+    uncounted: Iterable[object] = (),
+) -> float:
+    """Scales the arrays so that `global_norm` is at most `max_norm`. Returns it as it was before.
+
+    If it is not finite they are left alone. `uncounted` ones are scaled, but another rank counts
+    them: an array that every rank has whole goes there on all ranks but one.
+    """
+    members = [(group._manager._session, group._name) for group in groups]
+    try:
+        limit, power = _options.number("max_norm", max_norm), _options.number("p", p)
+        clips = limit != math.inf
+        counted = [Loan(array, writable=clips) for array in arrays]
+        scaled = counted + [Loan(array, writable=True) for array in uncounted] if clips else []
+    except LightshipError:
+        # The other ranks are waiting. A bad limit takes part, and tells them that it failed.
+        with contextlib.suppress(LightshipError):
+            native.clip_norm([], [], math.nan, _valid_power(p), members)
+        raise
+    norm = native.clip_norm(_buffers(counted), _buffers(scaled), limit, power, members)
+    for loan in scaled:
+        loan.write_back()
+    return norm
+
+
+def _valid_power(p: object) -> float:
+    return math.inf if p == math.inf else 2.0
+
+
+def _buffers(loans: Iterable[Loan]) -> list[native.Buffer]:
+    return [loan.buffer for loan in loans]

@@ -1,0 +1,88 @@
+"""The one Python thread that hears from native threads, which never take the GIL themselves.
+
+It passes their log lines to `logging`, and runs the callbacks of collectives that have completed.
+"""
+
+import logging
+import os
+import select
+import sys
+import threading
+from collections.abc import Callable
+
+from lightship._extension import native
+
+logger = logging.getLogger("lightship")
+
+_LEVELS = {
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warn": logging.WARNING,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "off": logging.CRITICAL + 1,
+}
+_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+_starting = threading.Lock()
+_thread: threading.Thread | None = None
+_logging = threading.RLock()
+_watched: dict[object, tuple[native.Work, Callable[[], None]]] = {}
+
+
+def start() -> None:
+    global _thread
+    with _starting:
+        if _thread is not None:
+            return
+        _read_level()
+        _thread = threading.Thread(
+            target=_run, args=(native.open_mailbox(),), name="lightship", daemon=True
+        )
+        _thread.start()
+
+
+def log(level: int, line: str) -> None:
+    if logger.hasHandlers():
+        logger.log(level, "%s", line)
+    elif level >= (logger.level or logging.INFO) and sys.stderr is not None:
+        # Python's last resort hides INFO, and with it the reason why a trainer is waiting.
+        record = logger.makeRecord(logger.name, level, "", 0, "%s", (line,), None)
+        handler = logging.StreamHandler()
+        handler.setFormatter(_FORMAT)
+        handler.handle(record)
+
+
+def flush_logs() -> None:
+    """Lets a call's lines appear before it returns."""
+    with _logging:
+        for level, line in native.read_mailbox():
+            log(_LEVELS[level], line)
+
+
+def when_done(work: native.Work, callback: Callable[[], None]) -> None:
+    _watched[object()] = (work, callback)
+    work.wake_when_done()
+
+
+def _read_level() -> None:
+    wanted = os.environ.get("LIGHTSHIP_LOG_LEVEL", "").strip().lower()
+    if wanted in _LEVELS and logger.level == logging.NOTSET:
+        logger.setLevel(_LEVELS[wanted])
+
+
+def _run(descriptor: int) -> None:
+    readable = select.poll()
+    readable.register(descriptor, select.POLLIN)
+    while readable.poll():
+        os.eventfd_read(descriptor)
+        for task in (flush_logs, *_take_callbacks()):
+            try:
+                task()
+            except Exception:
+                sys.excepthook(*sys.exc_info())
+        del task
+
+
+def _take_callbacks() -> list[Callable[[], None]]:
+    return [_watched.pop(key)[1] for key, (work, _) in _watched.copy().items() if work.done()]

@@ -1,0 +1,312 @@
+"""One rank's membership of a job."""
+
+import base64
+import contextlib
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import TracebackType
+from typing import Any, Literal, Self, Unpack, cast, overload
+
+from lightship import _mailbox, _options, _state
+from lightship._errors import StateError, UsageError
+from lightship._extension import native
+from lightship._process_group import ProcessGroup
+from lightship._work import StagedWorks, Work
+
+Outcome = Literal["finished", "finished_elsewhere", "drained"]
+
+_FOREVER = 2**63 - 1
+
+
+class Manager:
+    """One rank's membership of a job.
+
+        with lightship.Manager(min_replicas=2) as manager:
+            manager.register_state("weights", weights)
+            for step in manager.steps(1000):
+                gradients = compute(manager.batches())
+                manager.allreduce(gradients, op="avg").wait()
+                if manager.should_commit():
+                    weights -= learning_rate * gradients
+
+    Change registered state only between a true `should_commit` and the next step. The failure of a
+    peer or a lighthouse raises nothing: it refuses a step, or makes a call take longer.
+
+    `register_state`, `load_state_dict`, `finish` and the calls that start and decide steps are for
+    one thread at a time. The rest may be called from any. Ctrl-C in one that blocks takes this rank
+    out of the job.
+    """
+
+    def __init__(self, **options: Unpack[_options.Options]) -> None:
+        """Blocks until a lighthouse has accepted this rank, for up to `lighthouse_timeout`."""
+        checked = _options.check(options)
+        _mailbox.start()
+        self._session = native.Session(checked)
+        self._staged = StagedWorks()
+        self._states: list[_state.State] = []
+        self._abandoned = 0
+        self._deadlines: list[float] = []
+        self._close = _Closer(self._session, self._staged)
+        weakref.finalize(self, self._close.unless_crashing)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(may_finish=error is None or (isinstance(error, SystemExit) and not error.code))
+
+    def close(self) -> None:
+        """Leaves the job, and after the outcome "finished" marks it complete. May be repeated."""
+        self._close(may_finish=True)
+
+    @overload
+    def register_state(self, name: str, array: object, *, replicated: bool = True) -> None: ...
+    @overload
+    def register_state(
+        self,
+        name: str,
+        *,
+        save: Callable[[], object],
+        load: Callable[[Any], object],
+        replicated: bool = True,
+    ) -> None: ...
+    def register_state(
+        self,
+        name: str,
+        array: object = None,
+        *,
+        save: Callable[[], object] | None = None,
+        load: Callable[[Any], object] | None = None,
+        replicated: bool = True,
+    ) -> None:
+        """Declares what a heal carries: everything that an update changes.
+
+        Give an array, which is healed in place, or two callbacks. `load` gets what a peer's `save`
+        returned. Both run on the training thread, and must use no collectives. `save` is also
+        called now, and StateError names any part of its result that cannot be encoded.
+
+        `replicated=False` is for state that differs between replicas, or that a forward pass
+        changes. It is served from a copy, and is not audited.
+        """
+        name = _options.text("name", name)
+        self._end_abandoned_step()
+        state: _state.State
+        if array is None and callable(save) and callable(load):
+            state = _state.CallbackState(name, save, load)
+        elif array is not None and save is None and load is None:
+            try:
+                state = _state.ArrayState(array)
+            except UsageError as error:
+                raise UsageError(f"cannot register state {name!r}: {error}") from None
+        else:
+            raise UsageError(f"state {name!r} needs either an array, or functions save= and load=")
+        _state.register(self._session, name, state, bool(replicated))
+        self._states.append(state)
+
+    def state_dict(self) -> dict[str, str]:
+        """The step and the batches used so far, to keep in a checkpoint beside the state."""
+        return {"progress": base64.b64encode(self._session.save_progress()).decode()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes with loading a checkpoint, before the first step. A live job's state wins."""
+        try:
+            progress = base64.b64decode(state["progress"], validate=True)
+        except (LookupError, TypeError, ValueError) as error:
+            raise StateError(f"that is not what state_dict() returned: {error!r}") from None
+        self._session.restore_progress(progress)
+
+    def steps(self, until: int | None = None) -> Iterator[int]:
+        """Starts steps and yields `step`, which repeats after a refusal and jumps after a heal.
+
+        Leaving the loop in the middle of a step, by `break` or an exception, vetoes that step.
+        """
+        while self.start_step(until):
+            attempt = self._session.attempt()
+            try:
+                yield self.step
+            except GeneratorExit:
+                self._abandon(attempt)
+                raise
+
+    def start_step(self, until: int | None = None) -> bool:
+        """Blocks until this rank is in a quorum, and heals it if it is behind.
+
+        False once `until` steps are committed or the rank is to stop; `outcome` says which.
+        """
+        last = _FOREVER if until is None else _options.integer("until", until, bits=64)
+        self._end_abandoned_step()
+        with self._blocking():
+            return self._session.start_step(last)
+
+    def should_commit(self) -> bool:
+        """Waits for the collectives, votes, and returns the verdict, which all ranks share.
+
+        True: apply the update. False: apply nothing, and start the step again.
+        """
+        with self._blocking():
+            return self._session.should_commit()
+
+    def report_error(self, reason: object) -> None:
+        """Vetoes the step on all ranks. Outside a step it only sets `last_error`."""
+        if isinstance(reason, BaseException):
+            reason = f"{type(reason).__name__}: {reason}"
+        self._session.report_error(_options.text("reason", str(reason)))
+
+    def batches(self) -> list[int]:
+        """The global indices of this replica's batches in this step. Empty outside a step."""
+        return self._session.batches()
+
+    @property
+    def process_group(self) -> ProcessGroup:
+        """The ranks with this rank's index in every replica. A failure here refuses the step."""
+        return ProcessGroup(self, "lane")
+
+    @property
+    def replica_group(self) -> ProcessGroup:
+        """The ranks of this replica."""
+        return ProcessGroup(self, "replica")
+
+    def allreduce(self, array: object, op: str = "sum", weight: float | None = None) -> Work:
+        """The same as `process_group.allreduce`."""
+        return self.process_group.allreduce(array, op, weight)
+
+    def record(self, name: str, value: object, op: str = "avg", weight: object = 1) -> None:
+        """Adds a scalar to this step's vote. After a commit `metrics` has it, reduced."""
+        self._session.record(
+            _options.text("name", name),
+            _options.number("value", value),
+            _options.reduce_op(op),
+            _options.number("weight", weight),
+        )
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """What was recorded in the last committed step, reduced over the contributing ranks."""
+        return self._session.metrics()
+
+    @contextlib.contextmanager
+    def extend_deadline(self, duration: _options.Duration) -> Iterator[None]:
+        """Inside the block, for up to `duration`, no replica is dropped as a straggler."""
+        deadline = time.monotonic() + _options.seconds("duration", duration)
+        self._deadlines.append(deadline)
+        try:
+            self._send_deadline()
+            yield
+        finally:
+            self._deadlines.remove(deadline)
+            self._send_deadline()
+
+    def request_drain(self) -> None:
+        """Asks for this whole replica to leave at a step boundary, so that no step is aborted."""
+        self._session.request_drain()
+
+    def finish(self) -> None:
+        """Ends the job early, between steps, with the outcome "finished"."""
+        self._end_abandoned_step()
+        self._session.finish()
+
+    @property
+    def step(self) -> int:
+        """The committed steps in this rank's state."""
+        return self._session.step()
+
+    @property
+    def epoch(self) -> int:
+        """The number of the last quorum, or 0."""
+        return self._session.epoch()
+
+    @property
+    def num_participants(self) -> int:
+        """The contributors in that quorum."""
+        return self._session.num_participants()
+
+    @property
+    def contributing(self) -> bool:
+        """False in a step in which this replica is healed with heal="overlapped"."""
+        return self._session.contributing()
+
+    @property
+    def is_primary(self) -> bool:
+        """True on all ranks of exactly one contributor: the one to write checkpoints."""
+        return self._session.is_primary()
+
+    @property
+    def rank(self) -> int:
+        """This rank's index in its replica."""
+        return self._session.rank()
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self._session.ranks_per_replica()
+
+    @property
+    def replica(self) -> str:
+        """The replica's name."""
+        return self._session.replica()
+
+    @property
+    def last_error(self) -> str | None:
+        """Why the last step was refused. None after a commit."""
+        return self._session.last_error() or None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """Why the steps have ended, once they have."""
+        return cast(Outcome | None, self._session.outcome())
+
+    @contextlib.contextmanager
+    def _blocking(self) -> Iterator[None]:
+        """Goes around every call that waits for the collectives."""
+        self._session.attempt()  # Raises in a forked child, before any lock is touched.
+        try:
+            yield
+        finally:
+            self._staged.write_back()
+            _mailbox.flush_logs()
+
+    def _abandon(self, attempt: int) -> None:
+        """Tells the peers now. The verdict is collected later, since a finalizer must not block."""
+        if self._close.inherited or self._session.attempt() != attempt:
+            return
+        self._abandoned = attempt
+        self.report_error("the training loop was left in the middle of the step")
+
+    def _end_abandoned_step(self) -> None:
+        if self._abandoned and self._abandoned == self._session.attempt():
+            self.should_commit()
+        self._abandoned = 0
+
+    def _send_deadline(self) -> None:
+        self._session.extend_deadline(max(self._deadlines, default=0) - time.monotonic())
+
+
+class _Closer:
+    """Closes a Manager without referring to it, so that it can be its finalizer."""
+
+    def __init__(self, session: native.Session, staged: StagedWorks) -> None:
+        self._session = session
+        self._staged = staged
+        self._pid = os.getpid()
+
+    @property
+    def inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    def __call__(self, *, may_finish: bool) -> None:
+        if self.inherited:
+            return
+        self._session.close(may_finish)
+        self._staged.write_back()
+        _mailbox.flush_logs()
+
+    def unless_crashing(self) -> None:
+        """Runs when the Manager is collected, or at exit."""
+        self(may_finish=not hasattr(sys, "last_value") or hasattr(sys, "ps1"))

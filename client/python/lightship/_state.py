@@ -1,0 +1,85 @@
+"""The two forms of registered state, as the save and load callbacks of the native module."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from lightship import _codec, _codec_arrays
+from lightship._arrays import Loan
+from lightship._errors import StateError
+from lightship._extension import native
+
+_codec_arrays.register_all()
+
+Saved = tuple[bytes, list[tuple[str, native.Buffer]]]
+
+
+class ArrayState:
+    """One array, healed in place. On the wire it is the same as a C++ trainer's plain tensor.
+
+    It is looked at afresh each time, since a tensor may be given new memory.
+    """
+
+    def __init__(self, array: object) -> None:
+        self._array = array
+        self._lend(writable=True)
+
+    def save(self, for_audit: bool) -> Saved:
+        return b"", [("", self._lend(writable=False).buffer)]
+
+    def load(self, tree: bytes, buffers: list[native.Buffer]) -> None:
+        loan = self._lend(writable=True)
+        here = _shape(loan.buffer)
+        there = "saved by a callback" if tree or len(buffers) != 1 else _shape(buffers[0])
+        if here != there:
+            raise StateError(
+                f"it is {here} here but {there} on the peer; register the same state, with the "
+                "same shapes, on every replica"
+            )
+        loan.buffer.copy_from(buffers[0])
+        loan.write_back()
+
+    def _lend(self, *, writable: bool) -> Loan:
+        return Loan(self._array, writable=writable, any_dtype=True)
+
+
+class CallbackState:
+    """Whatever `save` returns, by way of the codec."""
+
+    def __init__(
+        self, name: str, save: Callable[[], object], load: Callable[[Any], object]
+    ) -> None:
+        self._name = name
+        self._save = save
+        self._load = load
+        self.save(for_audit=False)  # Fails now, and not at the first heal, hours later.
+
+    def save(self, for_audit: bool) -> Saved:
+        return _codec.encode(self._save(), self._name, for_audit=for_audit)
+
+    def load(self, tree: bytes, buffers: list[native.Buffer]) -> None:
+        if not tree:
+            raise StateError("it has callbacks here but is a plain array on the peer")
+        self._load(_codec.decode(tree, buffers))
+
+
+State = ArrayState | CallbackState
+
+
+def register(session: native.Session, name: str, state: State, replicated: bool) -> None:
+    """The caller keeps `state` alive.
+
+    Callbacks often lead back to the Manager, and the garbage collector cannot see a cycle that
+    passes through native code.
+    """
+    weak = weakref.proxy(state)
+    session.register_state(
+        name,
+        lambda for_audit: weak.save(for_audit),
+        lambda tree, buffers: weak.load(tree, buffers),
+        replicated,
+    )
+
+
+def _shape(buffer: native.Buffer) -> str:
+    return f"{buffer.count} x {buffer.dtype}"
