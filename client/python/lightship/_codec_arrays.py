@@ -90,7 +90,9 @@ def _decode_tensor(parts: Any) -> Any:
 
 def register_all() -> None:
     for extension in (
-        Extension("ndarray", lambda v: _is(v, "numpy", "ndarray"), _encode_ndarray, _decode_ndarray),
+        Extension(
+            "ndarray", lambda v: _is(v, "numpy", "ndarray"), _encode_ndarray, _decode_ndarray
+        ),
         Extension("numpy.scalar", _is_numpy_scalar, _encode_numpy_scalar, _decode_numpy_scalar),
         Extension(
             "torch.dtype",

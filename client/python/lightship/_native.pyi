@@ -3,7 +3,7 @@
 # Session, Work or GradientSync raise, except for Session.close.
 
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 VERSION: str
 
@@ -36,8 +36,8 @@ class Work:
     def wake_when_done(self) -> None:
         """Makes the descriptor of open_mailbox() readable then."""
 
-_Save = Callable[[bool], tuple[bytes, Sequence[tuple[str, Buffer]]]]
-_Load = Callable[[bytes, list[Buffer]], None]
+_Save: TypeAlias = Callable[[bool], tuple[bytes, Sequence[tuple[str, Buffer]]]]
+_Load: TypeAlias = Callable[[bytes, list[Buffer]], None]
 
 @final
 class Session:
