@@ -7,3 +7,5 @@ lightship_library(lightship_client_core
           src/gradients/norm.cc
   DEPS lightship_collective lightship_protocol lightship_state lightship_uplink)
 target_include_directories(lightship_client_core PUBLIC include)
+
+include(package.cmake)

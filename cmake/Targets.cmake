@@ -37,6 +37,9 @@ function(lightship_test name)
   lightship_binary(${name} SOURCES ${ARG_SOURCES} DEPS ${ARG_DEPS} GTest::gmock_main)
   # Test bodies take longer to optimise than to run.
   target_compile_options(${name} PRIVATE -O0)
+  if(ARG_LABEL MATCHES "^(unit|in-process)$")
+    add_dependencies(sanitized_tests ${name})
+  endif()
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES LABELS ${ARG_LABEL} TIMEOUT ${ARG_TIMEOUT})
 endfunction()

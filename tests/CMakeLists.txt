@@ -1,6 +1,9 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
+# The test programs that the asan preset runs, so that it need build no others.
+add_custom_target(sanitized_tests)
+
 add_subdirectory(support)
 add_subdirectory(base)
 add_subdirectory(net)
@@ -11,3 +14,8 @@ add_subdirectory(simulator)
 add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(cases)
+add_subdirectory(launcher)
+# A program built with no sanitizer cannot load a library built with one.
+if(NOT LIGHTSHIP_SANITIZE)
+  add_subdirectory(package)
+endif()

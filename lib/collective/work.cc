@@ -11,7 +11,7 @@
 
 namespace lightship {
 
-struct Work::State : std::enable_shared_from_this<State> {
+struct [[gnu::visibility("hidden")]] Work::State : std::enable_shared_from_this<State> {
   using Queue = collective::ContinuationThread::Queue;
 
   explicit State(absl::Status status) : result(std::move(status)) {}

@@ -1,11 +1,13 @@
 // The command line's grammar. It is all here because CLI11 is slow to compile; each command's work
 // is in a file of its own, behind a plain struct of flags.
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <iostream>
 #include <string>
 
 #include "lib/base/text.h"
 #include "server/cli/lighthouse_command.h"
+#include "server/cli/run_command.h"
 
 namespace lightship::cli {
 namespace {
@@ -34,6 +36,31 @@ CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
   return command;
 }
 
+CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
+  CLI::App* command = app.add_subcommand("run", "Train on this machine, restarting what fails");
+  const auto add = [&](const char* name, const char* type, auto& value, const char* help) {
+    return command->add_option(name, value, help)->type_name(type);
+  };
+  add("--replicas", "N", flags.replicas, "How many replicas to start, named a, b, c and so on")
+      ->required();
+  add("--ranks-per-replica", "N", flags.ranks_per_replica, "The processes in each. Default: 1");
+  add("--max-restarts", "N", flags.max_restarts,
+      "Fail if one replica needs more restarts, not counting kills. Default: no limit");
+  add("--stop-grace", "DURATION", flags.stop_grace,
+      "From SIGTERM to SIGKILL when the run is stopped. Default: 5s");
+  add("--log", "FILE", flags.log, "Copy the output to this file, replacing it");
+  add("--kill-every", "DURATION", flags.kill_every,
+      "SIGKILL a random replica this often, but never the last that has the state");
+  add("--kill-until-step", "STEP", flags.kill_until_step, "Stop killing at this step");
+  add("--seed", "N", flags.seed, "Chooses the victims. Default: random, and printed");
+  command->footer(
+      "The trainer's command follows --, and no shell reads it:\n"
+      "  lightship run --replicas 3 --kill-every 5s -- ./train --steps 1000\n"
+      "A replica is done when its ranks exit with 0. Any other end restarts all its ranks.");
+  command->allow_extras()->callback([command, &flags] { flags.unknown = command->remaining(); });
+  return command;
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Lightship keeps distributed training running while machines fail, leave and join.",
                "lightship");
@@ -45,13 +72,23 @@ int Main(int argc, char** argv) {
 
   LighthouseFlags lighthouse_flags;
   const CLI::App* lighthouse = AddLighthouse(app, lighthouse_flags);
+  RunFlags run_flags;
+  const CLI::App* run = AddRun(app, run_flags);
 
+  // CLI11 would reinterpret some of a trainer's arguments, such as "[1,2]".
+  if (argc > 1 && std::string(argv[1]) == run->get_name()) {
+    char** const end = argv + argc;
+    char** const dashes = std::find(argv, end, std::string("--"));
+    if (dashes != end) run_flags.command.assign(dashes + 1, end);
+    argc = static_cast<int>(dashes - argv);
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
   if (lighthouse->parsed()) return RunLighthouse(lighthouse_flags);
+  if (run->parsed()) return RunJob(run_flags);
   std::cerr << app.help();
   return kUsageError;
 }

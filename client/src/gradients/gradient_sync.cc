@@ -57,7 +57,7 @@ std::vector<int64_t> Missing(const Attempt& attempt, const Contribution& have) {
 
 }  // namespace
 
-class GradientSync::Impl {
+class [[gnu::visibility("hidden")]] GradientSync::Impl {
  public:
   Impl(std::shared_ptr<client::Trainer> trainer, const GradientSyncOptions& options)
       : trainer_(std::move(trainer)),

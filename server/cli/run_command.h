@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lightship::cli {
+
+// As they were typed.
+struct RunFlags {
+  std::vector<std::string> command;
+  std::optional<std::string> replicas;
+  std::optional<std::string> ranks_per_replica;
+  std::optional<std::string> max_restarts;
+  std::optional<std::string> stop_grace;
+  std::optional<std::string> kill_every;
+  std::optional<std::string> kill_until_step;
+  std::optional<std::string> seed;
+  std::string log;
+  std::vector<std::string> unknown;  // Other words before the --.
+};
+
+// Runs the job to its end, and returns the exit code: 0, 1 if it failed, 2 for a bad flag, or 128
+// plus the signal that stopped it. Call it before any thread has been started.
+int RunJob(const RunFlags& flags);
+
+}  // namespace lightship::cli

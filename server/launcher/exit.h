@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+namespace lightship::launcher {
+
+// What a trainer exits with after a drain: EX_TEMPFAIL.
+inline constexpr int kDrainedCode = 75;
+
+// How a process ended.
+struct Exit {
+  int code = 0;
+  int signal = 0;  // Not 0 if a signal ended it.
+
+  bool succeeded() const { return signal == 0 && code == 0; }
+  bool drained() const { return signal == 0 && code == kDrainedCode; }
+  // Somebody ended it, as opposed to a fault in the program.
+  bool from_outside() const;
+
+  // "exited with status 3" or "was ended by SIGSEGV".
+  std::string ToString() const;
+};
+
+// "SIGTERM", or "signal 40" for one with no name.
+std::string SignalName(int signal);
+
+}  // namespace lightship::launcher

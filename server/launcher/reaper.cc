@@ -1,0 +1,81 @@
+#include "server/launcher/reaper.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <thread>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "lib/base/clock.h"
+
+namespace lightship::launcher {
+namespace {
+
+constexpr Duration kSweepPatience = std::chrono::seconds(5);
+
+// 0 if the process has gone.
+pid_t ParentOf(const std::filesystem::path& process) {
+  std::ifstream status(process / "status");
+  for (std::string line; std::getline(status, line);) {
+    absl::string_view value = line;
+    pid_t parent = 0;
+    if (absl::ConsumePrefix(&value, "PPid:") && absl::SimpleAtoi(value, &parent)) return parent;
+  }
+  return 0;
+}
+
+std::set<pid_t> Children() {
+  std::set<pid_t> children;
+  siginfo_t ignored;
+  if (waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT) != 0) return children;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
+       entry.increment(error)) {
+    pid_t pid = 0;
+    if (absl::SimpleAtoi(entry->path().filename().string(), &pid) &&
+        ParentOf(entry->path()) == getpid()) {
+      children.insert(pid);
+    }
+  }
+  return children;
+}
+
+}  // namespace
+
+Reaper::Reaper() : strangers_(Children()) {
+  // If it was inherited as ignored, exit statuses would be thrown away.
+  std::signal(SIGCHLD, SIG_DFL);
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
+
+Reaper::~Reaper() {
+  // Each death hands the next generation to us.
+  for (const Time deadline = Clock::now() + kSweepPatience; Clock::now() < deadline;) {
+    bool found = false;
+    for (const pid_t child : Children()) {
+      found |= !strangers_.contains(child) && kill(child, SIGKILL) == 0;
+    }
+    if (!found) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    while (Next()) {
+    }
+  }
+}
+
+std::optional<Reaper::Death> Reaper::Next() {
+  int status = 0;
+  const pid_t pid = waitpid(-1, &status, WNOHANG);
+  if (pid <= 0) return std::nullopt;
+  strangers_.erase(pid);
+  if (WIFSIGNALED(status)) return Death{pid, {.signal = WTERMSIG(status)}};
+  return Death{pid, {.code = WEXITSTATUS(status)}};
+}
+
+}  // namespace lightship::launcher

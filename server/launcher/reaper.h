@@ -1,0 +1,34 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <set>
+
+#include "server/launcher/exit.h"
+
+namespace lightship::launcher {
+
+// Makes this process the parent of all its orphaned descendants, and collects their exits.
+class Reaper {
+ public:
+  struct Death {
+    pid_t pid = 0;
+    Exit exit;
+  };
+
+  Reaper();
+  Reaper(const Reaper&) = delete;
+  Reaper& operator=(const Reaper&) = delete;
+  // Kills every descendant that is left, also those that moved to a session of their own.
+  ~Reaper();
+
+  // A child that has ended, if there is one. Does not block.
+  std::optional<Death> Next();
+
+ private:
+  // Children from before the launcher's program began, such as the tee in `> >(tee log)`.
+  std::set<pid_t> strangers_;
+};
+
+}  // namespace lightship::launcher

@@ -1,0 +1,113 @@
+#include "server/launcher/report.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "lib/base/text.h"
+
+namespace lightship::launcher {
+namespace {
+
+using Role = protocol::ReplicaStatus::Role;
+using Standing = ReplicaView::Standing;
+
+std::string Spread(const std::vector<Duration>& values) {
+  return absl::StrCat("median ", base::FormatDuration(Median(values)), ", worst ",
+                      base::FormatDuration(std::ranges::max(values)));
+}
+
+}  // namespace
+
+std::string Count(uint64_t count, const char* noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+ReplicaView ViewOf(int replica, Supervisor::Phase phase, Role role) {
+  using Phase = Supervisor::Phase;
+  const std::string name = ReplicaName(replica);
+  if (phase == Phase::kBackingOff) return {name, "restarting", Standing::kOut};
+  if (phase == Phase::kStopping) return {name, "stopping", Standing::kOut};
+  if (phase == Phase::kDone) return {name, "ended", Standing::kOut};
+  switch (role) {
+    case Role::kContributing:
+      return {name, "training", Standing::kIn};
+    case Role::kHealing:
+      return {name, "healing", Standing::kComing};
+    case Role::kWaiting:
+      return {name, "waiting", Standing::kComing};
+    case Role::kHeldBack:
+      return {name, "held back", Standing::kOut};
+    case Role::kStarting:
+      return {name, "starting", Standing::kComing};
+    case Role::kGone:
+      break;
+  }
+  return {name, "not connected", Standing::kOut};
+}
+
+std::string Figures(const Progress& progress) {
+  std::string text = absl::StrCat("step ", progress.step);
+  if (const double speed = progress.steps_per_second; speed >= 100) {
+    absl::StrAppendFormat(&text, ", %.0f steps/s", speed);
+  } else if (speed > 0) {
+    absl::StrAppendFormat(&text, ", %.3g steps/s", speed);
+  }
+  if (progress.loss) absl::StrAppendFormat(&text, ", loss %#.4g", *progress.loss);
+  if (progress.kills > 0) absl::StrAppend(&text, ", ", Count(progress.kills, "kill"));
+  return text;
+}
+
+std::string Roll(const Progress& progress) {
+  std::map<std::pair<Standing, std::string>, std::vector<std::string>> groups;
+  for (const ReplicaView& replica : progress.replicas) {
+    groups[{replica.standing, replica.activity}].push_back(replica.name);
+  }
+  return absl::StrJoin(groups, "; ", [](std::string* out, const auto& group) {
+    absl::StrAppend(out, group.first.second, ": ", base::ListOf(group.second));
+  });
+}
+
+std::optional<std::string> NoteFor(const protocol::Event& event) {
+  using Kind = protocol::Event::Kind;
+  switch (event.kind) {
+    case Kind::kLeading:
+    case Kind::kArrived:
+    case Kind::kFormed:
+    case Kind::kCommitted:
+      return std::nullopt;
+    default:
+      return event.text;
+  }
+}
+
+std::vector<std::string> SummaryLines(const Summary& summary) {
+  const KillCosts& costs = summary.costs;
+  std::vector<std::string> lines;
+  const auto add = [&](const char* label, const auto&... value) {
+    lines.push_back(absl::StrFormat("%-22s%s", label, absl::StrCat(value...)));
+  };
+  add(summary.succeeded ? "finished:" : "ended after:", Count(summary.steps, "step"), " in ",
+      base::FormatDuration(summary.elapsed));
+  if (summary.typical_step > Duration::zero()) {
+    add("typical step:", base::FormatDuration(summary.typical_step));
+  }
+  add("kills:", costs.kills);
+  add("restarts:", summary.restarts);
+  if (!costs.losses.empty()) {
+    add("pause at a kill:", Spread(costs.pauses), " (from commit to commit)");
+    add("time lost per kill:", Spread(costs.losses), " (the pause, less a typical step)");
+  }
+  if (!costs.absences.empty()) {
+    add("time lost per rejoin:", Spread(costs.rejoin_losses), " (likewise, around the heal)");
+    add("victim away for:", Spread(costs.absences));
+  }
+  if (const size_t open = costs.kills - costs.losses.size(); open > 0) {
+    add("not measured:", Count(open, "kill"), " with no later quorum's commit");
+  }
+  return lines;
+}
+
+}  // namespace lightship::launcher

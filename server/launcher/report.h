@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/base/clock.h"
+#include "lib/protocol/effects.h"
+#include "server/launcher/supervisor.h"
+#include "server/launcher/timeline.h"
+
+// The words in which the launcher tells how a run is going.
+namespace lightship::launcher {
+
+struct ReplicaView {
+  enum class Standing : uint8_t { kIn, kComing, kOut };
+
+  std::string name;
+  const char* activity = "";
+  Standing standing = Standing::kOut;
+};
+
+struct Progress {
+  uint64_t step = 0;
+  double steps_per_second = 0;
+  std::optional<double> loss;
+  int kills = 0;
+  std::vector<ReplicaView> replicas;
+};
+
+ReplicaView ViewOf(int replica, Supervisor::Phase phase, protocol::ReplicaStatus::Role role);
+
+// "step 120, 98.5 steps/s, loss 0.412, 2 kills"
+std::string Figures(const Progress& progress);
+
+// "training: a and b; restarting: c"
+std::string Roll(const Progress& progress);
+
+// What to say about an event, unless it is routine.
+std::optional<std::string> NoteFor(const protocol::Event& event);
+
+struct Summary {
+  bool succeeded = false;
+  uint64_t steps = 0;
+  Duration elapsed{};
+  Duration typical_step{};
+  int restarts = 0;
+  KillCosts costs;
+};
+
+std::vector<std::string> SummaryLines(const Summary& summary);
+
+// "1 kill" or "2 kills".
+std::string Count(uint64_t count, const char* noun);
+
+}  // namespace lightship::launcher

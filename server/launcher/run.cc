@@ -1,0 +1,261 @@
+#include "server/launcher/run.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "server/launcher/console.h"
+#include "server/launcher/display.h"
+#include "server/launcher/fleet.h"
+#include "server/launcher/kill_schedule.h"
+#include "server/launcher/log_file.h"
+#include "server/launcher/report.h"
+#include "server/launcher/signals.h"
+#include "server/launcher/supervisor.h"
+#include "server/launcher/timeline.h"
+#include "server/lighthouse/server.h"
+
+namespace lightship::launcher {
+namespace {
+
+// Commits do not wake the loop, so a kill falls anywhere in a step.
+constexpr int kTickMilliseconds = 25;
+
+// Carries events from the lighthouse's thread to the loop, with the times at which they happened.
+class Inbox {
+ public:
+  struct Entry {
+    protocol::Event event;
+    Time at;
+  };
+
+  void Push(const protocol::Event& event) {
+    // Reached only if the loop is stuck. The job's end still gets through.
+    constexpr size_t kMostEntries = 1 << 16;
+    using Kind = protocol::Event::Kind;
+    const bool vital = event.kind == Kind::kFinished || event.kind == Kind::kFailed;
+    const std::lock_guard lock(mutex_);
+    if (vital || entries_.size() < kMostEntries) entries_.push_back({event, Clock::now()});
+  }
+
+  std::vector<Entry> Take() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(entries_, {});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Entry> entries_;
+};
+
+// Joins the pure pieces to the processes, the lighthouse and the terminal.
+class Launcher {
+ public:
+  Launcher(const RunOptions& options, Signals& signals, Inbox& inbox,
+           const server::LighthouseServer& lighthouse, LogFile& log)
+      : options_(options),
+        signals_(signals),
+        inbox_(inbox),
+        lighthouse_(lighthouse),
+        log_(log),
+        supervisor_(options),
+        kills_(options),
+        display_(Console::Style(), start_),
+        fleet_(options, lighthouse.address(), display_) {}
+
+  RunResult Run() {
+    Introduce();
+    for (Turn(); !supervisor_.done(); Turn()) Wait();
+    const absl::Status status = supervisor_.result();
+    display_.Finish(SummaryLines({.succeeded = status.ok(),
+                                  .steps = job_.step,
+                                  .elapsed = Clock::now() - start_,
+                                  .typical_step = timeline_.TypicalStep(),
+                                  .restarts = supervisor_.restarts(),
+                                  .costs = timeline_.costs()}),
+                    Clock::now());
+    Flush();
+    return {status, stop_signal_};
+  }
+
+ private:
+  void Introduce() {
+    const int ranks = options_.ranks_per_replica;
+    Note(absl::StrCat("starting ", Count(options_.replicas, "replica"),
+                      ranks > 1 ? absl::StrCat(" of ", ranks, " ranks") : "",
+                      ", with the lighthouse at ", lighthouse_.address()));
+    if (!options_.kill_every) return;
+    Note(options_.replicas == 1
+             ? "--kill-every will kill nothing: the only replica has the only copy of the state"
+             : absl::StrCat("killing one every ", base::FormatDuration(*options_.kill_every),
+                            " (--seed ", options_.seed, ")"));
+  }
+
+  void Turn() {
+    HandleSignals();
+    if (!console_.full()) fleet_.ForwardOutput();
+    while (const auto ended = fleet_.NextExit()) {
+      supervisor_.OnExit(ended->replica, ended->rank, ended->exit, Clock::now());
+    }
+    // After the exits and before judging them, so that all that led up to them is known.
+    HearLighthouse();
+    supervisor_.Tick(job_, Clock::now());
+    MaybeKill();
+    Obey();
+    for (int i = 0; i < options_.replicas; ++i) {
+      if (fleet_.Gone(i)) supervisor_.OnGone(i, Clock::now());
+    }
+    Obey();
+    Draw();
+  }
+
+  void Wait() {
+    std::vector<pollfd> interests = {{.fd = signals_.fd(), .events = POLLIN}, console_.Interest()};
+    if (!console_.full()) fleet_.AddInterests(interests);
+    poll(interests.data(), interests.size(), kTickMilliseconds);
+  }
+
+  void HandleSignals() {
+    while (const std::optional<int> signal = signals_.NextStop()) {
+      if (supervisor_.stopping()) {
+        supervisor_.Hurry(Clock::now());
+        continue;
+      }
+      stop_signal_ = *signal;
+      Note(absl::StrCat("stopping the replicas; they have ",
+                        base::FormatDuration(options_.stop_grace), ", or until a second signal"));
+      supervisor_.Stop(absl::CancelledError("stopped by " + SignalName(*signal)), Clock::now());
+    }
+  }
+
+  void HearLighthouse() {
+    std::vector<protocol::JobStatus> jobs = lighthouse_.Status();
+    for (const auto& [event, at] : inbox_.Take()) {
+      // The trainer may name its job itself, whatever the environment says.
+      if (event.kind == protocol::Event::Kind::kFormed) job_.id = event.job;
+      if (const auto note = NoteFor(event)) Note(*note, at);
+      supervisor_.OnEvent(event, Clock::now());
+      timeline_.OnEvent(event, at);
+      for (const std::string& note : timeline_.TakeNotes()) Note(note, at);
+    }
+    for (protocol::JobStatus& job : jobs) {
+      if (jobs.size() == 1 || job.id == job_.id) job_ = std::move(job);
+    }
+  }
+
+  void MaybeKill() {
+    const Time now = Clock::now();
+    const std::optional<int> victim = kills_.Pick(supervisor_.Holders(), job_.step, now);
+    if (!victim) return;
+    supervisor_.Kill(*victim, now);
+    timeline_.OnKill(ReplicaName(*victim), now);
+    Note(absl::StrCat("killed ", ReplicaName(*victim), " at step ", job_.step));
+  }
+
+  void Obey() {
+    const Orders orders = supervisor_.TakeOrders();
+    for (const std::string& note : orders.notes) Note(note);
+    for (const auto& [kind, replica] : orders.actions) {
+      if (kind == Action::Kind::kKill) {
+        fleet_.Signal(replica, SIGKILL);
+      } else if (kind == Action::Kind::kTerminate) {
+        fleet_.Signal(replica, SIGTERM);
+        fleet_.Signal(replica, SIGCONT);  // A frozen process would not hear it.
+      } else if (!supervisor_.stopping()) {
+        StopIfFailed(fleet_.Start(replica));
+      }
+    }
+  }
+
+  void Draw() {
+    Progress progress = {.step = job_.step,
+                         .steps_per_second = timeline_.StepsPerSecond(Clock::now()),
+                         .kills = timeline_.costs().kills};
+    if (const auto loss = job_.metrics.find("loss"); loss != job_.metrics.end()) {
+      progress.loss = loss->second;
+    }
+    for (int i = 0; i < options_.replicas; ++i) {
+      progress.replicas.push_back(ViewOf(i, supervisor_.phase(i), RoleOf(job_, i)));
+    }
+    if (!console_.full()) display_.Update(progress, Clock::now());
+    StopIfFailed(Write());
+  }
+
+  absl::Status Write() {
+    const Display::Text text = display_.Take();
+    if (const absl::Status logged = log_.Append(text.plain); !logged.ok()) {
+      Note(absl::StrCat(logged.message(), "; going on without it"));
+    }
+    return console_.Write(text.screen);
+  }
+
+  // Waits for a slow reader, but not for long if the user wants to stop.
+  void Flush() {
+    const Time deadline = stop_signal_ == 0 ? kNever : Clock::now() + std::chrono::seconds(1);
+    while (Write().ok() && !console_.empty() && Clock::now() < deadline && !signals_.NextStop()) {
+      Wait();
+    }
+  }
+
+  void StopIfFailed(const absl::Status& status) {
+    if (!status.ok()) supervisor_.Stop(status, Clock::now());
+  }
+
+  // While nobody reads the output, the ranks wait, and the launcher's own lines are dropped.
+  void Note(const std::string& text, Time at = Clock::now()) {
+    if (!console_.full()) display_.Note(text, at);
+  }
+
+  const RunOptions& options_;
+  Signals& signals_;
+  Inbox& inbox_;
+  const server::LighthouseServer& lighthouse_;
+  LogFile& log_;
+  const Time start_ = Clock::now();
+  Supervisor supervisor_;
+  KillSchedule kills_;
+  Timeline timeline_;
+  Display display_;
+  Console console_;
+  Fleet fleet_;
+  protocol::JobStatus job_;
+  int stop_signal_ = 0;
+};
+
+// If one were closed, the next pipe or socket would get its number and be taken for it.
+void OpenStandardStreams() {
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
+    if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+}
+
+absl::StatusOr<RunResult> Launch(const RunOptions& options) {
+  RETURN_IF_ERROR(options.Validate());
+  OpenStandardStreams();
+  ASSIGN_OR_RETURN(Signals signals, Signals::Capture());
+  ASSIGN_OR_RETURN(LogFile log, LogFile::Create(options.log));
+  Inbox inbox;
+  ASSIGN_OR_RETURN(const auto lighthouse,
+                   server::LighthouseServer::Start(
+                       {.log_events = false,
+                        .on_event = [&](const protocol::Event& event) { inbox.Push(event); }}));
+  return Launcher(options, signals, inbox, *lighthouse, log).Run();
+}
+
+}  // namespace
+
+RunResult Run(const RunOptions& options) {
+  const absl::StatusOr<RunResult> result = Launch(options);
+  return result.ok() ? *result : RunResult{result.status()};
+}
+
+}  // namespace lightship::launcher

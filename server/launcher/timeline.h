@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/base/clock.h"
+#include "lib/protocol/effects.h"
+
+namespace lightship::launcher {
+
+// What the kills cost the job, with one entry for each that the job got over.
+struct KillCosts {
+  int kills = 0;
+  // From the last commit before the kill to the first one of a later epoch.
+  std::vector<Duration> pauses;
+  // That pause, less a typical step for each commit in it.
+  std::vector<Duration> losses;
+  // The same measure around the heal that brought the victim back.
+  std::vector<Duration> rejoin_losses;
+  // From the kill to the first commit after that heal.
+  std::vector<Duration> absences;
+};
+
+// Works out the job's speed and the cost of each kill from the times of the lighthouse's events.
+class Timeline {
+ public:
+  void OnEvent(const protocol::Event& event, Time at);
+  void OnKill(const std::string& replica, Time at);
+
+  // Over the latest commits. It falls while there is none.
+  double StepsPerSecond(Time now) const;
+  // The median of the latest gaps between commits of one epoch, or 0 if there was none.
+  Duration TypicalStep() const;
+  const KillCosts& costs() const { return costs_; }
+
+  // Lines for the user since the last call.
+  std::vector<std::string> TakeNotes();
+
+ private:
+  struct Commit {
+    Time at;
+    uint64_t epoch = 0;
+    uint64_t count = 0;  // Unlike the step, it never goes back.
+  };
+
+  // Open until an epoch after `epoch` commits.
+  struct Pause {
+    Commit from;
+    uint64_t epoch = 0;
+    Duration typical_step{};
+  };
+
+  struct Victim {
+    std::string replica;
+    Time killed;
+    std::optional<Pause> kill;
+    // The epoch that healed it.
+    std::optional<uint64_t> healed;
+    std::optional<Pause> rejoin;
+  };
+
+  void OnCommit(uint64_t epoch, Time at);
+  void OnHealed(const std::string& replica, uint64_t epoch);
+  // Returns true when there is nothing more to learn about the victim.
+  bool Settle(Victim& victim);
+  Duration Loss(const Pause& pause) const;
+
+  uint64_t epoch_ = 0;
+  std::deque<Commit> recent_;
+  std::deque<Duration> steady_gaps_;
+  std::vector<Victim> victims_;
+  KillCosts costs_;
+  std::vector<std::string> notes_;
+};
+
+// The upper one of two in the middle. 0 if there are no values.
+Duration Median(std::vector<Duration> values);
+
+}  // namespace lightship::launcher
