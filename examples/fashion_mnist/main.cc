@@ -1,0 +1,90 @@
+// Trains on Fashion-MNIST while replicas come and go:
+//
+//   lightship run --replicas 3 --kill-every 3s -- fashion_mnist
+
+#include <lightship/lightship.h>
+#include <sysexits.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+#include <unordered_set>
+#include <utility>
+
+#include "checkpoint.h"
+#include "dataset.h"
+#include "model.h"
+#include "settings.h"
+
+namespace {
+
+// A peer's failure is never an error, so whatever comes here is final.
+void Check(const absl::Status& status) {
+  if (status.ok()) return;
+  std::cerr << "fashion_mnist: " << status.message() << '\n';
+  std::_Exit(EXIT_FAILURE);
+}
+
+template <typename T>
+T Check(absl::StatusOr<T> result) {
+  Check(result.status());
+  return *std::move(result);
+}
+
+// Returns the number of batches that it computed more than once.
+int Train(const Settings& settings, Dataset& data, Model& model, lightship::Manager& manager) {
+  lightship::GradientSync sync(manager);
+  sync.Add("gradients", lightship::Tensor(model.gradients));
+  std::unordered_set<int64_t> computed;
+  int recomputed = 0;
+
+  // StartStep waits for a quorum. If this replica is behind, it fetches the state from a peer.
+  while (Check(manager.StartStep(/*until=*/settings.steps))) {
+    model.gradients.setZero();
+    for (const int64_t batch : sync.batches()) {
+      manager.Record("loss", model.AddGradients(data.Shuffled(batch, settings.batch_size)));
+      if (!computed.insert(batch).second) {
+        ++recomputed;
+        std::cerr << "recomputed batch " << batch << '\n';  // Now, in case of a kill later.
+      }
+    }
+    // Commit averages the gradients. After false, batches() lists only those that a lost peer had.
+    if (!Check(sync.Commit())) continue;
+    model.Update(static_cast<double>(manager.step()) / static_cast<double>(settings.steps));
+    if (manager.step() % settings.checkpoint_every == 0) {
+      Check(SaveCheckpoint(settings.checkpoint, model, manager));
+    }
+  }
+  return recomputed;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const Settings settings = Settings::Parse(argc, argv);
+  Dataset training = Check(Dataset::Load(settings.data + "/train"));
+  const Dataset test = Check(Dataset::Load(settings.data + "/t10k"));
+  Model model;
+
+  // The lighthouse's address and this replica's name come from the environment. With
+  // global_batches, a step covers the same images however many replicas are alive.
+  const auto manager =
+      Check(lightship::Manager::Connect({.global_batches = settings.global_batches}));
+  // Everything that an update changes.
+  manager->RegisterState("weights", lightship::Tensor(model.weights));
+  manager->RegisterState("velocity", lightship::Tensor(model.velocity));
+  Check(LoadCheckpoint(settings.checkpoint, model, *manager));
+
+  const int recomputed = Train(settings, training, model, *manager);
+
+  if (manager->outcome() == lightship::Outcome::kFinishedElsewhere) {
+    std::cout << "the job finished without this replica\n";
+    return EXIT_SUCCESS;
+  }
+  Check(SaveCheckpoint(settings.checkpoint, model, *manager));
+  if (manager->outcome() == lightship::Outcome::kDrained)
+    return EX_TEMPFAIL;  // 75: start me again.
+  std::printf("test accuracy %.2f%%, weight hash %08x, batches recomputed %d\n",
+              100 * model.Accuracy(test.All()), model.Hash(), recomputed);
+  return EXIT_SUCCESS;
+}
