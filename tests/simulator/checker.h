@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "lib/protocol/effects.h"
+#include "tests/simulator/history.h"
+
+namespace lightship::sim {
+
+// What has passed over one of a lighthouse's open sessions.
+struct Session {
+  v1::Hello hello;
+  uint64_t term = 0;
+  uint64_t birth = 0;
+  std::optional<v1::Position> position;
+  bool drain = false;
+  bool joining = false;
+};
+using Sessions = std::map<protocol::SessionId, Session>;
+
+// Holds what lighthouses store and say against the promises. Like StepChecker, it shares nothing
+// with the production code but the messages and their decoding.
+class Checker {
+ public:
+  explicit Checker(World& world) : world_(world) {}
+
+  History& history(const std::string& job);
+
+  void OnReport(Session& session, const v1::Report& report);
+  void OnAnnounced(Session& session, const v1::LighthouseMessage& message);
+  // A lighthouse with these sessions asks to store a job's record.
+  void OnWriteBegun(const std::string& value, const Sessions& sessions);
+
+  void OnStored(const std::string& key, const std::string& value);
+  void OnWriteRefused(const std::string& key, const std::string& value);
+  void OnWiped();
+
+ private:
+  // A term, and an epoch.
+  using View = std::tuple<const History*, uint64_t, uint64_t>;
+
+  void OnLeaderStored(const v1::LeaderRecord& leader);
+  void OnJobStored(v1::JobRecord record);
+  void OnStarted(History& job, const v1::JobRecord& record);
+  void OnEnded(History& job, const v1::JobRecord& record, const v1::PastEpoch& past);
+  void CheckVerdict(History& job, const Session& session, const v1::Verdict& verdict);
+
+  World& world_;
+  std::map<std::string, History> jobs_;
+  v1::LeaderRecord leader_;
+  bool wiped_ = false;
+  std::set<View> proposed_;
+  std::map<View, uint64_t> commits_known_;
+};
+
+}  // namespace lightship::sim

@@ -1,0 +1,289 @@
+#include "tests/simulator/faults.h"
+
+#include <algorithm>
+#include <array>
+
+namespace lightship::sim {
+
+Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until)
+    : cluster_(cluster),
+      world_(cluster.world()),
+      random_(world_.random),
+      supervisors_(supervisors),
+      until_(until),
+      longest_gap_(random_.Between(500ms, 3s)) {
+  struct Kind {
+    Fault fault;
+    int percent_of_runs;
+  };
+  static constexpr std::array<Kind, 20> kKinds = {{
+      {&Faults::CrashRank, 30},
+      {&Faults::CrashReplica, 25},
+      {&Faults::CrashJob, 10},
+      {&Faults::ReplaceReplica, 15},
+      {&Faults::FreezeRank, 30},
+      {&Faults::FreezeReplica, 15},
+      {&Faults::BreakStream, 30},
+      {&Faults::Misbehave, 35},
+      {&Faults::Hang, 20},
+      {&Faults::Drain, 25},
+      {&Faults::FlipBit, 12},
+      {&Faults::CrashLighthouse, 45},
+      {&Faults::ResignLighthouse, 20},
+      {&Faults::FreezeLighthouse, 30},
+      {&Faults::CutOffLighthouse, 30},
+      {&Faults::SplitLighthouses, 30},
+      {&Faults::Partition, 30},
+      {&Faults::StoreOutage, 25},
+      {&Faults::WipeStore, 5},
+      {&Faults::ChangeWeather, 40},
+  }};
+  while (kinds_.empty()) {
+    for (const Kind& kind : kKinds) {
+      if (random_.Percent(kind.percent_of_runs)) kinds_.push_back(kind.fault);
+    }
+  }
+  world_.on_moment = [this](Moment moment, Process& process) { OnMoment(moment, process); };
+  world_.At(until_, nullptr, [this] { world_.weather = {}; });
+  Plan();
+}
+
+void Faults::Plan() {
+  world_.After(random_.Between(0ms, longest_gap_), nullptr, [this] {
+    if (world_.now() >= until_) return;
+    const Fault fault = random_.Pick(kinds_);
+    if (random_.Percent(40)) {
+      Strike(fault, nullptr);
+    } else {
+      static constexpr std::array kMoments = {Moment::kVote,     Moment::kCommit,
+                                              Moment::kCommit,   Moment::kRecordWrite,
+                                              Moment::kTakeover, Moment::kHeal};
+      ambushes_.push_back({random_.Pick(kMoments), fault});
+    }
+    Plan();
+  });
+}
+
+void Faults::OnMoment(Moment moment, Process& process) {
+  const auto ambush = std::ranges::find(ambushes_, moment, &Ambush::moment);
+  if (ambush == ambushes_.end()) return;
+  world_.After(random_.Between(0ms, world_.longest_latency), nullptr,
+               [this, fault = ambush->fault, &process] { Strike(fault, &process); });
+  ambushes_.erase(ambush);
+}
+
+void Faults::Strike(Fault fault, Process* victim) {
+  if (world_.now() >= until_) return;
+  victim_ = victim;
+  (this->*fault)();
+}
+
+void Faults::ChangeWeather() {
+  const auto chance = [&](int most) { return random_.Percent(50) ? random_.Between(1, most) : 0; };
+  world_.weather = {chance(15), chance(20), chance(40), chance(15)};
+  world_.Trace("FAULT: the weather changes");
+}
+
+void Faults::CrashRank() {
+  if (Trainer* trainer = PickTrainer()) trainer->Kill(/*silently=*/random_.Percent(30));
+}
+
+void Faults::CrashReplica() {
+  const Job::Replica* replica = ReplicaOf(PickTrainer());
+  if (replica == nullptr) return;
+  const bool silently = random_.Percent(30);
+  for (Trainer* trainer : replica->ranks) trainer->Kill(silently);
+}
+
+void Faults::CrashJob() {
+  for (Trainer& trainer : PickJob().job().trainers()) trainer.Kill();
+}
+
+void Faults::ReplaceReplica() {
+  Supervisor& supervisor = PickJob();
+  auto& replicas = supervisor.job().replicas();
+  if (replicas.empty()) return;
+  supervisor.Replace(std::next(replicas.begin(), random_.Below(replicas.size()))->second);
+}
+
+void Faults::FreezeRank() {
+  Trainer* trainer = PickTrainer();
+  if (trainer == nullptr) return;
+  world_.Trace("FAULT: ", trainer->name(), " freezes");
+  world_.Freeze(*trainer, PickLength());
+}
+
+void Faults::FreezeReplica() {
+  const Job::Replica* replica = ReplicaOf(PickTrainer());
+  if (replica == nullptr) return;
+  world_.Trace("FAULT: ", replica->name, " freezes");
+  const Duration length = PickLength();
+  for (Trainer* trainer : replica->ranks) world_.Freeze(*trainer, length);
+}
+
+void Faults::BreakStream() {
+  Trainer* trainer = PickTrainer();
+  if (trainer == nullptr) return;
+  world_.Trace("FAULT: the stream of ", trainer->name(), " breaks");
+  trainer->BreakStream(/*rank_gone=*/random_.Percent(50));
+}
+
+void Faults::Misbehave() {
+  static constexpr std::array kCounts = {&Quirks::vetoes, &Quirks::broken_links,
+                                         &Quirks::skipped_collectives, &Quirks::other_shapes};
+  Trainer* trainer = PickTrainer();
+  if (trainer == nullptr) return;
+  world_.Trace("FAULT: ", trainer->name(), " will misbehave");
+  trainer->quirks().*random_.Pick(kCounts) = random_.Percent(70) ? 1 : random_.Between(2, 5);
+}
+
+void Faults::Hang() {
+  Trainer* trainer = PickTrainer();
+  if (trainer == nullptr) return;
+  Quirks& quirks = trainer->quirks();
+  quirks.hang = 2 * PickLength();
+  quirks.hang_between_steps = random_.Percent(40);
+  quirks.extends_deadline = random_.Percent(20);
+}
+
+void Faults::Drain() {
+  Trainer* trainer = PickTrainer();
+  if (trainer == nullptr) return;
+  world_.Trace("FAULT: ", trainer->name(), " asks for a drain");
+  trainer->RequestDrain();
+}
+
+void Faults::FlipBit() {
+  Trainer* trainer = PickTrainer();
+  if (trainer == nullptr) return;
+  world_.Trace("FAULT: a bit flips in ", trainer->name());
+  trainer->FlipBit();
+}
+
+void Faults::CrashLighthouse() {
+  const size_t seat = PickSeat();
+  cluster_.lighthouses()[seat]->Kill(/*silently=*/random_.Percent(20));
+  RestartLighthouse(seat);
+  // Ranks that fail along with their lighthouse leave its successor in doubt.
+  if (random_.Percent(30)) Cut(PickTrainerMachines(30), ~Machines{0}, PickLength(), 0);
+}
+
+void Faults::ResignLighthouse() {
+  const size_t seat = PickSeat();
+  cluster_.lighthouses()[seat]->Resign();
+  RestartLighthouse(seat);
+}
+
+void Faults::FreezeLighthouse() {
+  LighthouseHost& host = *cluster_.lighthouses()[PickSeat()];
+  world_.Trace("FAULT: ", host.name(), " freezes");
+  world_.Freeze(host, PickLength());
+}
+
+// It goes on serving its ranks, and does not learn that it has been replaced.
+void Faults::CutOffLighthouse() {
+  const Machines leader = cluster_.lighthouses()[PickSeat()]->machine();
+  Cut(leader, cluster_.store().machine(), 1s + PickLength(), 30);
+}
+
+// As above, and then some of its ranks go over to its successor.
+void Faults::SplitLighthouses() {
+  const Machines leader = cluster_.lighthouses()[PickSeat()]->machine();
+  Cut(leader, cluster_.store().machine(), 3s + PickLength(), 0);
+  world_.After(random_.Between(0s, 3s), nullptr, [this, leader] {
+    const Machines movers = PickTrainerMachines(50);
+    for (Supervisor& supervisor : supervisors_) {
+      for (Trainer& trainer : supervisor.job().trainers()) {
+        if ((trainer.machine() & movers) != 0) trainer.BreakStream(/*rank_gone=*/false);
+      }
+    }
+    if (random_.Percent(50)) Cut(leader, movers, PickLength(), 50);
+  });
+}
+
+void Faults::Partition() {
+  Machines side = PickTrainerMachines(35);
+  for (const LighthouseHost* host : cluster_.lighthouses()) {
+    if (random_.Percent(30)) side |= host->machine();
+  }
+  // Sometimes only the data plane is cut.
+  const Machines rest = random_.Percent(25) ? PickTrainerMachines(100) : ~Machines{0};
+  Cut(side, rest & ~side, PickLength(), 40);
+}
+
+void Faults::StoreOutage() { Cut(cluster_.store().machine(), ~Machines{0}, PickLength(), 30); }
+
+void Faults::WipeStore() {
+  world_.Trace("FAULT: the store is wiped");
+  cluster_.store().Wipe();
+  if (random_.Percent(50)) CrashLighthouse();
+}
+
+Supervisor& Faults::PickJob() { return random_.Pick(supervisors_); }
+
+Trainer* Faults::PickTrainer() {
+  if (auto* trainer = dynamic_cast<Trainer*>(victim_); trainer != nullptr && trainer->alive()) {
+    return trainer;
+  }
+  std::vector<Trainer*> alive;
+  for (Trainer& trainer : PickJob().job().trainers()) {
+    if (trainer.alive()) alive.push_back(&trainer);
+  }
+  return alive.empty() ? nullptr : random_.Pick(alive);
+}
+
+Job::Replica* Faults::ReplicaOf(const Trainer* trainer) {
+  for (Supervisor& supervisor : supervisors_) {
+    for (auto& [name, replica] : supervisor.job().replicas()) {
+      if (std::ranges::count(replica.ranks, trainer) > 0) return &replica;
+    }
+  }
+  return nullptr;
+}
+
+// Mostly the leader's.
+size_t Faults::PickSeat() {
+  const std::vector<LighthouseHost*>& hosts = cluster_.lighthouses();
+  auto host = std::ranges::find(hosts, victim_);
+  if (host == hosts.end()) {
+    host = std::ranges::find_if(hosts, [](auto* h) { return h->alive() && h->core().leading(); });
+  }
+  return host != hosts.end() && random_.Percent(90) ? host - hosts.begin()
+                                                    : random_.Below(hosts.size());
+}
+
+// On both sides of heartbeat_timeout and the lease.
+Duration Faults::PickLength() { return random_.Between(10ms, random_.Percent(70) ? 5s : 1s); }
+
+// Whole replicas or single ranks.
+Machines Faults::PickTrainerMachines(int percent) {
+  const bool whole = random_.Percent(60);
+  Machines machines = 0;
+  for (Supervisor& supervisor : supervisors_) {
+    for (const auto& [name, replica] : supervisor.job().replicas()) {
+      const bool chosen = random_.Percent(percent);
+      for (const Machines machine : replica.machines) {
+        if (whole ? chosen : random_.Percent(percent)) machines |= machine;
+      }
+    }
+  }
+  return machines;
+}
+
+void Faults::RestartLighthouse(size_t seat) {
+  const Duration delay = random_.Between(1ms, random_.Percent(30) ? 3s : 300ms);
+  world_.After(delay, nullptr, [this, seat, old = cluster_.lighthouses()[seat]] {
+    if (cluster_.lighthouses()[seat] == old) cluster_.StartLighthouse(seat);
+  });
+}
+
+void Faults::Cut(Machines a, Machines b, Duration length, int one_way_percent) {
+  const bool one_way = random_.Percent(one_way_percent);
+  if (random_.Percent(50)) std::swap(a, b);
+  world_.Trace("FAULT: machines ", absl::Hex(a), one_way ? " cannot reach " : " are cut off from ",
+               absl::Hex(b), " for ", length / 1ms, " ms");
+  world_.Cut(a, b, length);
+  if (!one_way) world_.Cut(b, a, length);
+}
+
+}  // namespace lightship::sim

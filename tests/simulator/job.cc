@@ -1,0 +1,67 @@
+#include "tests/simulator/job.h"
+
+#include <utility>
+
+#include "lib/protocol/limits.h"
+
+namespace lightship::sim {
+
+Job::Job(World& world, Network& network, DataPlane& data, History& history, JobSpec spec)
+    : world_(world),
+      network_(network),
+      data_(data),
+      history_(history),
+      spec_(std::move(spec)),
+      checker_(history, spec_.settings) {}
+
+Job::Replica& Job::Start(const std::string& name, size_t age) {
+  Replica& replica = replicas_[name];
+  const uint32_t lanes = spec_.settings.ranks_per_replica();
+  replica.name = name;
+  replica.ranks.resize(lanes);
+  while (replica.machines.size() < lanes) replica.machines.push_back(world_.NewMachine());
+  replica.generation = world_.random.Next();
+  replica.checkpoint.clear();
+  if (age < checkpoints_.size()) replica.checkpoint = checkpoints_[checkpoints_.size() - 1 - age];
+  for (uint32_t rank = 0; rank < lanes; ++rank) StartRank(replica, rank);
+  return replica;
+}
+
+void Job::StartRank(Replica& replica, uint32_t rank) {
+  Trainer::Launch launch{
+      .spec = spec_,
+      .machine = replica.machines[rank],
+      .generation = replica.generation,
+      .on_checkpoint = [this](Trainer& trainer) { Save(trainer); },
+      .on_exit = [this](Trainer& trainer) { on_exit(trainer); },
+      .generation_of = [this](uint64_t incarnation) { return generations_.at(incarnation); }};
+  if (!replica.checkpoint.empty()) launch.checkpoint = replica.checkpoint[rank];
+  v1::Hello& hello = launch.identity;
+  hello.set_protocol_version(protocol::kProtocolVersion);
+  hello.set_job(spec_.job);
+  hello.set_run_id(spec_.run_id);
+  hello.set_replica(replica.name);
+  hello.set_rank(rank);
+  hello.mutable_endpoint()->set_incarnation(world_.random.Next() | 1);
+  hello.mutable_endpoint()->set_address(
+      absl::StrCat(replica.name, "/", rank, "#", trainers_.size()));
+  *hello.mutable_settings() = spec_.settings;
+  hello.set_overlapped_heal(spec_.overlapped_heal);
+  generations_[hello.endpoint().incarnation()] = replica.generation;
+  ++replica.launches;
+  replica.ranks[rank] =
+      &trainers_.emplace_back(world_, network_, data_, checker_, std::move(launch));
+}
+
+// A checkpoint counts once every lane has written its shard.
+void Job::Save(const Trainer& trainer) {
+  const v1::Position& position = trainer.rank().position();
+  auto& shards = unfinished_[{position.lineage(), position.step()}];
+  const bool added =
+      shards.try_emplace(trainer.lane(), Checkpoint{trainer.rank().Save(), trainer.model()}).second;
+  if (!added || shards.size() < spec_.settings.ranks_per_replica()) return;
+  std::vector<Checkpoint>& whole = checkpoints_.emplace_back();
+  for (const auto& [lane, shard] : shards) whole.push_back(shard);
+}
+
+}  // namespace lightship::sim

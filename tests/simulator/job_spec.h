@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <string>
+
+#include "lib/base/clock.h"
+#include "lightship/v1/quorum.pb.h"
+
+namespace lightship::sim {
+
+inline constexpr uint64_t kEndless = std::numeric_limits<uint64_t>::max();
+
+// The training program that a job's processes run.
+struct JobSpec {
+  // How the ranks of one replica talk to each other.
+  enum class Sharding : uint8_t {
+    kNone,
+    kManaged,  // Through the replica's managed group, in each step and after each commit.
+    kOwn,      // Through the framework's own group, which nothing can cancel.
+  };
+
+  std::string job = "job";
+  std::string run_id;
+  v1::Settings settings;
+  uint64_t steps = kEndless;
+  Duration compute = std::chrono::milliseconds(100);
+  Duration heal = std::chrono::milliseconds(50);
+  Duration lighthouse_timeout = std::chrono::minutes(10);
+  bool overlapped_heal = false;
+  bool gradient_group = true;  // Or else it reduces over the lane's ordinary group.
+  bool logs_between_steps = false;
+  Sharding sharding = Sharding::kNone;
+  uint64_t checkpoint_every = 4;
+};
+
+// One rank per replica, and the product's heartbeat_timeout. The other timeouts are shorter.
+inline v1::Settings DefaultSettings() {
+  v1::Settings settings;
+  settings.set_ranks_per_replica(1);
+  settings.set_min_replicas(1);
+  settings.set_batches_per_replica(1);
+  settings.set_heartbeat_timeout_ms(2000);
+  settings.set_straggler_timeout_ms(5000);
+  settings.set_restart_grace_ms(3000);
+  settings.set_max_retries(10);
+  return settings;
+}
+
+}  // namespace lightship::sim

@@ -1,0 +1,105 @@
+#include "tests/simulator/simulation.h"
+
+#include <array>
+#include <deque>
+#include <utility>
+
+#include "tests/simulator/faults.h"
+
+namespace lightship::sim {
+namespace {
+
+// From the last fault until every job must be over.
+constexpr Duration kTimeToRecover = 2min;
+constexpr Duration kPollInterval = 250ms;
+
+v1::Settings DrawSettings(Random& random, int replicas, int lanes) {
+  v1::Settings settings;
+  settings.set_ranks_per_replica(lanes);
+  const int least = random.Percent(50) ? 1 : random.Between(1, replicas);
+  settings.set_min_replicas(least);
+  if (random.Percent(30)) settings.set_max_replicas(random.Between(least, replicas));
+  if (random.Percent(50)) {
+    settings.set_batches_per_replica(random.Between(1, 2));
+  } else {
+    settings.set_global_batches(random.Between(1, 7));
+  }
+  settings.set_heartbeat_timeout_ms(random.Percent(20) ? 1000 : 2000);
+  settings.set_straggler_timeout_ms(random.Between(2500, 5000));
+  settings.set_restart_grace_ms(random.Between(0, 3000));
+  settings.set_max_retries(random.Percent(20) ? 4 : 10);
+  settings.set_audit_every(random.Between(0, 4));
+  return settings;
+}
+
+JobSpec DrawJob(Random& random, std::string name, int replicas, int lanes) {
+  static constexpr std::array kShardings = {JobSpec::Sharding::kNone, JobSpec::Sharding::kManaged,
+                                            JobSpec::Sharding::kOwn, JobSpec::Sharding::kOwn};
+  return {.job = std::move(name),
+          .run_id = random.Percent(50) ? "run" : "",
+          .settings = DrawSettings(random, replicas, lanes),
+          // Some jobs finish while the faults go on.
+          .steps = random.Percent(30) ? static_cast<uint64_t>(random.Between(1, 15)) : kEndless,
+          .compute = random.Between(150ms, 700ms),
+          .heal = random.Between(1ms, random.Percent(10) ? 6s : 300ms),
+          .overlapped_heal = random.Percent(50),
+          .gradient_group = random.Percent(70),
+          .logs_between_steps = random.Percent(25),
+          .sharding = lanes > 1 ? random.Pick(kShardings) : JobSpec::Sharding::kNone,
+          .checkpoint_every = static_cast<uint64_t>(random.Between(1, 5))};
+}
+
+void AddJobs(Cluster& cluster, std::deque<Supervisor>& supervisors) {
+  World& world = cluster.world();
+  Random& random = world.random;
+  const int jobs = random.Percent(10) ? 2 : 1;
+  for (int i = 0; i < jobs; ++i) {
+    const int lanes = random.Percent(45) ? 1 : random.Percent(75) ? 2 : 3;
+    const int replicas = random.Percent(5) ? 1 : random.Between(2, lanes + jobs > 2 ? 3 : 5);
+    JobSpec spec = DrawJob(random, i == 0 ? "x" : "y", replicas, lanes);
+    world.Trace("job ", spec.job, ": ", replicas, " replicas, sharding ",
+                static_cast<int>(spec.sharding), ", ", spec.steps, " steps");
+    supervisors.emplace_back(world, cluster.AddJob(std::move(spec)), replicas);
+  }
+}
+
+// Empty once every job is over.
+std::string Poll(std::deque<Supervisor>& supervisors) {
+  std::string waiting;
+  for (Supervisor& supervisor : supervisors) {
+    const std::string what = supervisor.Poll();
+    if (!what.empty()) waiting = absl::StrCat(supervisor.job().spec().job, ": waiting for ", what);
+  }
+  return waiting;
+}
+
+}  // namespace
+
+Outcome Simulate(uint64_t seed, std::ostream* trace) {
+  Cluster cluster(seed);
+  World& world = cluster.world();
+  Random& random = world.random;
+  world.trace = trace;
+  world.longest_latency = random.Between(1ms, 60ms);
+  world.reset_connections = 50 * random.Between(0, 2);
+  cluster.config.lease = random.Between(800ms, 2s);
+  const int seats = random.Percent(25) ? 1 : random.Percent(85) ? 2 : 3;
+  for (int seat = 0; seat < seats; ++seat) cluster.StartLighthouse(seat);
+  std::deque<Supervisor> supervisors;
+  AddJobs(cluster, supervisors);
+
+  const Time calm = world.now() + random.Between(4s, 14s);
+  const Faults faults(cluster, supervisors, calm);
+  world.At(calm, nullptr, [&] {
+    world.Trace("the faults stop");
+    for (Supervisor& supervisor : supervisors) supervisor.Calm();
+  });
+  for (std::string waiting; !(waiting = Poll(supervisors)).empty(); world.RunFor(kPollInterval)) {
+    if (world.now() < calm + kTimeToRecover) continue;
+    world.Violate(kProgress, waiting);
+    break;
+  }
+  return {std::move(world.violations), world.reached};
+}
+
+}  // namespace lightship::sim

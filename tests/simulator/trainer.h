@@ -1,0 +1,138 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tests/simulator/data_plane.h"
+#include "tests/simulator/job_spec.h"
+#include "tests/simulator/rank_host.h"
+#include "tests/simulator/step_checker.h"
+#include "tests/simulator/task.h"
+
+namespace lightship::sim {
+
+struct Checkpoint {
+  v1::SavedProgress progress;
+  Model model;
+};
+
+// How a trainer misbehaves in its coming rounds. Each count goes down as it is used.
+struct Quirks {
+  int vetoes = 0;
+  int broken_links = 0;
+  int skipped_collectives = 0;
+  int other_shapes = 0;
+  Duration hang{};  // Once, with its heartbeats going on.
+  bool hang_between_steps = false;
+  bool extends_deadline = false;  // While it hangs.
+};
+
+// One trainer process, which goes round the loop that rank.h describes.
+class Trainer : public RankHost {
+ public:
+  enum class Fate : uint8_t {
+    kRunning,
+    kKilled,
+    kFinished,
+    kFinishedElsewhere,
+    kDrained,
+    kError,       // From the protocol: see error().
+    kLostSibling  // The framework's own collective failed.
+  };
+
+  // What the process needs from whoever launched it.
+  struct Launch {
+    const JobSpec& spec;
+    v1::Hello identity;
+    Machines machine = 0;
+    // Shared by the ranks that were launched together.
+    uint64_t generation = 0;
+    std::optional<Checkpoint> checkpoint;
+    std::function<void(Trainer&)> on_checkpoint;
+    std::function<void(Trainer&)> on_exit;
+    // The generation of the process with this incarnation.
+    std::function<uint64_t(uint64_t)> generation_of;
+  };
+
+  Trainer(World& world, Network& network, DataPlane& data, StepChecker& checker, Launch launch);
+
+  void Kill(bool silently = false) { Exit(Fate::kKilled, silently); }
+  void RequestDrain() { rank_.RequestDrain(); }
+  void FlipBit();
+  Quirks& quirks() { return quirks_; }
+
+  const std::string& replica() const { return launch_.identity.replica(); }
+  uint32_t lane() const { return launch_.identity.rank(); }
+  uint64_t generation() const { return launch_.generation; }
+  const Model& model() const { return model_; }
+  Fate fate() const { return fate_; }
+  const absl::Status& error() const { return error_; }
+  // When it last contributed to a commit.
+  Time contributed_at() const { return contributed_at_; }
+
+ private:
+  // This rank's place in a group.
+  struct Seat {
+    Group* group = nullptr;
+    uint32_t member = 0;
+    const absl::Status* cancelled = nullptr;
+  };
+
+  Task Train();
+  Task StartRound();
+  void EnterEpoch();
+  Task Heal();
+  Task Compute();
+  Task MeetSiblings();
+  bool MayBeOutOfStep() const;
+  Task Reduce();
+  Task Decide();
+  void Apply();
+  Task AfterCommit();
+
+  Task Sleep(Duration length);
+  Task Hang();
+  Task Collective(protocol::Group group, std::shared_ptr<Call> call);
+  Task Await(Seat seat, std::shared_ptr<Call> call);
+  std::shared_ptr<Call> NewCall(const char* what);
+  Seat Join(DataPlane::Use use, uint64_t place, size_t size, uint32_t member);
+  void LeaveGroups(const absl::Status* cancelled_by);
+  Attempt attempt() const { return {*this, rank_.quorum(), lane(), round_}; }
+  void Fail(const absl::Status& error);
+  void Exit(Fate fate, bool silently = false);
+
+  void OnSent(const v1::Report& report, uint64_t term) override;
+  void OnCancelLane(const absl::Status& why) override;
+  void OnCancelReplica(const absl::Status& why) override;
+  void OnNews() override;
+
+  DataPlane& data_;
+  StepChecker& checker_;
+  Launch launch_;
+  const JobSpec& spec_;
+  Quirks quirks_;
+  Model model_;
+  Fate fate_ = Fate::kRunning;
+  absl::Status error_;
+  Time contributed_at_ = Time::min();
+  uint64_t highest_term_ = 0;
+
+  uint64_t round_ = 0;
+  bool committed_ = false;
+  std::optional<Gradient> reduced_;
+  uint64_t heal_bytes_ = 0;
+
+  absl::Status lane_cancelled_;
+  absl::Status replica_cancelled_;
+  std::vector<Seat> seats_;  // The first are by protocol::Group, and the rest for heals.
+  Group* own_group_ = nullptr;
+  bool among_strangers_ = false;  // A quorum has given it siblings from another launch.
+
+  Signal news_;
+  Task training_;
+};
+
+}  // namespace lightship::sim
