@@ -4,6 +4,7 @@
 
 #include "client/src/trainer.h"
 #include "lib/base/status_macros.h"
+#include "lib/net/fork.h"
 #include "lib/protocol/formats.h"
 
 namespace lightship {
@@ -34,7 +35,11 @@ absl::StatusOr<std::unique_ptr<Manager>> Manager::Connect(const Options& options
 
 Manager::Manager(std::shared_ptr<client::Trainer> trainer) : trainer_(std::move(trainer)) {}
 
-Manager::~Manager() { Close(); }
+Manager::~Manager() {
+  Close();
+  // Its threads are the parent's, and joining them would never end.
+  if (net::InForkedChild()) new std::shared_ptr(std::move(trainer_));
+}
 
 void Manager::RegisterState(std::string name, Tensor tensor, StateOptions options) {
   trainer_->Register([&](client::StateRegistry& registry) {

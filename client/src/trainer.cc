@@ -7,6 +7,8 @@
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/base/wait_hook.h"
+#include "lib/net/fork.h"
 #include "lib/protocol/formats.h"
 #include "lib/protocol/limits.h"
 #include "lib/protocol/record.h"
@@ -37,12 +39,15 @@ absl::StatusOr<std::string> FindLocalHost(const Config& config) {
     }
     if (first) Log(LogLevel::kInfo, "waiting for a lighthouse: ", host.status().message());
     std::this_thread::sleep_for(kResolveInterval);
+    base::WaitHook::Poll();
+    if (base::WaitHook::interrupted()) return absl::CancelledError("interrupted");
   }
 }
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Trainer>> Trainer::Connect(const Options& options) {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
   ASSIGN_OR_RETURN(Config config, Resolve(options));
   if (config.data.host.empty()) {
     ASSIGN_OR_RETURN(config.data.host, FindLocalHost(config));
@@ -51,9 +56,11 @@ absl::StatusOr<std::shared_ptr<Trainer>> Trainer::Connect(const Options& options
   config.identity.mutable_endpoint()->set_address(switchboard->address().ToString());
   auto trainer = std::make_shared<Trainer>(std::move(config), std::move(switchboard));
   Lock lock(trainer->mutex_);
-  trainer->changed_.wait(lock,
-                         [&] { return trainer->rank_.admitted() || trainer->rank_.stopped(); });
-  const absl::Status error = trainer->rank_.error();
+  base::Await(trainer->changed_, lock, [&] {
+    return trainer->rank_.admitted() || trainer->rank_.stopped() || base::WaitHook::interrupted();
+  });
+  const absl::Status error =
+      base::WaitHook::interrupted() ? absl::CancelledError("interrupted") : trainer->rank_.error();
   lock.unlock();
   if (!error.ok()) return error;
   return trainer;
@@ -75,6 +82,7 @@ Trainer::Trainer(Config config, std::unique_ptr<net::Switchboard> switchboard)
 Trainer::~Trainer() { Close(); }
 
 void Trainer::Close() {
+  if (net::InForkedChild()) return;
   std::call_once(closed_, [&] {
     Lock lock(mutex_);
     const bool finishes = outcome_ == Outcome::kFinished && rank_.phase() == Phase::kBetween &&

@@ -45,6 +45,8 @@ class Trainer final : private net::Uplink::Listener {
   };
 
   static absl::StatusOr<std::shared_ptr<Trainer>> Connect(const Options& options);
+  // For the Python module.
+  static Trainer& Of(Manager& manager) { return *manager.trainer_; }
 
   Trainer(Config config, std::unique_ptr<net::Switchboard> switchboard);
   ~Trainer() override;
@@ -77,7 +79,8 @@ class Trainer final : private net::Uplink::Listener {
 
   ProcessGroup& group(protocol::Group group) { return *managed_[static_cast<int>(group)]; }
   EpochGroups::Shape shape(protocol::Group group) const;
-  Work Submit(protocol::Group group, const collective::Collective& collective);
+  // An error if the collective was refused, and so never started.
+  absl::StatusOr<Work> Submit(protocol::Group group, const collective::Collective& collective);
 
   // For GradientSync.
 

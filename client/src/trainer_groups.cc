@@ -5,6 +5,8 @@
 #include "absl/strings/str_cat.h"
 #include "client/src/trainer.h"
 #include "lib/base/status_macros.h"
+#include "lib/base/wait_hook.h"
+#include "lib/net/fork.h"
 
 namespace lightship::client {
 namespace {
@@ -23,7 +25,8 @@ class ManagedGroup final : public ProcessGroup {
 
  private:
   Work Submit(const collective::Collective& collective) override {
-    return trainer_.Submit(group_, collective);
+    const absl::StatusOr<Work> work = trainer_.Submit(group_, collective);
+    return work.ok() ? *work : Work(work.status());
   }
 
   Trainer& trainer_;
@@ -63,12 +66,13 @@ absl::Status Trainer::Admit(Group group, const collective::Collective& collectiv
   return absl::OkStatus();
 }
 
-Work Trainer::Submit(Group group, const collective::Collective& collective) {
+absl::StatusOr<Work> Trainer::Submit(Group group, const collective::Collective& collective) {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
   const Lock lock(mutex_);
   if (const absl::Status refused = Admit(group, collective); !refused.ok()) {
     // Peers may be waiting in it. Between steps the lighthouse sees that it was skipped.
     if (in_step_) Veto(absl::StrCat("a collective was refused: ", refused.message()));
-    return Work(refused);
+    return refused;
   }
   const collective::Place place{.step = rank_.attempted_step(),
                                 .between_steps = rank_.phase() != Phase::kInRound,
@@ -89,7 +93,7 @@ void Trainer::CloseGroup(Group group) {
 }
 
 void Trainer::AwaitCollectives(Lock& lock) {
-  changed_.wait(lock, [&] {
+  base::Await(changed_, lock, [&] {
     return rank_.running(Group::kLane) + rank_.running(Group::kReplica) +
                rank_.running(Group::kGradients) ==
            0;

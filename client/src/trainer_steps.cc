@@ -8,6 +8,8 @@
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/base/wait_hook.h"
+#include "lib/net/fork.h"
 #include "lib/protocol/limits.h"
 #include "lib/protocol/validate.h"
 
@@ -59,6 +61,7 @@ absl::Status Trainer::RequireBetweenSteps(const char* call) const {
 }
 
 absl::StatusOr<bool> Trainer::StartStep(int64_t until) {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
   Lock lock(mutex_);
   RETURN_IF_ERROR(RequireBetweenSteps("StartStep"));
   const auto reached = [&](uint64_t step) {
@@ -132,7 +135,7 @@ absl::StatusOr<Start> Trainer::AwaitRound(Lock& lock) {
   rank_.Begin();
   Flush();
   absl::StatusOr<Start> start;
-  changed_.wait(lock, [&] {
+  base::Await(changed_, lock, [&] {
     start = rank_.PollBegin();
     return !start.ok() || *start != Start::kPending;
   });
@@ -213,7 +216,7 @@ absl::StatusOr<bool> Trainer::Vote(Lock& lock, std::vector<v1::Metric> metrics) 
   rank_.Vote(std::move(metrics));
   Flush();
   std::optional<absl::StatusOr<bool>> verdict;
-  changed_.wait(lock, [&] { return (verdict = rank_.PollVerdict()).has_value(); });
+  base::Await(changed_, lock, [&] { return (verdict = rank_.PollVerdict()).has_value(); });
   Flush();
   // The trainer is about to change the state that this serves.
   DestroyUnlocked(lock, std::move(donation_));
@@ -221,6 +224,7 @@ absl::StatusOr<bool> Trainer::Vote(Lock& lock, std::vector<v1::Metric> metrics) 
 }
 
 absl::StatusOr<bool> Trainer::ShouldCommit() {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
   Lock lock(mutex_);
   RETURN_IF_ERROR(RequireStep("ShouldCommit"));
   if (has_gradient_sync_ && !vetoed_) {
@@ -305,6 +309,7 @@ std::vector<int64_t> Trainer::ReadBatches() {
 }
 
 absl::StatusOr<Trainer::Attempt> Trainer::attempt() const {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
   const Lock lock(mutex_);
   RETURN_IF_ERROR(RequireStep("GradientSync"));
   return attempt_;

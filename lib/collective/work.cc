@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "lib/base/wait_hook.h"
 #include "lib/collective/continuation_queue.h"
 #include "lib/collective/promise.h"
 
@@ -54,7 +55,7 @@ bool Work::done() const {
 
 absl::Status Work::Wait() const {
   std::unique_lock lock(state_->mutex);
-  while (!state_->result) state_->completed.wait(lock);
+  base::Await(state_->completed, lock, [this] { return state_->result.has_value(); });
   return *state_->result;
 }
 

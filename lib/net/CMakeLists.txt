@@ -1,7 +1,7 @@
 lightship_library(lightship_net
-  SOURCES address.cc call.cc handshake.cc lobby.cc peer.cc resolve.cc socket.cc switchboard.cc
-          tcp.cc
+  SOURCES address.cc call.cc fork.cc handshake.cc lobby.cc peer.cc resolve.cc socket.cc
+          switchboard.cc tcp.cc
   DEPS lightship_base absl::cord OpenSSL::Crypto)
 
 # Apart, so that the data plane links no gRPC.
-lightship_library(lightship_uplink SOURCES uplink.cc DEPS lightship_net lightship_grpc)
+lightship_library(lightship_uplink SOURCES grpc_fork.cc uplink.cc DEPS lightship_net lightship_grpc)

@@ -9,6 +9,7 @@
 #include <thread>
 #include <utility>
 
+#include "lib/net/fork.h"
 #include "lib/net/wire.h"
 
 namespace lightship::net {
@@ -92,6 +93,7 @@ void Lobby::Accept() {
       if (!freed) accept_from_ = Clock::now() + kRest;
       return;
     }
+    HideFromChildren(socket.get());
     Hear(silent_.emplace_back(Visitor{std::move(socket), Clock::now() + limits_.max_stay}));
     Tidy(silent_, limits_.max_silent);
     Tidy(parked_, limits_.max_parked);

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
 #include "lib/base/status_macros.h"
+#include "lib/base/wait_hook.h"
 
 namespace lightship::net {
 namespace {
@@ -28,6 +29,7 @@ template <typename Bytes, typename Move>
 absl::Status MoveAll(const Descriptor& socket, Bytes bytes, Move move, short ready,
                      const Cancellation& cancellation, Time deadline) {
   while (!bytes.empty()) {
+    base::WaitHook::Poll();
     if (cancellation.cancelled()) return cancellation.status();
     ASSIGN_OR_RETURN(const size_t moved, move(socket, bytes));
     bytes = bytes.subspan(moved);
@@ -106,8 +108,10 @@ absl::Status WaitFor(const Descriptor& fd, short events, const Cancellation& can
   std::array<pollfd, 2> fds = {{{fd.get(), events, 0}, {cancellation.fd(), POLLIN, 0}}};
   while (!cancellation.cancelled()) {
     // Readiness is looked at before the clock, so that a pause of this process times nothing out.
-    const int ready = poll(fds.data(), fds.size(), PollTimeout(deadline));
+    const int ready =
+        poll(fds.data(), fds.size(), PollTimeout(std::min(deadline, base::WaitHook::due())));
     if (ready < 0 && errno != EINTR) return SystemError("cannot poll", errno);
+    if (ready <= 0) base::WaitHook::Poll();
     if (cancellation.cancelled()) break;
     if (ready > 0) return absl::OkStatus();
     if (ready == 0 && Clock::now() >= deadline) return absl::DeadlineExceededError("timed out");

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/net/fork.h"
 #include "lib/net/resolve.h"
 
 namespace lightship::net {
@@ -31,6 +32,7 @@ void SetOption(const Descriptor& socket, int level, int name, int value) {
 Descriptor NewSocket(const Endpoint& endpoint) {
   Descriptor result(socket(endpoint.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (!result.valid()) return result;
+  HideFromChildren(result.get());
   SetOption(result, IPPROTO_TCP, TCP_NODELAY, 1);
   SetOption(result, IPPROTO_TCP, TCP_KEEPIDLE, kIdleSeconds);
   SetOption(result, IPPROTO_TCP, TCP_KEEPINTVL, kSecondsBetweenProbes);

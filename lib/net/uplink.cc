@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lib/net/grpc_fork.h"
 #include "lightship/v1/session.grpc.pb.h"
 
 namespace lightship::net {
@@ -28,6 +29,7 @@ std::shared_ptr<grpc::Channel> Dial(const Address& address, int max_message_byte
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  HideChannelFromChildren(arguments);
   arguments.SetMaxReceiveMessageSize(max_message_bytes);
   const std::string target =
       address.is_unix() ? address.ToString() : "dns:///" + address.ToString();

@@ -65,6 +65,18 @@ class GradientSync {
   // Allowed until the step's first Ready.
   void Add(std::string name, Tensor gradient, GradientOptions options = {});
 
+  // The same for a gradient whose memory moves. In every step it needs a Rebind before its Ready or
+  // Unused, and before Commit.
+  void Add(std::string name, size_t count, DataType type, GradientOptions options = {});
+
+  // Points a gradient at other memory of the same count and type. For one added without memory,
+  // that need only live until Commit has returned and the norms are taken.
+  void Rebind(const std::string& name, Tensor gradient);
+
+  // Empties the list, so that another can be added. A gradient that comes back with the same name,
+  // count and type still has what was kept for it. Allowed when Add is.
+  void Clear();
+
   // The batches to compute now: this replica's share, less those whose gradients have been kept.
   // If there are none, the contents of the gradients are ignored.
   std::vector<int64_t> batches();

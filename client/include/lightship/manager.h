@@ -44,6 +44,9 @@ enum class Outcome : uint8_t {
 // the training thread. The rest may be called from any. A thread of the Manager's own sends
 // heartbeats, whatever the trainer is doing.
 //
+// A forked child holds none of its sockets open. There, steps, collectives and Connect are
+// FailedPrecondition, Close and the destructor do nothing, and nothing else may be called.
+//
 // The failure of a peer or a lighthouse is no error here: it makes ShouldCommit false, or makes a
 // call take longer. A call out of order is FailedPrecondition, and changes nothing. These errors
 // are final, and every later step returns the same:
@@ -161,6 +164,7 @@ class Manager {
 
  private:
   friend class GradientSync;
+  friend class client::Trainer;
   explicit Manager(std::shared_ptr<client::Trainer> trainer);
 
   std::shared_ptr<client::Trainer> trainer_;

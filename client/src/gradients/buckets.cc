@@ -17,14 +17,37 @@ namespace {
 
 constexpr size_t kMaxGradients = 1 << 20;
 constexpr size_t kMaxNameBytes = 1024;
+constexpr size_t kMaxElements = size_t{1} << 40;  // Keeps a bucket's size far from overflow.
 
-void Zero(const Tensor& tensor) { collective::FillIdentity(tensor, ReduceOp::kSum); }
+bool Unbound(const Tensor& tensor) { return tensor.data() == nullptr && tensor.count() > 0; }
+
+bool Alike(const Tensor& a, const Tensor& b) {
+  return a.count() == b.count() && a.type() == b.type();
+}
+
+void Zero(const Tensor& tensor) {
+  if (!Unbound(tensor)) collective::FillIdentity(tensor, ReduceOp::kSum);
+}
+
+absl::Status NoSuchGradient(const std::string& name) {
+  return absl::InvalidArgumentError(
+      absl::StrCat("there is no gradient ", base::Quoted(name), "; Add it first"));
+}
+
+absl::Status CheckBound(const Buckets::Gradient& gradient) {
+  if (!Unbound(gradient.tensor)) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "gradient ", base::Quoted(gradient.name), " has no memory in this step; call Rebind first"));
+}
 
 }  // namespace
 
-absl::Status Buckets::Add(std::string name, Tensor tensor, GradientOptions options) {
+absl::Status Buckets::Add(std::string name, Tensor tensor, GradientOptions options, bool moves) {
   const std::string context = "gradient " + base::Quoted(name);
-  RETURN_IF_ERROR(base::Annotate(ValidateFloats(tensor), context));
+  RETURN_IF_ERROR(base::Annotate(ValidateFloats(moves ? tensor.Slice(0, 0) : tensor), context));
+  if (tensor.count() > kMaxElements) {
+    return absl::InvalidArgumentError(context + " is too long; check for a negative length");
+  }
   if (name.empty() || name.size() > kMaxNameBytes || gradients_.size() >= kMaxGradients) {
     return absl::InvalidArgumentError(absl::StrCat(context, ": there may be up to ", kMaxGradients,
                                                    ", with names of 1 to ", kMaxNameBytes,
@@ -33,14 +56,56 @@ absl::Status Buckets::Add(std::string name, Tensor tensor, GradientOptions optio
   if (!by_name_.emplace(name, gradients_.size()).second) {
     return absl::InvalidArgumentError(context + " was added twice; give each a name of its own");
   }
-  gradients_.push_back({.name = std::move(name), .tensor = tensor, .options = options});
+  gradients_.push_back(
+      {.name = std::move(name), .tensor = tensor, .options = options, .moves = moves});
+  Gradient& added = gradients_.back();
+  if (const auto old = cleared_.find(added.name);
+      old != cleared_.end() && Alike(old->second.kept, tensor)) {
+    added.kept = old->second.kept;
+    added.kept_buffer = old->second.kept_buffer;
+  }
   built_ = false;
+  return absl::OkStatus();
+}
+
+void Buckets::Clear() {
+  for (const Gradient& gradient : gradients_) {
+    if (gradient.kept_buffer != nullptr) cleared_[gradient.name] = gradient;
+  }
+  gradients_.clear();
+  by_name_.clear();
+  built_ = false;
+}
+
+absl::Status Buckets::Rebind(const std::string& name, Tensor tensor) {
+  const auto found = by_name_.find(name);
+  if (found == by_name_.end()) return NoSuchGradient(name);
+  Gradient& gradient = gradients_[found->second];
+  absl::Status status = ValidateFloats(tensor);
+  if (status.ok() && !Alike(tensor, gradient.tensor)) {
+    status = absl::InvalidArgumentError(absl::StrCat(
+        "it is now ", tensor.count(), " x ", NameOf(tensor.type()), " but was added as ",
+        gradient.tensor.count(), " x ", NameOf(gradient.tensor.type())));
+  } else if (gradient.mark != Mark::kOpen && tensor.data() != gradient.tensor.data()) {
+    status = absl::FailedPreconditionError("it was moved after it was declared ready or unused");
+  }
+  if (!status.ok()) return base::Annotate(status, "gradient " + base::Quoted(name));
+  gradient.tensor = tensor;
+  moved_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Buckets::CheckMemory() {
+  for (const Gradient& gradient : gradients_) RETURN_IF_ERROR(CheckBound(gradient));
+  if (moved_) RETURN_IF_ERROR(CheckOverlap());
+  moved_ = false;
   return absl::OkStatus();
 }
 
 absl::Status Buckets::Build() {
   if (built_) return absl::OkStatus();
   RETURN_IF_ERROR(CheckOverlap());
+  cleared_.clear();
   buckets_.clear();
   std::map<DataType, size_t> filling;
   for (size_t index = 0; index < gradients_.size(); ++index) {
@@ -77,7 +142,7 @@ absl::Status Buckets::Build() {
 absl::Status Buckets::CheckOverlap() const {
   std::multimap<uintptr_t, const Gradient*> by_address;
   for (const Gradient& gradient : gradients_) {
-    if (gradient.tensor.count() == 0) continue;
+    if (gradient.tensor.count() == 0 || Unbound(gradient.tensor)) continue;
     by_address.emplace(reinterpret_cast<uintptr_t>(gradient.tensor.data()), &gradient);
   }
   const auto clash = std::ranges::adjacent_find(by_address, [](const auto& a, const auto& b) {
@@ -107,17 +172,19 @@ const Buckets::Gradient* Buckets::Find(const std::string& name) const {
 }
 
 void Buckets::ClearMarks() {
-  for (Gradient& gradient : gradients_) gradient.mark = Mark::kOpen;
+  for (Gradient& gradient : gradients_) {
+    gradient.mark = Mark::kOpen;
+    if (gradient.moves)
+      gradient.tensor = {nullptr, gradient.tensor.count(), gradient.tensor.type()};
+  }
   for (Bucket& bucket : buckets_) bucket.open = bucket.members.size();
 }
 
 absl::Status Buckets::SetMark(const std::string& name, Mark mark) {
   const auto found = by_name_.find(name);
-  if (found == by_name_.end()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("there is no gradient ", base::Quoted(name), "; Add it first"));
-  }
+  if (found == by_name_.end()) return NoSuchGradient(name);
   Gradient& gradient = gradients_[found->second];
+  RETURN_IF_ERROR(CheckBound(gradient));
   if (gradient.mark != Mark::kOpen) {
     return absl::FailedPreconditionError(
         absl::StrCat("gradient ", base::Quoted(name),
@@ -175,6 +242,7 @@ void Buckets::Keep() {
 
 void Buckets::DiscardKept() {
   for (Gradient& gradient : gradients_) gradient.kept_buffer.reset();
+  cleared_.clear();
 }
 
 void Buckets::ZeroGradients() {

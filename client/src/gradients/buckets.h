@@ -24,6 +24,7 @@ class Buckets {
     std::string name;
     Tensor tensor;
     GradientOptions options;
+    bool moves = false;  // `tensor` is null at the start of each pass.
     Mark mark = Mark::kOpen;
     bool present = false;  // As packed: `tensor` holds a local gradient.
 
@@ -36,7 +37,11 @@ class Buckets {
 
   explicit Buckets(const GradientSyncOptions& options) : options_(options) {}
 
-  absl::Status Add(std::string name, Tensor tensor, GradientOptions options);
+  absl::Status Add(std::string name, Tensor tensor, GradientOptions options, bool moves = false);
+  void Clear();
+  absl::Status Rebind(const std::string& name, Tensor tensor);
+  // Whether every gradient has memory, and its own, after the pass's calls to Rebind.
+  absl::Status CheckMemory();
 
   // Lays out the buckets after an Add. They are in the order in which they should fill up.
   absl::Status Build();
@@ -87,6 +92,8 @@ class Buckets {
   std::unordered_map<std::string, size_t> by_name_;
   std::vector<Bucket> buckets_;
   bool built_ = true;
+  bool moved_ = false;                                 // Since the last CheckMemory.
+  std::unordered_map<std::string, Gradient> cleared_;  // Those with something kept, until Build.
 };
 
 }  // namespace lightship::client

@@ -13,6 +13,7 @@
 #include "client/src/gradients/layout_check.h"
 #include "client/src/trainer.h"
 #include "lib/base/status_macros.h"
+#include "lib/net/fork.h"
 
 namespace lightship {
 namespace {
@@ -79,16 +80,19 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     if (attached_) trainer_->DetachGradientSync();
   }
 
-  void Add(std::string name, Tensor gradient, GradientOptions options) {
+  void Add(std::string name, Tensor gradient, GradientOptions options, bool moves) {
     const Lock lock(mutex_);
-    if (Current() && pass_.marked) {
-      broken_.Update(absl::FailedPreconditionError(
-          "a gradient was added after the step's first Ready; add it before the backward pass"));
-      return;
-    }
-    AwaitReductions();
-    broken_.Update(buckets_.Add(std::move(name), gradient, options));
-    checked_epoch_ = 0;
+    if (ChangeLayout()) broken_.Update(buckets_.Add(std::move(name), gradient, options, moves));
+  }
+
+  void Clear() {
+    const Lock lock(mutex_);
+    if (ChangeLayout()) buckets_.Clear();
+  }
+
+  void Rebind(const std::string& name, Tensor gradient) {
+    const Lock lock(mutex_);
+    if (Check(Enter())) Check(buckets_.Rebind(name, gradient));
   }
 
   std::vector<int64_t> batches() {
@@ -120,7 +124,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   absl::StatusOr<bool> Commit() {
     Lock lock(mutex_);
     RETURN_IF_ERROR(Enter());
-    if (Prepare()) {
+    if (Prepare() && Check(buckets_.CheckMemory())) {
       while (pass_.launched < buckets_.size()) GatherAndLaunch();
     }
     Contribution local = Computed();
@@ -183,6 +187,17 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   bool Current() const {
     const absl::StatusOr<Attempt> attempt = trainer_->attempt();
     return attempt.ok() && attempt->serial == attempt_.serial;
+  }
+
+  bool ChangeLayout() {
+    if (Current() && pass_.marked) {
+      broken_.Update(absl::FailedPreconditionError(
+          "a gradient was added after the step's first Ready; add it before the backward pass"));
+      return false;
+    }
+    AwaitReductions();
+    checked_epoch_ = 0;
+    return true;
   }
 
   bool knows_batches() const { return pass_.asked || attempt_.batches_read; }
@@ -339,12 +354,23 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
 GradientSync::GradientSync(Manager& manager, GradientSyncOptions options)
     : impl_(std::make_unique<Impl>(manager.trainer_, options)) {}
 
-GradientSync::~GradientSync() = default;
-
-void GradientSync::Add(std::string name, Tensor gradient, GradientOptions options) {
-  impl_->Add(std::move(name), gradient, options);
+GradientSync::~GradientSync() {
+  // Its reductions are the parent's, and would never end here.
+  if (net::InForkedChild()) static_cast<void>(impl_.release());
 }
 
+void GradientSync::Add(std::string name, Tensor gradient, GradientOptions options) {
+  impl_->Add(std::move(name), gradient, options, /*moves=*/false);
+}
+
+void GradientSync::Add(std::string name, size_t count, DataType type, GradientOptions options) {
+  impl_->Add(std::move(name), Tensor(nullptr, count, type), options, /*moves=*/true);
+}
+
+void GradientSync::Rebind(const std::string& name, Tensor gradient) {
+  impl_->Rebind(name, gradient);
+}
+void GradientSync::Clear() { impl_->Clear(); }
 std::vector<int64_t> GradientSync::batches() { return impl_->batches(); }
 void GradientSync::Ready(const std::string& name) { impl_->Mark(name, Buckets::Mark::kReady); }
 void GradientSync::Unused(const std::string& name) { impl_->Mark(name, Buckets::Mark::kUnused); }

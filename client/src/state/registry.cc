@@ -70,13 +70,15 @@ absl::Status StateRegistry::Add(std::string name, Tensor tensor, StateOptions op
 }
 
 absl::Status StateRegistry::Add(std::string name, SaveState save, LoadState load,
-                                StateOptions options) {
+                                StateOptions options, SaveState save_for_hash) {
   if (!save || !load) {
     return About("register", name,
                  absl::InvalidArgumentError("give both a save and a load callback"));
   }
-  return Insert(std::move(name),
-                {.save = std::move(save), .load = std::move(load), .options = options});
+  return Insert(std::move(name), {.save = std::move(save),
+                                  .load = std::move(load),
+                                  .options = options,
+                                  .save_for_hash = std::move(save_for_hash)});
 }
 
 absl::Status StateRegistry::Insert(std::string name, Entry entry) {
@@ -168,7 +170,8 @@ absl::StatusOr<std::vector<NamedHash>> StateRegistry::Hash() const {
       hashes.push_back({name, HashOf(entry.tensor)});
       continue;
     }
-    ASSIGN_OR_RETURN(State state, Save(name, entry));
+    ASSIGN_OR_RETURN(State state,
+                     Save(name, entry.save_for_hash ? Entry{.save = entry.save_for_hash} : entry));
     // A callback that walks a hash table may list the same tensors in another order on each rank.
     std::ranges::stable_sort(state.tensors, {}, &State::Entry::name);
     for (const auto& [part, tensor] : state.tensors) {

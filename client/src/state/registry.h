@@ -24,7 +24,9 @@ class StateRegistry {
   // A name is 1 to 256 bytes of printable UTF-8. InvalidArgument for a bad name, tensor or
   // callback. AlreadyExists for a name in use.
   absl::Status Add(std::string name, Tensor tensor, StateOptions options);
-  absl::Status Add(std::string name, SaveState save, LoadState load, StateOptions options);
+  // `save_for_hash`, if given, stands in for `save` in Hash.
+  absl::Status Add(std::string name, SaveState save, LoadState load, StateOptions options,
+                   SaveState save_for_hash = {});
 
   // Views replicated state, and copies per-replica state.
   absl::StatusOr<Snapshot> Capture() const;
@@ -44,6 +46,7 @@ class StateRegistry {
     SaveState save;
     LoadState load;
     StateOptions options;
+    SaveState save_for_hash;
   };
 
   absl::Status Insert(std::string name, Entry entry);

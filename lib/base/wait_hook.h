@@ -1,0 +1,50 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+
+#include "lib/base/clock.h"
+
+namespace lightship::base {
+
+// While one exists, long waits on the thread that made it stop now and then to call `poll`. This is
+// how an interpreter gets to run its signal handlers. The innermost one counts.
+class WaitHook {
+ public:
+  static constexpr Duration kInterval = std::chrono::milliseconds(50);
+
+  // `poll` returns false if the caller wants to give up. That ends only a wait that asks
+  // `interrupted`; to end others, it must fail what they wait for. An empty one turns polling off.
+  explicit WaitHook(std::function<bool()> poll);
+  WaitHook(const WaitHook&) = delete;
+  WaitHook& operator=(const WaitHook&) = delete;
+  ~WaitHook();
+
+  // These are about the calling thread.
+  static bool interrupted();
+  // When Poll is next due, or kNever.
+  static Time due();
+  // Calls `poll` if that is due. No mutex that it might need may be held.
+  static void Poll();
+
+ private:
+  std::function<bool()> poll_;
+  WaitHook* outer_;
+  Time due_;
+  bool interrupted_ = false;
+};
+
+// changed.wait(lock, done), but it lets go of the lock to poll the thread's hook.
+template <typename Predicate>
+void Await(std::condition_variable& changed, std::unique_lock<std::mutex>& lock, Predicate done) {
+  while (WaitHook::due() != kNever) {
+    if (changed.wait_until(lock, WaitHook::due(), done)) return;
+    lock.unlock();
+    WaitHook::Poll();
+    lock.lock();
+  }
+  changed.wait(lock, done);
+}
+
+}  // namespace lightship::base

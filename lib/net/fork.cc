@@ -1,0 +1,77 @@
+#include "lib/net/fork.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+namespace lightship::net {
+namespace {
+
+std::atomic<bool> forked = false;
+
+// A socket's inode number, or 0 for anything else.
+ino_t IdentityOf(int fd) {
+  struct stat about = {};
+  return fstat(fd, &about) == 0 && S_ISSOCK(about.st_mode) ? about.st_ino : 0;
+}
+
+class Sockets {
+ public:
+  // Never destroyed, since a fork may come while the process exits.
+  static Sockets& Get() {
+    static auto* const sockets = new Sockets;
+    return *sockets;
+  }
+
+  void Add(int fd) {
+    const ino_t identity = IdentityOf(fd);
+    if (identity == 0) return;
+    const std::lock_guard lock(mutex_);
+    if (std::cmp_greater_equal(fd, by_descriptor_.size())) by_descriptor_.resize(fd + 1);
+    by_descriptor_[fd] = identity;
+  }
+
+ private:
+  Sockets() {
+    pthread_atfork([] { Get().mutex_.lock(); }, [] { Get().mutex_.unlock(); },
+                   [] {
+                     forked = true;
+                     Get().Replace();
+                     Get().mutex_.unlock();
+                   });
+  }
+
+  // The numbers stay taken if they can, so that a stray close hits nothing of the child's.
+  void Replace() const {
+    const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+    for (int fd = 0; std::cmp_less(fd, by_descriptor_.size()); ++fd) {
+      if (by_descriptor_[fd] == 0 || by_descriptor_[fd] != IdentityOf(fd)) continue;
+      if (dup3(null, fd, O_CLOEXEC) < 0) close(fd);
+    }
+    if (null >= 0) close(null);
+  }
+
+  std::mutex mutex_;
+  std::vector<ino_t> by_descriptor_;
+};
+
+}  // namespace
+
+void HideFromChildren(int socket) { Sockets::Get().Add(socket); }
+
+bool InForkedChild() { return forked; }
+
+absl::Status RefuseForkedChild() {
+  if (!forked) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "Lightship cannot be used in a process that was forked after its parent had connected; use "
+      "it only in the parent, or start this process with spawn or exec");
+}
+
+}  // namespace lightship::net
