@@ -94,6 +94,7 @@ std::map<std::string, double> Manager::metrics() const {
 
 void Manager::ExtendDeadline(absl::Duration duration) { trainer_->ExtendDeadline(duration); }
 void Manager::RequestDrain() { trainer_->RequestDrain(); }
+bool Manager::drain_requested() const { return trainer_->DrainRequested(); }
 absl::Status Manager::Finish() { return trainer_->Finish(); }
 void Manager::Close() { trainer_->Close(); }
 

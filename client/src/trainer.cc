@@ -177,6 +177,12 @@ void Trainer::RequestDrain() {
   rank_.RequestDrain();
 }
 
+bool Trainer::DrainRequested() {
+  const Lock lock(mutex_);
+  NoteSigterm();
+  return rank_.drain_requested();
+}
+
 void Trainer::ExtendDeadline(absl::Duration duration) {
   const Lock lock(mutex_);
   const absl::Duration bounded =

@@ -68,6 +68,7 @@ class Trainer final : private net::Uplink::Listener {
   absl::Status Restore(const std::string& bytes);
   void ExtendDeadline(absl::Duration duration);
   void RequestDrain();
+  bool DrainRequested();
   void Fail(const absl::Status& why);
 
   absl::StatusOr<bool> StartStep(int64_t until);

@@ -104,6 +104,7 @@ class Rank {
   std::optional<absl::StatusOr<bool>> PollVerdict();
 
   void RequestDrain() { drain_ = true; }
+  bool drain_requested() const { return drain_; }
   void SetExcused(bool excused) { excused_ = excused; }
 
   // Says that the job is complete. Between rounds only. stopped() turns true once that is stored.

@@ -136,6 +136,10 @@ class Manager {
   // Asks for this whole replica to leave at a step boundary, so that no step is aborted.
   void RequestDrain();
 
+  // Whether this rank has had a RequestDrain or a SIGTERM. A trainer whose steps are long can then
+  // give up its step with ReportError, and leave at once.
+  bool drain_requested() const;
+
   // Ends the job early, between steps: as if StartStep had returned false with kFinished.
   absl::Status Finish();
 
