@@ -32,6 +32,7 @@ _BY_CODE: dict[str, type[LightshipError]] = {
     "ABORTED": JobError,
     "DEADLINE_EXCEEDED": JobError,
     "UNKNOWN": JobError,
+    "PEER": PeerError,
 }
 
 _SPELLINGS = {

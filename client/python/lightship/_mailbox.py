@@ -42,6 +42,14 @@ def start() -> None:
         _thread.start()
 
 
+def _forget_thread() -> None:
+    global _thread
+    _thread = None
+
+
+os.register_at_fork(after_in_child=_forget_thread)
+
+
 def log(level: int, line: str) -> None:
     if logger.hasHandlers():
         logger.log(level, "%s", line)

@@ -1,6 +1,6 @@
 # The module built from client/python/native. A failed status is raised as _errors.from_status
 # says. Blocking calls release the GIL and run signal handlers. In a forked child, calls on a
-# Session, Work or GradientSync raise, except for Session.close.
+# Session, Work or GradientSync raise.
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
@@ -91,14 +91,14 @@ class GradientSync:
     def replace(self, gradients: Sequence[tuple[str, int, str]]) -> None: ...
     def batches(self) -> list[int]: ...
     def mark(self, name: str, memory: Buffer, used: bool) -> None:
-        """The caller keeps `memory` alive until the step is over."""
+        """Keeps `memory` alive until the step is over."""
     def add_weight(self, weight: float) -> None: ...
     def commit(self) -> bool: ...
     def used(self, name: str) -> bool: ...
 
 def clip_norm(
-    counted: Sequence[Buffer],
-    scaled: Sequence[Buffer],
+    counted: list[Buffer],
+    scaled: list[Buffer],
     max_norm: float,
     p: float,
     groups: Sequence[tuple[Session, str]],

@@ -1,12 +1,14 @@
 """The two forms of registered state, as the save and load callbacks of the native module."""
 
+import contextlib
+import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightship import _codec, _codec_arrays
+from lightship import _codec, _codec_arrays, _options
 from lightship._arrays import Loan
-from lightship._errors import StateError
+from lightship._errors import LightshipError, StateError
 from lightship._extension import native
 
 _codec_arrays.register_all()
@@ -72,13 +74,30 @@ def register(session: native.Session, name: str, state: State, replicated: bool)
     Callbacks often lead back to the Manager, and the garbage collector cannot see a cycle that
     passes through native code.
     """
-    weak = weakref.proxy(state)
-    session.register_state(
-        name,
-        lambda for_audit: weak.save(for_audit),
-        lambda tree, buffers: weak.load(tree, buffers),
-        replicated,
-    )
+    weak: State = weakref.proxy(state)
+
+    def save(for_audit: bool) -> Saved:
+        with _explained():
+            return weak.save(for_audit)
+
+    def load(tree: bytes, buffers: list[native.Buffer]) -> None:
+        with _explained():
+            weak.load(tree, buffers)
+
+    session.register_state(name, save, load, replicated)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """Only an exception's text gets through the C++ library, so that has to say where it arose."""
+    try:
+        yield
+    except LightshipError:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        why = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+        raise StateError(_options.text("error", why)) from error
 
 
 def _shape(buffer: native.Buffer) -> str:

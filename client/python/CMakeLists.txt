@@ -1,0 +1,42 @@
+# The module lightship._native. It is built by pip, or when LIGHTSHIP_PYTHON names an interpreter.
+
+if(NOT SKBUILD)
+  set(Python_EXECUTABLE ${LIGHTSHIP_PYTHON})
+endif()
+# CMake has known the stable ABI since 3.26. Before that the module is for one Python release.
+if(CMAKE_VERSION VERSION_GREATER_EQUAL 3.26)
+  set(stable_abi OPTIONAL_COMPONENTS Development.SABIModule)
+endif()
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${stable_abi})
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(lightship_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
+  NB_DOMAIN lightship
+  native/buffer.cc native/gradients.cc native/interpreter.cc native/mailbox.cc native/module.cc
+  native/options.cc native/session.cc native/work.cc)
+lightship_defaults(lightship_python)
+set_target_properties(lightship_python PROPERTIES OUTPUT_NAME _native)
+set_source_files_properties(native/module.cc PROPERTIES
+  COMPILE_DEFINITIONS LIGHTSHIP_VERSION="${PROJECT_VERSION}")
+
+# Two shared gRPCs in one process, such as this one and conda's grpcio, bind to each other's unique
+# symbols and crash. So the archives come first, and --as-needed drops the shared libraries.
+foreach(name grpc++ grpc gpr upb address_sorting)
+  find_library(LIGHTSHIP_STATIC_${name} lib${name}.a REQUIRED)
+  list(APPEND static_grpc ${LIGHTSHIP_STATIC_${name}})
+endforeach()
+target_link_libraries(lightship_python PRIVATE
+  lightship_client_core lightship_uplink lightship_grpc ${static_grpc})
+target_link_options(lightship_python PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)
+
+if(SKBUILD)
+  install(TARGETS lightship_python LIBRARY DESTINATION lightship COMPONENT python)
+  install(TARGETS lightship_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+else()
+  # Beside the sources, so that PYTHONPATH=client/python is all that it takes to import them.
+  set_target_properties(lightship_python PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/lightship)
+endif()

@@ -1,0 +1,149 @@
+// GradientSync and the norms.
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "client/python/native/buffer.h"
+#include "client/python/native/session.h"
+#include "client/python/native/words.h"
+#include "client/src/gradients/clip.h"
+#include "lightship/gradient_sync.h"
+
+namespace lightship::python {
+namespace {
+
+// GradientSync's mutex is held while signal handlers run, so every call lets go of the GIL first.
+class Gradients {
+ public:
+  Gradients(nb::pointer_and_handle<Session> session, const std::string& op, double predivide,
+            size_t bucket_bytes, const std::string& wire)
+      : owner_(nb::borrow(session.h)),
+        session_(*session.p),
+        sync_(std::make_shared<GradientSync>(
+            session_.manager(),
+            GradientSyncOptions{OpNamed(op), predivide, bucket_bytes,
+                                Choose<WireFormat>(wire, {{"widen", WireFormat::kWiden},
+                                                          {"native", WireFormat::kNative},
+                                                          {"compress", WireFormat::kCompress}})})) {
+  }
+
+  ~Gradients() { Close(); }
+
+  void Close() {
+    std::shared_ptr<GradientSync> sync = std::move(sync_);
+    if (sync != nullptr) WithoutGil([&] { sync.reset(); });
+  }
+
+  void Replace(const std::vector<std::tuple<std::string, size_t, std::string>>& gradients) {
+    std::vector<DataType> types;
+    types.reserve(gradients.size());
+    for (const auto& gradient : gradients) types.push_back(TypeNamed(std::get<2>(gradient)));
+    Call([&](GradientSync& sync) {
+      sync.Clear();
+      for (size_t i = 0; i < gradients.size(); ++i) {
+        sync.Add(std::get<0>(gradients[i]), std::get<1>(gradients[i]), types[i]);
+      }
+    });
+  }
+
+  std::vector<int64_t> Batches() {
+    std::vector<int64_t> batches;
+    Call([&](GradientSync& sync) { batches = sync.batches(); });
+    return batches;
+  }
+
+  void Mark(const std::string& name, nb::pointer_and_handle<Buffer> memory, bool used) {
+    const uint64_t attempt = session_.attempt();
+    if (std::exchange(bound_in_, attempt) != attempt) bound_ = nb::list();
+    bound_.append(memory.h);
+    Call([&](GradientSync& sync) {
+      sync.Rebind(name, memory.p->tensor());
+      used ? sync.Ready(name) : sync.Unused(name);
+    });
+  }
+
+  void AddWeight(double weight) {
+    Call([&](GradientSync& sync) { sync.AddWeight(weight); });
+  }
+
+  bool Commit() {
+    const std::shared_ptr<GradientSync> sync = Open();
+    const nb::list bound = std::exchange(bound_, nb::list());
+    return Checked(session_.Block([&] { return sync->Commit(); }));
+  }
+
+  bool Used(const std::string& name) {
+    bool used = false;
+    Call([&](GradientSync& sync) { used = sync.used(name); });
+    return used;
+  }
+
+ private:
+  std::shared_ptr<GradientSync> Open() {
+    session_.manager();
+    if (sync_ == nullptr) Raise("CANCELLED", "this GradientSync has been closed");
+    return sync_;
+  }
+
+  void Call(const std::function<void(GradientSync&)>& call) {
+    const std::shared_ptr<GradientSync> sync = Open();
+    WithoutGil([&] { call(*sync); });
+  }
+
+  nb::object owner_;
+  Session& session_;
+  std::shared_ptr<GradientSync> sync_;
+  nb::list bound_;  // The memory that Rebind was given in one attempt.
+  uint64_t bound_in_ = 0;
+};
+
+std::vector<Tensor> TensorsOf(const nb::list& buffers) {
+  std::vector<Tensor> tensors;
+  for (const nb::handle buffer : buffers) {
+    tensors.push_back(nb::cast<const Buffer&>(buffer).tensor());
+  }
+  return tensors;
+}
+
+double ClipNorm(const nb::list& counted, const nb::list& scaled, double max_norm, double p,
+                const std::vector<std::pair<Session*, std::string>>& named_groups) {
+  const std::vector<Tensor> to_count = TensorsOf(counted);
+  const std::vector<Tensor> to_scale = TensorsOf(scaled);
+  std::vector<ProcessGroup*> groups;
+  groups.reserve(named_groups.size());
+  for (const auto& [session, name] : named_groups) groups.push_back(&session->group(name));
+  absl::StatusOr<double> norm;
+  WithoutGil([&] { norm = client::Clip(to_count, to_scale, max_norm, p, groups); },
+             [&] {
+               for (const auto& group : named_groups) group.first->Interrupt();
+             });
+  if (absl::IsUnavailable(norm.status()) || absl::IsAborted(norm.status())) {
+    Raise("PEER", norm.status().message());
+  }
+  return Checked(norm);
+}
+
+}  // namespace
+
+void BindGradients(nb::module_& module) {
+  nb::class_<Gradients>(module, "GradientSync")
+      .def(nb::init<nb::pointer_and_handle<Session>, const std::string&, double, size_t,
+                    const std::string&>())
+      .def("close", &Gradients::Close)
+      .def("replace", &Gradients::Replace)
+      .def("batches", &Gradients::Batches)
+      .def("mark", &Gradients::Mark)
+      .def("add_weight", &Gradients::AddWeight)
+      .def("commit", &Gradients::Commit)
+      .def("used", &Gradients::Used);
+  module.def("clip_norm", ClipNorm);
+}
+
+}  // namespace lightship::python

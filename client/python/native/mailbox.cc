@@ -1,0 +1,86 @@
+// Log lines wait here for a Python thread, because they are written under the library's mutexes.
+
+#include "client/python/native/mailbox.h"
+
+#include <atomic>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "client/python/native/interpreter.h"
+#include "lib/base/log.h"
+#include "lib/net/fork.h"
+#include "lib/net/socket.h"
+
+namespace lightship::python {
+namespace {
+
+using base::LogLevel;
+
+// Reached only if the GIL is held for very long, or a log handler is stuck.
+constexpr size_t kMaxLines = 10'000;
+
+struct Line {
+  LogLevel level;
+  std::string text;
+};
+
+struct Mailbox {
+  net::Descriptor bell;
+  std::mutex mutex;
+  std::vector<Line> lines;
+  size_t lost = 0;
+};
+
+// Never destroyed, since background threads may log while the process exits.
+std::atomic<Mailbox*> mailbox = nullptr;
+
+void Post(LogLevel level, absl::string_view text) {
+  Mailbox& box = *mailbox;
+  const std::lock_guard lock(box.mutex);
+  if (box.lines.empty()) net::Signal(box.bell);
+  if (box.lines.size() < kMaxLines) {
+    box.lines.push_back({level, std::string(text)});
+  } else {
+    ++box.lost;
+  }
+}
+
+int Open() {
+  Check(net::RefuseForkedChild());
+  mailbox = new Mailbox{.bell = Checked(net::MakeEvent())};
+  base::SetLogLevel(LogLevel::kDebug);  // The logger's level decides.
+  base::SetLogSink(Post);
+  return mailbox.load()->bell.get();
+}
+
+const char* NameOf(LogLevel level) {
+  if (level == LogLevel::kDebug) return "debug";
+  if (level == LogLevel::kInfo) return "info";
+  return level == LogLevel::kWarning ? "warning" : "error";
+}
+
+nb::list Read() {
+  std::vector<Line> lines;
+  if (Mailbox* box = mailbox; box != nullptr) {
+    const std::lock_guard lock(box->mutex);
+    lines.swap(box->lines);
+    if (const size_t lost = std::exchange(box->lost, 0); lost > 0) {
+      lines.push_back({LogLevel::kWarning, absl::StrCat(lost, " log lines were lost")});
+    }
+  }
+  nb::list result;
+  for (const Line& line : lines) result.append(nb::make_tuple(NameOf(line.level), Text(line.text)));
+  return result;
+}
+
+}  // namespace
+
+void RingMailbox() { net::Signal(mailbox.load()->bell); }
+
+void BindMailbox(nb::module_& module) {
+  module.def("open_mailbox", Open);
+  module.def("read_mailbox", Read);
+}
+
+}  // namespace lightship::python

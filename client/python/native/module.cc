@@ -1,0 +1,21 @@
+// lightship._native. client/python/lightship/_native.pyi describes what it offers.
+
+#include <nanobind/stl/string.h>
+
+#include "client/python/native/interpreter.h"
+#include "lib/base/text.h"
+
+NB_MODULE(_native, module) {
+  using namespace lightship::python;
+  // A daemon thread or a forked child rightly leaves objects behind at exit.
+  nb::set_leak_warnings(false);
+  module.attr("VERSION") = LIGHTSHIP_VERSION;
+  module.def("parse_duration", [](const std::string& text) {
+    return std::chrono::duration<double>(Checked(lightship::base::ParseDuration(text))).count();
+  });
+  BindBuffer(module);
+  BindMailbox(module);
+  BindWork(module);
+  BindSession(module);
+  BindGradients(module);
+}

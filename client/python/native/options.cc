@@ -1,0 +1,59 @@
+#include "client/python/native/options.h"
+
+#include <nanobind/stl/string.h>
+
+#include "client/python/native/words.h"
+#include "lib/base/invariant.h"
+
+namespace lightship::python {
+namespace {
+
+template <typename T>
+void Convert(nb::handle value, std::optional<T>& option) {
+  option = nb::cast<T>(value);
+}
+
+void Convert(nb::handle value, std::optional<absl::Duration>& option) {
+  option = absl::Seconds(nb::cast<double>(value));
+}
+
+void Convert(nb::handle value, std::optional<HealMode>& option) {
+  option = Choose<HealMode>(nb::cast<std::string>(value), {{"blocking", HealMode::kBlocking},
+                                                           {"overlapped", HealMode::kOverlapped}});
+}
+
+}  // namespace
+
+Options OptionsFrom(const nb::dict& given) {
+  Options o;
+  size_t taken = 0;
+  const auto take = [&](const char* name, auto& option) {
+    if (!given.contains(name)) return;
+    Convert(given[name], option);
+    ++taken;
+  };
+  take("address", o.address);
+  take("job", o.job);
+  take("run_id", o.run_id);
+  take("replica", o.replica);
+  take("rank", o.rank);
+  take("ranks_per_replica", o.ranks_per_replica);
+  take("min_replicas", o.min_replicas);
+  take("max_replicas", o.max_replicas);
+  take("batches_per_replica", o.batches_per_replica);
+  take("global_batches", o.global_batches);
+  take("heal", o.heal);
+  take("advertise", o.advertise);
+  take("data_port", o.data_port);
+  take("heartbeat_timeout", o.heartbeat_timeout);
+  take("straggler_timeout", o.straggler_timeout);
+  take("restart_grace", o.restart_grace);
+  take("lighthouse_timeout", o.lighthouse_timeout);
+  take("max_retries", o.max_retries);
+  take("audit_every", o.audit_every);
+  take("drain_on_sigterm", o.drain_on_sigterm);
+  INVARIANT(taken == given.size());
+  return o;
+}
+
+}  // namespace lightship::python

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "client/python/native/interpreter.h"
+#include "lightship/options.h"
+
+namespace lightship::python {
+
+// From what lightship._options.check returns.
+Options OptionsFrom(const nb::dict& given);
+
+}  // namespace lightship::python

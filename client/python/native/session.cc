@@ -1,0 +1,228 @@
+#include "client/python/native/session.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "client/python/native/buffer.h"
+#include "client/python/native/options.h"
+#include "client/python/native/words.h"
+#include "client/python/native/work.h"
+#include "client/src/trainer.h"
+#include "lib/base/status_macros.h"
+#include "lib/collective/collective.h"
+#include "lib/net/fork.h"
+
+namespace lightship::python {
+namespace {
+
+using client::Trainer;
+using collective::Kind;
+
+protocol::Group GroupNamed(const std::string& name) {
+  return Choose<protocol::Group>(
+      name, {{"lane", protocol::Group::kLane}, {"replica", protocol::Group::kReplica}});
+}
+
+Kind KindNamed(const std::string& name) {
+  return Choose<Kind>(name, {{"allreduce", Kind::kAllreduce},
+                             {"allgather", Kind::kAllgather},
+                             {"reduce_scatter", Kind::kReduceScatter},
+                             {"broadcast", Kind::kBroadcast},
+                             {"barrier", Kind::kBarrier}});
+}
+
+Tensor TensorOf(nb::handle buffer) {
+  return buffer.is_none() ? Tensor() : nb::cast<const Buffer&>(buffer).tensor();
+}
+
+nb::bytes BytesOf(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+SaveState Saver(const std::shared_ptr<nb::object>& save, bool for_audit) {
+  return [save, for_audit]() -> absl::StatusOr<State> {
+    State state;
+    RETURN_IF_ERROR(WithGil([&] {
+      const nb::object saved = (*save)(for_audit);
+      const auto tree = nb::cast<nb::bytes>(saved[0]);
+      state.metadata.assign(tree.c_str(), tree.size());
+      for (const nb::handle entry : saved[1]) {
+        state.tensors.push_back({nb::cast<std::string>(entry[0]), TensorOf(entry[1])});
+      }
+      state.owner = Share(saved);
+    }));
+    return state;
+  };
+}
+
+LoadState Loader(const std::shared_ptr<nb::object>& load) {
+  return [load](const State& state) {
+    return WithGil([&] {
+      nb::list buffers;
+      for (const State::Entry& entry : state.tensors) {
+        buffers.append(Buffer(entry.tensor, state.owner));
+      }
+      (*load)(BytesOf(state.metadata), buffers);
+    });
+  };
+}
+
+const char* NameOf(Outcome outcome) {
+  if (outcome == Outcome::kFinished) return "finished";
+  return outcome == Outcome::kDrained ? "drained" : "finished_elsewhere";
+}
+
+// A method of the Manager that does not block, as one of the Session.
+template <auto kMethod>
+auto Forward(Session& self) {
+  return (self.manager().*kMethod)();
+}
+
+}  // namespace
+
+Session::Session(const nb::dict& options) {
+  const Options converted = OptionsFrom(options);
+  absl::StatusOr<std::unique_ptr<Manager>> manager;
+  WithoutGil([&] { manager = Manager::Connect(converted); }, /*give_up=*/[] {});
+  manager_ = Checked(std::move(manager));
+}
+
+// The collectives end before their memory goes.
+Session::~Session() { manager_.reset(); }
+
+Manager& Session::manager() {
+  Check(net::RefuseForkedChild());
+  return *manager_;
+}
+
+ProcessGroup& Session::group(const std::string& name) {
+  return Trainer::Of(manager()).group(GroupNamed(name));
+}
+
+uint64_t Session::attempt() {
+  const absl::StatusOr<Trainer::Attempt> attempt = Trainer::Of(manager()).attempt();
+  return attempt.ok() ? attempt->serial : 0;
+}
+
+absl::StatusOr<bool> Session::Block(const std::function<absl::StatusOr<bool>()>& call) {
+  Check(net::RefuseForkedChild());
+  absl::StatusOr<bool> result;
+  WithoutGil([&] { result = call(); }, [this] { Interrupt(); });
+  ForgetDoneFlights();
+  return result;
+}
+
+void Session::Interrupt() {
+  Trainer::Of(*manager_).Fail(absl::CancelledError(
+      "this rank left the job when it was interrupted; make a new Manager to join again"));
+}
+
+void Session::Close(bool may_finish) {
+  Manager& open = manager();
+  WithoutGil([&] {
+    if (!may_finish) Trainer::Of(open).Fail(absl::CancelledError("the Manager has been closed"));
+    open.Close();
+  });
+  ForgetDoneFlights();
+}
+
+// Python has exceptions, so a mistake here need not be final as it is in C++.
+void Session::RegisterState(std::string name, nb::object save, nb::object load, bool replicated) {
+  if (attempt() != 0) {
+    Raise("FAILED_PRECONDITION", "RegisterState was called inside a step; call it between steps");
+  }
+  const std::shared_ptr<nb::object> saver = Share(std::move(save));
+  const LoadState loader = Loader(Share(std::move(load)));
+  absl::Status status = absl::FailedPreconditionError(
+      "RegisterState was called during a heal, or after this rank had left the job");
+  Trainer::Of(manager()).Register([&](client::StateRegistry& registry) {
+    status = registry.Add(std::move(name), Saver(saver, /*for_audit=*/false), loader,
+                          {.replicated = replicated}, Saver(saver, /*for_audit=*/true));
+    return absl::OkStatus();
+  });
+  Check(status);
+}
+
+nb::object Session::Submit(const std::string& group, const std::string& kind, nb::handle output,
+                           nb::handle input, const std::string& op, std::optional<double> weight,
+                           int root) {
+  Trainer& trainer = Trainer::Of(manager());
+  const collective::Collective collective = {.kind = KindNamed(kind),
+                                             .input = TensorOf(input),
+                                             .output = TensorOf(output),
+                                             .op = OpNamed(op),
+                                             .root = root,
+                                             .weight = weight};
+  ForgetDoneFlights();
+  nb::object flight = nb::cast(Flight{Work(), nb::make_tuple(output, input)});
+  nb::cast<Flight&>(flight).work = Checked(trainer.Submit(GroupNamed(group), collective));
+  flights_.push_back(flight);
+  return flight;
+}
+
+void Session::ForgetDoneFlights() {
+  // Releasing an array can run any Python code, so the queue is in order by then.
+  while (!flights_.empty() && nb::cast<Flight&>(flights_.front()).work.done()) {
+    const nb::object flight = std::move(flights_.front());
+    flights_.pop_front();
+    nb::cast<Flight&>(flight).Done();
+  }
+}
+
+void BindSession(nb::module_& module) {
+  nb::class_<Session>(module, "Session")
+      .def(nb::init<const nb::dict&>())
+      .def("close", &Session::Close)
+      .def("register_state", &Session::RegisterState)
+      .def("save_progress", [](Session& self) { return BytesOf(self.manager().SaveProgress()); })
+      .def("restore_progress",
+           [](Session& self, const nb::bytes& bytes) {
+             Check(self.manager().RestoreProgress({bytes.c_str(), bytes.size()}));
+           })
+      .def("start_step",
+           [](Session& self, int64_t until) {
+             Manager& manager = self.manager();
+             return Checked(self.Block([&] { return manager.StartStep(until); }));
+           })
+      .def("should_commit",
+           [](Session& self) {
+             Manager& manager = self.manager();
+             return Checked(self.Block([&] { return manager.ShouldCommit(); }));
+           })
+      .def("report_error",
+           [](Session& self, const std::string& reason) { self.manager().ReportError(reason); })
+      .def("record", [](Session& self, const std::string& name, double value, const std::string& op,
+                        double weight) { self.manager().Record(name, value, OpNamed(op), weight); })
+      .def("extend_deadline",
+           [](Session& self, double seconds) {
+             self.manager().ExtendDeadline(absl::Seconds(seconds));
+           })
+      .def("finish", [](Session& self) { Check(self.manager().Finish()); })
+      .def("request_drain", Forward<&Manager::RequestDrain>)
+      .def("batches", Forward<&Manager::batches>)
+      .def("metrics", Forward<&Manager::metrics>)
+      .def("step", Forward<&Manager::step>)
+      .def("epoch", Forward<&Manager::epoch>)
+      .def("num_participants", Forward<&Manager::num_participants>)
+      .def("contributing", Forward<&Manager::contributing>)
+      .def("is_primary", Forward<&Manager::is_primary>)
+      .def("rank", Forward<&Manager::rank>)
+      .def("ranks_per_replica", Forward<&Manager::ranks_per_replica>)
+      .def("replica", Forward<&Manager::replica>)
+      .def("last_error", [](Session& self) { return Text(self.manager().last_error()); })
+      .def("outcome",
+           [](Session& self) -> std::optional<const char*> {
+             const std::optional<Outcome> outcome = self.manager().outcome();
+             return outcome ? std::optional(NameOf(*outcome)) : std::nullopt;
+           })
+      .def("attempt", &Session::attempt)
+      .def("shape",
+           [](Session& self, const std::string& name) {
+             return std::pair(self.group(name).rank(), self.group(name).size());
+           })
+      .def("submit", &Session::Submit, nb::arg("group"), nb::arg("kind"), nb::arg("output").none(),
+           nb::arg("input").none(), nb::arg("op"), nb::arg("weight").none(), nb::arg("root"));
+}
+
+}  // namespace lightship::python

@@ -1,0 +1,9 @@
+# One test for each file, so that CTest runs them side by side.
+file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
+foreach(file IN LISTS files)
+  add_test(NAME python/${file}
+    COMMAND ${LIGHTSHIP_PYTHON} -m pytest -q ${CMAKE_CURRENT_SOURCE_DIR}/${file}
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(python/${file} PROPERTIES
+    LABELS python TIMEOUT 1800 ENVIRONMENT LIGHTSHIP_TEST_BINARY=$<TARGET_FILE:lightship_cli>)
+endforeach()

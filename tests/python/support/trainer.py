@@ -1,0 +1,26 @@
+"""The inside of a process that Job.spawn starts: it runs one function, and talks to the test."""
+
+import json
+import os
+import runpy
+import sys
+
+MARK = "@event "
+
+
+def emit(event, **fields):
+    """Tells the test, whose Process.wait_for and Process.events see it."""
+    os.write(1, f"\n{MARK}{json.dumps({'event': event, **fields})}\n".encode())
+
+
+def pause(event="paused", **fields):
+    """Emits, and blocks until the test calls Process.resume."""
+    emit(event, **fields)
+    if not os.read(0, 1):
+        sys.exit("the test has gone")
+
+
+if __name__ == "__main__":
+    path, function, arguments = sys.argv[1:]
+    sys.path.insert(0, os.path.dirname(path))
+    runpy.run_path(path)[function](*json.loads(arguments))
