@@ -93,6 +93,8 @@ class Trainer final : private net::Uplink::Listener {
   // The serial of the last attempt, if that was committed and no other has begun, or else 0.
   uint64_t committed_serial() const;
   void CloseGroup(protocol::Group group);
+  // Blocks until none of the group's collectives is running.
+  void AwaitGroup(protocol::Group group);
   // ShouldCommit, but recorded metrics stay after a refusal.
   absl::StatusOr<bool> Decide();
   void DropMetrics();

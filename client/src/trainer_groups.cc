@@ -92,6 +92,11 @@ void Trainer::CloseGroup(Group group) {
   if (in_step_) rank_.Close(group);
 }
 
+void Trainer::AwaitGroup(Group group) {
+  Lock lock(mutex_);
+  base::Await(changed_, lock, [&] { return rank_.running(group) == 0; });
+}
+
 void Trainer::AwaitCollectives(Lock& lock) {
   base::Await(changed_, lock, [&] {
     return rank_.running(Group::kLane) + rank_.running(Group::kReplica) +

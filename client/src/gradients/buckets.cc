@@ -40,6 +40,11 @@ absl::Status CheckBound(const Buckets::Gradient& gradient) {
       "gradient ", base::Quoted(gradient.name), " has no memory in this step; call Rebind first"));
 }
 
+const char* WireName(WireFormat wire) {
+  if (wire == WireFormat::kWiden) return "widen";
+  return wire == WireFormat::kCompress ? "compress" : "native";
+}
+
 }  // namespace
 
 absl::Status Buckets::Add(std::string name, Tensor tensor, GradientOptions options, bool moves) {
@@ -156,12 +161,13 @@ absl::Status Buckets::CheckOverlap() const {
 
 std::string Buckets::Describe() const {
   std::string text =
-      absl::StrFormat("the options {op %s, predivide %.17g, bucket_bytes %d, wire %d}\n",
+      absl::StrFormat("the options {op %s, predivide %.17g, bucket_bytes %d, wire %s}\n",
                       options_.op == ReduceOp::kSum ? "sum" : "average", options_.predivide,
-                      options_.bucket_bytes, static_cast<int>(options_.wire));
+                      options_.bucket_bytes, WireName(options_.wire));
   for (const Gradient& gradient : gradients_) {
     absl::StrAppend(&text, "\"", base::Printable(gradient.name), "\" (", gradient.tensor.count(),
-                    " x ", NameOf(gradient.tensor.type()), ")\n");
+                    " x ", NameOf(gradient.tensor.type()),
+                    gradient.options.sharded ? "" : ", not sharded", ")\n");
   }
   return text;
 }
@@ -174,8 +180,8 @@ const Buckets::Gradient* Buckets::Find(const std::string& name) const {
 void Buckets::ClearMarks() {
   for (Gradient& gradient : gradients_) {
     gradient.mark = Mark::kOpen;
-    if (gradient.moves)
-      gradient.tensor = {nullptr, gradient.tensor.count(), gradient.tensor.type()};
+    if (!gradient.moves) continue;
+    gradient.tensor = {nullptr, gradient.tensor.count(), gradient.tensor.type()};
   }
   for (Bucket& bucket : buckets_) bucket.open = bucket.members.size();
 }

@@ -13,6 +13,7 @@
 #include "client/src/gradients/layout_check.h"
 #include "client/src/trainer.h"
 #include "lib/base/status_macros.h"
+#include "lib/base/text.h"
 #include "lib/net/fork.h"
 
 namespace lightship {
@@ -82,12 +83,15 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
 
   void Add(std::string name, Tensor gradient, GradientOptions options, bool moves) {
     const Lock lock(mutex_);
-    if (ChangeLayout()) broken_.Update(buckets_.Add(std::move(name), gradient, options, moves));
+    if (!ChangeLayout(absl::StrCat("gradient ", base::Quoted(name), " was added"))) return;
+    broken_.Update(buckets_.Add(std::move(name), gradient, options, moves));
   }
 
   void Clear() {
     const Lock lock(mutex_);
-    if (ChangeLayout()) buckets_.Clear();
+    if (!ChangeLayout("Clear was called")) return;
+    buckets_.Clear();
+    totals_.clear();
   }
 
   void Rebind(const std::string& name, Tensor gradient) {
@@ -124,6 +128,9 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   absl::StatusOr<bool> Commit() {
     Lock lock(mutex_);
     RETURN_IF_ERROR(Enter());
+    trainer_->CloseGroup(Group::kLane);
+    // A reduce-scatter that nobody waited for may still be writing the gradients.
+    trainer_->AwaitGroup(Group::kReplica);
     if (Prepare() && Check(buckets_.CheckMemory())) {
       while (pass_.launched < buckets_.size()) GatherAndLaunch();
     }
@@ -189,10 +196,10 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     return attempt.ok() && attempt->serial == attempt_.serial;
   }
 
-  bool ChangeLayout() {
+  bool ChangeLayout(const std::string& change) {
     if (Current() && pass_.marked) {
       broken_.Update(absl::FailedPreconditionError(
-          "a gradient was added after the step's first Ready; add it before the backward pass"));
+          change + " after the step's first Ready; do that before the backward pass"));
       return false;
     }
     AwaitReductions();
@@ -272,7 +279,6 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
 
   // With all the buckets launched.
   absl::StatusOr<bool> ReduceAndVote(const Contribution& local) {
-    trainer_->CloseGroup(Group::kLane);
     const double weight = ReplicaWeight(local);
     trainer_->CloseGroup(Group::kReplica);
     if (mistake_.ok()) {
@@ -291,20 +297,32 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   }
 
   void AwaitReductions() {
-    if (const absl::Status differs = layout_check_.Finish(); !Check(differs))
+    if (const absl::Status differs = layout_check_.Finish(); !Check(differs)) {
       trainer_->Fail(differs);
+    }
     // One that fails has refused the step by itself.
     for (const Work& work : std::exchange(running_, {})) work.Wait().IgnoreError();
   }
 
+  // Whether this pass's gradients and metrics may count in the next attempt.
+  bool StillGood(const Attempt& next, const Contribution& local) const {
+    const bool same_step = next.lineage == attempt_.lineage && next.step == attempt_.step;
+    const bool idle = local.batches.empty() && !pass_.computes;
+    // A load callback may have added a gradient.
+    const bool same_layout = checked_epoch_ == attempt_.epoch;
+    return attempt_.contributing && same_step && same_layout && (next.kept || idle) &&
+           std::ranges::includes(next.batches, local.batches);
+  }
+
   // Reduces `local` again in the next attempt, or else sets it aside for the caller's next pass.
   bool Retry(const Attempt& next, const Contribution& local) {
-    const bool usable = next.lineage == attempt_.lineage && next.step == attempt_.step &&
-                        (next.kept || (local.batches.empty() && !pass_.computes)) &&
-                        std::ranges::includes(next.batches, local.batches) &&
-                        checked_epoch_ == attempt_.epoch;
-    if (!usable) return GiveUp(absl::OkStatus()).value_or(false);
-    if (next.recompute || !Missing(next, local).empty()) {
+    const bool another_pass = next.recompute || !Missing(next, local).empty();
+    // A loop that does not ask what is missing will compute and record its whole share again.
+    if (!StillGood(next, local) || (another_pass && !pass_.asked)) {
+      Forget();
+      return false;
+    }
+    if (another_pass) {
       buckets_.Keep();
       buckets_.ZeroGradients();
       kept_ = local;
@@ -313,15 +331,20 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     }
     attempt_ = next;
     trainer_->Resume();
+    trainer_->CloseGroup(Group::kLane);
     CheckLayout();
     for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) Launch(bucket);
     return true;
   }
 
-  absl::StatusOr<bool> GiveUp(const absl::Status& error) {
+  void Forget() {
     buckets_.DiscardKept();
     buckets_.ZeroGradients();
     trainer_->DropMetrics();
+  }
+
+  absl::StatusOr<bool> GiveUp(const absl::Status& error) {
+    Forget();
     RETURN_IF_ERROR(error);
     return false;
   }

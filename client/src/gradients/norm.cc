@@ -80,8 +80,9 @@ absl::StatusOr<double> Norm(const std::vector<Tensor>& tensors, double p,
                             const std::vector<ProcessGroup*>& groups, absl::Status status) {
   status.Update(Validate(tensors, p, groups));
   double total = 0;
-  for (size_t i = 0; status.ok() && i < tensors.size(); ++i)
+  for (size_t i = 0; status.ok() && i < tensors.size(); ++i) {
     total = Accumulate(total, tensors[i], p);
+  }
   std::array<double, 2> shared{};
   for (ProcessGroup* group : groups) {
     if (group == nullptr) continue;
