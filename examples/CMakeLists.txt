@@ -1,1 +1,2 @@
 add_subdirectory(fashion_mnist)
+add_subdirectory(sharded)
