@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "tests/support/lighthouses.h"
+#include "tests/support/team.h"
+#include "tests/support/wiretap.h"
+
+namespace lightship::test {
+
+// Replicas a and b, whose connections to each other all pass through proxies that count bytes.
+struct TappedPair {
+  // The replica and rank that accepted it, and its place in their order of arrival.
+  using Connection = std::tuple<char, int, size_t>;
+
+  explicit TappedPair(int ranks = 1)
+      : ranks(ranks),
+        wiretap(lighthouse.address()),
+        team(2, Patient(wiretap.address(), {.ranks_per_replica = ranks})) {}
+
+  // So far, in both directions.
+  std::map<Connection, uint64_t> BytesByConnection() {
+    std::map<Connection, uint64_t> bytes;
+    for (const char replica : {'a', 'b'}) {
+      for (int rank = 0; rank < ranks; ++rank) {
+        for (const auto way : {TcpProxy::Direction::kToTarget, TcpProxy::Direction::kFromTarget}) {
+          const std::vector<uint64_t> passed = wiretap.proxy({replica}, rank).passed(way);
+          for (size_t i = 0; i < passed.size(); ++i) bytes[{replica, rank, i}] += passed[i];
+        }
+      }
+    }
+    return bytes;
+  }
+
+  uint64_t Bytes() {
+    uint64_t total = 0;
+    for (const auto& [connection, bytes] : BytesByConnection()) total += bytes;
+    return total;
+  }
+
+  int ranks;
+  LocalLighthouse lighthouse;
+  Wiretap wiretap;
+  Team team;
+};
+
+}  // namespace lightship::test
