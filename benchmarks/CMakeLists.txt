@@ -7,3 +7,7 @@ lightship_binary(collective_benchmark
 lightship_binary(heal_benchmark
   SOURCES heal_benchmark.cc
   DEPS lightship_state benchmark::benchmark_main)
+
+lightship_binary(accumulation_benchmark
+  SOURCES accumulation_benchmark.cc
+  DEPS lightship_client_core lightship_lighthouse benchmark::benchmark_main)
