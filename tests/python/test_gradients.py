@@ -66,10 +66,7 @@ def test_kept_gradients_survive_a_new_list_and_need_no_array(job):
         assert sync.commit(second)
         return second["a"][0], second["new"][0], received(sync)
 
-    assert job.on_threads(run, 2, **LOSE_ONE)[0] == (11, 1, {"b": [10] * 4})
-
-
-LOSE_ONE = {"global_batches": 2, "min_replicas": 1}
+    assert job.on_threads(run, 2, global_batches=2, min_replicas=1)[0] == (11, 1, {"b": [10] * 4})
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def announce_once_blocked(function):
 
     def watch():
         main = threading.main_thread().ident
-        wait_until(lambda: sys._current_frames()[main].f_code.co_name == function)
+        wait_until(lambda: sys._current_frames()[main].f_code.co_qualname == function)
         emit("blocked")
 
     sys.setswitchinterval(1000)
@@ -43,14 +43,14 @@ def announce_once_blocked(function):
 
 def blocks_in(place):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if place == "__init__":
+    if place == "Manager.__init__":
         announce_once_blocked(place)
     with lightship.Manager() as manager:
         announce_once_blocked(place)
         manager.start_step()
-        if place == "wait":
+        if place == "Work.wait":
             manager.allreduce(np.ones(1)).wait()
-        if place == "_decide":
+        if place == "GradientSync._decide":
             sync = GradientSync(manager)
             sync.set_gradients([Gradient("a", 1, "float64")])
             sync.commit({"a": np.ones(1)})
@@ -74,16 +74,16 @@ def test_ctrl_c_ends_the_wait_for_a_lighthouse(new_job):
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         job = new_job(f"127.0.0.1:{unanswered.getsockname()[1]}")
-        interrupt(job.spawn(blocks_in, "__init__", lighthouse_timeout=6000))
+        interrupt(job.spawn(blocks_in, "Manager.__init__", lighthouse_timeout=6000))
 
 
 def test_ctrl_c_ends_the_wait_for_a_quorum_whose_reason_is_shown(job):
-    process = job.spawn(blocks_in, "start_step", min_replicas=2)
+    process = job.spawn(blocks_in, "Manager.start_step", min_replicas=2)
     process.wait_for_text("min_replicas")
     interrupt(process)
 
 
-@pytest.mark.parametrize("place", ["wait", "should_commit", "_decide"])
+@pytest.mark.parametrize("place", ["Work.wait", "Manager.should_commit", "GradientSync._decide"])
 def test_ctrl_c_ends_the_wait_for_a_peer(job, place):
     peer = job.spawn(stalls, min_replicas=2, **NO_TIMEOUTS)
     interrupt(job.spawn(blocks_in, place, min_replicas=2, **NO_TIMEOUTS))
@@ -111,7 +111,8 @@ def test_ctrl_c_ends_a_heal_whose_donor_is_stuck(job):
     donor.wait_for("running")
     joiner = job.spawn(heals, None, audit_every=0, **NO_TIMEOUTS)
     donor.wait_for("blocked")
-    joiner.wait_for_text("epoch")
+    # Its data port, its stream to the lighthouse, and its call to the donor.
+    wait_until(lambda: len(sockets(joiner.pid)) >= 3)
     joiner.signal(signal.SIGINT)
     joiner.wait(-signal.SIGINT)
     interrupt(donor)
@@ -125,7 +126,7 @@ def test_ctrl_c_in_a_load_callback_stays_a_keyboard_interrupt(job):
 def handles_a_signal():
     with lightship.Manager() as manager:
         signal.signal(signal.SIGUSR1, lambda *_: emit("handled", step=manager.step))
-        announce_once_blocked("start_step")
+        announce_once_blocked("Manager.start_step")
         manager.start_step()
         emit("verdict", committed=manager.should_commit())
 
@@ -205,11 +206,11 @@ def test_the_interpreter_exits_cleanly_with_a_work_in_flight(job, what):
     peer.wait().wait_for("verdict", committed=False)
 
 
-def sockets():
+def sockets(pid="self"):
     found = set()
-    for descriptor in os.listdir("/proc/self/fd"):
+    for descriptor in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
-            found.add(os.readlink(f"/proc/self/fd/{descriptor}"))
+            found.add(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
     return {link for link in found if link.startswith("socket:")}
 
 
@@ -224,11 +225,11 @@ def forks_a_worker(forks):
         return
     ours = sockets()
     pair = socket.socketpair()
-    theirs = sockets() - ours
+    theirs = {os.readlink(f"/proc/self/fd/{end.fileno()}") for end in pair}
     if os.fork() == 0:
         emit("child", library=len(ours), kept=len(ours & sockets()), users=len(theirs & sockets()))
         signal.pause()
-    pause(pair=len(pair))
+    pause()
 
 
 @pytest.mark.parametrize("transport", ["tcp", "unix"])

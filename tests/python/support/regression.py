@@ -4,8 +4,7 @@ import sys
 
 import numpy as np
 
-import lightship
-from trainer import emit, pause
+from trainer import emit, loaded_libraries, pause
 
 BATCHES = 6
 STEPS = 12
@@ -26,6 +25,8 @@ def reference():
 
 
 def train(pause_at=None):
+    import lightship  # The side that checks an installed package has none of its own.
+
     weights, optimizer = np.zeros(4), {}
     with lightship.Manager(global_batches=BATCHES) as manager:
         manager.register_state("weights", weights)
@@ -39,7 +40,7 @@ def train(pause_at=None):
                 optimizer["velocity"] = 0.5 * optimizer.get("velocity", 0) + total
                 weights -= 0.1 * optimizer["velocity"]
                 emit("commit", step=step)
-        emit("end", outcome=manager.outcome, weights=weights.tolist(), package=lightship.__file__)
+        emit("end", outcome=manager.outcome, weights=weights.tolist(), loaded=loaded_libraries())
 
 
 def train_through_a_kill(start):

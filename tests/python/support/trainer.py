@@ -20,6 +20,12 @@ def pause(event="paused", **fields):
         sys.exit("the test has gone")
 
 
+def loaded_libraries(pid="self"):
+    with open(f"/proc/{pid}/maps") as maps:
+        paths = {line.rstrip("\n").split(maxsplit=5)[-1] for line in maps}
+    return sorted(path for path in paths if ".so" in os.path.basename(path))
+
+
 if __name__ == "__main__":
     path, function, arguments = sys.argv[1:]
     sys.path.insert(0, os.path.dirname(path))
