@@ -1,5 +1,6 @@
 """The native module beside other copies of gRPC, Protobuf and Gloo. This file imports none."""
 
+import ast
 import importlib
 import itertools
 import os
@@ -81,6 +82,22 @@ def test_torch_may_be_loaded_globally(job, order):
 
 def test_the_module_is_loaded_locally_whatever_the_flags(job):
     run_beside_a_plain_peer(job, imports_with_global_flags)
+
+
+def test_the_stub_has_the_modules_names():
+    def declared(node):
+        kinds = (ast.ClassDef, ast.FunctionDef)
+        return {child.name: child for child in node.body if isinstance(child, kinds)}
+
+    def public(names):
+        return {name for name in names if name[0] != "_" and not name.isupper()}
+
+    module = importlib.import_module("lightship._native")
+    stub = declared(ast.parse((ROOT / "client/python/lightship/_native.pyi").read_text()))
+    assert public(stub) == public(vars(module))
+    for name, node in stub.items():
+        if isinstance(node, ast.ClassDef):
+            assert public(declared(node)) == public(vars(getattr(module, name)))
 
 
 def test_the_module_exports_one_symbol_and_needs_no_shared_grpc_or_torch():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import sys
@@ -13,7 +14,7 @@ import pytest
 
 import lightship
 import regression
-from harness import Lighthouse, wait_until
+from harness import BINARY, ROOT, Lighthouse, wait_until
 from lightship._gradients import Gradient, GradientSync
 from trainer import emit, pause
 
@@ -27,6 +28,14 @@ def test_training_through_a_kill_matches_one_process(job):
             [sys.executable, regression.__file__, *arguments], **options
         )
     )
+
+
+def test_the_manuals_example_runs_under_the_launcher(job, tmp_path):
+    example = (ROOT / "docs/python.md").read_text().split("```python\n")[1].split("```")[0]
+    (script := tmp_path / "train.py").write_text(example)
+    command = [BINARY, "run", "--replicas", "2", "--", sys.executable, script]
+    output = job.run(command, address="").wait().output
+    assert len(re.findall(r"finished \[(?:(?:0\.9999\d*|1\.0000\d*|1\.) *){4}\]", output)) == 2
 
 
 def announce_once_blocked(function):
