@@ -11,3 +11,7 @@ lightship_binary(heal_benchmark
 lightship_binary(accumulation_benchmark
   SOURCES accumulation_benchmark.cc
   DEPS lightship_client_core lightship_lighthouse benchmark::benchmark_main)
+
+if(LIGHTSHIP_BUILD_TESTS)
+  lightship_binary(recovery_benchmark SOURCES recovery_benchmark.cc DEPS lightship_test_job)
+endif()

@@ -63,8 +63,11 @@ class Checker {
   }
 
   void AddInitialState(const Event& event) {
+    if (by_hash_.contains(event.hash)) return;
     const Reference& state = states_.emplace_back(Reference{model_.InitialWeights(event.seed)});
-    by_hash_[event.hash] = &state;
+    for (int rank = 0; rank < model_.ranks; ++rank) {
+      by_hash_[HashOf(model_.Shard(state.weights, rank))] = &state;
+    }
   }
 
   void CheckCommit(const Attempt& attempt) {
