@@ -50,7 +50,10 @@ std::optional<v1::Cause> Job::FindLaneFault(uint32_t lane) const {
   for (const v1::Member& member : record_.members()) {
     const Replica* replica = members_[member.index()];
     if (replica == nullptr || gone(replica->ranks[lane])) {
-      return MakeCause(v1::Cause::KIND_LOST, RankName(member.replica(), lane) + " is gone");
+      const auto why = lost_.find(member.index());
+      return MakeCause(v1::Cause::KIND_LOST, why != lost_.end()
+                                                 ? why->second
+                                                 : RankName(member.replica(), lane) + " is gone");
     }
     const v1::Report* report = replica->ranks[lane].report.get();
     if (report != nullptr && report->epoch() == record_.plan().epoch()) {
