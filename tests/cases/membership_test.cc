@@ -35,12 +35,13 @@ TEST_P(Membership, BelowMinReplicasTheJobWaitsSaysWhyAndHealsANewcomer) {
   Job job(Job::kThreads, With({.min_replicas = 2}));
   StartAll(job, {"a", "b"});
   const int64_t step = job.Hold({"a", "b"});
-  const size_t said_before = log.Lines("min_replicas").size();
+  const std::string reason = "waiting for 1 more replica (have 1, need 2: min_replicas)";
+  const size_t said_before = log.Lines("a/0: " + reason).size();
   job.Kill("b");
   job.Resume({"a"});
   Await("the reason", [&] {
-    return lighthouse_.status().waiting_for.find("min_replicas") != std::string::npos &&
-           log.Lines("min_replicas").size() > said_before;
+    return lighthouse_.status().waiting_for == reason &&
+           log.Lines("a/0: " + reason).size() > said_before;
   });
   EXPECT_EQ(lighthouse_.status().step, step);
   EXPECT_EQ(job.events("a", Kind::kCommitted).back().step, step - 1);

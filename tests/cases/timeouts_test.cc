@@ -1,6 +1,7 @@
 // Each limit, set low, fires no sooner than it should and names itself. For heartbeat_timeout,
 // which takes a frozen process, see signals_test.cc.
 
+#include <array>
 #include <optional>
 #include <thread>
 
@@ -15,23 +16,25 @@ namespace {
 using absl::StatusCode;
 using ::testing::Contains;
 
-constexpr std::chrono::milliseconds kLow{500};
+// Short, yet longer than a loaded machine keeps a thread waiting.
+constexpr std::chrono::seconds kLow{2};
 
 class StragglerTimeout : public ::testing::TestWithParam<Point> {};
+constexpr std::array kHangs = {"BetweenSteps", "BeforeItsAllreduce", "BeforeItsVote"};
 INSTANTIATE_TEST_SUITE_P(, StragglerTimeout,
                          ::testing::Values(Point::kBeforeStart, Point::kStarted,
-                                           Point::kBeforeVote));
+                                           Point::kBeforeVote),
+                         [](const auto& point) { return kHangs.at(point.index); });
 
 TEST_P(StragglerTimeout, DropsATrainerThatHangsWithHealthyHeartbeats) {
-  constexpr std::chrono::seconds kTimeout{2};
   LocalLighthouse lighthouse;
   Job job(Job::kThreads,
-          Patient(lighthouse.address(), {.straggler_timeout = absl::FromChrono(kTimeout)}));
+          Patient(lighthouse.address(), {.straggler_timeout = absl::FromChrono(kLow)}));
   StartAll(job, {"a", "b", "c"});
   const Time before = Clock::now();
   job.Give("c", {GetParam(), Action::kPause});
   job.AwaitCue("c");
-  EXPECT_GE(job.AwaitCommit({"a", "b"}).time - before, kTimeout * 0.9);
+  EXPECT_GE(job.AwaitCommit({"a", "b"}).time - before, kLow * 0.9);
   EXPECT_THAT(job.events("a", Kind::kAborted),
               Contains(Field(&Event::text, HasSubstr("straggler_timeout"))));
   job.Resume({"c"});
@@ -47,18 +50,16 @@ TEST(Timeouts, AnExtendedDeadlineOutlastsTheStragglerTimeout) {
                     {Point::kBeforeStart, Action::kPause, 3}});
   job.AwaitCue("b");
   job.AwaitCue("b");
-  std::this_thread::sleep_for(3 * kLow);  // The long evaluation.
+  std::this_thread::sleep_for(kLow * 1.5);  // The long evaluation.
   job.Resume({"b"});
   job.Finish({"a", "b"});
   EXPECT_THAT(lighthouse.events(News::kAborted), IsEmpty());
 }
 
 TEST(Timeouts, RestartGraceDelaysANewLineage) {
-  constexpr std::chrono::seconds kGrace{2};
   const LogCapture log;
   LocalLighthouse lighthouse;
-  Job job(Job::kThreads,
-          Patient(lighthouse.address(), {.restart_grace = absl::FromChrono(kGrace)}));
+  Job job(Job::kThreads, Patient(lighthouse.address(), {.restart_grace = absl::FromChrono(kLow)}));
   job.allowances.rollbacks = 1;
   StartAll(job, {"a"});
   job.Hold({"a"});
@@ -69,7 +70,7 @@ TEST(Timeouts, RestartGraceDelaysANewLineage) {
 
   const Event first = job.AwaitEvent("b", Kind::kBegan);
   EXPECT_EQ(first.step, 0);
-  EXPECT_GE(first.time - before, kGrace * 0.9);
+  EXPECT_GE(first.time - before, kLow * 0.9);
   log.AwaitLine("restart_grace");
   EXPECT_THAT(lighthouse.events(News::kRolledBack), SizeIs(1));
   job.Finish({"b"});
@@ -88,7 +89,7 @@ TEST(Timeouts, LighthouseTimeoutEndsAWaitToConnect) {
 TEST(Timeouts, LighthouseTimeoutEndsAWaitForAVerdictWithAnErrorAndNoGuess) {
   const ReservedPort port;
   std::optional<LocalLighthouse> lighthouse(server::LighthouseOptions{.listen = {port.address()}});
-  Team team(2, Patient(port.address(), {.lighthouse_timeout = absl::Seconds(3)}));
+  Team team(2, Patient(port.address(), {.lighthouse_timeout = absl::FromChrono(kLow)}));
   team.Run([](Manager& manager, int) { ASSERT_TRUE(Require(manager.StartStep())); });
   lighthouse.reset();
   team.Run([](Manager& manager, int) {

@@ -79,6 +79,9 @@ TEST_F(AlwaysAWork, AfterAnErrorAndAgainInTheNextStep) {
   Team(2, options_).Run([](Manager& manager, int replica) {
     ASSERT_TRUE(Require(manager.StartStep()));
     if (replica == 0) manager.ReportError("the loss is not finite");
+    if (replica == 1) {
+      EXPECT_FALSE(ResultOf(manager.process_group().Barrier()).ok());
+    }
     EXPECT_THAT(ResultsOfEveryKind(manager.process_group()), Each(Not(absl::OkStatus())));
     EXPECT_FALSE(Require(manager.ShouldCommit()));
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <ostream>
 #include <string>
 #include <vector>
 
@@ -44,5 +45,8 @@ struct Event {
   // Nothing for any other line.
   static std::optional<Event> Parse(const std::string& line);
 };
+
+// For GoogleTest.
+inline void PrintTo(const Event& event, std::ostream* out) { *out << event.ToString(); }
 
 }  // namespace lightship::test
