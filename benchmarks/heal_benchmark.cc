@@ -5,7 +5,11 @@
 //   plain      bytes per second into memory that is already mapped, with no checksum
 //   fetch      the same for a heal until its state is staged and verified
 //   heal       the same until it is installed and the staged copy is freed
+//   cold       the same for an extra fetch just before that heal
 //   *_share    as a fraction of the plain copy's rate
+//
+// A virtual machine may hand idle memory back to its host, and then pays dearly to touch it again.
+// The cold fetch bears that cost, and the heal after it reuses its pages.
 
 #include <benchmark/benchmark.h>
 
@@ -14,6 +18,7 @@
 #include <future>
 #include <numeric>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "client/src/state/registry.h"
@@ -83,6 +88,8 @@ class Pair {
     return absl::OkStatus();
   }
 
+  void Discard() { staged_.clear(); }
+
   absl::Status Install() { return joiner_.registry.Install(std::exchange(staged_, {})); }
 
   absl::Status CheckAndClear() {
@@ -104,12 +111,15 @@ absl::Status Measure(benchmark::State& state) {
   Pair pair(bytes);
   RETURN_IF_ERROR(pair.Start(state.range(1)));
   double plain = 0;
+  double cold = 0;
   double fetch = 0;
   double install = 0;
   while (state.KeepRunning()) {
     const double before = fetch + install;
     RETURN_IF_ERROR(AddTime(plain, [&] { return pair.CopyPlainly(); }));
     RETURN_IF_ERROR(pair.CheckAndClear());
+    RETURN_IF_ERROR(AddTime(cold, [&] { return pair.Fetch(); }));
+    pair.Discard();
     RETURN_IF_ERROR(AddTime(fetch, [&] { return pair.Fetch(); }));
     RETURN_IF_ERROR(AddTime(install, [&] { return pair.Install(); }));
     RETURN_IF_ERROR(pair.CheckAndClear());
@@ -119,6 +129,8 @@ absl::Status Measure(benchmark::State& state) {
   state.counters["plain"] = moved / plain;
   state.counters["fetch"] = moved / fetch;
   state.counters["heal"] = moved / (fetch + install);
+  state.counters["cold"] = moved / cold;
+  state.counters["cold_share"] = plain / cold;
   state.counters["fetch_share"] = plain / fetch;
   state.counters["heal_share"] = plain / (fetch + install);
   return absl::OkStatus();
