@@ -162,10 +162,16 @@ TEST_F(Transfer, TheDonorReadsLiveMemory) {
 }
 
 TEST_F(Transfer, OneStateOutlivesTheRestThroughItsOwner) {
-  const Snapshot sent = SnapshotOfSize(4 << 20);
+  const StateLayout layout = {0, {{"w", DataType::kUInt8, (12 << 20) + 1}}};
+  const Snapshot sent = RandomSnapshot({{"a", layout}, {"b", layout}, {"c", layout}});
   Donate(sent);
-  const State kept = Require(Fetch()).at("weights");
-  ExpectSame({{"weights", kept}}, sent);
+  Snapshot got = Require(Fetch());
+  ExpectSame(got, sent);
+  const State kept = got.at("b");
+  const std::weak_ptr<void> other = got.at("c").owner;
+  got.clear();
+  EXPECT_TRUE(other.expired());
+  ExpectSame({{"b", kept}}, {{"b", sent.at("b")}});
 }
 
 TEST_F(Transfer, AJoinerOutwaitsItsConnectTimeout) {

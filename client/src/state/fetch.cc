@@ -9,6 +9,7 @@
 #include "client/src/state/checksum.h"
 #include "client/src/state/cursor.h"
 #include "client/src/state/manifest.h"
+#include "client/src/state/prefault.h"
 #include "client/src/state/staging.h"
 #include "client/src/state/transfer.h"
 #include "lib/base/status_macros.h"
@@ -35,6 +36,7 @@ class Download {
     ASSIGN_OR_RETURN(Snapshot snapshot, Stage(manifest));
     Regions regions;
     AppendContents(snapshot, regions);
+    const std::jthread prefault = Prefault(regions);
     Cursor cursor(regions, std::move(preamble));
     RETURN_IF_ERROR(Fill(cursor));
     ASSIGN_OR_RETURN(const std::string trailer, Read(kTrailerBytes));

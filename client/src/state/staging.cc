@@ -15,6 +15,8 @@ namespace lightship::client {
 namespace {
 
 constexpr size_t kHugePageBytes = 2 << 20;
+// Small states share blocks of this size, so that they too get huge pages.
+constexpr size_t kBlockBytes = 32 << 20;
 
 size_t Padded(size_t bytes) {
   return (bytes + kStagingAlignment - 1) / kStagingAlignment * kStagingAlignment;
@@ -42,33 +44,62 @@ uint64_t PhysicalMemory() {
   return static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
 }
 
+size_t PaddedBytes(const StateLayout& layout) {
+  size_t bytes = 0;
+  for (const TensorLayout& tensor : layout.tensors) bytes += Padded(tensor.bytes());
+  return bytes;
+}
+
+// Lays out states one after the other.
+class Arena {
+ public:
+  // `bytes` is the padded size of all the states to come.
+  explicit Arena(size_t bytes) : to_come_(bytes) {}
+
+  absl::StatusOr<State> Place(const StateLayout& layout) {
+    const size_t bytes = PaddedBytes(layout);
+    try {
+      if (block_ == nullptr || bytes > free_.size()) {
+        const size_t size = std::max(bytes, std::min(to_come_, kBlockBytes));
+        block_ = Allocate(size);
+        if (block_ == nullptr) return NoRoom(size);
+        free_ = {static_cast<std::byte*>(block_.get()), size};
+      }
+      to_come_ -= bytes;
+      State state = {.metadata = std::string(layout.metadata_bytes, '\0'), .owner = block_};
+      state.tensors.reserve(layout.tensors.size());
+      for (const TensorLayout& tensor : layout.tensors) {
+        state.tensors.push_back({tensor.name, Tensor(free_.data(), tensor.count, tensor.type)});
+        free_ = free_.subspan(Padded(tensor.bytes()));
+      }
+      return state;
+    } catch (const std::bad_alloc&) {
+      return NoRoom(bytes + layout.metadata_bytes);
+    }
+  }
+
+ private:
+  size_t to_come_;
+  std::shared_ptr<void> block_;
+  std::span<std::byte> free_;
+};
+
 }  // namespace
 
 absl::StatusOr<State> Stage(const StateLayout& layout) {
-  size_t bytes = 0;
-  for (const TensorLayout& tensor : layout.tensors) bytes += Padded(tensor.bytes());
-  try {
-    State state = {.metadata = std::string(layout.metadata_bytes, '\0'), .owner = Allocate(bytes)};
-    if (state.owner == nullptr) return NoRoom(bytes);
-    auto* next = static_cast<std::byte*>(state.owner.get());
-    state.tensors.reserve(layout.tensors.size());
-    for (const TensorLayout& tensor : layout.tensors) {
-      state.tensors.push_back({tensor.name, Tensor(next, tensor.count, tensor.type)});
-      next += Padded(tensor.bytes());
-    }
-    return state;
-  } catch (const std::bad_alloc&) {
-    return NoRoom(bytes + layout.metadata_bytes);
-  }
+  return Arena(PaddedBytes(layout)).Place(layout);
 }
 
 absl::StatusOr<Snapshot> Stage(const Manifest& manifest) {
   // The kernel would promise this much in parts, and kill the process as it filled them.
   ASSIGN_OR_RETURN(const uint64_t bytes, ContentBytes(manifest));
   if (bytes > PhysicalMemory()) return NoRoom(bytes);
+  size_t padded = 0;
+  for (const auto& [name, layout] : manifest) padded += PaddedBytes(layout);
+  Arena arena(padded);
   Snapshot snapshot;
   for (const auto& [name, layout] : manifest) {
-    ASSIGN_OR_RETURN(snapshot[name], Stage(layout));
+    ASSIGN_OR_RETURN(snapshot[name], arena.Place(layout));
   }
   return snapshot;
 }

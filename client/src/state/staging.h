@@ -19,7 +19,7 @@ inline std::span<std::byte> MemoryOf(const Tensor& tensor) {
 // kStagingAlignment and not yet written. ResourceExhausted if there is no such memory.
 absl::StatusOr<State> Stage(const StateLayout& layout);
 
-// The same for each state. They have separate owners, so keeping one does not keep the rest.
+// The same for each state. Keeping one keeps at most 32 MiB of the others alive.
 absl::StatusOr<Snapshot> Stage(const Manifest& manifest);
 
 }  // namespace lightship::client
