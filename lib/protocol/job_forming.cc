@@ -185,6 +185,7 @@ void Job::Start(const Selection& selection, uint64_t lineage) {
   }
   *record_.mutable_plan() = std::move(next.plan);
   record_.set_finished(false);
+  record_.clear_finished_unix_ms();
   record_.clear_secret();
   for (int i = 0; i < kSecretWords; ++i) {
     absl::StrAppend(record_.mutable_secret(), absl::Hex(reign_.config.random(), absl::kZeroPad16));
@@ -276,6 +277,7 @@ void Job::Fail(const absl::Status& why) {
 void Job::Finish() {
   finishing_ = false;
   record_.set_finished(true);
+  record_.set_finished_unix_ms(reign_.config.unix_ms());
   record_.mutable_past()->rbegin()->set_fatal(false);
   record_.mutable_closure()->set_births_below(
       id_.run_id.empty() ? reign_.next_birth() : std::numeric_limits<uint64_t>::max());

@@ -26,6 +26,8 @@ struct LighthouseConfig {
   Duration gather = std::chrono::milliseconds(500);
   // Uniform 64-bit numbers, for identifiers and secrets.
   std::function<uint64_t()> random;
+  // Milliseconds since 1970, to date a job's finish. No rule depends on it.
+  std::function<int64_t()> unix_ms = [] { return 0; };
 };
 
 // The lighthouse's side of the protocol, for any number of jobs, leader election included. It has
