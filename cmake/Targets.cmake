@@ -1,4 +1,4 @@
-# The three kinds of target in this project.
+# The kinds of target in this project.
 
 function(lightship_defaults target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
@@ -17,6 +17,24 @@ function(lightship_library name)
   lightship_defaults(${name})
 endfunction()
 
+# lightship_foreign_api(NAME FILE): messages and stubs for another project's gRPC API. The headers
+# are included by their path, as in "server/store/etcd.pb.h".
+function(lightship_foreign_api name file)
+  set(out ${PROJECT_BINARY_DIR}/generated)
+  file(MAKE_DIRECTORY ${out})
+  file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/${file})
+  string(REGEX REPLACE "[.]proto$" "" stem ${out}/${path})
+  set(generated ${stem}.pb.cc ${stem}.pb.h ${stem}.grpc.pb.cc ${stem}.grpc.pb.h)
+  add_custom_command(OUTPUT ${generated}
+    COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out ${out} --grpc_out ${out}
+            --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+            ${PROJECT_SOURCE_DIR}/${path}
+    DEPENDS ${file})
+  add_library(${name} STATIC ${generated})
+  target_include_directories(${name} SYSTEM PUBLIC ${out})
+  target_link_libraries(${name} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
+endfunction()
+
 # lightship_binary(NAME SOURCES files... [DEPS targets...]): a program in bin/.
 function(lightship_binary name)
   cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
@@ -25,12 +43,13 @@ function(lightship_binary name)
   lightship_defaults(${name})
 endfunction()
 
-# lightship_test(NAME LABEL label SOURCES files... [DEPS targets...] [TIMEOUT seconds])
+# lightship_test(NAME LABEL label SOURCES files... [DEPS targets...] [TIMEOUT seconds] [ONE_PROCESS])
 #
 # Labels: unit (no gRPC), in-process (real servers on threads), process (real processes and
-# signals) and simulation. The sanitizer presets choose tests by label.
+# signals) and simulation. The sanitizer presets choose tests by label. Each test runs in a process
+# of its own, unless they share a server that is slow to start and so ask for ONE_PROCESS.
 function(lightship_test name)
-  cmake_parse_arguments(ARG "" "LABEL;TIMEOUT" "SOURCES;DEPS" ${ARGN})
+  cmake_parse_arguments(ARG "ONE_PROCESS" "LABEL;TIMEOUT" "SOURCES;DEPS" ${ARGN})
   if(NOT ARG_TIMEOUT)
     set(ARG_TIMEOUT 120)
   endif()
@@ -39,6 +58,11 @@ function(lightship_test name)
   target_compile_options(${name} PRIVATE -O0)
   if(ARG_LABEL MATCHES "^(unit|in-process)$")
     add_dependencies(sanitized_tests ${name})
+  endif()
+  if(ARG_ONE_PROCESS)
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES LABELS ${ARG_LABEL} TIMEOUT ${ARG_TIMEOUT})
+    return()
   endif()
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES LABELS ${ARG_LABEL} TIMEOUT ${ARG_TIMEOUT})

@@ -1,8 +1,6 @@
 find_package(CLI11 CONFIG REQUIRED)
 
-lightship_library(lightship_store
-  SOURCES store/checks.cc store/file_store.cc store/files.cc store/memory_store.cc store/store.cc
-  DEPS lightship_net lightship_protocol)
+add_subdirectory(store)
 
 lightship_library(lightship_lighthouse
   SOURCES lighthouse/event_log.cc lighthouse/event_loop.cc lighthouse/listener.cc

@@ -13,16 +13,16 @@
 namespace lightship::server {
 
 bool IsKey(absl::string_view text) {
-  return !text.empty() && text.size() <= kMaxKeyBytes &&
-         std::all_of(text.begin(), text.end(), [](unsigned char c) {
+  return !text.empty() && text.size() <= kMaxKeyBytes && text.front() != '-' &&
+         text.back() != '-' && std::all_of(text.begin(), text.end(), [](unsigned char c) {
            return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-';
          });
 }
 
 absl::Status CheckKey(const std::string& key) {
   if (IsKey(key)) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(base::Quoted(key), " is not a key; use 1 to ",
-                                                 kMaxKeyBytes, " characters of a-z, 0-9 and '-'"));
+  return absl::InvalidArgumentError(
+      absl::StrCat(base::Quoted(key), " is not a key; use ", kKeySpelling));
 }
 
 absl::Status CheckWrite(const std::string& key, const std::string& value) {
@@ -37,6 +37,14 @@ absl::Status CheckVersion(const std::string& key, const std::string& found,
   if (found == expected) return absl::OkStatus();
   return absl::AbortedError(
       absl::StrCat("record ", key, found.empty() ? " has been removed" : " has been changed"));
+}
+
+absl::Status Outdated(const std::string& key) {
+  return absl::AbortedError(absl::StrCat("record ", key, " has been changed or removed"));
+}
+
+absl::Status Damaged(absl::string_view where, absl::string_view how) {
+  return absl::DataLossError(absl::StrCat(where, " is damaged: ", how));
 }
 
 std::string NewVersion() { return absl::BytesToHexString(base::RandomBytes(kVersionBytes / 2)); }

@@ -8,6 +8,9 @@
 // What all stores have in common.
 namespace lightship::server {
 
+inline constexpr absl::string_view kKeySpelling =
+    "1 to 63 characters of a-z, 0-9 and '-', with no '-' at either end";
+
 bool IsKey(absl::string_view text);
 
 absl::Status CheckKey(const std::string& key);
@@ -16,6 +19,12 @@ absl::Status CheckWrite(const std::string& key, const std::string& value);
 // Aborted unless the two are equal.
 absl::Status CheckVersion(const std::string& key, const std::string& found,
                           const std::string& expected);
+
+// Aborted, for a store that says only that the version was not the expected one.
+absl::Status Outdated(const std::string& key);
+
+// DataLoss.
+absl::Status Damaged(absl::string_view where, absl::string_view how);
 
 // Random, since a counter would start again after a wipe.
 inline constexpr size_t kVersionBytes = 32;

@@ -32,14 +32,13 @@
 #include "lib/base/status_macros.h"
 #include "server/store/checks.h"
 #include "server/store/files.h"
+#include "server/store/stamp.h"
 
 namespace lightship::server {
 namespace {
 
 constexpr absl::string_view kRecordSuffix = ".record";
 constexpr absl::string_view kStagedSuffix = ".staged";
-constexpr absl::string_view kMagic = "lightship-store ";
-constexpr size_t kHeaderBytes = kMagic.size() + kVersionBytes + 1;
 
 // Changes that fence each other wait a random, growing time: half a second in all at the most.
 constexpr int kMaxAttempts = 12;
@@ -75,7 +74,7 @@ class FileStore final : public Store {
   absl::StatusOr<Versioned> Read(const std::string& key) override {
     RETURN_IF_ERROR(CheckKey(key));
     ASSIGN_OR_RETURN(Versioned record, ReadUpTo(key, kMaxValueBytes + 1));
-    if (record.value.size() > kMaxValueBytes) return Damaged(key, "it is too long");
+    if (record.value.size() > kMaxValueBytes) return Damaged(PathOf(key), "it is too long");
     return record;
   }
 
@@ -97,7 +96,7 @@ class FileStore final : public Store {
                                              const std::string& value) override {
     RETURN_IF_ERROR(CheckWrite(key, value));
     std::string version = NewVersion();
-    RETURN_IF_ERROR(Change(key, expected_version, absl::StrCat(kMagic, version, "\n", value)));
+    RETURN_IF_ERROR(Change(key, expected_version, Stamp(version, value)));
     return version;
   }
 
@@ -114,20 +113,11 @@ class FileStore final : public Store {
     return absl::StrCat(directory_, "/", key, kRecordSuffix);
   }
 
-  absl::Status Damaged(const std::string& key, absl::string_view how) const {
-    return absl::DataLossError(absl::StrCat(PathOf(key), " is damaged: ", how));
-  }
-
   absl::StatusOr<Versioned> ReadUpTo(const std::string& key, size_t value_bytes) const {
     ASSIGN_OR_RETURN(const std::optional<std::string> file,
-                     ReadFile(PathOf(key), kHeaderBytes + value_bytes));
+                     ReadFile(PathOf(key), kStampBytes + value_bytes));
     if (!file) return Versioned{};
-    if (file->size() < kHeaderBytes) return Damaged(key, "it is cut short");
-    if (!absl::StartsWith(*file, kMagic) || (*file)[kHeaderBytes - 1] != '\n') {
-      return Damaged(key, "it does not start like a record");
-    }
-    return Versioned{.value = file->substr(kHeaderBytes),
-                     .version = file->substr(kMagic.size(), kVersionBytes)};
+    return Unstamp(*file, PathOf(key));
   }
 
   absl::Status Compare(const std::string& key, const std::string& expected_version) const {

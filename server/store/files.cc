@@ -94,4 +94,11 @@ absl::StatusOr<std::optional<std::string>> ReadFile(const std::string& path, siz
   return std::optional(std::move(contents));
 }
 
+absl::StatusOr<std::string> ReadCredential(const std::string& path) {
+  constexpr size_t kLimit = size_t{4} << 20;
+  if (auto file = ReadFile(path, kLimit); file.ok() && *file) return **std::move(file);
+  return absl::PermissionDeniedError(
+      absl::StrCat("cannot read ", path, "; it must be a file that this user can read"));
+}
+
 }  // namespace lightship::server

@@ -31,4 +31,7 @@ absl::Status WriteNewFile(const std::string& path, absl::string_view contents);
 // file.
 absl::StatusOr<std::optional<std::string>> ReadFile(const std::string& path, size_t limit);
 
+// A certificate, key or token. PermissionDenied if it cannot be read.
+absl::StatusOr<std::string> ReadCredential(const std::string& path);
+
 }  // namespace lightship::server

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <string>
@@ -8,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "lib/base/clock.h"
 #include "lib/protocol/effects.h"
 
 namespace lightship::server {
@@ -19,9 +21,10 @@ inline constexpr size_t kMaxValueBytes = size_t{64} << 20;
 
 // Where lighthouses keep their records. Every call blocks, and may be made from any thread.
 //
-// A key is 1 to 63 characters of a-z, 0-9 and '-'; any other is InvalidArgument, as is a value over
-// kMaxValueBytes. Values are opaque. A version never comes back once it has changed, not even after
-// the store is wiped, and the empty version stands for a key that does not exist.
+// A key is 1 to 63 characters of a-z, 0-9 and inner '-'; any other is InvalidArgument, as is a
+// value over kMaxValueBytes or a backend's lower limit. Values are opaque. A version never comes
+// back once it has changed, not even after the store is wiped, and the empty version stands for a
+// key that does not exist.
 class Store {
  public:
   virtual ~Store() = default;
@@ -47,8 +50,10 @@ class Store {
   virtual std::string Describe(const std::string& key) const = 0;
 };
 
-// Opens "memory:", which lasts as long as the object, or "file:DIR", which any number of processes
-// can share. DIR is made if it is missing. Fails with a message that names the cause and a remedy.
-absl::StatusOr<std::shared_ptr<Store>> OpenStore(absl::string_view uri);
+// Opens "memory:", which lasts as long as the object, or one that any number of processes can
+// share: "file:DIR", "etcd:HOSTS" or "kubernetes:", as in docs/stores.md. The last two give up on a
+// request after `timeout`. Fails with a message that names the cause and a remedy.
+absl::StatusOr<std::shared_ptr<Store>> OpenStore(absl::string_view uri,
+                                                 Duration timeout = std::chrono::seconds(3));
 
 }  // namespace lightship::server

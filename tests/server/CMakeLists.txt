@@ -1,6 +1,17 @@
+# An object library, since a linker would drop tests that nothing refers to.
+add_library(store_suite OBJECT store_suite.cc)
+target_link_libraries(store_suite PUBLIC lightship_store lightship_test_support)
+target_compile_options(store_suite PRIVATE -O0)
+lightship_defaults(store_suite)
+
 lightship_test(store_test LABEL unit
   SOURCES file_store_test.cc store_test.cc
-  DEPS lightship_store lightship_test_support)
+  DEPS store_suite)
+
+# The clients run in the test's process, so the sanitizers see them.
+lightship_test(remote_store_test LABEL in-process ONE_PROCESS TIMEOUT 400
+  SOURCES etcd_store_test.cc kubernetes_store_test.cc
+  DEPS store_suite lightship_test_servers)
 
 lightship_test(lighthouse_server_test LABEL in-process
   SOURCES lifecycle_test.cc raw_client.cc streams_test.cc

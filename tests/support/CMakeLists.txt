@@ -24,3 +24,8 @@ set_source_files_properties(lighthouses.cc PROPERTIES
   COMPILE_DEFINITIONS LIGHTSHIP_BINARY="$<TARGET_FILE:lightship_cli>")
 set_source_files_properties(trainer.cc PROPERTIES
   COMPILE_DEFINITIONS LIGHTSHIP_TEST_TRAINER="$<TARGET_FILE:test_trainer>")
+
+# Real etcd and Kubernetes API servers.
+lightship_library(lightship_test_servers
+  SOURCES api_server.cc etcd.cc programs.cc
+  DEPS lightship_store lightship_test_support)

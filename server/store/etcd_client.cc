@@ -1,0 +1,143 @@
+#include "server/store/etcd_client.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "server/store/etcd.grpc.pb.h"
+#include "server/store/files.h"
+#include "server/store/store.h"
+
+namespace lightship::server {
+namespace {
+
+using Stub = etcdserverpb::KV::Stub;
+
+// With many members, each still gets this part of a call's time.
+constexpr size_t kMostShares = 3;
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(
+    const EtcdClient::Settings& settings) {
+  if (!settings.tls) return grpc::InsecureChannelCredentials();
+  grpc::SslCredentialsOptions options;
+  for (const auto& [path, pem] : {std::pair(&settings.ca, &options.pem_root_certs),
+                                  std::pair(&settings.cert, &options.pem_cert_chain),
+                                  std::pair(&settings.key, &options.pem_private_key)}) {
+    if (path->empty()) continue;
+    ASSIGN_OR_RETURN(*pem, ReadCredential(*path));
+    if (!absl::StrContains(*pem, "-----BEGIN ")) {
+      return absl::InvalidArgumentError(absl::StrCat(*path, " is not in PEM format; convert it"));
+    }
+  }
+  return grpc::SslCredentials(options);
+}
+
+absl::Status Explain(const grpc::Status& status, const net::Address& member) {
+  const std::string& said = status.error_message();
+  const std::string what =
+      absl::StrCat("etcd at ", member.ToString(), ": ", base::Printable(said, /*limit=*/300));
+  if (absl::StrContains(said, "too large") || absl::StrContains(said, "larger than max")) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(what, "; the record is over etcd's limit, so raise its --max-request-bytes"));
+  }
+  if (absl::StrContains(said, "database space exceeded")) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(what, "; compact and defragment etcd, then disarm its alarm"));
+  }
+  switch (status.error_code()) {
+    case grpc::StatusCode::PERMISSION_DENIED:
+    case grpc::StatusCode::UNAUTHENTICATED:
+      return absl::PermissionDeniedError(absl::StrCat(
+          what, "; the user named in the client certificate must read and write the prefix"));
+    case grpc::StatusCode::UNAVAILABLE:
+      return absl::UnavailableError(
+          absl::StrCat(what, "; check that it is up, and the store's ca, cert and key"));
+    default:
+      return absl::UnavailableError(what);
+  }
+}
+
+}  // namespace
+
+struct EtcdClient::Connection {
+  net::Address member;
+  std::unique_ptr<Stub> stub;
+};
+
+absl::StatusOr<EtcdClient::Link> EtcdClient::Current() {
+  const std::lock_guard lock(mutex_);
+  if (connection_) return connection_;
+  ASSIGN_OR_RETURN(const auto credentials, Credentials(settings_));
+  grpc::ChannelArguments arguments;
+  // A connection of its own remembers no back-off, and no socket to a machine that has gone.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetMaxReceiveMessageSize(2 * kMaxValueBytes);
+  const net::Address& member = settings_.members[member_];
+  const std::string target = absl::StrCat(member.is_unix() ? "" : "dns:///", member.ToString());
+  const auto channel = grpc::CreateCustomChannel(target, credentials, arguments);
+  connection_ = std::make_shared<Connection>(Connection{member, std::make_unique<Stub>(channel)});
+  return connection_;
+}
+
+void EtcdClient::MoveOnFrom(const Link& failed) {
+  const std::lock_guard lock(mutex_);
+  if (connection_ != failed) return;  // Another thread has.
+  connection_.reset();
+  member_ = (member_ + 1) % settings_.members.size();
+}
+
+template <typename Method>
+absl::Status EtcdClient::Call(const Method& method, absl::Status& setback) {
+  const size_t members = settings_.members.size();
+  const Duration share = settings_.timeout / static_cast<int>(std::min(members, kMostShares));
+  const Time deadline = Clock::now() + settings_.timeout;
+  for (size_t attempt = 1;; ++attempt) {
+    ASSIGN_OR_RETURN(const Link link, Current());
+    grpc::ClientContext context;
+    const std::chrono::nanoseconds allowed = std::min(share, deadline - Clock::now());
+    context.set_deadline(gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                                      gpr_time_from_nanos(allowed.count(), GPR_TIMESPAN)));
+    // A member that is cut off from the others then says so at once.
+    context.AddMetadata("hasleader", "true");
+    const grpc::Status result = method(*link->stub, context);
+    if (result.ok()) return absl::OkStatus();
+    absl::Status error = Explain(result, link->member);
+    if (!absl::IsUnavailable(error)) return error;
+    MoveOnFrom(link);
+    if (attempt == members || Clock::now() >= deadline) return error;
+    setback = std::move(error);
+  }
+}
+
+absl::StatusOr<etcdserverpb::RangeResponse> EtcdClient::Range(
+    const etcdserverpb::RangeRequest& request) {
+  etcdserverpb::RangeResponse response;
+  const auto range = [&](Stub& stub, grpc::ClientContext& context) {
+    return stub.Range(&context, request, &response);
+  };
+  absl::Status setback;
+  RETURN_IF_ERROR(Call(range, setback));
+  return response;
+}
+
+absl::StatusOr<bool> EtcdClient::Txn(const etcdserverpb::TxnRequest& request) {
+  etcdserverpb::TxnResponse response;
+  const auto txn = [&](Stub& stub, grpc::ClientContext& context) {
+    return stub.Txn(&context, request, &response);
+  };
+  absl::Status setback;
+  RETURN_IF_ERROR(Call(txn, setback));
+  // What made the comparisons fail may be an earlier attempt that landed unheard.
+  if (!response.succeeded()) RETURN_IF_ERROR(setback);
+  return response.succeeded();
+}
+
+}  // namespace lightship::server

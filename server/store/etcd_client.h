@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lib/base/clock.h"
+#include "lib/net/address.h"
+#include "server/store/etcd.pb.h"
+
+namespace lightship::server {
+
+// Calls whichever member of an etcd cluster answers, and stays with it until it fails. Thread-safe.
+//
+// Errors are PermissionDenied, ResourceExhausted, InvalidArgument or Unavailable: never a code that
+// has a meaning of its own for a Store.
+class EtcdClient {
+ public:
+  struct Settings {
+    std::vector<net::Address> members;
+    bool tls = false;
+    // Paths, read for each new connection. With no `ca`, the system's authorities are trusted.
+    std::string ca, cert, key;
+    Duration timeout{};  // For a call, with all its attempts.
+  };
+
+  explicit EtcdClient(Settings settings) : settings_(std::move(settings)) {}
+
+  // Reads the TLS files, and sends nothing.
+  absl::Status Prepare() { return Current().status(); }
+
+  absl::StatusOr<etcdserverpb::RangeResponse> Range(const etcdserverpb::RangeRequest& request);
+
+  // False means that the comparisons failed and that this call has changed nothing.
+  absl::StatusOr<bool> Txn(const etcdserverpb::TxnRequest& request);
+
+ private:
+  struct Connection;
+  using Link = std::shared_ptr<Connection>;
+
+  absl::StatusOr<Link> Current();
+  void MoveOnFrom(const Link& failed);
+  // `setback` gets the error of the last attempt that was followed by another.
+  template <typename Method>
+  absl::Status Call(const Method& method, absl::Status& setback);
+
+  const Settings settings_;
+  std::mutex mutex_;
+  size_t member_ = 0;
+  Link connection_;  // To `member_`, or null.
+};
+
+}  // namespace lightship::server

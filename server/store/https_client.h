@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lib/base/clock.h"
+
+namespace lightship::server {
+
+// Requests to one HTTPS server, over connections that are kept open. It uses no proxy and follows
+// no redirect, so the token goes nowhere else. Thread-safe.
+class HttpsClient {
+ public:
+  struct Settings {
+    std::string origin;      // "https://host:port".
+    std::string ca_file;     // The only authority that is trusted.
+    std::string token_file;  // A bearer token. Read for each request, since it rotates.
+    Duration timeout{};
+  };
+
+  struct Request {
+    const char* method = "GET";
+    std::string path;
+    std::string json;  // The body, if any.
+    const char* accept = "application/json";
+  };
+
+  struct Response {
+    int code = 0;
+    std::string body;
+    // A connection broke and the request was sent again, so the server may have had it twice.
+    bool resent = false;
+  };
+
+  explicit HttpsClient(Settings settings);
+
+  // Any answer is a Response, whatever its code. No error holds the token.
+  absl::StatusOr<Response> Send(const Request& request);
+
+ private:
+  using Handle = std::unique_ptr<void, void (*)(void*)>;
+
+  Handle TakeHandle();
+
+  const Settings settings_;
+  std::mutex mutex_;
+  std::vector<Handle> idle_;  // No more than there have been requests at once.
+};
+
+}  // namespace lightship::server
