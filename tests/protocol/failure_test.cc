@@ -1,0 +1,237 @@
+// Stories of trainers that fail or misbehave.
+
+#include "tests/protocol/story.h"
+
+namespace lightship::sim {
+namespace {
+
+using absl::StatusCode;
+using test::Fails;
+using testing::AllOf;
+using testing::ContainsRegex;
+using testing::Ge;
+using testing::HasSubstr;
+using testing::Lt;
+using testing::Not;
+
+constexpr int kAlways = 1'000'000;
+
+auto Between(Duration low, Duration high) { return AllOf(Ge(low), Lt(high)); }
+
+using Loss = Story;
+
+TEST_F(Loss, ADeathCostsNoTimeout) {
+  Train({"a", "b", "c"});
+  Kill("c");
+  EXPECT_LT(RunUntilCommitBy({"a", "b"}), 200ms);
+  EXPECT_EQ(Transcript(),
+            "c/0 died or left\n"
+            "step 1 was aborted: c/0 died or left\n"
+            "epoch 3 starts at step 1 with a and b\n");
+}
+
+TEST_F(Loss, AFrozenRankIsDroppedAfterHeartbeatTimeoutAndRejoinsByItself) {
+  Train({"a", "b"});
+  world_.Freeze(trainer("b"), 10s);
+  EXPECT_THAT(RunUntilCommitBy({"a"}), Between(2s, 2200ms));
+  EXPECT_THAT(Transcript(), HasSubstr("b/0 was silent for 2 s (heartbeat_timeout)"));
+  RunUntilCommitBy({"b"});
+  EXPECT_THAT(Transcript(), HasSubstr("b was healed"));
+}
+
+TEST_F(Loss, ABrokenRelayIsNoDeath) {
+  Train({"a", "b"});
+  trainer("b").BreakStream(/*rank_gone=*/false);
+  Run(5s);
+  RunUntilCommitBy({"a", "b"});
+  EXPECT_EQ(Transcript(), "");
+}
+
+TEST_F(Loss, ABrokenLinkCostsOneAbortAndNoMember) {
+  Train({"a", "b"});
+  trainer("b").quirks().broken_links = 1;
+  RunUntilCommitBy({"a", "b"});
+  EXPECT_EQ(Transcript(),
+            "step 1 was aborted: b/0: the connection was reset\n"
+            "epoch 3 starts at step 1 with a and b\n");
+}
+
+TEST_F(Loss, TheDonorDiesDuringAHeal) {
+  Train({"a", "b"});
+  spec().heal = 1s;
+  Start({"c"});
+  RunUntil([&] { return plan("c").epoch() > 0; }, "the heal");
+  Kill(trainer("c").rank().quorum().donor().replica());
+  RunUntilCommitBy({"c"});
+  EXPECT_THAT(Transcript(), AllOf(HasSubstr("the heal at step"), Not(HasSubstr("ROLLBACK"))));
+}
+
+using Stragglers = Story;
+
+TEST_F(Stragglers, AHungTrainerIsDroppedAfterStragglerTimeout) {
+  Train({"a", "b"});
+  trainer("b").quirks().hang = 1h;
+  EXPECT_THAT(RunUntilSaid("b kept the others waiting for 5 s (straggler_timeout)"),
+              Between(5s, 6s));
+  EXPECT_LT(RunUntilCommitBy({"a"}), 200ms);
+}
+
+TEST_F(Stragglers, SoIsOneThatHangsBetweenEpochs) {
+  spec().compute = 1s;
+  Train({"a", "b"});
+  Run(10ms);
+  trainer("b").quirks() = {.hang = 1h, .hang_between_steps = true};
+  Start({"c"});
+  RunUntilCommitBy({"c"});
+  EXPECT_THAT(Transcript(), HasSubstr("b kept the others waiting"));
+}
+
+TEST_F(Stragglers, TheLastHolderIsWaitedFor) {
+  spec().overlapped_heal = true;
+  Train({"a"});
+  Start({"b"});
+  RunUntilSaid("healing b");
+  trainer("a").quirks().hang = 30s;
+  Run(40s);
+  RunUntilCommitBy({"a", "b"});
+  EXPECT_THAT(Transcript(), Not(HasSubstr("ROLLBACK")));
+}
+
+TEST_F(Stragglers, AnExtendedDeadlineIsExempt) {
+  Train({"a", "b"});
+  trainer("b").quirks() = {.hang = 30s, .extends_deadline = true};
+  Run(40s);
+  RunUntilCommitBy({"a", "b"});
+  EXPECT_EQ(Transcript(), "");
+}
+
+TEST_F(Stragglers, AHealWhoseBytesAdvanceIsExempt) {
+  Train({"a"});
+  spec().heal = 12s;
+  Start({"b"});
+  RunUntilCommitBy({"b"});
+  EXPECT_THAT(Transcript(), Not(HasSubstr("aborted")));
+}
+
+using Blame = Story;
+
+TEST_F(Blame, AReplicaThatAlwaysVetoesIsHeldBackForLongerAndLonger) {
+  Train({"a", "b"});
+  trainer("b").quirks().vetoes = kAlways;
+  for (const std::string back_off : {"1 s", "2 s", "4 s"}) {
+    RunUntilSaid("b was blamed for three aborts in a row, and is held back for " + back_off);
+    EXPECT_EQ(role("b"), protocol::ReplicaStatus::Role::kHeldBack);
+    EXPECT_LT(RunUntilCommitBy({"a"}), 200ms);
+  }
+  EXPECT_THAT(Transcript(), HasSubstr("b/0 vetoed: the loss is not finite"));
+  trainer("b").quirks().vetoes = 0;
+  EXPECT_GT(RunUntilCommitBy({"b"}), 3500ms);
+}
+
+TEST_F(Blame, OfALinksTwoEndsOnlyOneIsHeldBack) {
+  Train({"a", "b"});
+  trainer("a").quirks().broken_links = kAlways;
+  RunUntilSaid("b was blamed");
+  RunUntilCommitBy({"a"});
+  EXPECT_THAT(Transcript(), Not(HasSubstr("a was blamed")));
+}
+
+TEST_F(Blame, AfterMaxRetriesEveryRankGetsTheLastCause) {
+  settings().set_min_replicas(2);
+  settings().set_max_retries(4);
+  Train({"a", "b"});
+  trainer("b").quirks().vetoes = kAlways;
+  RunUntilExit({"a", "b"});
+  for (const char* name : {"a", "b"}) {
+    EXPECT_THAT(trainer(name).error(),
+                Fails(StatusCode::kAborted, "4 times in a row (max_retries), lastly: b/0 vetoed"));
+  }
+  Train({"a", "b"});
+}
+
+TEST_F(Blame, DeathsDoNotCountTowardsMaxRetries) {
+  settings().set_min_replicas(2);
+  settings().set_max_retries(2);
+  Train({"a", "b"});
+  for (int crash = 0; crash < 5; ++crash) {
+    Kill("b");
+    Start({"b"});
+    RunUntilSaid("with a and b");
+  }
+  RunUntilCommitBy({"a", "b"});
+}
+
+using Mismatch = Story;
+
+TEST_F(Mismatch, ASkippedCollectiveIsNamedWithinASecond) {
+  Train({"a", "b"});
+  trainer("b").quirks().skipped_collectives = 1;
+  EXPECT_LT(
+      RunUntilSaid(
+          "b/0 voted after 0 gradient collectives, while a/0 waits in number 1 (allreduce of 8)"),
+      1s);
+  RunUntilCommitBy({"a", "b"});
+}
+
+TEST_F(Mismatch, AnotherShapeIsNamedWithBothCollectives) {
+  Train({"a", "b"});
+  trainer("b").quirks().other_shapes = 1;
+  RunUntil([&] { return !trainer("a").rank().refusal().empty(); }, "a refusal");
+  EXPECT_THAT(trainer("a").rank().refusal(), ContainsRegex("b/0.*allreduce of 9.*allreduce of 8"));
+  RunUntilCommitBy({"a", "b"});
+}
+
+class Audit : public Story {
+ protected:
+  Audit() { settings().set_audit_every(5); }
+
+  // Replicas that have just been healed have no say.
+  void TrainPastTheFirstHeal(const Names& replicas) {
+    Train(replicas);
+    RunUntil([&] { return step("a") == 3; }, "step 3");
+  }
+};
+
+TEST_F(Audit, TheMinorityIsNamedAndHealed) {
+  settings().set_ranks_per_replica(2);
+  TrainPastTheFirstHeal({"a", "b", "c"});
+  trainer("a", 1).FlipBit();
+  RunUntilSaid("a was healed");
+  EXPECT_THAT(Transcript(),
+              AllOf(HasSubstr("audit at step 5: the state of a differs from the majority's"),
+                    HasSubstr("\"weights\" differs between a/1 and b/1")));
+  EXPECT_EQ(trainer("a", 1).model().flips, 0);
+  RunUntilCommitBy({"a", "b", "c"});
+}
+
+TEST_F(Audit, WithNoMajorityEveryRankIsToldWhichTensorDiffers) {
+  TrainPastTheFirstHeal({"a", "b"});
+  trainer("b").FlipBit();
+  RunUntilExit({"a", "b"});
+  for (const char* name : {"a", "b"}) {
+    EXPECT_THAT(
+        trainer(name).error(),
+        Fails(StatusCode::kDataLoss, "no majority: \"weights\" differs between a/0 and b/0"));
+  }
+}
+
+TEST_F(Audit, ARepeatFailsTheJob) {
+  TrainPastTheFirstHeal({"a", "b", "c"});
+  trainer("c").FlipBit();
+  RunUntilSaid("c was healed");
+  trainer("c").FlipBit();
+  RunUntilExit({"a", "b", "c"});
+  EXPECT_THAT(trainer("a").error(), Fails(StatusCode::kDataLoss, "the majority's again"));
+}
+
+TEST_F(Audit, ReplicasJustHealedCannotOutvoteTheirDonor) {
+  TrainPastTheFirstHeal({"a"});
+  Start({"b", "c"});
+  RunUntilSaid("c was healed");
+  trainer("b").FlipBit();
+  trainer("c").FlipBit();
+  RunUntilSaid("the state of b and c differs from the majority's");
+}
+
+}  // namespace
+}  // namespace lightship::sim
