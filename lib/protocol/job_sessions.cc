@@ -31,7 +31,8 @@ void Job::OnHello(SessionId session, v1::Hello hello) {
   last_seen_ = reign_.now;
   if (!loaded_) {
     early_hellos_.emplace(session, std::move(hello));
-    return;
+    // The last read claimed nothing if its ranks had all left by the time it came back.
+    return key_.Read();
   }
   Admit(session, std::move(hello));
   Review();

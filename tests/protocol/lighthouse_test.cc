@@ -90,6 +90,16 @@ TEST_F(Failover, APausedLighthouseDropsNobody) {
   EXPECT_EQ(Transcript(), "");
 }
 
+TEST_F(Failover, AJobLoadsEvenIfItsFirstRankLeavesWhileTheRecordIsRead) {
+  Start({});
+  // The lighthouse finds the hello and the end of the stream together.
+  world_.Freeze(lighthouse(), 1s);
+  Start({"a"});
+  Kill("a");
+  Run(2s);
+  Train({"b"});
+}
+
 TEST_F(Failover, TrainersMayStartBeforeTheLighthouse) {
   job_.Start("a");
   Run(1min);
