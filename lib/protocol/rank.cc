@@ -81,6 +81,8 @@ void Rank::EnterEpoch() {
   first_error_.clear();
   waiting_for_.clear();
   if (!quorum_.plan().heal_only()) spoiled_ = false;
+  // Gradients belong to the lineage that they were computed in.
+  if (position_.lineage() != quorum_.plan().lineage()) held_.clear();
   // The source of a new lineage starts it with the state that it has.
   if (contributing()) position_.set_lineage(quorum_.plan().lineage());
   if (!quorum_.plan().rollback().empty()) effects_.notices.push_back(quorum_.plan().rollback());

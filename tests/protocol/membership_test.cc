@@ -131,6 +131,16 @@ TEST_F(Forming, AHolderThatReturnsWithinRestartGracePreventsARollback) {
   EXPECT_THAT(Transcript(), Not(HasSubstr("ROLLBACK")));
 }
 
+TEST_F(Forming, NoGradientsAreKeptIntoANewLineage) {
+  Train({"a"});
+  // The wipe aborts a's step. Its new lineage then starts with a heal, at the same step.
+  cluster_.store().Wipe();
+  cluster_.StartLighthouse();
+  Start({"b"});
+  RunUntil([&] { return plan("a").holders() == 2; }, "the first step together");
+  EXPECT_FALSE(trainer("a").rank().quorum().member().kept());
+}
+
 TEST_F(Forming, TheRecordDoesNotGrowWithJoinsAndKills) {
   Train({"a"});
   const auto size_after = [&](int cycles) {
