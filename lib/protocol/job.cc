@@ -199,7 +199,7 @@ void Job::Tick() {
   CheckRanks();
   if (reign_.now >= next_check_) {
     next_check_ = reign_.now + kCheckInterval;
-    for (const auto& [name, replica] : roster_.replicas()) CheckReplicaGroup(replica);
+    for (auto& [name, replica] : roster_.replicas()) CheckReplicaGroup(replica);
     CheckLanes();
     CheckStragglers();
     roster_.Prune();

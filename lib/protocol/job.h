@@ -130,7 +130,7 @@ class Job {
   // Watching.
   void CheckLanes();
   std::optional<v1::Cause> FindLaneFault(uint32_t lane) const;
-  void CheckReplicaGroup(const Replica& replica);
+  void CheckReplicaGroup(Replica& replica);
   void CheckStragglers();
   void DropLateSurvivors();
   bool Overdue(const RankState& rank) const;

@@ -22,7 +22,7 @@ std::string KeptWaiting(const std::vector<std::string>& names, Duration timeout)
 
 }  // namespace
 
-void Job::CheckReplicaGroup(const Replica& replica) {
+void Job::CheckReplicaGroup(Replica& replica) {
   const auto waiter = std::ranges::find_if(replica.ranks, [](const RankState& rank) {
     return rank.report != nullptr && rank.report->replica().waiting_in() != 0;
   });
@@ -36,6 +36,10 @@ void Job::CheckReplicaGroup(const Replica& replica) {
       fault = MakeCause(v1::Cause::KIND_LOST, RankName(replica.name, index) + " is gone");
     } else if (rank.report != nullptr && rank.report->epoch() == epoch) {
       views.push_back({&replica.name, index, rank.report.get()});
+    } else if (rank.report != nullptr && rank.report->has_join() &&
+               !HasEpochToRun({&replica, index})) {
+      // A new lighthouse cannot see that this process has replaced the one that is waited for.
+      fault = MakeCause(v1::Cause::KIND_LOST, RankName(replica.name, index) + " was restarted");
     }
   }
   if (!fault) fault = FindStuck(views, Group::kReplica);

@@ -90,6 +90,23 @@ TEST_F(Failover, APausedLighthouseDropsNobody) {
   EXPECT_EQ(Transcript(), "");
 }
 
+TEST_F(Failover, ARankIsNotLeftWaitingForASiblingThatWasRestartedUnseen) {
+  settings().set_ranks_per_replica(2);
+  spec().sharding = JobSpec::Sharding::kManaged;
+  Train({"a", "b"});
+  trainer("b", 1).quirks() = {.hang = 1h, .hang_between_steps = true};
+  Run(1s);
+  // b/0 waits for it in the replica's group, and hears nothing while the job goes on without b.
+  world_.Cut(trainer("b", 0).machine(), lighthouse().machine(), 20s);
+  world_.Cut(lighthouse().machine(), trainer("b", 0).machine(), 20s);
+  trainer("b", 1).Kill(/*silently=*/true);
+  Run(10s);
+  EXPECT_EQ(trainer("b", 0).rank().running(protocol::Group::kReplica), 1);
+  cluster_.StartLighthouse();
+  job_.StartRank(job_.replicas().at("b"), 1);
+  RunUntilCommitBy({"a", "b"});
+}
+
 TEST_F(Failover, AJobLoadsEvenIfItsFirstRankLeavesWhileTheRecordIsRead) {
   Start({});
   // The lighthouse finds the hello and the end of the stream together.
