@@ -101,8 +101,10 @@ const Replica* Job::ChooseSource(const std::vector<const Replica*>& candidates) 
     return nullptr;
   }
   no_holder_since_ = std::min(no_holder_since_, reign_.now);
+  const Replica* source = BestSource(candidates);
   const bool at_stake =
-      past != nullptr && (step() > 0 || past->ending().kind() == v1::Ending::KIND_UNKNOWN);
+      source == nullptr ||
+      (past != nullptr && (step() > 0 || past->ending().kind() == v1::Ending::KIND_UNKNOWN));
   if (candidates.empty()) {
     Wait("");
   } else if (at_stake && reign_.now - no_holder_since_ < restart_grace()) {
@@ -113,7 +115,7 @@ const Replica* Job::ChooseSource(const std::vector<const Replica*>& candidates) 
     Wait(TooFew(candidates.size(), record_.settings().min_replicas()));
   } else if (Gathering(candidates)) {
     Wait("waiting a moment for more replicas");
-  } else if (const Replica* source = BestSource(candidates)) {
+  } else if (source != nullptr) {
     return source;
   } else {
     Fail(absl::DataLossError(

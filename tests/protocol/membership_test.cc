@@ -141,6 +141,17 @@ TEST_F(Forming, NoGradientsAreKeptIntoANewLineage) {
   EXPECT_FALSE(trainer("a").rank().quorum().member().kept());
 }
 
+TEST_F(Forming, AJobWithNoUsableStateInSightWaitsRestartGraceBeforeItFails) {
+  settings().set_audit_every(1);
+  Start({"a", "b"});
+  RunUntil([&] { return plan("b").epoch() == 2; }, "step 0");
+  trainer("b").FlipBit();
+  RunUntil([&] { return trainer("b").rank().position().damaged(); }, "the audit");
+  Kill("a");
+  EXPECT_GE(RunUntilExit({"b"}), 3s);
+  EXPECT_THAT(trainer("b").error(), Fails(StatusCode::kDataLoss, "no replica has usable state"));
+}
+
 TEST_F(Forming, TheRecordDoesNotGrowWithJoinsAndKills) {
   Train({"a"});
   const auto size_after = [&](int cycles) {
