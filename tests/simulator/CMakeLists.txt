@@ -4,7 +4,9 @@ lightship_library(lightship_simulator
           network.cc rank_host.cc scheduler.cc simulation.cc step_checker.cc store.cc
           supervisor.cc trainer.cc world.cc
   DEPS lightship_protocol absl::str_format)
-# Its files are small and its headers heavy.
-set_target_properties(lightship_simulator PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
 
 lightship_binary(lightship_simulate SOURCES main.cc DEPS lightship_simulator)
+
+lightship_test(simulation_test LABEL simulation SOURCES simulation_test.cc
+  DEPS lightship_simulator TIMEOUT 600)
+lightship_test(simulator_test LABEL unit SOURCES simulator_test.cc DEPS lightship_simulator)

@@ -47,6 +47,23 @@ bool SizeIsRight(const v1::JobRecord& record) {
          std::ranges::all_of(record.members(), whole);
 }
 
+// As a straggler, or to be held back.
+bool SendsLastHolderAway(const History::Epoch& epoch) {
+  const v1::Cause::Kind cause = epoch.ending->ending().cause().kind();
+  if (cause != v1::Cause::KIND_STRAGGLER && cause != v1::Cause::KIND_VETO) return false;
+  return std::all_of(epoch.members.begin(), epoch.members.begin() + epoch.plan.holders(),
+                     [&](const v1::Member& holder) {
+                       return std::ranges::count(epoch.ending->dropped(), holder.replica()) > 0;
+                     });
+}
+
+bool HealsInRetry(const History::Epoch& before, const v1::JobRecord& record) {
+  const v1::Plan& plan = record.plan();
+  return before.ending->ending().cause().kind() != v1::Cause::KIND_MEMBERSHIP &&
+         plan.lineage() == before.plan.lineage() && plan.members() > plan.holders() &&
+         plan.members() > record.settings().min_replicas();
+}
+
 void NotePaths(World& world, const History::Epoch& epoch) {
   const v1::Ending& ending = epoch.ending->ending();
   const v1::Cause::Kind cause = ending.cause().kind();
@@ -214,6 +231,8 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
       job.Breach(kStoredFirst, "epoch ", plan.epoch(), " starts before the last has ended");
     } else if (before->plan.lineage() == plan.lineage() && FinalStep(*before) != plan.step()) {
       job.Breach(kEqualState, "epoch ", plan.epoch(), " does not start where the last ended");
+    } else if (HealsInRetry(*before, record)) {
+      job.Breach(kQuorumSize, "epoch ", plan.epoch(), " takes a newcomer into a retry");
     } else if (FinalStep(*before) > plan.step() && !job.latest.finished() &&
                plan.rollback().empty()) {
       job.Breach(kHolderKeepsLineage, "epoch ", plan.epoch(), " rolls back in silence");
@@ -238,6 +257,7 @@ void Checker::OnEnded(History& job, const v1::JobRecord& record, const v1::PastE
   epoch->ending = past;
   epoch->ending_term = record.term();
   NotePaths(world_, *epoch);
+  if (SendsLastHolderAway(*epoch)) job.Breach(kLastHolderStays, "epoch ", past.epoch());
   if (past.ending().kind() == v1::Ending::KIND_UNKNOWN) {
     job.any_unknown = true;
   } else if (past.commits() < epoch->commits_heard) {

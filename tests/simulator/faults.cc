@@ -11,12 +11,12 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
       random_(world_.random),
       supervisors_(supervisors),
       until_(until),
-      longest_gap_(random_.Between(500ms, 3s)) {
+      longest_gap_(random_.Between(500ms, 5s)) {
   struct Kind {
     Fault fault;
     int percent_of_runs;
   };
-  static constexpr std::array<Kind, 20> kKinds = {{
+  static constexpr std::array<Kind, 22> kKinds = {{
       {&Faults::CrashRank, 30},
       {&Faults::CrashReplica, 25},
       {&Faults::CrashJob, 10},
@@ -36,6 +36,8 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
       {&Faults::Partition, 30},
       {&Faults::StoreOutage, 25},
       {&Faults::WipeStore, 5},
+      {&Faults::LoseRefusal, 15},
+      {&Faults::DozeThroughFailover, 20},
       {&Faults::ChangeWeather, 40},
   }};
   while (kinds_.empty()) {
@@ -165,7 +167,29 @@ void Faults::CrashLighthouse() {
   cluster_.lighthouses()[seat]->Kill(/*silently=*/random_.Percent(20));
   RestartLighthouse(seat);
   // Ranks that fail along with their lighthouse leave its successor in doubt.
-  if (random_.Percent(30)) Cut(PickTrainerMachines(30), ~Machines{0}, PickLength(), 0);
+  const Machines failing = PickTrainerMachines(30);
+  if (random_.Percent(30)) Cut(failing, ~Machines{0}, PickLength(), 0);
+}
+
+// A rank refuses the step, and the lighthouse fails before it hears of that.
+void Faults::LoseRefusal() {
+  Trainer* trainer = PickTrainer();
+  if (trainer == nullptr) return;
+  (random_.Percent(50) ? trainer->quirks().vetoes : trainer->quirks().broken_links) = 1;
+  Machines lighthouses = 0;
+  for (const LighthouseHost* host : cluster_.lighthouses()) lighthouses |= host->machine();
+  Cut(trainer->machine(), lighthouses, 2s + PickLength(), 0);
+  CrashLighthouse();
+}
+
+// Ranks hear of a commit but have yet to act on it, so the next lighthouse decides the step again.
+// It may have a reason to change the quorum that its predecessor did not have.
+void Faults::DozeThroughFailover() {
+  for (Trainer& trainer : PickJob().job().trainers()) {
+    trainer.quirks().doze = random_.Between(0ms, 2s);
+  }
+  ambushes_.push_back({Moment::kCommit, &Faults::CrashLighthouse});
+  if (random_.Percent(70)) ambushes_.push_back({Moment::kTakeover, &Faults::Drain});
 }
 
 void Faults::ResignLighthouse() {

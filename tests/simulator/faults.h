@@ -41,6 +41,8 @@ class Faults {
   void FlipBit();
 
   void CrashLighthouse();
+  void LoseRefusal();
+  void DozeThroughFailover();
   void ResignLighthouse();
   void FreezeLighthouse();
   void CutOffLighthouse();

@@ -27,6 +27,7 @@ inline constexpr const char* kTermsGrow = "terms only grow";
 inline constexpr const char* kStoredFirst = "stored before it is announced";
 inline constexpr const char* kEndingStands = "an ending stands";
 inline constexpr const char* kHolderKeepsLineage = "no lineage begins while a holder is connected";
+inline constexpr const char* kLastHolderStays = "the last holder is never sent away";
 inline constexpr const char* kQuorumSize = "quorum size";
 inline constexpr const char* kNoNeedlessError = "no trainer fails without cause";
 inline constexpr const char* kWellFormed = "effects are well formed";

@@ -39,7 +39,7 @@ JobSpec DrawJob(Random& random, std::string name, int replicas, int lanes) {
           .run_id = random.Percent(50) ? "run" : "",
           .settings = DrawSettings(random, replicas, lanes),
           // Some jobs finish while the faults go on.
-          .steps = random.Percent(30) ? static_cast<uint64_t>(random.Between(1, 15)) : kEndless,
+          .steps = random.Percent(30) ? static_cast<uint64_t>(random.Between(1, 25)) : kEndless,
           .compute = random.Between(150ms, 700ms),
           .heal = random.Between(1ms, random.Percent(10) ? 6s : 300ms),
           .overlapped_heal = random.Percent(50),
@@ -88,7 +88,7 @@ Outcome Simulate(uint64_t seed, std::ostream* trace) {
   std::deque<Supervisor> supervisors;
   AddJobs(cluster, supervisors);
 
-  const Time calm = world.now() + random.Between(4s, 14s);
+  const Time calm = world.now() + random.Between(5s, 35s);
   const Faults faults(cluster, supervisors, calm);
   world.At(calm, nullptr, [&] {
     world.Trace("the faults stop");

@@ -157,7 +157,7 @@ void StepChecker::CheckCommit(const Attempt& attempt, History::Epoch& epoch) {
 void StepChecker::CheckAudit(const Attempt& attempt) {
   const v1::Plan& plan = attempt.quorum.plan();
   const uint32_t every = settings_.audit_every();
-  const bool after_heal = plan.holders() < plan.members();
+  const bool after_heal = plan.holders() < plan.members() && attempt.round == 0;
   if (every == 0 || plan.heal_only() ||
       ((plan.step() + attempt.round) % every != 0 && !after_heal)) {
     return;
@@ -177,6 +177,14 @@ void StepChecker::OnWentOn(const Attempt& attempt, bool went_on) {
     history_.Breach(kOneContinuation, Where(attempt), round.went_on->name(), " went on and ",
                     round.stopped->name(), " asked for a new epoch");
   }
+}
+
+// A skipped collective shows only against other replicas, and rule 5 may commit without them.
+void StepChecker::OnNothingToApply(const Attempt& attempt, bool skipped) {
+  const History::Epoch* epoch = history_.Find(KeyOf(attempt).first, KeyOf(attempt).second);
+  if (skipped && epoch != nullptr && epoch->dropped_in_failover(epoch->members[0].replica()))
+    return;
+  history_.Breach(kUnanimous, Where(attempt), attempt.rank.name(), " has no reduced gradient");
 }
 
 void StepChecker::OnUpdate(const Attempt& attempt, const Model& model,
@@ -231,11 +239,12 @@ void StepChecker::OnLedger(const Process& rank, const v1::Ledger& ledger, const 
 void StepChecker::OnError(const Process& rank, const absl::Status& error, bool restarted) {
   const auto says = [&](const char* text) { return absl::StrContains(error.message(), text); };
   if (says("a newer process")) history_.world.Reach(Path::kRetired);
-  const bool deserved = (says("a newer process") && restarted) ||
-                        (says("max_retries") && history_.most_aborts >= settings_.max_retries()) ||
-                        (says("audit at step") && bit_flipped_) ||
-                        (says("cannot be learned") && history_.any_unknown) ||
-                        (says("no replica has usable state") && settings_.ranks_per_replica() > 1);
+  const bool deserved =
+      (says("a newer process") && restarted) ||
+      (says("max_retries") && history_.most_aborts >= settings_.max_retries()) ||
+      (says("audit at step") && bit_flipped_) ||
+      (says("cannot be learned") && (history_.any_unknown || restarted)) ||
+      (says("no replica has usable state") && (bit_flipped_ || settings_.ranks_per_replica() > 1));
   if (!deserved) history_.Breach(kNoNeedlessError, rank.name(), ": ", error.ToString());
 }
 

@@ -41,6 +41,8 @@ class StepChecker {
   // After a commit, the rank has started the epoch's next round, or has asked for a new epoch.
   void OnWentOn(const Attempt& attempt, bool went_on);
 
+  // The rank was told to commit, and has no result from the step's reduction.
+  void OnNothingToApply(const Attempt& attempt, bool skipped);
   // The model is about to get an update from these batches.
   void OnUpdate(const Attempt& attempt, const Model& model, std::vector<uint64_t> batches);
   void OnState(const Process& rank, uint32_t lane, const v1::Position& position,

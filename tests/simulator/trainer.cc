@@ -138,8 +138,8 @@ Task Trainer::Compute() {
     Flush();
   }
   // The primary never skips: if all did, they would agree, and there would be no update to apply.
-  const bool skip = rank_.quorum().member().index() > 0 && Spend(quirks_.skipped_collectives);
-  if (!skip) co_await Reduce();
+  skipped_ = rank_.quorum().member().index() > 0 && Spend(quirks_.skipped_collectives);
+  if (!skipped_) co_await Reduce();
 }
 
 // Nothing can cancel this, so siblings must agree on which attempts they run.
@@ -186,6 +186,7 @@ Task Trainer::Decide() {
   world_.on_moment(Moment::kVote, *this);
   rank_.Vote({});
   Flush();
+  if (quirks_.doze > 0s) co_await Sleep(std::exchange(quirks_.doze, 0s));
   std::optional<absl::StatusOr<bool>> verdict = rank_.PollVerdict();
   for (; !verdict; verdict = rank_.PollVerdict()) co_await news_;
   if (!verdict->ok()) co_return Fail(verdict->status());
@@ -197,7 +198,10 @@ Task Trainer::Decide() {
 }
 
 void Trainer::Apply() {
-  if (!reduced_) return world_.Violate(kUnanimous, name() + " commits with no reduced gradient");
+  if (!reduced_) {
+    checker_.OnNothingToApply(attempt(), skipped_);
+    return Kill();
+  }
   checker_.OnUpdate(attempt(), model_, reduced_->batches);
   ++model_.step;
   model_.chain = Mix(model_.chain, reduced_->sum);

@@ -28,6 +28,7 @@ struct Quirks {
   Duration hang{};  // Once, with its heartbeats going on.
   bool hang_between_steps = false;
   bool extends_deadline = false;  // While it hangs.
+  Duration doze{};                // Once, between its vote and looking for the verdict.
 };
 
 // One trainer process, which goes round the loop that rank.h describes.
@@ -121,6 +122,7 @@ class Trainer : public RankHost {
   uint64_t highest_term_ = 0;
 
   uint64_t round_ = 0;
+  bool skipped_ = false;
   bool committed_ = false;
   std::optional<Gradient> reduced_;
   uint64_t heal_bytes_ = 0;
