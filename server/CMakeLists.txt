@@ -8,11 +8,12 @@ lightship_library(lightship_lighthouse
           lighthouse/session_table.cc lighthouse/store_pool.cc lighthouse/stream_service.cc
   DEPS lightship_grpc lightship_store)
 
+add_subdirectory(health)
 add_subdirectory(launcher)
 
 lightship_binary(lightship_cli
-  SOURCES cli/lighthouse_command.cc cli/main.cc cli/run_command.cc
-  DEPS lightship_launcher lightship_lighthouse CLI11::CLI11)
+  SOURCES cli/health_flag.cc cli/lighthouse_command.cc cli/main.cc cli/run_command.cc
+  DEPS lightship_health lightship_launcher lightship_lighthouse CLI11::CLI11)
 set_target_properties(lightship_cli PROPERTIES OUTPUT_NAME lightship)
 # Parsing flags needs no speed, and optimising CLI11 is slow.
 set_source_files_properties(cli/main.cc PROPERTIES

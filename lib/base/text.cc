@@ -90,7 +90,9 @@ absl::StatusOr<Duration> ParseDuration(absl::string_view text) {
                                                             {"mins", "m"},
                                                             {"min", "m"},
                                                             {"hours", "h"},
-                                                            {"hour", "h"}});
+                                                            {"hour", "h"},
+                                                            {"days", "d"},
+                                                            {"day", "d"}});
   double seconds = 0;
   absl::Duration parsed;
   bool valid = true;
@@ -98,7 +100,11 @@ absl::StatusOr<Duration> ParseDuration(absl::string_view text) {
     parsed = absl::Seconds(seconds);
   } else {
     std::erase(compact, ' ');
+    // Abseil's largest unit is the hour.
+    const bool days = compact.ends_with('d') && compact.find_first_of("hms") == std::string::npos;
+    if (days) compact.back() = 'h';
     valid = absl::ParseDuration(compact, &parsed);
+    if (days) parsed *= 24;
   }
   if (!valid || parsed < absl::ZeroDuration() || parsed > absl::Hours(24 * 365)) {
     return absl::InvalidArgumentError(absl::StrCat(

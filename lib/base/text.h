@@ -28,8 +28,8 @@ std::string Quoted(absl::string_view text);
 // "a", "a and b", "a, b and c", or the first few "and 7 more".
 std::string ListOf(const std::vector<std::string>& items);
 
-// Takes "2", "1.5 s", "200MS", "10 min" or "1h30m". A bare number is seconds. Refuses a negative
-// duration and one over a year.
+// Takes "2", "1.5 s", "200MS", "10 min", "1h30m" or "7d". A bare number is seconds. Refuses a
+// negative duration and one over a year.
 absl::StatusOr<Duration> ParseDuration(absl::string_view text);
 
 // "250 ms", "2 s" or "10 min".

@@ -13,6 +13,7 @@
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "server/cli/health_flag.h"
 #include "server/lighthouse/server.h"
 
 namespace lightship::cli {
@@ -61,9 +62,16 @@ absl::Status Serve(const LighthouseFlags& flags) {
   RaiseDescriptorLimit();
 
   server::LighthouseOptions options = {.listen = flags.listen, .advertise = flags.advertise};
+  if (!flags.keep_finished.empty()) {
+    const auto keep = base::ParseDuration(flags.keep_finished);
+    RETURN_IF_ERROR(base::Annotate(keep.status(), "--keep-finished"));
+    options.keep_finished = *keep;
+  }
   ASSIGN_OR_RETURN(const std::string uri, StoreUri(flags.store));
   ASSIGN_OR_RETURN(options.store, server::OpenStore(uri));
   ASSIGN_OR_RETURN(const auto lighthouse, server::LighthouseServer::Start(std::move(options)));
+  ASSIGN_OR_RETURN(const auto health,
+                   ServeHealth(flags.health, [&] { return lighthouse->last_turn(); }));
   base::Log(base::LogLevel::kInfo, "the store is ", base::Trimmed(uri));
   std::cout << "listening on " + base::Printable(lighthouse->address()) + "\n" << std::flush;
 

@@ -9,7 +9,9 @@ struct LighthouseFlags {
   std::vector<std::string> listen = {"127.0.0.1:29510"};
   std::string store;  // Empty means a directory among the user's state files.
   std::string advertise;
-  std::string log_level;  // Empty leaves it to LIGHTSHIP_LOG_LEVEL.
+  std::string keep_finished;  // Empty means the server's default.
+  std::string health;         // Empty means no health checks.
+  std::string log_level;      // Empty leaves it to LIGHTSHIP_LOG_LEVEL.
 };
 
 // Serves until SIGTERM or SIGINT, and returns the exit code. Once it serves, it prints

@@ -14,6 +14,11 @@ namespace {
 
 constexpr int kUsageError = 2;
 
+void AddHealth(CLI::App& command, std::string& address) {
+  command.add_option("--health", address, "Answer gRPC health checks here, in plain text")
+      ->type_name("ADDRESS");
+}
+
 CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
   CLI::App* command = app.add_subcommand("lighthouse", "Keep quorums and decide commits for jobs");
   command
@@ -24,13 +29,18 @@ CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
       ->default_str(flags.listen.front());
   command
       ->add_option("--store", flags.store,
-                   "Where records are kept: file:DIRECTORY or memory:. Default: the directory "
-                   "lightship in $XDG_STATE_HOME or ~/.local/state")
+                   "Where records are kept: file:DIRECTORY, etcd:HOSTS, kubernetes: or memory:. "
+                   "Default: the directory lightship in $XDG_STATE_HOME or ~/.local/state")
       ->type_name("URI");
   command
       ->add_option("--advertise", flags.advertise,
                    "Where standbys on the same store send ranks. Default: the first --listen")
       ->type_name("ADDRESS");
+  command
+      ->add_option("--keep-finished", flags.keep_finished,
+                   "How long a finished job's record is kept. Default: 7d")
+      ->type_name("DURATION");
+  AddHealth(*command, flags.health);
   command->add_option("--log-level", flags.log_level, "debug, info, warning, error or off")
       ->type_name("LEVEL");
   return command;

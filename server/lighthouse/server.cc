@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <climits>
 #include <future>
 #include <optional>
@@ -10,6 +11,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/random.h"
 #include "lib/base/status_macros.h"
@@ -24,6 +26,7 @@
 #include "server/lighthouse/session_table.h"
 #include "server/lighthouse/store_pool.h"
 #include "server/lighthouse/stream_service.h"
+#include "server/store/sweeper.h"
 
 namespace lightship::server {
 namespace {
@@ -84,6 +87,7 @@ class LighthouseServer::Impl {
   ~Impl() {
     if (!thread_.joinable()) return;
     Resign();
+    sweeper_.reset();
     // Only now is the seat free: whoever binds the port next takes over without waiting.
     listener_.reset();
     OnLoop([&] { streams_.EndAll(absl::UnavailableError("the lighthouse is shutting down")); });
@@ -103,9 +107,12 @@ class LighthouseServer::Impl {
     // Even a server that has failed needs its loop to shut down.
     thread_ = std::thread([this] { RunUntil([&] { return stopping_ && streams_.drained(); }); });
     if (status.ok()) listener_->Accept([this](int fd) { rpc_->Adopt(fd); });
+    sweeper_.emplace(options_.store, options_.keep_finished,
+                     [this] { return OnLoop([&] { return LoadedKeys(); }); });
     return status;
   }
 
+  Time last_turn() const { return last_turn_; }
   const std::string& address() const { return address_; }
   const protocol::Lighthouse& core() const { return core_; }
 
@@ -126,6 +133,13 @@ class LighthouseServer::Impl {
             absl::StrCat(status.message(), ". It has been left untouched. To start anyway, move ",
                          options_.store->Describe(protocol::kLeaderKey),
                          " away, which loses no job, or use another store")};
+  }
+
+  std::optional<std::set<std::string>> LoadedKeys() const {
+    if (!core_.leading()) return std::nullopt;
+    std::set<std::string> keys;
+    for (const protocol::JobStatus& job : core_.Status()) keys.insert(protocol::JobKey(job.id));
+    return keys;
   }
 
   void Resign() {
@@ -152,6 +166,7 @@ class LighthouseServer::Impl {
   }
 
   void Tick(Time now) {
+    last_turn_ = now;
     next_tick_ = now + tick_;
     FeedStoreAnswers(now);
     core_.Tick(now);
@@ -185,6 +200,8 @@ class LighthouseServer::Impl {
   StreamService streams_;
   std::unique_ptr<RpcServer> rpc_;
   std::optional<StorePool> store_;  // Stops before the loop to which it posts.
+  std::optional<Sweeper> sweeper_;
+  std::atomic<Time> last_turn_;
   Time next_tick_;
   std::optional<std::promise<void>> resigning_;
   bool stopping_ = false;
@@ -205,6 +222,7 @@ absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
       .lease = options.lease,
       .gather = options.gather,
       .random = base::RandomId,
+      .unix_ms = [] { return absl::ToUnixMillis(absl::Now()); },
   };
   auto impl = std::make_unique<Impl>(std::move(options), config, std::move(listener));
   RETURN_IF_ERROR(impl->Start());
@@ -219,6 +237,8 @@ const std::string& LighthouseServer::address() const { return impl_->address(); 
 std::vector<protocol::JobStatus> LighthouseServer::Status() const {
   return impl_->OnLoop([&] { return impl_->core().Status(); });
 }
+
+Time LighthouseServer::last_turn() const { return impl_->last_turn(); }
 
 bool LighthouseServer::leading() const {
   return impl_->OnLoop([&] { return impl_->core().leading(); });

@@ -34,6 +34,8 @@ struct LighthouseOptions {
   // A store call that takes longer counts as failed.
   Duration store_timeout = std::chrono::seconds(5);
   StreamLimits limits;
+  // The leader removes the record of a job that finished longer ago than this.
+  Duration keep_finished = std::chrono::days(7);
 };
 
 // A running lighthouse: the protocol's state machine behind gRPC, with a store and a clock. The
@@ -58,6 +60,9 @@ class LighthouseServer {
   std::vector<protocol::JobStatus> Status() const;
 
   bool leading() const;
+
+  // When the loop last came round. Does not block.
+  Time last_turn() const;
 
  private:
   class Impl;

@@ -53,9 +53,10 @@ TEST(Text, ListsNameTheFirstFew) {
 
 TEST(Text, ReadsDurationsAsPeopleTypeThem) {
   const std::vector<std::pair<std::string, Duration>> cases = {
-      {"2", 2s},         {"0", 0s},        {" 1.5 s\n", 1500ms},  {"200MS", 200ms},
-      {"10 min", 10min}, {"1h30m", 90min}, {"1 hour", 1h},        {"3 Seconds", 3s},
-      {"5 msec", 5ms},   {"5 msecs", 5ms}, {"1 millisecond", 1ms}};
+      {"7d", 168h},          {"1.5 Days", 36h}, {"2", 2s},         {"0", 0s},
+      {" 1.5 s\n", 1500ms},  {"200MS", 200ms},  {"10 min", 10min}, {"1h30m", 90min},
+      {"1 hour", 1h},        {"3 Seconds", 3s}, {"5 msec", 5ms},   {"5 msecs", 5ms},
+      {"1 millisecond", 1ms}};
   for (const auto& [text, expected] : cases) {
     EXPECT_EQ(ParseDuration(text).value_or(-1s), expected) << text;
   }

@@ -5,7 +5,7 @@ target_compile_options(store_suite PRIVATE -O0)
 lightship_defaults(store_suite)
 
 lightship_test(store_test LABEL unit
-  SOURCES file_store_test.cc store_test.cc
+  SOURCES file_store_test.cc store_test.cc sweeper_test.cc
   DEPS store_suite)
 
 # The clients run in the test's process, so the sanitizers see them.
@@ -16,6 +16,10 @@ lightship_test(remote_store_test LABEL in-process ONE_PROCESS TIMEOUT 400
 lightship_test(lighthouse_server_test LABEL in-process
   SOURCES lifecycle_test.cc raw_client.cc streams_test.cc
   DEPS lightship_lighthouse lightship_test_support)
+
+lightship_test(health_test LABEL in-process
+  SOURCES health_test.cc
+  DEPS lightship_test_probe lightship_health)
 
 lightship_test(lighthouse_command_test LABEL process
   SOURCES lighthouse_command_test.cc raw_client.cc

@@ -29,3 +29,8 @@ set_source_files_properties(trainer.cc PROPERTIES
 lightship_library(lightship_test_servers
   SOURCES api_server.cc etcd.cc programs.cc
   DEPS lightship_store lightship_test_support)
+
+# A kubelet's health check.
+lightship_library(lightship_test_probe
+  SOURCES probe.cc
+  DEPS lightship_health_api lightship_test_support)

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "server/health/health_server.h"
+
+namespace lightship::cli {
+
+// Carries out --health, and logs where. Null if the flag is blank.
+absl::StatusOr<std::unique_ptr<server::HealthServer>> ServeHealth(const std::string& flag,
+                                                                  std::function<Time()> last_turn);
+
+}  // namespace lightship::cli

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "lib/base/clock.h"
+
+namespace lightship::server {
+
+// A loop that has not turned for this long is stuck.
+inline constexpr std::chrono::seconds kStuckAfter{5};
+
+// Answers grpc.health.v1.Health/Check and nothing else. It speaks plain text, since a kubelet's
+// probes cannot do TLS, and has its own threads, so that it can answer for a loop that is stuck.
+class HealthServer {
+ public:
+  // `last_turn` says when the event loop last came round. It is called on any thread, until the
+  // destructor returns, and must not block.
+  static absl::StatusOr<std::unique_ptr<HealthServer>> Start(absl::string_view address,
+                                                             std::function<Time()> last_turn);
+  ~HealthServer();
+
+  // With the real port.
+  std::string address() const;
+
+ private:
+  struct Impl;
+  explicit HealthServer(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lightship::server

@@ -1,0 +1,99 @@
+#include "server/store/sweeper.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/status_macros.h"
+#include "lib/protocol/formats.h"
+
+namespace lightship::server {
+namespace {
+
+// A sweep reads every job's record.
+constexpr int kSweepsPerKeep = 10;
+constexpr Duration kShortestInterval = std::chrono::seconds(1);
+constexpr Duration kLongestInterval = std::chrono::hours(1);
+
+constexpr std::chrono::milliseconds kStopWait{200};
+
+bool FinishedBefore(const std::string& bytes, absl::Time cutoff) {
+  const auto record = protocol::DecodeJobRecord(bytes);
+  return record.ok() && record->finished() && record->finished_unix_ms() != 0 &&
+         absl::FromUnixMillis(record->finished_unix_ms()) < cutoff;
+}
+
+}  // namespace
+
+absl::Status Sweep(Store& store, absl::Time cutoff, const KeysInUse& in_use) {
+  if (!in_use()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<std::string> keys, store.List("job-"));
+  for (const std::string& key : keys) {
+    const absl::StatusOr<Versioned> found = store.Read(key);
+    if (absl::IsDataLoss(found.status())) continue;
+    RETURN_IF_ERROR(found.status());
+    if (!FinishedBefore(found->value, cutoff)) continue;
+    // Asked after the read: a job that loads later still writes its record, and the delete fails.
+    const auto loaded = in_use();
+    if (!loaded) break;
+    if (loaded->contains(key)) continue;
+    const absl::Status removed = store.Delete(key, found->version);
+    if (absl::IsAborted(removed)) continue;
+    RETURN_IF_ERROR(removed);
+    base::Log(base::LogLevel::kInfo, "removed ", store.Describe(key), ", of a finished job");
+  }
+  return absl::OkStatus();
+}
+
+// Outlives the sweeper if its thread is left behind.
+struct Sweeper::Shared {
+  // False once it is time to stop.
+  bool Rest() {
+    const Duration interval =
+        std::clamp(keep / kSweepsPerKeep, kShortestInterval, kLongestInterval);
+    std::unique_lock lock(mutex);
+    sweeping = false;
+    changed.notify_all();
+    sweeping = !changed.wait_for(lock, interval, [this] { return stopping; });
+    return sweeping;
+  }
+
+  void Run() {
+    const auto guarded = [this] {
+      const std::lock_guard lock(mutex);
+      return stopping ? std::nullopt : in_use();
+    };
+    while (Rest()) {
+      const absl::Status status = Sweep(*store, absl::Now() - absl::FromChrono(keep), guarded);
+      if (status.ok()) continue;
+      base::Log(base::LogLevel::kWarning, "could not clear away finished jobs: ", status.message());
+    }
+  }
+
+  const std::shared_ptr<Store> store;
+  const Duration keep;
+  const KeysInUse in_use;
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  bool sweeping = false;
+  bool stopping = false;
+};
+
+Sweeper::Sweeper(std::shared_ptr<Store> store, Duration keep, KeysInUse in_use)
+    : shared_(new Shared{.store = std::move(store), .keep = keep, .in_use = std::move(in_use)}),
+      thread_([shared = shared_] { shared->Run(); }) {}
+
+Sweeper::~Sweeper() {
+  std::unique_lock lock(shared_->mutex);
+  shared_->stopping = true;
+  shared_->changed.notify_all();
+  const bool quiet = shared_->changed.wait_for(lock, kStopWait, [&] { return !shared_->sweeping; });
+  lock.unlock();
+  quiet ? thread_.join() : thread_.detach();
+}
+
+}  // namespace lightship::server

@@ -1,0 +1,77 @@
+#include "server/store/sweeper.h"
+
+#include "lib/protocol/formats.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/temp_dir.h"
+#include "tests/support/wait.h"
+
+namespace lightship::server {
+namespace {
+
+using test::Require;
+using testing::ElementsAre;
+
+constexpr int64_t kCutoffMs = 1'000'000;
+
+std::string Record(bool finished, int64_t unix_ms) {
+  v1::JobRecord record;
+  record.set_history(1);
+  v1::Settings& settings = *record.mutable_settings();
+  settings.set_ranks_per_replica(1);
+  settings.set_min_replicas(1);
+  settings.set_batches_per_replica(1);
+  settings.set_heartbeat_timeout_ms(1000);
+  settings.set_straggler_timeout_ms(1000);
+  settings.set_max_retries(1);
+  record.set_finished(finished);
+  record.set_finished_unix_ms(unix_ms);
+  return protocol::Encode(record);
+}
+
+class SweepTest : public testing::Test {
+ protected:
+  void Put(const std::string& key, const std::string& value) {
+    Require(store_->CompareAndSwap(key, Require(store_->Read(key)).version, value));
+  }
+
+  // Gives the keys that are left.
+  std::vector<std::string> SweepWith(const KeysInUse& in_use) {
+    Require(Sweep(*store_, absl::FromUnixMillis(kCutoffMs), in_use));
+    return Require(store_->List(""));
+  }
+
+  const std::string expired_ = Record(/*finished=*/true, kCutoffMs - 1);
+  const test::TempDir directory_;
+  const std::shared_ptr<Store> store_ = Require(OpenStore("file:" + directory_.path()));
+};
+
+TEST_F(SweepTest, RemovesOnlyWhatFinishedLongAgoAndIsNotInUse) {
+  test::WriteFile(directory_ / "job-damaged.record", "no stamp");
+  Put("job-cut", expired_.substr(0, expired_.size() - 1));
+  Put("job-expired", expired_);
+  Put("job-loaded", expired_);
+  Put("job-recent", Record(/*finished=*/true, kCutoffMs));
+  Put("job-running", Record(/*finished=*/false, kCutoffMs - 1));
+  Put("job-undated", Record(/*finished=*/true, 0));
+  EXPECT_THAT(SweepWith([] { return std::set<std::string>{"job-loaded"}; }),
+              ElementsAre("job-cut", "job-damaged", "job-loaded", "job-recent", "job-running",
+                          "job-undated"));
+}
+
+TEST_F(SweepTest, AStandbyRemovesNothing) {
+  Put("job-a", expired_);
+  EXPECT_THAT(SweepWith([] { return std::nullopt; }), ElementsAre("job-a"));
+}
+
+TEST_F(SweepTest, SparesAJobThatIsClaimedMeanwhile) {
+  Put("job-a", expired_);
+  Put("job-b", expired_);
+  const auto claim = [&] {
+    Put("job-a", expired_);
+    return std::set<std::string>();
+  };
+  EXPECT_THAT(SweepWith(claim), ElementsAre("job-a"));
+}
+
+}  // namespace
+}  // namespace lightship::server
