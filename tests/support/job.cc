@@ -61,7 +61,7 @@ void Job::Start(const Names& replicas, const std::vector<Cue>& cues) {
       if (!script.checkpoint.empty()) own.checkpoint = absl::StrCat(script.checkpoint, ".", rank);
       const auto& trainer = lives_[own.seed].ranks.emplace_back(
           hosting == kThreads ? StartTrainerThread(identity, report)
-                              : StartTrainerProcess(identity, report));
+                              : StartTrainerProcess(identity, report, environment));
       trainer->Send(absl::StrJoin(own.ToCommands(), "\n"));
     }
   }

@@ -43,6 +43,7 @@ class Job {
   Options options;
   Script script;
   Allowances allowances;
+  Environment environment;  // For processes. `options` win over it.
 
   // `cues` follow the script's own. Each start gets a new seed, and so other initial weights.
   void Start(const Names& replicas, const std::vector<Cue>& cues = {});

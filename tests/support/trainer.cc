@@ -89,8 +89,7 @@ std::string Text(HealMode value) {
   return value == HealMode::kBlocking ? "blocking" : "overlapped";
 }
 
-Environment EnvironmentFor(const Options& options) {
-  Environment environment;
+Environment EnvironmentFor(const Options& options, Environment environment) {
   const auto set = [&](const char* name, const auto& option) {
     if (option) environment[absl::StrCat("LIGHTSHIP_", name)] = Text(*option);
   };
@@ -123,10 +122,11 @@ std::unique_ptr<Trainer> StartTrainerThread(Options options, Reporter report) {
   return std::make_unique<TrainerThread>(std::move(options), std::move(report));
 }
 
-std::unique_ptr<Trainer> StartTrainerProcess(const Options& options, Reporter report) {
+std::unique_ptr<Trainer> StartTrainerProcess(const Options& options, Reporter report,
+                                             Environment environment) {
   return std::make_unique<TrainerProcess>(ChildProcess::Spec{
       .command = {LIGHTSHIP_TEST_TRAINER},
-      .environment = EnvironmentFor(options),
+      .environment = EnvironmentFor(options, std::move(environment)),
       .label = absl::StrCat(options.replica.value_or("trainer"), "/", options.rank.value_or(0)),
       .consume =
           [report = std::move(report)](const std::string& line) {

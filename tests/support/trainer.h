@@ -32,6 +32,7 @@ class Trainer {
 // Each waits for a Script's commands. `report` is called on a background thread.
 using Reporter = std::function<void(const Event&)>;
 std::unique_ptr<Trainer> StartTrainerThread(Options options, Reporter report);
-std::unique_ptr<Trainer> StartTrainerProcess(const Options& options, Reporter report);
+std::unique_ptr<Trainer> StartTrainerProcess(const Options& options, Reporter report,
+                                             Environment environment = {});
 
 }  // namespace lightship::test
