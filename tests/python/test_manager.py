@@ -122,6 +122,7 @@ def test_finish_and_drain_end_the_loop(new_job):
             if step == 1:
                 getattr(manager, end)()
         assert (manager.outcome, manager.step < 4) == (outcome, True)
+        assert manager.drain_requested == (outcome == "drained")
 
 
 def test_recorded_values_come_back_reduced(job):

@@ -208,6 +208,11 @@ class Manager:
         """Asks for this whole replica to leave at a step boundary, so that no step is aborted."""
         self._session.request_drain()
 
+    @property
+    def drain_requested(self) -> bool:
+        """Whether this rank has had a `request_drain` or a SIGTERM."""
+        return self._session.drain_requested()
+
     def finish(self) -> None:
         """Ends the job early, between steps, with the outcome "finished"."""
         self._end_abandoned_step()

@@ -200,6 +200,7 @@ void BindSession(nb::module_& module) {
            })
       .def("finish", [](Session& self) { Check(self.manager().Finish()); })
       .def("request_drain", Forward<&Manager::RequestDrain>)
+      .def("drain_requested", Forward<&Manager::drain_requested>)
       .def("batches", Forward<&Manager::batches>)
       .def("metrics", Forward<&Manager::metrics>)
       .def("step", Forward<&Manager::step>)
