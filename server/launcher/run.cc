@@ -142,7 +142,9 @@ class Launcher {
     for (const auto& [event, at] : inbox_.Take()) {
       // The trainer may name its job itself, whatever the environment says.
       if (event.kind == protocol::Event::Kind::kFormed) job_.id = event.job;
-      if (const auto note = NoteFor(event)) Note(*note, at);
+      if (const auto note = NoteFor(event); note && !timeline_.FollowsFromKill(event)) {
+        Note(*note, at);
+      }
       supervisor_.OnEvent(event, Clock::now());
       timeline_.OnEvent(event, at);
       for (const std::string& note : timeline_.TakeNotes()) Note(note, at);

@@ -42,6 +42,15 @@ void Timeline::OnKill(const std::string& replica, Time at) {
       {.replica = replica, .killed = at, .kill = Pause{recent_.back(), epoch_, TypicalStep()}});
 }
 
+bool Timeline::FollowsFromKill(const protocol::Event& event) const {
+  using Kind = protocol::Event::Kind;
+  return std::ranges::any_of(victims_, [&](const Victim& victim) {
+    if (!victim.kill) return false;
+    return (event.kind == Kind::kLost && event.replica == victim.replica) ||
+           (event.kind == Kind::kAborted && event.epoch == victim.kill->epoch);
+  });
+}
+
 void Timeline::OnCommit(uint64_t epoch, Time at) {
   const Commit last = recent_.empty() ? Commit{} : recent_.back();
   if (last.count > 0 && last.epoch == epoch) Remember(steady_gaps_, at - last.at);

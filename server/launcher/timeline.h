@@ -30,6 +30,9 @@ class Timeline {
   void OnEvent(const protocol::Event& event, Time at);
   void OnKill(const std::string& replica, Time at);
 
+  // Whether the event only repeats what a kill implies: the victim's loss, or the step's abort.
+  bool FollowsFromKill(const protocol::Event& event) const;
+
   // Over the latest commits. It falls while there is none.
   double StepsPerSecond(Time now) const;
   // The median of the latest gaps between commits of one epoch, or 0 if there was none.

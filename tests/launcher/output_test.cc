@@ -81,6 +81,17 @@ TEST_F(TimelineTest, WaitingForTheVictimIsCountedOnce) {
   EXPECT_THAT(costs.rejoin_losses, ElementsAre(0ms));
 }
 
+TEST_F(TimelineTest, OnlyAKillsOwnConsequencesAreNoNews) {
+  const protocol::Event lost = {.kind = Kind::kLost, .replica = "b"};
+  timeline.OnKill("b", now);
+  EXPECT_TRUE(timeline.FollowsFromKill(lost));
+  EXPECT_TRUE(timeline.FollowsFromKill({.kind = Kind::kAborted, .epoch = 1}));
+  EXPECT_FALSE(timeline.FollowsFromKill({.kind = Kind::kAborted, .epoch = 2}));
+  EXPECT_FALSE(timeline.FollowsFromKill({.kind = Kind::kLost, .replica = "c"}));
+  Steps(1, 2);
+  EXPECT_FALSE(timeline.FollowsFromKill(lost));
+}
+
 TEST_F(TimelineTest, SpeedFallsWhileNothingCommits) {
   EXPECT_DOUBLE_EQ(timeline.StepsPerSecond(now + 9ms), 100);
   EXPECT_LT(timeline.StepsPerSecond(now + 2s), 10);
