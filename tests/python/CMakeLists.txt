@@ -1,6 +1,7 @@
-# One test for each file, so that CTest runs them side by side.
-file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
-foreach(file IN LISTS files)
+# One test for each file, so that CTest runs them side by side. Those in torch/ share their
+# imports, which take longer than many of the files.
+file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
+foreach(file IN LISTS files ITEMS torch)
   add_test(NAME python/${file}
     COMMAND ${LIGHTSHIP_PYTHON} -m pytest -q ${CMAKE_CURRENT_SOURCE_DIR}/${file}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

@@ -52,7 +52,15 @@ class Process:
     """A child in a process group of its own, whose output is collected."""
 
     def __init__(self, command, env):
-        self._child = subprocess.Popen(
+        self._child = self._start(command, env)
+        self.pid = self._child.pid
+        self._lines = []
+        self._events = []
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _start(self, command, env):
+        return subprocess.Popen(
             command,
             env=env,
             stdin=subprocess.PIPE,
@@ -60,11 +68,6 @@ class Process:
             stderr=subprocess.STDOUT,
             process_group=0,
         )
-        self.pid = self._child.pid
-        self._lines = []
-        self._events = []
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
 
     def _read(self):
         with self._child.stdout as lines:

@@ -1,0 +1,9 @@
+"""Lightship for PyTorch: plain and fully_shard models, LocalSGD and DiLoCo."""
+
+from lightship.torch._checkpoints import Checkpoints
+from lightship.torch._loader import Loader
+from lightship.torch._local import DiLoCo, LocalSGD
+from lightship.torch._process_group import ManagedProcessGroup
+from lightship.torch._replica import Replica
+
+__all__ = ["Checkpoints", "DiLoCo", "Loader", "LocalSGD", "ManagedProcessGroup", "Replica"]

@@ -1,0 +1,217 @@
+"""One checkpoint's files, as docs/pytorch.md lays them out.
+
+torch.distributed.checkpoint holds the tensors. Everything around them is a tree in the heal's
+encoding, itself stored as a tensor of bytes. Files that cannot be written or read are an OSError on
+every rank of the replica.
+"""
+
+import contextlib
+import json
+import os
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import tensor as dtensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from lightship import _codec
+from lightship._errors import StateError
+from lightship._extension import native
+from lightship.torch import _shards
+
+if TYPE_CHECKING:
+    from lightship.torch._member import Member
+
+VERSION = 1
+
+_MANIFEST = "lightship.json"
+_TREE = "lightship/tree"
+_RAW = "lightship/raw/"
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """Stands in the tree for a tensor."""
+
+    key: str
+    placements: list[int | str | None] | None
+
+
+_codec.register(
+    _codec.Extension(
+        "checkpoint.tensor", lambda value: type(value) is _Stored, astuple, lambda p: _Stored(*p)
+    )
+)
+
+
+def write(path: Path, member: "Member") -> None:
+    tensors: dict[str, torch.Tensor] = {}
+    own = _prefix(member.rank)
+
+    def store(value: object, where: str) -> object:
+        if not isinstance(value, torch.Tensor):
+            return value
+        key = where if isinstance(value, DTensor) else own + where
+        while key in tensors:
+            key += "'"
+        tensors[key] = value.detach()
+        return _Stored(
+            key, _shards.encode_placements(value) if isinstance(value, DTensor) else None
+        )
+
+    state = {name: _map(piece.save(), store, name) for name, piece in member._pieces.items()}
+    tree, buffers = _codec.encode(state, "state")
+    tensors[own + _TREE] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
+    for index, (_, buffer) in enumerate(buffers):
+        tensors[f"{own}{_RAW}{index}"] = torch.utils.dlpack.from_dlpack(buffer.export())
+    with _as_os_error():
+        save(tensors, storage_writer=FileSystemWriter(path), no_dist=_alone(member))
+
+
+def seal(path: Path, member: "Member") -> None:
+    """On one rank, once all have written."""
+    manifest = {"version": VERSION, "step": member.step, **member.state_dict()}
+    (path / _MANIFEST).write_text(json.dumps(manifest) + "\n")
+    sync(path / _MANIFEST)
+    sync(path)
+
+
+def is_sealed(path: Path) -> bool:
+    return (path / _MANIFEST).is_file()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def read(path: Path, member: "Member") -> None:
+    """Changes nothing unless the files are whole. StateError if they do not fit this trainer."""
+    reader = _Reader(path, member)
+    tree = reader.tree()
+    if differ := tree.keys() ^ member._pieces.keys():
+        where = "checkpoint" if min(differ) in tree else "trainer"
+        raise StateError(
+            f"{path} does not fit: only the {where} has the state {min(differ)!r}; register what "
+            "was saved, or use another directory"
+        )
+    for name, saved in reader.fill(tree).items():
+        try:
+            member._pieces[name].load(saved)
+        except Exception as error:
+            raise StateError(f"cannot load state {name!r} from {path}: {error}") from error
+    member.load_state_dict(reader.manifest)
+
+
+class _Reader:
+    def __init__(self, path: Path, member: "Member") -> None:
+        self._path = path
+        self._member = member
+        with self._together():
+            self.manifest = json.loads((path / _MANIFEST).read_text())
+            version = self.manifest["version"]
+            if version == VERSION:
+                self._entries: dict[str, Any] = (
+                    FileSystemReader(path).read_metadata().state_dict_metadata
+                )
+        if version != VERSION:
+            raise StateError(
+                f"{path} has layout version {version}, and this release reads {VERSION}; upgrade "
+                "Lightship"
+            )
+
+    def tree(self) -> dict[str, Any]:
+        """A rank that the saving replica did not have takes rank 0's."""
+        own = _prefix(self._member.rank)
+        own = own if own + _TREE in self._entries else ""
+        count = sum(key.startswith(own + _RAW) for key in self._entries)
+        keys = [own + _TREE, *(f"{own}{_RAW}{index}" for index in range(count))]
+        with self._together():
+            tensors = {key: self._allocate(_Stored(key, None)) for key in keys}
+        self._load(tensors)
+        tree, *buffers = (native.Buffer(tensors[key], True, False) for key in keys)
+        with self._together():
+            decoded: dict[str, Any] = _codec.decode(bytes(tree.export()), buffers)
+        return decoded
+
+    def fill(self, tree: dict[str, Any]) -> Any:
+        tensors: dict[str, torch.Tensor] = {}
+
+        def allocate(value: object, _: str) -> object:
+            if not isinstance(value, _Stored):
+                return value
+            return tensors.setdefault(value.key, self._allocate(value, self._member._model.mesh))
+
+        with self._together():
+            state = _map(tree, allocate, "")
+        self._load(dict(tensors))
+        return state
+
+    def _allocate(self, stored: _Stored, mesh: DeviceMesh | None = None) -> torch.Tensor:
+        entry = self._entries[stored.key]
+        dtype = entry.properties.dtype
+        if stored.placements is None or mesh is None:
+            return torch.empty(entry.size, dtype=dtype)
+        placements = _shards.decode_placements(stored.placements)
+        return dtensor.empty(entry.size, dtype=dtype, device_mesh=mesh, placements=placements)
+
+    def _load(self, tensors: dict[str, torch.Tensor]) -> None:
+        with _as_os_error():
+            load(tensors, storage_reader=FileSystemReader(self._path), no_dist=_alone(self._member))
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        """If one rank fails in the block, all do, and so all go on to the same older checkpoint."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"
+        failures = [failure]
+        if not _alone(self._member):
+            failures *= dist.get_world_size()
+            dist.all_gather_object(failures, failure)
+        if first := next(filter(None, failures), None):
+            raise OSError(first)
+
+
+def _prefix(rank: int) -> str:
+    """What is not a DTensor may differ between ranks, so each keeps its own."""
+    return f"rank{rank}/" if rank else ""
+
+
+def _alone(member: "Member") -> bool:
+    return member.ranks_per_replica == 1
+
+
+def _map(value: Any, change: Callable[[object, str], object], where: str) -> Any:
+    if type(value) in (dict, OrderedDict):
+        return type(value)((k, _map(v, change, f"{where}.{k}")) for k, v in value.items())
+    if type(value) in (list, tuple):
+        return type(value)(_map(v, change, f"{where}.{i}") for i, v in enumerate(value))
+    return change(value, where)
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except CheckpointException as error:
+        first, _ = next(iter(error.failures.values()))
+        raise OSError(f"{type(first).__name__}: {first}") from error

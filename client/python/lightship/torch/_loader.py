@@ -1,0 +1,187 @@
+"""Turns a step's batch indices into data."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from lightship import _options
+from lightship._errors import UsageError
+from lightship.torch import _random
+from lightship.torch._member import Member
+
+_NOT_PASSED_ON = ("sampler", "batch_sampler", "drop_last", "generator", "in_order")
+
+
+class Loader:
+    """Yields this rank's slice of each batch that the current step has to compute.
+
+    The dataset is read as one endless run of passes, and batch `i` is the `i`-th `batch_size`
+    samples of it. So a batch is the same on whichever replica computes it, none is short, and every
+    pass has each sample once.
+    """
+
+    def __init__(
+        self,
+        replica: Member,
+        dataset: Dataset[Any] | Sequence[Any],
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        worker_init_fn: Callable[[int], None] | None = None,
+        **options: Any,
+    ) -> None:
+        """The ranks of a replica divide `batch_size` between them. The replica's `seed` picks the
+        order. Other keywords, such as `prefetch_factor` and `pin_memory`, are DataLoader's.
+        """
+        _check(replica, dataset, _options.integer("batch_size", batch_size), options)
+        self._replica = replica
+        self._forecast = _Forecast()
+        self._ahead: Iterator[Any] = iter(())
+        share = batch_size // replica.ranks_per_replica
+        slices = _Slices(
+            dataset,
+            batch_size,
+            range(replica.rank * share, (replica.rank + 1) * share),
+            bool(shuffle),
+            replica._seed,
+            collate_fn or default_collate,
+        )
+        generator = torch.Generator()  # Or each restart of the workers would draw from torch's.
+        generator.seed()
+        self._loader = DataLoader(
+            slices,
+            batch_size=None,
+            sampler=self._forecast,
+            num_workers=num_workers,
+            collate_fn=_unchanged,
+            worker_init_fn=partial(_start_worker, os.getpid(), worker_init_fn),
+            generator=generator,
+            **{**options, "persistent_workers": num_workers > 0},
+        )
+
+    def __len__(self) -> int:
+        """The number of batches to compute now."""
+        return len(self._replica._batches())
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._replica._session.attempt():
+            raise UsageError(
+                "a Loader has batches only during a step; use it inside "
+                "`for step in replica.steps(n):`, and a DataLoader for evaluation"
+            )
+        batches = self._replica._batches()
+        if batches and not self._forecast.accept(batches.indices, self._replica.num_participants):
+            self._ahead = iter(self._loader)  # The same workers start over.
+        taking = iter(batches)
+        for _ in batches.indices:
+            self._forecast.taken += 1
+            data = next(self._ahead)
+            next(taking)  # Seeds torch, and so comes after the dataset's own use of it.
+            yield data
+        next(taking, None)
+
+
+class _Forecast:
+    """The indices that workers fetch ahead: one step's, and then the same at a fixed stride.
+
+    That holds for as long as the quorum does. When it fails, what was fetched is thrown away.
+    """
+
+    def __init__(self) -> None:
+        self._first: Sequence[int] = ()
+        self._stride = 0
+        self._last_start = -1
+        self.taken = 0
+
+    def __iter__(self) -> Iterator[int]:
+        return map(self._at, count())
+
+    def accept(self, wanted: Sequence[int], replicas: int) -> bool:
+        """Whether `wanted` comes next. If not, the forecast begins anew with it."""
+        seen, self._last_start = wanted[0] - self._last_start, wanted[0]
+        if self._first and all(self._at(self.taken + n) == i for n, i in enumerate(wanted)):
+            return True
+        # The last stride says something only if the forecast has just failed with another.
+        failed_at_once = self.taken == len(self._first) > 0 and seen > 0
+        self._stride = seen if failed_at_once else len(wanted) * replicas
+        self._first, self.taken = wanted, 0
+        return False
+
+    def _at(self, position: int) -> int:
+        step, offset = divmod(position, len(self._first))
+        return self._first[offset] + step * self._stride
+
+
+@dataclass
+class _Slices(Dataset[Any]):
+    """One rank's slice of every batch, by batch index. Workers get a copy."""
+
+    dataset: Any
+    batch_size: int
+    offsets: range
+    shuffle: bool
+    seed: int | None
+    collate: Callable[[list[Any]], Any]
+
+    def __getitem__(self, index: int) -> Any:
+        if self.seed is not None:
+            _random.seed_torch(self.seed, "data", index, self.offsets.start)
+        samples = [self._sample(index * self.batch_size + offset) for offset in self.offsets]
+        if fetch_many := getattr(self.dataset, "__getitems__", None):
+            return self.collate(fetch_many(samples))
+        return self.collate([self.dataset[sample] for sample in samples])
+
+    def _sample(self, position: int) -> int:
+        length = len(self.dataset)
+        passes, place = divmod(position, length)
+        if not self.shuffle:
+            return place
+        return _random.shuffled(place, length, _random.derive(self.seed or 0, "pass", passes))
+
+
+def _check(replica: object, dataset: object, batch_size: int, options: dict[str, Any]) -> None:
+    if not isinstance(replica, Member):
+        raise UsageError("a Loader's first argument must be a Replica, a LocalSGD or a DiLoCo")
+    if isinstance(dataset, IterableDataset | DataLoader) or not isinstance(dataset, Sized):
+        raise UsageError(
+            f"a Loader needs a dataset with len() and indexing, not this {type(dataset).__name__}; "
+            "for a stream, read the batches that replica.batches() lists"
+        )
+    if len(dataset) == 0:
+        raise UsageError("the dataset is empty")
+    ranks = replica.ranks_per_replica
+    if batch_size <= 0 or batch_size % ranks:
+        raise UsageError(
+            f"batch_size is {batch_size}; it must be a positive multiple of {ranks}, since the "
+            "ranks of a replica divide each batch"
+        )
+    for name in options.keys() & _NOT_PASSED_ON:
+        raise UsageError(f"a Loader takes no {name}: the job decides which samples form a batch")
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(trainer: int, then: Callable[[int], None] | None, worker: int) -> None:
+    """A scheduler's SIGTERM goes to every process, and a draining trainer needs its workers."""
+
+    def await_trainer() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=await_trainer, daemon=True).start()
+    if then is not None:
+        then(worker)

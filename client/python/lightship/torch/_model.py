@@ -1,0 +1,147 @@
+"""The modules that a replica trains, seen as one list of named parameters."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightship._errors import UsageError
+from lightship._gradients import Gradient
+from lightship.torch._shards import local
+
+T = TypeVar("T")
+
+_REDUCIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# What torch.compile and activation checkpointing add to names.
+_WRAPPER_NAMES = re.compile(r"\b(?:_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def listed(name: str, given: T | Iterable[T], kind: type[T]) -> list[T]:
+    """One `kind`, or several, as a list."""
+    single = isinstance(given, kind) or not isinstance(given, Iterable)
+    items: list[Any] = [given] if single else list(given)  # type: ignore[arg-type]
+    if not items or not all(isinstance(item, kind) for item in items):
+        raise UsageError(
+            f"{name} must be a torch {kind.__name__} or a list of them, not this "
+            f"{type(given).__name__}"
+        )
+    return items
+
+
+class Model:
+    """The parameters are collected once, because fully_shard swaps them out during a forward."""
+
+    def __init__(self, modules: nn.Module | Iterable[nn.Module]) -> None:
+        given = listed("the model", modules, nn.Module)
+        self.module = given[0] if len(given) == 1 else nn.ModuleList(given)
+        for name, module in self.module.named_modules():
+            _check_module(name or "the model", module)
+        self._sharded = [unit for unit in self.module.modules() if isinstance(unit, FSDPModule)]
+        self.reshard()
+        self.parameters: dict[str, nn.Parameter] = {
+            _WRAPPER_NAMES.sub("", name): parameter
+            for name, parameter in self.module.named_parameters()
+        }
+        self._names = {id(parameter): name for name, parameter in self.parameters.items()}
+        for name, parameter in self.parameters.items():
+            if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+                raise UsageError(
+                    f"parameter {name!r} has no values yet; materialize the model first, with "
+                    "to_empty() or, for a lazy module, one forward pass"
+                )
+
+    def trainable(self) -> list[str]:
+        return [name for name, parameter in self.parameters.items() if parameter.requires_grad]
+
+    def name_of(self, parameter: torch.Tensor) -> str:
+        if id(parameter) not in self._names:
+            raise UsageError(
+                f"a parameter of shape {tuple(parameter.shape)} is not in the model, so it would "
+                "be neither reduced nor healed; pass every module in a list, and make optimizers "
+                "after fully_shard"
+            )
+        return self._names[id(parameter)]
+
+    def groups_of(self, optimizer: Optimizer) -> list[list[str]]:
+        return [list(map(self.name_of, group["params"])) for group in optimizer.param_groups]
+
+    def gradient(self, name: str) -> Gradient:
+        """What GradientSync is told of a parameter's gradient."""
+        parameter = self.parameters[name]
+        dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+        if dtype not in _REDUCIBLE:
+            raise UsageError(
+                f"parameter {name!r} is {dtype}, which cannot be reduced; keep it as float16, "
+                "bfloat16, float32 or float64 (a complex one by way of torch.view_as_real)"
+            )
+        return Gradient(name, local(parameter).numel(), str(dtype).removeprefix("torch."))
+
+    def check_spans(self, ranks: int) -> None:
+        """Lightship reduces between replicas only. Within one, fully_shard has to."""
+        for name in self.trainable():
+            parameter = self.parameters[name]
+            spans = parameter.device_mesh.size() if isinstance(parameter, DTensor) else 1
+            if spans != ranks:
+                raise UsageError(
+                    f"this replica has {ranks} rank(s), but parameter {name!r} is sharded over "
+                    f"{spans}, so the ranks would drift apart; apply fully_shard to the root "
+                    "module over all of the replica's ranks, or run each rank as its own replica"
+                )
+
+    @property
+    def mesh(self) -> DeviceMesh | None:
+        meshes = (p.device_mesh for p in self.parameters.values() if isinstance(p, DTensor))
+        return next(meshes, None)
+
+    def shard_divisor(self, ranks: int) -> float:
+        """What fully_shard divides the sum of the ranks' gradients by."""
+        divisors = {
+            group.gradient_divide_factor or ranks
+            for unit in self._sharded
+            for group in unit._get_fsdp_state()._fsdp_param_groups
+        }
+        if len(divisors) > 1:
+            raise UsageError(
+                f"the fully_shard modules divide gradients by {sorted(divisors)}, so no weight "
+                "suits them all; call set_gradient_divide_factor on all of them or on none"
+            )
+        return float(divisors.pop() if divisors else ranks)
+
+    def reshard(self) -> None:
+        """A module left unsharded would run its next forward on the weights it had gathered."""
+        for unit in self._sharded:
+            unit.reshard()
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def forget_pass(self) -> None:
+        """Drops what a forward or backward pass left behind, also one that threw half-way."""
+        self.clear_gradients()
+        for unit in self._sharded:
+            if unit._get_fsdp_state()._is_root and hasattr(unit, "reset_iter_state"):
+                unit.reset_iter_state()
+
+
+def _check_module(name: str, module: nn.Module) -> None:
+    if isinstance(module, DistributedDataParallel):
+        raise UsageError(
+            f"{name} is wrapped in DistributedDataParallel, which would reduce a second time over "
+            "a fixed set of ranks; pass the plain module, and run each rank as its own replica"
+        )
+    if isinstance(module, FullyShardedDataParallel):
+        raise UsageError(f"{name} is wrapped in FullyShardedDataParallel; use fully_shard")
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (
+        module.sparse and module.weight.requires_grad
+    ):
+        raise UsageError(
+            f"{name} has sparse gradients, which cannot be reduced; make it with sparse=False"
+        )

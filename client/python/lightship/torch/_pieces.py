@@ -1,0 +1,154 @@
+"""Modules, optimizers and the like as the save and load callbacks of a heal or a checkpoint.
+
+Saving returns live tensors and runs no collective. Equal state saves as equal values.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightship._errors import StateError, UsageError
+from lightship.torch._model import Model
+from lightship.torch._shards import local
+
+
+class Piece(NamedTuple):
+    save: Callable[[], Any]
+    load: Callable[[Any], object]
+    replicated: bool = True
+
+
+def of_tensors(tensors: Callable[[], Mapping[str, torch.Tensor]]) -> Piece:
+    """Loads in place, which keeps weights tied and optimizers attached."""
+
+    def load(theirs: Mapping[str, torch.Tensor]) -> None:
+        ours = tensors()
+        for name in (*ours, *theirs):
+            here, there = _describe(ours.get(name)), _describe(theirs.get(name))
+            if here != there:
+                raise StateError(
+                    f"{name!r} is {here} here, but {there} in the state to be loaded; build the "
+                    "same model on every replica"
+                )
+        for name, tensor in ours.items():
+            local(tensor).copy_(local(theirs[name]))
+
+    return Piece(lambda: dict(tensors()), load)
+
+
+def of_array(name: str, array: Any) -> Piece:
+    """Anything that Manager.register_state takes as an array."""
+    return of_tensors(lambda: {name: _view(array)})
+
+
+def of_model(name: str, model: Model) -> dict[str, Piece]:
+    """The parameters, and apart from them what may differ between replicas."""
+
+    def save_rest() -> dict[str, object]:
+        entries = model.module.state_dict(keep_vars=True).items()
+        buffers = {key: value for key, value in entries if not isinstance(value, nn.Parameter)}
+        return {"buffers": buffers, "trainable": model.trainable()}
+
+    def load_rest(rest: Mapping[str, Any]) -> None:
+        model.reshard()
+        model.module.load_state_dict(copy.deepcopy(rest["buffers"]), strict=False)
+        # A joiner never ran the step in which a layer was unfrozen.
+        trainable = set(rest["trainable"])
+        for key, parameter in model.parameters.items():
+            parameter.requires_grad_(key in trainable)
+
+    return {
+        name: of_tensors(lambda: model.parameters),
+        f"{name}_local": Piece(save_rest, load_rest, replicated=False),
+    }
+
+
+def of_optimizer(optimizer: Optimizer, model: Model) -> Piece:
+    def save() -> dict[str, Any]:
+        saved = optimizer.state_dict()
+        # Merely looking at optimizer.state[p], say for a log, makes an empty entry.
+        state = {index: entry for index, entry in saved["state"].items() if entry}
+        return {**saved, "state": state, "names": model.groups_of(optimizer)}
+
+    def load(saved: dict[str, Any]) -> None:
+        # The optimizer would adopt the tensors, and with them all the memory of the heal.
+        saved = copy.deepcopy(saved)
+        names = saved.pop("names")
+        _regroup(optimizer, model, names)
+        optimizer.load_state_dict(saved)
+        _undo_casts(optimizer, saved)
+
+    return Piece(save, load)
+
+
+def of_settings(optimizer: Optimizer) -> Piece:
+    """An optimizer's learning rates and the like, without what it has accumulated."""
+
+    def save() -> list[dict[str, object]]:
+        return [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+
+    def load(groups: list[dict[str, object]]) -> None:
+        for ours, theirs in zip(optimizer.param_groups, copy.deepcopy(groups), strict=True):
+            ours.update(theirs)
+
+    return Piece(save, load, replicated=False)
+
+
+def of_user_state(state: Mapping[str, object]) -> list[dict[str, Piece]]:
+    if not isinstance(state, Mapping):
+        raise UsageError('state must be a dict of names, such as {"scheduler": scheduler}')
+    return [_of_value(name, value) for name, value in state.items()]
+
+
+def _of_value(name: str, value: Any) -> dict[str, Piece]:
+    if isinstance(value, nn.Module):
+        return of_model(name, Model(value))
+    if isinstance(value, torch.Tensor):
+        return {name: of_array(name, value)}
+    if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+        raise UsageError(
+            f"state {name!r} is a {type(value).__name__}, which cannot be loaded in place; give a "
+            "tensor or an object with state_dict() and load_state_dict(), or use "
+            "register_state(name, save=, load=)"
+        )
+    return {
+        name: Piece(value.state_dict, lambda saved: value.load_state_dict(copy.deepcopy(saved)))
+    }
+
+
+def _view(array: Any) -> torch.Tensor:
+    if isinstance(array, torch.Tensor):
+        return array
+    if hasattr(array, "__dlpack__"):
+        return torch.utils.dlpack.from_dlpack(array)
+    return torch.frombuffer(array, dtype=torch.uint8)
+
+
+def _describe(tensor: torch.Tensor | None) -> str:
+    if tensor is None:
+        return "missing"
+    whole, shard = tuple(tensor.shape), tuple(local(tensor).shape)
+    return f"{tensor.dtype} {whole}" + ("" if shard == whole else f" with the shard {shard}")
+
+
+def _regroup(optimizer: Optimizer, model: Model, names: list[list[str]]) -> None:
+    """Catches up with any add_param_group that this replica was not there for."""
+    if names == model.groups_of(optimizer):
+        return
+    if unknown := [name for group in names for name in group if name not in model.parameters]:
+        raise StateError(f"the optimizer to be loaded has {unknown[0]!r}, which this model lacks")
+    optimizer.param_groups = [{"params": [model.parameters[n] for n in group]} for group in names]
+
+
+def _undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """load_state_dict casts state to its parameter's dtype, which rounds what was kept wider."""
+    for ours, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for parameter, index in zip(ours["params"], theirs["params"], strict=True):
+            for key, value in saved["state"].get(index, {}).items():
+                loaded = optimizer.state[parameter].get(key)
+                if torch.is_tensor(value) and torch.is_tensor(loaded):
+                    optimizer.state[parameter][key] = value.to(loaded.device)

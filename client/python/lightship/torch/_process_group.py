@@ -1,0 +1,180 @@
+"""A Manager's lane as a torch.distributed process group."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _register_process_group
+from torch.distributed.distributed_c10d import _world
+
+from lightship import _mailbox
+from lightship._errors import LightshipError, UsageError
+from lightship._manager import Manager
+from lightship._work import Work
+
+Tensors = list[torch.Tensor]
+
+_BACKEND = "lightship"
+_numbers = itertools.count()
+
+
+class ManagedProcessGroup(dist.ProcessGroup):
+    """The ranks with this rank's index in every replica, for `dist.all_reduce(t, group=...)`.
+
+    Its size and this rank's place change with the quorum: ask `size()` and `rank()`, and name a
+    root by `group_src=`. A peer's failure raises nothing, so hooks run to their end. It leaves the
+    tensors unspecified, makes `wait()` false, and refuses the step.
+    """
+
+    def __init__(self, manager: Manager) -> None:
+        if not isinstance(manager, Manager):
+            raise UsageError(f"manager must be a lightship.Manager, not a {type(manager).__name__}")
+        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]  # The stub lacks this form.
+        self._manager = manager
+        self._lane = manager.process_group
+        self._name = f"{_BACKEND}-{next(_numbers)}"
+        # Functional collectives find a group by name.
+        _register_process_group(self._name, self)
+        # For a group that it does not know, torch replaces every exception with one of its own.
+        world: Any = _world
+        world.pg_map[self] = (_BACKEND, None)
+        world.pg_names[self] = self._name
+        world.pg_backend_config[self] = f"cpu:{_BACKEND}"
+
+    def getRank(self) -> int:
+        return self._lane.rank
+
+    def getSize(self) -> int:
+        return self._lane.size
+
+    def getBackendName(self) -> str:
+        return _BACKEND
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    # These are the forms that torch.distributed calls, and not all the overloads of the base class.
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
+        tensors = _several(tensors)
+        return self._joined([self._lane.allreduce(t, _op(opts)) for t in tensors], tensors)
+
+    def broadcast(self, tensors: Any, opts: Any = 0) -> dist.Work:  # type: ignore[override]
+        tensors, root = _several(tensors), getattr(opts, "rootRank", opts)
+        return self._joined([self._lane.broadcast(t, root) for t in tensors], tensors)
+
+    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+        return self._joined([self._lane.barrier()], [])
+
+    def allgather(  # type: ignore[override]
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
+    ) -> dist.Work:
+        (parts,), (tensor,) = outputs, inputs
+        whole = tensor.new_empty((len(parts), *tensor.shape))
+
+        def hand_out() -> None:
+            for part, gathered in zip(parts, whole, strict=True):
+                part.detach().copy_(gathered.view(part.shape))
+
+        return self._joined([self._lane.allgather(whole, tensor)], parts, hand_out)
+
+    def reduce_scatter(  # type: ignore[override]
+        self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
+    ) -> dist.Work:
+        wholes = [torch.cat([part.detach().flatten() for part in parts]) for parts in inputs]
+        return self.reduce_scatter_single(outputs, wholes, opts)
+
+    def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> dist.Work:
+        pairs = zip(_several(output), _several(input), strict=True)
+        return self._joined([self._lane.allgather(*pair) for pair in pairs], _several(output))
+
+    def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> dist.Work:
+        pairs = zip(_several(output), _several(input), strict=True)
+        works = [self._lane.reduce_scatter(*pair, _op(opts)) for pair in pairs]
+        return self._joined(works, _several(output))
+
+    # The forms for several tensors, and the names that earlier releases of PyTorch call.
+    allreduce_coalesced: Any = allreduce
+    all_gather_single_coalesced: Any = all_gather_single
+    allgather_into_tensor_coalesced: Any = all_gather_single
+    _allgather_base: Any = all_gather_single
+    reduce_scatter_single_coalesced: Any = reduce_scatter_single
+    reduce_scatter_tensor_coalesced: Any = reduce_scatter_single
+    _reduce_scatter_base: Any = reduce_scatter_single
+
+    def _joined(
+        self, works: list[Work], result: Tensors, finish: Callable[[], None] | None = None
+    ) -> dist.Work:
+        return _JoinedWork(works, result, finish, in_step=bool(self._manager._session.attempt()))
+
+
+class _JoinedWork(dist.Work):
+    """torch's own adapter from a Future would swallow errors."""
+
+    def __init__(
+        self,
+        works: Sequence[Work],
+        result: Tensors,
+        finish: Callable[[], None] | None,
+        *,
+        in_step: bool,
+    ) -> None:
+        super().__init__()
+        self._works = works
+        self._result = result
+        self._finish = finish
+        self._warns = not in_step  # In a step, the refusal is logged.
+        self._lock = threading.Lock()
+
+    def is_completed(self) -> bool:
+        if not all(work.done() for work in self._works):
+            return False
+        errors = [work.error for work in self._works if work.error is not None]
+        with self._lock:
+            if self._finish is not None and not errors:
+                self._finish()
+            if self._warns and errors:
+                _mailbox.log(logging.WARNING, f"a collective between steps failed: {errors[0]}")
+            self._finish, self._warns = None, False
+        return True
+
+    def is_success(self) -> bool:
+        return all(work.error is None for work in self._works)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        # To torch, a timeout of zero means none.
+        succeeded = [work.wait(timeout or None) for work in self._works]
+        return self.is_completed() and all(succeeded)
+
+    def result(self) -> Tensors:
+        return self._result
+
+    def get_future(self) -> torch.futures.Future[Tensors]:
+        future: torch.futures.Future[Any] = torch.futures.Future()
+
+        def resolve() -> None:
+            if running := next((work for work in self._works if not work.done()), None):
+                return running._when_done(resolve)
+            try:
+                self.wait()
+            except LightshipError as error:
+                return future.set_exception(error)
+            return future.set_result(self._result)
+
+        resolve()
+        return future
+
+
+def _several(tensors: Any) -> Tensors:
+    return [tensors] if torch.is_tensor(tensors) else list(tensors)
+
+
+def _op(opts: Any) -> str:
+    """From options or a ReduceOp. The lane refuses one that it lacks, and lists those it has."""
+    op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+    return str(getattr(op, "op", op).name)

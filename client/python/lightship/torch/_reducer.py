@@ -1,0 +1,126 @@
+"""Hands a model's gradients to GradientSync: during backward where that is safe, else at commit."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from lightship import _mailbox
+from lightship._gradients import GradientSync
+from lightship.torch._model import Model
+from lightship.torch._shards import like, local
+
+
+class _Stamp(NamedTuple):
+    """Tells whether a gradient has changed since."""
+
+    gradient: torch.Tensor
+    version: int
+    total: torch.Tensor  # Writes through .data or to_local() leave the version as it is.
+
+    @staticmethod
+    def of(gradient: torch.Tensor) -> "_Stamp":
+        total = local(gradient).sum(dtype=torch.promote_types(gradient.dtype, torch.float32))
+        return _Stamp(gradient, gradient._version, total)
+
+    def holds_for(self, gradient: torch.Tensor | None) -> bool:
+        if gradient is not self.gradient or gradient._version != self.version:
+            return False
+        return torch.allclose(_Stamp.of(gradient).total, self.total, 0, 0, equal_nan=True)
+
+
+class Reducer:
+    """Hooks only make the reduction start sooner. The result never depends on them.
+
+    Nothing says that a gradient is final when its hook fires: the loop may clip it, or run backward
+    again. So the first pass only watches, and gradients that it sees change always wait for the
+    commit. If one that was sent changes all the same, the step is vetoed and overlap ends.
+    """
+
+    def __init__(self, model: Model, sync: GradientSync, veto: Callable[[str], None]) -> None:
+        self._model = model
+        self._sync = sync
+        self._veto = veto
+        self._lock = threading.Lock()  # Autograd has a thread for each device.
+        self._hooks: dict[str, RemovableHandle] = {}
+        self._trainable: list[str] = []
+        self._watched = False
+        self._late: set[str] = set()
+        self._stamps: dict[str, _Stamp] = {}
+        self._in_pass = False
+        self._sending = False
+        self._sent = False
+        self.more_to_come = False
+
+    def close(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()
+
+    def begin(self, *, repeated: bool) -> None:
+        """In a `repeated` step GradientSync adds kept gradients to ours, which would look late."""
+        self._stamps = {}
+        self._sent = self.more_to_come = False
+        self._sending = self._watched and not repeated
+        self._declare()
+        self._in_pass = True
+
+    def commit(self) -> bool:
+        self._in_pass = False
+        self._check_stamps()
+        if not self._sent:
+            self._declare()
+        parameters = self._model.parameters
+        if not self._sync.commit({name: parameters[name].grad for name in self._trainable}):
+            return False
+        received, trainable = self._sync.take_received(), set(self._trainable)
+        for name, parameter in parameters.items():
+            if name in received:
+                parameter.grad = like(parameter, torch.utils.dlpack.from_dlpack(received[name]))
+            elif name not in trainable or not self._sync.used(name):
+                parameter.grad = None  # Zeros would still move a parameter with momentum or decay.
+        return True
+
+    def _declare(self) -> None:
+        trainable = self._model.trainable()
+        if trainable == self._trainable:
+            return
+        # Backward reaches the last layers first.
+        self._sync.set_gradients(map(self._model.gradient, reversed(trainable)))
+        self._trainable = trainable
+        for name in set(trainable) - self._hooks.keys():
+            parameter = self._model.parameters[name]
+            hook = partial(self._on_gradient, name)
+            self._hooks[name] = parameter.register_post_accumulate_grad_hook(hook)
+
+    def _on_gradient(self, name: str, parameter: torch.Tensor) -> None:
+        """Must not raise, which would leave fully_shard in the middle of an iteration."""
+        gradient = parameter.grad
+        if not self._in_pass or self.more_to_come or gradient is None:
+            return
+        with self._lock:
+            if name in self._late or name in self._stamps or gradient.layout != torch.strided:
+                return
+            if self._sending and not self._sent:
+                # The loop may have frozen or unfrozen something since the step began.
+                self._sending = self._sent = self._model.trainable() == self._trainable
+            if self._sending:
+                self._sync.ready(name, gradient)
+            self._stamps[name] = _Stamp.of(gradient)
+
+    def _check_stamps(self) -> None:
+        stamps, self._stamps = self._stamps, {}
+        self._watched = self._watched or bool(stamps)
+        parameters = self._model.parameters
+        changed = {name for name in stamps if not stamps[name].holds_for(parameters[name].grad)}
+        if self._sent:
+            changed |= set(self._model.trainable()) ^ set(self._trainable)
+        if changed and self._sent:
+            reason = f"the gradient of {min(changed)!r} changed after its reduction had begun"
+            _mailbox.log(logging.WARNING, f"{reason}; from now on reduction waits for commit()")
+            self._veto(reason)
+            changed = set(parameters)
+        self._late |= changed
