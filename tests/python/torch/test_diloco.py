@@ -120,7 +120,7 @@ def test_a_replica_joins_at_any_inner_offset(new_cluster, offset):
     first = cluster.start(train_two_numbers, 0, windows=10, pause_after=6 + offset)
     first[0].wait_for("paused")
     second = cluster.start(train_two_numbers, 1, windows=10)
-    second[0].wait_for_text("waiting")
+    second[0].wait_for_text("waiting for the next commit")
     first[0].resume()
     wait([first, second])
     alone = inner_steps(second)[0] // 3
@@ -132,11 +132,11 @@ def test_a_replica_joins_at_any_inner_offset(new_cluster, offset):
     assert weights_of(second) == weights_of(first)[alone:]
 
 
-def train_long_windows(window):
+def train_long_windows(window, windows=1):
     model = shard(small_model())
     optimizer = sgd(model, 0.01)
     with LocalSGD(model, optimizer, sync_every=window) as local:
-        for step in local.steps(window):
+        for step in local.steps(window * windows):
             optimizer.zero_grad()
             loss(model, step, me()).backward()
             optimizer.step()
@@ -162,12 +162,13 @@ def test_a_drain_does_not_wait_for_the_end_of_the_window(new_cluster, ranks):
     assert inner_steps(stayer) == list(range(8)) and stayer.events("end", outcome="finished")
 
 
-def test_the_only_replica_commits_its_progress_before_it_drains(cluster):
-    replica = cluster.start(train_long_windows, window=1000)
+@pytest.mark.parametrize(("windows", "committed"), [(2, 1), (1, 0)])
+def test_a_lone_replica_that_drains_commits_unless_that_ends_the_job(cluster, windows, committed):
+    replica = cluster.start(train_long_windows, window=1000, windows=windows)
     replica[0].wait_for("paused")
     replica[0].signal(signal.SIGTERM)
     replica[0].resume()
-    assert wait([replica])[0].events("end", outcome="drained", step=1)
+    assert wait([replica])[0].events("end", outcome="drained", step=committed)
     assert inner_steps(replica) == [0, 1, 2]
 
 

@@ -106,7 +106,9 @@ class DiLoCo(Member):
                     raise
                 self._done += 1
                 leaving = self._done < self._window and self._asked_to_leave()
-            if leaving and self.num_participants > 1:
+            # Only a commit lets the last holder heal a successor, and alone it waits for nobody.
+            # In the final window, though, a commit would pass for the end of the job.
+            if leaving and (self.num_participants > 1 or self.step + 1 == last):
                 self.report_error("this replica is leaving in the middle of a window")
                 self.should_commit()
             else:

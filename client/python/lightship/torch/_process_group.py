@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -39,7 +39,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
         self._lane = manager.process_group
         self._name = f"{_BACKEND}-{next(_numbers)}"
         # Functional collectives find a group by name.
-        _register_process_group(self._name, self)
+        _register_process_group(cast(Any, self._name), self)
         # For a group that it does not know, torch replaces every exception with one of its own.
         world: Any = _world
         world.pg_map[self] = (_BACKEND, None)
@@ -68,7 +68,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
         tensors, root = _several(tensors), getattr(opts, "rootRank", opts)
         return self._joined([self._lane.broadcast(t, root) for t in tensors], tensors)
 
-    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> dist.Work:
         return self._joined([self._lane.barrier()], [])
 
     def allgather(  # type: ignore[override]
