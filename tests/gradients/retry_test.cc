@@ -1,7 +1,9 @@
 // What a lost replica or a veto does to the batches, the gradients and the metrics.
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <future>
 #include <map>
 #include <span>
 #include <stdexcept>
@@ -9,6 +11,7 @@
 #include <vector>
 
 #include "tests/gradients/lab.h"
+#include "tests/gradients/traffic.h"
 #include "tests/support/heal_modes.h"
 
 namespace lightship::test {
@@ -151,6 +154,30 @@ TEST(LostReplica, MakesALoopOverTheWholeShareStartAgainWithoutCountingTwice) {
   });
 }
 
+TEST(BrokenLink, HalfWayThroughABucketIsRetriedFromUnspoiledGradients) {
+  constexpr size_t kCount = 1 << 20;
+  TappedPair pair;
+  const std::array proxies = {&pair.wiretap.proxy("a"), &pair.wiretap.proxy("b")};
+  for (TcpProxy* proxy : proxies) {
+    proxy->StallAfter(TcpProxy::Direction::kToTarget, kCount * sizeof(float) / 2);
+  }
+  const auto breaker = std::async(std::launch::async, [&] {
+    Await("the bucket to stall", [&] { return std::ranges::any_of(proxies, &TcpProxy::stalled); });
+    for (TcpProxy* proxy : proxies) proxy->Reset();
+    for (TcpProxy* proxy : proxies) proxy->Restore();
+  });
+  pair.team.Run([&](Manager& manager, int replica) {
+    std::vector<float> gradient(kCount, replica == 0 ? 1 : 5);
+    GradientSync sync(manager);
+    sync.Add("gradient", Tensor(gradient));
+    Begin(manager);
+    const int64_t epoch = manager.epoch();
+    ASSERT_TRUE(Require(sync.Commit()));
+    EXPECT_GT(manager.epoch(), epoch);
+    EXPECT_EQ(std::ranges::count(gradient, 3), kCount);
+  });
+}
+
 // Replica b throws after the first of its three micro-batches, and then ends the step.
 void ExpectOnlyTheVetoerToRepeat(const std::function<bool(Manager&, Learner&)>& end_step) {
   Journal journal(2);
@@ -202,6 +229,27 @@ TEST(Veto, ByOneRankHasItsWholeReplicaComputeAgain) {
   });
   EXPECT_EQ(journal.Wasted("a"), 0);
   journal.Check();
+}
+
+TEST(Veto, OfAStepThatHealsLeavesOutWhatTheJoinerRecordedMeanwhile) {
+  Lab lab(2, {.min_replicas = 1, .heal = HealMode::kOverlapped});
+  std::atomic<bool> healed = false;
+  lab.Run([&](Manager& manager, int replica) {
+    GradientSync sync(manager);
+    if (replica == 1) lab.AwaitStep(1);
+    do {
+      Begin(manager);
+      for (size_t i = sync.batches().size(); i > 0; --i) manager.Record("loss", 0.5);
+      if (!manager.contributing()) {
+        manager.Record("loss", 99);
+        healed = true;
+      } else if (manager.process_group().size() > manager.num_participants()) {
+        Await("the heal", [&] { return healed.load(); });
+        manager.ReportError("not now");
+      }
+    } while (!Require(sync.Commit()) || manager.num_participants() < 2);
+    EXPECT_EQ(manager.metrics().at("loss"), 0.5);
+  });
 }
 
 TEST(Checkpoint, CarriesTheBatchesThatALostReplicaLeftBehind) {
