@@ -98,11 +98,14 @@ Cost Train(int micro_batches, Seconds compute) {
 // Measures a reduction, makes a micro-batch as long, and compares 1 and 4 of them in a step.
 void Accumulation(benchmark::State& state) {
   for (auto _ : state) {
-    const Seconds reduction = Train(1, Seconds(0)).step;
-    const Cost one = Train(1, reduction);
-    const Cost four = Train(4, reduction);
+    // A reduction takes longer after a pause than straight after another, so measure it twice.
+    const Seconds guess = Train(1, Seconds(0)).step;
+    const Seconds compute = Train(1, guess).step - guess;
+    const Cost one = Train(1, compute);
+    const Cost four = Train(4, compute);
     state.SetIterationTime(four.step.count());
-    state.counters = {{"reduction_ms", 1000 * reduction.count()},
+    state.counters = {{"compute_ms", 1000 * compute.count()},
+                      {"reduction_ms", 1000 * (one.step - compute).count()},
                       {"batches_per_s_1", 1 / one.step.count()},
                       {"batches_per_s_4", 4 / four.step.count()},
                       {"speedup", 4 * one.step / four.step},
