@@ -357,6 +357,12 @@ def test_reentrant_checkpointing_with_a_shared_weight():
 
 
 @on_replicas(2)
+def test_a_compiled_model_trains_beside_a_plain_one():
+    model = torch.compile(small_model(), backend="aot_eager") if me() else small_model()
+    assert follow(model, small_model(), plainly, 3, bucket_bytes=8) == []
+
+
+@on_replicas(2)
 def test_lists_of_modules_and_optimizers():
     models, references = [small_model(me() + n) for n in (0, 5)], [small_model(), small_model()]
     optimizers = [sgd(model, momentum=0.5) for model in models]

@@ -129,9 +129,11 @@ def reduce_in_an_fsdp_hook():
             if me() == 1 and attempt == 2:
                 pause()
             loss(model, group.rank(), manager.rank).backward()
+            counted = functional.all_reduce(torch.ones(1), "sum", group).item()
             if not manager.should_commit():
                 emit("refused")
                 continue
+            assert counted == group.size()
             keys = [(lane, rank) for lane in range(group.size()) for rank in (0, 1)]
             (sum(loss(reference, *key) for key in keys) / len(keys)).backward()
             assert_same_gradients(model, reference)
