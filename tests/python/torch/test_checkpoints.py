@@ -174,7 +174,8 @@ def test_layout_version_1_still_loads(new_cluster, assert_as_if_unbroken, ranks)
 def test_pytorch_alone_can_read_the_weights(cluster):
     (replica,) = cluster.run(train, 1, 2, steps=2)
     model = small_model()
-    dcp.load({"model": model.state_dict()}, checkpoint_id=cluster.scratch / "saved/step-00000002")
+    folder = cluster.scratch / "saved/step-00000002"
+    dcp.load({"model": dict(model.named_parameters())}, checkpoint_id=folder)
     weights = torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
     assert weights == replica.events()[-1]["state"][: len(weights)]
 
