@@ -3,11 +3,8 @@
 if(NOT SKBUILD)
   set(Python_EXECUTABLE ${LIGHTSHIP_PYTHON})
 endif()
-# CMake has known the stable ABI since 3.26. Before that the module is for one Python release.
-if(CMAKE_VERSION VERSION_GREATER_EQUAL 3.26)
-  set(stable_abi OPTIONAL_COMPONENTS Development.SABIModule)
-endif()
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${stable_abi})
+# A wheel for 3.12 or later uses the stable ABI. Any other build is for one Python release.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)

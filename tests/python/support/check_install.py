@@ -14,12 +14,13 @@ import regression
 from harness import Job, Lighthouse
 from trainer import loaded_libraries
 
-EVERYWHERE = re.compile(r"(ld-linux.*|lib(c|dl|gcc_s|m|pthread|rt|stdc\+\+|util|z))\.so")
+EVERYWHERE = re.compile(r"(ld-linux.*|lib(c|dl|gcc_s|m|pthread|resolv|rt|stdc\+\+|util|z))\.so")
 
 
 def check(venv, self_contained):
     python, command = venv / "bin/python", venv / "bin/lightship"
     with (
+        contextlib.redirect_stdout(None),  # A failure quotes the output that matters.
         contextlib.closing(Lighthouse(binary=command)) as lighthouse,
         contextlib.closing(Job(lighthouse.address)) as job,
     ):
