@@ -2,18 +2,25 @@ find_package(CLI11 CONFIG REQUIRED)
 
 add_subdirectory(store)
 
+lightship_library(lightship_rpc
+  SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/listener.cc rpc/outbox.cc rpc/rpc_server.cc
+          rpc/session_table.cc rpc/stream_service.cc
+  DEPS lightship_grpc lightship_net lightship_protocol)
+
 lightship_library(lightship_lighthouse
-  SOURCES lighthouse/event_log.cc lighthouse/event_loop.cc lighthouse/listener.cc
-          lighthouse/outbox.cc lighthouse/rpc_server.cc lighthouse/server.cc
-          lighthouse/session_table.cc lighthouse/store_pool.cc lighthouse/stream_service.cc
-  DEPS lightship_grpc lightship_store)
+  SOURCES lighthouse/event_log.cc lighthouse/operator_service.cc lighthouse/server.cc
+          lighthouse/store_pool.cc
+  DEPS lightship_rpc lightship_store)
+
+lightship_library(lightship_sidecar SOURCES sidecar/server.cc DEPS lightship_rpc lightship_uplink)
 
 add_subdirectory(health)
 add_subdirectory(launcher)
 
 lightship_binary(lightship_cli
-  SOURCES cli/health_flag.cc cli/lighthouse_command.cc cli/main.cc cli/run_command.cc
-  DEPS lightship_health lightship_launcher lightship_lighthouse CLI11::CLI11)
+  SOURCES cli/daemon.cc cli/health_flag.cc cli/lighthouse_command.cc cli/main.cc
+          cli/operator_client.cc cli/remove_command.cc cli/run_command.cc cli/sidecar_command.cc
+  DEPS lightship_health lightship_launcher lightship_lighthouse lightship_sidecar CLI11::CLI11)
 set_target_properties(lightship_cli PROPERTIES OUTPUT_NAME lightship)
 # Parsing flags needs no speed, and optimising CLI11 is slow.
 set_source_files_properties(cli/main.cc PROPERTIES

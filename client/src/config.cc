@@ -1,8 +1,5 @@
 #include "client/src/config.h"
 
-#include <unistd.h>
-
-#include <array>
 #include <cstdlib>
 #include <utility>
 
@@ -147,10 +144,8 @@ absl::StatusOr<v1::Settings> MakeSettings(const Options& o) {
 }
 
 std::string GeneratedName(uint64_t incarnation) {
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
-  const absl::string_view name = host.data();
-  return absl::StrCat(base::Printable(name.substr(0, name.find('.')), 64), "-",
+  const std::string host = net::HostName();
+  return absl::StrCat(base::Printable(host.substr(0, host.find('.')), 64), "-",
                       absl::Hex(incarnation >> 32, absl::kZeroPad8));
 }
 
@@ -170,6 +165,7 @@ absl::StatusOr<v1::Hello> MakeIdentity(const Options& o) {
   hello.set_run_id(base::Trimmed(o.run_id.value_or("")));
   hello.set_replica(
       base::Trimmed(o.replica.value_or(GeneratedName(hello.endpoint().incarnation()))));
+  hello.set_node(net::HostName());
   hello.set_overlapped_heal(o.heal == HealMode::kOverlapped);
   hello.mutable_endpoint()->set_address("unknown");
   RETURN_IF_ERROR(protocol::Validate(hello));
@@ -185,7 +181,7 @@ absl::StatusOr<net::Address> DataAddress(const Options& o) {
   if (!o.advertise) return net::Address{.port = static_cast<uint16_t>(port)};
   auto address = net::ParseAddress(*o.advertise, port);
   if (!address.ok()) return base::Annotate(address.status(), "advertise");
-  if (address->is_unix() || address->host == "0.0.0.0" || address->host == "::") {
+  if (address->is_unix() || address->is_wildcard()) {
     return base::Annotate(NotA(*o.advertise, "a host at which peers can reach this machine"),
                           "advertise");
   }

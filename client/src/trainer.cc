@@ -51,6 +51,7 @@ absl::StatusOr<std::shared_ptr<Trainer>> Trainer::Connect(const Options& options
   ASSIGN_OR_RETURN(Config config, Resolve(options));
   if (config.data.host.empty()) {
     ASSIGN_OR_RETURN(config.data.host, FindLocalHost(config));
+    config.identity.set_may_relocate(config.data.is_local());
   }
   ASSIGN_OR_RETURN(auto switchboard, net::Switchboard::Listen(config.data));
   config.identity.mutable_endpoint()->set_address(switchboard->address().ToString());
@@ -61,7 +62,13 @@ absl::StatusOr<std::shared_ptr<Trainer>> Trainer::Connect(const Options& options
   });
   const absl::Status error =
       base::WaitHook::interrupted() ? absl::CancelledError("interrupted") : trainer->rank_.error();
+  Options relocated = options;
+  relocated.advertise = trainer->relocate_to_;
   lock.unlock();
+  if (relocated.advertise) {
+    trainer.reset();
+    return Connect(relocated);
+  }
   if (!error.ok()) return error;
   return trainer;
 }
@@ -124,6 +131,11 @@ void Trainer::OnOpening() {
 void Trainer::OnResponse(const v1::SessionResponse& response) {
   const Lock lock(mutex_);
   for (const v1::Delivery& delivery : response.deliveries()) {
+    const std::string& host = delivery.message().redirect().relocate_to();
+    if (!host.empty() && config_.identity.may_relocate() && !rank_.admitted()) {
+      relocate_to_ = host;
+      rank_.Fail(absl::UnavailableError("the data port has to move"));
+    }
     if (delivery.has_message()) rank_.OnMessage(delivery.message(), Clock::now());
     if (delivery.has_hangup()) rank_.OnHungUp();
   }
@@ -150,7 +162,7 @@ void Trainer::Flush() {
   protocol::RankEffects effects = rank_.TakeEffects();
   if (uplink_ != nullptr) {
     if (!effects.messages.empty()) uplink_->Send(std::move(effects.messages));
-    if (effects.hang_up) uplink_->Reconnect(effects.redirect);
+    if (effects.hang_up) uplink_->Reconnect(effects.redirect, effects.silent);
     // Peers learn at once that this rank is out, however long its process lives on.
     if (rank_.stopped()) uplink_->Stop();
   }

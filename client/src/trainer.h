@@ -146,6 +146,8 @@ class Trainer final : private net::Uplink::Listener {
   std::array<std::shared_ptr<collective::ContinuationThread>, protocol::kGroupCount> continuations_;
   std::unique_ptr<net::Uplink> uplink_;
 
+  // A sidecar on loopback knows better where peers can reach this rank.
+  std::optional<std::string> relocate_to_;
   Attempt attempt_;
   bool in_step_ = false;  // The trainer's code is between StartStep and its verdict.
   bool busy_ = false;     // The training thread is inside a blocking call.

@@ -4,4 +4,6 @@ lightship_library(lightship_net
   DEPS lightship_base absl::cord OpenSSL::Crypto)
 
 # Apart, so that the data plane links no gRPC.
-lightship_library(lightship_uplink SOURCES grpc_fork.cc uplink.cc DEPS lightship_net lightship_grpc)
+lightship_library(lightship_uplink
+  SOURCES dial.cc grpc_fork.cc uplink.cc
+  DEPS lightship_net lightship_grpc)

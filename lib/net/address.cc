@@ -2,8 +2,11 @@
 
 #include <arpa/inet.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -121,6 +124,19 @@ absl::StatusOr<Address> Parse(absl::string_view text, std::optional<uint16_t> po
 }
 
 }  // namespace
+
+bool Address::is_local() const {
+  in_addr number = {};
+  const bool loopback = inet_pton(AF_INET, host.c_str(), &number) == 1 &&
+                        ntohl(number.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+  return loopback || is_unix() || host == "::1" || host == "localhost";
+}
+
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name = {};
+  gethostname(name.data(), name.size() - 1);
+  return base::Printable(name.data());
+}
 
 std::string Address::ToString() const {
   if (is_unix()) return absl::StrCat(absl::StartsWith(path, "//") ? "unix://" : "unix:", path);

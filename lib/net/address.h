@@ -18,6 +18,11 @@ struct Address {
 
   bool is_unix() const { return !path.empty(); }
 
+  // A Unix socket, or a host that is plainly this machine to itself.
+  bool is_local() const;
+  // 0.0.0.0 or [::].
+  bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
+
   // "host:port", "[::1]:port" or "unix:/path". ParseAddress reads it back.
   std::string ToString() const;
 
@@ -32,6 +37,9 @@ absl::StatusOr<Address> ParseAddress(absl::string_view text,
 
 // Reads one or more addresses with commas between them.
 absl::StatusOr<std::vector<Address>> ParseAddresses(absl::string_view text, uint16_t default_port);
+
+// This machine's name.
+std::string HostName();
 
 // The numeric local address from which this machine would reach `target`, or 127.0.0.1 for a Unix
 // socket. Sends nothing to it, but may block on DNS. Unavailable while the name does not resolve.

@@ -1,17 +1,17 @@
 #include "lib/net/uplink.h"
 
 #include <grpcpp/channel.h>
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
 
 #include <algorithm>
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <optional>
 #include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lib/net/dial.h"
 #include "lib/net/grpc_fork.h"
 #include "lightship/v1/session.grpc.pb.h"
 
@@ -21,20 +21,9 @@ namespace {
 constexpr Duration kShortestBackOff = std::chrono::milliseconds(5);
 // Short, because a new leader gives ranks only heartbeat_timeout to find it.
 constexpr Duration kLongestBackOff = std::chrono::milliseconds(200);
-
-std::shared_ptr<grpc::Channel> Dial(const Address& address, int max_message_bytes) {
-  grpc::ChannelArguments arguments;
-  // A connection of its own, which closes with the stream and remembers no back-off or address.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  HideChannelFromChildren(arguments);
-  arguments.SetMaxReceiveMessageSize(max_message_bytes);
-  const std::string target =
-      address.is_unix() ? address.ToString() : "dns:///" + address.ToString();
-  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
-}
+// A batch is closed at this size, so that with its last message it stays within the limit.
+constexpr size_t kBatchBytes = 256 << 10;
+constexpr size_t kMostQueuedBatches = 256;
 
 gpr_timespec ToGrpc(Time deadline) {
   const int64_t nanoseconds = std::max<int64_t>((deadline - Clock::now()).count(), 0);
@@ -56,8 +45,8 @@ struct Stream {
   bool writable = false;
   bool abandoned = false;
   v1::SessionResponse incoming;
-  v1::SessionRequest queued;
-  size_t queued_bytes = 0;
+  std::deque<v1::SessionRequest> queued;
+  size_t last_queued_bytes = 0;
 };
 
 }  // namespace
@@ -91,19 +80,24 @@ class Uplink::Impl {
     const std::lock_guard lock(mutex_);
     if (stream_ == nullptr || stream_->abandoned) return;
     for (v1::RankMessage& message : messages) {
-      stream_->queued_bytes += message.ByteSizeLong();
-      *stream_->queued.add_messages() = std::move(message);
+      if (stream_->queued.empty() || stream_->last_queued_bytes >= kBatchBytes) {
+        stream_->queued.emplace_back();
+        stream_->last_queued_bytes = 0;
+      }
+      stream_->last_queued_bytes += message.ByteSizeLong();
+      *stream_->queued.back().add_messages() = std::move(message);
     }
-    if (std::cmp_greater(stream_->queued_bytes, settings_.max_message_bytes)) {
-      stream_->queued.Clear();
+    if (stream_->queued.size() > kMostQueuedBatches) {
+      stream_->queued.clear();
       stream_->writable = false;
       stream_->context.TryCancel();
     }
     Flush();
   }
 
-  void Reconnect(const std::string& redirect) {
+  void Reconnect(const std::string& redirect, bool silent) {
     const std::lock_guard lock(mutex_);
+    silent_ = silent;
     if (const auto address = ParseAddress(redirect); address.ok()) redirect_ = *address;
     Abandon();
   }
@@ -113,17 +107,18 @@ class Uplink::Impl {
     next_tick_ = Clock::now() + settings_.tick;
     Duration back_off{};
     size_t next = 0;
-    for (bool redirected = false; Rest(back_off);) {
+    for (bool redirected = false, served = false; Rest(back_off);) {
       std::optional<Address> address;
       {
         // Following only one redirect at a time keeps a stale leader's address from trapping us.
         const std::lock_guard lock(mutex_);
         if (!redirected) address = redirect_;
         redirect_.reset();
+        if (!std::exchange(silent_, false) && served) next = 0;
       }
       redirected = address.has_value();
       if (!address) address = settings_.addresses[next++ % settings_.addresses.size()];
-      const bool served = Serve(*address);
+      served = Serve(*address);
       back_off = served ? Duration() : std::clamp(2 * back_off, kShortestBackOff, kLongestBackOff);
     }
   }
@@ -207,11 +202,10 @@ class Uplink::Impl {
 
   // These two need the mutex.
   void Flush() {
-    if (!stream_->writable || stream_->write.running || stream_->queued.messages().empty()) return;
+    if (!stream_->writable || stream_->write.running || stream_->queued.empty()) return;
     stream_->write.running = true;
-    stream_->call->Write(stream_->queued, &stream_->write);
-    stream_->queued.Clear();
-    stream_->queued_bytes = 0;
+    stream_->call->Write(stream_->queued.front(), &stream_->write);
+    stream_->queued.pop_front();
   }
 
   void Abandon() {
@@ -228,6 +222,7 @@ class Uplink::Impl {
   std::mutex mutex_;
   std::condition_variable wake_;
   bool stopping_ = false;
+  bool silent_ = false;
   Stream* stream_ = nullptr;
   std::optional<Address> redirect_;
 
@@ -242,6 +237,8 @@ Uplink::~Uplink() = default;
 void Uplink::Start() { impl_->Start(); }
 void Uplink::Stop() { impl_->Stop(); }
 void Uplink::Send(std::vector<v1::RankMessage> messages) { impl_->Send(std::move(messages)); }
-void Uplink::Reconnect(const std::string& redirect) { impl_->Reconnect(redirect); }
+void Uplink::Reconnect(const std::string& redirect, bool silent) {
+  impl_->Reconnect(redirect, silent);
+}
 
 }  // namespace lightship::net

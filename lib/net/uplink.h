@@ -10,8 +10,9 @@
 
 namespace lightship::net {
 
-// Keeps one stream open to one of several lighthouses, from a thread of its own. When a stream
-// ends it tries the next address, with a short back-off. Thread-safe.
+// Keeps one stream open to one of several lighthouses, from a thread of its own. It tries the
+// addresses in order, with a short back-off, and starts from the first again when a stream that
+// worked has ended. Thread-safe.
 class Uplink {
  public:
   // Called on the uplink's thread, one at a time. May call Send and Reconnect.
@@ -40,11 +41,12 @@ class Uplink {
   void Start();
 
   // Does not block. The messages are lost if there is no stream, or if it breaks. A stream that
-  // falls a whole message's size behind is closed.
+  // falls far behind is closed.
   void Send(std::vector<v1::RankMessage> messages);
 
-  // Ends the stream. The next one goes to `redirect` if that is an address. Does not block.
-  void Reconnect(const std::string& redirect);
+  // Ends the stream. The next one goes to `redirect` if that is an address, and past this address
+  // if it has gone `silent`. Does not block.
+  void Reconnect(const std::string& redirect, bool silent);
 
   // Ends the stream, and opens no other. Does not block.
   void Stop();

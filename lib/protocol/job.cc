@@ -33,10 +33,8 @@ void Reign::Dismiss(SessionId session, const v1::Dismissal& dismissal) {
   Hangup(session);
 }
 
-void Reign::Redirect(SessionId session, const std::string& address, const std::string& reason) {
-  v1::Redirect& redirect = *effects.sends.emplace_back(Send{{session}}).message.mutable_redirect();
-  redirect.set_address(address);
-  redirect.set_reason(base::Printable(reason, kMaxTextBytes));
+void Reign::Redirect(SessionId session, v1::Redirect redirect) {
+  *effects.sends.emplace_back(Send{{session}}).message.mutable_redirect() = std::move(redirect);
   Hangup(session);
 }
 
@@ -150,7 +148,7 @@ void Job::OnStoreFailed() {
     if (unreadable && hello.endpoint().birth() == 0) {
       reign_.Dismiss(session, MakeDismissal(why));
     } else {
-      reign_.Redirect(session, "", std::string(why.message()));
+      reign_.Redirect(session, TryAgain(std::string(why.message())));
     }
   }
 }

@@ -14,6 +14,7 @@
 #include "lib/protocol/lighthouse.h"
 #include "lib/protocol/roster.h"
 #include "lib/protocol/stored_key.h"
+#include "lightship/v1/operator.pb.h"
 
 namespace lightship::protocol {
 
@@ -27,7 +28,7 @@ struct Reign {
   void Hangup(SessionId session);
   // Each sends a last message, and hangs up.
   void Dismiss(SessionId session, const v1::Dismissal& dismissal);
-  void Redirect(SessionId session, const std::string& address, const std::string& reason);
+  void Redirect(SessionId session, v1::Redirect redirect);
 
   LighthouseConfig config;
   Effects effects;
@@ -38,6 +39,8 @@ struct Reign {
   bool store_healthy = true;
   std::unordered_map<SessionId, Job*> sessions;
 };
+
+using Targets = google::protobuf::RepeatedPtrField<v1::Target>;
 
 // One job under one term. It is loading its record, running an epoch or forming a quorum.
 //
@@ -54,6 +57,10 @@ class Job {
   // The lighthouse stood still for this long.
   void OnPause(Duration length);
   void Tick();
+
+  // For an operator. Each adds the live replicas that match to `targets`.
+  void Drain(const v1::Selector& selector, Targets& targets);
+  void Evict(const v1::Selector& selector, Targets& targets);
 
   // Closes all its sessions, before it is destroyed.
   void HangUpAll();
@@ -92,6 +99,7 @@ class Job {
   void UpdateReady(Replica& replica);
   void CheckRanks();
   void DismissLeavers();
+  std::vector<Replica*> Pick(const v1::Selector& selector, Targets& targets);
 
   // Telling ranks what they need to know.
   void Answer(const Seat& seat);

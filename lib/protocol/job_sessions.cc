@@ -15,9 +15,10 @@ namespace lightship::protocol {
 namespace {
 
 absl::Status Replaced(const std::string& replica) {
-  return absl::AbortedError(absl::StrCat(
-      "a newer process has taken the replica name ", base::Quoted(replica),
-      ". Restart all the ranks of a replica together, and give each replica a name of its own"));
+  return absl::AbortedError(
+      absl::StrCat("a newer process has taken the replica name ", base::Quoted(replica),
+                   ", or an operator has evicted this one. Restart all the ranks of a replica "
+                   "together, and give each replica a name of its own"));
 }
 
 auto ProgressKey(const v1::Report& report) {
@@ -65,6 +66,7 @@ void Job::Admit(SessionId session, v1::Hello hello) {
   const Seat seat{&replica, hello.rank()};
   reign_.Hangup(roster_.Detach(seat));
   roster_.Attach(seat, session, endpoint, reign_.now);
+  seat.state().node = hello.node();
   replica.overlapped_heal = hello.overlapped_heal();
   highest_epoch_ = std::max(highest_epoch_, hello.epoch());
   last_arrival_ = reign_.now;
@@ -93,7 +95,8 @@ bool Job::AgreeOnSettings(SessionId session, const v1::Hello& hello) {
   }
   const bool may_return = record_.has_plan() && !record_.finished();
   if (storing_ || (may_return && reign_.now - last_alive_ < heartbeat_timeout())) {
-    reign_.Redirect(session, "", "the job's ranks had other settings, and may be about to return");
+    reign_.Redirect(session,
+                    TryAgain("the job's ranks had other settings, and may be about to return"));
     return false;
   }
   // Nobody is left who uses the old settings. The new ones are stored with the next quorum.

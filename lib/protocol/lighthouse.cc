@@ -39,16 +39,13 @@ class Lighthouse::Impl {
   void OnHello(SessionId session, const v1::Hello& hello) {
     if (reign_.sessions.contains(session)) return;
     if (const absl::Status valid = Validate(hello); !valid.ok()) return Refuse(session, valid);
-    if (reign_.term == 0) {
-      const absl::Status& store = election_.store_status();
-      return reign_.Redirect(session, election_.leader_address(),
-                             absl::StrCat("this lighthouse is not the leader",
-                                          store.ok() ? "" : ": ", store.message()));
-    }
+    if (reign_.term == 0) return reign_.Redirect(session, NotLeader());
     if (hello.term() > reign_.term ||
         (hello.term() == reign_.term && hello.leader() != reign_.leader)) {
       election_.Exceed(hello.term());
-      return reign_.Redirect(session, "", "this lighthouse's term is behind");
+      v1::Redirect behind = TryAgain("this lighthouse's term is behind");
+      behind.set_not_leader(true);
+      return reign_.Redirect(session, std::move(behind));
     }
     Job* job = FindOrLoad(session, {hello.job(), hello.run_id()});
     if (job == nullptr) return;
@@ -88,6 +85,19 @@ class Lighthouse::Impl {
     }
   }
 
+  template <typename Response>
+  Response Remove(void (Job::*action)(const v1::Selector&, Targets&),
+                  const v1::Selector& selector) {
+    Response response;
+    for (const auto& [key, job] : jobs_) ((*job).*action)(selector, *response.mutable_targets());
+    if (reign_.term == 0) {
+      *response.mutable_redirect() = NotLeader();
+    } else if (response.targets().empty() && reign_.now < leading_since_ + reign_.config.lease) {
+      *response.mutable_redirect() = TryAgain("a new leader is still hearing from the ranks");
+    }
+    return response;
+  }
+
   void Resign() {
     election_.Resign();
     FollowElection();
@@ -107,6 +117,15 @@ class Lighthouse::Impl {
  private:
   using Jobs = std::map<std::string, std::unique_ptr<Job>>;
 
+  v1::Redirect NotLeader() const {
+    const absl::Status& store = election_.store_status();
+    v1::Redirect redirect = TryAgain(
+        absl::StrCat("this lighthouse is not the leader", store.ok() ? "" : ": ", store.message()));
+    redirect.set_address(election_.leader_address());
+    redirect.set_not_leader(true);
+    return redirect;
+  }
+
   // Null if the session has been turned away.
   Job* FindOrLoad(SessionId session, const JobId& id) {
     const std::string key = JobKey(id);
@@ -115,7 +134,7 @@ class Lighthouse::Impl {
       Refuse(session,
              absl::AlreadyExistsError("another job's names have the same hash; rename it"));
     } else if (orphaned_keys_.contains(key)) {
-      reign_.Redirect(session, "", "waiting for the store");
+      reign_.Redirect(session, TryAgain("waiting for the store"));
     } else if (jobs_.size() >= kMaxJobs) {
       Refuse(session, absl::ResourceExhaustedError(absl::StrCat("this lighthouse has its limit of ",
                                                                 kMaxJobs, " jobs; use another")));
@@ -147,6 +166,7 @@ class Lighthouse::Impl {
       while (!jobs_.empty()) Unload(jobs_.begin());
       reign_.term = election_.term();
       reign_.births = 0;
+      leading_since_ = reign_.now;
       if (reign_.term != 0)
         Emit(Event::Kind::kLeading, absl::StrCat("leading, in term ", reign_.term));
     }
@@ -166,6 +186,7 @@ class Lighthouse::Impl {
   Jobs jobs_;
   // Of jobs that were given up while the store still owed them an answer.
   std::set<std::string> orphaned_keys_;
+  Time leading_since_;
   bool store_was_ok_ = true;
   std::string reported_leader_;
 };
@@ -198,6 +219,16 @@ void Lighthouse::OnStoreReply(const std::string& key, const StoreReply& reply, T
 void Lighthouse::Tick(Time now) {
   impl_->Advance(now);
   impl_->Tick();
+}
+
+v1::DrainResponse Lighthouse::Drain(const v1::Selector& selector, Time now) {
+  impl_->Advance(now);
+  return impl_->Remove<v1::DrainResponse>(&Job::Drain, selector);
+}
+
+v1::EvictResponse Lighthouse::Evict(const v1::Selector& selector, Time now) {
+  impl_->Advance(now);
+  return impl_->Remove<v1::EvictResponse>(&Job::Evict, selector);
 }
 
 void Lighthouse::Resign(Time now) {

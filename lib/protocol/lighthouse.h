@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "lib/base/clock.h"
 #include "lib/protocol/effects.h"
+#include "lightship/v1/operator.pb.h"
 
 namespace lightship::protocol {
 
@@ -51,6 +52,11 @@ class Lighthouse {
   void OnStoreReply(const std::string& key, const StoreReply& reply, Time now);
 
   void Tick(Time now);
+
+  // An operator's requests. A selector with nothing set picks every replica. A drain is kept in
+  // memory until it is granted, so a failover before then forgets it.
+  v1::DrainResponse Drain(const v1::Selector& selector, Time now);
+  v1::EvictResponse Evict(const v1::Selector& selector, Time now);
 
   // Stops serving for good, and lets a standby take over at once. resigned() turns true when that
   // has been stored, or if there was nothing to hand over.

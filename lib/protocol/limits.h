@@ -10,6 +10,7 @@ namespace lightship::protocol {
 inline constexpr uint32_t kProtocolVersion = 1;
 
 inline constexpr uint16_t kDefaultPort = 29510;
+inline constexpr uint16_t kDefaultSidecarPort = 29511;
 
 // One gRPC message, in either direction.
 inline constexpr int kMaxMessageBytes = 8 << 20;
@@ -39,6 +40,9 @@ inline constexpr int kMaxPastEpochs = 64;
 
 // Up to this size a rank is told of its whole lane.
 inline constexpr uint32_t kFullMeshLimit = 32;
+
+// Connecting may take longer than a short heartbeat_timeout.
+inline constexpr std::chrono::steady_clock::duration kLeastTimeToOpen = std::chrono::seconds(2);
 
 // Several of the lighthouse's ticks.
 inline constexpr std::chrono::milliseconds kMinHeartbeatTimeout{100};

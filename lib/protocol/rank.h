@@ -21,6 +21,7 @@ struct RankEffects {
   // Close the stream and open another, to `redirect` if that is set.
   bool hang_up = false;
   std::string redirect;
+  bool silent = false;  // The reason is that it stopped answering.
   // Unless OK, fail the epoch's lane groups and its heal, or its replica group, with this.
   absl::Status cancel_lane;
   absl::Status cancel_replica;

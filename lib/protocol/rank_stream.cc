@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
+#include "lib/protocol/limits.h"
 #include "lib/protocol/rank.h"
 #include "lib/protocol/record.h"
 #include "lib/protocol/validate.h"
@@ -17,8 +18,6 @@ using std::chrono::seconds;
 
 // Heartbeats also expose a skipped collective, which must take well under a second.
 constexpr Duration kLongestHeartbeatInterval = milliseconds(250);
-// Connecting may take longer than a short heartbeat_timeout.
-constexpr Duration kLeastTimeToOpen = seconds(2);
 constexpr Duration kFirstComplaint = seconds(1);
 constexpr Duration kComplaintInterval = seconds(30);
 
@@ -76,6 +75,7 @@ void Rank::Tick(Time now) {
   const Duration patience =
       link_ == Link::kOpening ? std::max(heartbeat_timeout_, kLeastTimeToOpen) : heartbeat_timeout_;
   if (link_ != Link::kDown && clock_.now() - last_heard_ >= patience) {
+    effects_.silent = true;
     HangUp(absl::StrCat("no answer for ", base::FormatDuration(patience)));
   }
   if (link_ == Link::kWelcomed) {

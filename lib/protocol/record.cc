@@ -83,6 +83,12 @@ v1::Dismissal MakeDismissal(const absl::Status& error) {
   return dismissal;
 }
 
+v1::Redirect TryAgain(const std::string& reason) {
+  v1::Redirect redirect;
+  redirect.set_reason(base::Printable(reason, kMaxTextBytes));
+  return redirect;
+}
+
 absl::Status StatusOf(const v1::Cause& cause) {
   return cause.kind() == v1::Cause::KIND_MISMATCH ? absl::FailedPreconditionError(cause.text())
                                                   : absl::AbortedError(cause.text());

@@ -26,6 +26,8 @@ v1::Cause MakeCause(v1::Cause::Kind kind, const std::string& text);
 v1::Dismissal MakeDismissal(v1::Dismissal::Kind kind);
 v1::Dismissal MakeDismissal(const absl::Status& error);
 
+v1::Redirect TryAgain(const std::string& reason);
+
 // The error of a collective that was cancelled for this cause.
 absl::Status StatusOf(const v1::Cause& cause);
 

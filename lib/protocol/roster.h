@@ -17,6 +17,7 @@ namespace lightship::protocol {
 
 struct RankState {
   v1::Endpoint endpoint;  // With no incarnation while the slot is empty.
+  std::string node;
   SessionId session = SessionId::kNone;
   bool alive = false;  // It may be, for a while, without a session.
   Time heard;

@@ -99,6 +99,11 @@ absl::Status ValidateName(absl::string_view what, absl::string_view name) {
                                                  " bytes of UTF-8 text"));
 }
 
+absl::Status ValidateNode(absl::string_view node) {
+  return Require(!node.empty() && node.size() <= kMaxAddressBytes && base::Printable(node) == node,
+                 absl::StrCat("node name; it must be 1 to ", kMaxAddressBytes, " printable bytes"));
+}
+
 absl::Status Validate(const v1::Settings& s) {
   RETURN_IF_ERROR(InRange("ranks_per_replica", s.ranks_per_replica(), 1, kMaxRanksPerReplica));
   const uint32_t most = std::min(kMaxReplicas, kMaxRanksPerJob / s.ranks_per_replica());
@@ -146,6 +151,7 @@ absl::Status Validate(const v1::Hello& hello) {
   RETURN_IF_ERROR(ValidateName("job", hello.job()));
   if (!hello.run_id().empty()) RETURN_IF_ERROR(ValidateName("run_id", hello.run_id()));
   RETURN_IF_ERROR(ValidateName("replica", hello.replica()));
+  if (!hello.node().empty()) RETURN_IF_ERROR(ValidateNode(hello.node()));
   RETURN_IF_ERROR(Validate(hello.settings()));
   RETURN_IF_ERROR(InRange("rank", hello.rank(), 0, hello.settings().ranks_per_replica() - 1));
   const v1::Endpoint& endpoint = hello.endpoint();
@@ -202,6 +208,17 @@ absl::Status Validate(const v1::JobRecord& record) {
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status Validate(const v1::Selector& selector) {
+  if (selector.replica().empty() ? selector.node().empty() : selector.job().empty()) {
+    return absl::InvalidArgumentError("give a job and a replica, or a node");
+  }
+  if (!selector.job().empty()) RETURN_IF_ERROR(ValidateName("job", selector.job()));
+  if (!selector.replica().empty()) RETURN_IF_ERROR(ValidateName("replica", selector.replica()));
+  if (!selector.node().empty()) RETURN_IF_ERROR(ValidateNode(selector.node()));
+  return Require(std::cmp_less_equal(selector.incarnations_size(), kMaxRanksPerReplica),
+                 "number of incarnations");
 }
 
 std::string Difference(const v1::Settings& here, const v1::Settings& job) {

@@ -3,6 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
+
 namespace lightship::cli {
 
 struct LighthouseFlags {
@@ -14,8 +16,7 @@ struct LighthouseFlags {
   std::string log_level;      // Empty leaves it to LIGHTSHIP_LOG_LEVEL.
 };
 
-// Serves until SIGTERM or SIGINT, and returns the exit code. Once it serves, it prints
-// "listening on ADDRESS" to standard output. Call it before any thread has been started.
-int RunLighthouse(const LighthouseFlags& flags);
+// Serves until SIGTERM or SIGINT. Call it before any thread has been started.
+absl::Status RunLighthouse(const LighthouseFlags& flags);
 
 }  // namespace lightship::cli

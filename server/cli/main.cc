@@ -2,12 +2,16 @@
 // is in a file of its own, behind a plain struct of flags.
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cstdlib>
 #include <iostream>
 #include <string>
+#include <vector>
 
 #include "lib/base/text.h"
 #include "server/cli/lighthouse_command.h"
+#include "server/cli/remove_command.h"
 #include "server/cli/run_command.h"
+#include "server/cli/sidecar_command.h"
 
 namespace lightship::cli {
 namespace {
@@ -19,14 +23,23 @@ void AddHealth(CLI::App& command, std::string& address) {
       ->type_name("ADDRESS");
 }
 
-CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
-  CLI::App* command = app.add_subcommand("lighthouse", "Keep quorums and decide commits for jobs");
+void AddListen(CLI::App& command, std::vector<std::string>& listen) {
   command
-      ->add_option("--listen", flags.listen,
-                   "HOST:PORT or unix:PATH, or several with commas. Port 0 picks a free one")
+      .add_option("--listen", listen,
+                  "HOST:PORT or unix:PATH, or several with commas. Port 0 picks a free one")
       ->type_name("ADDRESS")
       ->allow_extra_args(false)
-      ->default_str(flags.listen.front());
+      ->default_str(listen.front());
+}
+
+void AddLogLevel(CLI::App& command, std::string& level) {
+  command.add_option("--log-level", level, "debug, info, warning, error or off")
+      ->type_name("LEVEL");
+}
+
+CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
+  CLI::App* command = app.add_subcommand("lighthouse", "Keep quorums and decide commits for jobs");
+  AddListen(*command, flags.listen);
   command
       ->add_option("--store", flags.store,
                    "Where records are kept: file:DIRECTORY, etcd:HOSTS, kubernetes: or memory:. "
@@ -41,9 +54,51 @@ CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
                    "How long a finished job's record is kept. Default: 7d")
       ->type_name("DURATION");
   AddHealth(*command, flags.health);
-  command->add_option("--log-level", flags.log_level, "debug, info, warning, error or off")
-      ->type_name("LEVEL");
+  AddLogLevel(*command, flags.log_level);
   return command;
+}
+
+CLI::App* AddSidecar(CLI::App& app, SidecarFlags& flags) {
+  CLI::App* command = app.add_subcommand("sidecar", "Speak for this node's trainers on one stream");
+  command->add_option("--lighthouse", flags.lighthouse, "Its address, or several with commas")
+      ->type_name("ADDRESS")
+      ->required();
+  AddListen(*command, flags.listen);
+  command
+      ->add_option("--node", flags.node, "The name that drain and evict know. Default: the host's")
+      ->type_name("NAME");
+  command
+      ->add_option("--stop-grace", flags.stop_grace,
+                   "After SIGTERM, the longest to stay for trainers that are draining")
+      ->type_name("DURATION")
+      ->default_str(flags.stop_grace);
+  AddLogLevel(*command, flags.log_level);
+  return command;
+}
+
+CLI::App* AddRemove(CLI::App& app, const char* name, const char* help, RemoveFlags& flags) {
+  CLI::App* command = app.add_subcommand(name, help);
+  command->add_option("--address", flags.address, "The lighthouse, or several with commas")
+      ->type_name("ADDRESS")
+      ->envname("LIGHTSHIP_ADDRESS")
+      ->default_str(flags.address);
+  command->add_option("--job", flags.job, "The replica's job")->type_name("JOB");
+  command->add_option("--replica", flags.replica, "One replica of that job")->type_name("NAME");
+  command->add_option("--node", flags.node, "Every replica with a rank on this node")
+      ->type_name("NAME");
+  command->add_flag("--wait", flags.wait, "Return only when they have left");
+  command
+      ->add_option("--timeout", flags.timeout,
+                   "The longest to wait. Default: 10s, or 10min with --wait")
+      ->type_name("DURATION");
+  return command;
+}
+
+// Not through the log, which may be off.
+int Report(const CLI::App& command, const absl::Status& status) {
+  if (status.ok()) return EXIT_SUCCESS;
+  std::cerr << "lightship " + command.get_name() + ": " + base::Printable(status.message()) + "\n";
+  return EXIT_FAILURE;
 }
 
 CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
@@ -82,6 +137,12 @@ int Main(int argc, char** argv) {
 
   LighthouseFlags lighthouse_flags;
   const CLI::App* lighthouse = AddLighthouse(app, lighthouse_flags);
+  SidecarFlags sidecar_flags;
+  const CLI::App* sidecar = AddSidecar(app, sidecar_flags);
+  RemoveFlags remove_flags;
+  const CLI::App* drain =
+      AddRemove(app, "drain", "Ask replicas to leave at a step boundary", remove_flags);
+  const CLI::App* evict = AddRemove(app, "evict", "Drop replicas at once", remove_flags);
   RunFlags run_flags;
   const CLI::App* run = AddRun(app, run_flags);
 
@@ -97,7 +158,10 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
-  if (lighthouse->parsed()) return RunLighthouse(lighthouse_flags);
+  if (lighthouse->parsed()) return Report(*lighthouse, RunLighthouse(lighthouse_flags));
+  if (sidecar->parsed()) return Report(*sidecar, RunSidecar(sidecar_flags));
+  if (drain->parsed()) return Report(*drain, RunDrain(remove_flags));
+  if (evict->parsed()) return Report(*evict, RunEvict(remove_flags));
   if (run->parsed()) return RunJob(run_flags);
   std::cerr << app.help();
   return kUsageError;

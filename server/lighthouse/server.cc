@@ -1,13 +1,7 @@
 #include "server/lighthouse/server.h"
 
-#include <unistd.h>
-
-#include <array>
-#include <atomic>
-#include <climits>
 #include <future>
 #include <optional>
-#include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -21,11 +15,9 @@
 #include "lib/protocol/lighthouse.h"
 #include "lib/protocol/limits.h"
 #include "server/lighthouse/event_log.h"
-#include "server/lighthouse/listener.h"
-#include "server/lighthouse/rpc_server.h"
-#include "server/lighthouse/session_table.h"
+#include "server/lighthouse/operator_service.h"
 #include "server/lighthouse/store_pool.h"
-#include "server/lighthouse/stream_service.h"
+#include "server/rpc/frontend.h"
 #include "server/store/sweeper.h"
 
 namespace lightship::server {
@@ -33,34 +25,14 @@ namespace {
 
 constexpr std::chrono::seconds kResignWait{1};
 
-std::string HostName() {
-  std::array<char, HOST_NAME_MAX + 1> name = {};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
-bool IsWildcard(const net::Address& address) {
-  return address.host == "0.0.0.0" || address.host == "::";
-}
-
-absl::StatusOr<std::unique_ptr<Listener>> Bind(const std::vector<std::string>& listen) {
-  if (listen.empty()) return absl::InvalidArgumentError("there is no address to listen on");
-  std::vector<net::Address> addresses;
-  for (const std::string& text : listen) {
-    ASSIGN_OR_RETURN(const auto some, net::ParseAddresses(text, protocol::kDefaultPort));
-    addresses.insert(addresses.end(), some.begin(), some.end());
-  }
-  return Listener::Bind(addresses);
-}
-
 absl::StatusOr<net::Address> Advertised(const std::string& wanted, net::Address bound) {
   if (base::Trimmed(wanted).empty()) {
-    if (IsWildcard(bound)) bound.host = HostName();
+    if (bound.is_wildcard()) bound.host = net::HostName();
     return bound;
   }
   const uint16_t port = bound.is_unix() ? protocol::kDefaultPort : bound.port;
   ASSIGN_OR_RETURN(net::Address address, net::ParseAddress(wanted, port));
-  if (!address.is_unix() && (IsWildcard(address) || address.port == 0)) {
+  if (!address.is_unix() && (address.is_wildcard() || address.port == 0)) {
     return absl::InvalidArgumentError(
         absl::StrCat("cannot advertise ", address.ToString(),
                      "; give a host and port at which ranks can reach this lighthouse"));
@@ -71,59 +43,41 @@ absl::StatusOr<net::Address> Advertised(const std::string& wanted, net::Address 
 }  // namespace
 
 // Feeds the state machine with messages, store replies and time, and carries out its effects. All
-// of that happens on the loop: on Start's thread at first, and then on `thread_`.
-class LighthouseServer::Impl {
+// of that happens on the frontend's loop.
+class LighthouseServer::Impl final : private Frontend::Driver {
  public:
   Impl(LighthouseOptions options, const protocol::LighthouseConfig& config,
        std::unique_ptr<Listener> listener)
       : options_(std::move(options)),
-        address_(listener->addresses().front().ToString()),
-        tick_(config.tick),
-        listener_(std::move(listener)),
         core_(config, Clock::now()),
-        sessions_(core_, options_.limits.max_channels),
-        streams_(options_.limits, sessions_) {}
+        operators_(core_),
+        frontend_(std::move(listener), options_.limits, config.tick, *this) {}
 
-  ~Impl() {
-    if (!thread_.joinable()) return;
+  ~Impl() override {
+    if (!store_) return;
     Resign();
     sweeper_.reset();
     // Only now is the seat free: whoever binds the port next takes over without waiting.
-    listener_.reset();
-    OnLoop([&] { streams_.EndAll(absl::UnavailableError("the lighthouse is shutting down")); });
-    rpc_->Shutdown();
-    OnLoop([&] { stopping_ = true; });
-    thread_.join();
+    frontend_.Stop(absl::UnavailableError("the lighthouse is shutting down"));
   }
 
   absl::Status Start() {
-    ASSIGN_OR_RETURN(rpc_, RpcServer::Start({streams_.service()}));
-    streams_.Start(rpc_->loop());
+    RETURN_IF_ERROR(frontend_.Open({operators_.service()}));
+    operators_.Start(frontend_.loop());
     store_.emplace(options_.store, options_.store_timeout,
-                   [this] { rpc_->loop().Post([this] { FeedStoreAnswers(Clock::now()); }); });
+                   [this] { frontend_.loop().Post([this] { FeedStoreAnswers(Clock::now()); }); });
     const Time deadline = Clock::now() + options_.store_timeout;
-    RunUntil([&] { return store_->idle() || Clock::now() >= deadline; });
+    frontend_.RunUntil([&] { return store_->idle() || Clock::now() >= deadline; });
     const absl::Status status = CheckLeaderRecord();
     // Even a server that has failed needs its loop to shut down.
-    thread_ = std::thread([this] { RunUntil([&] { return stopping_ && streams_.drained(); }); });
-    if (status.ok()) listener_->Accept([this](int fd) { rpc_->Adopt(fd); });
+    frontend_.Run(/*accept=*/status.ok());
     sweeper_.emplace(options_.store, options_.keep_finished,
-                     [this] { return OnLoop([&] { return LoadedKeys(); }); });
+                     [this] { return frontend_.OnLoop([&] { return LoadedKeys(); }); });
     return status;
   }
 
-  Time last_turn() const { return last_turn_; }
-  const std::string& address() const { return address_; }
+  Frontend& frontend() { return frontend_; }
   const protocol::Lighthouse& core() const { return core_; }
-
-  // Runs `task` on the loop, and waits for its result.
-  template <typename Task>
-  std::invoke_result_t<Task> OnLoop(Task task) {
-    const auto call = std::make_shared<std::packaged_task<std::invoke_result_t<Task>()>>(task);
-    auto result = call->get_future();
-    rpc_->loop().Post([call] { (*call)(); });
-    return result.get();
-  }
 
  private:
   absl::Status CheckLeaderRecord() const {
@@ -143,7 +97,7 @@ class LighthouseServer::Impl {
   }
 
   void Resign() {
-    const std::future<void> resigned = OnLoop([&] {
+    const std::future<void> resigned = frontend_.OnLoop([&] {
       core_.Resign(Clock::now());
       return resigning_.emplace().get_future();
     });
@@ -153,25 +107,29 @@ class LighthouseServer::Impl {
     }
   }
 
-  void RunUntil(const std::function<bool()>& done) {
-    while (true) {
-      if (const Time now = Clock::now(); now >= next_tick_) Tick(now);
-      do {
-        CarryOut(core_.TakeEffects());
-      } while (streams_.Flush());
-      if (resigning_ && core_.resigned()) std::exchange(resigning_, std::nullopt)->set_value();
-      if (done()) return;
-      rpc_->loop().RunOne(next_tick_);
-    }
+  void OnHello(protocol::SessionId session, const v1::Hello& hello, Time now) override {
+    core_.OnHello(session, hello, now);
   }
 
-  void Tick(Time now) {
-    last_turn_ = now;
-    next_tick_ = now + tick_;
+  void OnReport(protocol::SessionId session, v1::Report report, Time now) override {
+    core_.OnReport(session, std::move(report), now);
+  }
+
+  void OnClose(protocol::SessionId session, bool rank_gone, Time now) override {
+    core_.OnClose(session, rank_gone, now);
+  }
+
+  void OnTick(Time now) override {
     FeedStoreAnswers(now);
     core_.Tick(now);
-    streams_.Tick(now);
   }
+
+  void OnTurn(SessionTable& sessions) override {
+    CarryOut(core_.TakeEffects(), sessions);
+    if (resigning_ && core_.resigned()) std::exchange(resigning_, std::nullopt)->set_value();
+  }
+
+  bool drained() const override { return operators_.drained(); }
 
   void FeedStoreAnswers(Time now) {
     for (const StorePool::Answer& answer : store_->TakeAnswers(now)) {
@@ -179,9 +137,9 @@ class LighthouseServer::Impl {
     }
   }
 
-  void CarryOut(protocol::Effects effects) {
-    for (protocol::Send& send : effects.sends) sessions_.Deliver(std::move(send));
-    sessions_.HangUp(effects.hangups);
+  void CarryOut(protocol::Effects effects, SessionTable& sessions) {
+    for (protocol::Send& send : effects.sends) sessions.Deliver(std::move(send));
+    sessions.HangUp(effects.hangups);
     for (protocol::StoreRequest& request : effects.store_requests) {
       store_->Submit(std::move(request), Clock::now());
     }
@@ -192,20 +150,12 @@ class LighthouseServer::Impl {
   }
 
   const LighthouseOptions options_;
-  const std::string address_;
-  const Duration tick_;
-  std::unique_ptr<Listener> listener_;
   protocol::Lighthouse core_;
-  SessionTable sessions_;
-  StreamService streams_;
-  std::unique_ptr<RpcServer> rpc_;
+  OperatorService operators_;
+  Frontend frontend_;
   std::optional<StorePool> store_;  // Stops before the loop to which it posts.
   std::optional<Sweeper> sweeper_;
-  std::atomic<Time> last_turn_;
-  Time next_tick_;
   std::optional<std::promise<void>> resigning_;
-  bool stopping_ = false;
-  std::thread thread_;
 };
 
 absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
@@ -213,12 +163,13 @@ absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
   if (!options.store) {
     ASSIGN_OR_RETURN(options.store, OpenStore("memory:"));
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<Listener> listener, Bind(options.listen));
+  ASSIGN_OR_RETURN(std::unique_ptr<Listener> listener,
+                   Frontend::Bind(options.listen, protocol::kDefaultPort));
   const net::Address bound = listener->addresses().front();
   ASSIGN_OR_RETURN(const net::Address advertised, Advertised(options.advertise, bound));
   const protocol::LighthouseConfig config = {
       .address = advertised.ToString(),
-      .seat = absl::StrCat(base::Printable(HostName()), " ", base::Printable(bound.ToString())),
+      .seat = absl::StrCat(net::HostName(), " ", base::Printable(bound.ToString())),
       .lease = options.lease,
       .gather = options.gather,
       .random = base::RandomId,
@@ -232,16 +183,16 @@ absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
 LighthouseServer::LighthouseServer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 LighthouseServer::~LighthouseServer() = default;
 
-const std::string& LighthouseServer::address() const { return impl_->address(); }
+const std::string& LighthouseServer::address() const { return impl_->frontend().address(); }
 
 std::vector<protocol::JobStatus> LighthouseServer::Status() const {
-  return impl_->OnLoop([&] { return impl_->core().Status(); });
+  return impl_->frontend().OnLoop([&] { return impl_->core().Status(); });
 }
 
-Time LighthouseServer::last_turn() const { return impl_->last_turn(); }
+Time LighthouseServer::last_turn() const { return impl_->frontend().last_turn(); }
 
 bool LighthouseServer::leading() const {
-  return impl_->OnLoop([&] { return impl_->core().leading(); });
+  return impl_->frontend().OnLoop([&] { return impl_->core().leading(); });
 }
 
 }  // namespace lightship::server

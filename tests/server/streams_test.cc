@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "lib/protocol/limits.h"
-#include "server/lighthouse/outbox.h"
+#include "server/rpc/outbox.h"
 #include "tests/server/server_fixture.h"
 #include "tests/support/log_capture.h"
 #include "tests/support/loopback.h"

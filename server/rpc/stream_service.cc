@@ -1,4 +1,4 @@
-#include "server/lighthouse/stream_service.h"
+#include "server/rpc/stream_service.h"
 
 #include <string>
 #include <utility>
@@ -7,7 +7,7 @@
 #include "lib/base/log.h"
 #include "lib/base/text.h"
 #include "lightship/v1/session.grpc.pb.h"
-#include "server/lighthouse/outbox.h"
+#include "server/rpc/outbox.h"
 
 namespace lightship::server {
 namespace {
@@ -215,7 +215,7 @@ void StreamService::Admit(Call& call) {
   if (!closing_.ok()) return call.End(closing_);
   if (calls_.size() > limits_.max_streams) {
     call.Refuse(absl::ResourceExhaustedError(absl::StrCat(
-        "the lighthouse already has ", limits_.max_streams, " streams, which is its limit")));
+        "the server already has ", limits_.max_streams, " streams, which is its limit")));
   }
   AwaitCall();
 }

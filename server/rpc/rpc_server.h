@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/lighthouse/event_loop.h"
+#include "server/rpc/event_loop.h"
 
 namespace grpc {
 class Server;

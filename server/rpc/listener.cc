@@ -1,4 +1,4 @@
-#include "server/lighthouse/listener.h"
+#include "server/rpc/listener.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>

@@ -1,4 +1,4 @@
-#include "server/lighthouse/outbox.h"
+#include "server/rpc/outbox.h"
 
 #include <utility>
 

@@ -1,4 +1,4 @@
-#include "server/lighthouse/session_table.h"
+#include "server/rpc/session_table.h"
 
 #include <algorithm>
 #include <functional>
@@ -40,6 +40,7 @@ absl::Status SessionTable::OnHello(Route route, const v1::Hello& hello, Time now
   const SessionId session{++last_session_};
   channels.open.emplace(route.channel, session);
   channels.highest = std::max(channels.highest, route.channel);
+  route.relayed = hello.relayed();
   routes_.emplace(session, route);
   route.stream->SetIdle(false);
   core_.OnHello(session, hello, now);
@@ -70,8 +71,8 @@ void SessionTable::OnEnd(Stream& stream) {
   if (channels.empty()) return;
   const Time now = Clock::now();
   for (const auto& [channel, session] : channels.mapped().open) {
-    routes_.erase(session);
-    core_.OnClose(session, /*rank_gone=*/true, now);
+    const bool relayed = routes_.extract(session).mapped().relayed;
+    core_.OnClose(session, /*rank_gone=*/!relayed, now);
   }
 }
 

@@ -4,17 +4,26 @@
 #include <cstdint>
 #include <map>
 #include <unordered_map>
+#include <vector>
 
 #include "lib/protocol/effects.h"
-#include "lib/protocol/lighthouse.h"
-#include "server/lighthouse/stream.h"
+#include "server/rpc/stream.h"
 
 namespace lightship::server {
+
+// A state machine that ranks talk to. protocol::Lighthouse states the contract of these calls.
+class SessionHandler {
+ public:
+  virtual ~SessionHandler() = default;
+  virtual void OnHello(protocol::SessionId session, const v1::Hello& hello, Time now) = 0;
+  virtual void OnReport(protocol::SessionId session, v1::Report report, Time now) = 0;
+  virtual void OnClose(protocol::SessionId session, bool rank_gone, Time now) = 0;
+};
 
 // Translates between the channels of streams and the state machine's sessions.
 class SessionTable final : public StreamHandler {
  public:
-  SessionTable(protocol::Lighthouse& core, size_t max_channels)
+  SessionTable(SessionHandler& core, size_t max_channels)
       : core_(core), max_channels_(max_channels) {}
 
   absl::Status OnRequest(Stream& stream, v1::SessionRequest request) override;
@@ -34,6 +43,7 @@ class SessionTable final : public StreamHandler {
   struct Route {
     Stream* stream = nullptr;
     uint64_t channel = 0;
+    bool relayed = false;
   };
 
   absl::Status OnHello(Route route, const v1::Hello& hello, Time now);
@@ -41,7 +51,7 @@ class SessionTable final : public StreamHandler {
   void Multicast(const std::vector<protocol::SessionId>& sessions, v1::Delivery delivery);
   void Forget(protocol::SessionId session);
 
-  protocol::Lighthouse& core_;
+  SessionHandler& core_;
   const size_t max_channels_;
   std::unordered_map<Stream*, Channels> streams_;  // From their first Hello on.
   std::unordered_map<protocol::SessionId, Route> routes_;

@@ -1,4 +1,4 @@
-#include "server/lighthouse/rpc_server.h"
+#include "server/rpc/rpc_server.h"
 
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>

@@ -6,9 +6,9 @@
 
 #include "absl/status/status.h"
 #include "lib/base/clock.h"
-#include "server/lighthouse/event_loop.h"
-#include "server/lighthouse/stream.h"
-#include "server/lighthouse/stream_limits.h"
+#include "server/rpc/event_loop.h"
+#include "server/rpc/stream.h"
+#include "server/rpc/stream_limits.h"
 
 namespace grpc {
 class Service;

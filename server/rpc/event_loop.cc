@@ -1,4 +1,4 @@
-#include "server/lighthouse/event_loop.h"
+#include "server/rpc/event_loop.h"
 
 #include <grpc/support/time.h>
 #include <grpcpp/alarm.h>

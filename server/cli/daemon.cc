@@ -1,0 +1,57 @@
+#include "server/cli/daemon.h"
+
+#include <pthread.h>
+#include <sys/resource.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "lib/base/log.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+
+namespace lightship::cli {
+namespace {
+
+// Each rank takes a descriptor, and the usual soft limit is 1,024.
+void RaiseDescriptorLimit() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  return signals;
+}
+
+}  // namespace
+
+absl::Status PrepareDaemon(const std::string& log_level) {
+  if (!log_level.empty()) {
+    ASSIGN_OR_RETURN(const base::LogLevel level, base::ParseLogLevel(log_level));
+    base::SetLogLevel(level);
+  }
+  // Threads started later inherit the mask, so that only sigwait sees these.
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  // A log reader that goes away, or a limit on file sizes, must not end the server.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  RaiseDescriptorLimit();
+  return absl::OkStatus();
+}
+
+void ServeUntilSignalled(const std::string& address) {
+  std::cout << "listening on " + base::Printable(address) + "\n" << std::flush;
+  const sigset_t signals = StopSignals();
+  int signal = 0;
+  sigwait(&signals, &signal);
+  base::Log(base::LogLevel::kInfo, "stopping on ", signal == SIGINT ? "SIGINT" : "SIGTERM");
+}
+
+}  // namespace lightship::cli

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lib/base/clock.h"
+#include "lib/net/address.h"
+#include "lightship/v1/operator.pb.h"
+
+namespace lightship::cli {
+
+// Calls the operator API of whichever lighthouse leads. Each call blocks, and goes on trying
+// through failovers until the deadline.
+class OperatorClient {
+ public:
+  using Targets = google::protobuf::RepeatedPtrField<v1::Target>;
+
+  // `addresses` has one, or several with commas.
+  static absl::StatusOr<OperatorClient> Make(const std::string& addresses, Time deadline);
+
+  absl::StatusOr<Targets> Drain(const v1::Selector& selector);
+  absl::StatusOr<Targets> Evict(const v1::Selector& selector);
+
+  bool expired() const { return Clock::now() >= deadline_; }
+
+ private:
+  OperatorClient(std::vector<net::Address> addresses, Time deadline);
+
+  template <typename Response, typename Request, typename Method>
+  absl::StatusOr<Response> Call(Method method, const Request& request);
+
+  std::vector<net::Address> addresses_;
+  size_t next_ = 1;
+  net::Address current_;
+  Time deadline_;
+};
+
+}  // namespace lightship::cli

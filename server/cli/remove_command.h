@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace lightship::cli {
+
+struct RemoveFlags {
+  std::string address = "127.0.0.1:29510";
+  std::string job;
+  std::string replica;
+  std::string node;
+  bool wait = false;
+  std::string timeout;
+};
+
+// Each prints the replicas that it has acted on. A named replica that is not there is NotFound. A
+// node with no replicas is already as it should be.
+absl::Status RunDrain(const RemoveFlags& flags);
+absl::Status RunEvict(const RemoveFlags& flags);
+
+}  // namespace lightship::cli

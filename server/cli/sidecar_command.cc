@@ -1,0 +1,22 @@
+#include "server/cli/sidecar_command.h"
+
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "server/cli/daemon.h"
+#include "server/sidecar/server.h"
+
+namespace lightship::cli {
+
+absl::Status RunSidecar(const SidecarFlags& flags) {
+  RETURN_IF_ERROR(PrepareDaemon(flags.log_level));
+  const absl::StatusOr<Duration> stop_grace = base::ParseDuration(flags.stop_grace);
+  RETURN_IF_ERROR(base::Annotate(stop_grace.status(), "--stop-grace"));
+  ASSIGN_OR_RETURN(const auto sidecar, server::SidecarServer::Start({.lighthouse = flags.lighthouse,
+                                                                     .listen = flags.listen,
+                                                                     .node = flags.node}));
+  ServeUntilSignalled(sidecar->address());
+  sidecar->AwaitDrains(*stop_grace);
+  return absl::OkStatus();
+}
+
+}  // namespace lightship::cli

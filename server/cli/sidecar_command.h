@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace lightship::cli {
+
+struct SidecarFlags {
+  std::string lighthouse;
+  std::vector<std::string> listen = {"127.0.0.1:29511"};
+  std::string node;
+  // Within the 30 s that Kubernetes and systemd allow by default.
+  std::string stop_grace = "25s";
+  std::string log_level;
+};
+
+// Serves until SIGTERM or SIGINT. Call it before any thread has been started.
+absl::Status RunSidecar(const SidecarFlags& flags);
+
+}  // namespace lightship::cli

@@ -1,0 +1,66 @@
+#include "server/rpc/frontend.h"
+
+#include <utility>
+
+#include "lib/base/status_macros.h"
+
+namespace lightship::server {
+
+absl::StatusOr<std::unique_ptr<Listener>> Frontend::Bind(const std::vector<std::string>& listen,
+                                                         uint16_t default_port) {
+  if (listen.empty()) return absl::InvalidArgumentError("there is no address to listen on");
+  std::vector<net::Address> addresses;
+  for (const std::string& text : listen) {
+    ASSIGN_OR_RETURN(const auto some, net::ParseAddresses(text, default_port));
+    addresses.insert(addresses.end(), some.begin(), some.end());
+  }
+  return Listener::Bind(addresses);
+}
+
+Frontend::Frontend(std::unique_ptr<Listener> listener, const StreamLimits& limits, Duration tick,
+                   Driver& driver)
+    : address_(listener->addresses().front().ToString()),
+      tick_(tick),
+      driver_(driver),
+      listener_(std::move(listener)),
+      sessions_(driver, limits.max_channels),
+      streams_(limits, sessions_) {}
+
+absl::Status Frontend::Open(std::vector<grpc::Service*> services) {
+  services.push_back(streams_.service());
+  ASSIGN_OR_RETURN(rpc_, RpcServer::Start(services));
+  streams_.Start(loop());
+  return absl::OkStatus();
+}
+
+void Frontend::RunUntil(const std::function<bool()>& done) {
+  while (true) {
+    if (const Time now = Clock::now(); now >= next_tick_) {
+      last_turn_ = now;
+      next_tick_ = now + tick_;
+      driver_.OnTick(now);
+      streams_.Tick(now);
+    }
+    do {
+      driver_.OnTurn(sessions_);
+    } while (streams_.Flush());
+    if (done()) return;
+    loop().RunOne(next_tick_);
+  }
+}
+
+void Frontend::Run(bool accept) {
+  thread_ = std::thread(
+      [this] { RunUntil([&] { return stopping_ && streams_.drained() && driver_.drained(); }); });
+  if (accept) listener_->Accept([this](int fd) { rpc_->Adopt(fd); });
+}
+
+void Frontend::Stop(const absl::Status& why) {
+  listener_.reset();
+  OnLoop([&] { streams_.EndAll(why); });
+  rpc_->Shutdown();
+  OnLoop([&] { stopping_ = true; });
+  thread_.join();
+}
+
+}  // namespace lightship::server

@@ -1,0 +1,160 @@
+#include "server/sidecar/server.h"
+
+#include <algorithm>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "lib/base/log.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/net/uplink.h"
+#include "lib/protocol/limits.h"
+#include "lib/protocol/relay.h"
+#include "lib/protocol/validate.h"
+#include "server/rpc/frontend.h"
+
+namespace lightship::server {
+namespace {
+
+using protocol::Relay;
+using protocol::SessionId;
+
+// Several of the ranks' heartbeats.
+constexpr Duration kTimeToAskForDrain = std::chrono::seconds(1);
+
+}  // namespace
+
+// The relay is fed from two threads, the frontend's and the uplink's. What goes up is sent under
+// the mutex, so that nothing meant for one stream can end up on the next.
+class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink::Listener {
+ public:
+  Impl(const SidecarOptions& options, std::vector<net::Address> lighthouses,
+       std::unique_ptr<server::Listener> listener)
+      : lighthouses_(std::move(lighthouses)),
+        relay_(options.node, Clock::now()),
+        frontend_(std::move(listener), options.limits, Relay::kTick, *this),
+        uplink_({lighthouses_, Relay::kTick, protocol::kMaxMessageBytes}, *this) {}
+
+  ~Impl() override {
+    // The uplink goes first, or the lighthouse would hear that each rank has died.
+    uplink_.Stop();
+    if (running_) frontend_.Stop(absl::UnavailableError("the sidecar is shutting down"));
+  }
+
+  absl::Status Start() {
+    RETURN_IF_ERROR(frontend_.Open({}));
+    frontend_.Run(/*accept=*/true);
+    running_ = true;
+    uplink_.Start();
+    return absl::OkStatus();
+  }
+
+  const std::string& address() const { return frontend_.address(); }
+
+  void AwaitDrains(Duration limit) const {
+    const Time start = Clock::now();
+    for (; Clock::now() - start < limit; std::this_thread::sleep_for(Relay::kTick)) {
+      const std::lock_guard lock(mutex_);
+      const bool may_ask = relay_.sessions() > 0 && Clock::now() - start < kTimeToAskForDrain;
+      if (!may_ask && !relay_.draining()) break;
+    }
+    // The last rank's departure is still on its way up.
+    std::this_thread::sleep_for(Relay::kTick);
+  }
+
+ private:
+  template <typename Input>
+  void Feed(Input input) {
+    const std::lock_guard lock(mutex_);
+    input(Clock::now());
+    protocol::UpstreamEffects effects = relay_.TakeUpstream();
+    if (!effects.messages.empty()) uplink_.Send(std::move(effects.messages));
+    if (effects.hang_up) uplink_.Reconnect(effects.redirect, effects.silent);
+    for (const std::string& notice : effects.notices) base::Log(base::LogLevel::kInfo, notice);
+  }
+
+  void OnHello(SessionId session, const v1::Hello& hello, Time) override {
+    Feed([&](Time now) { relay_.OnHello(session, hello, now); });
+  }
+
+  void OnReport(SessionId session, v1::Report report, Time) override {
+    Feed([&](Time now) { relay_.OnReport(session, std::move(report), now); });
+  }
+
+  void OnClose(SessionId session, bool, Time) override {
+    Feed([&](Time now) { relay_.OnClose(session, now); });
+  }
+
+  void OnTick(Time) override {
+    Feed([&](Time now) { relay_.Tick(now); });
+  }
+
+  void OnTurn(SessionTable& sessions) override {
+    std::unique_lock lock(mutex_);
+    protocol::Effects effects = relay_.TakeDownstream();
+    lock.unlock();
+    for (protocol::Send& send : effects.sends) sessions.Deliver(std::move(send));
+    sessions.HangUp(effects.hangups);
+  }
+
+  void OnOpening() override {
+    for (size_t i = 0; local_.host.empty() && i < lighthouses_.size(); ++i) {
+      local_.host = net::LocalHostFor(lighthouses_[i]).value_or("");
+    }
+    Feed([&](Time now) { relay_.OnStreamOpened(local_.is_local() ? "" : local_.host, now); });
+    WakeLoop();
+  }
+
+  void OnResponse(const v1::SessionResponse& response) override {
+    Feed([&](Time now) {
+      for (const v1::Delivery& delivery : response.deliveries()) relay_.OnDelivery(delivery, now);
+    });
+    WakeLoop();
+  }
+
+  void OnClosed(const std::string& why) override {
+    Feed([&](Time now) { relay_.OnStreamClosed(why, now); });
+    WakeLoop();
+  }
+
+  // The frontend's tick is enough.
+  void OnTick() override {}
+
+  void WakeLoop() {
+    frontend_.loop().Post([] {});
+  }
+
+  const std::vector<net::Address> lighthouses_;
+  net::Address local_;  // This machine, as the lighthouse sees it. For the uplink's thread.
+  bool running_ = false;
+  mutable std::mutex mutex_;
+  Relay relay_;
+  Frontend frontend_;
+  net::Uplink uplink_;  // Stops before the loop to which it posts.
+};
+
+absl::StatusOr<std::unique_ptr<SidecarServer>> SidecarServer::Start(SidecarOptions options) {
+  options.node = base::Trimmed(options.node);
+  if (options.node.empty()) options.node = net::HostName();
+  RETURN_IF_ERROR(protocol::ValidateNode(options.node));
+  ASSIGN_OR_RETURN(auto lighthouses,
+                   net::ParseAddresses(options.lighthouse, protocol::kDefaultPort));
+  ASSIGN_OR_RETURN(auto listener, Frontend::Bind(options.listen, protocol::kDefaultSidecarPort));
+  for (const net::Address& own : listener->addresses()) {
+    if (std::ranges::count(lighthouses, own) == 0) continue;
+    return absl::InvalidArgumentError("the sidecar would relay to itself at " + own.ToString() +
+                                      "; give the lighthouse's address");
+  }
+  auto impl = std::make_unique<Impl>(options, std::move(lighthouses), std::move(listener));
+  RETURN_IF_ERROR(impl->Start());
+  return std::unique_ptr<SidecarServer>(new SidecarServer(std::move(impl)));
+}
+
+SidecarServer::SidecarServer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+SidecarServer::~SidecarServer() = default;
+
+const std::string& SidecarServer::address() const { return impl_->address(); }
+void SidecarServer::AwaitDrains(Duration limit) const { impl_->AwaitDrains(limit); }
+
+}  // namespace lightship::server

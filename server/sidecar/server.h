@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lib/base/clock.h"
+#include "server/rpc/stream_limits.h"
+
+namespace lightship::server {
+
+struct SidecarOptions {
+  // One address, or several with commas.
+  std::string lighthouse;
+  // Each is host:port or unix:PATH. Port 0 picks a free one.
+  std::vector<std::string> listen = {"127.0.0.1:0"};
+  // Empty means this machine's name.
+  std::string node;
+  StreamLimits limits;
+};
+
+// A running sidecar: protocol::Relay between local ranks and the leading lighthouse. Thread-safe.
+class SidecarServer {
+ public:
+  // Returns once it listens. The lighthouse need not be up. Fails if an address or the node's name
+  // is malformed, or an address is in use.
+  static absl::StatusOr<std::unique_ptr<SidecarServer>> Start(SidecarOptions options);
+
+  // Closes every stream and frees the ports. The ranks have heartbeat_timeout to come back.
+  ~SidecarServer();
+
+  // The first address listened on, with the real port.
+  const std::string& address() const;
+
+  // For a node that is shutting down: blocks, for up to `limit`, while a local rank is draining.
+  // Ranks that are told to stop at the same moment get a second to say so.
+  void AwaitDrains(Duration limit) const;
+
+ private:
+  class Impl;
+  explicit SidecarServer(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lightship::server
