@@ -90,6 +90,13 @@ absl::Status ReadEnvironment(Options& o) {
   environment.Fill(o.heal, "heal");
   environment.Fill(o.advertise, "advertise");
   environment.Fill(o.data_port, "data_port");
+  if (!o.token && !o.token_file) {
+    environment.Fill(o.token, "token");
+    environment.Fill(o.token_file, "token_file");
+  }
+  environment.Fill(o.tls_ca, "tls_ca");
+  environment.Fill(o.tls_cert, "tls_cert");
+  environment.Fill(o.tls_key, "tls_key");
   environment.Fill(o.heartbeat_timeout, "heartbeat_timeout");
   environment.Fill(o.straggler_timeout, "straggler_timeout");
   environment.Fill(o.restart_grace, "restart_grace");
@@ -165,6 +172,8 @@ absl::StatusOr<v1::Hello> MakeIdentity(const Options& o) {
   hello.set_run_id(base::Trimmed(o.run_id.value_or("")));
   hello.set_replica(
       base::Trimmed(o.replica.value_or(GeneratedName(hello.endpoint().incarnation()))));
+  ASSIGN_OR_RETURN(*hello.mutable_token(),
+                   net::LoadToken(o.token.value_or(""), o.token_file.value_or("")));
   hello.set_node(net::HostName());
   hello.set_overlapped_heal(o.heal == HealMode::kOverlapped);
   hello.mutable_endpoint()->set_address("unknown");
@@ -208,6 +217,8 @@ absl::StatusOr<Config> Resolve(const Options& options) {
         absl::StrCat("lighthouse_timeout must be at least ",
                      base::FormatDuration(protocol::kMinHeartbeatTimeout)));
   }
+  config.tls = {o.tls_ca.value_or(""), o.tls_cert.value_or(""), o.tls_key.value_or("")};
+  RETURN_IF_ERROR(net::LoadTls(config.tls).status());
   config.drain_on_sigterm = o.drain_on_sigterm.value_or(true);
   return config;
 }

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
 #include "lib/net/address.h"
+#include "lib/net/credentials.h"
 #include "lightship/options.h"
 #include "lightship/v1/session.pb.h"
 
@@ -20,6 +21,7 @@ struct Config {
   v1::Hello identity;
   // With an empty host if that is to be found from the route to the lighthouse.
   net::Address data;
+  net::TlsFiles tls;
   Duration lighthouse_timeout{};
   bool drain_on_sigterm = true;
 };

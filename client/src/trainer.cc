@@ -81,7 +81,8 @@ Trainer::Trainer(Config config, std::unique_ptr<net::Switchboard> switchboard)
   if (config_.drain_on_sigterm) sigterm_.emplace();
   MakeManagedGroups();
   uplink_ = std::make_unique<net::Uplink>(
-      net::Uplink::Settings{config_.lighthouses, rank_.tick_interval(), protocol::kMaxMessageBytes},
+      net::Uplink::Settings{config_.lighthouses, rank_.tick_interval(), protocol::kMaxMessageBytes,
+                            config_.tls},
       static_cast<Listener&>(*this));
   uplink_->Start();
 }
@@ -142,9 +143,11 @@ void Trainer::OnResponse(const v1::SessionResponse& response) {
   Flush();
 }
 
-void Trainer::OnClosed(const std::string& why) {
+void Trainer::OnClosed(const absl::Status& why) {
   const Lock lock(mutex_);
-  rank_.OnStreamClosed(why, Clock::now());
+  rank_.OnStreamClosed(std::string(why.message()), Clock::now());
+  // A rank that is training waits for the fault to be mended, since it may hold the only state.
+  if (absl::IsUnauthenticated(why) && !rank_.admitted()) rank_.Fail(why);
   Flush();
 }
 

@@ -109,7 +109,7 @@ class Trainer final : private net::Uplink::Listener {
 
   void OnOpening() override;
   void OnResponse(const v1::SessionResponse& response) override;
-  void OnClosed(const std::string& why) override;
+  void OnClosed(const absl::Status& why) override;
   void OnTick() override;
 
   // These need the mutex. Those that take the lock may let go of it for a while.

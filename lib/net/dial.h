@@ -1,8 +1,10 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "lib/net/address.h"
+#include "lib/net/credentials.h"
 
 namespace grpc {
 class Channel;
@@ -10,8 +12,21 @@ class Channel;
 
 namespace lightship::net {
 
+// A server, and the name that its certificate must have.
+struct Target {
+  explicit Target(const Address& configured);
+
+  // Where this one has sent us. A leader known only by number, like a pod behind a service, must
+  // have the same name.
+  Target RedirectedTo(const Address& leader) const;
+
+  Address address;
+  std::string name;
+};
+
 // A gRPC channel with a connection of its own, which closes with it and remembers no back-off or
 // resolved address. It connects on first use, and never through a proxy.
-std::shared_ptr<grpc::Channel> Dial(const Address& address, int max_message_bytes);
+std::shared_ptr<grpc::Channel> Dial(const Target& target, const TlsKeys& tls,
+                                    int max_message_bytes);
 
 }  // namespace lightship::net

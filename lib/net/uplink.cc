@@ -12,7 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/net/dial.h"
-#include "lib/net/grpc_fork.h"
+#include "lib/net/tls_probe.h"
 #include "lightship/v1/session.grpc.pb.h"
 
 namespace lightship::net {
@@ -107,18 +107,20 @@ class Uplink::Impl {
     next_tick_ = Clock::now() + settings_.tick;
     Duration back_off{};
     size_t next = 0;
+    Target target(settings_.addresses.front());
     for (bool redirected = false, served = false; Rest(back_off);) {
-      std::optional<Address> address;
+      std::optional<Address> leader;
       {
         // Following only one redirect at a time keeps a stale leader's address from trapping us.
         const std::lock_guard lock(mutex_);
-        if (!redirected) address = redirect_;
+        if (!redirected) leader = redirect_;
         redirect_.reset();
         if (!std::exchange(silent_, false) && served) next = 0;
       }
-      redirected = address.has_value();
-      if (!address) address = settings_.addresses[next++ % settings_.addresses.size()];
-      served = Serve(*address);
+      redirected = leader.has_value();
+      target = leader ? target.RedirectedTo(*leader)
+                      : Target(settings_.addresses[next++ % settings_.addresses.size()]);
+      served = Serve(target);
       back_off = served ? Duration() : std::clamp(2 * back_off, kShortestBackOff, kLongestBackOff);
     }
   }
@@ -141,9 +143,14 @@ class Uplink::Impl {
   }
 
   // Runs one stream to its end. True if it was of use, and not just turned away.
-  bool Serve(const Address& address) {
+  bool Serve(const Target& target) {
+    const absl::StatusOr<TlsKeys> tls = LoadTls(settings_.tls);
+    if (!tls.ok()) {
+      listener_.OnClosed(absl::UnauthenticatedError(tls.status().message()));
+      return false;
+    }
     Stream stream;
-    stream.channel = Dial(address, settings_.max_message_bytes);
+    stream.channel = Dial(target, *tls, settings_.max_message_bytes);
     stream.call = v1::LighthouseService::NewStub(stream.channel)
                       ->PrepareAsyncSession(&stream.context, &queue_);
     {
@@ -180,15 +187,21 @@ class Uplink::Impl {
       stream_ = nullptr;
       abandoned = stream.abandoned;
     }
-    if (!abandoned) {
-      listener_.OnClosed(absl::StrCat(address.ToString(), ": ", Explain(status)));
-    }
+    ever_answered_ = ever_answered_ || responses > 0;
+    if (!abandoned) listener_.OnClosed(Explain(status, target, *tls, responses > 0));
     return responses > 1;
   }
 
-  static std::string Explain(const grpc::Status& status) {
-    if (status.error_code() == grpc::StatusCode::UNIMPLEMENTED) return "that is no lighthouse";
-    return status.ok() ? "it closed the stream" : status.error_message();
+  absl::Status Explain(const grpc::Status& status, const Target& target, const TlsKeys& tls,
+                       bool answered) const {
+    // Plain text that has worked once needs no probe, which would only slow a failover.
+    if (!answered && (tls.any() || !ever_answered_) && MayBeTls(status.error_message())) {
+      absl::Status fault = FindTlsFault(target.address, tls, target.name);
+      if (!fault.ok()) return fault;
+    }
+    std::string why = status.ok() ? "it closed the stream" : status.error_message();
+    if (status.error_code() == grpc::StatusCode::UNIMPLEMENTED) why = "that is no lighthouse";
+    return absl::UnavailableError(absl::StrCat(target.address.ToString(), ": ", why));
   }
 
   std::pair<Stream::Operation*, bool> Next() {
@@ -218,6 +231,7 @@ class Uplink::Impl {
   Listener& listener_;
   grpc::CompletionQueue queue_;
   Time next_tick_;
+  bool ever_answered_ = false;
 
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -6,6 +6,7 @@
 
 #include "lib/base/clock.h"
 #include "lib/net/address.h"
+#include "lib/net/credentials.h"
 #include "lightship/v1/session.pb.h"
 
 namespace lightship::net {
@@ -23,7 +24,8 @@ class Uplink {
     virtual void OnOpening() = 0;
     virtual void OnResponse(const v1::SessionResponse& response) = 0;
     // Not called for a stream that Reconnect or the destructor has ended.
-    virtual void OnClosed(const std::string& why) = 0;
+    // Unauthenticated if the two sides disagree about TLS, and otherwise Unavailable.
+    virtual void OnClosed(const absl::Status& why) = 0;
     virtual void OnTick() = 0;
   };
 
@@ -31,6 +33,8 @@ class Uplink {
     std::vector<Address> addresses;
     Duration tick{};
     int max_message_bytes = 0;
+    // Read for each stream, so that certificates can be renewed.
+    TlsFiles tls;
   };
 
   // `listener` must outlive this. Nothing happens before Start.

@@ -32,7 +32,12 @@ absl::StatusOr<std::string> StoreUri(const std::string& flag) {
 
 absl::Status RunLighthouse(const LighthouseFlags& flags) {
   RETURN_IF_ERROR(PrepareDaemon(flags.log_level));
-  server::LighthouseOptions options = {.listen = flags.listen, .advertise = flags.advertise};
+  server::LighthouseOptions options = {.listen = flags.listen,
+                                       .advertise = flags.advertise,
+                                       .tls = flags.tls,
+                                       .token_key_file = flags.token_key_file,
+                                       .operator_token_file = flags.operator_token_file,
+                                       .insecure = flags.insecure};
   if (!flags.keep_finished.empty()) {
     const auto keep = base::ParseDuration(flags.keep_finished);
     RETURN_IF_ERROR(base::Annotate(keep.status(), "--keep-finished"));

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "lib/net/credentials.h"
 
 namespace lightship::cli {
 
@@ -11,6 +12,10 @@ struct LighthouseFlags {
   std::vector<std::string> listen = {"127.0.0.1:29510"};
   std::string store;  // Empty means a directory among the user's state files.
   std::string advertise;
+  net::TlsFiles tls;
+  std::string token_key_file;
+  std::string operator_token_file;
+  bool insecure = false;
   std::string keep_finished;  // Empty means the server's default.
   std::string health;         // Empty means no health checks.
   std::string log_level;      // Empty leaves it to LIGHTSHIP_LOG_LEVEL.

@@ -12,6 +12,7 @@
 #include "server/cli/remove_command.h"
 #include "server/cli/run_command.h"
 #include "server/cli/sidecar_command.h"
+#include "server/cli/token_command.h"
 
 namespace lightship::cli {
 namespace {
@@ -37,6 +38,22 @@ void AddLogLevel(CLI::App& command, std::string& level) {
       ->type_name("LEVEL");
 }
 
+CLI::Option* AddFile(CLI::App& command, const char* name, std::string& path, const char* help) {
+  return command.add_option(name, path, help)->type_name("FILE");
+}
+
+void AddCertificate(CLI::App& command, net::TlsFiles& tls) {
+  AddFile(command, "--tls-cert", tls.cert, "This program's TLS certificate, in PEM");
+  AddFile(command, "--tls-key", tls.key, "Its private key");
+}
+
+void AddServerSecurity(CLI::App& command, net::TlsFiles& tls, bool& insecure) {
+  AddCertificate(command, tls);
+  AddFile(command, "--tls-client-ca", tls.ca,
+          "Admit only clients with a certificate from this authority");
+  command.add_flag("--insecure", insecure, "Serve other machines without asking who they are");
+}
+
 CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
   CLI::App* command = app.add_subcommand("lighthouse", "Keep quorums and decide commits for jobs");
   AddListen(*command, flags.listen);
@@ -54,7 +71,20 @@ CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
                    "How long a finished job's record is kept. Default: 7d")
       ->type_name("DURATION");
   AddHealth(*command, flags.health);
+  AddFile(*command, "--token-key-file", flags.token_key_file,
+          "Admit only ranks with a token made from a key in this file");
+  AddFile(*command, "--operator-token-file", flags.operator_token_file,
+          "The token that drain and evict need");
+  AddServerSecurity(*command, flags.tls, flags.insecure);
   AddLogLevel(*command, flags.log_level);
+  return command;
+}
+
+CLI::App* AddToken(CLI::App& app, TokenFlags& flags) {
+  CLI::App* command = app.add_subcommand("token", "Print the token that opens one job");
+  command->add_option("--job", flags.job, "The job's name")->type_name("JOB")->required();
+  AddFile(*command, "--token-key-file", flags.token_key_file, "The same as the lighthouse's")
+      ->required();
   return command;
 }
 
@@ -72,6 +102,10 @@ CLI::App* AddSidecar(CLI::App& app, SidecarFlags& flags) {
                    "After SIGTERM, the longest to stay for trainers that are draining")
       ->type_name("DURATION")
       ->default_str(flags.stop_grace);
+  AddHealth(*command, flags.health);
+  AddFile(*command, "--tls-ca", flags.lighthouse_ca,
+          "Use TLS to the lighthouse, and trust this authority");
+  AddServerSecurity(*command, flags.tls, flags.insecure);
   AddLogLevel(*command, flags.log_level);
   return command;
 }
@@ -86,6 +120,10 @@ CLI::App* AddRemove(CLI::App& app, const char* name, const char* help, RemoveFla
   command->add_option("--replica", flags.replica, "One replica of that job")->type_name("NAME");
   command->add_option("--node", flags.node, "Every replica with a rank on this node")
       ->type_name("NAME");
+  AddFile(*command, "--token-file", flags.token_file, "Holds the operator token");
+  AddFile(*command, "--tls-ca", flags.tls.ca, "Use TLS, and trust this authority")
+      ->envname("LIGHTSHIP_TLS_CA");
+  AddCertificate(*command, flags.tls);
   command->add_flag("--wait", flags.wait, "Return only when they have left");
   command
       ->add_option("--timeout", flags.timeout,
@@ -143,6 +181,8 @@ int Main(int argc, char** argv) {
   const CLI::App* drain =
       AddRemove(app, "drain", "Ask replicas to leave at a step boundary", remove_flags);
   const CLI::App* evict = AddRemove(app, "evict", "Drop replicas at once", remove_flags);
+  TokenFlags token_flags;
+  const CLI::App* token = AddToken(app, token_flags);
   RunFlags run_flags;
   const CLI::App* run = AddRun(app, run_flags);
 
@@ -160,6 +200,7 @@ int Main(int argc, char** argv) {
   }
   if (lighthouse->parsed()) return Report(*lighthouse, RunLighthouse(lighthouse_flags));
   if (sidecar->parsed()) return Report(*sidecar, RunSidecar(sidecar_flags));
+  if (token->parsed()) return Report(*token, RunToken(token_flags));
   if (drain->parsed()) return Report(*drain, RunDrain(remove_flags));
   if (evict->parsed()) return Report(*evict, RunEvict(remove_flags));
   if (run->parsed()) return RunJob(run_flags);

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/status_macros.h"
-#include "lib/net/dial.h"
+#include "lib/net/tls_probe.h"
 #include "lib/protocol/limits.h"
 #include "lightship/v1/operator.grpc.pb.h"
 
@@ -30,9 +30,14 @@ std::string Explain(const grpc::Status& status) {
 
 }  // namespace
 
-absl::StatusOr<OperatorClient> OperatorClient::Make(const std::string& addresses, Time deadline) {
+absl::StatusOr<OperatorClient> OperatorClient::Make(const std::string& addresses,
+                                                    const net::TlsFiles& tls,
+                                                    const std::string& token_file, Time deadline) {
   ASSIGN_OR_RETURN(auto parsed, net::ParseAddresses(addresses, protocol::kDefaultPort));
-  return OperatorClient(std::move(parsed), deadline);
+  OperatorClient client(std::move(parsed), deadline);
+  ASSIGN_OR_RETURN(client.tls_, net::LoadTls(tls));
+  ASSIGN_OR_RETURN(client.token_, net::LoadToken("", token_file));
+  return client;
 }
 
 OperatorClient::OperatorClient(std::vector<net::Address> addresses, Time deadline)
@@ -41,9 +46,10 @@ OperatorClient::OperatorClient(std::vector<net::Address> addresses, Time deadlin
 template <typename Response, typename Request, typename Method>
 absl::StatusOr<Response> OperatorClient::Call(Method method, const Request& request) {
   for (;; std::this_thread::sleep_for(kRetryInterval)) {
-    Stub stub(net::Dial(current_, protocol::kMaxMessageBytes));
+    Stub stub(net::Dial(current_, tls_, protocol::kMaxMessageBytes));
     grpc::ClientContext context;
     context.set_deadline(std::chrono::system_clock::now() + protocol::kLeastTimeToOpen);
+    if (!token_.empty()) context.AddMetadata("authorization", "Bearer " + token_);
     Response response;
     const grpc::Status status = (stub.*method)(&context, request, &response);
     if (status.ok() && !response.has_redirect()) return response;
@@ -51,13 +57,17 @@ absl::StatusOr<Response> OperatorClient::Call(Method method, const Request& requ
       return absl::Status(static_cast<absl::StatusCode>(status.error_code()),
                           status.error_message());
     }
+    if (net::MayBeTls(status.error_message())) {
+      RETURN_IF_ERROR(net::FindTlsFault(current_.address, tls_, current_.name));
+    }
     if (expired()) {
       return absl::UnavailableError(absl::StrCat(
-          "no leading lighthouse answered in time. ", current_.ToString(), ": ",
+          "no leading lighthouse answered in time. ", current_.address.ToString(), ": ",
           status.ok() ? response.redirect().reason() : Explain(status), ". Check --address"));
     }
     const auto leader = net::ParseAddress(response.redirect().address());
-    current_ = leader.ok() ? *leader : addresses_[next_++ % addresses_.size()];
+    current_ = leader.ok() ? current_.RedirectedTo(*leader)
+                           : net::Target(addresses_[next_++ % addresses_.size()]);
   }
 }
 

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
-#include "lib/net/address.h"
+#include "lib/net/dial.h"
 #include "lightship/v1/operator.pb.h"
 
 namespace lightship::cli {
@@ -17,7 +17,8 @@ class OperatorClient {
   using Targets = google::protobuf::RepeatedPtrField<v1::Target>;
 
   // `addresses` has one, or several with commas.
-  static absl::StatusOr<OperatorClient> Make(const std::string& addresses, Time deadline);
+  static absl::StatusOr<OperatorClient> Make(const std::string& addresses, const net::TlsFiles& tls,
+                                             const std::string& token_file, Time deadline);
 
   absl::StatusOr<Targets> Drain(const v1::Selector& selector);
   absl::StatusOr<Targets> Evict(const v1::Selector& selector);
@@ -32,7 +33,9 @@ class OperatorClient {
 
   std::vector<net::Address> addresses_;
   size_t next_ = 1;
-  net::Address current_;
+  net::Target current_;
+  net::TlsKeys tls_;
+  std::string token_;
   Time deadline_;
 };
 

@@ -27,7 +27,7 @@ absl::StatusOr<OperatorClient> Connect(const RemoveFlags& flags) {
   const char* usual = flags.wait ? "10min" : "10s";
   const auto timeout = base::ParseDuration(flags.timeout.empty() ? usual : flags.timeout);
   RETURN_IF_ERROR(base::Annotate(timeout.status(), "--timeout"));
-  return OperatorClient::Make(flags.address, Clock::now() + *timeout);
+  return OperatorClient::Make(flags.address, flags.tls, flags.token_file, Clock::now() + *timeout);
 }
 
 std::string NameOf(const v1::Target& target) {

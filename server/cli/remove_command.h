@@ -3,6 +3,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "lib/net/credentials.h"
 
 namespace lightship::cli {
 
@@ -13,6 +14,8 @@ struct RemoveFlags {
   std::string node;
   bool wait = false;
   std::string timeout;
+  std::string token_file;
+  net::TlsFiles tls;
 };
 
 // Each prints the replicas that it has acted on. A named replica that is not there is NotFound. A

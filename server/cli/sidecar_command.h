@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "lib/net/credentials.h"
 
 namespace lightship::cli {
 
@@ -13,6 +14,10 @@ struct SidecarFlags {
   std::string node;
   // Within the 30 s that Kubernetes and systemd allow by default.
   std::string stop_grace = "25s";
+  net::TlsFiles tls;
+  std::string lighthouse_ca;
+  bool insecure = false;
+  std::string health;
   std::string log_level;
 };
 

@@ -10,7 +10,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/net/address.h"
 #include "server/health/health.grpc.pb.h"
-#include "server/lighthouse/listener.h"
+#include "server/rpc/listener.h"
 
 namespace lightship::server {
 namespace {

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "lib/protocol/lighthouse.h"
+#include "server/lighthouse/access.h"
 #include "server/rpc/event_loop.h"
 
 namespace grpc {
@@ -14,7 +15,7 @@ namespace lightship::server {
 // Serves v1.OperatorService on the loop that runs `core`.
 class OperatorService {
  public:
-  explicit OperatorService(protocol::Lighthouse& core);
+  OperatorService(protocol::Lighthouse& core, const Access& access);
   ~OperatorService();
 
   // To be registered with the gRPC server, which must be running by Start.
@@ -27,6 +28,7 @@ class OperatorService {
  private:
   struct Impl;
   protocol::Lighthouse& core_;
+  const Access& access_;
   const std::unique_ptr<Impl> impl_;
 };
 

@@ -14,6 +14,8 @@
 #include "lib/protocol/formats.h"
 #include "lib/protocol/lighthouse.h"
 #include "lib/protocol/limits.h"
+#include "lib/protocol/record.h"
+#include "server/lighthouse/access.h"
 #include "server/lighthouse/event_log.h"
 #include "server/lighthouse/operator_service.h"
 #include "server/lighthouse/store_pool.h"
@@ -40,17 +42,35 @@ absl::StatusOr<net::Address> Advertised(const std::string& wanted, net::Address 
   return address;
 }
 
+absl::StatusOr<Access> MakeAccess(const LighthouseOptions& options, bool exposed) {
+  Access access{.insecure = options.insecure};
+  if (!options.token_key_file.empty()) {
+    ASSIGN_OR_RETURN(access.token_keys, Access::ReadTokenKeys(options.token_key_file));
+  }
+  ASSIGN_OR_RETURN(access.operator_token, net::LoadToken("", options.operator_token_file));
+  const bool checks_clients = !access.token_keys.empty() || !options.tls.ca.empty();
+  if (exposed && !checks_clients && !options.insecure) {
+    return absl::FailedPreconditionError(
+        "anyone who can reach this address could join any job and read its model. Give "
+        "--token-key-file or --tls-client-ca, or --insecure if the network is trusted");
+  }
+  // A trainer's credentials must not be enough to evict others.
+  access.open_to_operators = !checks_clients;
+  return access;
+}
+
 }  // namespace
 
 // Feeds the state machine with messages, store replies and time, and carries out its effects. All
 // of that happens on the frontend's loop.
 class LighthouseServer::Impl final : private Frontend::Driver {
  public:
-  Impl(LighthouseOptions options, const protocol::LighthouseConfig& config,
+  Impl(LighthouseOptions options, Access access, const protocol::LighthouseConfig& config,
        std::unique_ptr<Listener> listener)
       : options_(std::move(options)),
+        access_(std::move(access)),
         core_(config, Clock::now()),
-        operators_(core_),
+        operators_(core_, access_),
         frontend_(std::move(listener), options_.limits, config.tick, *this) {}
 
   ~Impl() override {
@@ -62,7 +82,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   }
 
   absl::Status Start() {
-    RETURN_IF_ERROR(frontend_.Open({operators_.service()}));
+    RETURN_IF_ERROR(frontend_.Open({operators_.service()}, options_.tls));
     operators_.Start(frontend_.loop());
     store_.emplace(options_.store, options_.store_timeout,
                    [this] { frontend_.loop().Post([this] { FeedStoreAnswers(Clock::now()); }); });
@@ -108,7 +128,16 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   }
 
   void OnHello(protocol::SessionId session, const v1::Hello& hello, Time now) override {
-    core_.OnHello(session, hello, now);
+    const absl::Status allowed = access_.CheckRank(hello);
+    if (allowed.ok()) return core_.OnHello(session, hello, now);
+    *refusals_.sends.emplace_back(protocol::Send{{session}}).message.mutable_dismissal() =
+        protocol::MakeDismissal(allowed);
+    refusals_.hangups.push_back(session);
+    // Anyone can cause these, so they must not be able to fill the log.
+    if (now < next_refusal_event_) return;
+    next_refusal_event_ = now + std::chrono::seconds(1);
+    refusals_.events.push_back({.kind = protocol::Event::Kind::kRefused,
+                                .text = absl::StrCat("a rank was refused: ", allowed.message())});
   }
 
   void OnReport(protocol::SessionId session, v1::Report report, Time now) override {
@@ -125,6 +154,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   }
 
   void OnTurn(SessionTable& sessions) override {
+    CarryOut(std::exchange(refusals_, {}), sessions);
     CarryOut(core_.TakeEffects(), sessions);
     if (resigning_ && core_.resigned()) std::exchange(resigning_, std::nullopt)->set_value();
   }
@@ -150,6 +180,9 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   }
 
   const LighthouseOptions options_;
+  const Access access_;
+  protocol::Effects refusals_;
+  Time next_refusal_event_;
   protocol::Lighthouse core_;
   OperatorService operators_;
   Frontend frontend_;
@@ -175,7 +208,9 @@ absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
       .random = base::RandomId,
       .unix_ms = [] { return absl::ToUnixMillis(absl::Now()); },
   };
-  auto impl = std::make_unique<Impl>(std::move(options), config, std::move(listener));
+  ASSIGN_OR_RETURN(Access access, MakeAccess(options, listener->exposed()));
+  auto impl =
+      std::make_unique<Impl>(std::move(options), std::move(access), config, std::move(listener));
   RETURN_IF_ERROR(impl->Start());
   return std::unique_ptr<LighthouseServer>(new LighthouseServer(std::move(impl)));
 }

@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
+#include "lib/net/credentials.h"
 #include "lib/protocol/effects.h"
 #include "server/rpc/stream_limits.h"
 #include "server/store/store.h"
@@ -36,6 +37,13 @@ struct LighthouseOptions {
   StreamLimits limits;
   // The leader removes the record of a job that finished longer ago than this.
   Duration keep_finished = std::chrono::days(7);
+  // With an authority, clients need a certificate from it.
+  net::TlsFiles tls;
+  // Unless they are empty, ranks need their job's token, and operators theirs.
+  std::string token_key_file;
+  std::string operator_token_file;
+  // Allows listening beyond loopback with neither job tokens nor client certificates.
+  bool insecure = false;
 };
 
 // A running lighthouse: the protocol's state machine behind gRPC, with a store and a clock. The

@@ -26,9 +26,13 @@ Frontend::Frontend(std::unique_ptr<Listener> listener, const StreamLimits& limit
       sessions_(driver, limits.max_channels),
       streams_(limits, sessions_) {}
 
-absl::Status Frontend::Open(std::vector<grpc::Service*> services) {
+absl::Status Frontend::Open(std::vector<grpc::Service*> services, const net::TlsFiles& tls) {
+  if (!tls.ca.empty() && tls.cert.empty()) {
+    return absl::InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key");
+  }
+  ASSIGN_OR_RETURN(const net::TlsKeys keys, net::LoadTls(tls));
   services.push_back(streams_.service());
-  ASSIGN_OR_RETURN(rpc_, RpcServer::Start(services));
+  ASSIGN_OR_RETURN(rpc_, RpcServer::Start(services, keys));
   streams_.Start(loop());
   return absl::OkStatus();
 }

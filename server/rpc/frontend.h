@@ -38,8 +38,9 @@ class Frontend {
   Frontend(std::unique_ptr<Listener> listener, const StreamLimits& limits, Duration tick,
            Driver& driver);
 
-  // Starts gRPC, with the driver's own asynchronous services beside the sessions.
-  absl::Status Open(std::vector<grpc::Service*> services);
+  // Starts gRPC, with the driver's own asynchronous services beside the sessions. With an
+  // authority in `tls`, clients need a certificate from it.
+  absl::Status Open(std::vector<grpc::Service*> services, const net::TlsFiles& tls);
 
   // Runs the loop on the caller's thread. Before Run only.
   void RunUntil(const std::function<bool()>& done);

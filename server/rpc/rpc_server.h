@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "lib/net/credentials.h"
 #include "server/rpc/event_loop.h"
 
 namespace grpc {
@@ -22,7 +23,7 @@ class RpcServer {
   // The services are asynchronous, and outlive the server. From here on, gRPC's and protobuf's own
   // messages go to our log at level debug, unless GRPC_VERBOSITY is set.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
-      const std::vector<grpc::Service*>& services);
+      const std::vector<grpc::Service*>& services, const net::TlsKeys& tls);
 
   // Shutdown must have returned, and the loop must have run every completion.
   ~RpcServer();

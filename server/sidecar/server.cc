@@ -23,6 +23,11 @@ using protocol::SessionId;
 // Several of the ranks' heartbeats.
 constexpr Duration kTimeToAskForDrain = std::chrono::seconds(1);
 
+net::TlsFiles UpstreamTls(const SidecarOptions& options) {
+  if (options.lighthouse_ca.empty()) return {};
+  return {options.lighthouse_ca, options.tls.cert, options.tls.key};
+}
+
 }  // namespace
 
 // The relay is fed from two threads, the frontend's and the uplink's. What goes up is sent under
@@ -32,9 +37,11 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   Impl(const SidecarOptions& options, std::vector<net::Address> lighthouses,
        std::unique_ptr<server::Listener> listener)
       : lighthouses_(std::move(lighthouses)),
+        exposed_(listener->exposed() && options.tls.ca.empty() && !options.insecure),
         relay_(options.node, Clock::now()),
         frontend_(std::move(listener), options.limits, Relay::kTick, *this),
-        uplink_({lighthouses_, Relay::kTick, protocol::kMaxMessageBytes}, *this) {}
+        uplink_({lighthouses_, Relay::kTick, protocol::kMaxMessageBytes, UpstreamTls(options)},
+                *this) {}
 
   ~Impl() override {
     // The uplink goes first, or the lighthouse would hear that each rank has died.
@@ -42,15 +49,15 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
     if (running_) frontend_.Stop(absl::UnavailableError("the sidecar is shutting down"));
   }
 
-  absl::Status Start() {
-    RETURN_IF_ERROR(frontend_.Open({}));
+  absl::Status Start(const net::TlsFiles& tls) {
+    RETURN_IF_ERROR(frontend_.Open({}, tls));
     frontend_.Run(/*accept=*/true);
     running_ = true;
     uplink_.Start();
     return absl::OkStatus();
   }
 
-  const std::string& address() const { return frontend_.address(); }
+  const Frontend& frontend() const { return frontend_; }
 
   void AwaitDrains(Duration limit) const {
     const Time start = Clock::now();
@@ -75,7 +82,9 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   }
 
   void OnHello(SessionId session, const v1::Hello& hello, Time) override {
-    Feed([&](Time now) { relay_.OnHello(session, hello, now); });
+    v1::Hello marked = hello;
+    if (exposed_) marked.set_exposed(true);
+    Feed([&](Time now) { relay_.OnHello(session, std::move(marked), now); });
   }
 
   void OnReport(SessionId session, v1::Report report, Time) override {
@@ -113,8 +122,8 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
     WakeLoop();
   }
 
-  void OnClosed(const std::string& why) override {
-    Feed([&](Time now) { relay_.OnStreamClosed(why, now); });
+  void OnClosed(const absl::Status& why) override {
+    Feed([&](Time now) { relay_.OnStreamClosed(std::string(why.message()), now); });
     WakeLoop();
   }
 
@@ -126,6 +135,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   }
 
   const std::vector<net::Address> lighthouses_;
+  const bool exposed_;
   net::Address local_;  // This machine, as the lighthouse sees it. For the uplink's thread.
   bool running_ = false;
   mutable std::mutex mutex_;
@@ -138,6 +148,7 @@ absl::StatusOr<std::unique_ptr<SidecarServer>> SidecarServer::Start(SidecarOptio
   options.node = base::Trimmed(options.node);
   if (options.node.empty()) options.node = net::HostName();
   RETURN_IF_ERROR(protocol::ValidateNode(options.node));
+  RETURN_IF_ERROR(net::LoadTls(UpstreamTls(options)).status());
   ASSIGN_OR_RETURN(auto lighthouses,
                    net::ParseAddresses(options.lighthouse, protocol::kDefaultPort));
   ASSIGN_OR_RETURN(auto listener, Frontend::Bind(options.listen, protocol::kDefaultSidecarPort));
@@ -147,14 +158,15 @@ absl::StatusOr<std::unique_ptr<SidecarServer>> SidecarServer::Start(SidecarOptio
                                       "; give the lighthouse's address");
   }
   auto impl = std::make_unique<Impl>(options, std::move(lighthouses), std::move(listener));
-  RETURN_IF_ERROR(impl->Start());
+  RETURN_IF_ERROR(impl->Start(options.tls));
   return std::unique_ptr<SidecarServer>(new SidecarServer(std::move(impl)));
 }
 
 SidecarServer::SidecarServer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 SidecarServer::~SidecarServer() = default;
 
-const std::string& SidecarServer::address() const { return impl_->address(); }
+const std::string& SidecarServer::address() const { return impl_->frontend().address(); }
+Time SidecarServer::last_turn() const { return impl_->frontend().last_turn(); }
 void SidecarServer::AwaitDrains(Duration limit) const { impl_->AwaitDrains(limit); }
 
 }  // namespace lightship::server

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
+#include "lib/net/credentials.h"
 #include "server/rpc/stream_limits.h"
 
 namespace lightship::server {
@@ -18,6 +19,14 @@ struct SidecarOptions {
   // Empty means this machine's name.
   std::string node;
   StreamLimits limits;
+  // Towards ranks. With an authority, they need a certificate from it.
+  net::TlsFiles tls;
+  // The authority of the lighthouse's certificate. If set, the stream to it uses TLS, and offers
+  // the sidecar's own certificate.
+  std::string lighthouse_ca;
+  // Beyond loopback and without client certificates, ranks are relayed only to a lighthouse that
+  // checks their tokens, unless this is set.
+  bool insecure = false;
 };
 
 // A running sidecar: protocol::Relay between local ranks and the leading lighthouse. Thread-safe.
@@ -32,6 +41,9 @@ class SidecarServer {
 
   // The first address listened on, with the real port.
   const std::string& address() const;
+
+  // When its event loop last came round. Does not block.
+  Time last_turn() const;
 
   // For a node that is shutting down: blocks, for up to `limit`, while a local rank is draining.
   // Ranks that are told to stop at the same moment get a second to say so.

@@ -106,6 +106,11 @@ Environment EnvironmentFor(const Options& options, Environment environment) {
   set("HEAL", options.heal);
   set("ADVERTISE", options.advertise);
   set("DATA_PORT", options.data_port);
+  set("TOKEN", options.token);
+  set("TOKEN_FILE", options.token_file);
+  set("TLS_CA", options.tls_ca);
+  set("TLS_CERT", options.tls_cert);
+  set("TLS_KEY", options.tls_key);
   set("HEARTBEAT_TIMEOUT", options.heartbeat_timeout);
   set("STRAGGLER_TIMEOUT", options.straggler_timeout);
   set("RESTART_GRACE", options.restart_grace);

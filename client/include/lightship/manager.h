@@ -63,7 +63,8 @@ class Manager {
 
   // Opens the data port, and blocks until a lighthouse has accepted this rank. The lighthouse may
   // start later, within lighthouse_timeout. InvalidArgument names a bad option, and
-  // FailedPrecondition a shared one that differs from the job's.
+  // FailedPrecondition a shared one that differs from the job's. Unauthenticated and
+  // PermissionDenied say what is wrong with a token or with TLS.
   static absl::StatusOr<std::unique_ptr<Manager>> Connect(const Options& options = {});
 
   Manager(const Manager&) = delete;

@@ -54,6 +54,15 @@ struct Options {
   // Default: any free port.
   std::optional<int> data_port = {};
 
+  // The job's token from `lightship token`, or a file that holds it. Default none.
+  std::optional<std::string> token = {};
+  std::optional<std::string> token_file = {};
+  // PEM files: the authority of the lighthouse's or sidecar's certificate, and for mutual TLS this
+  // rank's own certificate and key. Setting any turns TLS on. Default none.
+  std::optional<std::string> tls_ca = {};
+  std::optional<std::string> tls_cert = {};
+  std::optional<std::string> tls_key = {};
+
   // Shared. A rank that is silent for this long is dropped. Default 2 s.
   std::optional<absl::Duration> heartbeat_timeout = {};
   // Shared. A replica that keeps the others waiting for this long is dropped. Default 60 s.

@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import operator
+import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypedDict
@@ -12,6 +13,7 @@ from lightship._errors import UsageError
 from lightship._extension import native
 
 Duration = float | timedelta | str
+File = str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
@@ -34,6 +36,11 @@ class Options(TypedDict, total=False):
     heal: str | None
     advertise: str | None
     data_port: int | None
+    token: str | None
+    token_file: File | None
+    tls_ca: File | None
+    tls_cert: File | None
+    tls_key: File | None
     heartbeat_timeout: Duration | None
     straggler_timeout: Duration | None
     restart_grace: Duration | None
@@ -44,7 +51,8 @@ class Options(TypedDict, total=False):
 
 
 def _not_a(name: str, value: object, wanted: str) -> UsageError:
-    return UsageError(f"{name} is {value!r}; it must be {wanted}")
+    shown = type(value).__name__ if name == "token" else repr(value)
+    return UsageError(f"{name} is {shown}; it must be {wanted}")
 
 
 def text(name: str, value: object) -> str:
@@ -105,6 +113,10 @@ def _name(name: str, value: object) -> str:
     return str(value) if type(value) is int else text(name, value)
 
 
+def _file(name: str, value: object) -> str:
+    return text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
 def _flag(name: str, value: object) -> bool:
     if value not in (True, False):
         raise _not_a(name, value, "True or False")
@@ -116,6 +128,7 @@ _BY_TYPE: dict[object, Callable[[str, Any], object]] = {
     int | None: integer,
     bool | None: _flag,
     Duration | None: seconds,
+    File | None: _file,
 }
 
 

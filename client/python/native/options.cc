@@ -51,6 +51,11 @@ Options OptionsFrom(const nb::dict& given) {
   take("lighthouse_timeout", o.lighthouse_timeout);
   take("max_retries", o.max_retries);
   take("audit_every", o.audit_every);
+  take("token", o.token);
+  take("token_file", o.token_file);
+  take("tls_ca", o.tls_ca);
+  take("tls_cert", o.tls_cert);
+  take("tls_key", o.tls_key);
   take("drain_on_sigterm", o.drain_on_sigterm);
   INVARIANT(taken == given.size());
   return o;

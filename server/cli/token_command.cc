@@ -1,0 +1,21 @@
+#include "server/cli/token_command.h"
+
+#include <iostream>
+
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/protocol/validate.h"
+#include "server/lighthouse/access.h"
+
+namespace lightship::cli {
+
+absl::Status RunToken(const TokenFlags& flags) {
+  const std::string job = base::Trimmed(flags.job);
+  RETURN_IF_ERROR(protocol::ValidateName("--job", job));
+  server::Access access;
+  ASSIGN_OR_RETURN(access.token_keys, server::Access::ReadTokenKeys(flags.token_key_file));
+  std::cout << access.TokenFor(job) << std::endl;
+  return std::cout ? absl::OkStatus() : absl::UnavailableError("cannot write to standard output");
+}
+
+}  // namespace lightship::cli

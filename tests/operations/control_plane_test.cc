@@ -1,0 +1,216 @@
+// Sidecars, standbys and an operator's commands, all as real processes.
+
+#include <gmock/gmock.h>
+
+#include <csignal>
+#include <list>
+
+#include "tests/support/job.h"
+#include "tests/support/lighthouses.h"
+#include "tests/support/team.h"
+#include "tests/support/temp_dir.h"
+#include "tests/support/wait.h"
+
+namespace lightship::test {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Pair;
+using Kind = Event::Kind;
+using Words = std::vector<std::string>;
+
+constexpr int kDrainedExit = 75;
+
+class ControlPlane : public ::testing::Test {
+ protected:
+  struct Server {
+    ChildProcess& process;
+    std::string address;
+  };
+
+  ChildProcess& Spawn(Words words) {
+    words.insert(words.begin(), LIGHTSHIP_BINARY);
+    return processes_.emplace_back(ChildProcess::Spec{.command = words, .label = words[1]});
+  }
+
+  Server Serve(const Words& words) {
+    const std::string marker = "listening on ";
+    ChildProcess& process = Spawn(words);
+    return {process, process.AwaitLine(marker).substr(marker.size())};
+  }
+
+  // All share one store.
+  Server Lighthouse(Words more = {}) {
+    more.insert(more.begin(), {"lighthouse", "--listen", "127.0.0.1:0", "--store",
+                               "file:" + directory_ / "store"});
+    return Serve(more);
+  }
+
+  // A node's sidecar always has the same address.
+  Server Sidecar(const std::string& lighthouse, const std::string& node = "one") {
+    return Serve({"sidecar", "--lighthouse", lighthouse, "--node", node, "--listen",
+                  "unix:" + directory_ / node});
+  }
+
+  std::pair<int, std::string> Command(const Words& words) {
+    ChildProcess& process = Spawn(words);
+    const int code = process.Wait();
+    return {code, process.output()};
+  }
+
+  static void StartBoth(Job& job) {
+    job.Start({"a", "b"});
+    job.AwaitCommit({"a", "b"});
+  }
+
+  TempDir directory_;
+  std::list<ChildProcess> processes_;
+};
+
+TEST_F(ControlPlane, ASidecarCarriesSeveralJobsAndReportsADeathAtOnce) {
+  const Server sidecar = Sidecar(Lighthouse().address);
+  // No timeout could expose the death within the test's time.
+  const Options patient = Patient(sidecar.address, {.heartbeat_timeout = absl::Hours(1)});
+  Job first(Job::kProcesses, patient);
+  Job second(Job::kThreads, patient);
+  first.options.ranks_per_replica = 2;
+  second.options.job = "second";
+  StartBoth(first);
+  StartBoth(second);
+  first.Kill("b");
+  first.AwaitCommit({"a"});
+  first.Finish({"a"});
+  second.Finish({"a", "b"});
+  EXPECT_THAT(second.events(Kind::kAborted), IsEmpty());
+}
+
+TEST_F(ControlPlane, RestartingASidecarDropsNobody) {
+  const Server lighthouse = Lighthouse();
+  ChildProcess* sidecar = &Sidecar(lighthouse.address).process;
+  Job job(Job::kThreads, Patient("unix:" + directory_ / "one"));
+  StartBoth(job);
+  for (const int signal : {SIGKILL, SIGTERM}) {
+    sidecar->Signal(signal);
+    sidecar->Wait();
+    sidecar = &Sidecar(lighthouse.address).process;
+    job.AwaitCommit({"a", "b"});
+  }
+  job.Finish({"a", "b"});
+  EXPECT_THAT(job.events(Kind::kAborted), IsEmpty());
+}
+
+TEST_F(ControlPlane, RanksGoAroundASidecarThatStaysAway) {
+  const Server lighthouse = Lighthouse();
+  const Server sidecar = Sidecar(lighthouse.address);
+  Job job(Job::kThreads, Patient(sidecar.address + "," + lighthouse.address));
+  StartBoth(job);
+  sidecar.process.Signal(SIGKILL);
+  sidecar.process.Wait();
+  job.AwaitCommit({"a", "b"});
+  job.Finish({"a", "b"});
+  EXPECT_THAT(job.events(Kind::kAborted), IsEmpty());
+}
+
+TEST_F(ControlPlane, ASidecarFollowsTheLeaderThroughAFreezeAKillAndAHandover) {
+  const std::vector<Server> all = {Lighthouse(), Lighthouse()};
+  const Server& first = all[0];
+  const Server& second = all[1];
+  second.process.AwaitLine("standing by");
+  // The standby comes first, and has to point the way.
+  const Server sidecar = Sidecar(second.address + "," + first.address);
+  Job job(Job::kThreads, Patient(sidecar.address, {.heartbeat_timeout = absl::Seconds(5)}));
+  StartBoth(job);
+
+  first.process.Signal(SIGSTOP);
+  second.process.AwaitLine("leading");
+  job.AwaitCommit({"a", "b"});
+  first.process.Signal(SIGCONT);
+  first.process.AwaitLine("standing by");
+  second.process.Signal(SIGKILL);
+  second.process.Wait();
+  job.AwaitCommit({"a", "b"});
+
+  const Server third =
+      Serve({"lighthouse", "--listen", second.address, "--store", "file:" + directory_ / "store"});
+  third.process.AwaitLine("standing by");
+  first.process.Signal(SIGTERM);
+  EXPECT_EQ(first.process.Wait(), 0);
+  job.AwaitCommit({"a", "b"});
+  job.Finish({"a", "b"});
+}
+
+TEST_F(ControlPlane, ATrainerAndItsSidecarThatGetSigtermTogetherAbortNoStep) {
+  const Server lighthouse = Lighthouse();
+  const Server sidecar = Sidecar(lighthouse.address);
+  Job job(Job::kProcesses, Patient(lighthouse.address));
+  job.Start({"a"});
+  job.options.address = sidecar.address;
+  job.Start({"b"});
+  job.AwaitCommit({"a", "b"});
+  job.Hold({"a", "b"});
+  job.Signal("b", SIGTERM);
+  sidecar.process.Signal(SIGTERM);
+  sidecar.process.AwaitLine("stopping");
+  job.Resume({"a", "b"});
+  EXPECT_EQ(job.Wait("b"), kDrainedExit);
+  EXPECT_EQ(sidecar.process.Wait(), 0);
+  job.Finish({"a"});
+  EXPECT_THAT(job.events(Kind::kAborted), IsEmpty());
+}
+
+TEST_F(ControlPlane, AnOperatorDrainsAReplicaAndANodeAndEvictsAHungReplica) {
+  const Server leader = Lighthouse();
+  const Server standby = Lighthouse();
+  Job job(Job::kProcesses, Patient(leader.address));
+  StartBoth(job);
+  job.Start({"c"});
+  job.options.address = Sidecar(leader.address, "far").address;
+  job.Start({"d", "e"});
+  job.AwaitCommit({"a", "b", "c", "d", "e"});
+  const std::string at = "--address=http://" + standby.address;
+
+  EXPECT_THAT(Command({"drain", at, "--job", "default", "--replica", " b ", "--wait"}),
+              Pair(0, HasSubstr("all have left")));
+  EXPECT_THAT(Command({"drain", at, "--node", "FAR", "--wait"}), Pair(0, HasSubstr("\"e\"")));
+  for (const char* name : {"b", "d", "e"}) EXPECT_EQ(job.Wait(name), kDrainedExit);
+  EXPECT_THAT(job.events(Kind::kAborted), IsEmpty());
+
+  job.Hold({"a", "c"});
+  job.Resume({"a"});
+  EXPECT_THAT(Command({"drain", at, "--job=default", "--replica=c", "--wait", "--timeout=1s"}),
+              Pair(1, HasSubstr("still draining")));
+  EXPECT_THAT(Command({"evict", at, "--job=default", "--replica=c"}),
+              Pair(0, HasSubstr("evicted")));
+  job.AwaitCommit({"a"});
+  job.Resume({"c"});
+  EXPECT_THAT(job.AwaitEvent("c", Kind::kFailed).text, HasSubstr("evicted by an operator"));
+
+  EXPECT_THAT(Command({"evict", at, "--job=default", "--replica=z"}),
+              Pair(1, HasSubstr("no live replica \"z\"")));
+  EXPECT_THAT(Command({"evict", at, "--job=default"}), Pair(1, HasSubstr("a job and a replica")));
+  job.Finish({"a"});
+}
+
+TEST_F(ControlPlane, OnlyTheOperatorTokenDrains) {
+  WriteFile(directory_ / "key", "0123456789abcdef0123456789abcdef\n");
+  WriteFile(directory_ / "operator", "let-me-in\n");
+  const std::string key = "--token-key-file=" + directory_ / "key";
+  const Server lighthouse = Lighthouse({key, "--operator-token-file", directory_ / "operator"});
+  WriteFile(directory_ / "job", Command({"token", "--job", "default", key}).second);
+  Job job(Job::kProcesses, Patient(lighthouse.address, {.token_file = directory_ / "job"}));
+  StartBoth(job);
+
+  Words drain = {"drain", "--address", lighthouse.address, "--job=default", "--replica=b"};
+  EXPECT_THAT(Command(drain), Pair(1, HasSubstr("needs the operator token")));
+  drain.push_back("--token-file=" + directory_ / "job");
+  EXPECT_THAT(Command(drain), Pair(1, HasSubstr("not the operator token")));
+  job.AwaitCommit({"a", "b"});
+  drain.back() = "--token-file=" + directory_ / "operator";
+  EXPECT_THAT(Command(drain), Pair(0, HasSubstr("draining")));
+  EXPECT_EQ(job.Wait("b"), kDrainedExit);
+  job.Finish({"a"});
+}
+
+}  // namespace
+}  // namespace lightship::test
