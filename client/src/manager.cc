@@ -1,5 +1,6 @@
 #include "lightship/manager.h"
 
+#include <exception>
 #include <utility>
 
 #include "client/src/trainer.h"
@@ -36,6 +37,11 @@ absl::StatusOr<std::unique_ptr<Manager>> Manager::Connect(const Options& options
 Manager::Manager(std::shared_ptr<client::Trainer> trainer) : trainer_(std::move(trainer)) {}
 
 Manager::~Manager() {
+  // A program that is dying of an exception may have had more steps to run.
+  if (std::uncaught_exceptions() > 0 && !net::InForkedChild()) {
+    trainer_->Fail(absl::CancelledError("an exception has destroyed the Manager"));
+  }
+
   Close();
   // Its threads are the parent's, and joining them would never end.
   if (net::InForkedChild()) new std::shared_ptr(std::move(trainer_));

@@ -93,8 +93,8 @@ void Trainer::Close() {
   if (net::InForkedChild()) return;
   std::call_once(closed_, [&] {
     Lock lock(mutex_);
-    const bool finishes = outcome_ == Outcome::kFinished && rank_.phase() == Phase::kBetween &&
-                          !busy_ && !rank_.stopped() && rank_.quorum().has_plan();
+    const bool finishes =
+        outcome_ == Outcome::kFinished && !busy_ && !rank_.stopped() && rank_.quorum().has_plan();
     final_error_.Update(absl::CancelledError("the Manager has been closed"));
     if (finishes) {
       rank_.Finish();

@@ -92,6 +92,7 @@ class Trainer final : private net::Uplink::Listener {
   absl::StatusOr<Attempt> attempt() const;
   // The serial of the last attempt, if that was committed and no other has begun, or else 0.
   uint64_t committed_serial() const;
+  bool vetoed() const;
   void CloseGroup(protocol::Group group);
   // Blocks until none of the group's collectives is running.
   void AwaitGroup(protocol::Group group);
@@ -125,6 +126,8 @@ class Trainer final : private net::Uplink::Listener {
   void HashState(Lock& lock);
   absl::StatusOr<bool> Vote(Lock& lock, std::vector<v1::Metric> metrics);
   absl::StatusOr<bool> Decide(Lock& lock);
+  template <typename T>
+  void DestroyUnlocked(Lock& lock, std::unique_ptr<T> object);
   void Veto(const std::string& reason);
   absl::Status Admit(protocol::Group group, const collective::Collective& collective) const;
   void MakeManagedGroups();
@@ -140,7 +143,8 @@ class Trainer final : private net::Uplink::Listener {
   std::condition_variable changed_;
   protocol::Rank rank_;
   std::optional<SigtermWatch> sigterm_;
-  std::unique_ptr<net::Switchboard> switchboard_;
+  // Shared with whoever destroys one of its users without the mutex.
+  std::shared_ptr<net::Switchboard> switchboard_;
   std::unique_ptr<EpochGroups> groups_;
   std::unique_ptr<Donation> donation_;
   std::array<std::shared_ptr<collective::ContinuationThread>, protocol::kGroupCount> continuations_;

@@ -28,11 +28,6 @@ auto Unlocked(std::unique_lock<std::mutex>& lock, Work work) {
   return work();
 }
 
-template <typename T>
-void DestroyUnlocked(std::unique_lock<std::mutex>& lock, std::unique_ptr<T> object) {
-  if (object != nullptr) Unlocked(lock, [&] { object.reset(); });
-}
-
 absl::Status Reentered(const char* call) {
   return absl::FailedPreconditionError(absl::StrCat(
       call,
@@ -41,6 +36,12 @@ absl::Status Reentered(const char* call) {
 }
 
 }  // namespace
+
+template <typename T>
+void Trainer::DestroyUnlocked(Lock& lock, std::unique_ptr<T> object) {
+  if (object == nullptr) return;
+  Unlocked(lock, [&, switchboard = switchboard_] { object.reset(); });
+}
 
 absl::Status Trainer::RequireStep(const char* call) const {
   if (busy_) return Reentered(call);
@@ -64,20 +65,26 @@ absl::StatusOr<bool> Trainer::StartStep(int64_t until) {
   RETURN_IF_ERROR(net::RefuseForkedChild());
   Lock lock(mutex_);
   RETURN_IF_ERROR(RequireBetweenSteps("StartStep"));
-  const auto reached = [&](uint64_t step) {
-    if (finished_early_ || std::cmp_greater_equal(step, until)) outcome_ = Outcome::kFinished;
-    return outcome_.has_value();
-  };
   outcome_.reset();
-  // An attempt is waiting here if Rejoin began it, or if a heal went past an earlier `until`.
-  if (rank_.phase() != Phase::kInRound) {
-    if (reached(rank_.position().step())) return false;
-    ASSIGN_OR_RETURN(const bool entered, EnterAttempt(lock));
-    if (!entered) return false;
+  for (;;) {
+    const v1::Position& position = rank_.position();
+    if (finished_early_ ||
+        (std::cmp_greater_equal(position.step(), until) && !position.damaged())) {
+      outcome_ = Outcome::kFinished;
+      return false;
+    }
+    // An attempt is waiting here if Rejoin began it, or if a heal went past an earlier `until`.
+    if (rank_.phase() != Phase::kInRound) {
+      ASSIGN_OR_RETURN(const bool entered, EnterAttempt(lock));
+      if (!entered) return false;
+    } else if (std::cmp_less(attempt_.step, until)) {
+      in_step_ = true;
+      return true;
+    } else {
+      // The job is past `until` and this rank lacks its state, so it votes no and asks for a heal.
+      RETURN_IF_ERROR(Decide(lock).status());
+    }
   }
-  if (reached(attempt_.step)) return false;
-  in_step_ = true;
-  return true;
 }
 
 absl::StatusOr<std::optional<Trainer::Attempt>> Trainer::Rejoin() {
@@ -313,6 +320,11 @@ absl::StatusOr<Trainer::Attempt> Trainer::attempt() const {
   const Lock lock(mutex_);
   RETURN_IF_ERROR(RequireStep("GradientSync"));
   return attempt_;
+}
+
+bool Trainer::vetoed() const {
+  const Lock lock(mutex_);
+  return vetoed_;
 }
 
 uint64_t Trainer::committed_serial() const {

@@ -44,12 +44,19 @@ void ShareBatches(const v1::Settings& settings, const std::vector<const Replica*
   std::vector<std::vector<uint64_t>> held(holders.size());
   if (same_lineage) std::ranges::transform(holders, held.begin(), [](auto* h) { return Held(*h); });
   AssignBatches(settings, held, next.plan, next.members);
+  // Survivors can wait for a newcomer to compute, unless it will want their part in a collective.
+  const bool all_or_none =
+      settings.global_batches() > 0 || std::ranges::any_of(holders, [](const Replica* holder) {
+        return std::ranges::any_of(holder->ranks, [](const RankState& rank) {
+          return rank.report->join().own_collectives();
+        });
+      });
   for (size_t i = 0; i < holders.size(); ++i) {
     v1::Member& member = next.members[i];
     const bool spoiled = Spoiled(*holders[i]);
     if (spoiled) member.set_kept(false);
     const int in_hand = member.kept() ? static_cast<int>(held[i].size()) : 0;
-    const bool missing = settings.global_batches() > 0 && member.first_batches_size() > in_hand;
+    const bool missing = all_or_none && member.first_batches_size() > in_hand;
     if (spoiled || missing) next.plan.set_recompute(true);
   }
 }

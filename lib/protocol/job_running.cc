@@ -277,14 +277,22 @@ void Job::End(v1::Ending::Kind kind, uint64_t commits, const v1::Cause& cause, v
 
 void Job::GrantDrains(v1::PastEpoch& past) {
   std::vector<Replica*> leavers;
+  Replica* leaving_holder = nullptr;
+  bool holder_stays = false;
+  bool successor = HasNewcomer();
   for (Replica* member : members_) {
-    if (member != nullptr && member->drain) leavers.push_back(member);
+    if (member == nullptr) continue;
+    if (member->drain) leavers.push_back(member);
+    if (lost_.contains(*member->member)) continue;
+    const bool holds = *member->member < record_.plan().holders() || past.commits() > 0;
+    if (holds && member->drain && leaving_holder == nullptr) leaving_holder = member;
+    if (!member->drain) (holds ? holder_stays : successor) = true;
   }
   // The last to hold the state stays until it has passed it on, if anyone is there to take it.
-  const bool all_leave = leavers.size() == members_.size();
-  if (all_leave && Benign(past.ending().cause()) && MostMembers(record_.settings()) > 1 &&
-      HasNewcomer()) {
-    leavers.erase(leavers.begin());
+  const v1::Cause::Kind cause = past.ending().cause().kind();
+  const bool able = cause != v1::Cause::KIND_VETO && cause != v1::Cause::KIND_MISMATCH;
+  if (!holder_stays && successor && able && MostMembers(record_.settings()) > 1) {
+    std::erase(leavers, leaving_holder);
   }
   for (Replica* leaver : leavers) {
     leaver->dismissal = MakeDismissal(v1::Dismissal::KIND_DRAINED);

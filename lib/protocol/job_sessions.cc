@@ -94,7 +94,9 @@ bool Job::AgreeOnSettings(SessionId session, const v1::Hello& hello) {
     return false;
   }
   const bool may_return = record_.has_plan() && !record_.finished();
-  if (storing_ || (may_return && reign_.now - last_alive_ < heartbeat_timeout())) {
+  // Those that return would be refused, and may hold the only state.
+  const Duration grace = std::max(heartbeat_timeout(), restart_grace());
+  if (storing_ || (may_return && reign_.now - last_alive_ < grace)) {
     reign_.Redirect(session,
                     TryAgain("the job's ranks had other settings, and may be about to return"));
     return false;
@@ -199,9 +201,9 @@ void Job::OnReport(SessionId session, v1::Report incoming) {
   const bool was_ready = replica.ready;
   UpdateReady(replica);
   if (running() && replica.member) Count(*seat);
-  const bool finishes = report.finished() && !closed(rank) && record_.has_plan() &&
-                        report.position().lineage() == record_.plan().lineage() &&
-                        report.position().step() >= step();
+  const bool finishes =
+      report.finished() && !closed(rank) && !report.position().damaged() && record_.has_plan() &&
+      report.position().lineage() == record_.plan().lineage() && report.position().step() >= step();
   if (finishes) finishing_ = true;
   Answer(*seat);
   if (running() || finishes || replica.ready != was_ready) Review();

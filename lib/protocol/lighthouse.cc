@@ -1,5 +1,6 @@
 #include "lib/protocol/lighthouse.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
@@ -40,6 +41,10 @@ class Lighthouse::Impl {
     if (reign_.sessions.contains(session)) return;
     if (const absl::Status valid = Validate(hello); !valid.ok()) return Refuse(session, valid);
     if (reign_.term == 0) return reign_.Redirect(session, NotLeader());
+    // No real store gets this far, and moving above it would leave no terms for later leaders.
+    if (hello.term() > std::max(reign_.term, kMaxTerm / 2)) {
+      return Refuse(session, absl::InvalidArgumentError("bad term"));
+    }
     if (hello.term() > reign_.term ||
         (hello.term() == reign_.term && hello.leader() != reign_.leader)) {
       election_.Exceed(hello.term());

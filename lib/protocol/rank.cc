@@ -229,6 +229,7 @@ bool Rank::Conclude(bool commit) {
 }
 
 void Rank::ApplyCommit() {
+  own_collectives_ = false;
   position_.set_step(attempted_step() + 1);
   ledger_ = LedgerAfter(quorum_.plan(), round_ + 1);
   held_.clear();
@@ -239,6 +240,8 @@ void Rank::ApplyCommit() {
 }
 
 void Rank::ApplyRefusal() {
+  const v1::Progress lane = logs_[static_cast<int>(Group::kLane)].progress();
+  own_collectives_ = own_collectives_ || lane.issued() > lane.settled();
   held_ = round_ >= commits_ ? batches() : std::vector<uint64_t>();
   refusal_ = ending_ ? ending_->cause().text() : "this rank has left the job";
   if (ending_ && ending_->cause().kind() == v1::Cause::KIND_MISMATCH) spoiled_ = true;
@@ -248,7 +251,7 @@ void Rank::ApplyRefusal() {
 }
 
 void Rank::Finish() {
-  INVARIANT(phase_ == Phase::kBetween);
+  INVARIANT(phase_ == Phase::kBetween || phase_ == Phase::kInRound);
   phase_ = Phase::kFinishing;
   SendReport(/*heartbeat=*/false);
 }

@@ -108,7 +108,8 @@ class Rank {
   bool drain_requested() const { return drain_; }
   void SetExcused(bool excused) { excused_ = excused; }
 
-  // Says that the job is complete. Between rounds only. stopped() turns true once that is stored.
+  // Says that the job is complete, between rounds or in one that the trainer has not taken up.
+  // stopped() turns true once that is stored.
   void Finish();
 
   // Stops for good, with an error that every later poll returns.
@@ -195,6 +196,7 @@ class Rank {
   std::vector<v1::StateHash> hashes_;
   std::vector<uint64_t> held_;
   bool spoiled_ = false;
+  bool own_collectives_ = false;
   std::string first_error_;
   std::string refusal_;
   std::vector<v1::Metric> heard_metrics_;

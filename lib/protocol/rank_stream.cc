@@ -212,6 +212,7 @@ v1::Join Rank::MakeJoin() const {
   *join.mutable_ledger() = ledger_;
   join.mutable_held()->Add(held_.begin(), held_.end());
   join.set_spoiled(spoiled_);
+  join.set_own_collectives(own_collectives_);
   if (ending_ && ending_->cause().kind() == v1::Cause::KIND_AUDIT) {
     join.mutable_hashes()->Add(hashes_.begin(), hashes_.end());
   }

@@ -86,12 +86,12 @@ void Relay::Release(SessionId id, Session& session) {
   *Upstream(id).mutable_report() = *std::exchange(session.held, std::nullopt);
 }
 
-void Relay::OnClose(SessionId id, Time now) {
+void Relay::OnClose(SessionId id, bool rank_gone, Time now) {
   clock_.Advance(now);
   const auto found = sessions_.find(id);
   if (found == sessions_.end()) return;
   Release(id, found->second);
-  Forget(found, /*tell_lighthouse=*/true, /*tell_rank=*/false);
+  Forget(found, /*tell_lighthouse=*/rank_gone, /*tell_rank=*/false);
 }
 
 void Relay::OnStreamOpened(const std::string& local_host, Time now) {

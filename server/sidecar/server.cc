@@ -91,8 +91,8 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
     Feed([&](Time now) { relay_.OnReport(session, std::move(report), now); });
   }
 
-  void OnClose(SessionId session, bool, Time) override {
-    Feed([&](Time now) { relay_.OnClose(session, now); });
+  void OnClose(SessionId session, bool rank_gone, Time) override {
+    Feed([&](Time now) { relay_.OnClose(session, rank_gone, now); });
   }
 
   void OnTick(Time) override {

@@ -82,7 +82,7 @@ TEST_F(RelayTest, ANoAndADeathGoUpAtOnceAndALoneYesAtTheNextTick) {
   EXPECT_THAT(Sent(), ElementsAre("report 1"));
   Vote(2, false);
   EXPECT_THAT(Sent(), ElementsAre("report 2"));
-  relay_.OnClose(SessionId{3}, now_);
+  relay_.OnClose(SessionId{3}, /*rank_gone=*/true, now_);
   EXPECT_THAT(Sent(), ElementsAre("gone 3"));
 }
 

@@ -69,7 +69,7 @@ class Manager {
 
   Manager(const Manager&) = delete;
   Manager& operator=(const Manager&) = delete;
-  // Calls Close.
+  // Calls Close, but does not report the job complete if an exception is unwinding the stack.
   ~Manager();
 
   // Declares what a heal carries: everything that an update changes. All replicas register the

@@ -134,6 +134,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     if (Prepare() && Check(buckets_.CheckMemory())) {
       while (pass_.launched < buckets_.size()) GatherAndLaunch();
     }
+    pass_.knew_batches = knows_batches();
     Contribution local = Computed();
     local.Add(std::exchange(kept_, {}));
     for (;;) {
@@ -183,9 +184,10 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
 
   // The trainer's code at work, from StartStep to Commit.
   struct Pass {
-    bool asked = false;     // It called batches().
-    bool marked = false;    // The layout is fixed, and so is `computes`.
-    bool computes = false;  // What it leaves in the gradients counts.
+    bool asked = false;         // It called batches().
+    bool knew_batches = false;  // It called that or the Manager's.
+    bool marked = false;        // The layout is fixed, and so is `computes`.
+    bool computes = false;      // What it leaves in the gradients counts.
     size_t launched = 0;
     double added_weight = 0;
     bool weight_added = false;
@@ -270,18 +272,30 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
 
   // The weight of the whole replica, which every lane must divide by.
   double ReplicaWeight(const Contribution& local) {
-    std::array<double, 2> added = {local.added_weight, local.weight_added ? 1.0 : 0.0};
+    const bool vetoed = !mistake_.ok() || trainer_->vetoed();
+    std::array<double, 5> sums = {local.added_weight, local.weight_added ? 1.0 : 0.0,
+                                  pass_.asked ? 1.0 : 0.0, pass_.knew_batches ? 1.0 : 0.0,
+                                  vetoed ? 1.0 : 0.0};
+    const auto& [added, adders, askers, knowers, vetoes] = sums;
     ProcessGroup& replica = trainer_->group(Group::kReplica);
     // A failure refuses the step.
-    if (replica.size() > 1) replica.Allreduce(Tensor(added)).Wait().IgnoreError();
-    return added[1] > 0 ? added[0] : local.default_weight;
+    const int ranks = replica.size();
+    const bool shared = ranks > 1 && replica.Allreduce(Tensor(sums)).Wait().ok();
+    const auto split = [ranks](double count) { return count > 0 && count < ranks; };
+    // The lanes would divide by different weights, and keep different batches.
+    if (shared && vetoes == 0 && (split(askers) || split(knowers))) {
+      Check(absl::FailedPreconditionError(
+          "only some of the replica's ranks called batches() in this step; call it on all"));
+    }
+    return adders > 0 ? added : local.default_weight;
   }
 
   // With all the buckets launched.
   absl::StatusOr<bool> ReduceAndVote(const Contribution& local) {
     const double weight = ReplicaWeight(local);
     trainer_->CloseGroup(Group::kReplica);
-    if (mistake_.ok()) {
+    // One made while Commit was rejoining has not vetoed this attempt yet.
+    if (Check(mistake_)) {
       totals_.clear();
       for (const Buckets::Gradient& gradient : buckets_.gradients()) {
         totals_.push_back(gradient.present ? 1 : 0);
