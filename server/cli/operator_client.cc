@@ -1,5 +1,7 @@
 #include "server/cli/operator_client.h"
 
+#include <grpcpp/channel.h>
+
 #include <thread>
 #include <utility>
 
