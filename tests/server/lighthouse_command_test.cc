@@ -97,6 +97,7 @@ TEST_F(LighthouseCommandTest, MisuseIsExplained) {
   ExpectExit({"lighthouse", taken}, 1, port.address() + ": it is already in use");
   ExpectExit({"lighthouse", taken, "--store", "redis:x"}, 1, "use file:DIRECTORY");
   ExpectExit({"lighthouse", taken, "--log-level", "loud"}, 1, "is not a log level");
+  ExpectExit({"lighthouse", taken, "--keep-finished", "ever"}, 1, "--keep-finished: \"ever\"");
   ExpectExit({"lighthouse", taken, "--bogus"}, 2, "--bogus");
   ExpectExit({}, 2, "lighthouse");
   ExpectExit({"--version"}, 0, "lightship ");

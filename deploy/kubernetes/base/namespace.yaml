@@ -1,0 +1,8 @@
+# Keep other work out of it: its ConfigMaps hold the secrets of jobs' data connections.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: lightship
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+    pod-security.kubernetes.io/warn: restricted

@@ -1,0 +1,81 @@
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: fashion-mnist
+spec:
+  # Each index is a replica. A failed one is replaced alone, under the same name.
+  completionMode: Indexed
+  completions: 3
+  parallelism: 3
+  backoffLimitPerIndex: 10
+  podFailurePolicy:
+    rules:
+      # 75 is a drained replica that asks to be started again.
+      - action: Ignore
+        onExitCodes:
+          operator: In
+          values: [75]
+      - action: Ignore
+        onPodConditions:
+          - type: DisruptionTarget
+  template:
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      # Time to finish a step and leave.
+      terminationGracePeriodSeconds: 30
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: trainer
+          image: lightship-example
+          command: [fashion_mnist]
+          args: [--steps=20000]
+          env:
+            # Tried in order, so a sidecar that is being replaced drops nobody.
+            - name: LIGHTSHIP_ADDRESS
+              value: sidecar.lightship.svc:29511,lighthouse.lightship.svc:29510
+            - name: LIGHTSHIP_JOB
+              value: fashion-mnist
+            # New with each Job. A replica that restarts after the end then exits with 0.
+            - name: LIGHTSHIP_RUN_ID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
+            - name: LIGHTSHIP_REPLICA
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: LIGHTSHIP_ADVERTISE
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
+            - name: LIGHTSHIP_MIN_REPLICAS
+              value: "2"
+            - name: LIGHTSHIP_TOKEN_FILE
+              value: /etc/lightship/token/token
+          resources:
+            requests:
+              cpu: "1"
+              memory: 256Mi
+            limits:
+              memory: 1Gi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - name: token
+              mountPath: /etc/lightship/token
+              readOnly: true
+      volumes:
+        - name: token
+          secret:
+            secretName: fashion-mnist-token
+            defaultMode: 0440
