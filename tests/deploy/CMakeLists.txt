@@ -15,5 +15,3 @@ add_test(NAME systemd_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/systemd_test
   $<TARGET_FILE:lightship_cli> ${PROJECT_SOURCE_DIR}/deploy/systemd)
 set_tests_properties(slurm_test systemd_test PROPERTIES
   LABELS process TIMEOUT 120 SKIP_RETURN_CODE 77)
-# It needs `lightship token`.
-set_tests_properties(slurm_test PROPERTIES DISABLED TRUE)

@@ -169,13 +169,12 @@ void KubernetesTest::TrainThroughHandovers() {
   }
 }
 
-// These three need `lightship sidecar --health`, tokens and TLS.
-TEST_F(KubernetesTest, DISABLED_TrainingOutlivesItsLeaders) {
+TEST_F(KubernetesTest, TrainingOutlivesItsLeaders) {
   Install("base", "samples/job");
   TrainThroughHandovers();
 }
 
-TEST_F(KubernetesTest, DISABLED_TrainingOutlivesItsLeadersOverTls) {
+TEST_F(KubernetesTest, TrainingOutlivesItsLeadersOverTls) {
   Install("overlays/tls", "samples/job-tls");
   const SelfSigned tls;
   const Json files = {{"tls.crt", ReadFile(tls.cert())},
@@ -187,7 +186,7 @@ TEST_F(KubernetesTest, DISABLED_TrainingOutlivesItsLeadersOverTls) {
   TrainThroughHandovers();
 }
 
-TEST_F(KubernetesTest, DISABLED_TheSamplesReplicaDrainsWithTheCodeThatItsJobIgnores) {
+TEST_F(KubernetesTest, TheSamplesReplicaDrainsWithTheCodeThatItsJobIgnores) {
   if (!std::filesystem::exists(LIGHTSHIP_BIN_FOLDER "/fashion_mnist")) {
     GTEST_SKIP() << "the examples have not been built";
   }
