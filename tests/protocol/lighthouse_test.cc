@@ -109,9 +109,10 @@ TEST_F(Failover, ARankIsNotLeftWaitingForASiblingThatWasRestartedUnseen) {
 
 TEST_F(Failover, AJobLoadsEvenIfItsFirstRankLeavesWhileTheRecordIsRead) {
   Start({});
-  // The lighthouse finds the hello and the end of the stream together.
-  world_.Freeze(lighthouse(), 1s);
+  // The rank gives up on its stream, so the lighthouse finds the hello and the hang-up together.
+  world_.Freeze(lighthouse(), 4s);
   Start({"a"});
+  Run(3s);
   Kill("a");
   Run(2s);
   Train({"b"});

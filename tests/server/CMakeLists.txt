@@ -19,7 +19,7 @@ lightship_test(lighthouse_server_test LABEL in-process
 
 lightship_test(health_test LABEL in-process
   SOURCES health_test.cc
-  DEPS lightship_test_probe lightship_health)
+  DEPS lightship_test_probe lightship_health lightship_lighthouse)
 
 lightship_test(lighthouse_command_test LABEL process
   SOURCES lighthouse_command_test.cc raw_client.cc
