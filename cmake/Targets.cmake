@@ -2,11 +2,16 @@
 
 function(lightship_defaults target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
-  # GCC 12 reports overlapping copies in std::string that cannot happen (GCC bug 105329).
+  # GCC 12 reports overlapping copies in std::string that cannot happen (GCC bug 105329), and
+  # takes the files of a unity build for headers.
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wno-missing-field-initializers
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-maybe-uninitialized>
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-maybe-uninitialized -Wno-subobject-linkage>
     $<$<BOOL:${LIGHTSHIP_WERROR}>:-Werror>)
+  # Most of a file's time goes on the headers of gRPC, Protobuf and GoogleTest, so several files are
+  # compiled as one. Names in anonymous namespaces must therefore differ within a target.
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ${LIGHTSHIP_UNITY} UNITY_BUILD_BATCH_SIZE 12)
 endfunction()
 
 # lightship_library(NAME SOURCES files... [DEPS targets...]): a private static library.
@@ -15,6 +20,12 @@ function(lightship_library name)
   add_library(${name} STATIC ${ARG_SOURCES})
   target_link_libraries(${name} PUBLIC ${ARG_DEPS})
   lightship_defaults(${name})
+endfunction()
+
+# lightship_test_library: the same for helpers of tests, which take longer to optimise than to run.
+function(lightship_test_library name)
+  lightship_library(${name} ${ARGN})
+  target_compile_options(${name} PRIVATE -O0)
 endfunction()
 
 # lightship_foreign_api(NAME FILE): messages and stubs for another project's gRPC API. The headers
@@ -32,6 +43,7 @@ function(lightship_foreign_api name file)
     DEPENDS ${file})
   add_library(${name} STATIC ${generated})
   target_include_directories(${name} SYSTEM PUBLIC ${out})
+  target_compile_options(${name} PRIVATE -O0)  # None of these is on a step's path.
   target_link_libraries(${name} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 endfunction()
 

@@ -15,6 +15,9 @@ if(LIGHTSHIP_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${LIGHTSHIP_CCACHE})
 endif()
 
+# Keeps the checkout's path out of messages, so that checkouts share ccache's results too.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+
 include(CheckLinkerFlag)
 check_linker_flag(CXX -fuse-ld=mold LIGHTSHIP_HAVE_MOLD)
 if(LIGHTSHIP_HAVE_MOLD)

@@ -1,5 +1,5 @@
 # A trainer that uses GradientSync, on a thread or as a program, and the checker of its reports.
-lightship_library(lightship_test_learner
+lightship_test_library(lightship_test_learner
   SOURCES journal.cc learner.cc
   DEPS lightship_client_core lightship_test_history lightship_test_support)
 lightship_binary(test_learner SOURCES learner_main.cc DEPS lightship_test_learner)

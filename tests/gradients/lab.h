@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <utility>
 
 #include "lightship/lightship.h"
@@ -12,6 +13,9 @@
 #include "tests/support/wait.h"
 
 namespace lightship::test {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 // A Team with a lighthouse of its own. A rank dies by closing its Manager.
 struct Lab {

@@ -14,9 +14,6 @@ using absl::StatusCode;
 using ::testing::DoubleEq;
 using ::testing::ElementsAre;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-
 // Passes allreduces on to a real group.
 class CountingGroup final : public ProcessGroup {
  public:

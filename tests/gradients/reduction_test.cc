@@ -20,9 +20,6 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
-constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 // Gradients of every type, among them a scalar, an empty one and one that goes round the ring.
 std::vector<Values> MixedGradients(double scale) {
   const std::vector<double> pattern = {scale, -2 * scale, 3 * scale, 0, 5 * scale};

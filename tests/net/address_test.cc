@@ -12,7 +12,6 @@ namespace {
 
 using test::Fails;
 using Cases = std::vector<std::pair<std::string, std::string>>;
-constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
 
 TEST(Address, ReadsWhatPeopleTypeAndWhatItWrites) {
   for (const auto& [typed, written] : Cases{
@@ -55,16 +54,19 @@ TEST(Address, NamesTheFaultAndShowsTheRightForm) {
            {"unix:", "it has no path"},
            {"unix:/" + std::string(107, 'a'), "at most 107 bytes"},
        }) {
-    EXPECT_THAT(ParseAddress(typed), Fails(kInvalid, fault)) << typed;
-    EXPECT_THAT(ParseAddress(typed), Fails(kInvalid, "write it like host:29510")) << typed;
+    EXPECT_THAT(ParseAddress(typed), Fails(absl::StatusCode::kInvalidArgument, fault)) << typed;
+    EXPECT_THAT(ParseAddress(typed),
+                Fails(absl::StatusCode::kInvalidArgument, "write it like host:29510"))
+        << typed;
   }
 }
 
 TEST(Address, ReadsLists) {
   EXPECT_EQ(ParseAddresses("a:1, b ,::1,", 7).value(),
             (std::vector<Address>{{"a", 1}, {"b", 7}, {"::1", 7}}));
-  EXPECT_THAT(ParseAddresses("a:1,b:x", 7), Fails(kInvalid, "\"b:x\""));
-  EXPECT_THAT(ParseAddresses(" , ", 7), Fails(kInvalid, "holds no address"));
+  EXPECT_THAT(ParseAddresses("a:1,b:x", 7), Fails(absl::StatusCode::kInvalidArgument, "\"b:x\""));
+  EXPECT_THAT(ParseAddresses(" , ", 7),
+              Fails(absl::StatusCode::kInvalidArgument, "holds no address"));
 }
 
 TEST(Address, FindsTheLocalHostThatReachesATarget) {

@@ -8,7 +8,6 @@ namespace lightship::net {
 namespace {
 
 using test::Fails;
-constexpr auto kUnavailable = absl::StatusCode::kUnavailable;
 
 class Handshake : public testing::Test {
  protected:
@@ -57,7 +56,8 @@ TEST_F(Handshake, TheCalleeMustProveTheSecretAfresh) {
                              DecodeReply(EncodeAdmission(earlier, "secret")).value(),
                              DecodeReply(EncodeRefusal(Outcome::kAdmitted)).value(),
                              Reply{Outcome::kAdmitted, hello_.proof}}) {
-    EXPECT_THAT(CheckReply(reply, hello_, "secret"), Fails(kUnavailable, "could not prove"));
+    EXPECT_THAT(CheckReply(reply, hello_, "secret"),
+                Fails(absl::StatusCode::kUnavailable, "could not prove"));
   }
 }
 

@@ -26,7 +26,6 @@ namespace {
 using namespace std::chrono_literals;
 using test::Fails;
 using test::Require;
-constexpr auto kUnavailable = absl::StatusCode::kUnavailable;
 
 Circuit CircuitOf(std::string self, uint64_t epoch = 5, Purpose purpose = Purpose::kLane) {
   return {"job",   epoch,           "secret " + std::to_string(epoch),
@@ -204,12 +203,13 @@ TEST_F(SwitchboardTest, ARefusalSaysWhyAndBlamesThePeer) {
   other_job.job = "another";
   Circuit other_secret = CircuitOf("a/0");
   other_secret.secret = "guess";
-  EXPECT_THAT(Call(other_job), Fails(kUnavailable, "another job"));
-  EXPECT_THAT(Call(other_secret), Fails(kUnavailable, "another secret"));
-  EXPECT_THAT(Call(CircuitOf("a/0", 4)), Fails(kUnavailable, "a later epoch"));
+  EXPECT_THAT(Call(other_job), Fails(absl::StatusCode::kUnavailable, "another job"));
+  EXPECT_THAT(Call(other_secret), Fails(absl::StatusCode::kUnavailable, "another secret"));
+  EXPECT_THAT(Call(CircuitOf("a/0", 4)), Fails(absl::StatusCode::kUnavailable, "a later epoch"));
   b_.rank = 1;
   const absl::Status status = Call().status();
-  EXPECT_THAT(status, Fails(kUnavailable, "the link to b/1 (" + b_.address + ") failed: another"));
+  EXPECT_THAT(status, Fails(absl::StatusCode::kUnavailable,
+                            "the link to b/1 (" + b_.address + ") failed: another"));
   EXPECT_EQ(SuspectOf(status), "b");
   EXPECT_EQ(SuspectOf(absl::UnavailableError("other")), "");
   EXPECT_FALSE(board_->TryAnswer(CircuitOf("b/0"), a_, nullptr));
@@ -230,9 +230,9 @@ TEST_F(SwitchboardTest, AHelloMayComeInPieces) {
 TEST_F(SwitchboardTest, ADeadPeerIsNotCalledAgain) {
   const test::ReservedPort dead;
   b_.address = dead.address();
-  EXPECT_THAT(Call(), Fails(kUnavailable, "Connection refused"));
+  EXPECT_THAT(Call(), Fails(absl::StatusCode::kUnavailable, "Connection refused"));
   b_.address = "no address";
-  EXPECT_THAT(Call(), Fails(kUnavailable, "is not an address"));
+  EXPECT_THAT(Call(), Fails(absl::StatusCode::kUnavailable, "is not an address"));
 }
 
 TEST_F(SwitchboardTest, AnotherKindOfServerIsNamedAsSuch) {
@@ -242,15 +242,15 @@ TEST_F(SwitchboardTest, AnotherKindOfServerIsNamedAsSuch) {
   auto call = std::async(std::launch::async, [&] { return Call(); });
   const Descriptor accepted(accept(server.socket().get(), nullptr, nullptr));
   Send(accepted, "HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n");
-  EXPECT_THAT(call.get(), Fails(kUnavailable, "not a Lightship rank"));
+  EXPECT_THAT(call.get(), Fails(absl::StatusCode::kUnavailable, "not a Lightship rank"));
 }
 
 TEST_F(SwitchboardTest, ACallForAnEpochThatNeverOpensTimesOut) {
   Circuit circuit = CircuitOf("a/0", 6);
   circuit.connect_timeout = 30ms;
-  EXPECT_THAT(Call(circuit), Fails(kUnavailable, "no answer within 30 ms"));
+  EXPECT_THAT(Call(circuit), Fails(absl::StatusCode::kUnavailable, "no answer within 30 ms"));
   Start("127.0.0.1", {.max_parked = 0});
-  EXPECT_THAT(Call(circuit), Fails(kUnavailable, "no answer within 30 ms"));
+  EXPECT_THAT(Call(circuit), Fails(absl::StatusCode::kUnavailable, "no answer within 30 ms"));
 }
 
 TEST_F(SwitchboardTest, CancellingEndsCallsAndAnswers) {
@@ -285,7 +285,7 @@ TEST_F(SwitchboardTest, OnlyAnotherEpochClosesUnclaimedCalls) {
   board_->Open(CircuitOf("b/0", 5, Purpose::kHeal));
   const Descriptor claimed = Answer();
   board_->Open(CircuitOf("b/0", 6));
-  EXPECT_THAT(Receive(dropped, 1), Fails(kUnavailable, "closed"));
+  EXPECT_THAT(Receive(dropped, 1), Fails(absl::StatusCode::kUnavailable, "closed"));
   ExpectLinked(kept, claimed);
 }
 
@@ -294,7 +294,7 @@ TEST_F(SwitchboardTest, AParkedCallerThatHangsUpFreesItsPlace) {
   const Descriptor oldest = Say(HelloFor(6, 'a'));
   const Descriptor quitter = Say(HelloFor(6, 'b'));
   shutdown(quitter.get(), SHUT_WR);
-  EXPECT_THAT(Receive(quitter, 1), Fails(kUnavailable, "closed"));
+  EXPECT_THAT(Receive(quitter, 1), Fails(absl::StatusCode::kUnavailable, "closed"));
   const Descriptor newest = Say(HelloFor(6, 'c'));
   CatchUp();
   board_->Open(CircuitOf("b/0", 6));
@@ -331,8 +331,9 @@ TEST_F(SwitchboardTest, APeerPushedOutOfTheLobbyStillGetsIn) {
 }
 
 TEST_F(SwitchboardTest, StrayBytesAreDropped) {
-  EXPECT_THAT(Receive(Say("GET / HTTP/1.1\r\n\r\n"), 1), Fails(kUnavailable, ""));
-  EXPECT_THAT(Receive(Say("LSHI\x01" + std::string(500, '\xff')), 1), Fails(kUnavailable, ""));
+  EXPECT_THAT(Receive(Say("GET / HTTP/1.1\r\n\r\n"), 1), Fails(absl::StatusCode::kUnavailable, ""));
+  EXPECT_THAT(Receive(Say("LSHI\x01" + std::string(500, '\xff')), 1),
+              Fails(absl::StatusCode::kUnavailable, ""));
   EXPECT_EQ(OutcomeOn(Say("LSHI\x02")), Outcome::kOtherVersion);
   ExpectCallWorks();
 }

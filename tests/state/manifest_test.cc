@@ -9,7 +9,6 @@ namespace lightship::client {
 namespace {
 
 using test::Fails;
-constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
 
 Manifest Sample() {
   return {{"a", {}},
@@ -26,9 +25,11 @@ TEST(Manifest, ReadsBackWhatItWrites) {
 TEST(Manifest, RefusesAnyOtherLength) {
   const std::string bytes = EncodeManifest(Sample()).value();
   for (size_t size = 0; size < bytes.size(); ++size) {
-    EXPECT_THAT(DecodeManifest(bytes.substr(0, size)), Fails(kInvalid, "malformed")) << size;
+    EXPECT_THAT(DecodeManifest(bytes.substr(0, size)),
+                Fails(absl::StatusCode::kInvalidArgument, "malformed"))
+        << size;
   }
-  EXPECT_THAT(DecodeManifest(bytes + '\0'), Fails(kInvalid, "malformed"));
+  EXPECT_THAT(DecodeManifest(bytes + '\0'), Fails(absl::StatusCode::kInvalidArgument, "malformed"));
 }
 
 TEST(Manifest, RefusesAbsurdCountsAndSizes) {
@@ -36,30 +37,35 @@ TEST(Manifest, RefusesAbsurdCountsAndSizes) {
   const auto saturated = [&](size_t offset, size_t size) {
     return DecodeManifest(std::string(bytes).replace(offset, size, size, '\xff'));
   };
-  EXPECT_THAT(saturated(0, 4), Fails(kInvalid, "malformed"));  // The count of states.
-  EXPECT_THAT(saturated(4, 2), Fails(kInvalid, "malformed"));  // A name's length.
-  EXPECT_THAT(saturated(6, 1), Fails(kInvalid, "cannot name state"));
-  EXPECT_THAT(saturated(7, 4), Fails(kInvalid, "the limit is 64 MiB"));
-  EXPECT_THAT(saturated(11, 4), Fails(kInvalid, "malformed"));  // The count of tensors.
-  EXPECT_THAT(saturated(17, 1), Fails(kInvalid, "unknown type"));
-  EXPECT_THAT(saturated(18, 8), Fails(kInvalid, "at most 64 TiB"));
+  EXPECT_THAT(saturated(0, 4),
+              Fails(absl::StatusCode::kInvalidArgument, "malformed"));  // The count of states.
+  EXPECT_THAT(saturated(4, 2),
+              Fails(absl::StatusCode::kInvalidArgument, "malformed"));  // A name's length.
+  EXPECT_THAT(saturated(6, 1), Fails(absl::StatusCode::kInvalidArgument, "cannot name state"));
+  EXPECT_THAT(saturated(7, 4), Fails(absl::StatusCode::kInvalidArgument, "the limit is 64 MiB"));
+  EXPECT_THAT(saturated(11, 4),
+              Fails(absl::StatusCode::kInvalidArgument, "malformed"));  // The count of tensors.
+  EXPECT_THAT(saturated(17, 1), Fails(absl::StatusCode::kInvalidArgument, "unknown type"));
+  EXPECT_THAT(saturated(18, 8), Fails(absl::StatusCode::kInvalidArgument, "at most 64 TiB"));
 }
 
 TEST(Manifest, RefusesARepeatedName) {
   std::string bytes = EncodeManifest({{"a", {}}, {"b", {}}}).value();
   bytes[bytes.find('b')] = 'a';
-  EXPECT_THAT(DecodeManifest(bytes), Fails(kInvalid, "malformed"));
+  EXPECT_THAT(DecodeManifest(bytes), Fails(absl::StatusCode::kInvalidArgument, "malformed"));
 }
 
 TEST(Manifest, WritesNothingPastItsLimits) {
   const TensorLayout half = {"", DataType::kUInt8, kMaxContentBytes / 2};
   EXPECT_OK(EncodeManifest({{"a", {0, {half, half}}}}));
-  EXPECT_THAT(EncodeManifest({{"a", {1, {half, half}}}}), Fails(kInvalid, "at most 64 TiB"));
+  EXPECT_THAT(EncodeManifest({{"a", {1, {half, half}}}}),
+              Fails(absl::StatusCode::kInvalidArgument, "at most 64 TiB"));
   EXPECT_THAT(EncodeManifest({{"a", {0, {{std::string(kMaxTensorNameBytes + 1, 'x')}}}}}),
-              Fails(kInvalid, "too long"));
+              Fails(absl::StatusCode::kInvalidArgument, "too long"));
   Manifest many;
   many["a"].tensors.resize(kMaxTensors + 1);
-  EXPECT_THAT(EncodeManifest(many), Fails(kInvalid, "join small tensors"));
+  EXPECT_THAT(EncodeManifest(many),
+              Fails(absl::StatusCode::kInvalidArgument, "join small tensors"));
 }
 
 TEST(Manifest, WhateverItAcceptsItWouldHaveWritten) {
@@ -87,10 +93,12 @@ TEST(Manifest, TheHeaderIsVersionedAndBounded) {
   const auto with = [&](size_t at, char byte) {
     return DecodeHeader(std::string(header).replace(at, 1, 1, byte));
   };
-  EXPECT_THAT(with(0, 'x'), Fails(kInvalid, "malformed"));
-  EXPECT_THAT(with(4, 2), Fails(kInvalid, "format 2 and this rank reads format 1"));
-  EXPECT_THAT(with(8, 0x7f), Fails(kInvalid, "malformed"));
-  EXPECT_THAT(DecodeHeader(header.substr(0, 9)), Fails(kInvalid, "malformed"));
+  EXPECT_THAT(with(0, 'x'), Fails(absl::StatusCode::kInvalidArgument, "malformed"));
+  EXPECT_THAT(with(4, 2),
+              Fails(absl::StatusCode::kInvalidArgument, "format 2 and this rank reads format 1"));
+  EXPECT_THAT(with(8, 0x7f), Fails(absl::StatusCode::kInvalidArgument, "malformed"));
+  EXPECT_THAT(DecodeHeader(header.substr(0, 9)),
+              Fails(absl::StatusCode::kInvalidArgument, "malformed"));
 }
 
 }  // namespace

@@ -16,7 +16,6 @@ using test::Fails;
 using test::Require;
 using testing::ElementsAre;
 using Floats = std::vector<float>;
-constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
 constexpr auto kMisfit = absl::StatusCode::kFailedPrecondition;
 
 absl::StatusOr<State> SaveNothing() { return State(); }
@@ -63,12 +62,16 @@ TEST(Registry, RefusesBadRegistrations) {
   StateRegistry registry;
   for (const std::string& name :
        std::vector<std::string>{"", "a\n", "\xff", std::string(257, 'a')}) {
-    EXPECT_THAT(registry.Add(name, Tensor(), {}), Fails(kInvalid, "1 to 256 bytes of printable"));
+    EXPECT_THAT(registry.Add(name, Tensor(), {}),
+                Fails(absl::StatusCode::kInvalidArgument, "1 to 256 bytes of printable"));
   }
   EXPECT_THAT(registry.Add("a", Tensor(nullptr, 3, DataType::kFloat32), {}),
-              Fails(kInvalid, "state \"a\": the tensor has 3 elements but a null pointer"));
-  EXPECT_THAT(registry.Add("a", SaveNothing, {}, {}), Fails(kInvalid, "both a save and a load"));
-  EXPECT_THAT(registry.Add("a", {}, LoadNothing, {}), Fails(kInvalid, "both a save and a load"));
+              Fails(absl::StatusCode::kInvalidArgument,
+                    "state \"a\": the tensor has 3 elements but a null pointer"));
+  EXPECT_THAT(registry.Add("a", SaveNothing, {}, {}),
+              Fails(absl::StatusCode::kInvalidArgument, "both a save and a load"));
+  EXPECT_THAT(registry.Add("a", {}, LoadNothing, {}),
+              Fails(absl::StatusCode::kInvalidArgument, "both a save and a load"));
   EXPECT_OK(registry.Add(std::string(256, 'a'), Tensor(), {}));
   EXPECT_OK(registry.Add("层 1", Tensor(), {}));
   EXPECT_THAT(registry.Add("层 1", SaveNothing, LoadNothing, {}),
@@ -136,9 +139,9 @@ TEST(Registry, ABadSaveIsAnErrorThatNamesTheState) {
               Fails(absl::StatusCode::kUnknown, "\"a\": its callback threw: oops"));
   EXPECT_THAT(capture([]() -> State { throw 7; }), Fails(absl::StatusCode::kUnknown, "threw"));
   EXPECT_THAT(capture([] { return State{"", {{"t", Tensor(nullptr, 1, DataType::kBool)}}}; }),
-              Fails(kInvalid, "\"a\": \"t\": the tensor"));
+              Fails(absl::StatusCode::kInvalidArgument, "\"a\": \"t\": the tensor"));
   EXPECT_THAT(capture([] { return State{std::string(kMaxMetadataBytes + 1, 'x')}; }),
-              Fails(kInvalid, "\"a\": its metadata"));
+              Fails(absl::StatusCode::kInvalidArgument, "\"a\": its metadata"));
 }
 
 TEST(Registry, ALoadThatThrowsIsAnError) {

@@ -23,7 +23,6 @@ namespace {
 using namespace std::chrono_literals;
 using test::Fails;
 using test::Require;
-constexpr auto kUnavailable = absl::StatusCode::kUnavailable;
 constexpr auto kFromDonor = test::TcpProxy::Direction::kFromTarget;
 constexpr size_t kMoreThanSocketsHold = 48 << 20;
 
@@ -211,7 +210,8 @@ TEST_F(Transfer, AJoinerThatVanishesIsReportedAndTheOthersAreServed) {
   test::Await("the donor to notice", [&] { return !failures().empty(); });
   ExpectSame(Require(Fetch()), sent);
   donation_.reset();
-  ASSERT_THAT(failures(), testing::ElementsAre(Fails(kUnavailable, "the link to gone/0")));
+  ASSERT_THAT(failures(),
+              testing::ElementsAre(Fails(absl::StatusCode::kUnavailable, "the link to gone/0")));
   EXPECT_EQ(net::SuspectOf(failures()[0]), "gone");
 }
 
@@ -225,7 +225,7 @@ TEST_F(Transfer, ADonorThatStopsHalfWayLetsGoOfItsMemory) {
   donation_.reset();  // This unmaps the snapshot.
   proxy.Restore();
   const absl::Status status = fetch.get().status();
-  EXPECT_THAT(status, Fails(kUnavailable, "the link to donor/0"));
+  EXPECT_THAT(status, Fails(absl::StatusCode::kUnavailable, "the link to donor/0"));
   EXPECT_EQ(net::SuspectOf(status), "donor");
   EXPECT_THAT(failures(), testing::IsEmpty());
 }
@@ -249,11 +249,12 @@ TEST_F(Transfer, NoByteCanBeDamagedOrMissingUnnoticed) {
     std::string damaged = bytes;
     damaged[i] ^= 0x10;
     EXPECT_EQ(net::SuspectOf(FetchBytes(damaged).status()), "donor") << "byte " << i;
-    EXPECT_THAT(FetchBytes(bytes.substr(0, i)), Fails(kUnavailable, "closed")) << i << " bytes";
+    EXPECT_THAT(FetchBytes(bytes.substr(0, i)), Fails(absl::StatusCode::kUnavailable, "closed"))
+        << i << " bytes";
   }
   std::string damaged = bytes;
   damaged[bytes.size() - kTrailerBytes - 1] ^= 1;
-  EXPECT_THAT(FetchBytes(damaged), Fails(kUnavailable, "arrived damaged"));
+  EXPECT_THAT(FetchBytes(damaged), Fails(absl::StatusCode::kUnavailable, "arrived damaged"));
 }
 
 TEST_F(Transfer, StateLargerThanMemoryIsRefused) {
