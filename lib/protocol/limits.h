@@ -16,6 +16,9 @@ inline constexpr uint16_t kDefaultSidecarPort = 29511;
 inline constexpr int kMaxMessageBytes = 8 << 20;
 
 inline constexpr size_t kMaxJobs = 4096;
+// One job's token opens any run_id. It must not be able to fill the table, or the store's queue.
+inline constexpr size_t kMaxRunsPerJob = 1024;
+inline constexpr size_t kMaxRunsLoadingPerJob = 8;
 inline constexpr uint32_t kMaxReplicas = 8192;
 inline constexpr uint32_t kMaxRanksPerReplica = 4096;
 inline constexpr uint32_t kMaxRanksPerJob = 1 << 18;
