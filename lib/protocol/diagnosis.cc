@@ -57,7 +57,71 @@ v1::Cause DescribeSkip(const std::vector<RankView>& ranks, const RankView& skipp
                    skipped.description().empty() ? "" : "; its last was ", skipped.description()));
 }
 
+// Such as "collective 3 (allreduce of 8 float32)".
+std::string Awaited(const RankView& waiter, Group group) {
+  const v1::Progress& progress = ProgressOf(waiter, group);
+  return absl::StrCat(group == Group::kGradients ? "gradient " : "", "collective ",
+                      progress.waiting_in() - std::min(progress.settled(), progress.waiting_in()),
+                      group == Group::kReplica ? " inside the replica" : "", " (",
+                      progress.description(), ")");
+}
+
+// The collective that one of `waiters` is in, and that `late` has yet to issue. Empty if none.
+std::string Unreached(const RankView& late, const std::vector<RankView>& waiters, uint64_t epoch) {
+  for (const Group group : {Group::kReplica, Group::kLane, Group::kGradients}) {
+    const uint64_t issued = late.report->epoch() == epoch ? ProgressOf(late, group).issued() : 0;
+    for (const RankView& waiter : waiters) {
+      const bool together =
+          group == Group::kReplica ? waiter.replica == late.replica : waiter.rank == late.rank;
+      if (together && ProgressOf(waiter, group).waiting_in() > issued) {
+        return Awaited(waiter, group);
+      }
+    }
+  }
+  return "";
+}
+
 }  // namespace
+
+std::string DescribeHoldup(const std::vector<RankView>& ranks, uint64_t epoch, uint64_t round,
+                           uint64_t step, Duration waited) {
+  std::vector<RankView> waiters;
+  std::vector<RankView> busy;
+  bool some_voted = false;
+  for (const RankView& view : ranks) {
+    const v1::Report& report = *view.report;
+    const bool here = report.epoch() == epoch && report.round() == round;
+    if (here && report.has_vote()) {
+      some_voted = true;
+    } else {
+      const bool waits = WaitsInLane(report) || report.replica().waiting_in() != 0;
+      (waits && report.epoch() == epoch ? waiters : busy).push_back(view);
+    }
+  }
+  const std::string time = base::FormatDuration(waited);
+  if (busy.empty()) {
+    if (waiters.empty()) return "";
+    const RankView& first = waiters.front();
+    const Group group = first.report->lane().waiting_in() != 0        ? Group::kLane
+                        : first.report->gradients().waiting_in() != 0 ? Group::kGradients
+                                                                      : Group::kReplica;
+    return absl::StrCat(NameOf(first), " has been in ", Awaited(first, group), " for ", time,
+                        " although no rank is late; check the network between the replicas");
+  }
+  const bool excused = busy.front().report->excused();
+  const char* excuse = excused ? ", and has extended its deadline" : "";
+  if (waiters.empty() && !some_voted) {
+    return absl::StrCat("every replica has been computing step ", step, " for ", time);
+  }
+  const std::string who = busy.size() == 1 ? NameOf(busy.front()) + " has"
+                                           : absl::StrCat(NameOf(busy.front()), ", like ",
+                                                          busy.size() - 1, " more, has");
+  const std::string collective = Unreached(busy.front(), waiters, epoch);
+  if (collective.empty()) {
+    return absl::StrCat(who, " not voted on step ", step, " for ", time, excuse);
+  }
+  return absl::StrCat(who, " not reached ", collective, " for ", time, excuse);
+}
 
 bool WaitsInLane(const v1::Report& report) {
   return report.lane().waiting_in() != 0 || report.gradients().waiting_in() != 0;

@@ -28,6 +28,11 @@ std::optional<v1::Cause> CompareVotes(const RankView& a, const RankView& b, Grou
 // longer complete, because another has gone past it or has seen the group fail.
 std::optional<v1::Cause> FindStuck(const std::vector<RankView>& ranks, Group group);
 
+// One sentence on who holds up round `round` of `epoch`, whose members' ranks are `ranks`. Those
+// that wait have done so for `waited`.
+std::string DescribeHoldup(const std::vector<RankView>& ranks, uint64_t epoch, uint64_t round,
+                           uint64_t step, Duration waited);
+
 // The members of a running round that the others are waiting for. Empty if all wait alike.
 std::vector<const Replica*> FindStragglers(const std::vector<const Replica*>& members,
                                            uint64_t epoch, uint64_t round);

@@ -4,9 +4,11 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "lib/base/clock.h"
 #include "lightship/v1/session.pb.h"
 
 // What the lighthouse's state machine asks of the world, and what it tells onlookers.
@@ -62,6 +64,7 @@ struct Event {
     kRolledBack,
     kFinished,
     kFailed,
+    kInherited,  // An unfinished job comes from an earlier term. It has no text.
   };
 
   Kind kind = Kind::kLeading;
@@ -70,6 +73,15 @@ struct Event {
   uint64_t epoch = 0;
   uint64_t step = 0;  // The steps committed so far.
   std::string text;   // One sentence, without the job's name.
+
+  v1::Cause::Kind cause = v1::Cause::KIND_UNSPECIFIED;  // Of kAborted.
+  std::vector<std::pair<std::string, double>> metrics;  // Of kCommitted.
+  // Of kHealed: who served it, and the data address of its rank 0.
+  std::string donor;
+  std::string address;
+  // Of kHealed: until the replica said that it had the state. Of kLeading: since the last sign of
+  // life from the leader before.
+  Duration elapsed{};
 };
 
 struct Send {
@@ -92,6 +104,18 @@ struct ReplicaStatus {
   std::string name;
   Role role = Role::kGone;
   uint64_t step = 0;
+
+  std::string node;  // That of rank 0.
+  uint32_t ranks_alive = 0;
+  Duration silence{};   // The longest of any of its ranks.
+  Duration lateness{};  // How long after a round's first vote its last one comes, smoothed.
+  // Received in its latest heal. Ranks count them at their ticks, so this lags the heal's end.
+  uint64_t heal_bytes = 0;
+  bool draining = false;
+  bool blocked = false;  // It asks for a quorum that cannot form.
+  bool spare = false;    // It waits because the quorum is full.
+  bool dropped = false;  // It was in the job, and has not asked to come back.
+  bool left = false;     // It was drained, or its run is over.
 };
 
 struct JobStatus {
@@ -102,6 +126,14 @@ struct JobStatus {
   std::string waiting_for;                // Empty while an epoch runs.
   std::vector<ReplicaStatus> replicas;    // By name.
   std::map<std::string, double> metrics;  // Those of the last commit.
+
+  bool failed = false;
+  uint32_t ranks_per_replica = 0;
+  uint32_t min_replicas = 0;
+  uint32_t max_replicas = 0;
+  uint32_t quorum = 0;  // The members that are still in the latest epoch.
+  // One sentence on what the next commit waits for. Empty unless that has taken a second.
+  std::string diagnosis;
 };
 
 }  // namespace lightship::protocol

@@ -30,6 +30,11 @@ class Election {
   // For a standby: the leader's, or empty.
   const std::string& leader_address() const { return leader_address_; }
 
+  // How long ago another leader's record was last seen to change, or 0 if none was seen.
+  Duration SinceOtherLeader(Time now) const {
+    return seen_version_.empty() ? Duration() : now - seen_since_;
+  }
+
   const absl::Status& store_status() const { return key_.status(); }
   // The lease is being renewed without failure or delay.
   bool store_healthy(Time now) const;

@@ -90,13 +90,14 @@ void Job::Claim(v1::JobRecord record) {
     record_.set_history(reign_.config.random() | 1);
     *record_.mutable_settings() = early_hellos_.begin()->second.settings();
   }
+  from_earlier_term_ = from_earlier_term_ || record_.term() < reign_.term;
   record_.set_term(reign_.term);
   Write();
 }
 
 void Job::OnLoaded() {
   loaded_ = true;
-  loaded_at_ = last_alive_ = last_arrival_ = reign_.now;
+  loaded_at_ = committed_at_ = last_alive_ = last_arrival_ = reign_.now;
   highest_epoch_ = record_.plan().epoch();
   const uint32_t lanes = record_.settings().ranks_per_replica();
   for (const v1::Member& member : record_.members()) {
@@ -127,6 +128,9 @@ void Job::OnLoaded() {
   } else if (record_.has_plan()) {
     ballot_.emplace(record_);
     inherited_ = recovering_ = true;
+  }
+  if (from_earlier_term_ && record_.has_plan() && !record_.finished()) {
+    Emit(Event::Kind::kInherited, "", "");
   }
   for (auto& [session, hello] : std::exchange(early_hellos_, {})) Admit(session, std::move(hello));
 }
@@ -222,30 +226,6 @@ bool Job::expired() const {
   // One that could not be loaded lingers, so that its trouble is reported once and not each time.
   const Duration life = loaded_ ? kIdleLife : Duration(std::chrono::seconds(10));
   return !storing_ && reign_.now - last_seen_ >= life;
-}
-
-JobStatus Job::Status() const {
-  using Role = ReplicaStatus::Role;
-  JobStatus status{.id = id_,
-                   .epoch = record_.plan().epoch(),
-                   .step = step(),
-                   .finished = record_.finished(),
-                   .waiting_for = StallReason()};
-  for (const auto& [name, replica] : roster_.replicas()) {
-    ReplicaStatus& entry = status.replicas.emplace_back(ReplicaStatus{.name = name});
-    if (const auto& report = replica.ranks[0].report) entry.step = report->position().step();
-    if (!replica.any_alive() || replica.dismissal) continue;
-    if (replica.member && !lost_.contains(*replica.member)) {
-      entry.role =
-          *replica.member < record_.plan().holders() ? Role::kContributing : Role::kHealing;
-    } else if (reign_.now < replica.reputation.held_until) {
-      entry.role = Role::kHeldBack;
-    } else {
-      entry.role = replica.ready ? Role::kWaiting : Role::kStarting;
-    }
-  }
-  for (const v1::Metric& metric : metrics_) status.metrics[metric.name()] = metric.value();
-  return status;
 }
 
 std::string Job::StallReason() const {

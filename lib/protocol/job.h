@@ -45,7 +45,8 @@ using Targets = google::protobuf::RepeatedPtrField<v1::Target>;
 // One job under one term. It is loading its record, running an epoch or forming a quorum.
 //
 // Its parts: job.cc keeps the record, job_sessions.cc admits and answers ranks, job_running.cc
-// decides commits, job_watch.cc finds ranks that are stuck, and job_forming.cc starts epochs.
+// decides commits, job_watch.cc finds ranks that are stuck, job_forming.cc starts epochs, and
+// job_status.cc tells onlookers how it stands.
 class Job {
  public:
   Job(JobId id, Reign& reign);
@@ -158,6 +159,17 @@ class Job {
   void Finish();
   void Wait(std::string reason);
 
+  // For onlookers.
+  void NoteHealsBegin();
+  void NoteHealProgress(const Seat& seat);
+  void NoteLateness();
+  Event HealEvent(const v1::Member& member) const;
+  Event CommitEvent(uint64_t commits);
+  ReplicaStatus Describe(const Replica& replica) const;
+  std::string Diagnose() const;
+  std::string DiagnoseForming() const;
+  std::string DiagnoseRunning() const;
+
   bool running() const { return ballot_.has_value(); }
   // The latest epoch's ending, or null.
   const v1::PastEpoch* ended() const;
@@ -211,6 +223,11 @@ class Job {
   Time no_holder_since_ = kNever;
   std::string waiting_for_;
   Time report_wait_at_ = kNever;
+
+  // For onlookers.
+  bool from_earlier_term_ = false;
+  Time committed_at_;
+  std::string last_abort_;
 };
 
 }  // namespace lightship::protocol

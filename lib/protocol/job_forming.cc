@@ -196,6 +196,7 @@ void Job::Start(const Selection& selection, uint64_t lineage) {
   lost_.clear();
   inherited_ = probed_ = false;
   metrics_round_ = 0;
+  NoteHealsBegin();
   Wait("");
 
   if (!rollback.empty()) EmitOnceStored(Event::Kind::kRolledBack, "", rollback);

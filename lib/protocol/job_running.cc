@@ -37,7 +37,10 @@ void Job::Count(const Seat& seat) {
     return;
   }
   const uint64_t round = ballot_->round();
+  const bool had_voted = ballot_->yes(*seat.replica->member, seat.rank) != nullptr;
   ballot_->Record(*seat.replica->member, seat.rank, report);
+  if (!had_voted) seat.replica->voted_at = reign_.now;
+  if (here) NoteHealProgress(seat);
   if (ballot_->round() > round && !storing_) AnnounceCommit();
 }
 
@@ -45,7 +48,7 @@ void Job::AnnounceCommit() {
   v1::LighthouseMessage message;
   *message.mutable_verdict() = CurrentVerdict();
   SendToMembers(std::move(message));
-  Emit(Event::Kind::kCommitted, "", "");
+  reign_.effects.events.push_back(CommitEvent(ballot_->round()));
 }
 
 // Rules 1 and 2.
@@ -113,15 +116,13 @@ void Job::Commit() {
   const v1::Plan& plan = record_.plan();
   const uint64_t commits = ballot_->round() + 1;
   for (uint32_t index = plan.holders(); commits == 1 && index < plan.members(); ++index) {
-    const v1::Member& member = record_.members(static_cast<int>(index));
-    Emit(Event::Kind::kHealed, member.replica(),
-         absl::StrCat(member.replica(), " was healed to step ", plan.step(), " from ",
-                      record_.members(static_cast<int>(member.donor())).replica()));
+    reign_.effects.events.push_back(HealEvent(record_.members(static_cast<int>(index))));
   }
   const v1::Cause membership = MakeCause(v1::Cause::KIND_MEMBERSHIP, "the quorum is changing");
   if (plan.heal_only()) return End(v1::Ending::KIND_CLEAN, commits, membership, {});
 
   if (commits == 1) ForgiveAborts();
+  NoteLateness();
   metrics_ = ballot_->Metrics();
   metrics_round_ = commits;
   if (WantsChange()) {
@@ -259,11 +260,15 @@ void Job::End(v1::Ending::Kind kind, uint64_t commits, const v1::Cause& cause, v
   ballot_.reset();
   recovering_ = false;
 
-  if (committed && !record_.plan().heal_only()) EmitOnceStored(Event::Kind::kCommitted, "", "");
+  if (committed && !record_.plan().heal_only()) {
+    events_once_stored_.push_back(CommitEvent(commits));
+  }
   if (!Benign(cause)) {
     EmitOnceStored(Event::Kind::kAborted, "",
                    absl::StrCat(record_.plan().heal_only() ? "the heal at step " : "step ", step(),
                                 " was aborted: ", cause.text()));
+    events_once_stored_.back().cause = cause.kind();
+    last_abort_ = cause.text();
     // Rule 2: this is no verdict, so it need not wait for the store.
     v1::LighthouseMessage message;
     message.mutable_cancel()->set_epoch(stored.epoch());

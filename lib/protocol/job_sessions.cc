@@ -213,6 +213,7 @@ void Job::OnReport(SessionId session, v1::Report incoming) {
 void Job::NoteProgress(RankState& rank, const v1::Report& report) {
   rank.heard = reign_.now;
   rank.entered_epoch = report.epoch();
+  rank.heal_bytes = report.heal_bytes();
   if (rank.report == nullptr || ProgressKey(*rank.report) != ProgressKey(report)) {
     rank.stalled_since = reign_.now;
   }

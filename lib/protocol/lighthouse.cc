@@ -169,11 +169,15 @@ class Lighthouse::Impl {
     }
     if (election_.term() != reign_.term) {
       while (!jobs_.empty()) Unload(jobs_.begin());
-      reign_.term = election_.term();
+      const bool was_standby = std::exchange(reign_.term, election_.term()) == 0;
       reign_.births = 0;
       leading_since_ = reign_.now;
-      if (reign_.term != 0)
+      if (reign_.term != 0) {
         Emit(Event::Kind::kLeading, absl::StrCat("leading, in term ", reign_.term));
+        if (was_standby) {
+          reign_.effects.events.back().elapsed = election_.SinceOtherLeader(reign_.now);
+        }
+      }
     }
     const std::string& leader = election_.leader_address();
     if (leader != std::exchange(reported_leader_, leader) && !leader.empty()) {
@@ -244,6 +248,8 @@ void Lighthouse::Resign(Time now) {
 bool Lighthouse::resigned() const { return impl_->election().resigned(); }
 Effects Lighthouse::TakeEffects() { return impl_->TakeEffects(); }
 bool Lighthouse::leading() const { return impl_->election().term() != 0; }
+uint64_t Lighthouse::term() const { return impl_->election().term(); }
+std::string Lighthouse::leader_address() const { return impl_->election().leader_address(); }
 absl::Status Lighthouse::store_status() const { return impl_->election().store_status(); }
 std::vector<JobStatus> Lighthouse::Status() const { return impl_->Status(); }
 

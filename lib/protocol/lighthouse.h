@@ -67,6 +67,10 @@ class Lighthouse {
   Effects TakeEffects();
 
   bool leading() const;
+  // 0 unless it leads.
+  uint64_t term() const;
+  // For a standby: the leader's, or empty.
+  std::string leader_address() const;
 
   // The last error in reading or writing the leader record, or OK. DataLoss if it is damaged, and
   // FailedPrecondition if a later release wrote it. It is left untouched, and tried again.

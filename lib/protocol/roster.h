@@ -23,6 +23,8 @@ struct RankState {
   Time heard;
   Time stalled_since;  // When its reports last showed progress.
   uint64_t entered_epoch = 0;
+  uint64_t heal_bytes = 0;  // In all its life.
+  bool awaits_state = false;
   std::shared_ptr<const v1::Report> report;  // The latest of this session, or null.
 };
 
@@ -45,6 +47,12 @@ struct Replica {
   Time ready_since;
   // It failed an audit, and has not passed a regular one since.
   bool suspect_state = false;
+
+  // For onlookers. No rule reads these.
+  Time voted_at;
+  Duration lateness{};
+  Time healed_at;
+  uint64_t bytes_before_heal = 0;
 
   // What belongs to the name, and passes to the processes that take it over.
   struct Reputation {

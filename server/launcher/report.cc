@@ -77,6 +77,7 @@ std::optional<std::string> NoteFor(const protocol::Event& event) {
     case Kind::kArrived:
     case Kind::kFormed:
     case Kind::kCommitted:
+    case Kind::kInherited:
       return std::nullopt;
     default:
       return event.text;

@@ -47,7 +47,7 @@ std::string Whereabouts(const protocol::Event& event, const Store& store) {
 }  // namespace
 
 void LogEvent(const protocol::Event& event, const Store& store) {
-  if (event.kind == Kind::kCommitted) return;
+  if (event.text.empty()) return;
   base::Log(LevelOf(event.kind), Subject(event.job), event.text, Whereabouts(event, store));
 }
 
