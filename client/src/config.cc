@@ -48,6 +48,13 @@ absl::Status Parse(const std::string& text, HealMode& value) {
   return NotA(text, "a way to heal; use blocking or overlapped");
 }
 
+absl::Status Parse(const std::string& text, Backend& value) {
+  const std::string word = base::Keyword(text);
+  value = word == "gloo" ? Backend::kGloo : word == "nccl" ? Backend::kNccl : Backend::kAuto;
+  if (value != Backend::kAuto || word == "auto") return absl::OkStatus();
+  return NotA(text, "a backend; use auto, gloo or nccl");
+}
+
 // Fills options that are unset from their variables, and keeps the first error.
 class Environment {
  public:
@@ -88,6 +95,8 @@ absl::Status ReadEnvironment(Options& o) {
     environment.Fill(o.global_batches, "global_batches");
   }
   environment.Fill(o.heal, "heal");
+  environment.Fill(o.backend, "backend");
+  environment.Fill(o.abort_timeout, "abort_timeout");
   environment.Fill(o.advertise, "advertise");
   environment.Fill(o.data_port, "data_port");
   if (!o.token && !o.token_file) {
@@ -217,6 +226,12 @@ absl::StatusOr<Config> Resolve(const Options& options) {
         absl::StrCat("lighthouse_timeout must be at least ",
                      base::FormatDuration(protocol::kMinHeartbeatTimeout)));
   }
+  config.backend = o.backend.value_or(Backend::kAuto);
+  ASSIGN_OR_RETURN(const uint64_t abort_timeout,
+                   Milliseconds("abort_timeout", o.abort_timeout.value_or(absl::Seconds(30))));
+  if (abort_timeout < 100)
+    return absl::InvalidArgumentError("abort_timeout must be at least 100 ms");
+  config.abort_timeout = std::chrono::milliseconds(abort_timeout);
   config.tls = {o.tls_ca.value_or(""), o.tls_cert.value_or(""), o.tls_key.value_or("")};
   RETURN_IF_ERROR(net::LoadTls(config.tls).status());
   config.drain_on_sigterm = o.drain_on_sigterm.value_or(true);

@@ -23,6 +23,8 @@ struct Config {
   net::Address data;
   net::TlsFiles tls;
   Duration lighthouse_timeout{};
+  Backend backend = Backend::kAuto;
+  Duration abort_timeout{};
   bool drain_on_sigterm = true;
 };
 

@@ -21,7 +21,7 @@ EpochGroups::Shape EpochGroups::ShapeOf(Group group, const v1::Hello& identity,
 }
 
 EpochGroups::EpochGroups(net::Switchboard& switchboard, const v1::Hello& identity,
-                         const v1::Quorum& quorum) {
+                         const v1::Quorum& quorum, const collective::GpuSpec& gpu) {
   const auto lane = static_cast<int>(identity.rank());
   const auto peer_of = [&](const v1::Peer& peer) {
     return net::Peer{peer.replica(), lane, peer.address()};
@@ -53,8 +53,12 @@ EpochGroups::EpochGroups(net::Switchboard& switchboard, const v1::Hello& identit
                                        std::pair(Group::kReplica, net::Purpose::kReplica),
                                        std::pair(Group::kGradients, net::Purpose::kGradients)}) {
     const Shape shape = ShapeOf(group, identity, quorum);
-    collective::GroupSpec spec{heal_circuit_, shape.rank, shape.size, shape.contributors,
-                               group == Group::kReplica ? siblings : across};
+    collective::GroupSpec spec{heal_circuit_,
+                               shape.rank,
+                               shape.size,
+                               shape.contributors,
+                               group == Group::kReplica ? siblings : across,
+                               gpu};
     spec.circuit.purpose = purpose;
     backends_[static_cast<int>(group)] = collective::MakeGlooBackend(switchboard, std::move(spec));
   }
@@ -64,6 +68,11 @@ void EpochGroups::CancelLane(const absl::Status& why) {
   backend(Group::kLane).Cancel(why);
   backend(Group::kGradients).Cancel(why);
   heal_cancellation_->Cancel(why);
+}
+
+void EpochGroups::CancelAll() {
+  for (const auto& backend : backends_)
+    backend->Cancel(absl::CancelledError("the group was closed"));
 }
 
 }  // namespace lightship::client

@@ -21,7 +21,9 @@ class EpochGroups {
   };
 
   // Opens `switchboard`, which must outlive this, for the epoch. Connects nothing yet.
-  EpochGroups(net::Switchboard& switchboard, const v1::Hello& identity, const v1::Quorum& quorum);
+  EpochGroups(net::Switchboard& switchboard, const v1::Hello& identity, const v1::Quorum& quorum,
+              const collective::GpuSpec& gpu);
+  ~EpochGroups() { CancelAll(); }
 
   static Shape ShapeOf(protocol::Group group, const v1::Hello& identity, const v1::Quorum& quorum);
 
@@ -31,6 +33,9 @@ class EpochGroups {
 
   // Both lane groups, and a heal that is being fetched.
   void CancelLane(const absl::Status& why);
+
+  // When the epoch is over for this rank. NCCL's aborts then run side by side.
+  void CancelAll();
 
   const net::Circuit& heal_circuit() const { return heal_circuit_; }
   const net::Peer& donor() const { return donor_; }

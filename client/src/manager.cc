@@ -5,6 +5,8 @@
 
 #include "client/src/trainer.h"
 #include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/collective/memory.h"
 #include "lib/net/fork.h"
 #include "lib/protocol/formats.h"
 
@@ -48,7 +50,10 @@ Manager::~Manager() {
 }
 
 void Manager::RegisterState(std::string name, Tensor tensor, StateOptions options) {
+  // Out here, since Register holds the mutex and CUDA may block.
+  const absl::Status placed = collective::CheckDevice(tensor);
   trainer_->Register([&](client::StateRegistry& registry) {
+    if (!placed.ok()) return base::Annotate(placed, "cannot register state " + base::Quoted(name));
     return registry.Add(std::move(name), tensor, options);
   });
 }

@@ -8,6 +8,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/base/wait_hook.h"
+#include "lib/collective/cuda/api.h"
 #include "lib/net/fork.h"
 #include "lib/protocol/formats.h"
 #include "lib/protocol/limits.h"
@@ -49,6 +50,10 @@ absl::StatusOr<std::string> FindLocalHost(const Config& config) {
 absl::StatusOr<std::shared_ptr<Trainer>> Trainer::Connect(const Options& options) {
   RETURN_IF_ERROR(net::RefuseForkedChild());
   ASSIGN_OR_RETURN(Config config, Resolve(options));
+  if (config.backend == Backend::kNccl) {
+    RETURN_IF_ERROR(base::Annotate(collective::cuda::LoadNccl().status(), "backend is nccl"));
+    RETURN_IF_ERROR(base::Annotate(collective::cuda::LoadDriver().status(), "backend is nccl"));
+  }
   if (config.data.host.empty()) {
     ASSIGN_OR_RETURN(config.data.host, FindLocalHost(config));
     config.identity.set_may_relocate(config.data.is_local());

@@ -81,7 +81,7 @@ class Trainer final : private net::Uplink::Listener {
   ProcessGroup& group(protocol::Group group) { return *managed_[static_cast<int>(group)]; }
   EpochGroups::Shape shape(protocol::Group group) const;
   // An error if the collective was refused, and so never started.
-  absl::StatusOr<Work> Submit(protocol::Group group, const collective::Collective& collective);
+  absl::StatusOr<Work> Submit(protocol::Group group, collective::Collective collective);
 
   // For GradientSync.
 
@@ -113,6 +113,10 @@ class Trainer final : private net::Uplink::Listener {
   void OnClosed(const absl::Status& why) override;
   void OnTick() override;
 
+  // These must not have the mutex.
+  absl::Status PrepareForGpu(protocol::Group group, collective::Collective& collective);
+  void OnGpuFailure(const absl::Status& why);
+
   // These need the mutex. Those that take the lock may let go of it for a while.
   void Flush();
   void NoteSigterm();
@@ -136,6 +140,7 @@ class Trainer final : private net::Uplink::Listener {
   const std::string name_;
   StateRegistry registry_;  // For the training thread.
   std::atomic<uint64_t> heal_bytes_ = 0;
+  std::atomic<int> gpu_index_ = -1;  // That of the first collective on a GPU.
   std::array<std::unique_ptr<ProcessGroup>, protocol::kGroupCount> managed_;
   std::once_flag closed_;
 

@@ -6,6 +6,8 @@
 #include "client/src/trainer.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/wait_hook.h"
+#include "lib/collective/gpu_input.h"
+#include "lib/collective/memory.h"
 #include "lib/net/fork.h"
 
 namespace lightship::client {
@@ -66,10 +68,36 @@ absl::Status Trainer::Admit(Group group, const collective::Collective& collectiv
   return absl::OkStatus();
 }
 
-absl::StatusOr<Work> Trainer::Submit(Group group, const collective::Collective& collective) {
-  RETURN_IF_ERROR(net::RefuseForkedChild());
+absl::Status Trainer::PrepareForGpu(Group group, collective::Collective& collective) {
+  const EpochGroups::Shape now = shape(group);
+  RETURN_IF_ERROR(collective::Validate(collective, now.rank, now.size, now.contributors));
+  collective.by_nccl = config_.backend != Backend::kGloo;
+  const absl::Status marked = collective::MarkGpuInput(collective);
+  if (collective::cuda::IsFinal(marked)) Fail(marked);
+  RETURN_IF_ERROR(marked);
+  const int index = collective.input.device().index;
+  int first = -1;
+  if (gpu_index_.compare_exchange_strong(first, index) || first == index) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("the tensor is on GPU ", index,
+                                                 ", but this rank's collectives are on GPU ", first,
+                                                 "; run one rank for each GPU"));
+}
+
+void Trainer::OnGpuFailure(const absl::Status& why) {
+  if (collective::cuda::IsFinal(why)) return Fail(why);
   const Lock lock(mutex_);
-  if (const absl::Status refused = Admit(group, collective); !refused.ok()) {
+  rank_.Refuse(absl::IsUnavailable(why) ? v1::Cause::KIND_LINK : v1::Cause::KIND_VETO,
+               std::string(why.message()));
+  Flush();
+}
+
+absl::StatusOr<Work> Trainer::Submit(Group group, collective::Collective collective) {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
+  absl::Status refused;
+  if (collective::OnGpu(collective.input)) refused = PrepareForGpu(group, collective);
+  const Lock lock(mutex_);
+  if (refused.ok()) refused = Admit(group, collective);
+  if (!refused.ok()) {
     // Peers may be waiting in it. Between steps the lighthouse sees that it was skipped.
     if (in_step_) Veto(absl::StrCat("a collective was refused: ", refused.message()));
     return refused;

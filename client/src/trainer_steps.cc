@@ -110,6 +110,7 @@ absl::StatusOr<bool> Trainer::EnterAttempt(Lock& lock) {
     ASSIGN_OR_RETURN(const Start start, AwaitRound(lock));
     if (start == Start::kDrained || start == Start::kFinishedElsewhere) {
       outcome_ = start == Start::kDrained ? Outcome::kDrained : Outcome::kFinishedElsewhere;
+      if (groups_ != nullptr) groups_->CancelAll();
       return false;
     }
     if (start == Start::kNewEpoch && !rank_.quorum().secret().empty()) {
@@ -149,8 +150,10 @@ absl::StatusOr<Start> Trainer::AwaitRound(Lock& lock) {
   // The new groups must be in place before the effects, which may cancel them.
   std::unique_ptr<EpochGroups> old;
   if (start.ok() && *start == Start::kNewEpoch) {
-    old = std::exchange(
-        groups_, std::make_unique<EpochGroups>(*switchboard_, config_.identity, rank_.quorum()));
+    const collective::GpuSpec gpu = {.abort_timeout = config_.abort_timeout,
+                                     .failed = [this](const auto& why) { OnGpuFailure(why); }};
+    old = std::exchange(groups_, std::make_unique<EpochGroups>(*switchboard_, config_.identity,
+                                                               rank_.quorum(), gpu));
   }
   Flush();
   DestroyUnlocked(lock, std::move(old));

@@ -1,6 +1,13 @@
 lightship_library(lightship_collective
   SOURCES collective.cc continuation_queue.cc kernels.cc kernels/avx2.cc kernels/portable.cc
           process_group.cc tensor.cc thread.cc work.cc
-          gloo/algorithms.cc gloo/backend.cc gloo/context.cc gloo/frame.cc gloo/transport.cc
-  DEPS lightship_base lightship_net gloo)
-target_include_directories(lightship_collective PUBLIC include)
+          gloo/algorithms.cc gloo/context.cc gloo/frame.cc gloo/transport.cc
+          backend.cc gpu_input.cc gpu_runner.cc memory.cc cuda/api.cc cuda/gpu.cc cuda/stream.cc
+          nccl/algorithms.cc nccl/communicator.cc nccl/watchdog.cc
+  DEPS lightship_base lightship_net gloo ${CMAKE_DL_LIBS})
+target_include_directories(lightship_collective PUBLIC include PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+# The GPU kernels, as text for the driver to compile.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/kernels.ptx)
+file(READ cuda/kernels.ptx LIGHTSHIP_PTX)
+configure_file(cuda/kernels_ptx.h.in kernels_ptx.h @ONLY)

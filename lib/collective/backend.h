@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "lib/collective/collective.h"
+#include "lib/collective/nccl/turn.h"
 #include "lib/net/switchboard.h"
 
 namespace lightship::collective {
@@ -14,6 +15,16 @@ namespace lightship::collective {
 struct Member {
   int index = 0;
   net::Peer peer;
+};
+
+// What a group needs for tensors on a GPU.
+struct GpuSpec {
+  // The same for all of a rank's groups, whose circuits differ in purpose.
+  std::shared_ptr<Turn> turn = std::make_shared<Turn>();
+  Duration abort_timeout = std::chrono::seconds(30);
+  // Hears of a failure in CUDA or NCCL before `done` does, on the same thread. Between the two
+  // comes NCCL's abort, which may wait until the peers have been told to abort too.
+  std::function<void(const absl::Status&)> failed;
 };
 
 // One fixed set of ranks.
@@ -25,6 +36,7 @@ struct GroupSpec {
   // All the other ranks in a group of up to 32. In a larger one, only those at a distance of a
   // power of two round the ring, either way.
   std::vector<Member> members;
+  GpuSpec gpu;
 };
 
 // Moves and reduces the data of one group. It is never reconfigured: a new quorum makes a new one.
@@ -36,7 +48,8 @@ class Backend {
   // Cancels, waits until every `done` has returned, and closes the connections.
   virtual ~Backend() = default;
 
-  // Queues a validated collective without blocking. Collectives run in order. `done` is called
+  // Queues a validated collective without blocking. One on a GPU has been through
+  // MarkGpuInput, and all such are on the same GPU. Collectives run in order. `done` is called
   // once, in that order, on the backend's thread, and never from inside Submit or Cancel. By then
   // the backend has let go of the tensors. `done` may call Submit and Cancel.
   //
@@ -52,7 +65,8 @@ class Backend {
   virtual void Cancel(absl::Status why) = 0;
 };
 
-// Gloo's algorithms over our transport. Starts its thread and connects only when first needed.
+// Gloo's algorithms over our transport, which also direct NCCL for the collectives that ask for it.
+// Starts its thread, connects and makes a communicator only when first needed.
 // `switchboard` must outlive the result.
 std::unique_ptr<Backend> MakeGlooBackend(net::Switchboard& switchboard, GroupSpec spec);
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/collective/memory.h"
 
 namespace lightship::collective {
 namespace {
@@ -76,6 +77,11 @@ absl::Status ValidateParts(const Argument& whole, const Argument& part, int rank
     return Invalid("the ", whole.name, " is ", NameOf(whole.tensor.type()), " but the ", part.name,
                    " is ", NameOf(part.tensor.type()), "; give both the same type");
   }
+  if (whole.tensor.device() != part.tensor.device() &&
+      (OnGpu(whole.tensor) || OnGpu(part.tensor))) {
+    return Invalid("the ", whole.name, " is on ", Describe(whole.tensor.device()), " but the ",
+                   part.name, " is on ", Describe(part.tensor.device()), "; put both on one");
+  }
   if (whole.tensor.count() % size != 0 || whole.tensor.count() / size != part.tensor.count()) {
     return Invalid("the ", whole.name, " has ", whole.tensor.count(), " elements but needs ", size,
                    " x ", part.tensor.count(), ", the group's size times the ", part.name,
@@ -122,8 +128,8 @@ absl::Status Validate(const Tensor& tensor) {
     return Invalid("the tensor's type has the unknown value ", static_cast<int>(tensor.type()),
                    "; use fp16, bf16, fp32, fp64, int32, int64, uint8 or bool");
   }
-  if (tensor.device().kind != Device::Kind::kCpu) {
-    return Invalid("the tensor is on a GPU, which no backend takes yet; copy it to host memory");
+  if (tensor.device().kind > Device::Kind::kCuda) {
+    return Invalid("the tensor's kind of device is unknown; use the host or a CUDA GPU");
   }
   if (tensor.count() == 0) return absl::OkStatus();
   if (tensor.data() == nullptr) {
@@ -152,12 +158,21 @@ Signature SignatureOf(const Collective& collective) {
   if (collective.kind == Kind::kBarrier) return signature;
   signature.type = collective.input.type();
   signature.count = collective.input.count();
+  signature.by_nccl = collective.by_nccl;
   if (collective.kind == Kind::kBroadcast) signature.root = collective.root;
   if (Reduces(collective.kind)) {
     signature.op = collective.op;
     signature.weighted = collective.weight.has_value();
   }
   return signature;
+}
+
+DataType AccumulatorFor(const Collective& collective) {
+  const DataType type = collective.input.type();
+  if (collective.op != ReduceOp::kAverage) return type;
+  if (type == DataType::kFloat16 || type == DataType::kBFloat16) return DataType::kFloat32;
+  if (type == DataType::kUInt8 || type == DataType::kInt32) return DataType::kInt64;
+  return type;
 }
 
 std::string Describe(const Signature& signature) {
@@ -167,7 +182,12 @@ std::string Describe(const Signature& signature) {
   if (Reduces(signature.kind)) {
     absl::StrAppend(&text, signature.weighted ? " weighted " : " ", NameOf(signature.op));
   }
-  return absl::StrCat(text, ", ", signature.count, " x ", NameOf(signature.type));
+  return absl::StrCat(text, ", ", signature.count, " x ", NameOf(signature.type),
+                      signature.by_nccl ? ", by NCCL" : "");
+}
+
+std::string Describe(Device device) {
+  return device.kind == Device::Kind::kCpu ? "the host" : absl::StrCat("GPU ", device.index);
 }
 
 std::string Describe(const Collective& collective) { return Describe(SignatureOf(collective)); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -12,6 +13,8 @@ namespace lightship::collective {
 
 enum class Kind : uint8_t { kAllreduce, kAllgather, kReduceScatter, kBroadcast, kBarrier };
 
+struct GpuInput;
+
 // One call on a ProcessGroup. An in-place collective has the same input and output.
 struct Collective {
   Kind kind = Kind::kBarrier;
@@ -20,6 +23,9 @@ struct Collective {
   ReduceOp op = ReduceOp::kSum;
   int root = 0;
   std::optional<double> weight;
+  // For tensors on a GPU. Those that do not go by NCCL are staged through the host.
+  bool by_nccl = false;
+  std::shared_ptr<const GpuInput> gpu_input;
 };
 
 // Where a collective stands in the run. Ranks that pair up calls from different places disagree,
@@ -40,14 +46,18 @@ struct Signature {
   bool weighted = false;
   int32_t root = 0;
   uint64_t count = 0;  // Of the input.
+  bool by_nccl = false;
 
   friend bool operator==(const Signature&, const Signature&) = default;
 };
 
 Signature SignatureOf(const Collective& collective);
 
-// InvalidArgument, with the remedy, for a null or misaligned pointer, an unknown type, a size that
-// overflows, or memory on a GPU.
+// The type to reduce in. The sum behind an average must not overflow, or round at every hop.
+DataType AccumulatorFor(const Collective& collective);
+
+// InvalidArgument, with the remedy, for a null or misaligned pointer, an unknown type or kind of
+// device, or a size that overflows. Calls no CUDA: CheckDevice does the rest.
 absl::Status Validate(const Tensor& tensor);
 
 // Checks the tensors and every rule that ProcessGroup states for the arguments.
@@ -56,6 +66,9 @@ absl::Status Validate(const Collective& collective, int rank, int size, int cont
 // Such as "allreduce max, 1 x fp32". Two calls match exactly when their descriptions do.
 std::string Describe(const Collective& collective);
 std::string Describe(const Signature& signature);
+
+// "the host" or such as "GPU 0".
+std::string Describe(Device device);
 
 // Such as "step 12, collective 3".
 std::string Describe(const Place& place);

@@ -24,8 +24,8 @@ TEST(Validate, RefusesBadTensors) {
   EXPECT_THAT(Validate(Tensor(nullptr, 1, DataType::kFloat32)), Refused("null pointer"));
   EXPECT_THAT(Validate(Tensor(data.data(), static_cast<size_t>(-1))), Refused("negative length"));
   EXPECT_THAT(Validate(Tensor(data.data(), 1, static_cast<DataType>(8))), Refused("unknown"));
-  EXPECT_THAT(Validate(Tensor(data.data(), 1, DataType::kFloat32, {Device::Kind::kCuda})),
-              Refused("GPU"));
+  EXPECT_THAT(Validate(Tensor(data.data(), 1, DataType::kFloat32, {Device::Kind{2}})),
+              Refused("kind of device"));
   EXPECT_THAT(Validate(Tensor(reinterpret_cast<char*>(data.data()) + 1, 1, DataType::kFloat32)),
               Refused("misaligned"));
 }

@@ -26,7 +26,7 @@ struct GradientSyncOptions {
   ReduceOp op = ReduceOp::kAverage;
   // Divides before summing and multiplies afterwards, to keep a 16-bit sum in range.
   double predivide = 1;
-  // Gradients of one type share a collective until it has this many bytes.
+  // Gradients of one type and device share a collective until it has this many bytes.
   size_t bucket_bytes = size_t{25} << 20;
   WireFormat wire = WireFormat::kWiden;
 };
@@ -51,6 +51,9 @@ struct GradientOptions {
 // A Manager takes one at a time, and must outlive it. Ready may be called from any thread; the
 // rest is for the training thread. A mistake in a call that returns nothing vetoes the step, and
 // Commit returns it.
+//
+// Gradients may be on the host, on one GPU, or both. Ready and Commit come after the work that is
+// queued on a gradient's stream, and when Commit or ClipNorm returns the GPU has the result.
 class GradientSync {
  public:
   explicit GradientSync(Manager& manager, GradientSyncOptions options = {});
@@ -67,10 +70,11 @@ class GradientSync {
 
   // The same for a gradient whose memory moves. In every step it needs a Rebind before its Ready or
   // Unused, and before Commit.
-  void Add(std::string name, size_t count, DataType type, GradientOptions options = {});
+  void Add(std::string name, size_t count, DataType type, GradientOptions options = {},
+           Device device = {});
 
-  // Points a gradient at other memory of the same count and type. For one added without memory,
-  // that need only live until Commit has returned and the norms are taken.
+  // Points a gradient at other memory of the same count, type and device. For one added without
+  // memory, that need only live until Commit has returned and the norms are taken.
   void Rebind(const std::string& name, Tensor gradient);
 
   // Empties the list, so that another can be added. A gradient that comes back with the same name,

@@ -16,6 +16,13 @@ enum class HealMode : uint8_t {
   kOverlapped,
 };
 
+// How tensors on a GPU travel. Those on the host always go by Gloo.
+enum class Backend : uint8_t {
+  kAuto,  // By NCCL, which is loaded when the first one comes.
+  kGloo,  // Through pinned host memory, with no need for NCCL.
+  kNccl,  // As kAuto, but Connect fails unless there is a GPU and a usable NCCL.
+};
+
 // An option left unset is read from its environment variable, LIGHTSHIP_ and its name in capitals,
 // and otherwise takes the default given here. docs/options.md has the limits.
 //
@@ -47,6 +54,11 @@ struct Options {
 
   // How this replica prefers to be healed. Default blocking.
   std::optional<HealMode> heal = {};
+
+  // Default auto. If one rank of a job has Gloo, all must.
+  std::optional<Backend> backend = {};
+  // If NCCL takes longer than this to abort, the process exits with code 70. Default 30 s.
+  std::optional<absl::Duration> abort_timeout = {};
 
   // The host at which peers reach this rank, and on which it listens. Default: the local address
   // that reaches the lighthouse.

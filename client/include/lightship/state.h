@@ -30,9 +30,10 @@ struct State {
 //
 // Saving need not copy: the tensors may be live memory, which must then stay unchanged until the
 // step has its verdict. Equal state must save as equal bytes, because the audit compares them.
+// Tensors may be on a GPU.
 using SaveState = std::function<absl::StatusOr<State>()>;
-// Loading gets the whole of a peer's state, already checksummed. To use its tensors after
-// returning, keep a copy of `owner`.
+// Loading gets the whole of a peer's state, already checksummed, in host memory. To use its tensors
+// after returning, keep a copy of `owner`.
 using LoadState = std::function<absl::Status(const State&)>;
 
 struct StateOptions {

@@ -7,6 +7,7 @@ a PyTorch tensor, and never imports torch for it.
 import sys
 from typing import Any
 
+from lightship import _gpu
 from lightship._errors import UsageError
 from lightship._extension import native
 
@@ -20,9 +21,9 @@ def _local_tensor(tensor: Any) -> Any:
     """A plain tensor on the same memory. A DTensor stands for its local shard."""
     if tensor.layout != sys.modules["torch"].strided:
         raise UsageError(f"the tensor is sparse ({tensor.layout}); make it dense with to_dense()")
-    if tensor.device.type != "cpu":
+    if tensor.device.type not in ("cpu", "cuda"):
         raise UsageError(
-            f"the tensor is on {tensor.device}, which no backend takes yet; copy it to the CPU"
+            f"the tensor is on {tensor.device}, which no backend takes; use the CPU or CUDA"
         )
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):
@@ -40,22 +41,38 @@ class Loan:
     def __init__(self, array: object, *, writable: bool, any_dtype: bool = False) -> None:
         self._lazy: Any = None
         self._resolved: Any = None
+        # DLPack has any other array on a GPU make its contents ready for the default stream.
+        stream = 0
         if is_tensor(array):
-            array = self._export(array, writable)
-        self.buffer = native.Buffer(array, writable, any_dtype)
+            array, stream = self._export(array, writable)
+        self.buffer = native.Buffer(array, writable, any_dtype, stream)
 
-    def _export(self, tensor: Any, writable: bool) -> object:
+    def _export(self, tensor: Any, writable: bool) -> tuple[object, int]:
         torch = sys.modules["torch"]
         local = _local_tensor(tensor)
+        gpu = _gpu.index(local)
+        dense = local
         # The memory of such a view holds the opposite sign.
         if local.is_neg() or local.is_conj():
-            self._lazy = local
-            self._resolved = local = local.resolve_neg().resolve_conj()
+            dense = local.resolve_neg().resolve_conj()
+        # The native side cannot follow strides on a GPU.
+        if gpu is not None and not dense.is_contiguous():
+            if writable and any(
+                s == 0 and n > 1 for s, n in zip(local.stride(), local.shape, strict=True)
+            ):
+                raise UsageError(
+                    "elements of the tensor share memory, as after expand(); pass a copy"
+                )
+            dense = dense.contiguous()
+        if dense is not local:
+            self._lazy, self._resolved = local, dense
         if writable:
             # Autograd can then tell that a tensor it saved has been overwritten.
             torch.autograd.graph.increment_version(tensor)
         try:
-            return torch.utils.dlpack.to_dlpack(local)
+            return torch.utils.dlpack.to_dlpack(dense), 0 if gpu is None else _gpu.current_stream(
+                gpu
+            )
         except (RuntimeError, BufferError) as error:
             raise UsageError(f"the tensor's memory cannot be shared: {error}") from None
 
@@ -67,3 +84,4 @@ class Loan:
         self.buffer.write_back()
         if self._lazy is not None:
             self._lazy.copy_(self._resolved)
+            _gpu.finish(self._lazy)

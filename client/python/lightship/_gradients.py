@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lightship import _options
+from lightship import _gpu, _options
 from lightship._arrays import Loan
 from lightship._errors import LightshipError, UsageError
 from lightship._extension import native
@@ -18,6 +18,7 @@ class Gradient(NamedTuple):
     name: str
     numel: int  # On this rank.
     dtype: str  # "float16", "bfloat16", "float32" or "float64".
+    gpu: int | None = None  # Its index, for a CUDA tensor.
 
 
 class GradientSync:
@@ -90,9 +91,12 @@ class GradientSync:
         if name not in self._gradients:
             self._veto(current, UsageError(f"there is no gradient {name!r}"))
             return
-        _, count, dtype = self._gradients[name]
-        memory = current.spare.setdefault(name, native.Buffer.empty(count, dtype))
-        self._native.mark(name, memory, False)
+        _, count, dtype, gpu = self._gradients[name]
+        if gpu is None:
+            memory = native.Buffer.empty(count, dtype)
+        else:
+            memory = Loan(_gpu.empty(count, dtype, gpu), writable=True).buffer
+        self._native.mark(name, current.spare.setdefault(name, memory), False)
 
     def add_weight(self, weight: object) -> None:
         """Adds to this replica's weight, such as a count of tokens."""

@@ -9,9 +9,9 @@ VERSION: str
 
 @final
 class Buffer:
-    """Contiguous host memory: an array's own where it can be, and otherwise a copy."""
+    """Contiguous memory: an array's own where it can be, and otherwise a copy on the host."""
 
-    def __init__(self, array: object, writable: bool, any_dtype: bool) -> None:
+    def __init__(self, array: object, writable: bool, any_dtype: bool, stream: int = 0) -> None:
         """With `any_dtype`, elements of a type that cannot be reduced count as bytes."""
     @staticmethod
     def empty(count: int, dtype: str) -> Buffer: ...
@@ -89,7 +89,7 @@ class GradientSync:
         self, session: Session, op: str, predivide: float, bucket_bytes: int, wire: str
     ) -> None: ...
     def close(self) -> None: ...
-    def replace(self, gradients: Sequence[tuple[str, int, str]]) -> None: ...
+    def replace(self, gradients: Sequence[tuple[str, int, str, int | None]]) -> None: ...
     def batches(self) -> list[int]: ...
     def mark(self, name: str, memory: Buffer, used: bool) -> None:
         """Keeps `memory` alive until the step is over."""

@@ -34,6 +34,8 @@ class Options(TypedDict, total=False):
     batches_per_replica: int | None
     global_batches: int | None
     heal: str | None
+    backend: str | None
+    abort_timeout: Duration | None
     advertise: str | None
     data_port: int | None
     token: str | None
@@ -145,4 +147,6 @@ def check(options: Mapping[str, object]) -> dict[str, object]:
             checked[name] = _BY_TYPE[known[name]](name, value)
     if "heal" in checked:
         checked["heal"] = word("heal", checked["heal"], "blocking", "overlapped")
+    if "backend" in checked:
+        checked["backend"] = word("backend", checked["backend"], "auto", "gloo", "nccl")
     return checked

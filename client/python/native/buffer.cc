@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "lib/collective/memory.h"
 
 namespace lightship::python {
 namespace {
@@ -154,14 +155,17 @@ Buffer Empty(size_t count, const std::string& type_name) {
 
 void CopyFrom(const Buffer& to, const Buffer& from) {
   if (to.tensor().bytes() != from.tensor().bytes()) Refuse("the buffers differ in length");
-  if (to.tensor().count() == 0) return;
-  std::memmove(to.tensor().data(), from.tensor().data(), to.tensor().bytes());
+  if (collective::OnGpu(from.tensor())) Refuse("the source is on a GPU");
+  absl::Status copied;
+  WithoutGil([&] { copied = collective::CopyBytes(to.tensor(), from.tensor()); });
+  Check(copied);
 }
 
 nb::ndarray<nb::array_api> Export(nb::pointer_and_handle<Buffer> self) {
   const Tensor& tensor = self.p->tensor();
-  return {tensor.data(),         {tensor.count()}, self.h, {}, About(tensor.type()).dtype(),
-          nb::device::cpu::value};
+  const int kind = collective::OnGpu(tensor) ? nb::device::cuda::value : nb::device::cpu::value;
+  return {tensor.data(), {tensor.count()},     self.h, {}, About(tensor.type()).dtype(),
+          kind,          tensor.device().index};
 }
 
 }  // namespace
@@ -172,17 +176,20 @@ DataType TypeNamed(const std::string& name) {
   return found->type;
 }
 
-Buffer::Buffer(nb::handle array, bool writable, bool any_type)
+Buffer::Buffer(nb::handle array, bool writable, bool any_type, uintptr_t stream)
     : array_(Import(array, writable)), writable_(writable) {
-  if (array_.device_type() != nb::device::cpu::value) {
-    Refuse("the array is on a device that no backend takes yet; copy it to host memory");
+  const bool on_gpu = array_.device_type() == nb::device::cuda::value;
+  if (!on_gpu && array_.device_type() != nb::device::cpu::value) {
+    Refuse("the array is on a device that no backend takes; copy it to the host or a CUDA GPU");
   }
+  const Device device = on_gpu ? Device{Device::Kind::kCuda, array_.device_id()} : Device();
   const auto* found = std::ranges::find(kTypes, array_.dtype(), &Type::dtype);
   const bool whole_bytes = array_.dtype().lanes == 1 && array_.dtype().bits % 8 == 0;
   if (found == kTypes.end() && !(any_type && whole_bytes)) RefuseType(array_.dtype());
   const DataType type = found == kTypes.end() ? DataType::kUInt8 : found->type;
   const size_t count = array_.size() * array_.itemsize() / SizeOf(type);
-  tensor_ = Tensor(count == 0 ? nullptr : const_cast<void*>(array_.data()), count, type);
+  tensor_ = Tensor(count == 0 ? nullptr : const_cast<void*>(array_.data()), count, type, device,
+                   reinterpret_cast<void*>(stream));
   if (count == 0) return;
   if (tensor_.data() == nullptr) {
     Refuse("the array has no memory of its own; pass the plain array that it wraps");
@@ -192,6 +199,7 @@ Buffer::Buffer(nb::handle array, bool writable, bool any_type)
   const auto element_bytes = static_cast<int64_t>(array_.itemsize());
   const bool dense = axes.empty() || (axes.size() == 1 && axes[0].stride == element_bytes);
   if (dense && reinterpret_cast<uintptr_t>(tensor_.data()) % SizeOf(type) == 0) return;
+  if (on_gpu) Refuse("the array is on a GPU and is not contiguous; pass a contiguous copy");
   if (writable && MayOverlapItself(axes, element_bytes)) {
     Refuse("elements of the array share memory, as after a broadcast or expand(); pass a copy");
   }
@@ -209,8 +217,8 @@ void Buffer::WriteBack() const {
 
 void BindBuffer(nb::module_& module) {
   nb::class_<Buffer>(module, "Buffer")
-      .def(nb::init<nb::handle, bool, bool>(), nb::arg("array").none(), nb::arg("writable"),
-           nb::arg("any_dtype"))
+      .def(nb::init<nb::handle, bool, bool, uintptr_t>(), nb::arg("array").none(),
+           nb::arg("writable"), nb::arg("any_dtype"), nb::arg("stream") = 0)
       .def_static("empty", Empty)
       .def_prop_ro("count", [](const Buffer& self) { return self.tensor().count(); })
       .def_prop_ro("dtype", [](const Buffer& self) { return About(self.tensor().type()).name; })

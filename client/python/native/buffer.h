@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -17,8 +18,9 @@ DataType TypeNamed(const std::string& name);
 // Used and destroyed with the GIL.
 class Buffer {
  public:
-  // With `any_type`, elements that have no DataType count as bytes.
-  Buffer(nb::handle array, bool writable, bool any_type);
+  // With `any_type`, elements that have no DataType count as bytes. An array on a GPU is never
+  // copied, and is produced on `stream`.
+  Buffer(nb::handle array, bool writable, bool any_type, uintptr_t stream);
   Buffer(Tensor tensor, std::shared_ptr<void> owner);
 
   const Tensor& tensor() const { return tensor_; }

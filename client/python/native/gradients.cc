@@ -1,11 +1,13 @@
 // GradientSync and the norms.
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -41,14 +43,17 @@ class Gradients {
     if (sync != nullptr) WithoutGil([&] { sync.reset(); });
   }
 
-  void Replace(const std::vector<std::tuple<std::string, size_t, std::string>>& gradients) {
+  // Each has a name, a count, a type, and the index of its GPU if it is on one.
+  void Replace(const std::vector<std::tuple<std::string, size_t, std::string, std::optional<int>>>&
+                   gradients) {
     std::vector<DataType> types;
     types.reserve(gradients.size());
     for (const auto& gradient : gradients) types.push_back(TypeNamed(std::get<2>(gradient)));
     Call([&](GradientSync& sync) {
       sync.Clear();
       for (size_t i = 0; i < gradients.size(); ++i) {
-        sync.Add(std::get<0>(gradients[i]), std::get<1>(gradients[i]), types[i]);
+        const auto& [name, count, type_name, gpu] = gradients[i];
+        sync.Add(name, count, types[i], {}, gpu ? Device{Device::Kind::kCuda, *gpu} : Device());
       }
     });
   }

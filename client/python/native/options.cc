@@ -22,6 +22,12 @@ void Convert(nb::handle value, std::optional<HealMode>& option) {
                                                            {"overlapped", HealMode::kOverlapped}});
 }
 
+void Convert(nb::handle value, std::optional<Backend>& option) {
+  option = Choose<Backend>(
+      nb::cast<std::string>(value),
+      {{"auto", Backend::kAuto}, {"gloo", Backend::kGloo}, {"nccl", Backend::kNccl}});
+}
+
 }  // namespace
 
 Options OptionsFrom(const nb::dict& given) {
@@ -43,6 +49,8 @@ Options OptionsFrom(const nb::dict& given) {
   take("batches_per_replica", o.batches_per_replica);
   take("global_batches", o.global_batches);
   take("heal", o.heal);
+  take("backend", o.backend);
+  take("abort_timeout", o.abort_timeout);
   take("advertise", o.advertise);
   take("data_port", o.data_port);
   take("heartbeat_timeout", o.heartbeat_timeout);

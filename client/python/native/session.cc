@@ -13,6 +13,7 @@
 #include "client/src/trainer.h"
 #include "lib/base/status_macros.h"
 #include "lib/collective/collective.h"
+#include "lib/collective/memory.h"
 #include "lib/net/fork.h"
 
 namespace lightship::python {
@@ -156,7 +157,12 @@ nb::object Session::Submit(const std::string& group, const std::string& kind, nb
                                              .weight = weight};
   ForgetDoneFlights();
   nb::object flight = nb::cast(Flight{Work(), nb::make_tuple(output, input)});
-  nb::cast<Flight&>(flight).work = Checked(trainer.Submit(GroupNamed(group), collective));
+  const protocol::Group chosen = GroupNamed(group);
+  absl::StatusOr<Work> work;
+  const auto submit = [&] { work = trainer.Submit(chosen, collective); };
+  // A call to CUDA can block.
+  collective::OnGpu(collective.input) ? WithoutGil(submit) : submit();
+  nb::cast<Flight&>(flight).work = Checked(std::move(work));
   flights_.push_back(flight);
   return flight;
 }

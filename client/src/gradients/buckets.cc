@@ -1,8 +1,8 @@
 #include "client/src/gradients/buckets.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -10,7 +10,6 @@
 #include "client/src/gradients/floats.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "lib/collective/kernels.h"
 
 namespace lightship::client {
 namespace {
@@ -22,11 +21,18 @@ constexpr size_t kMaxElements = size_t{1} << 40;  // Keeps a bucket's size far f
 bool Unbound(const Tensor& tensor) { return tensor.data() == nullptr && tensor.count() > 0; }
 
 bool Alike(const Tensor& a, const Tensor& b) {
-  return a.count() == b.count() && a.type() == b.type();
+  return a.count() == b.count() && a.type() == b.type() && a.device() == b.device();
 }
 
-void Zero(const Tensor& tensor) {
-  if (!Unbound(tensor)) collective::FillIdentity(tensor, ReduceOp::kSum);
+// All host tensors are on one device, whatever index they give.
+Tensor Normalized(const Tensor& tensor) {
+  return collective::OnGpu(tensor) ? tensor : Tensor(tensor.data(), tensor.count(), tensor.type());
+}
+
+std::string FormOf(const Tensor& tensor) {
+  return absl::StrCat(
+      tensor.count(), " x ", NameOf(tensor.type()),
+      collective::OnGpu(tensor) ? " on " + collective::Describe(tensor.device()) : "");
 }
 
 absl::Status NoSuchGradient(const std::string& name) {
@@ -50,6 +56,7 @@ const char* WireName(WireFormat wire) {
 absl::Status Buckets::Add(std::string name, Tensor tensor, GradientOptions options, bool moves) {
   const std::string context = "gradient " + base::Quoted(name);
   RETURN_IF_ERROR(base::Annotate(ValidateFloats(moves ? tensor.Slice(0, 0) : tensor), context));
+  tensor = Normalized(tensor);
   if (tensor.count() > kMaxElements) {
     return absl::InvalidArgumentError(context + " is too long; check for a negative length");
   }
@@ -87,10 +94,10 @@ absl::Status Buckets::Rebind(const std::string& name, Tensor tensor) {
   if (found == by_name_.end()) return NoSuchGradient(name);
   Gradient& gradient = gradients_[found->second];
   absl::Status status = ValidateFloats(tensor);
+  tensor = Normalized(tensor);
   if (status.ok() && !Alike(tensor, gradient.tensor)) {
-    status = absl::InvalidArgumentError(absl::StrCat(
-        "it is now ", tensor.count(), " x ", NameOf(tensor.type()), " but was added as ",
-        gradient.tensor.count(), " x ", NameOf(gradient.tensor.type())));
+    status = absl::InvalidArgumentError(
+        absl::StrCat("it is now ", FormOf(tensor), " but was added as ", FormOf(gradient.tensor)));
   } else if (gradient.mark != Mark::kOpen && tensor.data() != gradient.tensor.data()) {
     status = absl::FailedPreconditionError("it was moved after it was declared ready or unused");
   }
@@ -112,16 +119,18 @@ absl::Status Buckets::Build() {
   RETURN_IF_ERROR(CheckOverlap());
   cleared_.clear();
   buckets_.clear();
-  std::map<DataType, size_t> filling;
+  std::map<std::tuple<DataType, Device::Kind, int>, size_t> filling;
   for (size_t index = 0; index < gradients_.size(); ++index) {
     Gradient& gradient = gradients_[index];
     const DataType type = gradient.tensor.type();
-    if (!filling.contains(type) ||
-        buckets_[filling[type]].count * SizeOf(type) >= options_.bucket_bytes) {
-      filling[type] = buckets_.size();
-      buckets_.push_back({.type = type});
+    const Device device = gradient.tensor.device();
+    const std::tuple key(type, device.kind, device.index);
+    if (!filling.contains(key) ||
+        buckets_[filling[key]].count * SizeOf(type) >= options_.bucket_bytes) {
+      filling[key] = buckets_.size();
+      buckets_.push_back({.type = type, .device = device});
     }
-    Bucket& bucket = buckets_[filling[type]];
+    Bucket& bucket = buckets_[filling[key]];
     gradient.offset = bucket.count;
     bucket.count += gradient.tensor.count();
     bucket.members.push_back(index);
@@ -133,11 +142,12 @@ absl::Status Buckets::Build() {
     for (const size_t member : bucket.members) gradients_[member].bucket = index;
     const size_t bytes =
         bucket.count * std::max(SizeOf(bucket.type), SizeOf(WireType(bucket.type)));
-    bucket.buffer = {std::malloc(std::max<size_t>(bytes, 1)), std::free};
-    if (bucket.buffer == nullptr) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("no memory for a bucket of ", bytes, " bytes"));
+    absl::StatusOr<collective::Allocation> buffer = collective::Allocate(bucket.device, bytes);
+    if (!buffer.ok()) {
+      return base::Annotate(buffer.status(),
+                            absl::StrCat("no memory for a bucket of ", bytes, " bytes"));
     }
+    bucket.buffer = *std::move(buffer);
   }
   built_ = true;
   return absl::OkStatus();
@@ -167,6 +177,7 @@ std::string Buckets::Describe() const {
   for (const Gradient& gradient : gradients_) {
     absl::StrAppend(&text, "\"", base::Printable(gradient.name), "\" (", gradient.tensor.count(),
                     " x ", NameOf(gradient.tensor.type()),
+                    collective::OnGpu(gradient.tensor) ? ", on a GPU" : "",
                     gradient.options.sharded ? "" : ", not sharded", ")\n");
   }
   return text;
@@ -181,7 +192,8 @@ void Buckets::ClearMarks() {
   for (Gradient& gradient : gradients_) {
     gradient.mark = Mark::kOpen;
     if (!gradient.moves) continue;
-    gradient.tensor = {nullptr, gradient.tensor.count(), gradient.tensor.type()};
+    gradient.tensor = {nullptr, gradient.tensor.count(), gradient.tensor.type(),
+                       gradient.tensor.device()};
   }
   for (Bucket& bucket : buckets_) bucket.open = bucket.members.size();
 }
@@ -208,9 +220,9 @@ void Buckets::Gather(size_t bucket, bool computed) {
     gradient.present = computed && gradient.mark != Mark::kUnused;
     if (gradient.kept_buffer == nullptr) continue;
     if (gradient.present) {
-      collective::Reduce(gradient.tensor, gradient.tensor, gradient.kept, ReduceOp::kSum);
+      arithmetic_.Add(gradient.tensor, gradient.kept);
     } else {
-      collective::Divide(gradient.tensor, gradient.kept, 1);
+      arithmetic_.Divide(gradient.tensor, gradient.kept, 1);
     }
     gradient.present = true;
     gradient.kept_buffer.reset();
@@ -222,17 +234,17 @@ Tensor Buckets::Pack(size_t bucket) {
   for (const size_t member : buckets_[bucket].members) {
     const Gradient& gradient = gradients_[member];
     if (gradient.present) {
-      collective::Divide(Slot(gradient, wire), gradient.tensor, options_.predivide);
+      arithmetic_.Divide(Slot(gradient, wire), gradient.tensor, options_.predivide);
     } else {
-      Zero(Slot(gradient, wire));
+      arithmetic_.Zero(Slot(gradient, wire));
     }
   }
-  return {buckets_[bucket].buffer.get(), buckets_[bucket].count, wire};
+  return Contents(buckets_[bucket], wire);
 }
 
 void Buckets::Unpack(double divisor) {
   for (const Gradient& gradient : gradients_) {
-    collective::Divide(gradient.tensor, Slot(gradient, WireType(gradient.tensor.type())),
+    arithmetic_.Divide(gradient.tensor, Slot(gradient, WireType(gradient.tensor.type())),
                        divisor / options_.predivide);
   }
 }
@@ -241,8 +253,8 @@ void Buckets::Keep() {
   for (Gradient& gradient : gradients_) {
     if (!gradient.present) continue;
     gradient.kept = Slot(gradient, gradient.tensor.type());
-    gradient.kept_buffer = buckets_[gradient.bucket].buffer;
-    collective::Divide(gradient.kept, gradient.tensor, 1);
+    gradient.kept_buffer = buckets_[gradient.bucket].buffer.owner;
+    arithmetic_.Divide(gradient.kept, gradient.tensor, 1);
   }
 }
 
@@ -252,7 +264,9 @@ void Buckets::DiscardKept() {
 }
 
 void Buckets::ZeroGradients() {
-  for (const Gradient& gradient : gradients_) Zero(gradient.tensor);
+  for (const Gradient& gradient : gradients_) {
+    if (!Unbound(gradient.tensor)) arithmetic_.Zero(gradient.tensor);
+  }
 }
 
 DataType Buckets::WireType(DataType type) const {
@@ -263,10 +277,13 @@ DataType Buckets::WireType(DataType type) const {
   return type;
 }
 
+Tensor Buckets::Contents(const Bucket& bucket, DataType type) {
+  const Tensor& bytes = bucket.buffer.bytes;
+  return {bytes.data(), bucket.count, type, bucket.device, bytes.stream()};
+}
+
 Tensor Buckets::Slot(const Gradient& gradient, DataType type) const {
-  const Bucket& bucket = buckets_[gradient.bucket];
-  return Tensor(bucket.buffer.get(), bucket.count, type)
-      .Slice(gradient.offset, gradient.tensor.count());
+  return Contents(buckets_[gradient.bucket], type).Slice(gradient.offset, gradient.tensor.count());
 }
 
 }  // namespace lightship::client

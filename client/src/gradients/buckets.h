@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "lib/collective/memory.h"
 #include "lightship/gradient_sync.h"
 #include "lightship/tensor.h"
 
@@ -16,6 +17,7 @@ namespace lightship::client {
 //
 // The caller's tensors keep the local gradients until the commit, so a retry just packs them again.
 // Only when the caller has more to compute do they move into the buffers, which are idle then.
+// On a GPU all this is only queued, until Finish.
 class Buckets {
  public:
   enum class Mark : uint8_t { kOpen, kReady, kUnused };
@@ -74,20 +76,26 @@ class Buckets {
   void DiscardKept();
   void ZeroGradients();
 
+  // Blocks until the GPU has done what was queued, and takes the first error since the last call.
+  absl::Status Finish() { return arithmetic_.Finish(); }
+
  private:
   struct Bucket {
     DataType type = DataType::kFloat32;
+    Device device;
     size_t count = 0;
     std::vector<size_t> members;
     size_t open = 0;  // Members with no mark.
-    std::shared_ptr<void> buffer;
+    collective::Allocation buffer;
   };
 
   absl::Status CheckOverlap() const;
   DataType WireType(DataType type) const;
+  static Tensor Contents(const Bucket& bucket, DataType type);
   Tensor Slot(const Gradient& gradient, DataType type) const;
 
   GradientSyncOptions options_;
+  collective::Arithmetic arithmetic_;
   std::vector<Gradient> gradients_;
   std::unordered_map<std::string, size_t> by_name_;
   std::vector<Bucket> buckets_;

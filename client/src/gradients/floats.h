@@ -4,6 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/status_macros.h"
 #include "lib/collective/collective.h"
+#include "lib/collective/memory.h"
 
 namespace lightship::client {
 
@@ -13,7 +14,7 @@ inline absl::Status ValidateFloats(const Tensor& tensor) {
   const DataType type = tensor.type();
   if (type == DataType::kFloat16 || type == DataType::kBFloat16 || type == DataType::kFloat32 ||
       type == DataType::kFloat64) {
-    return absl::OkStatus();
+    return collective::CheckDevice(tensor);
   }
   return absl::InvalidArgumentError(
       absl::StrCat("its type is ", NameOf(type), "; use fp16, bf16, fp32 or fp64"));

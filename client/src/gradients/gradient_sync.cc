@@ -307,7 +307,15 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     AwaitReductions();
     ASSIGN_OR_RETURN(const bool committed, trainer_->Decide());
     if (committed) buckets_.Unpack(average_ && totals_.back() > 0 ? totals_.back() : 1);
+    RETURN_IF_ERROR(AwaitGpu());
     return committed;
+  }
+
+  // After a failure the gradients are unknown, perhaps in a committed step, so the rank must leave.
+  absl::Status AwaitGpu() {
+    absl::Status status = buckets_.Finish();
+    if (!status.ok()) trainer_->Fail(status);
+    return status;
   }
 
   void AwaitReductions() {
@@ -316,6 +324,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     }
     // One that fails has refused the step by itself.
     for (const Work& work : std::exchange(running_, {})) work.Wait().IgnoreError();
+    AwaitGpu().IgnoreError();
   }
 
   // Whether this pass's gradients and metrics may count in the next attempt.
@@ -339,6 +348,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     if (another_pass) {
       buckets_.Keep();
       buckets_.ZeroGradients();
+      AwaitGpu().IgnoreError();
       kept_ = local;
       kept_for_ = next.serial;
       return false;
@@ -354,6 +364,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   void Forget() {
     buckets_.DiscardKept();
     buckets_.ZeroGradients();
+    AwaitGpu().IgnoreError();
     trainer_->DropMetrics();
   }
 
@@ -400,8 +411,9 @@ void GradientSync::Add(std::string name, Tensor gradient, GradientOptions option
   impl_->Add(std::move(name), gradient, options, /*moves=*/false);
 }
 
-void GradientSync::Add(std::string name, size_t count, DataType type, GradientOptions options) {
-  impl_->Add(std::move(name), Tensor(nullptr, count, type), options, /*moves=*/true);
+void GradientSync::Add(std::string name, size_t count, DataType type, GradientOptions options,
+                       Device device) {
+  impl_->Add(std::move(name), Tensor(nullptr, count, type, device), options, /*moves=*/true);
 }
 
 void GradientSync::Rebind(const std::string& name, Tensor gradient) {

@@ -11,6 +11,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/collective/kernels.h"
+#include "lib/collective/memory.h"
 
 namespace lightship {
 namespace {
@@ -62,6 +63,21 @@ double Accumulate(double total, const Tensor& tensor, double p) {
   return total;
 }
 
+absl::StatusOr<double> LocalTotal(const std::vector<Tensor>& tensors, double p) {
+  double total = 0;
+  std::vector<Tensor> on_gpus;
+  for (const Tensor& tensor : tensors) {
+    if (collective::OnGpu(tensor)) {
+      on_gpus.push_back(tensor);
+    } else {
+      total = Accumulate(total, tensor, p);
+    }
+  }
+  if (on_gpus.empty()) return total;
+  ASSIGN_OR_RETURN(const std::vector<double> parts, collective::FoldOnGpus(on_gpus, p));
+  return Accumulate<double>(total, parts, std::isinf(p) ? p : 1);
+}
+
 absl::Status Validate(const std::vector<Tensor>& tensors, double p,
                       const std::vector<ProcessGroup*>& groups) {
   if (std::isnan(p) || p <= 0) {
@@ -79,10 +95,9 @@ absl::Status Validate(const std::vector<Tensor>& tensors, double p,
 absl::StatusOr<double> Norm(const std::vector<Tensor>& tensors, double p,
                             const std::vector<ProcessGroup*>& groups, absl::Status status) {
   status.Update(Validate(tensors, p, groups));
-  double total = 0;
-  for (size_t i = 0; status.ok() && i < tensors.size(); ++i) {
-    total = Accumulate(total, tensors[i], p);
-  }
+  const absl::StatusOr<double> local = status.ok() ? LocalTotal(tensors, p) : status;
+  status.Update(local.status());
+  double total = local.value_or(0);
   std::array<double, 2> shared{};
   for (ProcessGroup* group : groups) {
     if (group == nullptr) continue;
@@ -109,7 +124,9 @@ absl::StatusOr<double> client::Clip(const std::vector<Tensor>& counted,
   }
   ASSIGN_OR_RETURN(const double norm, Norm(counted, p, groups, valid));
   if (std::isfinite(norm) && norm > max_norm) {
-    for (const Tensor& tensor : scaled) collective::Divide(tensor, tensor, norm / max_norm);
+    collective::Arithmetic arithmetic;
+    for (const Tensor& tensor : scaled) arithmetic.Divide(tensor, tensor, norm / max_norm);
+    RETURN_IF_ERROR(arithmetic.Finish());
   }
   return norm;
 }

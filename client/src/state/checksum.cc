@@ -14,9 +14,9 @@ uint64_t ChecksumOf(std::span<const std::byte> bytes, uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 
-Checksum::Checksum() : state_(XXH3_createState()) {
+Checksum::Checksum(uint64_t seed) : state_(XXH3_createState()) {
   INVARIANT(state_ != nullptr);
-  XXH3_64bits_reset(state_.get());
+  XXH3_64bits_reset_withSeed(state_.get(), seed);
 }
 
 void Checksum::Add(std::span<const std::byte> bytes) {

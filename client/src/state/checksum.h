@@ -15,7 +15,8 @@ uint64_t ChecksumOf(std::span<const std::byte> bytes, uint64_t seed = 0);
 // The same for bytes that come in parts. Where they are split makes no difference.
 class Checksum {
  public:
-  Checksum();
+  Checksum() : Checksum(0) {}
+  explicit Checksum(uint64_t seed);
 
   void Add(std::span<const std::byte> bytes);
   uint64_t value() const;

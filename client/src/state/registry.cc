@@ -1,7 +1,6 @@
 #include "client/src/state/registry.h"
 
 #include <algorithm>
-#include <cstring>
 #include <exception>
 #include <utility>
 
@@ -12,6 +11,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/collective/collective.h"
+#include "lib/collective/memory.h"
 #include "lib/net/wire.h"
 
 namespace lightship::client {
@@ -44,22 +44,30 @@ std::string ShapeOf(const Tensor& tensor) {
   return absl::StrCat(tensor.count(), " x ", NameOf(tensor.type()));
 }
 
-void CopyTensor(const Tensor& from, const Tensor& to) {
-  if (from.count() > 0) std::memmove(to.data(), from.data(), from.bytes());
+bool NeedsCopy(const State& state, const StateOptions& options) {
+  return !options.replicated ||
+         std::ranges::any_of(state.tensors, collective::OnGpu, &State::Entry::tensor);
 }
 
+// In host memory.
 absl::StatusOr<State> CopyOf(const State& state) {
   ASSIGN_OR_RETURN(State copy, Stage(LayoutOf(state)));
   copy.metadata = state.metadata;
   for (size_t i = 0; i < state.tensors.size(); ++i) {
-    CopyTensor(state.tensors[i].tensor, copy.tensors[i].tensor);
+    RETURN_IF_ERROR(collective::CopyBytes(copy.tensors[i].tensor, state.tensors[i].tensor));
   }
   return copy;
 }
 
-// The seed tells apart equal bytes of different types.
-uint64_t HashOf(const Tensor& tensor) {
-  return ChecksumOf(MemoryOf(tensor), static_cast<uint64_t>(tensor.type()));
+// The seed tells apart equal bytes of different types. The device makes no difference.
+absl::StatusOr<NamedHash> HashOf(std::string name, const Tensor& tensor) {
+  const auto seed = static_cast<uint64_t>(tensor.type());
+  if (!collective::OnGpu(tensor))
+    return NamedHash{std::move(name), ChecksumOf(MemoryOf(tensor), seed)};
+  Checksum checksum(seed);
+  RETURN_IF_ERROR(
+      About("hash", name, collective::ReadBytes(tensor, [&](auto piece) { checksum.Add(piece); })));
+  return NamedHash{std::move(name), checksum.value()};
 }
 
 }  // namespace
@@ -100,9 +108,9 @@ absl::StatusOr<State> StateRegistry::Save(const std::string& name, const Entry& 
   absl::StatusOr<State> state = Guarded(entry.save);
   RETURN_IF_ERROR(About("save", name, state.status()));
   for (const auto& [part, tensor] : state->tensors) {
-    if (const absl::Status valid = collective::Validate(tensor); !valid.ok()) {
-      return About("save", name, base::Annotate(valid, base::Quoted(part)));
-    }
+    absl::Status valid = collective::Validate(tensor);
+    if (valid.ok()) valid = collective::CheckDevice(tensor);
+    if (!valid.ok()) return About("save", name, base::Annotate(valid, base::Quoted(part)));
   }
   return state;
 }
@@ -114,7 +122,7 @@ absl::StatusOr<Snapshot> StateRegistry::Capture() const {
   }
   RETURN_IF_ERROR(ContentBytes(ManifestOf(snapshot)).status());
   for (auto& [name, state] : snapshot) {
-    if (entries_.at(name).options.replicated) continue;
+    if (!NeedsCopy(state, entries_.at(name).options)) continue;
     absl::StatusOr<State> copy = CopyOf(state);
     RETURN_IF_ERROR(About("save", name, copy.status()));
     state = *std::move(copy);
@@ -157,7 +165,9 @@ absl::Status StateRegistry::Install(const Snapshot& snapshot) const {
   }
   for (const auto& [name, state] : snapshot) {
     const Entry& entry = entries_.at(name);
-    if (!entry.load) CopyTensor(state.tensors[0].tensor, entry.tensor);
+    if (entry.load) continue;
+    RETURN_IF_ERROR(
+        About("load", name, collective::CopyBytes(entry.tensor, state.tensors[0].tensor)));
   }
   return absl::OkStatus();
 }
@@ -167,7 +177,7 @@ absl::StatusOr<std::vector<NamedHash>> StateRegistry::Hash() const {
   for (const auto& [name, entry] : entries_) {
     if (!entry.options.replicated) continue;
     if (!entry.save) {
-      hashes.push_back({name, HashOf(entry.tensor)});
+      ASSIGN_OR_RETURN(hashes.emplace_back(), HashOf(name, entry.tensor));
       continue;
     }
     ASSIGN_OR_RETURN(State state,
@@ -175,8 +185,8 @@ absl::StatusOr<std::vector<NamedHash>> StateRegistry::Hash() const {
     // A callback that walks a hash table may list the same tensors in another order on each rank.
     std::ranges::stable_sort(state.tensors, {}, &State::Entry::name);
     for (const auto& [part, tensor] : state.tensors) {
-      hashes.push_back(
-          {absl::StrCat(name, "/", base::Printable(part, kMaxTensorNameBytes)), HashOf(tensor)});
+      const std::string path = absl::StrCat(name, "/", base::Printable(part, kMaxTensorNameBytes));
+      ASSIGN_OR_RETURN(hashes.emplace_back(), HashOf(path, tensor));
     }
     hashes.push_back({name + " (metadata)", ChecksumOf(net::BytesOf(state.metadata))});
   }

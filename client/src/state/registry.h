@@ -28,7 +28,7 @@ class StateRegistry {
   absl::Status Add(std::string name, SaveState save, LoadState load, StateOptions options,
                    SaveState save_for_hash = {});
 
-  // Views replicated state, and copies per-replica state.
+  // Views replicated state in host memory, and copies the rest there.
   absl::StatusOr<Snapshot> Capture() const;
 
   // Installs a peer's state. If its names, or the types or counts of plain tensors, are not those

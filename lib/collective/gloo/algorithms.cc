@@ -28,15 +28,6 @@ std::span<std::byte> BytesOf(const Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data()), tensor.bytes()};
 }
 
-// The type to reduce in. The sum behind an average must not overflow, or round at every hop.
-DataType AccumulatorFor(const Collective& collective) {
-  const DataType type = collective.input.type();
-  if (collective.op != ReduceOp::kAverage) return type;
-  if (type == DataType::kFloat16 || type == DataType::kBFloat16) return DataType::kFloat32;
-  if (type == DataType::kUInt8 || type == DataType::kInt32) return DataType::kInt64;
-  return type;
-}
-
 void Convert(const Tensor& out, const Tensor& in) { Divide(out, in, 1); }
 
 Tensor PartOf(const Tensor& whole, int rank, int size) {
@@ -67,6 +58,23 @@ void Algorithms::Run(const Collective& collective, Place place) {
     RunLarge(collective);
   }
 }
+
+double Algorithms::Meet(const Collective& collective, Place place) {
+  transport_.Begin(place, SignatureOf(collective));
+  Gather(Tensor(), collective.weight.value_or(0));
+  return Divisor(collective);
+}
+
+std::span<const double> Algorithms::Exchange(double value) {
+  Gather(Tensor(), value);
+  exchanged_.resize(spec_.size);
+  for (int rank = 0; rank < spec_.size; ++rank) {
+    std::memcpy(&exchanged_[rank], BlockOf(rank), sizeof(double));
+  }
+  return exchanged_;
+}
+
+void Algorithms::Share(const Tensor& tensor) { TreeBroadcast({.output = tensor}); }
 
 void Algorithms::RunSmall(const Collective& collective) {
   Gather(collective.input, collective.weight.value_or(0));

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "lib/collective/backend.h"
@@ -25,6 +26,14 @@ class Algorithms {
 
   // Throws TransportError, std::bad_alloc or whatever Gloo does, and is of no use after that.
   void Run(const Collective& collective, Place place);
+
+  // For a collective whose data goes another way. These throw as Run does.
+  // Returns once all ranks have made the same call, with what to divide its sum by.
+  double Meet(const Collective& collective, Place place);
+  // After Meet: every rank's value, valid until the next call.
+  std::span<const double> Exchange(double value);
+  // After Meet: copies rank 0's host tensor to all.
+  void Share(const Tensor& tensor);
 
  private:
   // Memory that is kept from one collective to the next.
@@ -71,6 +80,7 @@ class Algorithms {
   Scratch gather_memory_;
   Tensor gathered_;  // Equal blocks of a weight and a tensor: this rank's, the one's below, ...
   std::array<Scratch, 4> scratch_;
+  std::vector<double> exchanged_;
 };
 
 }  // namespace lightship::collective

@@ -12,6 +12,7 @@ namespace {
 constexpr uint32_t kMagic = 0x0143'534C;
 constexpr uint8_t kWeighted = 1;
 constexpr uint8_t kBetweenSteps = 2;
+constexpr uint8_t kByNccl = 4;
 
 struct Wire {
   uint32_t magic;
@@ -38,7 +39,8 @@ EncodedFrame Encode(const Frame& frame) {
       .op = frame.call.op,
       .type = frame.call.type,
       .flags = static_cast<uint8_t>((frame.call.weighted ? kWeighted : 0) |
-                                    (frame.place.between_steps ? kBetweenSteps : 0)),
+                                    (frame.place.between_steps ? kBetweenSteps : 0) |
+                                    (frame.call.by_nccl ? kByNccl : 0)),
       .root = frame.call.root,
       .number = frame.place.number,
       .step = frame.place.step,
@@ -51,7 +53,8 @@ absl::StatusOr<Frame> DecodeFrame(std::span<const std::byte> bytes) {
   Wire wire{};
   if (bytes.size() == sizeof(wire)) std::memcpy(&wire, bytes.data(), sizeof(wire));
   if (wire.magic != kMagic || wire.kind > Kind::kBarrier || wire.op > ReduceOp::kMin ||
-      SizeOf(wire.type) == 0 || wire.flags > (kWeighted | kBetweenSteps) || wire.root < 0) {
+      SizeOf(wire.type) == 0 || wire.flags > (kWeighted | kBetweenSteps | kByNccl) ||
+      wire.root < 0) {
     return absl::DataLossError(
         "received a malformed frame; check that all ranks run the same version of Lightship");
   }
@@ -64,7 +67,8 @@ absl::StatusOr<Frame> DecodeFrame(std::span<const std::byte> bytes) {
                .type = wire.type,
                .weighted = (wire.flags & kWeighted) != 0,
                .root = wire.root,
-               .count = wire.count},
+               .count = wire.count,
+               .by_nccl = (wire.flags & kByNccl) != 0},
       .bytes = wire.bytes,
   };
 }

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightship import _gpu
 from lightship._errors import UsageError
 from lightship._gradients import Gradient
 from lightship.torch._shards import local
@@ -81,7 +82,8 @@ class Model:
                 f"parameter {name!r} is {dtype}, which cannot be reduced; keep it as float16, "
                 "bfloat16, float32 or float64 (a complex one by way of torch.view_as_real)"
             )
-        return Gradient(name, local(parameter).numel(), str(dtype).removeprefix("torch."))
+        shard = local(parameter)
+        return Gradient(name, shard.numel(), str(dtype).removeprefix("torch."), _gpu.index(shard))
 
     def check_spans(self, ranks: int) -> None:
         """Lightship reduces between replicas only. Within one, fully_shard has to."""

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _register_process_group
 from torch.distributed.distributed_c10d import _world
 
-from lightship import _mailbox
+from lightship import _gpu, _mailbox
 from lightship._errors import LightshipError, UsageError
 from lightship._manager import Manager
 from lightship._work import Work
@@ -44,7 +44,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
         world: Any = _world
         world.pg_map[self] = (_BACKEND, None)
         world.pg_names[self] = self._name
-        world.pg_backend_config[self] = f"cpu:{_BACKEND}"
+        world.pg_backend_config[self] = f"cpu:{_BACKEND},cuda:{_BACKEND}"
 
     def getRank(self) -> int:
         return self._lane.rank
@@ -80,6 +80,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
         def hand_out() -> None:
             for part, gathered in zip(parts, whole, strict=True):
                 part.detach().copy_(gathered.view(part.shape))
+            _gpu.finish(whole)
 
         return self._joined([self._lane.allgather(whole, tensor)], parts, hand_out)
 

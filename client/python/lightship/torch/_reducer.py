@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -27,10 +27,25 @@ class _Stamp(NamedTuple):
         total = local(gradient).sum(dtype=torch.promote_types(gradient.dtype, torch.float32))
         return _Stamp(gradient, gradient._version, total)
 
-    def holds_for(self, gradient: torch.Tensor | None) -> bool:
-        if gradient is not self.gradient or gradient._version != self.version:
-            return False
-        return torch.allclose(_Stamp.of(gradient).total, self.total, 0, 0, equal_nan=True)
+    def is_for(self, gradient: torch.Tensor | None) -> bool:
+        return gradient is self.gradient and gradient._version == self.version
+
+
+def _changed(stamps: Mapping[str, _Stamp], parameters: Mapping[str, torch.Tensor]) -> set[str]:
+    """Compares the totals all at once, since each look at a number waits for its GPU."""
+    changed: set[str] = set()
+    alike: dict[object, list[str]] = {}
+    for name, stamp in stamps.items():
+        if stamp.is_for(parameters[name].grad):
+            alike.setdefault((stamp.total.device, stamp.total.dtype), []).append(name)
+        else:
+            changed.add(name)
+    for names in alike.values():
+        then = torch.stack([stamps[name].total for name in names])
+        now = torch.stack([_Stamp.of(stamps[name].gradient).total for name in names])
+        same = torch.isclose(now, then, 0, 0, equal_nan=True).tolist()
+        changed.update(name for name, held in zip(names, same, strict=True) if not held)
+    return changed
 
 
 class Reducer:
@@ -115,7 +130,7 @@ class Reducer:
         stamps, self._stamps = self._stamps, {}
         self._watched = self._watched or bool(stamps)
         parameters = self._model.parameters
-        changed = {name for name in stamps if not stamps[name].holds_for(parameters[name].grad)}
+        changed = _changed(stamps, parameters)
         if self._sent:
             changed |= set(self._model.trainable()) ^ set(self._trainable)
         if changed and self._sent:

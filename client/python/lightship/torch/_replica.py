@@ -125,7 +125,8 @@ class Replica(Member):
         self._model.reshard()
         if self._scaler is not None:
             # A scaler starts on its first scale(), which a replica with no batches has not called.
-            self._scaler.scale(torch.zeros(()))
+            device = next(iter(self._model.parameters.values())).device
+            self._scaler.scale(torch.zeros((), device=device))
         return True
 
     def grad_norm(self, norm_type: float | str = 2.0) -> float:

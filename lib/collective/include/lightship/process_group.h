@@ -23,6 +23,9 @@ enum class ReduceOp : uint8_t { kSum, kAverage, kMax, kMin };
 // caller's to keep. All ranks get bit-identical results. At most 1,024 collectives may be in
 // flight at once.
 //
+// Host and GPU tensors may alternate, but each call's tensors are on one device, and a rank's GPU
+// tensors are all on one GPU. Unless the backend is Gloo, ranks must agree on host or GPU too.
+//
 // A replica that is being healed adds the identity to a reduction, and zeros to an Allgather,
 // whatever its tensors hold. Such replicas have the highest ranks.
 class ProcessGroup {

@@ -55,7 +55,7 @@ template <> struct DataTypeOf<bool> : std::integral_constant<DataType, DataType:
 template <typename T>
 concept Element = requires { DataTypeOf<T>::value; };
 
-// Where a tensor's memory is. No backend takes GPU memory yet: such a tensor is refused.
+// Where a tensor's memory is. A GPU's index is the one that cudaSetDevice takes.
 struct Device {
   enum class Kind : uint8_t { kCpu, kCuda };
   Kind kind = Kind::kCpu;
@@ -71,7 +71,9 @@ class Tensor {
   // An empty fp32 tensor.
   Tensor() = default;
 
-  // For GPU memory, `stream` is the cudaStream_t that produced the contents.
+  // For GPU memory, `stream` is the cudaStream_t that produces the contents, by default the default
+  // stream. Whatever takes the tensor comes after the work queued there, and has finished with the
+  // GPU by the time it reports a result, so any stream may then use that.
   Tensor(void* data, size_t count, DataType type, Device device = {}, void* stream = nullptr)
       : data_(data), count_(count), type_(type), device_(device), stream_(stream) {}
 

@@ -12,7 +12,9 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
 #include "lib/collective/gloo/algorithms.h"
+#include "lib/collective/gpu_runner.h"
 #include "lib/collective/kernels.h"
+#include "lib/collective/memory.h"
 #include "lib/collective/thread.h"
 
 namespace lightship::collective {
@@ -24,20 +26,20 @@ void RunAlone(const Collective& collective) {
   Divide(collective.output, collective.input, weight == 0 ? 1 : weight);
 }
 
-class GlooBackend : public Backend {
+class QueueBackend : public Backend {
  public:
-  GlooBackend(net::Switchboard& switchboard, GroupSpec spec)
+  QueueBackend(net::Switchboard& switchboard, GroupSpec spec)
       : switchboard_(switchboard), spec_(std::move(spec)) {
     INVARIANT(spec_.rank >= 0 && spec_.rank < spec_.size);
     INVARIANT(spec_.contributors >= 1 && spec_.contributors <= spec_.size);
   }
 
-  ~GlooBackend() override {
+  ~QueueBackend() override {
     std::unique_lock lock(mutex_);
     if (!started_) return;
     closing_ = true;
-    lock.unlock();
     cancellation_.Cancel(absl::CancelledError("the group was closed"));
+    lock.unlock();
     changed_.notify_one();
     thread_.join();
   }
@@ -52,7 +54,11 @@ class GlooBackend : public Backend {
     changed_.notify_one();
   }
 
-  void Cancel(absl::Status why) override { cancellation_.Cancel(std::move(why)); }
+  void Cancel(absl::Status why) override {
+    const std::lock_guard lock(mutex_);
+    cancellation_.Cancel(std::move(why));
+    if (started_) changed_.notify_one();
+  }
 
  private:
   struct Job {
@@ -70,6 +76,15 @@ class GlooBackend : public Backend {
   // Nothing once the backend is closing and all that was queued has been answered.
   std::optional<Job> Next() {
     std::unique_lock lock(mutex_);
+    if (gpu_) {
+      changed_.wait(lock, [this] { return cancellation_.cancelled() || !queue_.empty(); });
+      // Even an idle communicator goes at once, since peers' aborts may wait for this one.
+      if (cancellation_.cancelled()) {
+        lock.unlock();
+        gpu_.reset();
+        lock.lock();
+      }
+    }
     changed_.wait(lock, [this] { return closing_ || !queue_.empty(); });
     if (queue_.empty()) return std::nullopt;
     Job job = std::move(queue_.front());
@@ -81,12 +96,9 @@ class GlooBackend : public Backend {
   absl::Status Execute(const Job& job) {
     if (cancellation_.cancelled()) return cancellation_.status();
     try {
-      if (spec_.size == 1) {
-        RunAlone(job.collective);
-      } else {
-        if (!algorithms_) algorithms_.emplace(switchboard_, spec_, cancellation_);
-        algorithms_->Run(job.collective, job.place);
-      }
+      if (spec_.size > 1 && !algorithms_) algorithms_.emplace(switchboard_, spec_, cancellation_);
+      if (OnGpu(job.collective.input)) return RunOnGpu(job);
+      algorithms_ ? algorithms_->Run(job.collective, job.place) : RunAlone(job.collective);
       return absl::OkStatus();
     } catch (const TransportError& error) {
       Cancel(error.status);
@@ -98,10 +110,23 @@ class GlooBackend : public Backend {
     return cancellation_.status();
   }
 
+  absl::Status RunOnGpu(const Job& job) {
+    if (!gpu_) gpu_.emplace(spec_, algorithms_ ? &*algorithms_ : nullptr, cancellation_);
+    const absl::Status result = gpu_->Run(job.collective, job.place);
+    if (result.ok()) return result;
+    const bool news = !cancellation_.cancelled() || cuda::IsFinal(result);
+    Cancel(result);
+    if (news && spec_.gpu.failed) spec_.gpu.failed(result);
+    gpu_.reset();  // Only then is the GPU done with the tensors.
+    return cancellation_.status();
+  }
+
   net::Switchboard& switchboard_;
   const GroupSpec spec_;
   net::Cancellation cancellation_;
-  std::optional<Algorithms> algorithms_;  // The thread's alone.
+  // These two are the thread's alone.
+  std::optional<Algorithms> algorithms_;
+  std::optional<GpuRunner> gpu_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -114,7 +139,7 @@ class GlooBackend : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> MakeGlooBackend(net::Switchboard& switchboard, GroupSpec spec) {
-  return std::make_unique<GlooBackend>(switchboard, std::move(spec));
+  return std::make_unique<QueueBackend>(switchboard, std::move(spec));
 }
 
 }  // namespace lightship::collective

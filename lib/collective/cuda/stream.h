@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "lib/collective/cuda/device_code.h"
+#include "lib/collective/cuda/gpu.h"
+#include "lightship/tensor.h"
+
+namespace lightship::collective::cuda {
+
+// A stream of our own, which never waits for the default stream unasked. Only Finish blocks. The
+// streams that tensors name are not looked at. Thread-safe.
+class Stream {
+ public:
+  // Kernels run in blocks of this many threads, and in at most kMaxThreads.
+  static constexpr size_t kBlock = 256;
+  static constexpr size_t kMaxThreads = 1024 * kBlock;
+
+  static absl::StatusOr<std::unique_ptr<Stream>> Create(Gpu& gpu);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  Gpu& gpu() const { return gpu_; }
+  CUstream_st* handle() const { return handle_; }
+
+  // Makes later work wait for what has been queued on `other` so far.
+  absl::Status Follow(void* other);
+
+  // Blocks until what has been queued so far is done.
+  absl::Status Finish();
+
+  // Memory for later work. Letting go of it frees it after the work queued by then, so other
+  // streams must be done with it, and this one must still exist.
+  absl::StatusOr<std::shared_ptr<void>> Allocate(size_t bytes);
+
+  // Each side is on this GPU or pinned.
+  absl::Status Copy(void* to, const void* from, size_t bytes);
+  absl::Status Zero(const Tensor& tensor);
+
+  // As collective::Divide.
+  absl::Status Divide(const Tensor& out, const Tensor& in, double divisor);
+  absl::Status Map(Mapping mapping, const Tensor& out, const Tensor& in, int64_t value = 0);
+
+  // Folds `in` into the fp64 `totals`, whose count is a multiple of kBlock up to kMaxThreads.
+  absl::Status Fold(const Tensor& totals, const Tensor& in, double p);
+
+ private:
+  Stream(Gpu& gpu, CUstream_st* handle) : gpu_(gpu), handle_(handle) {}
+  absl::Status Launch(CUfunc_st* kernel, size_t threads, void* arguments);
+
+  Gpu& gpu_;
+  CUstream_st* const handle_;
+};
+
+}  // namespace lightship::collective::cuda

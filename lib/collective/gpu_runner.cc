@@ -1,0 +1,113 @@
+#include "lib/collective/gpu_runner.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/invariant.h"
+#include "lib/base/status_macros.h"
+#include "lib/collective/gpu_input.h"
+
+namespace lightship::collective {
+namespace {
+
+// Those that differ from rank 0, which has the job's state, leave. The rest go on without them.
+absl::Status CompareVersions(std::span<const double> versions, int rank) {
+  const auto odd = std::ranges::find_if(versions, [&](double v) { return v != versions[0]; });
+  if (odd == versions.end()) return absl::OkStatus();
+  const bool here = versions[rank] != versions[0];
+  const std::string text = absl::StrCat(
+      here ? "this rank" : absl::StrCat("rank ", odd - versions.begin(), " of the group"),
+      " has NCCL ", cuda::NcclVersionText(static_cast<int>(here ? versions[rank] : *odd)),
+      " but the group's first has ", cuda::NcclVersionText(static_cast<int>(versions[0])),
+      "; install the same version on all machines");
+  return here ? cuda::Final(absl::FailedPreconditionError(text)) : absl::UnavailableError(text);
+}
+
+}  // namespace
+
+GpuRunner::~GpuRunner() {
+  spec_.gpu.turn->Release(priority());
+  // An abort waits for the whole device, so another group that is stuck must begin its own first.
+  // It need not have ended it, for ranks on one host may wait for each other in there.
+  if (communicator_) spec_.gpu.turn->AwaitNoneRunning();
+  communicator_.reset();
+  if (stream_ != nullptr) stream_->Finish().IgnoreError();
+}
+
+absl::Status GpuRunner::Run(const Collective& collective, Place place) {
+  INVARIANT(collective.gpu_input != nullptr);
+  if (stream_ == nullptr) {
+    ASSIGN_OR_RETURN(stream_, cuda::Stream::Create(*collective.gpu_input->gpu));
+  }
+  INVARIANT(&stream_->gpu() == collective.gpu_input->gpu);
+  // On the host, so that no NCCL kernel takes up a GPU while a peer is still computing.
+  for (const cuda::Event& event : collective.gpu_input->written) {
+    RETURN_IF_ERROR(cuda::PollUntil([&]() -> absl::StatusOr<bool> {
+      if (cancellation_.cancelled()) return cancellation_.status();
+      return event.Reached();
+    }));
+  }
+  if (hosts_ == nullptr) {
+    const double weight = collective.weight.value_or(0);
+    RETURN_IF_ERROR(stream_->Divide(collective.output, collective.input, weight == 0 ? 1 : weight));
+    return stream_->Finish();
+  }
+  return collective.by_nccl ? RunByNccl(collective, place) : RunStaged(collective, place);
+}
+
+// The messages are those of host tensors, so peers may have theirs on either side.
+absl::Status GpuRunner::RunStaged(const Collective& collective, Place place) {
+  const Tensor& input = collective.input;
+  const Tensor& output = collective.output;
+  const bool in_place = input.data() == output.data() && input.count() == output.count();
+  ASSIGN_OR_RETURN(const std::shared_ptr<void> in, stream_->gpu().Pin(input.bytes()));
+  ASSIGN_OR_RETURN(const std::shared_ptr<void> out,
+                   in_place ? in : stream_->gpu().Pin(output.bytes()));
+  Collective staged = collective;
+  staged.input = {in.get(), input.count(), input.type()};
+  staged.output = {out.get(), output.count(), output.type()};
+  RETURN_IF_ERROR(stream_->Copy(in.get(), input.data(), input.bytes()));
+  RETURN_IF_ERROR(stream_->Finish());
+  hosts_->Run(staged, place);
+  RETURN_IF_ERROR(stream_->Copy(output.data(), out.get(), output.bytes()));
+  return stream_->Finish();
+}
+
+absl::Status GpuRunner::RunByNccl(const Collective& collective, Place place) {
+  const double divisor = hosts_->Meet(collective, place);
+  if (collective.input.count() == 0) return absl::OkStatus();
+  // After a failure the turn is kept until the abort, which comes next.
+  AwaitTurn();
+  if (!communicator_) RETURN_IF_ERROR(Connect());
+  RETURN_IF_ERROR(nccl_->Run(collective, divisor));
+  spec_.gpu.turn->Release(priority());
+  RETURN_IF_ERROR(stream_->Finish());
+  hosts_->Exchange(0);
+  return absl::OkStatus();
+}
+
+void GpuRunner::AwaitTurn() {
+  Turn& turn = *spec_.gpu.turn;
+  while (std::ranges::min(hosts_->Exchange(turn.Take(priority()) ? 1 : 0)) == 0) {
+    turn.Release(priority());
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  turn.Start();
+}
+
+absl::Status GpuRunner::Connect() {
+  ASSIGN_OR_RETURN(const cuda::Nccl* nccl, cuda::LoadNccl());
+  RETURN_IF_ERROR(CompareVersions(hosts_->Exchange(nccl->version), spec_.rank));
+  watchdog_.emplace(cancellation_, spec_.gpu.abort_timeout, spec_.circuit.self);
+  communicator_.emplace(*nccl, *stream_, cancellation_);
+  nccl_.emplace(*communicator_, *stream_, spec_);
+  cuda::NcclId id{};
+  if (spec_.rank == 0) {
+    ASSIGN_OR_RETURN(id, communicator_->MakeId());
+  }
+  hosts_->Share({id.bytes, sizeof(id.bytes), DataType::kUInt8});
+  return communicator_->Join(id, spec_.rank, spec_.size);
+}
+
+}  // namespace lightship::collective

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "lib/collective/backend.h"
+#include "lib/collective/cuda/stream.h"
+#include "lib/collective/gloo/algorithms.h"
+#include "lib/collective/nccl/algorithms.h"
+#include "lib/collective/nccl/watchdog.h"
+
+namespace lightship::collective {
+
+// Runs one group's collectives on GPU memory: by NCCL, or by Gloo on pinned copies. One thread
+// makes, uses and destroys it.
+//
+// NCCL checks nothing and tells of no failure reliably, so three small exchanges between the hosts
+// surround each of its collectives. The first shows that all ranks made the same call and have
+// their input. The second gets them their Turn. The third shows that none has aborted.
+class GpuRunner {
+ public:
+  // All three must outlive it. `hosts` is null in a group of one.
+  GpuRunner(const GroupSpec& spec, Algorithms* hosts, const net::Cancellation& cancellation)
+      : spec_(spec), hosts_(hosts), cancellation_(cancellation) {}
+  GpuRunner(const GpuRunner&) = delete;
+  GpuRunner& operator=(const GpuRunner&) = delete;
+
+  // Aborts the communicator, and waits until the GPU has let go of all tensors. Fire the
+  // cancellation first, which starts the watchdog.
+  ~GpuRunner();
+
+  // Returns once the GPU has the result. Throws as `hosts` does, and then nothing is running on the
+  // tensors. After a returned error something may be, until this is destroyed.
+  absl::Status Run(const Collective& collective, Place place);
+
+ private:
+  absl::Status RunStaged(const Collective& collective, Place place);
+  absl::Status RunByNccl(const Collective& collective, Place place);
+  void AwaitTurn();
+  absl::Status Connect();
+  int priority() const { return static_cast<int>(spec_.circuit.purpose); }
+
+  const GroupSpec& spec_;
+  Algorithms* const hosts_;
+  const net::Cancellation& cancellation_;
+  std::optional<AbortWatchdog> watchdog_;
+  std::unique_ptr<cuda::Stream> stream_;
+  std::optional<NcclAlgorithms> nccl_;
+  std::optional<Communicator> communicator_;
+};
+
+}  // namespace lightship::collective
