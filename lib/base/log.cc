@@ -7,8 +7,10 @@
 #include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <utility>
 
+#include "lib/base/log_queue.h"
 #include "lib/base/text.h"
 
 namespace lightship::base {
@@ -33,6 +35,8 @@ struct Logger {
   std::atomic<LogLevel> level = LogLevel::kInfo;
   std::mutex mutex;
   std::shared_ptr<const Sink> sink;
+  std::atomic<bool> in_background = false;
+  LogQueue queue;
 };
 
 // Never destroyed, since background threads may log while the process exits.
@@ -75,6 +79,18 @@ void SetLogSink(Sink sink) {
   logger.sink = sink ? std::make_shared<const Sink>(std::move(sink)) : nullptr;
 }
 
+void LogInBackground() {
+  Logger& logger = TheLogger();
+  if (logger.in_background.exchange(true)) return;
+  std::thread([&logger] {
+    while (true) {
+      const LogQueue::Line line = logger.queue.Take();
+      logger.output.log(line.time, {}, ToSpdlog(line.level), line.text);
+    }
+  }).detach();
+  (void)std::atexit([] { TheLogger().queue.Flush(std::chrono::seconds(1)); });
+}
+
 void LogLine(LogLevel level, absl::string_view line) {
   Logger& logger = TheLogger();
   if (level < logger.level) return;
@@ -85,6 +101,10 @@ void LogLine(LogLevel level, absl::string_view line) {
   }
   if (sink) {
     (*sink)(level, Printable(line));
+  } else if (logger.in_background) {
+    const bool first = logger.queue.Add({std::chrono::system_clock::now(), level, Printable(line)});
+    // An error may be a library's last words before it aborts.
+    if (first && level == LogLevel::kError) logger.queue.Flush(std::chrono::milliseconds(10));
   } else {
     logger.output.log(ToSpdlog(level), "{}", Printable(line));
   }

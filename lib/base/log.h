@@ -21,6 +21,11 @@ void SetLogLevel(LogLevel level);
 // Sends lines to `sink` and not to standard error. An empty function undoes that.
 void SetLogSink(std::function<void(LogLevel, absl::string_view)> sink);
 
+// For a server, which must not wait for whoever reads its standard error. From here on, a thread
+// writes the lines. Past a bound they are dropped and counted, and at exit they get a second. The
+// thread takes the caller's signal mask, and a forked child must not log.
+void LogInBackground();
+
 // Writes one line. Control characters are escaped, because lines quote users' text.
 void LogLine(LogLevel level, absl::string_view line);
 

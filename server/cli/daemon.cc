@@ -42,6 +42,7 @@ absl::Status PrepareDaemon(const std::string& log_level) {
   // A log reader that goes away, or a limit on file sizes, must not end the server.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  base::LogInBackground();
   RaiseDescriptorLimit();
   return absl::OkStatus();
 }

@@ -19,15 +19,15 @@ EventLoop::~EventLoop() {
   }
 }
 
-void EventLoop::RunOne(Time deadline) {
+bool EventLoop::RunOne(Time deadline) {
   const std::chrono::nanoseconds left = deadline - Clock::now();
   const gpr_timespec until =
       gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(left.count(), GPR_TIMESPAN));
   void* tag = nullptr;
   bool ok = false;
-  if (queue_->AsyncNext(&tag, &ok, until) == grpc::CompletionQueue::GOT_EVENT) {
-    (*static_cast<Completion*>(tag))(ok);
-  }
+  if (queue_->AsyncNext(&tag, &ok, until) != grpc::CompletionQueue::GOT_EVENT) return false;
+  (*static_cast<Completion*>(tag))(ok);
+  return true;
 }
 
 void EventLoop::Post(std::function<void()> task) {

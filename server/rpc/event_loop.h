@@ -27,8 +27,9 @@ class EventLoop {
 
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
 
-  // Runs one completion, or returns at the deadline.
-  void RunOne(Time deadline);
+  // Runs one completion, or returns false at the deadline. Sockets are polled only when no
+  // completion is waiting.
+  bool RunOne(Time deadline);
 
   // Has RunOne call `task`. Tasks run in order. The only call that is safe from any thread.
   void Post(std::function<void()> task);

@@ -1,10 +1,15 @@
 #include "server/rpc/frontend.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "lib/base/status_macros.h"
 
 namespace lightship::server {
+namespace {
+// Streams that have had their turn go on when nothing else waits, or after this long.
+constexpr Duration kLongestPrecedence = std::chrono::milliseconds(5);
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Frontend::Bind(const std::vector<std::string>& listen,
                                                          uint16_t default_port) {
@@ -18,21 +23,20 @@ absl::StatusOr<std::unique_ptr<Listener>> Frontend::Bind(const std::vector<std::
 }
 
 Frontend::Frontend(std::unique_ptr<Listener> listener, const StreamLimits& limits, Duration tick,
-                   Driver& driver)
+                   Driver& driver, size_t bytes_per_second)
     : address_(listener->addresses().front().ToString()),
       tick_(tick),
       driver_(driver),
       listener_(std::move(listener)),
       sessions_(driver, limits.max_channels),
-      streams_(limits, sessions_) {}
+      streams_(limits, bytes_per_second, sessions_) {}
 
 absl::Status Frontend::Open(std::vector<grpc::Service*> services, const net::TlsFiles& tls) {
   if (!tls.ca.empty() && tls.cert.empty()) {
     return absl::InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key");
   }
-  ASSIGN_OR_RETURN(const net::TlsKeys keys, net::LoadTls(tls));
   services.push_back(streams_.service());
-  ASSIGN_OR_RETURN(rpc_, RpcServer::Start(services, keys));
+  ASSIGN_OR_RETURN(rpc_, RpcServer::Start(services, tls));
   streams_.Start(loop());
   return absl::OkStatus();
 }
@@ -49,7 +53,14 @@ void Frontend::RunUntil(const std::function<bool()>& done) {
       driver_.OnTurn(sessions_);
     } while (streams_.Flush());
     if (done()) return;
-    loop().RunOne(next_tick_);
+    const bool busy = loop().RunOne(std::min(next_tick_, streams_.next_due()));
+    const Time now = Clock::now();
+    if (now < streams_.next_due()) {
+      resumed_at_ = now;
+    } else if (!busy || now - resumed_at_ >= kLongestPrecedence) {
+      streams_.Resume(now);
+      resumed_at_ = Clock::now();
+    }
   }
 }
 

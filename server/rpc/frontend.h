@@ -35,8 +35,9 @@ class Frontend {
   static absl::StatusOr<std::unique_ptr<Listener>> Bind(const std::vector<std::string>& listen,
                                                         uint16_t default_port);
 
+  // `bytes_per_second` is as for StreamService.
   Frontend(std::unique_ptr<Listener> listener, const StreamLimits& limits, Duration tick,
-           Driver& driver);
+           Driver& driver, size_t bytes_per_second = 0);
 
   // Starts gRPC, with the driver's own asynchronous services beside the sessions. With an
   // authority in `tls`, clients need a certificate from it.
@@ -75,6 +76,7 @@ class Frontend {
   StreamService streams_;
   std::unique_ptr<RpcServer> rpc_;
   Time next_tick_;
+  Time resumed_at_;
   std::atomic<Time> last_turn_;
   bool stopping_ = false;
   std::thread thread_;

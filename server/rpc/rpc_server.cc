@@ -14,7 +14,9 @@
 
 #include "absl/strings/match.h"
 #include "lib/base/log.h"
+#include "lib/base/status_macros.h"
 #include "lib/protocol/limits.h"
+#include "server/rpc/server_tls.h"
 
 namespace lightship::server {
 namespace {
@@ -59,33 +61,25 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
 }
 
-std::shared_ptr<grpc::ServerCredentials> Credentials(const net::TlsKeys& tls) {
-  if (!tls.any()) return grpc::InsecureServerCredentials();
-  grpc::SslServerCredentialsOptions options(
-      tls.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                     : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  options.pem_root_certs = tls.ca;
-  options.pem_key_cert_pairs.push_back({tls.key, tls.cert});
-  return grpc::SslServerCredentials(options);
-}
-
 }  // namespace
 
 RpcServer::RpcServer() = default;
 RpcServer::~RpcServer() = default;
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
-    const std::vector<grpc::Service*>& services, const net::TlsKeys& tls) {
+    const std::vector<grpc::Service*>& services, const net::TlsFiles& tls) {
   static std::once_flag redirected;
   std::call_once(redirected, RedirectLibraryLogs);
 
+  ASSIGN_OR_RETURN(const auto credentials, ServerTls(tls));
   grpc::ServerBuilder builder;
   Configure(builder);
   for (grpc::Service* service : services) builder.RegisterService(service);
   std::unique_ptr<RpcServer> server(new RpcServer);
+  server->credentials_ = credentials;
   server->loop_ = std::make_unique<EventLoop>(builder.AddCompletionQueue());
   server->acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
-      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, Credentials(tls));
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
   server->server_ = builder.BuildAndStart();
   if (!server->server_) {
     return absl::InternalError("gRPC did not start; set GRPC_VERBOSITY=debug to see why");

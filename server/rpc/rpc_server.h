@@ -9,6 +9,7 @@
 
 namespace grpc {
 class Server;
+class ServerCredentials;
 class Service;
 namespace experimental {
 class ExternalConnectionAcceptor;
@@ -23,7 +24,7 @@ class RpcServer {
   // The services are asynchronous, and outlive the server. From here on, gRPC's and protobuf's own
   // messages go to our log at level debug, unless GRPC_VERBOSITY is set.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
-      const std::vector<grpc::Service*>& services, const net::TlsKeys& tls);
+      const std::vector<grpc::Service*>& services, const net::TlsFiles& tls);
 
   // Shutdown must have returned, and the loop must have run every completion.
   ~RpcServer();
@@ -41,6 +42,7 @@ class RpcServer {
  private:
   RpcServer();
 
+  std::shared_ptr<grpc::ServerCredentials> credentials_;
   std::unique_ptr<EventLoop> loop_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;

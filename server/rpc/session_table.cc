@@ -6,25 +6,21 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "lib/base/status_macros.h"
 
 namespace lightship::server {
 
 using protocol::SessionId;
 
-absl::Status SessionTable::OnRequest(Stream& stream, v1::SessionRequest request) {
-  const Time now = Clock::now();
-  for (v1::RankMessage& message : *request.mutable_messages()) {
-    const Route route = {&stream, message.channel()};
-    if (message.body_case() == v1::RankMessage::BODY_NOT_SET) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "a message on channel ", route.channel,
-          " is malformed: it is no Hello, Report or Hangup; is the client from a later release?"));
-    }
-    RETURN_IF_ERROR(message.has_hello() ? OnHello(route, message.hello(), now)
-                                        : OnFollowUp(route, message, now));
+absl::Status SessionTable::OnMessage(Stream& stream, v1::RankMessage message) {
+  const Route route = {&stream, message.channel()};
+  if (message.body_case() == v1::RankMessage::BODY_NOT_SET) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "a message on channel ", route.channel,
+        " is malformed: it is no Hello, Report or Hangup; is the client from a later release?"));
   }
-  return absl::OkStatus();
+  const Time now = Clock::now();
+  return message.has_hello() ? OnHello(route, message.hello(), now)
+                             : OnFollowUp(route, message, now);
 }
 
 absl::Status SessionTable::OnHello(Route route, const v1::Hello& hello, Time now) {

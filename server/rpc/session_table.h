@@ -26,7 +26,7 @@ class SessionTable final : public StreamHandler {
   SessionTable(SessionHandler& core, size_t max_channels)
       : core_(core), max_channels_(max_channels) {}
 
-  absl::Status OnRequest(Stream& stream, v1::SessionRequest request) override;
+  absl::Status OnMessage(Stream& stream, v1::RankMessage message) override;
   void OnEnd(Stream& stream) override;
 
   // Queues one delivery on each stream that has any of the sessions.

@@ -26,7 +26,7 @@ class StreamHandler {
   virtual ~StreamHandler() = default;
 
   // An error ends the stream, and is what its client is told.
-  virtual absl::Status OnRequest(Stream& stream, v1::SessionRequest request) = 0;
+  virtual absl::Status OnMessage(Stream& stream, v1::RankMessage message) = 0;
 
   // Called once for every stream, however it ends. The stream must not be used afterwards.
   virtual void OnEnd(Stream& stream) = 0;

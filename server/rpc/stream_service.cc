@@ -1,12 +1,15 @@
 #include "server/rpc/stream_service.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/log.h"
+#include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lightship/v1/session.grpc.pb.h"
+#include "server/rpc/inbox.h"
 #include "server/rpc/outbox.h"
 
 namespace lightship::server {
@@ -18,13 +21,21 @@ constexpr std::chrono::seconds kLinger{10};
 // A sweep visits every stream, so it is rarer than a tick.
 constexpr std::chrono::milliseconds kSweepEvery{250};
 
+constexpr Duration kStreamTurn = std::chrono::milliseconds(1);
+// What gRPC spends on a read, which cannot be timed from here.
+constexpr Duration kCostOfRead = std::chrono::microseconds(10);
+
+// For a limit on the rate: what may be saved up, and what a Hello counts as beyond its size.
+constexpr Duration kLongestBurst = std::chrono::seconds(1);
+constexpr size_t kWeightOfHello = 4096;
+
 }  // namespace
 
 // It takes bytes, because gRPC reports a message that does not parse as the end of the stream.
 class StreamService::RawService final
     : public v1::LighthouseService::WithRawMethod_Session<v1::LighthouseService::Service> {};
 
-// An open call always has a read in flight, which fails when its client goes away.
+// An open call is in the queue, or has a read in flight, which fails when its client goes away.
 class StreamService::Call final : public Stream {
  public:
   explicit Call(StreamService& owner) : owner_(owner) {
@@ -95,7 +106,14 @@ class StreamService::Call final : public Stream {
     return ended;
   }
 
-  bool done() const { return state_ == State::kFinished && !reading_ && !writing_; }
+  void Resume() {
+    Touch();
+    queued_ = false;
+    used_ = {};
+    HandleInbox();
+  }
+
+  bool done() const { return state_ == State::kFinished && !reading_ && !writing_ && !queued_; }
 
  private:
   enum class State : uint8_t {
@@ -130,17 +148,42 @@ class StreamService::Call final : public Stream {
     reading_ = false;
     if (!ok) End(absl::OkStatus());
     if (state_ != State::kOpen) return;
-    if (const absl::Status status = HandleIncoming(); !status.ok()) Refuse(status);
-    ReadNext();
+    if (!incoming_.TrySingleSlice(&request_).ok() && !incoming_.DumpToSingleSlice(&request_).ok()) {
+      return Refuse(absl::InvalidArgumentError("a message is malformed: it cannot be unpacked"));
+    }
+    incoming_.Clear();
+    inbox_ = Inbox({reinterpret_cast<const char*>(request_.begin()), request_.size()});
+    used_ += kCostOfRead;
+    HandleInbox();
   }
 
-  absl::Status HandleIncoming() {
-    v1::SessionRequest request;
-    if (!grpc::SerializationTraits<v1::SessionRequest>::Deserialize(&incoming_, &request).ok()) {
-      return absl::InvalidArgumentError(
-          "a message is malformed: it is no lightship.v1.SessionRequest");
+  void HandleInbox() {
+    for (Time now = Clock::now(); state_ == State::kOpen;) {
+      if (used_ >= kStreamTurn || now < paid_until_) {
+        queued_ = true;
+        owner_.queue_.emplace(std::max(now, paid_until_), this);
+        return;
+      }
+      if (inbox_.empty()) {
+        request_ = {};
+        return ReadNext();
+      }
+      if (const absl::Status status = HandleOne(now); !status.ok()) Refuse(status);
+      const Time started = std::exchange(now, Clock::now());
+      used_ += now - started;
     }
-    return owner_.handler_.OnRequest(*this, std::move(request));
+  }
+
+  absl::Status HandleOne(Time now) {
+    v1::RankMessage message;
+    const size_t before = inbox_.bytes();
+    ASSIGN_OR_RETURN(const bool known, inbox_.Take(message));
+    if (owner_.bytes_per_second_ != 0) {
+      const size_t weight = before - inbox_.bytes() + (message.has_hello() ? kWeightOfHello : 0);
+      paid_until_ = std::max(paid_until_, now - kLongestBurst) +
+                    Duration(Duration(std::chrono::seconds(1)) * weight / owner_.bytes_per_second_);
+    }
+    return known ? owner_.handler_.OnMessage(*this, std::move(message)) : absl::OkStatus();
   }
 
   void OnWritten(bool ok) {
@@ -158,17 +201,26 @@ class StreamService::Call final : public Stream {
   EventLoop::Completion on_read_ = [this](bool ok) { OnRead(ok); };
   EventLoop::Completion on_written_ = [this](bool ok) { OnWritten(ok); };
   grpc::ByteBuffer incoming_;
+  grpc::Slice request_;
+  Inbox inbox_;      // Over `request_`.
+  Duration used_{};  // Since it was last in the queue.
+  Time paid_until_ = Time::min();
   Outbox outbox_;
   absl::Status status_;
   Time deadline_ = kNever;
   State state_ = State::kAwaited;
   bool reading_ = false;
   bool writing_ = false;
+  bool queued_ = false;
   bool touched_ = false;
 };
 
-StreamService::StreamService(const StreamLimits& limits, StreamHandler& handler)
-    : limits_(limits), handler_(handler), service_(std::make_unique<RawService>()) {}
+StreamService::StreamService(const StreamLimits& limits, size_t bytes_per_second,
+                             StreamHandler& handler)
+    : limits_(limits),
+      bytes_per_second_(bytes_per_second),
+      handler_(handler),
+      service_(std::make_unique<RawService>()) {}
 
 StreamService::~StreamService() = default;
 
@@ -192,6 +244,13 @@ bool StreamService::Flush() {
   touched_.clear();
   for (Call* call : ended) handler_.OnEnd(*call);
   return !ended.empty();
+}
+
+void StreamService::Resume(Time now) {
+  while (next_due() <= now) {
+    queue_.extract(queue_.begin()).mapped()->Resume();
+    if (Clock::now() - now >= kStreamTurn) return;
+  }
 }
 
 void StreamService::Tick(Time now) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -18,9 +19,13 @@ namespace lightship::server {
 
 // Serves LighthouseService.Session on an event loop: takes calls, and moves their messages to and
 // from a handler. For the loop's thread only.
+//
+// A stream that has had a millisecond of the loop goes to the back of a queue, and is not read
+// meanwhile. So a flood slows only its sender, whom gRPC's flow control holds back.
 class StreamService {
  public:
-  StreamService(const StreamLimits& limits, StreamHandler& handler);
+  // Unless it is 0, each stream is read no faster than `bytes_per_second`.
+  StreamService(const StreamLimits& limits, size_t bytes_per_second, StreamHandler& handler);
   ~StreamService();
 
   // To be registered with the gRPC server, which must be running by Start.
@@ -30,6 +35,12 @@ class StreamService {
   // Starts the writes that have been queued, and tells the handler of streams that have ended. True
   // if there were any such, in which case the handler may have more to send.
   bool Flush();
+
+  // When the first stream in the queue may go on, or kNever.
+  Time next_due() const { return queue_.empty() ? kNever : queue_.begin()->first; }
+
+  // Lets streams that are due go on, for about a millisecond in all.
+  void Resume(Time now);
 
   // Ends the streams that have run out of time. Call it often.
   void Tick(Time now);
@@ -48,11 +59,13 @@ class StreamService {
   void Admit(Call& call);
 
   const StreamLimits limits_;
+  const size_t bytes_per_second_;
   StreamHandler& handler_;
   const std::unique_ptr<RawService> service_;
   EventLoop* loop_ = nullptr;
   std::unordered_map<Call*, std::unique_ptr<Call>> calls_;  // With the one that is awaited.
   std::vector<Call*> touched_;                              // Those that Flush has to look at.
+  std::multimap<Time, Call*> queue_;
   absl::Status closing_;
   Time next_sweep_;
 };

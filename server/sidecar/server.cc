@@ -23,6 +23,9 @@ using protocol::SessionId;
 // Several of the ranks' heartbeats.
 constexpr Duration kTimeToAskForDrain = std::chrono::seconds(1);
 
+// All jobs share the stream to the lighthouse, so no local client may fill it.
+constexpr size_t kBytesPerSecondFromOneClient = 16 << 20;
+
 net::TlsFiles UpstreamTls(const SidecarOptions& options) {
   if (options.lighthouse_ca.empty()) return {};
   return {options.lighthouse_ca, options.tls.cert, options.tls.key};
@@ -39,7 +42,8 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
       : lighthouses_(std::move(lighthouses)),
         exposed_(listener->exposed() && options.tls.ca.empty() && !options.insecure),
         relay_(options.node, Clock::now()),
-        frontend_(std::move(listener), options.limits, Relay::kTick, *this),
+        frontend_(std::move(listener), options.limits, Relay::kTick, *this,
+                  kBytesPerSecondFromOneClient),
         uplink_({lighthouses_, Relay::kTick, protocol::kMaxMessageBytes, UpstreamTls(options)},
                 *this) {}
 

@@ -1,0 +1,47 @@
+#include "lib/base/log_queue.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace lightship::base {
+namespace {
+constexpr size_t kMostQueuedLogBytes = 1 << 20;
+}
+
+bool LogQueue::Add(Line line) {
+  const std::lock_guard lock(mutex_);
+  // Dropping goes on until the queue has emptied, so that the count stands where the gap is.
+  if (dropped_ > 0 || bytes_ >= kMostQueuedLogBytes) {
+    ++dropped_;
+    return false;
+  }
+  bytes_ += sizeof line + line.text.size();
+  lines_.push_back(std::move(line));
+  changed_.notify_all();
+  return lines_.size() == 1 && !writing_;
+}
+
+LogQueue::Line LogQueue::Take() {
+  std::unique_lock lock(mutex_);
+  writing_ = false;
+  changed_.notify_all();
+  changed_.wait(lock, [this] { return !lines_.empty() || dropped_ > 0; });
+  writing_ = true;
+  if (lines_.empty()) {
+    return {std::chrono::system_clock::now(), LogLevel::kWarning,
+            absl::StrCat(std::exchange(dropped_, 0),
+                         " lines were dropped here, as standard error was read too slowly")};
+  }
+  Line line = std::move(lines_.front());
+  lines_.pop_front();
+  bytes_ -= sizeof line + line.text.size();
+  return line;
+}
+
+void LogQueue::Flush(Duration limit) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, limit, [this] { return lines_.empty() && dropped_ == 0 && !writing_; });
+}
+
+}  // namespace lightship::base

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <deque>
+#include <mutex>
+#include <string>
+
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+
+namespace lightship::base {
+
+// Lines on their way to a writer that may block. Thread-safe.
+class LogQueue {
+ public:
+  struct Line {
+    std::chrono::system_clock::time_point time;
+    LogLevel level = LogLevel::kInfo;
+    std::string text;
+  };
+
+  // Never waits for the writer. True if that had nothing else to write.
+  bool Add(Line line);
+
+  // For the writer. Blocks. The line that it took before counts as written.
+  Line Take();
+
+  // Waits until all has been written, or for `limit`.
+  void Flush(Duration limit);
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Line> lines_;
+  size_t bytes_ = 0;
+  size_t dropped_ = 0;
+  bool writing_ = false;
+};
+
+}  // namespace lightship::base

@@ -1,0 +1,90 @@
+#include "server/rpc/server_tls.h"
+
+#include <grpc/grpc.h>
+#include <grpc/grpc_security.h>
+#include <grpcpp/security/server_credentials.h>
+
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/status_macros.h"
+
+namespace lightship::server {
+namespace {
+
+constexpr Duration kReadTlsFilesEvery = std::chrono::seconds(1);
+
+// gRPC's own watcher of files serves no TLS at all while a certificate and its key do not match, as
+// happens half-way through a renewal.
+class RenewedTls final : public grpc::ServerCredentials {
+ public:
+  RenewedTls(net::TlsFiles files, net::TlsKeys keys)
+      : files_(std::move(files)),
+        keys_(std::move(keys)),
+        core_(grpc_ssl_server_credentials_create_with_options(
+            grpc_ssl_server_credentials_create_options_using_config_fetcher(
+                files_.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                                  : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY,
+                Fetch, this))) {}
+
+  ~RenewedTls() override { grpc_server_credentials_release(core_); }
+
+  // Tokens travel in messages, so there is never one.
+  void SetAuthMetadataProcessor(const std::shared_ptr<grpc::AuthMetadataProcessor>&) override {}
+
+ private:
+  int AddPortToServer(const std::string& address, grpc_server* server) override {
+    return grpc_server_add_http2_port(server, address.c_str(), core_);
+  }
+
+  // Called when the server starts, and before each handshake.
+  static grpc_ssl_certificate_config_reload_status Fetch(
+      void* self, grpc_ssl_server_certificate_config** config) {
+    auto& tls = *static_cast<RenewedTls*>(self);
+    const std::lock_guard lock(tls.mutex_);
+    if (std::exchange(tls.fetched_, true) && !tls.Renew()) {
+      return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
+    }
+    const net::TlsKeys& keys = tls.keys_;
+    const grpc_ssl_pem_key_cert_pair pair = {keys.key.c_str(), keys.cert.c_str()};
+    // gRPC insists on an authority here, even if it is to ask for no certificate.
+    const std::string& authority = keys.ca.empty() ? keys.cert : keys.ca;
+    *config = grpc_ssl_server_certificate_config_create(authority.c_str(), &pair, 1);
+    return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
+  }
+
+  bool Renew() {
+    if (Clock::now() < next_read_) return false;
+    next_read_ = Clock::now() + kReadTlsFilesEvery;
+    absl::StatusOr<net::TlsKeys> keys = net::LoadTls(files_);
+    if (std::exchange(trouble_, keys.status()) != keys.status() && !keys.ok()) {
+      base::Log(base::LogLevel::kWarning,
+                "keeping the TLS files that were read before: ", keys.status().message());
+    }
+    if (!keys.ok() || (keys->ca == keys_.ca && keys->cert == keys_.cert)) return false;
+    keys_ = *std::move(keys);
+    base::Log(base::LogLevel::kInfo, "using the renewed TLS files");
+    return true;
+  }
+
+  const net::TlsFiles files_;
+  std::mutex mutex_;
+  net::TlsKeys keys_;
+  bool fetched_ = false;
+  Time next_read_;
+  absl::Status trouble_;
+  grpc_server_credentials* const core_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerTls(const net::TlsFiles& files) {
+  ASSIGN_OR_RETURN(net::TlsKeys keys, net::LoadTls(files));
+  if (!keys.any()) return grpc::InsecureServerCredentials();
+  return std::make_shared<RenewedTls>(files, std::move(keys));
+}
+
+}  // namespace lightship::server
