@@ -5,5 +5,5 @@ lightship_library(lightship_net
 
 # Apart, so that the data plane links no gRPC.
 lightship_library(lightship_uplink
-  SOURCES dial.cc grpc_fork.cc tls_probe.cc uplink.cc
+  SOURCES dial.cc grpc_fork.cc scout.cc tls_probe.cc uplink.cc
   DEPS lightship_net lightship_grpc OpenSSL::SSL)

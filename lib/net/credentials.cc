@@ -10,6 +10,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "lib/base/status_macros.h"
@@ -24,6 +25,12 @@ constexpr size_t kMaxTokenBytes = 1024;
 
 absl::Status Bad(const std::string& path, absl::string_view fault) {
   return absl::InvalidArgumentError(absl::StrCat(base::Quoted(path), " ", fault));
+}
+
+// Such as a job's token, a PEM file's text, or what `openssl rand -hex` prints.
+bool LooksLikeASecret(absl::string_view text) {
+  return absl::StartsWith(text, "lsj1.") || absl::StrContains(text, "-----BEGIN") ||
+         (text.size() >= 32 && std::ranges::all_of(text, absl::ascii_isxdigit));
 }
 
 absl::Status CheckPair(const TlsFiles& files, const TlsKeys& keys) {
@@ -50,6 +57,10 @@ absl::StatusOr<std::string> ReadSecret(const std::string& path) {
     return Bad(path, "cannot be read: " + std::generic_category().message(errno));
   };
   std::FILE* file = std::fopen(base::Trimmed(path).c_str(), "re");
+  if (file == nullptr && LooksLikeASecret(base::Trimmed(path))) {
+    return absl::InvalidArgumentError(
+        "what should be a file's path looks like the secret itself; save it, and give the path");
+  }
   if (file == nullptr) return failure();
   const absl::Cleanup close = [&] { std::fclose(file); };
   std::string text(kMaxFileBytes + 1, '\0');

@@ -115,8 +115,8 @@ std::string Fault(Handshake& handshake, const TlsKeys& keys, const std::string& 
   }
   if (accepted || !handshake.certificate_requested() || Clock::now() >= deadline) return "";
   return keys.cert.empty() ? "it asks for a client certificate; set tls_cert and tls_key"
-                           : "it refuses this side's certificate, which must come from the "
-                             "authority in its --tls-client-ca";
+                           : "it refuses this side's certificate, which must be current by its "
+                             "clock, and come from the authority in its --tls-client-ca";
 }
 
 }  // namespace

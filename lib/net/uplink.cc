@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -12,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/net/dial.h"
+#include "lib/net/scout.h"
 #include "lib/net/tls_probe.h"
 #include "lightship/v1/session.grpc.pb.h"
 
@@ -47,6 +49,11 @@ struct Stream {
   v1::SessionResponse incoming;
   std::deque<v1::SessionRequest> queued;
   size_t last_queued_bytes = 0;
+  // For a scout: the first Hello to be welcomed, and until then those that have no answer yet.
+  std::optional<v1::Hello> welcomed;
+  std::map<uint64_t, v1::Hello> hellos;
+  bool superseded = false;
+  std::optional<Scout> scout;
 };
 
 }  // namespace
@@ -80,6 +87,10 @@ class Uplink::Impl {
     const std::lock_guard lock(mutex_);
     if (stream_ == nullptr || stream_->abandoned) return;
     for (v1::RankMessage& message : messages) {
+      if (message.has_hello() && !stream_->welcomed) {
+        stream_->hellos[message.channel()] = message.hello();
+      }
+      if (message.has_hangup()) stream_->hellos.erase(message.channel());
       if (stream_->queued.empty() || stream_->last_queued_bytes >= kBatchBytes) {
         stream_->queued.emplace_back();
         stream_->last_queued_bytes = 0;
@@ -113,7 +124,7 @@ class Uplink::Impl {
       {
         // Following only one redirect at a time keeps a stale leader's address from trapping us.
         const std::lock_guard lock(mutex_);
-        if (!redirected) leader = redirect_;
+        if (!redirected || served) leader = redirect_;
         redirect_.reset();
         if (!std::exchange(silent_, false) && served) next = 0;
       }
@@ -161,12 +172,14 @@ class Uplink::Impl {
       if (stopping_) Abandon();
     }
     listener_.OnOpening();
+    RelocateIfRemote(stream, target);
     int responses = 0;
     for (bool idle = false; !idle;) {
       const auto [operation, ok] = Next();
       if (operation == &stream.read && ok) {
         ++responses;
         listener_.OnResponse(stream.incoming);
+        for (const v1::Delivery& delivery : stream.incoming.deliveries()) Watch(stream, delivery);
       }
       const std::lock_guard lock(mutex_);
       operation->running = false;
@@ -178,6 +191,7 @@ class Uplink::Impl {
       Flush();
       idle = stream.idle();
     }
+    stream.scout.reset();
     grpc::Status status;
     stream.call->Finish(&status, &stream.finish);
     Next();
@@ -188,8 +202,49 @@ class Uplink::Impl {
       abandoned = stream.abandoned;
     }
     ever_answered_ = ever_answered_ || responses > 0;
+    if (stream.superseded) status = {grpc::UNAVAILABLE, "another lighthouse has taken over"};
     if (!abandoned) listener_.OnClosed(Explain(status, target, *tls, responses > 0));
     return responses > 1;
+  }
+
+  // A new rank that goes round its sidecar would otherwise keep a data port on loopback.
+  void RelocateIfRemote(const Stream& stream, const Target& target) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (stream.hellos.empty()) return;
+      const v1::Hello& hello = stream.hellos.begin()->second;
+      if (!hello.may_relocate() || hello.relayed() || hello.endpoint().birth() != 0) return;
+    }
+    const Address local = {.host = LocalHostFor(target.address).value_or("127.0.0.1")};
+    if (local.is_local()) return;
+    v1::SessionResponse response;
+    response.add_deliveries()->mutable_message()->mutable_redirect()->set_relocate_to(local.host);
+    listener_.OnResponse(response);
+  }
+
+  void Watch(Stream& stream, const v1::Delivery& delivery) {
+    if (!stream.welcomed) return NoteAnswer(stream, delivery);
+    if (!delivery.message().pulse().lease_lapsed()) return;
+    if (stream.scout && !stream.scout->done()) return;
+    stream.scout.emplace(settings_, *stream.welcomed, [this, &stream](const std::string& leader) {
+      const absl::StatusOr<Address> address = ParseAddress(leader);
+      if (!address.ok()) return;
+      const std::lock_guard lock(mutex_);
+      redirect_ = *address;
+      stream.superseded = true;
+      stream.context.TryCancel();
+    });
+  }
+
+  void NoteAnswer(Stream& stream, const v1::Delivery& delivery) {
+    const std::lock_guard lock(mutex_);
+    for (const uint64_t channel : delivery.channels()) {
+      auto hello = stream.hellos.extract(channel);
+      if (!hello || !delivery.message().has_welcome()) continue;
+      stream.welcomed = std::move(hello.mapped());
+      stream.welcomed->set_term(delivery.message().welcome().term());
+      stream.hellos.clear();
+    }
   }
 
   absl::Status Explain(const grpc::Status& status, const Target& target, const TlsKeys& tls,

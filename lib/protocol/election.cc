@@ -26,6 +26,7 @@ void Election::OnStoreReply(const StoreReply& reply, Time now) {
   if (outcome == StoredKey::Outcome::kFound) OnFound(*reply, now);
   if (outcome == StoredKey::Outcome::kWritten && !resigning_) {
     term_ = claimed_;
+    renewed_at_ = now;
     leader_address_.clear();
   }
 }

@@ -38,6 +38,8 @@ class Election {
   const absl::Status& store_status() const { return key_.status(); }
   // The lease is being renewed without failure or delay.
   bool store_healthy(Time now) const;
+  // It leads, but has not renewed the lease in time, so a standby may have taken over.
+  bool lapsed(Time now) const { return term_ != 0 && now - renewed_at_ >= config_.lease; }
 
  private:
   void OnFound(const Versioned& found, Time now);
@@ -53,6 +55,7 @@ class Election {
   uint64_t renewals_ = 0;
   bool resigning_ = false;
   Time last_request_ = Time::min();
+  Time renewed_at_;
 
   std::string leader_address_;
   std::string seen_version_;

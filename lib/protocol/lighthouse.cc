@@ -17,7 +17,11 @@
 namespace lightship::protocol {
 namespace {
 constexpr int kTicksInLongestGap = 3;
-}
+// Each warning has every client ask every address, so they grow rarer up to this.
+constexpr int kMostLeasesBetweenWarnings = 4;
+// A new term has the ranks of all jobs reconnect, so one rank must not bring them in a stream.
+constexpr int kLeasesBetweenClaimedTerms = 2;
+}  // namespace
 
 class Lighthouse::Impl {
  public:
@@ -40,6 +44,7 @@ class Lighthouse::Impl {
   void OnHello(SessionId session, const v1::Hello& hello) {
     if (reign_.sessions.contains(session)) return;
     if (const absl::Status valid = Validate(hello); !valid.ok()) return Refuse(session, valid);
+    if (hello.scout()) return AnswerScout(session, hello.term());
     if (reign_.term == 0) return reign_.Redirect(session, NotLeader());
     // No real store gets this far, and moving above it would leave no terms for later leaders.
     if (hello.term() > std::max(reign_.term, kMaxTerm / 2)) {
@@ -47,9 +52,12 @@ class Lighthouse::Impl {
     }
     if (hello.term() > reign_.term ||
         (hello.term() == reign_.term && hello.leader() != reign_.leader)) {
-      election_.Exceed(hello.term());
       v1::Redirect behind = TryAgain("this lighthouse's term is behind");
-      behind.set_not_leader(true);
+      if (reign_.now >= next_claimed_term_) {
+        next_claimed_term_ = reign_.now + kLeasesBetweenClaimedTerms * reign_.config.lease;
+        election_.Exceed(hello.term());
+        behind.set_not_leader(true);
+      }
       return reign_.Redirect(session, std::move(behind));
     }
     Job* job = FindOrLoad(session, {hello.job(), hello.run_id()});
@@ -84,6 +92,7 @@ class Lighthouse::Impl {
 
   void Tick() {
     election_.Tick(reign_.now);
+    WarnOfLapse();
     for (auto job = jobs_.begin(); job != jobs_.end();) {
       job->second->Tick();
       job = job->second->expired() ? Unload(job) : std::next(job);
@@ -131,6 +140,29 @@ class Lighthouse::Impl {
     return redirect;
   }
 
+  // It serves on, since the store may be down for all. The ranks can find out if it is not.
+  void WarnOfLapse() {
+    if (!election_.lapsed(reign_.now)) {
+      warnings_ = 0;
+      return;
+    }
+    if (warnings_ > 0 && reign_.now < next_warning_) return;
+    warnings_ = std::min(warnings_ + 1, kMostLeasesBetweenWarnings);
+    next_warning_ = reign_.now + warnings_ * reign_.config.lease;
+    Send send;
+    send.message.mutable_pulse()->set_lease_lapsed(true);
+    for (const auto& [session, job] : reign_.sessions) send.to.push_back(session);
+    std::ranges::sort(send.to);
+    if (!send.to.empty()) reign_.effects.sends.push_back(std::move(send));
+  }
+
+  void AnswerScout(SessionId session, uint64_t term) {
+    const bool later = reign_.term > term;
+    v1::Redirect answer = TryAgain(later ? "it leads in a later term" : "it has no later term");
+    if (later) answer.set_address(reign_.config.address);
+    reign_.Redirect(session, std::move(answer));
+  }
+
   // Null if the session has been turned away.
   Job* FindOrLoad(SessionId session, const JobId& id) {
     const std::string key = JobKey(id);
@@ -143,10 +175,30 @@ class Lighthouse::Impl {
     } else if (jobs_.size() >= kMaxJobs) {
       Refuse(session, absl::ResourceExhaustedError(absl::StrCat("this lighthouse has its limit of ",
                                                                 kMaxJobs, " jobs; use another")));
-    } else {
+    } else if (HasRoomForRun(session, id.job)) {
       return jobs_.emplace(key, std::make_unique<Job>(id, reign_)).first->second.get();
     }
     return nullptr;
+  }
+
+  // False if the session has been turned away.
+  bool HasRoomForRun(SessionId session, const std::string& name) {
+    size_t runs = 0;
+    size_t loading = 0;
+    for (const auto& [key, job] : jobs_) {
+      if (job->id().job != name) continue;
+      ++runs;
+      if (!job->loaded() && job->key().unanswered()) ++loading;
+    }
+    if (runs >= kMaxRunsPerJob) {
+      Refuse(session, absl::ResourceExhaustedError(
+                          absl::StrCat("this job has had its limit of ", kMaxRunsPerJob,
+                                       " runs in ten minutes; wait, or use another job name")));
+      return false;
+    }
+    if (loading < kMaxRunsLoadingPerJob) return true;
+    reign_.Redirect(session, TryAgain("other runs of this job are being loaded"));
+    return false;
   }
 
   Jobs::iterator Unload(Jobs::iterator job) {
@@ -196,6 +248,9 @@ class Lighthouse::Impl {
   // Of jobs that were given up while the store still owed them an answer.
   std::set<std::string> orphaned_keys_;
   Time leading_since_;
+  Time next_claimed_term_ = Time::min();
+  int warnings_ = 0;
+  Time next_warning_;
   bool store_was_ok_ = true;
   std::string reported_leader_;
 };

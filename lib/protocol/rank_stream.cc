@@ -155,7 +155,7 @@ void Rank::OnCancel(const v1::Cancel& cancel) {
 }
 
 void Rank::OnPulse(const v1::Pulse& pulse) {
-  if (pulse.waiting_for() == waiting_for_) return;
+  if (pulse.lease_lapsed() || pulse.waiting_for() == waiting_for_) return;
   waiting_for_ = pulse.waiting_for();
   if (!waiting_for_.empty()) effects_.notices.push_back(waiting_for_);
 }

@@ -126,6 +126,8 @@ void Relay::OnDelivery(const v1::Delivery& delivery, Time now) {
     up_.redirect = redirect.address();
     return OnStreamClosed(redirect.reason(), now);
   }
+  // The sidecar looks for a later leader on behalf of all its ranks.
+  if (delivery.message().pulse().lease_lapsed()) return;
   Send send{.message = delivery.message()};
   for (const uint64_t channel : delivery.channels()) {
     const auto session = sessions_.find(SessionId{channel});

@@ -119,6 +119,11 @@ absl::StatusOr<std::shared_ptr<Store>> OpenEtcdStore(absl::string_view location,
   const Location::Settings defaults = {
       {"prefix", "/lightship"}, {"ca", ""}, {"cert", ""}, {"key", ""}};
   ASSIGN_OR_RETURN(Location parsed, ParseLocation(location, defaults));
+  // Before any error can quote it.
+  if (parsed.place.find('@') != std::string::npos) {
+    return absl::InvalidArgumentError(
+        "etcd's user names and passwords are not supported; authenticate with cert= and key=");
+  }
   EtcdClient::Settings settings = {.ca = parsed.settings["ca"],
                                    .cert = parsed.settings["cert"],
                                    .key = parsed.settings["key"],
