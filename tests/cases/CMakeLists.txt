@@ -3,8 +3,10 @@ lightship_test(thread_cases_test LABEL in-process
   DEPS lightship_test_job)
 
 lightship_test(process_cases_test LABEL process TIMEOUT 300
-  SOURCES addresses_test.cc churn_test.cc restarts_test.cc signals_test.cc
+  SOURCES addresses_test.cc churn_test.cc patience_test.cc restarts_test.cc signals_test.cc
   DEPS lightship_test_job)
 
 # A program of its own, because it moves into other namespaces.
-lightship_test(names_test LABEL process SOURCES names_test.cc DEPS lightship_test_job)
+lightship_test(namespace_cases_test LABEL process
+  SOURCES disk_test.cc names_test.cc
+  DEPS lightship_test_job)

@@ -1,44 +1,20 @@
 // The lighthouse's name resolves late, or changes. This program moves into namespaces of its own,
 // with its own /etc/hosts and no network but loopback, so that no query can leave the machine.
 
-#include <net/if.h>
-#include <sched.h>
-#include <sys/ioctl.h>
-#include <sys/mount.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
 #include <csignal>
 #include <filesystem>
-#include <optional>
 
 #include "absl/strings/str_cat.h"
 #include "tests/cases/case.h"
+#include "tests/support/namespaces.h"
+#include "tests/support/tcp_proxy.h"
 #include "tests/support/temp_dir.h"
 
 namespace lightship::test {
 namespace {
 
-// Needs a process that has only one thread.
-bool EnterNamespaces() {
-  const std::string user = absl::StrCat("0 ", getuid(), " 1");
-  const std::string group = absl::StrCat("0 ", getgid(), " 1");
-  if (unshare(CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWNET) != 0) return false;
-  WriteFile("/proc/self/setgroups", "deny");
-  WriteFile("/proc/self/uid_map", user);
-  WriteFile("/proc/self/gid_map", group);
-  return mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0;
-}
-
-void BringUpLoopback() {
-  const net::Descriptor control(RequireCall("socket", socket(AF_INET, SOCK_DGRAM, 0)));
-  ifreq request = {.ifr_ifrn = {"lo"}, .ifr_ifru = {.ifru_flags = IFF_UP}};
-  RequireCall("ioctl", ioctl(control.get(), SIOCSIFFLAGS, &request));
-}
-
 void Cover(const std::string& target, const std::string& source) {
-  if (!std::filesystem::exists(target)) return;
-  RequireCall("mount", mount(source.c_str(), target.c_str(), nullptr, MS_BIND, nullptr));
+  if (std::filesystem::exists(target)) BindMount(source, target);
 }
 
 class LighthouseName : public ::testing::Test {
@@ -46,30 +22,26 @@ class LighthouseName : public ::testing::Test {
   // Nothing else is in this network, so a fixed port is safe.
   static constexpr const char* kAddress = "lighthouse.test:29510";
 
-  static void SetUpTestSuite() {
-    if (!EnterNamespaces()) GTEST_SKIP() << "this machine allows no user namespaces";
-    BringUpLoopback();
-    const TempDir& files = files_.emplace();
+  void SetUp() override {
+    if (!EnterNamespaces()) return;
     for (const auto& [name, text] : {std::pair("hosts", ""),  //
                                      std::pair("nsswitch.conf", "hosts: files\n"),
                                      std::pair("resolv.conf", "nameserver 127.0.0.1\n")}) {
-      WriteFile(files / name, text);
-      Cover(absl::StrCat("/etc/", name), files / name);
+      WriteFile(files() / name, text);
+      Cover(absl::StrCat("/etc/", name), files() / name);
     }
-    std::filesystem::create_directory(files / "empty");
-    Cover("/var/run/nscd", files / "empty");  // That daemon would look names up for us.
+    std::filesystem::create_directory(files() / "empty");
+    Cover("/var/run/nscd", files() / "empty");  // That daemon would look names up for us.
   }
 
-  static void TearDownTestSuite() { files_.reset(); }
-
-  void SetUp() override {
-    if (!files_) GTEST_SKIP();
-  }
-
-  static void SetHosts(const std::string& lines) { WriteFile(*files_ / "hosts", lines); }
+  static void SetHosts(const std::string& lines) { WriteFile(files() / "hosts", lines); }
 
  private:
-  static inline std::optional<TempDir> files_;
+  // They stay mounted for as long as the process lives.
+  static const TempDir& files() {
+    static const TempDir directory;
+    return directory;
+  }
 };
 
 TEST_F(LighthouseName, MayResolveOnlyAfterTheTrainersHaveStarted) {
@@ -97,6 +69,36 @@ TEST_F(LighthouseName, MayMoveToAnotherAddressWhileTheJobRuns) {
       {.command = LighthouseCommand("127.0.0.3:29510", "file:" + store.path())});
   SetHosts("127.0.0.3 lighthouse.test\n");
   job.Finish({"a", "b"});
+}
+
+TEST_F(LighthouseName, MayMoveAfterItsLighthouseDiesBetweenDecidingAndTellingEveryone) {
+  const TempDir store;
+  SetHosts("127.0.0.1 lighthouse.test\n");
+  ChildProcess first({.command = LighthouseCommand("127.0.0.1:29510", "file:" + store.path())});
+  first.AwaitLine("leading");
+  TcpProxy way_to_b(29510);
+  Job job(Job::kProcesses, Patient(kAddress));
+  job.Start({"a"});
+  job.options.address = absl::StrCat(way_to_b.address(), ",", kAddress);
+  job.Start({"b"});
+  job.AwaitCommit({"a", "b"});
+
+  const int64_t step = job.Hold({"a", "b"});
+  way_to_b.StallAfter(TcpProxy::Direction::kFromTarget, 0);
+  job.Resume({"a", "b"});
+  Await("a to hear", [&] { return job.events("a", Kind::kCommitted).back().step == step; });
+  first.Signal(SIGKILL);
+  first.Wait();
+  way_to_b.Reset();
+  EXPECT_EQ(job.events("b", Kind::kCommitted).back().step, step - 1);
+
+  way_to_b.Restore();
+  const ChildProcess next(
+      {.command = LighthouseCommand("127.0.0.3:29510", "file:" + store.path())});
+  SetHosts("127.0.0.3 lighthouse.test\n");
+  job.Finish({"a", "b"});
+  EXPECT_THAT(job.events("b", Kind::kCommitted), ::testing::Contains(Field(&Event::step, step)));
+  EXPECT_THAT(job.events(Kind::kAborted), IsEmpty());
 }
 
 }  // namespace

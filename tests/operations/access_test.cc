@@ -2,6 +2,7 @@
 
 #include "server/lighthouse/access.h"
 
+#include "lib/net/tls_probe.h"
 #include "server/sidecar/server.h"
 #include "tests/operations/authority.h"
 #include "tests/support/job.h"
@@ -117,29 +118,55 @@ TEST_F(AccessControl, MutualTlsCoversBothHopsAndEachMistakeIsNamed) {
                   Fails(kUnauthenticated, "its certificate is refused"));
     }
     const std::string& address = lighthouse.address();
-    EXPECT_THAT(Connect(address, with(ca, authority_.Issue("DNS:x", std::chrono::seconds(-60)))),
-                Fails(kInvalidArgument, "has expired"));
+    const net::TlsFiles expired = authority_.Issue("DNS:x", std::chrono::seconds(-60));
+    EXPECT_THAT(Connect(address, with(ca, expired)), Fails(kInvalidArgument, "has expired"));
+    // That was the client's own check. One whose clock is behind gets as far as the server.
+    for (const std::string& server : {address, sidecar->address()}) {
+      EXPECT_THAT(net::FindTlsFault(Require(net::ParseAddress(server)),
+                                    {ReadFile(ca), ReadFile(expired.cert), ReadFile(expired.key)},
+                                    "127.0.0.1"),
+                  Fails(kUnauthenticated, "must be current"));
+    }
     EXPECT_THAT(Connect(address, with(ca, {.cert = good.cert, .key = servers.key})),
                 Fails(kInvalidArgument, "is not the key of"));
   });
 }
 
-TEST_F(AccessControl, AServersCertificateMustBeCurrentAndForItsName) {
+TEST_F(AccessControl, AServersCertificateMustBeForItsName) {
   const LocalLighthouse misnamed({.tls = authority_.Issue("DNS:elsewhere")});
   EXPECT_THAT(Connect(misnamed.address(), {.tls_ca = authority_.ca()}),
               Fails(kUnauthenticated, "mismatch"));
 
-  const net::TlsFiles brief = authority_.Issue("IP:127.0.0.1", std::chrono::seconds(4));
-  const LocalLighthouse ageing({.tls = brief});
-  Await("the certificate to expire", [&] { return !net::LoadTls(brief).ok(); });
-  EXPECT_THAT(Connect(ageing.address(), {.tls_ca = authority_.ca()}),
-              Fails(kUnauthenticated, "certificate has expired"));
-  EXPECT_THAT(server::LighthouseServer::Start({.tls = brief}),
-              Fails(kInvalidArgument, "has expired"));
-
   const LocalLighthouse plain;
   EXPECT_THAT(Connect(plain.address(), {.tls_ca = authority_.ca()}),
               Fails(kUnauthenticated, "does not use TLS"));
+}
+
+TEST_F(AccessControl, AServersCertificateExpiresAndIsRenewedWhileAJobRuns) {
+  const LogCapture log;
+  const net::TlsFiles files = authority_.Issue("IP:127.0.0.1", std::chrono::seconds(6));
+  const LocalLighthouse lighthouse({.tls = files});
+  const auto connect = [&] {
+    return Connect(lighthouse.address(), {.job = "newcomer", .tls_ca = authority_.ca()});
+  };
+  BesideAJob(lighthouse.address(), {.tls_ca = authority_.ca()}, [&] {
+    Await("the certificate to expire", [&] { return !net::LoadTls(files).ok(); });
+    EXPECT_THAT(connect(), Fails(kUnauthenticated, "certificate has expired"));
+    EXPECT_THAT(server::LighthouseServer::Start({.tls = files}),
+                Fails(kInvalidArgument, "has expired"));
+
+    const net::TlsFiles second = authority_.Issue();
+    WriteFile(files.cert, ReadFile(second.cert));
+    WriteFile(files.key, ReadFile(second.key));
+    Await("the renewed certificate", [&] { return connect().ok(); });
+
+    WriteFile(files.cert, ReadFile(authority_.Issue().cert));
+    Await("half a renewal to be noticed", [&] {
+      Require(connect());
+      return !log.Lines("is not the key of").empty();
+    });
+    EXPECT_OK(connect());
+  });
 }
 
 }  // namespace

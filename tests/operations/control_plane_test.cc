@@ -5,6 +5,9 @@
 #include <csignal>
 #include <list>
 
+#include "absl/strings/str_split.h"
+#include "lib/protocol/formats.h"
+#include "tests/operations/authority.h"
 #include "tests/support/job.h"
 #include "tests/support/lighthouses.h"
 #include "tests/support/team.h"
@@ -72,9 +75,10 @@ TEST_F(ControlPlane, ASidecarCarriesSeveralJobsAndReportsADeathAtOnce) {
   const Server sidecar = Sidecar(Lighthouse().address);
   // No timeout could expose the death within the test's time.
   const Options patient = Patient(sidecar.address, {.heartbeat_timeout = absl::Hours(1)});
-  Job first(Job::kProcesses, patient);
+  Options sharded = patient;
+  sharded.ranks_per_replica = 2;
+  Job first(Job::kProcesses, sharded);
   Job second(Job::kThreads, patient);
-  first.options.ranks_per_replica = 2;
   second.options.job = "second";
   StartBoth(first);
   StartBoth(second);
@@ -210,6 +214,67 @@ TEST_F(ControlPlane, OnlyTheOperatorTokenDrains) {
   EXPECT_THAT(Command(drain), Pair(0, HasSubstr("draining")));
   EXPECT_EQ(job.Wait("b"), kDrainedExit);
   job.Finish({"a"});
+}
+
+TEST_F(ControlPlane, NoSecretReachesALogEvenAtLevelDebugOrInTheWrongSetting) {
+  const std::string key = "0123456789abcdef0123456789abcdef";
+  const std::string operator_token = "fedcba9876543210fedcba9876543210";
+  WriteFile(directory_ / "key", key);
+  WriteFile(directory_ / "operator", operator_token);
+  const std::string key_flag = "--token-key-file=" + directory_ / "key";
+  const std::string token = Command({"token", "--job=default", key_flag}).second;
+  const std::string other_token = Command({"token", "--job=other", key_flag}).second;
+  processes_.clear();  // Those two were asked for theirs.
+  Authority authority;
+  const net::TlsFiles tls = authority.Issue();
+  const Words common = {"--tls-cert=" + tls.cert, "--tls-key=" + tls.key, "--log-level=debug"};
+  const auto with_common = [&](Words words) {
+    words.insert(words.end(), common.begin(), common.end());
+    return words;
+  };
+  const Server lighthouse =
+      Lighthouse(with_common({key_flag, "--operator-token-file", directory_ / "operator"}));
+  const Server sidecar = Serve(with_common({"sidecar", "--listen=127.0.0.1:0", "--lighthouse",
+                                            lighthouse.address, "--tls-ca", authority.ca()}));
+  Job job(Job::kProcesses, Patient(sidecar.address, {.token = token, .tls_ca = authority.ca()}));
+  job.environment["LIGHTSHIP_LOG_LEVEL"] = "debug";
+  StartBoth(job);
+  const auto store = Require(server::OpenStore("file:" + directory_ / "store"));
+  const std::string record = Require(store->Read(protocol::JobKey({.job = "default"}))).value;
+  const std::string epochs_secret = Require(protocol::DecodeJobRecord(record)).secret();
+  job.Kill("b");
+  job.options.token = other_token;
+  job.Start({"stranger"});
+  job.options.token.reset();
+  job.options.token_file = token;
+  job.Start({"muddled"});
+
+  std::string said = job.AwaitEvent("stranger", Kind::kFailed).text;
+  said += job.AwaitEvent("muddled", Kind::kFailed).text;
+  EXPECT_THAT(said, HasSubstr("looks like the secret itself"));
+  WriteFile(directory_ / "job", token);
+  for (const std::string& file : {directory_ / "job", operator_token, directory_ / "operator"}) {
+    Command({"evict", "--address", lighthouse.address, "--job=default", "--replica=z", "--tls-ca",
+             authority.ca(), "--token-file", file});
+  }
+  for (const std::string& mistake :
+       {"--token-key-file=" + key, "--tls-client-ca=" + ReadFile(tls.key),
+        "--store=etcd:root:" + key + "@127.0.0.1:1"}) {
+    Words words = {"lighthouse", "--listen=127.0.0.1:0", mistake};
+    if (!mistake.starts_with("--store")) words.emplace_back("--store=memory:");
+    EXPECT_EQ(Command(with_common(words)).first, 1) << mistake;
+  }
+  job.Finish({"a"});
+
+  lighthouse.process.AwaitLine("finished after");
+  for (const ChildProcess& process : processes_) said += process.output();
+  for (const char* name : {"a", "b", "stranger"}) said += job.trainer(name).process().output();
+  const Words pem = absl::StrSplit(ReadFile(tls.key), '\n');
+  for (const std::string& secret :
+       {key, operator_token, token.substr(token.size() - 20),
+        other_token.substr(other_token.size() - 20), epochs_secret, pem.at(1), token}) {
+    EXPECT_THAT(said, ::testing::Not(HasSubstr(secret.substr(0, 20))));
+  }
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 # Processes, sockets, files and waits.
 lightship_test_library(lightship_test_support
-  SOURCES child_process.cc lines.cc log_capture.cc loopback.cc tcp_proxy.cc temp_dir.cc wait.cc
+  SOURCES child_process.cc lines.cc log_capture.cc loopback.cc namespaces.cc tcp_proxy.cc
+          temp_dir.cc wait.cc
   DEPS lightship_net GTest::gtest)
 
 # A small model, what a trainer reports of it, and the checker of those reports.

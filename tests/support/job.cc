@@ -61,7 +61,8 @@ void Job::Start(const Names& replicas, const std::vector<Cue>& cues) {
       if (!script.checkpoint.empty()) own.checkpoint = absl::StrCat(script.checkpoint, ".", rank);
       const auto& trainer = lives_[own.seed].ranks.emplace_back(
           hosting == kThreads ? StartTrainerThread(identity, report)
-                              : StartTrainerProcess(identity, report, environment));
+                              : StartTrainerProcess(identity, report, environment,
+                                                    launcher ? launcher(replica, rank) : Names()));
       trainer->Send(absl::StrJoin(own.ToCommands(), "\n"));
     }
   }
@@ -171,6 +172,14 @@ std::vector<Event> Job::events(Kind kind) const {
   std::ranges::copy_if(events_, std::back_inserter(found),
                        [&](const Event& event) { return event.kind == kind; });
   return found;
+}
+
+std::vector<std::string> Job::CheckUpTo(int64_t step) const {
+  std::unique_lock lock(mutex_);
+  std::vector<Event> settled = events_;
+  lock.unlock();
+  std::erase_if(settled, [&](const Event& event) { return event.step > step; });
+  return CheckHistory(settled, model_, allowances);
 }
 
 void Job::Send(const std::string& replica, const std::string& command) {

@@ -44,6 +44,8 @@ class Job {
   Script script;
   Allowances allowances;
   Environment environment;  // For processes. `options` win over it.
+  // For processes: the words that go before a rank's command.
+  std::function<Names(const std::string& replica, int rank)> launcher;
 
   // `cues` follow the script's own. Each start gets a new seed, and so other initial weights.
   void Start(const Names& replicas, const std::vector<Cue>& cues = {});
@@ -78,6 +80,9 @@ class Job {
   // Those of the replica's latest start, or of all replicas ever.
   std::vector<Event> events(const std::string& replica, Event::Kind kind) const;
   std::vector<Event> events(Event::Kind kind) const;
+
+  // CheckHistory on the steps up to this one, which every rank that lives must have passed.
+  std::vector<std::string> CheckUpTo(int64_t step) const;
 
  private:
   struct Life {

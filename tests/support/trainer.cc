@@ -128,9 +128,11 @@ std::unique_ptr<Trainer> StartTrainerThread(Options options, Reporter report) {
 }
 
 std::unique_ptr<Trainer> StartTrainerProcess(const Options& options, Reporter report,
-                                             Environment environment) {
+                                             Environment environment,
+                                             std::vector<std::string> launcher) {
+  launcher.emplace_back(LIGHTSHIP_TEST_TRAINER);
   return std::make_unique<TrainerProcess>(ChildProcess::Spec{
-      .command = {LIGHTSHIP_TEST_TRAINER},
+      .command = std::move(launcher),
       .environment = EnvironmentFor(options, std::move(environment)),
       .label = absl::StrCat(options.replica.value_or("trainer"), "/", options.rank.value_or(0)),
       .consume =

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "lightship/options.h"
 #include "tests/support/child_process.h"
@@ -33,6 +34,7 @@ class Trainer {
 using Reporter = std::function<void(const Event&)>;
 std::unique_ptr<Trainer> StartTrainerThread(Options options, Reporter report);
 std::unique_ptr<Trainer> StartTrainerProcess(const Options& options, Reporter report,
-                                             Environment environment = {});
+                                             Environment environment = {},
+                                             std::vector<std::string> launcher = {});
 
 }  // namespace lightship::test

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lightship::test {
+
+// Hosts in network namespaces, each joined by a veth pair to a router that can drop their packets.
+// The router is the caller's namespace, so EnterNamespaces must come first.
+class Network {
+ public:
+  // From one host to another.
+  using Way = std::pair<std::string, std::string>;
+
+  explicit Network(std::vector<std::string> hosts);
+
+  const std::vector<std::string>& hosts() const { return hosts_; }
+  std::string ip(const std::string& host) const;
+
+  // `command`, to be run on the host. It keeps its process id.
+  std::vector<std::string> On(const std::string& host, std::vector<std::string> command = {}) const;
+
+  // Drops packets silently, until each Cut of that way has had its Mend.
+  void Cut(const std::vector<Way>& ways);
+  void Mend(const std::vector<Way>& ways);
+
+ private:
+  std::string Subnet(const std::string& host) const;
+  std::string Rule(const char* verb, const Way& way) const;
+
+  const std::vector<std::string> hosts_;
+  std::map<Way, int> cuts_;
+};
+
+inline std::vector<Network::Way> BothWays(const std::string& one, const std::string& other) {
+  return {{one, other}, {other, one}};
+}
+
+}  // namespace lightship::test
