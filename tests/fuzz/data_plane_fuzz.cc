@@ -1,0 +1,70 @@
+// What a rank reads from a data connection: the handshake, and the frames of collectives.
+
+#include <algorithm>
+
+#include "lib/base/invariant.h"
+#include "lib/collective/gloo/frame.h"
+#include "lib/net/handshake.h"
+#include "lib/net/wire.h"
+#include "tests/fuzz/choices.h"
+
+namespace lightship::fuzz {
+namespace {
+
+void FuzzFrame(Choices& choose) {
+  const collective::Frame ours = {
+      .place = {.step = choose.Number(),
+                .between_steps = choose.Below(2) == 0,
+                .number = static_cast<uint32_t>(choose.Number())},
+      .call = {.kind = static_cast<collective::Kind>(choose.Below(5)),
+               .op = static_cast<ReduceOp>(choose.Below(4)),
+               .type = static_cast<DataType>(choose.Below(8)),
+               .count = choose.Number()},
+      .bytes = choose.Number()};
+  const collective::EncodedFrame encoded = collective::Encode(ours);
+  const std::string good(reinterpret_cast<const char*>(encoded.data()), encoded.size());
+  const std::string bytes = choose.InPlaceOf(good);
+
+  const absl::StatusOr<collective::Frame> theirs = collective::DecodeFrame(net::BytesOf(bytes));
+  if (!theirs.ok()) return INVARIANT(bytes != good);
+  INVARIANT(std::ranges::equal(collective::Encode(*theirs), net::BytesOf(bytes)));
+  INVARIANT(collective::CompareFrames(ours, "a/0", *theirs, "b/0").ok() == (bytes == good));
+}
+
+// Neither end may accept anything but the very bytes that the other sent.
+void FuzzHandshake(Choices& choose) {
+  const net::Circuit caller = {.job = "job",
+                               .epoch = choose.Number(),
+                               .secret = "the secret",
+                               .purpose = static_cast<net::Purpose>(choose.Below(4)),
+                               .self = "a/0"};
+  net::Circuit callee = caller;
+  callee.self = "b/0";
+  const net::Hello hello = net::MakeHello(caller, callee.self, std::string(net::kNonceBytes, 'n'));
+
+  if (choose.Below(2) == 0) {
+    const std::string good = net::EncodeAdmission(hello, callee.secret);
+    const std::string bytes = choose.InPlaceOf(good);
+    const std::optional<net::Reply> reply = net::DecodeReply(bytes);
+    INVARIANT((reply && net::CheckReply(*reply, hello, caller.secret).ok()) == (bytes == good));
+    return;
+  }
+  const std::string good = net::EncodeHello(hello);
+  const std::string bytes = choose.InPlaceOf(good);
+  const std::optional<net::Hello> heard = net::DecodeHello(bytes);
+  INVARIANT((heard && net::Judge(*heard, callee) == net::Outcome::kAdmitted) == (bytes == good));
+  INVARIANT(!heard || net::EncodeHello(*heard) == bytes);
+  for (size_t arrived = 0; arrived <= std::min<size_t>(bytes.size(), 8); ++arrived) {
+    INVARIANT(net::ClassifyOpening(bytes.substr(0, arrived)) == net::Opening::kPlausible || !heard);
+  }
+}
+
+}  // namespace
+}  // namespace lightship::fuzz
+
+int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  namespace fuzz = lightship::fuzz;
+  fuzz::Choices choose(data, size);
+  choose.Below(2) == 0 ? fuzz::FuzzFrame(choose) : fuzz::FuzzHandshake(choose);
+  return 0;
+}
