@@ -11,17 +11,14 @@
 namespace lightship::collective {
 namespace {
 
-// Those that differ from rank 0, which has the job's state, leave. The rest go on without them.
+// A final error on ranks that differ from rank 0, which has the job's state. The rest carry on
+// until those have left and the step is cancelled: to fail first might keep them from finding out.
 absl::Status CompareVersions(std::span<const double> versions, int rank) {
-  const auto odd = std::ranges::find_if(versions, [&](double v) { return v != versions[0]; });
-  if (odd == versions.end()) return absl::OkStatus();
-  const bool here = versions[rank] != versions[0];
-  const std::string text = absl::StrCat(
-      here ? "this rank" : absl::StrCat("rank ", odd - versions.begin(), " of the group"),
-      " has NCCL ", cuda::NcclVersionText(static_cast<int>(here ? versions[rank] : *odd)),
+  if (versions[rank] == versions[0]) return absl::OkStatus();
+  return cuda::Final(absl::FailedPreconditionError(absl::StrCat(
+      "this rank has NCCL ", cuda::NcclVersionText(static_cast<int>(versions[rank])),
       " but the group's first has ", cuda::NcclVersionText(static_cast<int>(versions[0])),
-      "; install the same version on all machines");
-  return here ? cuda::Final(absl::FailedPreconditionError(text)) : absl::UnavailableError(text);
+      "; install the same version on all machines")));
 }
 
 }  // namespace
@@ -99,6 +96,7 @@ void GpuRunner::AwaitTurn() {
 absl::Status GpuRunner::Connect() {
   ASSIGN_OR_RETURN(const cuda::Nccl* nccl, cuda::LoadNccl());
   RETURN_IF_ERROR(CompareVersions(hosts_->Exchange(nccl->version), spec_.rank));
+  hosts_->Exchange(0);  // So that no set-up begins that a rank will not come to.
   watchdog_.emplace(cancellation_, spec_.gpu.abort_timeout, spec_.circuit.self);
   communicator_.emplace(*nccl, *stream_, cancellation_);
   nccl_.emplace(*communicator_, *stream_, spec_);
