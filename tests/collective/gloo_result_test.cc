@@ -2,72 +2,34 @@
 
 #include <algorithm>
 #include <cfenv>
-#include <cstring>
 #include <limits>
 #include <numeric>
 #include <random>
 
 #include "tests/collective/local_group.h"
-#include "tests/collective/values.h"
+#include "tests/collective/reference.h"
 #include "tests/support/status_matchers.h"
 
 namespace lightship::collective {
 namespace {
 
+using test::InputOf;
 using test::LocalGroup;
 using test::LocalRank;
+using test::Periodic;
+using test::Reduced;
 using test::Values;
 using testing::Each;
 using enum DataType;
 
-// Inputs repeat with a prime period, so that a segment in the wrong place shows.
-constexpr size_t kPeriod = 61;
 // Too much for the route that small tensors take, in any group.
 constexpr size_t kLargeBytes = 270'008;
-
-// Small whole numbers, whose sums every type holds exactly.
-double InputAt(DataType type, int rank, size_t i) {
-  const auto mixed =
-      static_cast<int>((i % kPeriod + 3) * (rank * 7 + 5) * 2'654'435'761U >> 9 & 15);
-  if (type == kBool) return mixed < 5 ? 0 : 1;
-  return type == kUInt8 ? mixed : mixed - 8;
-}
-
-// One period of `value(i)` from `first` on, repeated.
-template <typename Function>
-Values Periodic(DataType type, size_t first, size_t count, Function value) {
-  Values values(type, count);
-  for (size_t i = 0; i < std::min(count, kPeriod); ++i) values.Set(i, value(first + i));
-  std::vector<uint8_t>& bytes = values.bytes();
-  for (size_t done = kPeriod * SizeOf(type); done < bytes.size(); done *= 2) {
-    std::memcpy(&bytes[done], bytes.data(), std::min(done, bytes.size() - done));
-  }
-  return values;
-}
-
-Values InputOf(DataType type, int rank, size_t count) {
-  return Periodic(type, 0, count, [&](size_t i) { return InputAt(type, rank, i); });
-}
 
 std::vector<Values> Inputs(const LocalGroup& group, DataType type, size_t count) {
   std::vector<Values> inputs;
   inputs.reserve(group.size());
   for (int rank = 0; rank < group.size(); ++rank) inputs.push_back(InputOf(type, rank, count));
   return inputs;
-}
-
-Values Reduced(const LocalGroup& group, DataType type, ReduceOp op, size_t first, size_t count,
-               std::optional<double> divisor = {}) {
-  return Periodic(type, first, count, [&](size_t i) {
-    std::vector<double> terms(group.contributors());
-    for (size_t rank = 0; rank < terms.size(); ++rank) {
-      terms[rank] = InputAt(type, static_cast<int>(rank), i);
-    }
-    if (op == ReduceOp::kMax) return std::ranges::max(terms);
-    if (op == ReduceOp::kMin) return std::ranges::min(terms);
-    const double sum = std::accumulate(terms.begin(), terms.end(), 0.0);
-    return op == ReduceOp::kSum ? sum : sum / divisor.value_or(group.contributors());
-  });
 }
 
 template <typename Call>
@@ -78,7 +40,8 @@ void RunOk(LocalGroup& group, Call call) {
 void CheckAllreduce(LocalGroup& group, DataType type, ReduceOp op, size_t count) {
   std::vector<Values> data = Inputs(group, type, count);
   RunOk(group, [&](LocalRank& r) { return r.Allreduce(data[r.rank()].tensor(), op); });
-  EXPECT_EQ(std::ranges::count(data, Reduced(group, type, op, 0, count)), group.size());
+  EXPECT_EQ(std::ranges::count(data, Reduced(group.contributors(), type, op, 0, count)),
+            group.size());
 }
 
 void CheckReduceScatter(LocalGroup& group, DataType type, ReduceOp op, size_t count) {
@@ -91,7 +54,7 @@ void CheckReduceScatter(LocalGroup& group, DataType type, ReduceOp op, size_t co
     return r.ReduceScatter(r.rank() % 2 == 1 ? own : outputs[r.rank()].tensor(), input, op);
   });
   for (int rank = 0; rank < group.size(); ++rank) {
-    Values expected = Reduced(group, type, op, rank * count, count);
+    Values expected = Reduced(group.contributors(), type, op, rank * count, count);
     Values input = InputOf(type, rank, count * group.size());
     if (rank % 2 == 1) {
       std::ranges::copy(expected.bytes(), input.bytes().data() + rank * count * SizeOf(type));
@@ -179,8 +142,8 @@ TEST_P(GlooResult, AWeightedAverageDividesByTheContributorsWeights) {
           return r.Allreduce(data[r.rank()].tensor(), ReduceOp::kAverage,
                              scale * weights[r.rank()]);
         });
-        const Values expected =
-            Reduced(group_, type, ReduceOp::kAverage, 0, count, scale == 0 ? 1 : total);
+        const Values expected = Reduced(group_.contributors(), type, ReduceOp::kAverage, 0, count,
+                                        scale == 0 ? 1 : total);
         EXPECT_EQ(std::ranges::count(data, expected), group_.size()) << NameOf(type) << count;
       }
     }

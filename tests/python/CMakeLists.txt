@@ -6,5 +6,6 @@ foreach(file IN LISTS files ITEMS torch)
     COMMAND ${LIGHTSHIP_PYTHON} -m pytest -q ${CMAKE_CURRENT_SOURCE_DIR}/${file}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(python/${file} PROPERTIES
-    LABELS python TIMEOUT 1800 ENVIRONMENT LIGHTSHIP_TEST_BINARY=$<TARGET_FILE:lightship_cli>)
+    LABELS python TIMEOUT 1800 ENVIRONMENT
+    "LIGHTSHIP_TEST_BINARY=$<TARGET_FILE:lightship_cli>;TEST_STAND_IN=$<TARGET_FILE_DIR:stand_in_nccl>")
 endforeach()

@@ -1,0 +1,280 @@
+#include "tests/nccl/stand_in/device.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <condition_variable>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <thread>
+
+// For each stream, how many of its operations are known to be over.
+using Knowledge = std::map<const CUstream_st*, uint64_t>;
+
+struct CUstream_st {
+  int gpu = 0;
+  Knowledge follows;  // What its next operation comes after.
+  uint64_t queued = 0;
+  uint64_t finished = 0;
+  std::deque<std::function<void()>> queue;
+  bool reserved = false;
+  bool deleted = false;
+};
+
+struct CUevent_st {
+  int gpu = 0;
+  const CUstream_st* stream = nullptr;
+  uint64_t position = 0;
+  Knowledge follows;
+};
+
+namespace lightship::stand_in {
+namespace {
+
+using Lock = std::unique_lock<std::mutex>;
+
+struct Region {
+  size_t bytes = 0;
+  int gpu = -1;  // Or pinned.
+  std::byte* contents = nullptr;
+  bool freed = false;
+};
+
+struct PendingAccess {
+  Access access;
+  const CUstream_st* stream;
+  uint64_t position;
+};
+
+struct Machine {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::map<std::string, int64_t> dials;
+  std::map<const std::byte*, Region> regions;
+  std::deque<CUstream_st> streams;
+  std::deque<CUevent_st> events;
+  std::array<CUstream_st*, kGpus> default_streams{};
+  Knowledge host;
+  std::vector<PendingAccess> pending;  // Not known by the host to be over.
+};
+
+// Never destroyed, since streams run until the process ends.
+Machine& machine = *new Machine;
+
+void Learn(Knowledge& ours, const Knowledge& theirs) {
+  for (const auto& [stream, position] : theirs) ours[stream] = std::max(ours[stream], position);
+}
+
+void Serve(CUstream_st* stream) {
+  Lock lock(machine.mutex);
+  while (true) {
+    machine.changed.wait(lock, [&] { return stream->deleted || !stream->queue.empty(); });
+    if (stream->queue.empty()) return;
+    const std::function<void()> work = std::move(stream->queue.front());
+    stream->queue.pop_front();
+    lock.unlock();
+    work();
+    lock.lock();
+    ++stream->finished;
+    machine.changed.notify_all();
+  }
+}
+
+CUstream_st* StartStream() {
+  CUstream_st* stream = &machine.streams.emplace_back(CUstream_st{.gpu = CurrentGpu()});
+  std::thread(Serve, stream).detach();
+  return stream;
+}
+
+CUstream_st& Named(CUstream_st* stream) {
+  CUstream_st*& standard = machine.default_streams[CurrentGpu()];
+  if (stream == nullptr && standard == nullptr) standard = StartStream();
+  if (stream == nullptr) stream = standard;
+  Rule(!stream->deleted, "a stream was used after it was destroyed");
+  Rule(stream->gpu == CurrentGpu(), "a stream was used with another GPU current");
+  return *stream;
+}
+
+CUstream_st& Unreserved(CUstream_st* named) {
+  CUstream_st& stream = Named(named);
+  Rule(!stream.reserved, "an event or other work went on a stream before NCCL had launched there");
+  Learn(stream.follows, machine.host);
+  return stream;
+}
+
+void Push(CUstream_st& stream, std::function<void()> work) {
+  stream.queue.push_back(std::move(work));
+  stream.follows[&stream] = ++stream.queued;
+  machine.changed.notify_all();
+}
+
+bool Clash(const Access& a, const Access& b) {
+  const auto x = reinterpret_cast<uintptr_t>(a.memory);
+  const auto y = reinterpret_cast<uintptr_t>(b.memory);
+  return (a.writes || b.writes) && x < y + b.bytes && y < x + a.bytes;
+}
+
+std::pair<const std::byte* const, Region>* Find(const void* memory) {
+  const auto* at = static_cast<const std::byte*>(memory);
+  auto after = machine.regions.upper_bound(at);
+  if (after == machine.regions.begin()) return nullptr;
+  --after;
+  return at < after->first + after->second.bytes && !after->second.freed ? &*after : nullptr;
+}
+
+std::byte* MapPages(size_t bytes, int protection) {
+  void* pages = mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  Rule(pages != MAP_FAILED, "the host has no memory left");
+  return static_cast<std::byte*>(pages);
+}
+
+}  // namespace
+
+void Rule(bool kept, const std::string& rule) {
+  if (kept) return;
+  std::fprintf(stderr, "stand-in: %s\n", rule.c_str());
+  std::abort();
+}
+
+void Count(const char* dial, int64_t change) {
+  const Lock lock(machine.mutex);
+  machine.dials[dial] += change;
+}
+
+std::vector<int>& Contexts() {
+  // Leaked, as a thread's last destructors may still call CUDA.
+  thread_local auto* const contexts = new std::vector<int>;
+  return *contexts;
+}
+
+int CurrentGpu() {
+  Rule(!Contexts().empty(), "a call was made with no context current");
+  return Contexts().back();
+}
+
+// Its addresses have no pages behind them, and are never used again.
+void* AllocateOnGpu(size_t bytes, CUstream_st* stream) {
+  std::byte* memory = MapPages(bytes, PROT_NONE);
+  std::byte* contents = MapPages(bytes, PROT_READ | PROT_WRITE);
+  std::memset(contents, 0xCD, bytes);
+  Lock lock(machine.mutex);
+  machine.regions[memory] = {bytes, CurrentGpu(), contents};
+  lock.unlock();
+  Enqueue(stream, {{memory, bytes, true}}, [] {});
+  return memory;
+}
+
+void FreeOnGpu(void* memory, CUstream_st* stream) {
+  Lock lock(machine.mutex);
+  auto* found = Find(memory);
+  Rule(found != nullptr && found->first == memory, "memory was freed that was not allocated");
+  found->second.freed = true;
+  const Region region = found->second;
+  lock.unlock();
+  Enqueue(stream, {{memory, region.bytes, true}}, [=] { munmap(region.contents, region.bytes); });
+}
+
+void* AllocatePinned(size_t bytes) {
+  std::byte* memory = MapPages(bytes, PROT_READ | PROT_WRITE);
+  const Lock lock(machine.mutex);
+  machine.regions[memory] = {.bytes = bytes, .contents = memory};
+  return memory;
+}
+
+int GpuOf(const void* memory) {
+  const Lock lock(machine.mutex);
+  if (const auto* found = Find(memory)) return found->second.gpu;
+  return machine.dials["unified"] != 0 ? 0 : -1;
+}
+
+std::byte* Behind(const void* memory, size_t bytes) {
+  const Lock lock(machine.mutex);
+  auto* at = static_cast<std::byte*>(const_cast<void*>(memory));
+  const auto* found = Find(memory);
+  if (found == nullptr && machine.dials["unified"] != 0) return at;
+  Rule(found != nullptr, "the GPU was given memory that is neither its own nor pinned");
+  const auto& [start, region] = *found;
+  Rule(at + bytes <= start + region.bytes, "the GPU was given a range that runs past its memory");
+  Rule(region.gpu < 0 || region.gpu == CurrentGpu(), "the GPU was given another GPU's memory");
+  return region.contents + (at - start);
+}
+
+CUstream_st* NewStream() {
+  const Lock lock(machine.mutex);
+  return StartStream();
+}
+
+void DeleteStream(CUstream_st* stream) {
+  const Lock lock(machine.mutex);
+  Named(stream).deleted = true;
+  machine.changed.notify_all();
+}
+
+void Enqueue(CUstream_st* named, const std::vector<Access>& accesses, std::function<void()> work) {
+  const Lock lock(machine.mutex);
+  CUstream_st& stream = Unreserved(named);
+  for (const PendingAccess& earlier : machine.pending) {
+    if (stream.follows[earlier.stream] >= earlier.position) continue;
+    for (const Access& access : accesses) {
+      Rule(!Clash(access, earlier.access), "two streams use the same memory in no set order");
+    }
+  }
+  Push(stream, std::move(work));
+  for (const Access& access : accesses) machine.pending.push_back({access, &stream, stream.queued});
+}
+
+void Reserve(CUstream_st* stream, bool reserved) {
+  const Lock lock(machine.mutex);
+  Named(stream).reserved = reserved;
+}
+
+CUevent_st* NewEvent() {
+  const Lock lock(machine.mutex);
+  return &machine.events.emplace_back(CUevent_st{.gpu = CurrentGpu()});
+}
+
+void Record(CUevent_st* event, CUstream_st* named) {
+  const Lock lock(machine.mutex);
+  const CUstream_st& stream = Unreserved(named);
+  Rule(event->gpu == stream.gpu, "an event was recorded on another GPU's stream");
+  *event = {event->gpu, &stream, stream.queued, stream.follows};
+}
+
+void WaitFor(CUevent_st* event, CUstream_st* named) {
+  const Lock lock(machine.mutex);
+  CUstream_st& stream = Unreserved(named);
+  Rule(event->stream != nullptr, "an event was waited for before it was recorded");
+  Learn(stream.follows, event->follows);
+  Push(stream, [other = event->stream, position = event->position] {
+    Lock waiting(machine.mutex);
+    machine.changed.wait(waiting, [&] { return other->finished >= position; });
+  });
+}
+
+bool Reached(CUevent_st* event) {
+  const Lock lock(machine.mutex);
+  Rule(event->stream != nullptr, "an event was queried before it was recorded");
+  if (event->stream->finished < event->position) return false;
+  Learn(machine.host, event->follows);
+  std::erase_if(machine.pending, [](const PendingAccess& earlier) {
+    return machine.host[earlier.stream] >= earlier.position;
+  });
+  return true;
+}
+
+}  // namespace lightship::stand_in
+
+void StandInSet(const char* dial, int64_t value) {
+  const std::lock_guard lock(lightship::stand_in::machine.mutex);
+  lightship::stand_in::machine.dials[dial] = value;
+}
+
+int64_t StandInGet(const char* dial) {
+  const std::lock_guard lock(lightship::stand_in::machine.mutex);
+  return lightship::stand_in::machine.dials[dial];
+}

@@ -1,0 +1,76 @@
+"""A GPU for a trainer: the real one with TEST_ON_GPU=1, and otherwise a pretence.
+
+The pretence is for a PyTorch without CUDA. Its tensors are handed over as if they were on GPU 0,
+and the stand-in of tests/nccl takes their memory for the GPU's.
+"""
+
+import ctypes
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import harness
+from lightship import _gpu
+
+REAL = os.environ.get("TEST_ON_GPU") == "1"
+DEVICE = "cuda" if REAL else "cpu"
+_STAND_IN = os.environ.get("TEST_STAND_IN", harness.ROOT / "build/tests/nccl")
+_CPU, _CUDA = 1, 2  # DLPack's
+
+
+def start():
+    """In a trainer, before anything else."""
+    if REAL:
+        # Ranks can share a GPU if NCCL takes them to be on different hosts.
+        os.environ.update(
+            NCCL_HOSTID=f"process{os.getpid()}",
+            NCCL_SOCKET_IFNAME="lo",
+            NCCL_NET="Socket",
+            NCCL_IB_DISABLE="1",
+            NCCL_P2P_DISABLE="1",
+            NCCL_SHM_DISABLE="1",
+            NCCL_NVLS_ENABLE="0",
+            NCCL_RAS_ENABLE="0",
+            NCCL_MAX_CTAS="2",
+        )
+        torch.cuda.set_device(0)
+        return
+    _driver().StandInSet(b"unified", ctypes.c_int64(1))
+    ctypes.CDLL(f"{_STAND_IN}/libnccl.so.2")
+    dlpack = torch.utils.dlpack
+    export, adopt = dlpack.to_dlpack, dlpack.from_dlpack
+    dlpack.to_dlpack = lambda tensor: _moved(export(tensor), _CUDA)
+    dlpack.from_dlpack = lambda array: adopt(_moved(array.__dlpack__(), _CPU))
+    _gpu.index = lambda tensor: 0
+    _gpu.current_stream = lambda gpu: 0
+    _gpu.empty = lambda count, dtype, gpu: torch.empty(count, dtype=getattr(torch, dtype))
+
+
+def mesh():
+    """Of this replica's ranks."""
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = dist.FileStore(os.environ["TEST_STORE"], ranks)
+    dist.init_process_group("nccl" if REAL else "gloo", store=store, rank=rank, world_size=ranks)
+    return init_device_mesh(DEVICE, (ranks,))
+
+
+def assert_used(backend):
+    """That the tensors did go the way of a GPU's, which only the stand-in can tell."""
+    if not REAL:
+        assert _driver().StandInGet(b"allocations") > 0
+        assert (_driver().StandInGet(b"collectives") > 0) == (backend == "nccl")
+
+
+def _driver():
+    return ctypes.CDLL(f"{_STAND_IN}/libcuda.so.1")
+
+
+def _moved(capsule, device_type):
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    # A DLTensor starts with its data and then its device.
+    ctypes.c_int.from_address(pointer_of(capsule, b"dltensor") + 8).value = device_type
+    return capsule

@@ -1,0 +1,189 @@
+"""CUDA tensors through Manager, ManagedProcessGroup and Replica. See support/gpu.py."""
+
+import contextlib
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import gpu
+import lightship
+import training
+from cluster import on_replicas, stop
+from lightship.torch import ManagedProcessGroup, Replica
+from trainer import emit
+
+both_backends = pytest.mark.parametrize("backend", ["nccl", "gloo"])
+
+
+class Foreign:
+    """An array of some other library, such as CuPy."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __dlpack__(self, **_):
+        return torch.utils.dlpack.to_dlpack(self.tensor)
+
+
+def matrix(factor, dtype=torch.float32):
+    return (torch.arange(6, device=gpu.DEVICE).reshape(2, 3) * factor).to(dtype)
+
+
+def loss(model, *key):
+    return training.losses(model, training.rows(*key).to(gpu.DEVICE)).mean()
+
+
+@contextlib.contextmanager
+def busy_side_stream():
+    """What is computed in here is not ready until long after the call that takes it."""
+    if not gpu.REAL:
+        yield
+        return
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        yield
+
+
+@both_backends
+@on_replicas(2)
+def test_a_manager_reduces_and_heals_arrays_on_a_gpu(backend):
+    gpu.start()
+    weights = matrix(training.me() + 1).t()
+    with lightship.Manager(backend=backend.upper()) as manager:
+        manager.register_state("weights", weights)
+        assert manager.start_step()
+        lane, factor = manager.process_group, manager.process_group.rank + 1
+        both = torch.empty(2, 3, 2, device=gpu.DEVICE)
+        assert lane.allgather(both, weights).wait()
+        assert torch.equal(both[0], weights)
+        assert torch.equal(both[1], weights)
+
+        with busy_side_stream():
+            dense, strided = matrix(factor, torch.bfloat16), matrix(factor).t()
+            works = [manager.allreduce(dense, op="avg"), manager.allreduce(strided)]
+        foreign, host = Foreign(matrix(factor)), bytearray([factor])
+        works += [manager.allreduce(foreign, op="max"), manager.allreduce(host)]
+        assert all(work.wait() for work in works)
+        assert torch.equal(dense, matrix(1.5, torch.bfloat16))
+        assert torch.equal(strided, matrix(3).t())
+        assert torch.equal(foreign.tensor, matrix(2))
+        assert host == bytearray([3])
+        assert manager.should_commit()
+
+        for array, why in (
+            (Foreign(matrix(1).t()), "on a GPU and is not contiguous"),
+            (torch.ones(1, device=gpu.DEVICE).expand(3), "share memory"),
+        ):
+            with pytest.raises(lightship.UsageError, match=why):
+                manager.allreduce(array).wait()
+    gpu.assert_used(backend)
+
+
+@on_replicas(2)
+def test_torch_distributed_calls_take_tensors_on_a_gpu():
+    gpu.start()
+    with lightship.Manager() as manager:
+        group = ManagedProcessGroup(manager)
+        assert manager.start_step()
+        mine = matrix(group.rank() + 1)
+        parts = [torch.empty_like(mine) for _ in range(2)]
+        dist.all_gather(parts, mine, group=group)
+        assert torch.equal(torch.stack(parts), torch.stack([matrix(1), matrix(2)]))
+        row = torch.empty(3, device=gpu.DEVICE)
+        dist.reduce_scatter(row, list(mine), group=group)
+        assert torch.equal(row, matrix(3)[group.rank()])
+        work = dist.all_reduce(mine, op=dist.ReduceOp.AVG, group=group, async_op=True)
+        assert torch.equal(work.get_future().wait()[0], matrix(1.5))
+        assert manager.should_commit()
+    gpu.assert_used("nccl")
+
+
+class Experts(nn.Module):
+    """The second expert is used by one batch in a step, and so by one replica."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.main = training.small_model(seed)
+        self.rare = nn.Linear(3, 1).double()
+        # Its gradient is not contiguous.
+        self.main[0].weight = nn.Parameter(self.main[0].weight.detach().t().contiguous().t())
+
+    def losses(self, batch):
+        return loss(self.main, batch) + (loss(self.rare, batch) if batch % 6 == 0 else 0)
+
+
+def train_experts(backend, seed, dies_at=None):
+    gpu.start()
+    model = Experts(seed).to(gpu.DEVICE)
+    optimizer = training.sgd(model, lr=0.01, momentum=0.5)
+    with Replica(model, optimizer, backend=backend, bucket_bytes=64, audit_every=1) as replica:
+        for step in training.until_stopped(replica):
+            optimizer.zero_grad()
+            for batch in replica.batches():
+                model.losses(batch).backward()
+            if replica.num_participants == 2 and dies_at is not None and step >= dies_at:
+                training.die()
+            if replica.commit():
+                replica.clip_grad_norm_(0.5)
+                optimizer.step()
+                training.report_commit(replica)
+        steps = replica.step
+    gpu.assert_used(backend)
+
+    reference = Experts(0).to(gpu.DEVICE)
+    optimizer = training.sgd(reference, lr=0.01, momentum=0.5)
+    for step in range(steps):
+        optimizer.zero_grad()
+        (sum(reference.losses(6 * step + i) for i in range(6)) / 6).backward()
+        norm = torch.cat([p.grad.flatten() for p in reference.parameters()]).norm().item()
+        for parameter in reference.parameters():
+            parameter.grad *= min(1, 0.5 / norm)
+        optimizer.step()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-8)
+    emit("checked")
+
+
+@both_backends
+def test_a_replica_trains_on_a_gpu_through_a_kill_and_a_heal(new_cluster, backend):
+    cluster = new_cluster(global_batches=6)
+    first = cluster.start(train_experts, 0, backend=backend, seed=0)
+    first.contributed()
+    cluster.start(train_experts, 1, backend=backend, seed=1, dies_at=5).died()
+    second = cluster.start(train_experts, 2, backend=backend, seed=2)
+    second.contributed()
+    for replica in stop([first, second]):
+        assert replica.events("checked")
+
+
+@on_replicas(2, ranks=2)
+def test_fully_shard_on_a_gpu():
+    gpu.start()
+    model = training.small_model().to(gpu.DEVICE)
+    reference = copy.deepcopy(model)
+    fully_shard(model, mesh=gpu.mesh())
+    optimizer = training.sgd(model)
+    with Replica(model, optimizer, global_batches=2) as replica:
+        for _ in replica.steps(3):
+            optimizer.zero_grad()
+            for batch in replica.batches():
+                loss(model, batch, int(os.environ["RANK"])).backward()
+            if replica.commit():
+                norm = replica.grad_norm()
+                optimizer.step()
+    gpu.assert_used("nccl")
+
+    optimizer = training.sgd(reference)
+    for step in range(3):
+        optimizer.zero_grad()
+        keys = [(2 * step + i, rank) for i in range(2) for rank in range(2)]
+        (sum(loss(reference, *key) for key in keys) / 4).backward()
+        optimizer.step()
+    gradients = torch.cat([p.grad.flatten() for p in reference.parameters()])
+    assert norm == pytest.approx(gradients.norm().item())
+    training.assert_same_weights(model, reference)
