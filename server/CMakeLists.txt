@@ -10,17 +10,19 @@ lightship_library(lightship_rpc
 lightship_library(lightship_lighthouse
   SOURCES lighthouse/access.cc lighthouse/event_log.cc lighthouse/operator_service.cc
           lighthouse/server.cc lighthouse/store_pool.cc
-  DEPS lightship_rpc lightship_store)
+  DEPS lightship_dashboard lightship_health lightship_monitor lightship_rpc lightship_store)
 
 lightship_library(lightship_sidecar SOURCES sidecar/server.cc DEPS lightship_rpc lightship_uplink)
 
+add_subdirectory(dashboard)
 add_subdirectory(health)
 add_subdirectory(launcher)
+add_subdirectory(monitor)
 
 lightship_binary(lightship_cli
   SOURCES cli/daemon.cc cli/health_flag.cc cli/lighthouse_command.cc cli/main.cc
-          cli/operator_client.cc cli/remove_command.cc cli/run_command.cc cli/sidecar_command.cc
-          cli/token_command.cc
+          cli/operator_client.cc cli/read_command.cc cli/remove_command.cc cli/run_command.cc
+          cli/sidecar_command.cc cli/sidecar_metrics.cc cli/status_text.cc cli/token_command.cc
   DEPS lightship_health lightship_launcher lightship_lighthouse lightship_sidecar CLI11::CLI11)
 set_target_properties(lightship_cli PROPERTIES OUTPUT_NAME lightship)
 # Parsing flags needs no speed, and optimising CLI11 is slow.

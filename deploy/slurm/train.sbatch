@@ -29,7 +29,7 @@ lightship token --job "$LIGHTSHIP_JOB" --token-key-file "$private/key" >"$LIGHTS
 # Starts it at the address $1, and sets `lighthouse` and LIGHTSHIP_ADDRESS.
 start_lighthouse() {
   lightship lighthouse --listen "$1" --store "file:$store" --token-key-file "$private/key" \
-    >"$store/address" &
+    --http 127.0.0.1:0 >"$store/address" &
   lighthouse=$!
   until read -r _ _ LIGHTSHIP_ADDRESS <"$store/address"; do
     kill -0 "$lighthouse"

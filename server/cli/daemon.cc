@@ -9,6 +9,7 @@
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "server/lighthouse/event_log.h"
 
 namespace lightship::cli {
 namespace {
@@ -31,7 +32,13 @@ sigset_t StopSignals() {
 
 }  // namespace
 
-absl::Status PrepareDaemon(const std::string& log_level) {
+absl::Status PrepareDaemon(const std::string& log_level, const std::string& log_format) {
+  if (const std::string format = base::Keyword(log_format); format == "json") {
+    server::LogAsJson();
+  } else if (!format.empty() && format != "text") {
+    return absl::InvalidArgumentError(base::Quoted(log_format) +
+                                      " is not a log format; use text or json");
+  }
   if (!log_level.empty()) {
     ASSIGN_OR_RETURN(const base::LogLevel level, base::ParseLogLevel(log_level));
     base::SetLogLevel(level);

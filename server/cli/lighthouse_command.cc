@@ -31,13 +31,16 @@ absl::StatusOr<std::string> StoreUri(const std::string& flag) {
 }  // namespace
 
 absl::Status RunLighthouse(const LighthouseFlags& flags) {
-  RETURN_IF_ERROR(PrepareDaemon(flags.log_level));
+  RETURN_IF_ERROR(PrepareDaemon(flags.log_level, flags.log_format));
   server::LighthouseOptions options = {.listen = flags.listen,
                                        .advertise = flags.advertise,
                                        .tls = flags.tls,
                                        .token_key_file = flags.token_key_file,
                                        .operator_token_file = flags.operator_token_file,
-                                       .insecure = flags.insecure};
+                                       .insecure = flags.insecure,
+                                       .http = flags.http.value_or("127.0.0.1"),
+                                       .http_may_move = !flags.http,
+                                       .http_hosts = flags.http_hosts};
   if (!flags.keep_finished.empty()) {
     const auto keep = base::ParseDuration(flags.keep_finished);
     RETURN_IF_ERROR(base::Annotate(keep.status(), "--keep-finished"));
@@ -49,6 +52,9 @@ absl::Status RunLighthouse(const LighthouseFlags& flags) {
   ASSIGN_OR_RETURN(const auto health,
                    ServeHealth(flags.health, [&] { return lighthouse->last_turn(); }));
   base::Log(base::LogLevel::kInfo, "the store is ", base::Trimmed(uri));
+  if (!lighthouse->url().empty()) {
+    base::Log(base::LogLevel::kInfo, "the dashboard is at ", lighthouse->url());
+  }
   ServeUntilSignalled(lighthouse->address());
   return absl::OkStatus();
 }

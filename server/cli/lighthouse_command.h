@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,9 @@ struct LighthouseFlags {
   std::string keep_finished;  // Empty means the server's default.
   std::string health;         // Empty means no health checks.
   std::string log_level;      // Empty leaves it to LIGHTSHIP_LOG_LEVEL.
+  std::string log_format;
+  std::optional<std::string> http;  // Unset means the usual port, or a free one if that is taken.
+  std::vector<std::string> http_hosts;
 };
 
 // Serves until SIGTERM or SIGINT. Call it before any thread has been started.

@@ -9,6 +9,7 @@
 
 #include "lib/base/text.h"
 #include "server/cli/lighthouse_command.h"
+#include "server/cli/read_command.h"
 #include "server/cli/remove_command.h"
 #include "server/cli/run_command.h"
 #include "server/cli/sidecar_command.h"
@@ -33,7 +34,15 @@ void AddListen(CLI::App& command, std::vector<std::string>& listen) {
       ->default_str(listen.front());
 }
 
-void AddLogLevel(CLI::App& command, std::string& level) {
+void AddHttpHosts(CLI::App& command, std::vector<std::string>& hosts) {
+  command.add_option("--http-host", hosts, "A DNS name by which --http is called with no token")
+      ->type_name("NAME")
+      ->allow_extra_args(false)
+      ->delimiter(',');
+}
+
+void AddLogging(CLI::App& command, std::string& level, std::string& format) {
+  command.add_option("--log-format", format, "text or json")->type_name("FORMAT");
   command.add_option("--log-level", level, "debug, info, warning, error or off")
       ->type_name("LEVEL");
 }
@@ -71,18 +80,27 @@ CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
                    "How long a finished job's record is kept. Default: 7d")
       ->type_name("DURATION");
   AddHealth(*command, flags.health);
+  command
+      ->add_option(
+          "--http", flags.http,
+          "Where to serve the dashboard and /metrics, or off. Default: 127.0.0.1:29512, or "
+          "a free port if that is taken")
+      ->type_name("ADDRESS");
+  AddHttpHosts(*command, flags.http_hosts);
   AddFile(*command, "--token-key-file", flags.token_key_file,
           "Admit only ranks with a token made from a key in this file");
   AddFile(*command, "--operator-token-file", flags.operator_token_file,
           "The token that drain and evict need");
   AddServerSecurity(*command, flags.tls, flags.insecure);
-  AddLogLevel(*command, flags.log_level);
+  AddLogging(*command, flags.log_level, flags.log_format);
   return command;
 }
 
 CLI::App* AddToken(CLI::App& app, TokenFlags& flags) {
   CLI::App* command = app.add_subcommand("token", "Print the token that opens one job");
-  command->add_option("--job", flags.job, "The job's name")->type_name("JOB")->required();
+  command->add_option("--job", flags.job, "The job's name")->type_name("JOB");
+  command->add_flag("--viewer", flags.viewer,
+                    "In its place, one that shows every job and opens none");
   AddFile(*command, "--token-key-file", flags.token_key_file, "The same as the lighthouse's")
       ->required();
   return command;
@@ -103,27 +121,48 @@ CLI::App* AddSidecar(CLI::App& app, SidecarFlags& flags) {
       ->type_name("DURATION")
       ->default_str(flags.stop_grace);
   AddHealth(*command, flags.health);
+  command->add_option("--http", flags.http, "Serve /metrics here")->type_name("ADDRESS");
+  AddFile(*command, "--http-token-file", flags.http_token_file, "The token that /metrics needs");
+  AddHttpHosts(*command, flags.http_hosts);
   AddFile(*command, "--tls-ca", flags.lighthouse_ca,
           "Use TLS to the lighthouse, and trust this authority");
   AddServerSecurity(*command, flags.tls, flags.insecure);
-  AddLogLevel(*command, flags.log_level);
+  AddLogging(*command, flags.log_level, flags.log_format);
+  return command;
+}
+
+void AddConnection(CLI::App& command, std::string& address, net::TlsFiles& tls) {
+  command.add_option("--address", address, "The lighthouse, or several with commas")
+      ->type_name("ADDRESS")
+      ->envname("LIGHTSHIP_ADDRESS")
+      ->default_str(address);
+  AddFile(command, "--tls-ca", tls.ca, "Use TLS, and trust this authority")
+      ->envname("LIGHTSHIP_TLS_CA");
+  AddCertificate(command, tls);
+}
+
+CLI::App* AddRead(CLI::App& app, const char* name, const char* help, ReadFlags& flags) {
+  CLI::App* command = app.add_subcommand(name, help);
+  AddConnection(*command, flags.address, flags.tls);
+  command->add_option("--job", flags.job, "Only this job")->type_name("JOB");
+  command->add_flag("--json", flags.json, "Print JSON, one object to a line");
+  command->add_flag("--watch", flags.watch, "Go on until interrupted");
+  AddFile(*command, "--token-file", flags.token_file, "Holds a job's, viewer's or operator's token")
+      ->envname("LIGHTSHIP_TOKEN_FILE");
+  command->add_option("--timeout", flags.timeout, "The longest to wait for a leader")
+      ->type_name("DURATION")
+      ->default_str(flags.timeout);
   return command;
 }
 
 CLI::App* AddRemove(CLI::App& app, const char* name, const char* help, RemoveFlags& flags) {
   CLI::App* command = app.add_subcommand(name, help);
-  command->add_option("--address", flags.address, "The lighthouse, or several with commas")
-      ->type_name("ADDRESS")
-      ->envname("LIGHTSHIP_ADDRESS")
-      ->default_str(flags.address);
+  AddConnection(*command, flags.address, flags.tls);
   command->add_option("--job", flags.job, "The replica's job")->type_name("JOB");
   command->add_option("--replica", flags.replica, "One replica of that job")->type_name("NAME");
   command->add_option("--node", flags.node, "Every replica with a rank on this node")
       ->type_name("NAME");
   AddFile(*command, "--token-file", flags.token_file, "Holds the operator token");
-  AddFile(*command, "--tls-ca", flags.tls.ca, "Use TLS, and trust this authority")
-      ->envname("LIGHTSHIP_TLS_CA");
-  AddCertificate(*command, flags.tls);
   command->add_flag("--wait", flags.wait, "Return only when they have left");
   command
       ->add_option("--timeout", flags.timeout,
@@ -152,6 +191,8 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   add("--stop-grace", "DURATION", flags.stop_grace,
       "From SIGTERM to SIGKILL when the run is stopped. Default: 5s");
   add("--log", "FILE", flags.log, "Copy the output to this file, replacing it");
+  add("--http", "ADDRESS", flags.http,
+      "Where to serve the dashboard, or off. Default: a free port");
   add("--kill-every", "DURATION", flags.kill_every,
       "SIGKILL a random replica this often, but never the last that has the state");
   add("--kill-until-step", "STEP", flags.kill_until_step, "Stop killing at this step");
@@ -177,6 +218,12 @@ int Main(int argc, char** argv) {
   const CLI::App* lighthouse = AddLighthouse(app, lighthouse_flags);
   SidecarFlags sidecar_flags;
   const CLI::App* sidecar = AddSidecar(app, sidecar_flags);
+  ReadFlags read_flags;
+  const CLI::App* status =
+      AddRead(app, "status", "Show how jobs stand, and why one is not moving", read_flags);
+  CLI::App* events = AddRead(app, "events", "List what has happened, and its cost", read_flags);
+  events->add_option("--limit", read_flags.limit, "How many of the latest. Default: 100")
+      ->type_name("N");
   RemoveFlags remove_flags;
   const CLI::App* drain =
       AddRemove(app, "drain", "Ask replicas to leave at a step boundary", remove_flags);
@@ -201,6 +248,8 @@ int Main(int argc, char** argv) {
   if (lighthouse->parsed()) return Report(*lighthouse, RunLighthouse(lighthouse_flags));
   if (sidecar->parsed()) return Report(*sidecar, RunSidecar(sidecar_flags));
   if (token->parsed()) return Report(*token, RunToken(token_flags));
+  if (status->parsed()) return Report(*status, RunStatus(read_flags));
+  if (events->parsed()) return Report(*events, RunEvents(read_flags));
   if (drain->parsed()) return Report(*drain, RunDrain(remove_flags));
   if (evict->parsed()) return Report(*evict, RunEvict(remove_flags));
   if (run->parsed()) return RunJob(run_flags);

@@ -10,12 +10,13 @@
 #include "lib/net/tls_probe.h"
 #include "lib/protocol/limits.h"
 #include "lightship/v1/operator.grpc.pb.h"
+#include "lightship/v1/status.grpc.pb.h"
 
 namespace lightship::cli {
 namespace {
 
-using Stub = v1::OperatorService::Stub;
-
+// A full history of events can be longer than any message of a rank.
+constexpr int kMostResponseBytes = 64 << 20;
 constexpr Duration kRetryInterval = std::chrono::milliseconds(100);
 
 // Another lighthouse may do better. A sidecar does not have the service.
@@ -45,10 +46,13 @@ absl::StatusOr<OperatorClient> OperatorClient::Make(const std::string& addresses
 OperatorClient::OperatorClient(std::vector<net::Address> addresses, Time deadline)
     : addresses_(std::move(addresses)), current_(addresses_.front()), deadline_(deadline) {}
 
-template <typename Response, typename Request, typename Method>
-absl::StatusOr<Response> OperatorClient::Call(Method method, const Request& request) {
+template <typename Response, typename Request, typename Stub>
+absl::StatusOr<Response> OperatorClient::Call(grpc::Status (Stub::*method)(grpc::ClientContext*,
+                                                                           const Request&,
+                                                                           Response*),
+                                              const Request& request) {
   for (;; std::this_thread::sleep_for(kRetryInterval)) {
-    Stub stub(net::Dial(current_, tls_, protocol::kMaxMessageBytes));
+    Stub stub(net::Dial(current_, tls_, kMostResponseBytes));
     grpc::ClientContext context;
     context.set_deadline(std::chrono::system_clock::now() + protocol::kLeastTimeToOpen);
     if (!token_.empty()) context.AddMetadata("authorization", "Bearer " + token_);
@@ -76,15 +80,24 @@ absl::StatusOr<Response> OperatorClient::Call(Method method, const Request& requ
 absl::StatusOr<OperatorClient::Targets> OperatorClient::Drain(const v1::Selector& selector) {
   v1::DrainRequest request;
   *request.mutable_selector() = selector;
-  ASSIGN_OR_RETURN(const auto response, Call<v1::DrainResponse>(&Stub::Drain, request));
+  ASSIGN_OR_RETURN(const auto response, Call(&v1::OperatorService::Stub::Drain, request));
   return response.targets();
 }
 
 absl::StatusOr<OperatorClient::Targets> OperatorClient::Evict(const v1::Selector& selector) {
   v1::EvictRequest request;
   *request.mutable_selector() = selector;
-  ASSIGN_OR_RETURN(const auto response, Call<v1::EvictResponse>(&Stub::Evict, request));
+  ASSIGN_OR_RETURN(const auto response, Call(&v1::OperatorService::Stub::Evict, request));
   return response.targets();
+}
+
+absl::StatusOr<v1::GetStatusResponse> OperatorClient::Status(const v1::GetStatusRequest& request) {
+  return Call(&v1::StatusService::Stub::GetStatus, request);
+}
+
+absl::StatusOr<v1::ListEventsResponse> OperatorClient::Events(
+    const v1::ListEventsRequest& request) {
+  return Call(&v1::StatusService::Stub::ListEvents, request);
 }
 
 }  // namespace lightship::cli

@@ -7,6 +7,12 @@
 #include "lib/base/clock.h"
 #include "lib/net/dial.h"
 #include "lightship/v1/operator.pb.h"
+#include "lightship/v1/status.pb.h"
+
+namespace grpc {
+class ClientContext;
+class Status;
+}  // namespace grpc
 
 namespace lightship::cli {
 
@@ -22,14 +28,19 @@ class OperatorClient {
 
   absl::StatusOr<Targets> Drain(const v1::Selector& selector);
   absl::StatusOr<Targets> Evict(const v1::Selector& selector);
+  absl::StatusOr<v1::GetStatusResponse> Status(const v1::GetStatusRequest& request);
+  absl::StatusOr<v1::ListEventsResponse> Events(const v1::ListEventsRequest& request);
 
+  void set_deadline(Time deadline) { deadline_ = deadline; }
   bool expired() const { return Clock::now() >= deadline_; }
 
  private:
   OperatorClient(std::vector<net::Address> addresses, Time deadline);
 
-  template <typename Response, typename Request, typename Method>
-  absl::StatusOr<Response> Call(Method method, const Request& request);
+  template <typename Response, typename Request, typename Stub>
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                const Request& request);
 
   std::vector<net::Address> addresses_;
   size_t next_ = 1;

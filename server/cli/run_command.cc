@@ -48,6 +48,7 @@ absl::StatusOr<launcher::RunOptions> ToOptions(const RunFlags& flags) {
   RETURN_IF_ERROR(Read("--kill-until-step", flags.kill_until_step, ParseInteger<int64_t>,
                        options.kill_until_step));
   RETURN_IF_ERROR(Read("--seed", flags.seed, ParseInteger<uint64_t>, options.seed));
+  if (flags.http) options.http = *flags.http;
   RETURN_IF_ERROR(options.Validate());
   return options;
 }

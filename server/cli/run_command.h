@@ -17,6 +17,7 @@ struct RunFlags {
   std::optional<std::string> kill_until_step;
   std::optional<std::string> seed;
   std::string log;
+  std::optional<std::string> http;
   std::vector<std::string> unknown;  // Other words before the --.
 };
 

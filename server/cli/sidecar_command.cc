@@ -4,12 +4,13 @@
 #include "lib/base/text.h"
 #include "server/cli/daemon.h"
 #include "server/cli/health_flag.h"
+#include "server/cli/sidecar_metrics.h"
 #include "server/sidecar/server.h"
 
 namespace lightship::cli {
 
 absl::Status RunSidecar(const SidecarFlags& flags) {
-  RETURN_IF_ERROR(PrepareDaemon(flags.log_level));
+  RETURN_IF_ERROR(PrepareDaemon(flags.log_level, flags.log_format));
   const absl::StatusOr<Duration> stop_grace = base::ParseDuration(flags.stop_grace);
   RETURN_IF_ERROR(base::Annotate(stop_grace.status(), "--stop-grace"));
   ASSIGN_OR_RETURN(const auto sidecar,
@@ -21,6 +22,7 @@ absl::Status RunSidecar(const SidecarFlags& flags) {
                                                  .insecure = flags.insecure}));
   ASSIGN_OR_RETURN(const auto health,
                    ServeHealth(flags.health, [&] { return sidecar->last_turn(); }));
+  ASSIGN_OR_RETURN(const auto metrics, ServeSidecarMetrics(flags, *sidecar));
   ServeUntilSignalled(sidecar->address());
   sidecar->AwaitDrains(*stop_grace);
   return absl::OkStatus();

@@ -18,7 +18,11 @@ struct SidecarFlags {
   std::string lighthouse_ca;
   bool insecure = false;
   std::string health;
+  std::string http;  // Empty means no metrics.
+  std::string http_token_file;
+  std::vector<std::string> http_hosts;
   std::string log_level;
+  std::string log_format;
 };
 
 // Serves until SIGTERM or SIGINT. Call it before any thread has been started.

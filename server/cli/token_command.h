@@ -8,10 +8,11 @@ namespace lightship::cli {
 
 struct TokenFlags {
   std::string job;
+  bool viewer = false;
   std::string token_key_file;
 };
 
-// Prints the job's token.
+// Prints the job's token, or the viewer's.
 absl::Status RunToken(const TokenFlags& flags);
 
 }  // namespace lightship::cli

@@ -26,6 +26,8 @@ struct RunOptions {
   Duration stop_grace = std::chrono::seconds(5);
   // A file that also gets the lines of standard output. Empty for none.
   std::string log;
+  // Where to serve the dashboard, or "off".
+  std::string http = "127.0.0.1:0";
 
   std::optional<Duration> kill_every;
   // No kill happens once this many steps are committed.

@@ -93,6 +93,7 @@ class Launcher {
     Note(absl::StrCat("starting ", Count(options_.replicas, "replica"),
                       ranks > 1 ? absl::StrCat(" of ", ranks, " ranks") : "",
                       ", with the lighthouse at ", lighthouse_.address()));
+    if (!lighthouse_.url().empty()) Note("the dashboard is at " + lighthouse_.url());
     if (!options_.kill_every) return;
     Note(options_.replicas == 1
              ? "--kill-every will kill nothing: the only replica has the only copy of the state"
@@ -249,7 +250,8 @@ absl::StatusOr<RunResult> Launch(const RunOptions& options) {
   ASSIGN_OR_RETURN(const auto lighthouse,
                    server::LighthouseServer::Start(
                        {.log_events = false,
-                        .on_event = [&](const protocol::Event& event) { inbox.Push(event); }}));
+                        .on_event = [&](const protocol::Event& event) { inbox.Push(event); },
+                        .http = options.http}));
   return Launcher(options, signals, inbox, *lighthouse, log).Run();
 }
 

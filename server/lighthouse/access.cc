@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -23,6 +24,7 @@ constexpr size_t kLeastKeyBytes = 16;
 constexpr size_t kMostKeys = 16;
 // The digit is the format's version.
 constexpr absl::string_view kPrefix = "lsj1";
+constexpr absl::string_view kViewerPrefix = "lsv1";
 
 std::string Mac(absl::string_view key, absl::string_view text) {
   std::array<unsigned char, SHA256_DIGEST_LENGTH> mac{};
@@ -32,17 +34,33 @@ std::string Mac(absl::string_view key, absl::string_view text) {
   return {mac.begin(), mac.end()};
 }
 
-// Takes the same time wherever they differ, and whatever their lengths.
-bool SameSecret(absl::string_view a, absl::string_view b) {
-  return CRYPTO_memcmp(Mac(kPrefix, a).data(), Mac(kPrefix, b).data(), SHA256_DIGEST_LENGTH) == 0;
-}
-
 std::string Sign(absl::string_view key, absl::string_view job) {
   const std::string claim = absl::StrCat(kPrefix, ".", absl::WebSafeBase64Escape(job));
   return absl::StrCat(claim, ".", absl::WebSafeBase64Escape(Mac(key, claim)));
 }
 
+std::string SignViewer(absl::string_view key) {
+  return absl::StrCat(kViewerPrefix, ".", absl::WebSafeBase64Escape(Mac(key, kViewerPrefix)));
+}
+
+// The job that `token` opens, if it was made with one of `keys`.
+std::optional<std::string> JobOf(absl::string_view token, const std::vector<std::string>& keys) {
+  const std::vector<absl::string_view> parts = absl::StrSplit(token, absl::MaxSplits('.', 2));
+  std::string claimed;
+  if (parts.size() != 3 || !absl::WebSafeBase64Unescape(parts[1], &claimed) ||
+      claimed.size() > protocol::kMaxNameBytes ||
+      std::ranges::none_of(
+          keys, [&](const std::string& key) { return SameSecret(Sign(key, claimed), token); })) {
+    return std::nullopt;
+  }
+  return claimed;
+}
+
 }  // namespace
+
+bool SameSecret(absl::string_view a, absl::string_view b) {
+  return CRYPTO_memcmp(Mac(kPrefix, a).data(), Mac(kPrefix, b).data(), SHA256_DIGEST_LENGTH) == 0;
+}
 
 absl::StatusOr<std::vector<std::string>> Access::ReadTokenKeys(const std::string& path) {
   ASSIGN_OR_RETURN(const std::string text, net::ReadSecret(path));
@@ -60,6 +78,8 @@ absl::StatusOr<std::vector<std::string>> Access::ReadTokenKeys(const std::string
 
 std::string Access::TokenFor(absl::string_view job) const { return Sign(token_keys.front(), job); }
 
+std::string Access::ViewerToken() const { return SignViewer(token_keys.front()); }
+
 absl::Status Access::CheckRank(const v1::Hello& hello) const {
   if (token_keys.empty()) {
     if (!hello.exposed() || insecure) return absl::OkStatus();
@@ -74,20 +94,14 @@ absl::Status Access::CheckRank(const v1::Hello& hello) const {
     return absl::UnauthenticatedError(
         absl::StrCat("the lighthouse asks for a token", kRemedy, job));
   }
-  const std::vector<absl::string_view> parts =
-      absl::StrSplit(hello.token(), absl::MaxSplits('.', 2));
-  std::string claimed;
-  if (parts.size() != 3 || !absl::WebSafeBase64Unescape(parts[1], &claimed) ||
-      claimed.size() > protocol::kMaxNameBytes ||
-      std::ranges::none_of(token_keys, [&](const std::string& key) {
-        return SameSecret(Sign(key, claimed), hello.token());
-      })) {
+  const std::optional<std::string> claimed = JobOf(hello.token(), token_keys);
+  if (!claimed) {
     return absl::UnauthenticatedError(
         absl::StrCat("the token was not made with this lighthouse's key", kRemedy, job));
   }
-  if (claimed == hello.job()) return absl::OkStatus();
+  if (*claimed == hello.job()) return absl::OkStatus();
   return absl::PermissionDeniedError(
-      absl::StrCat("the token is for job ", base::Quoted(claimed), kRemedy, job));
+      absl::StrCat("the token is for job ", base::Quoted(*claimed), kRemedy, job));
 }
 
 absl::Status Access::CheckOperator(absl::string_view token) const {
@@ -100,6 +114,18 @@ absl::Status Access::CheckOperator(absl::string_view token) const {
   return absl::UnauthenticatedError(absl::StrCat(
       token.empty() ? "this needs the operator token" : "that is not the operator token",
       "; give --token-file the lighthouse's --operator-token-file"));
+}
+
+absl::StatusOr<monitor::Scope> Access::CheckReader(absl::string_view token) const {
+  const auto signs_it = [&](const std::string& key) { return SameSecret(SignViewer(key), token); };
+  if (token_keys.empty() || (!operator_token.empty() && SameSecret(token, operator_token)) ||
+      std::ranges::any_of(token_keys, signs_it)) {
+    return monitor::Scope{};
+  }
+  if (std::optional<std::string> job = JobOf(token, token_keys)) return monitor::Scope{job};
+  return absl::UnauthenticatedError(absl::StrCat(
+      token.empty() ? "the lighthouse asks for a token" : "that token is not this lighthouse's",
+      "; give a job's, the operator's, or the one from `lightship token --viewer`"));
 }
 
 }  // namespace lightship::server

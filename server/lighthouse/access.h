@@ -6,8 +6,12 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "lightship/v1/session.pb.h"
+#include "server/monitor/scope.h"
 
 namespace lightship::server {
+
+// Takes the same time wherever they differ, and whatever their lengths.
+bool SameSecret(absl::string_view a, absl::string_view b);
 
 // Who may do what. No error quotes a token or a key.
 struct Access {
@@ -17,10 +21,14 @@ struct Access {
 
   // The token that opens `job`, in all its runs, and nothing else. There must be a key.
   std::string TokenFor(absl::string_view job) const;
+  // The token that shows every job, and opens none.
+  std::string ViewerToken() const;
 
   // Unauthenticated or PermissionDenied, with the remedy.
   absl::Status CheckRank(const v1::Hello& hello) const;
   absl::Status CheckOperator(absl::string_view token) const;
+  // Whoever could join a job may read about it.
+  absl::StatusOr<monitor::Scope> CheckReader(absl::string_view token) const;
 
   // With none, ranks need no token.
   std::vector<std::string> token_keys;

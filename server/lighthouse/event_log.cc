@@ -1,11 +1,16 @@
 #include "server/lighthouse/event_log.h"
 
+#include <array>
+#include <cstdio>
 #include <string>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "lib/base/log.h"
 #include "lib/protocol/formats.h"
+#include "server/monitor/event_history.h"
+#include "server/monitor/words.h"
 
 namespace lightship::server {
 namespace {
@@ -44,11 +49,42 @@ std::string Whereabouts(const protocol::Event& event, const Store& store) {
   return absl::StrContains(event.text, place) ? "" : absl::StrCat(" (", place, ")");
 }
 
+// The event whose line this thread is writing, for the JSON sink.
+thread_local const protocol::Event* event_being_logged = nullptr;
+
+void WriteJsonLine(LogLevel level, absl::string_view message) {
+  constexpr std::array kLevels = {"debug", "info", "warning", "error"};
+  std::string line = absl::StrCat(
+      R"({"time":")", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone()),
+      "\"");
+  const auto add = [&](const char* name, absl::string_view text) {
+    if (!text.empty()) absl::StrAppend(&line, ",\"", name, "\":", monitor::JsonString(text));
+  };
+  add("level", kLevels.at(static_cast<size_t>(level)));
+  add("message", message);
+  if (const protocol::Event* event = event_being_logged) {
+    add("event", monitor::Word(monitor::KindOf(event->kind)));
+    add("job", event->job.job);
+    add("run_id", event->job.run_id);
+    add("replica", event->replica);
+    if (event->kind == Kind::kAborted) add("cause", monitor::Word(event->cause));
+    if (!event->job.job.empty()) {
+      absl::StrAppend(&line, R"(,"epoch":)", event->epoch, R"(,"step":)", event->step);
+    }
+  }
+  line += "}\n";
+  std::fwrite(line.data(), 1, line.size(), stderr);
+}
+
 }  // namespace
+
+void LogAsJson() { base::SetLogSink(WriteJsonLine); }
 
 void LogEvent(const protocol::Event& event, const Store& store) {
   if (event.text.empty()) return;
+  event_being_logged = &event;
   base::Log(LevelOf(event.kind), Subject(event.job), event.text, Whereabouts(event, store));
+  event_being_logged = nullptr;
 }
 
 }  // namespace lightship::server

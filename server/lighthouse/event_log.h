@@ -9,4 +9,7 @@ namespace lightship::server {
 // is silent.
 void LogEvent(const protocol::Event& event, const Store& store);
 
+// From now on every line of the log is a JSON object. Those of events have their fields too.
+void LogAsJson();
+
 }  // namespace lightship::server

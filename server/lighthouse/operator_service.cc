@@ -6,6 +6,9 @@
 #include "lib/base/status_macros.h"
 #include "lib/protocol/validate.h"
 #include "lightship/v1/operator.grpc.pb.h"
+#include "lightship/v1/status.grpc.pb.h"
+#include "server/health/standard_services.h"
+#include "server/lighthouse/reading_method.h"
 #include "server/rpc/unary_method.h"
 
 namespace lightship::server {
@@ -22,17 +25,31 @@ absl::string_view BearerToken(const grpc::ServerContext& context) {
 }  // namespace
 
 struct OperatorService::Impl {
+  explicit Impl(const protocol::Lighthouse& core)
+      : standard({"lightship.v1.LighthouseService", v1::OperatorService::service_full_name(),
+                  v1::StatusService::service_full_name()},
+                 [&core] { return core.leading(); }) {}
+
+  StandardServices standard;
   v1::OperatorService::AsyncService service;
   std::optional<UnaryMethod<v1::DrainRequest, v1::DrainResponse>> drain;
   std::optional<UnaryMethod<v1::EvictRequest, v1::EvictResponse>> evict;
+  v1::StatusService::AsyncService reading;
+  std::optional<ReadingMethod<v1::GetStatusRequest, v1::GetStatusResponse>> status;
+  std::optional<ReadingMethod<v1::ListEventsRequest, v1::ListEventsResponse>> events;
 };
 
-OperatorService::OperatorService(protocol::Lighthouse& core, const Access& access)
-    : core_(core), access_(access), impl_(std::make_unique<Impl>()) {}
+OperatorService::OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor,
+                                 const Access& access)
+    : core_(core), monitor_(monitor), access_(access), impl_(std::make_unique<Impl>(core)) {}
 
 OperatorService::~OperatorService() = default;
 
-grpc::Service* OperatorService::service() const { return &impl_->service; }
+std::vector<grpc::Service*> OperatorService::services() const {
+  std::vector<grpc::Service*> services = impl_->standard.services();
+  services.insert(services.end(), {&impl_->service, &impl_->reading});
+  return services;
+}
 
 void OperatorService::Start(EventLoop& loop) {
   const auto serve = [&]<typename Response>(
@@ -52,8 +69,29 @@ void OperatorService::Start(EventLoop& loop) {
   using Service = v1::OperatorService::AsyncService;
   serve(impl_->drain, &Service::RequestDrain, &protocol::Lighthouse::Drain);
   serve(impl_->evict, &Service::RequestEvict, &protocol::Lighthouse::Evict);
+
+  const auto show = [&](auto& method, auto await, auto read) {
+    method.emplace(
+        monitor_,
+        [this, await, queue = loop.queue()](auto* context, auto* request, auto* writer, void* tag) {
+          (impl_->reading.*await)(context, request, writer, queue, queue, tag);
+        },
+        [this, read](const grpc::ServerContext& context, const auto& request) {
+          const absl::StatusOr<monitor::Scope> scope = access_.CheckReader(BearerToken(context));
+          return monitor_.Read([&](const monitor::History& history) {
+            return scope.ok() ? (history.*read)(request, *scope) : scope.status();
+          });
+        });
+  };
+  using Reading = v1::StatusService::AsyncService;
+  show(impl_->status, &Reading::RequestGetStatus, &monitor::History::Status);
+  show(impl_->events, &Reading::RequestListEvents, &monitor::History::Events);
+  impl_->standard.Start(loop);
 }
 
-bool OperatorService::drained() const { return impl_->drain->drained() && impl_->evict->drained(); }
+bool OperatorService::drained() const {
+  return impl_->drain->drained() && impl_->evict->drained() && impl_->status->drained() &&
+         impl_->events->drained() && impl_->standard.drained();
+}
 
 }  // namespace lightship::server

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "lib/protocol/lighthouse.h"
 #include "server/lighthouse/access.h"
+#include "server/monitor/monitor.h"
 #include "server/rpc/event_loop.h"
 
 namespace grpc {
@@ -12,14 +14,15 @@ class Service;
 
 namespace lightship::server {
 
-// Serves v1.OperatorService on the loop that runs `core`.
+// Serves v1.OperatorService, health and reflection on the loop that runs `core`, and
+// v1.StatusService from the monitor.
 class OperatorService {
  public:
-  OperatorService(protocol::Lighthouse& core, const Access& access);
+  OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor, const Access& access);
   ~OperatorService();
 
   // To be registered with the gRPC server, which must be running by Start.
-  grpc::Service* service() const;
+  std::vector<grpc::Service*> services() const;
   void Start(EventLoop& loop);
 
   // True once the gRPC server has been shut down and no call is in flight.
@@ -28,6 +31,7 @@ class OperatorService {
  private:
   struct Impl;
   protocol::Lighthouse& core_;
+  monitor::Monitor& monitor_;
   const Access& access_;
   const std::unique_ptr<Impl> impl_;
 };

@@ -15,10 +15,13 @@
 #include "lib/protocol/lighthouse.h"
 #include "lib/protocol/limits.h"
 #include "lib/protocol/record.h"
+#include "lib/protocol/validate.h"
+#include "server/dashboard/dashboard.h"
 #include "server/lighthouse/access.h"
 #include "server/lighthouse/event_log.h"
 #include "server/lighthouse/operator_service.h"
 #include "server/lighthouse/store_pool.h"
+#include "server/monitor/monitor.h"
 #include "server/rpc/frontend.h"
 #include "server/store/sweeper.h"
 
@@ -59,6 +62,12 @@ absl::StatusOr<Access> MakeAccess(const LighthouseOptions& options, bool exposed
   return access;
 }
 
+absl::StatusOr<std::unique_ptr<Listener>> BindHttp(const LighthouseOptions& options) {
+  auto listener = HttpServer::Bind(options.http);
+  if (!options.http_may_move || !absl::IsAlreadyExists(listener.status())) return listener;
+  return HttpServer::Bind("127.0.0.1:0");
+}
+
 }  // namespace
 
 // Feeds the state machine with messages, store replies and time, and carries out its effects. All
@@ -70,11 +79,12 @@ class LighthouseServer::Impl final : private Frontend::Driver {
       : options_(std::move(options)),
         access_(std::move(access)),
         core_(config, Clock::now()),
-        operators_(core_, access_),
+        operators_(core_, monitor_, access_),
         frontend_(std::move(listener), options_.limits, config.tick, *this) {}
 
   ~Impl() override {
     if (!store_) return;
+    http_.reset();
     Resign();
     sweeper_.reset();
     // Only now is the seat free: whoever binds the port next takes over without waiting.
@@ -82,7 +92,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   }
 
   absl::Status Start() {
-    RETURN_IF_ERROR(frontend_.Open({operators_.service()}, options_.tls));
+    RETURN_IF_ERROR(frontend_.Open(operators_.services(), options_.tls));
     operators_.Start(frontend_.loop());
     store_.emplace(options_.store, options_.store_timeout,
                    [this] { frontend_.loop().Post([this] { FeedStoreAnswers(Clock::now()); }); });
@@ -96,10 +106,43 @@ class LighthouseServer::Impl final : private Frontend::Driver {
     return status;
   }
 
+  absl::Status ServeHttp(std::unique_ptr<Listener> listener) {
+    HttpServer::Options http = {.tls = options_.tls};
+    if (access_.token_keys.empty()) http.hosts = options_.http_hosts;
+    const Dashboard dashboard = {
+        .monitor = monitor_,
+        .authorize = [this](const std::string& token) { return access_.CheckReader(token); },
+        .act = std::bind_front(&Impl::Act, this)};
+    ASSIGN_OR_RETURN(http_, HttpServer::Start(std::move(listener), std::move(http), dashboard));
+    return absl::OkStatus();
+  }
+
+  std::string url() const { return http_ ? http_->url() : ""; }
   Frontend& frontend() { return frontend_; }
   const protocol::Lighthouse& core() const { return core_; }
 
  private:
+  absl::StatusOr<int> Act(const std::string& token, Dashboard::Action action,
+                          const v1::Selector& selector) {
+    RETURN_IF_ERROR(access_.CheckOperator(token));
+    RETURN_IF_ERROR(protocol::Validate(selector));
+    const auto count = [](const auto& response) -> absl::StatusOr<int> {
+      if (response.has_redirect()) return absl::UnavailableError(response.redirect().reason());
+      return response.targets_size();
+    };
+    return frontend_.OnLoop([&] {
+      return action == Dashboard::Action::kDrain ? count(core_.Drain(selector, Clock::now()))
+                                                 : count(core_.Evict(selector, Clock::now()));
+    });
+  }
+
+  monitor::Snapshot TakeSnapshot() const {
+    return {.term = core_.term(),
+            .leader_address = core_.leader_address(),
+            .store_error = std::string(core_.store_status().message()),
+            .jobs = core_.Status()};
+  }
+
   absl::Status CheckLeaderRecord() const {
     const absl::Status status = core_.store_status();
     if (!absl::IsDataLoss(status) && !absl::IsFailedPrecondition(status)) return absl::OkStatus();
@@ -151,11 +194,16 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   void OnTick(Time now) override {
     FeedStoreAnswers(now);
     core_.Tick(now);
+    ticked_ = true;
   }
 
   void OnTurn(SessionTable& sessions) override {
     CarryOut(std::exchange(refusals_, {}), sessions);
     CarryOut(core_.TakeEffects(), sessions);
+    // After the events, so that the monitor hears of things in their order.
+    if (std::exchange(ticked_, false)) {
+      monitor_.OnTick(Clock::now(), [this] { return TakeSnapshot(); });
+    }
     if (resigning_ && core_.resigned()) std::exchange(resigning_, std::nullopt)->set_value();
   }
 
@@ -163,6 +211,9 @@ class LighthouseServer::Impl final : private Frontend::Driver {
 
   void FeedStoreAnswers(Time now) {
     for (const StorePool::Answer& answer : store_->TakeAnswers(now)) {
+      // Losing a compare-and-swap is an answer like any other.
+      const bool failed = !answer.reply.ok() && !absl::IsAborted(answer.reply.status());
+      monitor_.OnStoreCall({answer.write, failed, answer.took}, now);
       core_.OnStoreReply(answer.key, answer.reply, now);
     }
   }
@@ -173,9 +224,10 @@ class LighthouseServer::Impl final : private Frontend::Driver {
     for (protocol::StoreRequest& request : effects.store_requests) {
       store_->Submit(std::move(request), Clock::now());
     }
-    for (const protocol::Event& event : effects.events) {
+    for (protocol::Event& event : effects.events) {
       if (options_.log_events) LogEvent(event, *options_.store);
       if (options_.on_event) options_.on_event(event);
+      monitor_.OnEvent(std::move(event), Clock::now());
     }
   }
 
@@ -184,11 +236,14 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   protocol::Effects refusals_;
   Time next_refusal_event_;
   protocol::Lighthouse core_;
+  bool ticked_ = false;
+  monitor::Monitor monitor_;
   OperatorService operators_;
   Frontend frontend_;
   std::optional<StorePool> store_;  // Stops before the loop to which it posts.
   std::optional<Sweeper> sweeper_;
   std::optional<std::promise<void>> resigning_;
+  std::unique_ptr<HttpServer> http_;
 };
 
 absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
@@ -208,10 +263,13 @@ absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
       .random = base::RandomId,
       .unix_ms = [] { return absl::ToUnixMillis(absl::Now()); },
   };
-  ASSIGN_OR_RETURN(Access access, MakeAccess(options, listener->exposed()));
+  ASSIGN_OR_RETURN(std::unique_ptr<Listener> http, BindHttp(options));
+  ASSIGN_OR_RETURN(Access access,
+                   MakeAccess(options, listener->exposed() || (http && http->exposed())));
   auto impl =
       std::make_unique<Impl>(std::move(options), std::move(access), config, std::move(listener));
   RETURN_IF_ERROR(impl->Start());
+  if (http) RETURN_IF_ERROR(impl->ServeHttp(std::move(http)));
   return std::unique_ptr<LighthouseServer>(new LighthouseServer(std::move(impl)));
 }
 
@@ -219,6 +277,8 @@ LighthouseServer::LighthouseServer(std::unique_ptr<Impl> impl) : impl_(std::move
 LighthouseServer::~LighthouseServer() = default;
 
 const std::string& LighthouseServer::address() const { return impl_->frontend().address(); }
+
+std::string LighthouseServer::url() const { return impl_->url(); }
 
 std::vector<protocol::JobStatus> LighthouseServer::Status() const {
   return impl_->frontend().OnLoop([&] { return impl_->core().Status(); });

@@ -44,6 +44,13 @@ struct LighthouseOptions {
   std::string operator_token_file;
   // Allows listening beyond loopback with neither job tokens nor client certificates.
   bool insecure = false;
+  // Where to serve the dashboard and /metrics: one address, or several with commas. Empty or "off"
+  // means nowhere. The rules above hold there too.
+  std::string http;
+  // If that is in use, take a free port on loopback.
+  bool http_may_move = false;
+  // More names by which it may be called, when it asks for no token.
+  std::vector<std::string> http_hosts;
 };
 
 // A running lighthouse: the protocol's state machine behind gRPC, with a store and a clock. The
@@ -63,6 +70,9 @@ class LighthouseServer {
 
   // The first address listened on, with the real port, in a form that ranks accept.
   const std::string& address() const;
+
+  // The dashboard's, or empty.
+  std::string url() const;
 
   // Every job, as of now. Blocks for one turn of the server's loop.
   std::vector<protocol::JobStatus> Status() const;

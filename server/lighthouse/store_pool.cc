@@ -55,6 +55,7 @@ struct StorePool::Shared {
       }
       const uint64_t number = next->first;
       const auto request = next->second.request;
+      const Time submitted_at = next->second.deadline - timeout;
       running.insert(request->key);
       lock.unlock();
       protocol::StoreReply reply = Perform(*store, *request);
@@ -63,7 +64,8 @@ struct StorePool::Shared {
       if (stopping) {
         changed.notify_all();
       } else if (pending.erase(number) == 1) {
-        answers.push_back({request->key, std::move(reply)});
+        answers.push_back({request->key, std::move(reply), request->value.has_value(),
+                           Clock::now() - submitted_at});
         wake();
       }
     }
@@ -113,9 +115,11 @@ std::vector<StorePool::Answer> StorePool::TakeAnswers(Time now) {
   while (!pending.empty() && pending.begin()->second.deadline <= now) {
     const std::string& key = pending.begin()->second.request->key;
     shared_->answers.push_back(
-        {key, absl::DeadlineExceededError(absl::StrCat("the store has not answered for ",
-                                                       shared_->store->Describe(key), " in ",
-                                                       base::FormatDuration(shared_->timeout)))});
+        {key,
+         absl::DeadlineExceededError(absl::StrCat("the store has not answered for ",
+                                                  shared_->store->Describe(key), " in ",
+                                                  base::FormatDuration(shared_->timeout))),
+         pending.begin()->second.request->value.has_value(), shared_->timeout});
     pending.erase(pending.begin());
   }
   return std::exchange(shared_->answers, {});

@@ -20,6 +20,8 @@ class StorePool {
   struct Answer {
     std::string key;
     protocol::StoreReply reply;
+    bool write = false;
+    Duration took{};  // With the wait for a thread.
   };
 
   // `wake` is called, on any thread, when the store has answered. It must not call the pool.

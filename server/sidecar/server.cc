@@ -62,6 +62,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   }
 
   const Frontend& frontend() const { return frontend_; }
+  const SidecarCounters& counters() const { return counters_; }
 
   void AwaitDrains(Duration limit) const {
     const Time start = Clock::now();
@@ -80,6 +81,8 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
     const std::lock_guard lock(mutex_);
     input(Clock::now());
     protocol::UpstreamEffects effects = relay_.TakeUpstream();
+    counters_.ranks = relay_.sessions();
+    if (!effects.messages.empty()) ++counters_.batches;
     if (!effects.messages.empty()) uplink_.Send(std::move(effects.messages));
     if (effects.hang_up) uplink_.Reconnect(effects.redirect, effects.silent);
     for (const std::string& notice : effects.notices) base::Log(base::LogLevel::kInfo, notice);
@@ -92,10 +95,12 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   }
 
   void OnReport(SessionId session, v1::Report report, Time) override {
+    ++counters_.reports;
     Feed([&](Time now) { relay_.OnReport(session, std::move(report), now); });
   }
 
   void OnClose(SessionId session, bool rank_gone, Time) override {
+    if (rank_gone) ++counters_.departures;
     Feed([&](Time now) { relay_.OnClose(session, rank_gone, now); });
   }
 
@@ -120,6 +125,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   }
 
   void OnResponse(const v1::SessionResponse& response) override {
+    counters_.connected = true;
     Feed([&](Time now) {
       for (const v1::Delivery& delivery : response.deliveries()) relay_.OnDelivery(delivery, now);
     });
@@ -127,6 +133,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   }
 
   void OnClosed(const absl::Status& why) override {
+    if (counters_.connected.exchange(false)) ++counters_.disconnects;
     Feed([&](Time now) { relay_.OnStreamClosed(std::string(why.message()), now); });
     WakeLoop();
   }
@@ -143,6 +150,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   net::Address local_;  // This machine, as the lighthouse sees it. For the uplink's thread.
   bool running_ = false;
   mutable std::mutex mutex_;
+  SidecarCounters counters_;
   Relay relay_;
   Frontend frontend_;
   net::Uplink uplink_;  // Stops before the loop to which it posts.
@@ -171,6 +179,7 @@ SidecarServer::~SidecarServer() = default;
 
 const std::string& SidecarServer::address() const { return impl_->frontend().address(); }
 Time SidecarServer::last_turn() const { return impl_->frontend().last_turn(); }
+const SidecarCounters& SidecarServer::counters() const { return impl_->counters(); }
 void SidecarServer::AwaitDrains(Duration limit) const { impl_->AwaitDrains(limit); }
 
 }  // namespace lightship::server

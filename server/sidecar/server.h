@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -29,6 +31,16 @@ struct SidecarOptions {
   bool insecure = false;
 };
 
+// For its metrics. Reading them takes no lock.
+struct SidecarCounters {
+  std::atomic<uint64_t> ranks = 0;
+  std::atomic<bool> connected = false;
+  std::atomic<uint64_t> disconnects = 0;
+  std::atomic<uint64_t> reports = 0;
+  std::atomic<uint64_t> batches = 0;
+  std::atomic<uint64_t> departures = 0;
+};
+
 // A running sidecar: protocol::Relay between local ranks and the leading lighthouse. Thread-safe.
 class SidecarServer {
  public:
@@ -44,6 +56,8 @@ class SidecarServer {
 
   // When its event loop last came round. Does not block.
   Time last_turn() const;
+
+  const SidecarCounters& counters() const;
 
   // For a node that is shutting down: blocks, for up to `limit`, while a local rank is draining.
   // Ranks that are told to stop at the same moment get a second to say so.

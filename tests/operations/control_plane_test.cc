@@ -45,7 +45,7 @@ class ControlPlane : public ::testing::Test {
 
   // All share one store.
   Server Lighthouse(Words more = {}) {
-    more.insert(more.begin(), {"lighthouse", "--listen", "127.0.0.1:0", "--store",
+    more.insert(more.begin(), {"lighthouse", "--http=off", "--listen", "127.0.0.1:0", "--store",
                                "file:" + directory_ / "store"});
     return Serve(more);
   }
@@ -135,8 +135,8 @@ TEST_F(ControlPlane, ASidecarFollowsTheLeaderThroughAFreezeAKillAndAHandover) {
   second.process.Wait();
   job.AwaitCommit({"a", "b"});
 
-  const Server third =
-      Serve({"lighthouse", "--listen", second.address, "--store", "file:" + directory_ / "store"});
+  const Server third = Serve({"lighthouse", "--http=off", "--listen", second.address, "--store",
+                              "file:" + directory_ / "store"});
   third.process.AwaitLine("standing by");
   first.process.Signal(SIGTERM);
   EXPECT_EQ(first.process.Wait(), 0);

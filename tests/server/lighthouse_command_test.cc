@@ -32,7 +32,7 @@ class LighthouseCommandTest : public testing::Test {
   }
 
   ChildProcess Serve(const std::string& listen = "127.0.0.1:0") const {
-    return Run({"lighthouse", "--listen", listen});
+    return Run({"lighthouse", "--http=off", "--listen", listen});
   }
 
   void ExpectExit(const std::vector<std::string>& arguments, int code, const std::string& text) {
@@ -85,7 +85,7 @@ TEST_F(LighthouseCommandTest, ADamagedRecordIsNamedEvenWithTheLogOff) {
   AwaitAddress(Serve());
   const std::string cut = test::ReadFile(record_).substr(0, 60);
   test::WriteFile(record_, cut);
-  ExpectExit({"lighthouse", "--listen", "127.0.0.1:0", "--log-level", " OFF"}, 1,
+  ExpectExit({"lighthouse", "--http=off", "--listen", "127.0.0.1:0", "--log-level", " OFF"}, 1,
              "move " + record_ + " away");
   EXPECT_EQ(test::ReadFile(record_), cut);
 }

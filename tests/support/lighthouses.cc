@@ -72,7 +72,7 @@ void LighthouseProcess::Kill() {
 }
 
 std::vector<std::string> LighthouseCommand(const std::string& listen, const std::string& store) {
-  return {LIGHTSHIP_BINARY, "lighthouse", "--listen", listen, "--store", store};
+  return {LIGHTSHIP_BINARY, "lighthouse", "--http=off", "--listen", listen, "--store", store};
 }
 
 }  // namespace lightship::test

@@ -138,7 +138,7 @@ class Process:
 
 class Lighthouse(Process):
     def __init__(self, listen="127.0.0.1:0", store="memory:", binary=BINARY):
-        command = [binary, "lighthouse", "--listen", listen, "--store", store]
+        command = [binary, "lighthouse", "--http=off", "--listen", listen, "--store", store]
         super().__init__(command, environment())
         self.address = self.wait_for_text("listening on ").split()[-1]
 

@@ -1,0 +1,158 @@
+#include "server/cli/status_text.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "absl/time/time.h"
+#include "lib/base/text.h"
+#include "server/monitor/words.h"
+
+namespace lightship::cli {
+namespace {
+
+using Row = std::vector<std::string>;
+
+std::string Span(double seconds) {
+  return base::FormatDuration(absl::ToChronoNanoseconds(absl::Seconds(seconds)));
+}
+std::string Percent(double share) { return absl::StrFormat("%.1f%%", 100 * share); }
+std::string Spoken(auto enumerator) {
+  return absl::StrReplaceAll(monitor::Word(enumerator), {{"_", " "}});
+}
+
+std::string ByteCount(double bytes) {
+  constexpr std::array kUnits = {"B", "kB", "MB", "GB", "TB"};
+  size_t unit = 0;
+  for (; bytes >= 999.5 && unit + 1 < kUnits.size(); ++unit) bytes /= 1000;
+  return absl::StrFormat("%.3g %s", bytes, kUnits[unit]);
+}
+
+std::string Title(const std::string& job, const std::string& run_id) {
+  return run_id.empty() ? job : absl::StrCat(job, " (run ", run_id, ")");
+}
+
+// Counts characters, not the bytes that continue them.
+size_t Columns(const std::string& text) {
+  return std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; });
+}
+
+std::string Table(std::vector<Row> rows) {
+  std::vector<size_t> widths(rows.front().size());
+  for (Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = base::Printable(row[i]);
+      widths[i] = std::max(widths[i], Columns(row[i]));
+    }
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      text.append(row[i]).append(widths[i] + 2 - Columns(row[i]), ' ');
+    }
+    absl::StripTrailingAsciiWhitespace(&text);
+    text += '\n';
+  }
+  return text;
+}
+
+std::string StateOf(const v1::JobStatus& job) {
+  const std::string state = Spoken(job.state());
+  return job.state() == v1::JobStatus::STATE_STALLED ? state + " for " + Span(job.idle_seconds())
+                                                     : state;
+}
+
+std::string JobsTable(const v1::GetStatusResponse& status) {
+  std::vector<Row> rows = {{"JOB", "STATE", "STEP", "QUORUM", "STEP TIME", "GOODPUT", "CAUSE"}};
+  for (const v1::JobStatus& job : status.jobs()) {
+    rows.push_back({Title(job.job(), job.run_id()), StateOf(job), absl::StrCat(job.step()),
+                    absl::StrCat(job.quorum()),
+                    job.step_seconds() > 0 ? Span(job.step_seconds()) : "-",
+                    job.commits() > 0 ? Percent(job.goodput()) : "-", job.cause()});
+  }
+  return Table(std::move(rows));
+}
+
+std::string ReplicasTable(const v1::JobStatus& job) {
+  std::vector<Row> rows = {{"REPLICA", "NODE", "ROLE", "RANKS", "STEP", "HEARTBEAT", "VOTES LATE"}};
+  for (const v1::ReplicaStatus& replica : job.replicas()) {
+    const bool votes = replica.role() == v1::ReplicaStatus::ROLE_CONTRIBUTING;
+    rows.push_back({replica.name(), replica.node().empty() ? "-" : replica.node(),
+                    Spoken(replica.role()) + (replica.draining() ? ", draining" : ""),
+                    absl::StrCat(replica.ranks_alive(), "/", job.ranks_per_replica()),
+                    replica.ranks_alive() > 0 ? absl::StrCat(replica.step()) : "-",
+                    Span(replica.heartbeat_seconds()) + " ago",
+                    votes ? absl::StrFormat("%.1f ms", replica.lateness_seconds() * 1000) : "-"});
+  }
+  return Table(std::move(rows));
+}
+
+std::string JobDetails(const v1::JobStatus& job) {
+  std::vector<std::string> lines = {absl::StrCat("job ", Title(job.job(), job.run_id()), ": ",
+                                                 StateOf(job), ", at step ", job.step())};
+  if (!job.cause().empty()) lines.push_back("cause: " + job.cause());
+  lines.push_back(absl::StrCat("epoch ", job.epoch(), ", quorum of ", job.quorum(), " (at least ",
+                               job.min_replicas(), ")"));
+  if (job.step_seconds() > 0)
+    absl::StrAppend(&lines.back(), ", ", Span(job.step_seconds()), " a step");
+  if (job.commits() > 0) {
+    lines.push_back(absl::StrCat("commits ", job.commits(), ", aborts ", job.aborts(),
+                                 ", time lost ", Span(job.lost_seconds()), ", goodput ",
+                                 Percent(job.goodput())));
+  }
+  std::string metrics;
+  for (const auto& [name, value] :
+       std::map<std::string, double>(job.metrics().begin(), job.metrics().end())) {
+    absl::StrAppend(&metrics, metrics.empty() ? "" : ", ", name, " ", value);
+  }
+  if (!metrics.empty()) lines.push_back(metrics);
+  std::string text;
+  for (const std::string& line : lines) absl::StrAppend(&text, base::Printable(line), "\n");
+  return absl::StrCat(text, "\n", ReplicasTable(job));
+}
+
+}  // namespace
+
+std::string StatusText(const v1::GetStatusResponse& status) {
+  std::string text;
+  if (!status.store_error().empty()) {
+    text = absl::StrCat("the store is failing: ", base::Printable(status.store_error()), "\n\n");
+  }
+  if (status.jobs().empty()) return text + "no jobs\n";
+  if (status.jobs(0).replicas().empty()) return text + JobsTable(status);
+  for (const v1::JobStatus& job : status.jobs()) {
+    absl::StrAppend(&text, &job == &status.jobs(0) ? "" : "\n", JobDetails(job));
+  }
+  return text;
+}
+
+std::string EventLine(const v1::Event& event) {
+  absl::Time time;
+  const std::string when =
+      absl::ParseTime(absl::RFC3339_full, event.time(), &time, nullptr)
+          ? absl::FormatTime("%Y-%m-%d %H:%M:%E3S", time, absl::LocalTimeZone())
+          : event.time();
+  std::string line = absl::StrFormat("%s  %-10s  ", when, Spoken(event.kind()));
+  if (!event.job().empty()) absl::StrAppend(&line, Title(event.job(), event.run_id()), ": ");
+  line += event.text();
+  if (event.has_heal()) {
+    const v1::Heal& heal = event.heal();
+    absl::StrAppend(&line, " at ", heal.address());
+    if (heal.bytes_per_second() > 0) {
+      absl::StrAppend(&line, ": ", ByteCount(static_cast<double>(heal.bytes())), " in ",
+                      Span(heal.seconds()), ", ", ByteCount(heal.bytes_per_second()), "/s");
+    }
+  }
+  if (event.has_cost_seconds()) {
+    absl::StrAppend(&line, " [cost ", Span(event.cost_seconds()), event.pending() ? " so far" : "",
+                    "]");
+  }
+  return base::Printable(line);
+}
+
+}  // namespace lightship::cli

@@ -1,0 +1,116 @@
+#include "server/monitor/history.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+
+namespace lightship::monitor {
+namespace {
+
+// A job that comes to a new leader later than this was not just waiting for one.
+constexpr Duration kLongestReconnection = std::chrono::seconds(30);
+constexpr uint32_t kUsualEventLimit = 100;
+
+// The jobs that a request asks for.
+absl::StatusOr<Scope> Narrow(const Scope& scope, const std::string& job) {
+  if (job.empty()) return scope;
+  if (scope.covers(job)) return Scope{job};
+  return absl::PermissionDeniedError(absl::StrCat("the token is for job ",
+                                                  base::Quoted(scope.only_job.value_or("")),
+                                                  ", and does not show job ", base::Quoted(job)));
+}
+
+}  // namespace
+
+void History::OnEvent(protocol::Event event, Time at, absl::Time wall) {
+  using Kind = protocol::Event::Kind;
+  if (event.kind == Kind::kLeading) {
+    leading_since_ = at;
+    leaderless_since_ = at - event.elapsed;
+  } else if (event.kind == Kind::kInherited) {
+    event.text = "a new leader has taken the job over";
+    if (at - leading_since_ < kLongestReconnection) event.elapsed = at - leaderless_since_;
+  }
+  if (event.job.job.empty()) {
+    events_.Add(event, wall);
+    return;
+  }
+  JobHistory& job = jobs_.try_emplace(event.job, events_, at).first->second;
+  if (event.kind == Kind::kCommitted) return job.OnCommit(event, at);
+  job.OnEvent(event, events_.Add(event, wall), at);
+}
+
+void History::OnSnapshot(Snapshot snapshot, Time at) {
+  std::set<protocol::JobId> loaded;
+  for (protocol::JobStatus& job : std::exchange(snapshot.jobs, {})) {
+    const protocol::JobId& id = *loaded.insert(job.id).first;
+    jobs_.try_emplace(id, events_, at).first->second.OnStatus(std::move(job), at);
+  }
+  std::erase_if(jobs_, [&](const auto& job) { return !loaded.contains(job.first); });
+  ++snapshots_;
+  snapshot_cpu_time_ += snapshot.cpu_time;
+  latest_ = std::move(snapshot);
+}
+
+void History::OnStoreCall(const StoreCall& call) {
+  store_times_[call.write ? 1 : 0].Observe(call.took);
+  if (call.failed) ++store_errors_;
+}
+
+absl::StatusOr<v1::GetStatusResponse> History::Status(const v1::GetStatusRequest& request,
+                                                      const Scope& scope) const {
+  ASSIGN_OR_RETURN(const Scope wanted, Narrow(scope, request.job()));
+  v1::GetStatusResponse response;
+  response.set_term(latest_.term);
+  response.set_store_error(base::Printable(latest_.store_error));
+  if (latest_.term == 0) *response.mutable_redirect() = NotLeader();
+  std::vector<const JobHistory*> jobs;
+  for (const auto& [id, job] : jobs_) {
+    if (job.described() && wanted.covers(id.job)) jobs.push_back(&job);
+  }
+  for (const JobHistory* job : jobs) {
+    *response.add_jobs() = job->Status(!request.job().empty() || jobs.size() == 1);
+  }
+  return response;
+}
+
+absl::StatusOr<v1::ListEventsResponse> History::Events(const v1::ListEventsRequest& request,
+                                                       const Scope& scope) const {
+  ASSIGN_OR_RETURN(const Scope wanted, Narrow(scope, request.job()));
+  v1::ListEventsResponse response;
+  response.set_source(source_);
+  if (latest_.term == 0) *response.mutable_redirect() = NotLeader();
+  const uint32_t limit = request.limit() == 0 ? kUsualEventLimit : request.limit();
+  for (auto event = events_.events().rbegin(); event != events_.events().rend(); ++event) {
+    if (event->id() <= request.after_id() || std::cmp_equal(response.events_size(), limit)) break;
+    // A refusal that belongs to no job may still name one.
+    const bool shown = event->job().empty()
+                           ? !scope.only_job || event->kind() != v1::Event::KIND_REFUSAL
+                           : wanted.covers(event->job());
+    if (shown) *response.add_events() = *event;
+  }
+  std::reverse(response.mutable_events()->pointer_begin(),
+               response.mutable_events()->pointer_end());
+  return response;
+}
+
+const JobHistory* History::Find(const protocol::JobId& id) const {
+  const auto found = jobs_.find(id);
+  return found != jobs_.end() && found->second.described() ? &found->second : nullptr;
+}
+
+v1::Redirect History::NotLeader() const {
+  v1::Redirect redirect;
+  redirect.set_address(base::Printable(latest_.leader_address));
+  redirect.set_reason(absl::StrCat("this lighthouse is not the leader",
+                                   latest_.store_error.empty() ? "" : ": ",
+                                   base::Printable(latest_.store_error)));
+  redirect.set_not_leader(true);
+  return redirect;
+}
+
+}  // namespace lightship::monitor

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "lib/protocol/effects.h"
+#include "lightship/v1/status.pb.h"
+#include "server/monitor/event_history.h"
+#include "server/monitor/exposition.h"
+#include "server/monitor/job_history.h"
+#include "server/monitor/scope.h"
+
+namespace lightship::monitor {
+
+// How a lighthouse stood at one moment.
+struct Snapshot {
+  uint64_t term = 0;
+  std::string leader_address;
+  std::string store_error;
+  std::vector<protocol::JobStatus> jobs;
+  Duration cpu_time{};  // That it took to make.
+};
+
+struct StoreCall {
+  bool write = false;
+  bool failed = false;
+  Duration took{};
+};
+
+// All that onlookers can learn from a lighthouse, in bounded memory. It has no clock or thread, and
+// takes its inputs in the order in which they happened.
+class History {
+ public:
+  // `source` tells its event ids from those of other processes.
+  explicit History(uint64_t source) : source_(source) {}
+
+  void OnEvent(protocol::Event event, Time at, absl::Time wall);
+  // Jobs that are not in it are forgotten, but for their events.
+  void OnSnapshot(Snapshot snapshot, Time at);
+  void OnStoreCall(const StoreCall& call);
+  void OnDropped(uint64_t inputs) { dropped_ += inputs; }
+
+  // Both give PermissionDenied if the request names a job outside the scope.
+  absl::StatusOr<v1::GetStatusResponse> Status(const v1::GetStatusRequest& request,
+                                               const Scope& scope) const;
+  absl::StatusOr<v1::ListEventsResponse> Events(const v1::ListEventsRequest& request,
+                                                const Scope& scope) const;
+
+  // In Prometheus's text format.
+  std::string Metrics(const Scope& scope) const;
+
+  // Null if there is no such job.
+  const JobHistory* Find(const protocol::JobId& id) const;
+
+ private:
+  v1::Redirect NotLeader() const;
+  void WriteOwnMetrics(Exposition& out) const;
+
+  uint64_t source_;
+  EventHistory events_;
+  std::map<protocol::JobId, JobHistory> jobs_;
+  Snapshot latest_;  // Without its jobs.
+  Time leading_since_;
+  Time leaderless_since_;
+  uint64_t snapshots_ = 0;
+  Duration snapshot_cpu_time_{};
+  uint64_t dropped_ = 0;
+  std::array<Histogram, 2> store_times_;  // Reads and writes.
+  uint64_t store_errors_ = 0;
+};
+
+}  // namespace lightship::monitor

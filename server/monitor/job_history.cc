@@ -1,0 +1,292 @@
+#include "server/monitor/job_history.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "lib/base/text.h"
+#include "server/monitor/words.h"
+
+namespace lightship::monitor {
+namespace {
+
+using std::chrono::milliseconds;
+using std::chrono::seconds;
+
+// Enough for a steady median, and few enough to follow a change of pace.
+constexpr size_t kSteadyGaps = 31;
+// Ranks report the bytes of a heal within a tick and a heartbeat of its end.
+constexpr Duration kByteCountLag = milliseconds(500);
+// An event that is followed by this much undisturbed training has cost nothing.
+constexpr int kQuietCommits = 3;
+constexpr Duration kQuietTime = seconds(2);
+
+constexpr const char* kMembership = "membership";
+constexpr const char* kFailover = "failover";
+constexpr const char* kRollback = "rollback";
+constexpr const char* kSlow = "slow";
+
+}  // namespace
+
+v1::ReplicaStatus::Role RoleOf(const protocol::ReplicaStatus& replica) {
+  using Core = protocol::ReplicaStatus::Role;
+  if (replica.left) return v1::ReplicaStatus::ROLE_LEFT;
+  if (replica.role == Core::kHeldBack) return v1::ReplicaStatus::ROLE_HELD_BACK;
+  if (replica.dropped) return v1::ReplicaStatus::ROLE_LOST;
+  if (replica.spare) return v1::ReplicaStatus::ROLE_SPARE;
+  if (replica.blocked || replica.role == Core::kWaiting) return v1::ReplicaStatus::ROLE_WAITING;
+  if (replica.role == Core::kContributing) return v1::ReplicaStatus::ROLE_CONTRIBUTING;
+  if (replica.role == Core::kHealing) return v1::ReplicaStatus::ROLE_HEALING;
+  return v1::ReplicaStatus::ROLE_STARTING;
+}
+
+JobHistory::JobHistory(EventHistory& events, Time now)
+    : events_(events), first_seen_(now), status_at_(now) {
+  for (int kind = v1::Cause::KIND_LOST; kind <= v1::Cause::Kind_MAX; ++kind) {
+    const std::string cause = Word(static_cast<v1::Cause::Kind>(kind));
+    totals_.aborts[cause] = 0;
+    totals_.lost[cause] = {};
+  }
+  for (const char* cause : {kMembership, kFailover, kRollback, kSlow}) totals_.lost[cause] = {};
+}
+
+void JobHistory::OnCommit(const protocol::Event& commit, Time at) {
+  ++totals_.commits;
+  const Duration step_time = last_ && last_->seen ? at - last_->at : Duration();
+  if (step_time > Duration()) totals_.step_times.Observe(step_time);
+  series_.OnCommit(at, step_time, commit.metrics);
+
+  const Duration cost = last_ ? Charge(commit, at) : Duration();
+  last_ = Commit{at, commit.epoch, commit.step};
+  disturbance_.clear();
+  for (Open& open : open_) {
+    if (!open.costing) continue;
+    open.cost += cost;
+    const bool quiet = ++open.commits >= kQuietCommits && at - open.at >= kQuietTime;
+    open.costing = commit.epoch < open.until_epoch && !quiet;
+  }
+  Publish({});
+}
+
+// Accounts for the gap since the last commit, and returns its cost if it was a pause.
+Duration JobHistory::Charge(const protocol::Event& commit, Time at) {
+  const Duration gap = at - last_->at;
+  observed_ += gap;
+  if (commit.epoch != last_->epoch) Disturb(kMembership);
+  if (!disturbance_.empty()) {
+    const Duration cost = std::max(gap - TypicalStep(), Duration());
+    totals_.lost[disturbance_] += cost;
+    return cost;
+  }
+  if (!steady_gaps_.empty() && Overdue(gap)) totals_.lost[kSlow] += gap - TypicalStep();
+  if (steady_gaps_.size() == kSteadyGaps) steady_gaps_.pop_front();
+  steady_gaps_.push_back(gap);
+  return {};
+}
+
+// The first trouble in a pause gets the blame.
+void JobHistory::Disturb(const std::string& cause) {
+  if (disturbance_.empty() || disturbance_ == kMembership) disturbance_ = cause;
+}
+
+void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at) {
+  using Kind = protocol::Event::Kind;
+  Open open{.id = entry.id(), .at = at, .until_epoch = event.epoch + 1};
+  switch (event.kind) {
+    case Kind::kAborted:
+      ++totals_.aborts[entry.cause()];
+      series_.OnAbort(at);
+      Disturb(entry.cause());
+      break;
+    case Kind::kLost:
+      ++totals_.losses;
+      SetRole(event.replica, v1::ReplicaStatus::ROLE_LOST, at);
+      break;
+    case Kind::kHealed:
+      ++totals_.heals;
+      open.counting_bytes = true;
+      Disturb(kMembership);
+      // Most heals fit between two snapshots.
+      SetRole(event.replica, v1::ReplicaStatus::ROLE_HEALING, at - event.elapsed);
+      SetRole(event.replica, v1::ReplicaStatus::ROLE_CONTRIBUTING, at);
+      break;
+    case Kind::kRolledBack:
+      ++totals_.rollbacks;
+      open.until_epoch = event.epoch;
+      if (last_ && last_->step > event.step) {
+        // The steps that have to be done again. No more can have been lost than was seen.
+        const auto steps = static_cast<double>(last_->step - event.step);
+        const double share = InSeconds(TypicalStep()) * steps / InSeconds(observed_ + Duration(1));
+        open.cost = std::chrono::duration_cast<Duration>(observed_ * std::min(share, 1.0));
+        totals_.lost[kRollback] += open.cost;
+        last_->step = event.step;
+      }
+      break;
+    case Kind::kInherited:
+      last_ = Commit{at - event.elapsed, event.epoch, event.step, /*seen=*/false};
+      Disturb(kFailover);
+      open.until_epoch = event.epoch;
+      break;
+    case Kind::kFormed:
+      open.until_epoch = event.epoch;
+      break;
+    case Kind::kFinished:
+    case Kind::kFailed:
+      for (Open& earlier : open_) earlier.costing = false;
+      Publish({});
+      last_.reset();
+      first_seen_ = at;
+      return;
+    case Kind::kRefused:
+    case Kind::kStoreFailed:
+    case Kind::kStoreRecovered:
+      return;
+    default:
+      break;
+  }
+  // Before the first commit there is no training to lose.
+  open.costing = last_.has_value();
+  if (!open.costing && !open.counting_bytes) return;
+  entry.set_pending(true);
+  if (open.costing) entry.set_cost_seconds(InSeconds(open.cost));
+  open_.push_back(open);
+}
+
+void JobHistory::OnStatus(protocol::JobStatus status, Time at) {
+  described_ = true;
+  status_ = std::move(status);
+  status_at_ = at;
+  for (const protocol::ReplicaStatus& replica : status_.replicas) {
+    SetRole(replica.name, RoleOf(replica), at);
+  }
+  if (rows_.size() > status_.replicas.size()) {
+    std::erase_if(rows_, [&](const auto& row) {
+      return !std::ranges::binary_search(status_.replicas, row.first, {},
+                                         &protocol::ReplicaStatus::name);
+    });
+  }
+  for (Open& open : open_) {
+    v1::Event* entry = open.counting_bytes ? events_.Find(open.id) : nullptr;
+    if (entry != nullptr) CountBytes(open, *entry);
+  }
+  Publish(State() == v1::JobStatus::STATE_STALLED ? std::max(Idle() - TypicalStep(), Duration())
+                                                  : Duration());
+}
+
+void JobHistory::CountBytes(Open& open, v1::Event& entry) {
+  const auto replica = std::ranges::lower_bound(status_.replicas, entry.replica(), {},
+                                                &protocol::ReplicaStatus::name);
+  if (replica == status_.replicas.end() || replica->name != entry.replica()) {
+    open.counting_bytes = false;
+    return;
+  }
+  v1::Heal& heal = *entry.mutable_heal();
+  if (replica->heal_bytes > heal.bytes()) {
+    totals_.heal_bytes += replica->heal_bytes - heal.bytes();
+    heal.set_bytes(replica->heal_bytes);
+    if (heal.seconds() > 0) {
+      heal.set_bytes_per_second(static_cast<double>(heal.bytes()) / heal.seconds());
+    }
+  }
+  open.counting_bytes =
+      replica->ranks_alive > 0 && status_at_ - replica->silence < open.at + kByteCountLag;
+}
+
+// Writes the figures so far into the events. `unfinished` is the cost of the pause under way.
+void JobHistory::Publish(Duration unfinished) {
+  std::erase_if(open_, [&](const Open& open) {
+    v1::Event* entry = events_.Find(open.id);
+    if (entry == nullptr) return true;
+    if (entry->has_cost_seconds()) {
+      entry->set_cost_seconds(InSeconds(open.cost + (open.costing ? unfinished : Duration())));
+    }
+    entry->set_pending(open.costing || open.counting_bytes);
+    return !entry->pending();
+  });
+}
+
+void JobHistory::SettleAll() {
+  for (const Open& open : open_) {
+    if (v1::Event* entry = events_.Find(open.id)) entry->set_pending(false);
+  }
+}
+
+void JobHistory::SetRole(const std::string& replica, Role role, Time from) {
+  std::deque<Span>& spans = rows_[replica];
+  if (!spans.empty()) {
+    if (spans.back().role == role) return;
+    from = std::max(from, spans.back().from);
+  }
+  if (spans.size() == kMostSpans) spans.pop_front();
+  spans.push_back({from, role});
+}
+
+Duration JobHistory::TypicalStep() const {
+  if (steady_gaps_.empty()) return {};
+  std::vector<Duration> gaps(steady_gaps_.begin(), steady_gaps_.end());
+  const auto middle = gaps.begin() + std::ssize(gaps) / 2;
+  std::ranges::nth_element(gaps, middle);
+  return *middle;
+}
+
+Duration JobHistory::Idle() const {
+  return std::max(status_at_ - (last_ ? last_->at : first_seen_), Duration());
+}
+
+bool JobHistory::Overdue(Duration gap) const {
+  return gap > seconds(1) && gap > 2 * TypicalStep() + seconds(1);
+}
+
+v1::JobStatus::State JobHistory::State() const {
+  if (status_.failed) return v1::JobStatus::STATE_FAILED;
+  // With no quorum there is no need to wait for a long step to be overdue.
+  const bool stuck = std::ranges::any_of(status_.replicas, &protocol::ReplicaStatus::blocked);
+  if (!status_.diagnosis.empty() &&
+      (Overdue(Idle()) || (stuck && status_.quorum < status_.min_replicas))) {
+    return v1::JobStatus::STATE_STALLED;
+  }
+  if (status_.finished) return v1::JobStatus::STATE_FINISHED;
+  return last_ ? v1::JobStatus::STATE_TRAINING : v1::JobStatus::STATE_STARTING;
+}
+
+v1::JobStatus JobHistory::Status(bool with_replicas) const {
+  v1::JobStatus status;
+  status.set_job(status_.id.job);
+  status.set_run_id(status_.id.run_id);
+  status.set_state(State());
+  const bool stalled = status.state() == v1::JobStatus::STATE_STALLED;
+  if (stalled || status_.failed) status.set_cause(base::Printable(status_.diagnosis));
+  status.set_step(status_.step);
+  status.set_epoch(status_.epoch);
+  status.set_quorum(status_.quorum);
+  status.set_min_replicas(status_.min_replicas);
+  status.set_max_replicas(status_.max_replicas);
+  status.set_ranks_per_replica(status_.ranks_per_replica);
+  status.set_idle_seconds(InSeconds(Idle()));
+  status.set_step_seconds(InSeconds(TypicalStep()));
+  status.set_commits(totals_.commits);
+  for (const auto& [cause, count] : totals_.aborts) status.set_aborts(status.aborts() + count);
+
+  const Duration waiting = stalled && last_ ? Idle() : Duration();
+  Duration lost = std::max(waiting - TypicalStep(), Duration());
+  for (const auto& [cause, time] : totals_.lost) lost += time;
+  status.set_lost_seconds(InSeconds(lost));
+  const double whole = InSeconds(observed_ + waiting);
+  status.set_goodput(whole > 0 ? std::max(1 - status.lost_seconds() / whole, 0.0) : 1);
+
+  status.mutable_metrics()->insert(status_.metrics.begin(), status_.metrics.end());
+  if (!with_replicas) return status;
+  for (const protocol::ReplicaStatus& replica : status_.replicas) {
+    v1::ReplicaStatus& entry = *status.add_replicas();
+    entry.set_name(replica.name);
+    entry.set_node(replica.node);
+    entry.set_role(RoleOf(replica));
+    entry.set_step(replica.step);
+    entry.set_ranks_alive(replica.ranks_alive);
+    entry.set_heartbeat_seconds(InSeconds(replica.silence));
+    entry.set_lateness_seconds(InSeconds(replica.lateness));
+    entry.set_draining(replica.draining);
+  }
+  return status;
+}
+
+}  // namespace lightship::monitor

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/protocol/effects.h"
+#include "lightship/v1/status.pb.h"
+#include "server/monitor/event_history.h"
+#include "server/monitor/exposition.h"
+#include "server/monitor/series.h"
+
+namespace lightship::monitor {
+
+// What a lighthouse has seen of one job, and what its troubles cost. It has no clock or thread.
+//
+// A pause is a gap between two commits in which the quorum changed, a replica was healed or the
+// leader was replaced. Its cost is its length less a typical step.
+class JobHistory {
+ public:
+  using Role = v1::ReplicaStatus::Role;
+
+  static constexpr size_t kMostSpans = 128;
+  // A replica's role until its next span.
+  struct Span {
+    Time from;
+    Role role;
+  };
+
+  struct Totals {
+    uint64_t commits = 0;
+    uint64_t losses = 0;
+    uint64_t heals = 0;
+    uint64_t heal_bytes = 0;
+    uint64_t rollbacks = 0;
+    // By cause. Every cause is there from the start, so that its first rise is seen as one.
+    std::map<std::string, uint64_t> aborts;
+    std::map<std::string, Duration> lost;
+    Histogram step_times;
+  };
+
+  // It writes costs into `events`, which must outlive it.
+  JobHistory(EventHistory& events, Time now);
+  ~JobHistory() { SettleAll(); }
+  JobHistory(const JobHistory&) = delete;
+
+  void OnCommit(const protocol::Event& commit, Time at);
+  // `entry` is the event's in `events`. For kInherited, `event.elapsed` is how long the job may
+  // have been without a leader.
+  void OnEvent(const protocol::Event& event, v1::Event& entry, Time at);
+  void OnStatus(protocol::JobStatus status, Time at);
+
+  // False until the first OnStatus.
+  bool described() const { return described_; }
+  v1::JobStatus Status(bool with_replicas) const;
+
+  const protocol::JobStatus& latest() const { return status_; }
+  const Totals& totals() const { return totals_; }
+  const Series& series() const { return series_; }
+  const std::map<std::string, std::deque<Span>>& rows() const { return rows_; }
+
+ private:
+  struct Commit {
+    Time at;
+    uint64_t epoch = 0;
+    uint64_t step = 0;
+    bool seen = true;  // Or else an earlier leader made it, at about this time.
+  };
+
+  // An event whose figures are not final.
+  struct Open {
+    uint64_t id = 0;
+    Time at;
+    uint64_t until_epoch = 0;  // A commit in this epoch or a later one ends its pause.
+    Duration cost{};
+    int commits = 0;
+    bool costing = true;
+    bool counting_bytes = false;
+  };
+
+  Duration Charge(const protocol::Event& commit, Time at);
+  void Disturb(const std::string& cause);
+  void CountBytes(Open& open, v1::Event& entry);
+  void Publish(Duration unfinished);
+  void SettleAll();
+  void SetRole(const std::string& replica, Role role, Time from);
+  Duration TypicalStep() const;
+  Duration Idle() const;
+  bool Overdue(Duration gap) const;
+  v1::JobStatus::State State() const;
+
+  EventHistory& events_;
+  Time first_seen_;
+  bool described_ = false;
+  protocol::JobStatus status_;
+  Time status_at_;
+
+  std::optional<Commit> last_;
+  std::deque<Duration> steady_gaps_;
+  std::string disturbance_;  // The cause of the pause under way, or empty.
+  Duration observed_{};      // The sum of all gaps.
+  std::vector<Open> open_;
+
+  Totals totals_;
+  Series series_;
+  std::map<std::string, std::deque<Span>> rows_;
+};
+
+v1::ReplicaStatus::Role RoleOf(const protocol::ReplicaStatus& replica);
+
+}  // namespace lightship::monitor

@@ -1,0 +1,144 @@
+// A lighthouse's history as Prometheus metrics. docs/monitoring.md lists them.
+
+#include <algorithm>
+
+#include "server/monitor/history.h"
+#include "server/monitor/words.h"
+
+namespace lightship::monitor {
+namespace {
+
+// These bound the labels. Jobs that are still going come first, and so do the latest voters.
+constexpr size_t kMostJobsExported = 256;
+constexpr size_t kMostReplicasExported = 16;
+
+struct Exported {
+  std::string labels;
+  const JobHistory* history;
+  v1::JobStatus status;
+};
+
+void WriteFigures(const std::vector<Exported>& jobs, Exposition& out) {
+  const auto family = [&](const char* name, const char* help, auto value) {
+    out.Family(name, help);
+    for (const Exported& job : jobs) {
+      out.Sample(job.labels, static_cast<double>(value(job.status, job.history->totals())));
+    }
+  };
+  using Status = const v1::JobStatus&;
+  using Totals = const JobHistory::Totals&;
+  family("commits_total", "Steps committed.", [](Status, Totals t) { return t.commits; });
+  family("replica_losses_total", "Replicas that died or were dropped.",
+         [](Status, Totals t) { return t.losses; });
+  family("heals_total", "Replicas healed.", [](Status, Totals t) { return t.heals; });
+  family("heal_bytes_total", "State received by replicas that were healed.",
+         [](Status, Totals t) { return t.heal_bytes; });
+  family("rollbacks_total", "Times that committed steps were given up.",
+         [](Status, Totals t) { return t.rollbacks; });
+  family("step", "The job's step.", [](Status s, Totals) { return s.step(); });
+  family("quorum_size", "Replicas in the quorum.", [](Status s, Totals) { return s.quorum(); });
+  family("min_replicas", "The smallest quorum that may train.",
+         [](Status s, Totals) { return s.min_replicas(); });
+  family("idle_seconds", "Time since the last commit.",
+         [](Status s, Totals) { return s.idle_seconds(); });
+  family("stalled", "1 while the next commit is overdue.",
+         [](Status s, Totals) { return s.state() == v1::JobStatus::STATE_STALLED; });
+  family("failed", "1 if the job has failed.",
+         [](Status s, Totals) { return s.state() == v1::JobStatus::STATE_FAILED; });
+  family("goodput_ratio", "The share of the time since the first commit that was not lost.",
+         [](Status s, Totals) { return s.goodput(); });
+}
+
+void WriteBreakdowns(const std::vector<Exported>& jobs, Exposition& out) {
+  out.Family("aborts_total", "Steps and heals aborted.");
+  for (const Exported& job : jobs) {
+    for (const auto& [cause, count] : job.history->totals().aborts) {
+      out.Sample(WithLabel(job.labels, "cause", cause), static_cast<double>(count));
+    }
+  }
+  out.Family("lost_seconds_total", "Training time lost, counted when training goes on.");
+  for (const Exported& job : jobs) {
+    for (const auto& [cause, time] : job.history->totals().lost) {
+      out.Sample(WithLabel(job.labels, "cause", cause), InSeconds(time));
+    }
+  }
+  out.HistogramFamily("step_seconds", "Time from one commit to the next.");
+  for (const Exported& job : jobs) out.Sample(job.labels, job.history->totals().step_times);
+  out.Family("recorded", "What the trainers recorded in the last committed step.");
+  for (const Exported& job : jobs) {
+    for (const auto& [name, value] : job.history->latest().metrics) {
+      out.Sample(WithLabel(job.labels, "name", name), value);
+    }
+  }
+}
+
+void WriteReplicas(const std::vector<Exported>& jobs, Exposition& out) {
+  out.Family("replicas", "Replicas in each role.");
+  for (const Exported& job : jobs) {
+    std::array<double, v1::ReplicaStatus::Role_ARRAYSIZE> counts{};
+    for (const auto& replica : job.history->latest().replicas) ++counts[RoleOf(replica)];
+    for (size_t role = 1; role < counts.size(); ++role) {
+      out.Sample(WithLabel(job.labels, "role", Word(static_cast<v1::ReplicaStatus::Role>(role))),
+                 counts[role]);
+    }
+  }
+  out.Family("vote_lateness_seconds",
+             "How long after a step's first vote the replica's last one comes, smoothed.");
+  for (const Exported& job : jobs) {
+    std::vector<const protocol::ReplicaStatus*> voters;
+    for (const auto& replica : job.history->latest().replicas) {
+      if (RoleOf(replica) == v1::ReplicaStatus::ROLE_CONTRIBUTING) voters.push_back(&replica);
+    }
+    std::ranges::stable_sort(voters, std::greater(), &protocol::ReplicaStatus::lateness);
+    voters.resize(std::min(voters.size(), kMostReplicasExported));
+    for (const protocol::ReplicaStatus* voter : voters) {
+      out.Sample(WithLabel(job.labels, "replica", voter->name), InSeconds(voter->lateness));
+    }
+  }
+}
+
+}  // namespace
+
+std::string History::Metrics(const Scope& scope) const {
+  std::vector<const JobHistory*> visible;
+  for (const auto& [id, job] : jobs_) {
+    if (job.described() && scope.covers(id.job)) visible.push_back(&job);
+  }
+  Exposition out;
+  WriteOwnMetrics(out);
+  out.Single("jobs", "Jobs in memory.", static_cast<double>(visible.size()));
+
+  std::ranges::stable_partition(visible, [](auto* job) { return !job->latest().finished; });
+  visible.resize(std::min(visible.size(), kMostJobsExported));
+  std::vector<Exported> jobs;
+  for (const JobHistory* job : visible) {
+    // Prometheus keeps "job" for the target.
+    const protocol::JobId& id = job->latest().id;
+    jobs.push_back({WithLabel(WithLabel("", "training_job", id.job), "run_id", id.run_id), job,
+                    job->Status(/*with_replicas=*/false)});
+  }
+  WriteFigures(jobs, out);
+  WriteBreakdowns(jobs, out);
+  WriteReplicas(jobs, out);
+  return out.text();
+}
+
+void History::WriteOwnMetrics(Exposition& out) const {
+  out.Single("leader", "1 if this lighthouse leads.", latest_.term != 0 ? 1 : 0);
+  out.Single("term", "Its term as leader, or 0.", static_cast<double>(latest_.term));
+  out.Single("store_up", "1 if the last use of the leader record worked.",
+             latest_.store_error.empty() ? 1 : 0);
+  out.Single("store_errors_total", "Store requests that failed or timed out.",
+             static_cast<double>(store_errors_));
+  out.HistogramFamily("store_request_seconds", "Time that the store took to answer.");
+  out.Sample(WithLabel("", "operation", "read"), store_times_[0]);
+  out.Sample(WithLabel("", "operation", "write"), store_times_[1]);
+  out.Single("monitor_snapshots_total", "Times that the event loop described its jobs.",
+             static_cast<double>(snapshots_));
+  out.Single("monitor_snapshot_seconds_total", "The event loop's processor time spent on that.",
+             InSeconds(snapshot_cpu_time_));
+  out.Single("monitor_dropped_total", "Events left uncounted because monitoring fell behind.",
+             static_cast<double>(dropped_));
+}
+
+}  // namespace lightship::monitor

@@ -1,0 +1,113 @@
+#include "server/monitor/monitor.h"
+
+#include <ctime>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "lib/base/random.h"
+
+namespace lightship::monitor {
+namespace {
+
+constexpr Duration kSnapshotInterval = std::chrono::milliseconds(200);
+constexpr int kLoopTimePerSnapshotTime = 50;
+// The inbox is polled, so that a commit costs the loop no wake-up call.
+constexpr Duration kInboxInterval = std::chrono::milliseconds(50);
+constexpr size_t kMostInputs = 1 << 16;
+constexpr size_t kMostTasks = 64;
+
+Duration ThreadCpuTime() {
+  timespec time = {};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
+}  // namespace
+
+Monitor::Monitor() : history_(base::RandomId()), thread_([this] { Run(); }) {}
+
+Monitor::~Monitor() {
+  {
+    const std::lock_guard lock(inbox_mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void Monitor::OnEvent(protocol::Event event, Time now) {
+  news_ = news_ || event.kind != protocol::Event::Kind::kCommitted;
+  Push({std::move(event), now});
+}
+
+void Monitor::OnStoreCall(const StoreCall& call, Time now) { Push({call, now}); }
+
+void Monitor::OnTick(Time now, const std::function<Snapshot()>& take) {
+  if (now < last_snapshot_ + std::max(least_gap_, news_ ? Duration() : kSnapshotInterval)) return;
+  {
+    // Snapshots can be large, so only one waits at a time.
+    const std::lock_guard lock(inbox_mutex_);
+    if (std::exchange(snapshot_waits_, true)) return;
+  }
+  const Duration before = ThreadCpuTime();
+  Snapshot snapshot = take();
+  snapshot.cpu_time = ThreadCpuTime() - before;
+  least_gap_ = kLoopTimePerSnapshotTime * snapshot.cpu_time;
+  last_snapshot_ = now;
+  news_ = false;
+  const std::lock_guard lock(inbox_mutex_);
+  inbox_.push_back({std::move(snapshot), now});
+}
+
+void Monitor::Push(Input input) {
+  const std::lock_guard lock(inbox_mutex_);
+  if (inbox_.size() < kMostInputs) {
+    inbox_.push_back(std::move(input));
+  } else {
+    ++dropped_;
+  }
+}
+
+bool Monitor::Post(std::function<void()> task) {
+  {
+    const std::lock_guard lock(inbox_mutex_);
+    if (tasks_.size() == kMostTasks) return false;
+    tasks_.push_back(std::move(task));
+  }
+  wake_.notify_one();
+  return true;
+}
+
+void Monitor::Run() {
+  for (bool stop = false; !stop;) {
+    std::unique_lock lock(inbox_mutex_);
+    wake_.wait_for(lock, kInboxInterval, [&] { return stopping_ || !tasks_.empty(); });
+    stop = stopping_;
+    std::vector<Input> inputs = std::exchange(inbox_, {});
+    const std::vector<std::function<void()>> tasks = std::exchange(tasks_, {});
+    const uint64_t dropped = std::exchange(dropped_, 0);
+    snapshot_waits_ = false;
+    lock.unlock();
+    Absorb(std::move(inputs), dropped);
+    for (const auto& task : tasks) task();
+  }
+}
+
+void Monitor::Absorb(std::vector<Input> inputs, uint64_t dropped) {
+  if (inputs.empty()) return;
+  const Time now = Clock::now();
+  const absl::Time wall = absl::Now();
+  const std::lock_guard lock(history_mutex_);
+  history_.OnDropped(dropped);
+  for (Input& input : inputs) {
+    if (auto* event = std::get_if<protocol::Event>(&input.what)) {
+      history_.OnEvent(std::move(*event), input.at, wall - absl::FromChrono(now - input.at));
+    } else if (auto* snapshot = std::get_if<Snapshot>(&input.what)) {
+      history_.OnSnapshot(std::move(*snapshot), input.at);
+    } else {
+      history_.OnStoreCall(std::get<StoreCall>(input.what));
+    }
+  }
+}
+
+}  // namespace lightship::monitor

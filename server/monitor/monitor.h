@@ -1,0 +1,68 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <variant>
+#include <vector>
+
+#include "server/monitor/history.h"
+
+namespace lightship::monitor {
+
+// Stands between the thread that decides commits and everyone who watches. That thread only adds to
+// an inbox, and does the same work however many read. A thread of the monitor's keeps the History.
+class Monitor {
+ public:
+  Monitor();
+  // Runs the tasks that have been posted.
+  ~Monitor();
+
+  // For the event loop alone. None of them waits for a reader.
+  void OnEvent(protocol::Event event, Time now);
+  void OnStoreCall(const StoreCall& call, Time now);
+  // Calls `take` a few times a second, and sooner after an event, but for no more than a fiftieth
+  // of the loop's time.
+  void OnTick(Time now, const std::function<Snapshot()>& take);
+
+  // Calls `reader` under a lock that the event loop never takes. From any other thread.
+  template <typename Reader>
+  auto Read(Reader reader) const {
+    const std::lock_guard lock(history_mutex_);
+    return reader(history_);
+  }
+
+  // Runs `task` on the monitor's thread. False if too many are waiting. Does not block.
+  bool Post(std::function<void()> task);
+
+ private:
+  struct Input {
+    std::variant<protocol::Event, Snapshot, StoreCall> what;
+    Time at;
+  };
+
+  void Push(Input input);
+  void Run();
+  void Absorb(std::vector<Input> inputs, uint64_t dropped);
+
+  // The event loop's.
+  bool news_ = true;
+  Time last_snapshot_ = Time::min();
+  Duration least_gap_{};
+
+  std::mutex inbox_mutex_;
+  std::condition_variable wake_;
+  std::vector<Input> inbox_;
+  uint64_t dropped_ = 0;
+  bool snapshot_waits_ = false;
+  std::vector<std::function<void()>> tasks_;
+  bool stopping_ = false;
+
+  mutable std::mutex history_mutex_;
+  History history_;
+  std::thread thread_;
+};
+
+}  // namespace lightship::monitor
