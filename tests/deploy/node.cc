@@ -49,6 +49,7 @@ Replacements Relocations(const Pod& pod) {
     moves.emplace_back(absl::StrCat("[$(POD_IP)]:", port),
                        absl::StrCat("[127.0.0.1]:", held.port()));
     moves.emplace_back(absl::StrCat("=127.0.0.1:", port), "=127.0.0.1:0");
+    moves.emplace_back(absl::StrCat(",127.0.0.1:", port), ",127.0.0.1:0");
   }
   return moves;
 }

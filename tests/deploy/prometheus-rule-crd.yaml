@@ -1,4 +1,4 @@
-# Stands in for the Prometheus Operator's definition, with the fields that the alerts use.
+# Stands in for the Prometheus Operator's definitions, with the fields that the manifests use.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -36,3 +36,40 @@ spec:
                             for: {type: string}
                             labels: {type: object, additionalProperties: {type: string}}
                             annotations: {type: object, additionalProperties: {type: string}}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podmonitors.monitoring.coreos.com
+spec:
+  group: monitoring.coreos.com
+  scope: Namespaced
+  names: {kind: PodMonitor, plural: podmonitors}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              required: [selector]
+              properties:
+                selector: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                podMetricsEndpoints:
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      port: {type: string}
+                      interval: {type: string}
+                      authorization:
+                        type: object
+                        properties:
+                          credentials:
+                            type: object
+                            properties:
+                              name: {type: string}
+                              key: {type: string}

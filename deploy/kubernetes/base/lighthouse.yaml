@@ -47,6 +47,7 @@ spec:
             - --listen=[$(POD_IP)]:29510
             - --listen=127.0.0.1:29510
             - --advertise=$(POD_IP)
+            - --http=[$(POD_IP)]:29512,127.0.0.1:29512
             - --health=[$(POD_IP)]:29513
             - --token-key-file=/etc/lightship/tokens/token-key
             - --operator-token-file=/etc/lightship/tokens/operator-token
@@ -62,6 +63,8 @@ spec:
           ports:
             - name: grpc
               containerPort: 29510
+            - name: http
+              containerPort: 29512
             - name: health
               containerPort: 29513
           # A standby is ready too: it sends its clients to the leader.

@@ -79,6 +79,9 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+          # Components add to these.
+          volumeMounts: []
+      volumes: []
 ---
 # Leads each trainer to the sidecar on its own node, with no host port or host path.
 apiVersion: v1

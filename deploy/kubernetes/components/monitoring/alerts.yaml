@@ -1,3 +1,4 @@
+# Alerts on the pods, from kube-state-metrics.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:

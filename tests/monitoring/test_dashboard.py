@@ -1,0 +1,139 @@
+"""The page, in headless Chromium."""
+
+import sys
+
+import pytest
+
+from browser import Browser
+from crowd import spares
+from harness import BINARY, Process
+from watching import await_commit, direct, eventually, fetch, run
+
+SCRIPT = "<script>alert(1)</script>"
+IMAGE = "<img src=x onerror=alert(2)>"
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
+    browser = Browser(tmp_path_factory.mktemp("chromium"))
+    yield browser
+    browser.close()
+
+
+@pytest.fixture
+def page(chromium, site):
+    chromium.errors()
+    yield chromium
+    chromium.open("about:blank")
+
+
+def roles(page, row):
+    """Those drawn in a row of the timeline, oldest first."""
+    bars = f"document.querySelectorAll('#rows .row:nth-child({row}) .track i')"
+    return page.evaluate(f"[...{bars}].map(bar => bar.dataset.role)")
+
+
+def test_a_killed_replica_leaves_and_heals_and_one_is_drained(site, lighthouse, page):
+    options = {"job": IMAGE}
+    script, b = site.train(lighthouse, [SCRIPT, "b"], **options)
+    page.open(lighthouse.url)
+    eventually(lambda: page.texts("#rows .role"), ["contributing", "contributing"].__eq__)
+    assert page.texts("#rows .name") == [SCRIPT, "b"]
+    assert page.texts("#charts h2") == ["Step time", "loss"]
+    assert len(page.texts("#charts path.mean")) == 2
+
+    b.kill()
+    page.await_text("#rows .row:nth-child(2) .role", "lost")
+    page.await_text("#steps .abort", "1 aborted")
+    page.await_text("#steps .commit", "committed")
+    page.await_text("#events td", "b/0 died")
+    b = site.start(lighthouse, "b", **options)
+    seen = eventually(lambda: roles(page, 2), lambda seen: seen[-2:] == ["healing", "contributing"])
+    assert "lost" in seen
+    page.await_text("#events td", f"from {SCRIPT} at 127.0.0.1")
+
+    site.pause(script, "computing")
+    page.await_text("#cause", f"{SCRIPT}/0 has not reached collective 3")
+    script.resume()
+    page.click("#rows .row:nth-child(1) .drain")
+    page.await_text("#question", f"Drain {SCRIPT}?")
+    page.click("#confirm")
+    script.wait_for("left", outcome="drained")
+    page.await_text("#rows .row:nth-child(1) .role", "left")
+    await_commit(b)
+
+    assert page.evaluate("document.querySelectorAll('body script, img').length") == 0
+    assert page.errors() == []
+    colours = set()
+    for scheme in "dark", "light":
+        page.prefer(scheme)
+        style = "getComputedStyle(document.body)"
+        colours |= set(page.evaluate(f"[{style}.color, {style}.backgroundColor]"))
+    assert len(colours) == 4
+
+
+def test_tokens_on_the_page(site, page):
+    key = site.write("key", "k" * 32)
+    lighthouse = site.lighthouse(
+        "--token-key-file", key, "--operator-token-file", site.write("operator", "o" * 32)
+    )
+    token = run(BINARY, "token", "--token-key-file", key, "--job", "llm").strip()
+    (a,) = site.train(lighthouse, "a", token=token)
+    page.open(lighthouse.url)
+    page.await_text("#notice", "needs a job's")
+    page.click("#set-token")
+    page.type("#token", token)
+    page.click("#confirm")
+    page.await_text("#state", "Training")
+
+    page.click("#rows .evict")
+    page.click("#confirm")
+    page.await_text("#outcome", "needs the operator token")
+    await_commit(a)
+    page.click("#rows .evict")
+    page.type("#token", "o" * 32)
+    page.click("#confirm")
+    a.wait_for_text("evicted by an operator")
+    lighthouse.kill()
+    page.await_text("#notice", "does not answer")
+
+
+def test_another_site_can_neither_read_nor_evict(site, lighthouse, page):
+    (a,) = site.train(lighthouse, "a")
+    page.open(lighthouse.url.replace("127.0.0.1", "other.test"))
+    page.await_text("body", "--http-host")
+
+    command = [sys.executable, "-u", "-m", "http.server", "-b", "127.0.0.1", "-d", site.folder, "0"]
+    other = site.keep(Process(command, direct()))
+    page.open(other.wait_for_text("Serving").split("(")[1].split(")")[0])
+    attempts = """Promise.allSettled(["cors", "no-cors"].map(mode => fetch(arguments[0], {
+        mode, method: "POST", headers: {"Content-Type": "application/json"},
+        body: '{"job": "llm", "replica": "a"}'}))).then(all => all.length)"""
+    assert page.evaluate(attempts, lighthouse.url + "api/evict") == 2
+    await_commit(a)
+    assert "evicted" not in lighthouse.output
+
+
+def test_a_thousand_replicas(site, lighthouse, page):
+    site.train(lighthouse, ["y", "z"], max_replicas=2)
+    victim = site.start(lighthouse, "zz", max_replicas=2)
+    with spares(lighthouse.address, 1000, max_replicas=2):
+        page.open(lighthouse.url)
+        page.await_text("#legend li", "spare1001")
+        victim.kill()
+        page.await_text("#rows .row:first-child", "zz")
+        assert len(page.texts("#rows .row")) == 40
+        page.click("#more")
+        assert len(page.texts("#rows .row")) == 200
+        page.type("#filter", "r987")
+        eventually(lambda: page.texts("#rows .name"), ["r987"].__eq__)
+        assert page.errors() == []
+
+
+def test_lightship_run_prints_the_address(site):
+    launcher = site.keep(
+        Process([BINARY, "run", "--replicas", "1", "--", "sleep", "600"], direct())
+    )
+    code, text = fetch(launcher.wait_for_text("the dashboard is at").split()[-1])
+    assert code == 200
+    assert "<title>Lightship" in text
