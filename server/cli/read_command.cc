@@ -66,7 +66,8 @@ class EventPrinter {
     for (const v1::Event& event : response.events()) first_seen_.try_emplace(event.id(), now);
     for (const v1::Event& event : response.events()) {
       if (flags_.watch && event.pending() && now - first_seen_[event.id()] < kWaitForCost) break;
-      std::cout << (flags_.json ? monitor::ToJson(event) : EventLine(event)) << "\n";
+      std::cout << (flags_.json ? monitor::ToJson(event) : EventLine(event, request_.job().empty()))
+                << "\n";
       request_.set_after_id(event.id());
     }
     first_seen_.erase(first_seen_.begin(), first_seen_.upper_bound(request_.after_id()));

@@ -131,14 +131,15 @@ std::string StatusText(const v1::GetStatusResponse& status) {
   return text;
 }
 
-std::string EventLine(const v1::Event& event) {
+std::string EventLine(const v1::Event& event, bool with_job) {
   absl::Time time;
   const std::string when =
       absl::ParseTime(absl::RFC3339_full, event.time(), &time, nullptr)
           ? absl::FormatTime("%Y-%m-%d %H:%M:%E3S", time, absl::LocalTimeZone())
           : event.time();
   std::string line = absl::StrFormat("%s  %-10s  ", when, Spoken(event.kind()));
-  if (!event.job().empty()) absl::StrAppend(&line, Title(event.job(), event.run_id()), ": ");
+  if (with_job && !event.job().empty())
+    absl::StrAppend(&line, Title(event.job(), event.run_id()), ": ");
   line += event.text();
   if (event.has_heal()) {
     const v1::Heal& heal = event.heal();

@@ -11,6 +11,6 @@ namespace lightship::cli {
 std::string StatusText(const v1::GetStatusResponse& status);
 
 // With no newline.
-std::string EventLine(const v1::Event& event);
+std::string EventLine(const v1::Event& event, bool with_job);
 
 }  // namespace lightship::cli

@@ -55,7 +55,7 @@ protocol::JobId MostUrgent(const v1::GetStatusResponse& status) {
 }
 
 absl::StatusOr<View> Collect(const monitor::History& history, const monitor::Scope& scope,
-                             protocol::JobId id, size_t window) {
+                             protocol::JobId id, size_t window, bool routine) {
   View view;
   ASSIGN_OR_RETURN(view.status, history.Status({}, scope));
   for (v1::JobStatus& job : *view.status.mutable_jobs()) job.clear_replicas();
@@ -63,6 +63,7 @@ absl::StatusOr<View> Collect(const monitor::History& history, const monitor::Sco
   v1::ListEventsRequest events;
   events.set_job(id.job);
   events.set_limit(kEventsShown);
+  events.set_skip_routine(!routine);
   // This refuses a job outside the scope.
   ASSIGN_OR_RETURN(view.events, history.Events(events, scope));
   if (const monitor::JobHistory* job = history.Find(id)) {
@@ -82,8 +83,10 @@ absl::StatusOr<HttpResponse> ServeView(const monitor::Monitor& monitor, const mo
   }
   const protocol::JobId id = {request.Parameter("job"), request.Parameter("run_id")};
   if (!id.job.empty()) RETURN_IF_ERROR(protocol::ValidateName("job", id.job));
-  const absl::StatusOr<View> view = monitor.Read(
-      [&](const monitor::History& history) { return Collect(history, scope, id, window); });
+  const bool routine = request.Parameter("routine") == "true";
+  const absl::StatusOr<View> view = monitor.Read([&](const monitor::History& history) {
+    return Collect(history, scope, id, window, routine);
+  });
   RETURN_IF_ERROR(view.status());
   return HttpResponse{
       kJson, absl::StrCat(R"({"status":)", monitor::ToJson(view->status), R"(,"events":)",

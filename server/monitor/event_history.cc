@@ -11,7 +11,7 @@ v1::Event::Kind KindOf(protocol::Event::Kind kind) {
     case Kind::kArrived:
       return v1::Event::KIND_JOIN;
     case Kind::kLost:
-      return v1::Event::KIND_LOSS;
+      return v1::Event::KIND_LOST;
     case Kind::kAborted:
       return v1::Event::KIND_ABORT;
     case Kind::kHealed:

@@ -91,7 +91,9 @@ absl::StatusOr<v1::ListEventsResponse> History::Events(const v1::ListEventsReque
     const bool shown = event->job().empty()
                            ? !scope.only_job || event->kind() != v1::Event::KIND_REFUSAL
                            : wanted.covers(event->job());
-    if (shown) *response.add_events() = *event;
+    const bool routine =
+        event->kind() == v1::Event::KIND_JOIN || event->kind() == v1::Event::KIND_QUORUM;
+    if (shown && !(routine && request.skip_routine())) *response.add_events() = *event;
   }
   std::reverse(response.mutable_events()->pointer_begin(),
                response.mutable_events()->pointer_end());

@@ -58,6 +58,7 @@ void JobHistory::OnCommit(const protocol::Event& commit, Time at) {
   const Duration cost = last_ ? Charge(commit, at) : Duration();
   last_ = Commit{at, commit.epoch, commit.step};
   disturbance_.clear();
+  replica_lost_ = false;
   for (Open& open : open_) {
     if (!open.costing) continue;
     open.cost += cost;
@@ -88,17 +89,32 @@ void JobHistory::Disturb(const std::string& cause) {
   if (disturbance_.empty() || disturbance_ == kMembership) disturbance_ = cause;
 }
 
+void JobHistory::CountAbort() {
+  if (uncounted_abort_ == 0) return;
+  const std::string cause = Word(replica_lost_ ? v1::Cause::KIND_LOST : v1::Cause::KIND_LINK);
+  if (v1::Event* entry = events_.Find(std::exchange(uncounted_abort_, 0))) entry->set_cause(cause);
+  ++totals_.aborts[cause];
+  Disturb(cause);
+}
+
 void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at) {
   using Kind = protocol::Event::Kind;
   Open open{.id = entry.id(), .at = at, .until_epoch = event.epoch + 1};
   switch (event.kind) {
     case Kind::kAborted:
-      ++totals_.aborts[entry.cause()];
       series_.OnAbort(at);
-      Disturb(entry.cause());
+      if (event.cause == v1::Cause::KIND_LINK) {
+        uncounted_abort_ = entry.id();
+        if (replica_lost_) CountAbort();
+      } else {
+        ++totals_.aborts[entry.cause()];
+        Disturb(entry.cause());
+      }
       break;
     case Kind::kLost:
       ++totals_.losses;
+      replica_lost_ = true;
+      CountAbort();
       SetRole(event.replica, v1::ReplicaStatus::ROLE_LOST, at);
       break;
     case Kind::kHealed:
@@ -127,10 +143,13 @@ void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at
       open.until_epoch = event.epoch;
       break;
     case Kind::kFormed:
+      CountAbort();
+      replica_lost_ = false;
       open.until_epoch = event.epoch;
       break;
     case Kind::kFinished:
     case Kind::kFailed:
+      CountAbort();
       for (Open& earlier : open_) earlier.costing = false;
       Publish({});
       last_.reset();
@@ -255,7 +274,7 @@ v1::JobStatus JobHistory::Status(bool with_replicas) const {
   status.set_state(State());
   const bool stalled = status.state() == v1::JobStatus::STATE_STALLED;
   if (stalled || status_.failed) status.set_cause(base::Printable(status_.diagnosis));
-  status.set_step(status_.step);
+  status.set_step(last_ && last_->at > status_at_ ? last_->step : status_.step);
   status.set_epoch(status_.epoch);
   status.set_quorum(status_.quorum);
   status.set_min_replicas(status_.min_replicas);

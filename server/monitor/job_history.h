@@ -84,6 +84,7 @@ class JobHistory {
 
   Duration Charge(const protocol::Event& commit, Time at);
   void Disturb(const std::string& cause);
+  void CountAbort();
   void CountBytes(Open& open, v1::Event& entry);
   void Publish(Duration unfinished);
   void SettleAll();
@@ -104,6 +105,10 @@ class JobHistory {
   std::string disturbance_;  // The cause of the pause under way, or empty.
   Duration observed_{};      // The sum of all gaps.
   std::vector<Open> open_;
+  // A death breaks links, and the vote that says so often comes first. So an abort for a link is
+  // counted only once it is known whether its epoch lost a replica.
+  uint64_t uncounted_abort_ = 0;  // Its id.
+  bool replica_lost_ = false;
 
   Totals totals_;
   Series series_;

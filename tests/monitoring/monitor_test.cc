@@ -68,6 +68,19 @@ TEST_F(HistoryTest, ALossIsChargedEvenIfTheVictimHadVoted) {
   EXPECT_DOUBLE_EQ(LastEvent().cost_seconds(), 0.25);
 }
 
+TEST_F(HistoryTest, ALinkThatADeathBrokeCountsAsTheDeath) {
+  for (const bool death : {true, false, true}) {
+    Tell({.kind = Kind::kAborted, .cause = v1::Cause::KIND_LINK});
+    if (death) Tell({.kind = Kind::kLost, .replica = "b"});
+    ++job_.epoch;
+    Tell({.kind = Kind::kFormed});
+    Commit(100ms);
+  }
+  Look();
+  EXPECT_EQ(history_.Find(job_.id)->totals().aborts.at("lost"), 2);
+  EXPECT_EQ(history_.Find(job_.id)->totals().aborts.at("link"), 1);
+}
+
 TEST_F(HistoryTest, ASparesDeathCostsNothing) {
   Tell({.kind = Kind::kLost, .replica = "spare"});
   Commit(110ms, 20);

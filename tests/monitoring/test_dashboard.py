@@ -54,6 +54,7 @@ def test_a_killed_replica_leaves_and_heals_and_one_is_drained(site, lighthouse, 
 
     site.pause(script, "computing")
     page.await_text("#cause", f"{SCRIPT}/0 has not reached collective 3")
+    assert page.texts(".blamed .name") == [SCRIPT]
     script.resume()
     page.click("#rows .row:nth-child(1) .drain")
     page.await_text("#question", f"Drain {SCRIPT}?")
@@ -120,6 +121,7 @@ def test_a_thousand_replicas(site, lighthouse, page):
     with spares(lighthouse.address, 1000, max_replicas=2):
         page.open(lighthouse.url)
         page.await_text("#legend li", "spare1001")
+        page.await_text("#events td", "was healed")  # Before all those joins.
         victim.kill()
         page.await_text("#rows .row:first-child", "zz")
         assert len(page.texts("#rows .row")) == 40

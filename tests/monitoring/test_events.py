@@ -12,9 +12,8 @@ def test_joins_losses_aborts_heals_and_drains(site, lighthouse):
     size = 1 << 20
     a, b = site.train(lighthouse, "ab", size=size, audit_every=0)
     b.kill()
-    loss = lighthouse.await_event("loss", replica="b")
-    abort = lighthouse.await_event("abort")
-    assert abort["cause"] in ("lost", "link")  # Whichever the lighthouse hears of first.
+    loss = lighthouse.await_event("lost", replica="b")
+    abort = lighthouse.await_event("abort", cause="lost")
     assert loss["text"] == "b/0 died or left"
     assert loss["cost_seconds"] == abort["cost_seconds"]
 
@@ -105,6 +104,6 @@ def test_the_log_can_be_json_and_is_quiet_while_all_is_well(site):
     lighthouse.signal(signal.SIGTERM)
     lines = lighthouse.wait().output.splitlines()
     entries = [json.loads(line) for line in lines if not line.startswith("listening on")]
-    wanted = {"level": "warning", "event": "loss", "job": "llm", "replica": odd}
+    wanted = {"level": "warning", "event": "lost", "job": "llm", "replica": odd}
     assert any(wanted.items() <= entry.items() for entry in entries)
     assert all(entry["time"] and entry["message"] for entry in entries)

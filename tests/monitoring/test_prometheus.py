@@ -74,8 +74,7 @@ def test_counts_agree_with_the_trainers_through_kills(site, lighthouse):
         "lightship_step": commits,
         "lightship_step_seconds_count": commits - 1,
         "sum(lightship_aborts_total)": aborts,
-        # A death's broken link is sometimes reported first.
-        'sum(lightship_aborts_total{cause=~"lost|link"})': kills,
+        'lightship_aborts_total{cause="lost"}': kills,
         'lightship_aborts_total{cause="veto"}': 1,
         "lightship_replica_losses_total": kills,
         "lightship_heals_total": kills + 1,

@@ -6,8 +6,7 @@ const REFRESH_MS = 1000;
 const TIMEOUT_MS = 10000;
 const ROWS_AT_A_TIME = 40;
 const ROLES = ["contributing", "healing", "spare", "waiting", "starting", "held_back", "lost", "left"];
-const TROUBLE = ["loss", "abort", "rollback", "failover", "divergence", "hold_back", "failure", "store_down"];
-const ROUTINE = ["join", "quorum"];
+const TROUBLE = ["lost", "abort", "rollback", "failover", "divergence", "hold_back", "failure", "store_down"];
 
 const $ = (id) => document.getElementById(id);
 const collator = new Intl.Collator(undefined, { numeric: true });
@@ -150,6 +149,18 @@ function makeRow(name) {
   );
 }
 
+// A cause that blames a rank begins with its name.
+const blamed = (replica) => view.job.cause.startsWith(`${printable(replica.name)}/`);
+
+function detail(replica) {
+  const role = word(replica.role);
+  if (role !== "left" && replica.heartbeat_seconds >= 1) {
+    return `silent for ${duration(replica.heartbeat_seconds)}`;
+  }
+  if (blamed(replica)) return "holds up the step";
+  return role === "contributing" ? `votes ${duration(replica.lateness_seconds)} late` : "";
+}
+
 function fillRow(row, replica, spans, span) {
   const part = (name) => row.querySelector(`.${name}`);
   const role = word(replica.role);
@@ -159,12 +170,8 @@ function fillRow(row, replica, spans, span) {
     `${printable(replica.name)} on ${replica.node || "no node"}, at step ${replica.step}, ` +
     `last heard ${duration(replica.heartbeat_seconds)} ago`;
   part("role").textContent = replica.draining ? "draining" : spoken(role);
-  const silent = role !== "left" && replica.heartbeat_seconds >= 1;
-  part("detail").textContent = silent
-    ? `silent ${duration(replica.heartbeat_seconds)}`
-    : role === "contributing"
-      ? `${duration(replica.lateness_seconds)} late`
-      : "";
+  part("detail").textContent = detail(replica);
+  row.classList.toggle("blamed", blamed(replica));
   part("actions").hidden = replica.ranks_alive === 0 || role === "left";
   part("track").replaceChildren(
     ...spans.flatMap(([age, role], index) => {
@@ -182,6 +189,7 @@ function fillRow(row, replica, spans, span) {
 // When not all fit: the troubled first, then those that have changed lately, then the late.
 function urgency(replica, spans) {
   const role = word(replica.role);
+  if (blamed(replica)) return 8;
   if (role === "left") return 0;
   if (!["contributing", "spare"].includes(role)) return 6;
   if (spans.some(([, past]) => past === "lost")) return 4;
@@ -254,9 +262,8 @@ function describe({ text, heal }) {
 }
 
 function showEvents(events) {
-  const shown = events.filter((event) => $("routine").checked || !ROUTINE.includes(word(event.kind)));
   $("events").replaceChildren(
-    ...shown.reverse().map((event) => {
+    ...[...events].reverse().map((event) => {
       const time = new Date(event.time).toLocaleTimeString([], { hourCycle: "h23" });
       const kind = word(event.kind);
       const cells = [time, spoken(kind), event.job ? event.step : "", describe(event), cost(event)];
@@ -299,6 +306,7 @@ async function refresh() {
   const request = ++requests;
   const query = new URLSearchParams(location.hash.slice(1));
   query.set("window", $("window").value);
+  query.set("routine", $("routine").checked);
   const answer = await call(`api/view?${query}`).catch((error) => error);
   if (request !== requests) return;
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
@@ -332,6 +340,7 @@ $("more").onclick = () => {
   render();
 };
 $("outcome").onclick = () => say("outcome", "");
-$("filter").oninput = $("routine").onchange = window.onresize = render;
-$("window").onchange = window.onhashchange = document.onvisibilitychange = refresh;
+$("filter").oninput = window.onresize = render;
+$("window").onchange = $("routine").onchange = refresh;
+window.onhashchange = document.onvisibilitychange = refresh;
 refresh();
