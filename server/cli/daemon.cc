@@ -33,9 +33,8 @@ sigset_t StopSignals() {
 }  // namespace
 
 absl::Status PrepareDaemon(const std::string& log_level, const std::string& log_format) {
-  if (const std::string format = base::Keyword(log_format); format == "json") {
-    server::LogAsJson();
-  } else if (!format.empty() && format != "text") {
+  const std::string format = base::Keyword(log_format);
+  if (!format.empty() && format != "text" && format != "json") {
     return absl::InvalidArgumentError(base::Quoted(log_format) +
                                       " is not a log format; use text or json");
   }
@@ -49,7 +48,7 @@ absl::Status PrepareDaemon(const std::string& log_level, const std::string& log_
   // A log reader that goes away, or a limit on file sizes, must not end the server.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  base::LogInBackground();
+  format == "json" ? server::LogAsJson() : base::LogInBackground();
   RaiseDescriptorLimit();
   return absl::OkStatus();
 }

@@ -2,12 +2,15 @@
 
 #include <array>
 #include <cstdio>
+#include <cstdlib>
 #include <string>
+#include <thread>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "lib/base/log.h"
+#include "lib/base/log_queue.h"
 #include "lib/protocol/formats.h"
 #include "server/monitor/event_history.h"
 #include "server/monitor/words.h"
@@ -52,7 +55,7 @@ std::string Whereabouts(const protocol::Event& event, const Store& store) {
 // The event whose line this thread is writing, for the JSON sink.
 thread_local const protocol::Event* event_being_logged = nullptr;
 
-void WriteJsonLine(LogLevel level, absl::string_view message) {
+std::string JsonLine(LogLevel level, absl::string_view message) {
   constexpr std::array kLevels = {"debug", "info", "warning", "error"};
   std::string line = absl::StrCat(
       R"({"time":")", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone()),
@@ -72,13 +75,28 @@ void WriteJsonLine(LogLevel level, absl::string_view message) {
       absl::StrAppend(&line, R"(,"epoch":)", event->epoch, R"(,"step":)", event->step);
     }
   }
-  line += "}\n";
-  std::fwrite(line.data(), 1, line.size(), stderr);
+  return line + "}\n";
 }
 
 }  // namespace
 
-void LogAsJson() { base::SetLogSink(WriteJsonLine); }
+// As in base::LogInBackground, nobody waits for the reader of standard error.
+void LogAsJson() {
+  static auto* const queue = new base::LogQueue;
+  base::SetLogSink([](LogLevel level, absl::string_view message) {
+    const bool first = queue->Add({.text = JsonLine(level, message)});
+    if (first && level == LogLevel::kError) queue->Flush(std::chrono::milliseconds(10));
+  });
+  std::thread([] {
+    while (true) {
+      base::LogQueue::Line line = queue->Take();
+      // The queue's own note of dropped lines.
+      if (!line.text.starts_with('{')) line.text = JsonLine(line.level, line.text);
+      std::fwrite(line.text.data(), 1, line.text.size(), stderr);
+    }
+  }).detach();
+  (void)std::atexit([] { queue->Flush(std::chrono::seconds(1)); });
+}
 
 void LogEvent(const protocol::Event& event, const Store& store) {
   if (event.text.empty()) return;

@@ -112,7 +112,7 @@ def test_another_site_can_neither_read_nor_evict(site, lighthouse, page):
         body: '{"job": "llm", "replica": "a"}'}))).then(all => all.length)"""
     assert page.evaluate(attempts, lighthouse.url + "api/evict") == 2
     await_commit(a)
-    assert "evicted" not in lighthouse.output
+    assert not a.events("aborted")
 
 
 def test_a_thousand_replicas(site, lighthouse, page):

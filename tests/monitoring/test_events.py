@@ -93,6 +93,8 @@ def test_the_log_can_be_json_and_is_quiet_while_all_is_well(site):
     lighthouse = site.lighthouse("--log-format", " JSON")
     odd = 'b"\\\nc'
     a, b = site.train(lighthouse, ["a", odd])
+    lighthouse.await_event("heal")
+    eventually(lambda: lighthouse.output.count('"event":') == len(lighthouse.history()))
     quiet = lighthouse.output
     steps = len(a.events("committed"))
     eventually(lambda: len(a.events("committed")) > steps + 30)

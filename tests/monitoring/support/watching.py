@@ -72,8 +72,14 @@ def fetch(url, method="GET", body=None, headers=None, token=None, tls=None):
 class Server(Process):
     def __init__(self, *arguments):
         super().__init__([BINARY, *map(str, arguments)], direct())
-        self.address = self.wait_for_text("listening on ").split()[-1]
-        self.url = re.search(r"https?://[^/]+/", self.output)[0]
+
+    @property
+    def address(self):
+        return self.wait_for_text("listening on ").split()[-1]
+
+    @property
+    def url(self):
+        return re.search(r"https?://[^/]+/", self.wait_for_text("://"))[0]
 
     def cli(self, *arguments, code=0):
         return run(BINARY, *map(str, arguments), "--address", self.address, code=code)
@@ -90,9 +96,8 @@ class Server(Process):
     def await_event(self, kind, **fields):
         """The latest such event, once its figures are final."""
         wanted = {"kind": f"KIND_{kind.upper()}", "pending": False, **fields}.items()
-        return eventually(self.history, lambda all: any(wanted <= e.items() for e in all)) and next(
-            event for event in reversed(self.history()) if wanted <= event.items()
-        )
+        events = eventually(self.history, lambda seen: any(wanted <= e.items() for e in seen))
+        return [event for event in events if wanted <= event.items()][-1]
 
     def metric(self, name):
         """The sum of the samples whose line starts like that."""
@@ -114,7 +119,9 @@ class Site:
         return process
 
     def serve(self, *arguments):
-        return self.keep(Server(*arguments))
+        server = self.keep(Server(*arguments))
+        server.wait_for_text("listening on ")
+        return server
 
     def lighthouse(self, *flags, listen="127.0.0.1:0", store="memory:", http="127.0.0.1:0"):
         return self.serve(
