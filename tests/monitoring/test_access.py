@@ -90,6 +90,12 @@ def test_a_port_that_was_asked_for_must_be_free(lighthouse):
     assert "--http: cannot listen" in run(BINARY, *command, "--http", lighthouse.url, code=1)
 
 
+def test_lighthouses_on_one_machine_do_not_fight_over_the_default_port(site):
+    both = [site.serve("lighthouse", "--listen", "127.0.0.1:0", "--store", "memory:") for _ in "ab"]
+    assert len({server.url for server in both}) == 2
+    assert [fetch(server.url)[0] for server in both] == [200, 200]
+
+
 def test_a_sidecars_token(site, lighthouse):
     sidecar = site.serve(
         *["sidecar", "--lighthouse", lighthouse.address, "--listen", "127.0.0.1:0"],

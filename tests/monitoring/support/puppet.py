@@ -1,4 +1,4 @@
-"""A trainer that does as it is told through a file."""
+"""Trainers: one that does as it is told through a file, and one that times its votes."""
 
 import contextlib
 import os
@@ -53,3 +53,18 @@ def train(cue_file, size, step_time):
                 emit("aborted", why=manager.last_error)
             reach("between")
     emit("left", outcome=manager.outcome)
+
+
+def time_steps():
+    import lightship
+
+    with lightship.Manager() as manager:
+        times = []
+        for _ in manager.steps():
+            start = time.monotonic()
+            manager.should_commit()
+            times.append((start, time.monotonic() - start))
+            if len(times) == 100:
+                emit("times", times=times)
+                times = []
+            time.sleep(0.002)
