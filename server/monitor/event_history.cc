@@ -1,5 +1,9 @@
 #include "server/monitor/event_history.h"
 
+#include <algorithm>
+#include <utility>
+
+#include "lib/base/invariant.h"
 #include "lib/base/text.h"
 #include "server/monitor/words.h"
 
@@ -51,9 +55,14 @@ v1::Event::Kind KindOf(protocol::Event::Kind kind) {
 
 v1::Event& EventHistory::Add(const protocol::Event& event, absl::Time time) {
   constexpr size_t kMostTextBytes = 2000;
-  if (events_.size() == kMostEvents) events_.pop_front();
-  v1::Event& entry = events_.emplace_back();
-  entry.set_id(++last_id_);
+  if (entries_.size() == kMostEvents) {
+    entries_.pop_front();
+    unpacked_.erase(first_id_++);
+  }
+  const uint64_t id = first_id_ + entries_.size();
+  entries_.push_back({event.job.job, KindOf(event.kind)});
+  v1::Event& entry = unpacked_[id];
+  entry.set_id(id);
   entry.set_time(absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", time, absl::UTCTimeZone()));
   entry.set_kind(KindOf(event.kind));
   entry.set_job(event.job.job);
@@ -72,8 +81,33 @@ v1::Event& EventHistory::Add(const protocol::Event& event, absl::Time time) {
 }
 
 v1::Event* EventHistory::Find(uint64_t id) {
-  if (events_.empty() || id < events_.front().id()) return nullptr;
-  return &events_[id - events_.front().id()];
+  const auto found = unpacked_.find(id);
+  return found == unpacked_.end() ? nullptr : &found->second;
+}
+
+void EventHistory::Pack() {
+  std::erase_if(unpacked_, [&](const auto& each) {
+    const auto& [id, event] = each;
+    if (!event.pending()) entries_[id - first_id_].packed = event.SerializeAsString();
+    return !event.pending();
+  });
+}
+
+google::protobuf::RepeatedPtrField<v1::Event> EventHistory::List(uint64_t after_id, size_t limit,
+                                                                 const Filter& filter) const {
+  google::protobuf::RepeatedPtrField<v1::Event> events;
+  uint64_t id = first_id_ + entries_.size();
+  for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
+    if (--id <= after_id || std::cmp_equal(events.size(), limit)) break;
+    if (!filter(entry->job, entry->kind)) continue;
+    if (const auto found = unpacked_.find(id); found != unpacked_.end()) {
+      *events.Add() = found->second;
+    } else {
+      INVARIANT(events.Add()->ParseFromString(entry->packed));
+    }
+  }
+  std::reverse(events.pointer_begin(), events.pointer_end());
+  return events;
 }
 
 }  // namespace lightship::monitor

@@ -3,6 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
+#include <map>
+#include <string>
 
 #include "absl/time/time.h"
 #include "lib/protocol/effects.h"
@@ -18,18 +21,30 @@ class EventHistory {
  public:
   static constexpr size_t kMostEvents = 10'000;
 
-  // The result stays in place until it is forgotten.
-  v1::Event& Add(const protocol::Event& event, absl::Time time);
+  using Filter = std::function<bool(const std::string& job, v1::Event::Kind kind)>;
 
-  // Null once it has been forgotten.
+  // The result may be changed until it is packed or forgotten.
+  v1::Event& Add(const protocol::Event& event, absl::Time time);
+  // Null after that.
   v1::Event* Find(uint64_t id);
 
-  // Oldest first.
-  const std::deque<v1::Event>& events() const { return events_; }
+  // Packs those that are not pending, which then take a third of the memory.
+  void Pack();
+
+  // The latest `limit` after `after_id` that pass the filter, oldest first.
+  google::protobuf::RepeatedPtrField<v1::Event> List(uint64_t after_id, size_t limit,
+                                                     const Filter& filter) const;
 
  private:
-  std::deque<v1::Event> events_;
-  uint64_t last_id_ = 0;
+  struct Entry {
+    std::string job;
+    v1::Event::Kind kind;
+    std::string packed;
+  };
+
+  uint64_t first_id_ = 1;
+  std::deque<Entry> entries_;
+  std::map<uint64_t, v1::Event> unpacked_;
 };
 
 }  // namespace lightship::monitor

@@ -51,6 +51,7 @@ void History::OnSnapshot(Snapshot snapshot, Time at) {
     jobs_.try_emplace(id, events_, at).first->second.OnStatus(std::move(job), at);
   }
   std::erase_if(jobs_, [&](const auto& job) { return !loaded.contains(job.first); });
+  events_.Pack();
   ++snapshots_;
   snapshot_cpu_time_ += snapshot.cpu_time;
   latest_ = std::move(snapshot);
@@ -85,18 +86,13 @@ absl::StatusOr<v1::ListEventsResponse> History::Events(const v1::ListEventsReque
   response.set_source(source_);
   if (latest_.term == 0) *response.mutable_redirect() = NotLeader();
   const uint32_t limit = request.limit() == 0 ? kUsualEventLimit : request.limit();
-  for (auto event = events_.events().rbegin(); event != events_.events().rend(); ++event) {
-    if (event->id() <= request.after_id() || std::cmp_equal(response.events_size(), limit)) break;
+  const auto shown = [&](const std::string& job, v1::Event::Kind kind) {
     // A refusal that belongs to no job may still name one.
-    const bool shown = event->job().empty()
-                           ? !scope.only_job || event->kind() != v1::Event::KIND_REFUSAL
-                           : wanted.covers(event->job());
-    const bool routine =
-        event->kind() == v1::Event::KIND_JOIN || event->kind() == v1::Event::KIND_QUORUM;
-    if (shown && !(routine && request.skip_routine())) *response.add_events() = *event;
-  }
-  std::reverse(response.mutable_events()->pointer_begin(),
-               response.mutable_events()->pointer_end());
+    if (job.empty()) return !scope.only_job || kind != v1::Event::KIND_REFUSAL;
+    const bool routine = kind == v1::Event::KIND_JOIN || kind == v1::Event::KIND_QUORUM;
+    return wanted.covers(job) && !(routine && request.skip_routine());
+  };
+  *response.mutable_events() = events_.List(request.after_id(), limit, shown);
   return response;
 }
 
