@@ -93,10 +93,11 @@ class GradientSync:
             return
         _, count, dtype, gpu = self._gradients[name]
         if gpu is None:
-            memory = native.Buffer.empty(count, dtype)
+            spare = _Spare(native.Buffer.empty(count, dtype))
         else:
-            memory = Loan(_gpu.empty(count, dtype, gpu), writable=True).buffer
-        self._native.mark(name, current.spare.setdefault(name, memory), False)
+            tensor = _gpu.empty(count, dtype, gpu)
+            spare = _Spare(Loan(tensor, writable=True).buffer, tensor)
+        self._native.mark(name, current.spare.setdefault(name, spare).buffer, False)
 
     def add_weight(self, weight: object) -> None:
         """Adds to this replica's weight, such as a count of tokens."""
@@ -128,7 +129,7 @@ class GradientSync:
                 loan.write_back()
         if committed:
             spare = current.spare.items()
-            self._received = {name: memory.export() for name, memory in spare if self.used(name)}
+            self._received = {name: memory.array() for name, memory in spare if self.used(name)}
         return committed
 
     def used(self, name: str) -> bool:
@@ -163,13 +164,23 @@ class GradientSync:
         self._manager.report_error(str(error))
 
 
+class _Spare(NamedTuple):
+    """Room for the result of a gradient that this rank did not produce."""
+
+    buffer: native.Buffer
+    tensor: Any = None  # On a GPU, its owner.
+
+    def array(self) -> Any:
+        return self.buffer.export() if self.tensor is None else self.tensor
+
+
 class _Pass:
     """The memory that the native side may use in one attempt."""
 
     def __init__(self, attempt: int) -> None:
         self.attempt = attempt
         self.loans: dict[str, Loan] = {}
-        self.spare: dict[str, native.Buffer] = {}
+        self.spare: dict[str, _Spare] = {}
         self.mistake: UsageError | None = None
 
 

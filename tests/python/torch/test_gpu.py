@@ -14,7 +14,7 @@ import gpu
 import lightship
 import training
 from cluster import on_replicas, stop
-from lightship.torch import ManagedProcessGroup, Replica
+from lightship.torch import LocalSGD, ManagedProcessGroup, Replica
 from trainer import emit
 
 both_backends = pytest.mark.parametrize("backend", ["nccl", "gloo"])
@@ -159,6 +159,27 @@ def test_a_replica_trains_on_a_gpu_through_a_kill_and_a_heal(new_cluster, backen
     second.contributed()
     for replica in stop([first, second]):
         assert replica.events("checked")
+
+
+@on_replicas(2)
+def test_local_sgd_on_a_gpu():
+    gpu.start()
+    model = training.small_model().to(gpu.DEVICE)
+    reference = copy.deepcopy(model)
+    optimizer = training.sgd(model)
+    with LocalSGD(model, optimizer, sync_every=1) as local:
+        for step in local.steps(3):
+            optimizer.zero_grad()
+            loss(model, step, training.me()).backward()
+            optimizer.step()
+    gpu.assert_used("nccl")
+
+    optimizer = training.sgd(reference)
+    for step in range(3):
+        optimizer.zero_grad()
+        ((loss(reference, step, 0) + loss(reference, step, 1)) / 2).backward()
+        optimizer.step()
+    training.assert_same_weights(model, reference)
 
 
 @on_replicas(2, ranks=2)

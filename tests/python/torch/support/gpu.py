@@ -17,7 +17,7 @@ from lightship import _gpu
 REAL = os.environ.get("TEST_ON_GPU") == "1"
 DEVICE = "cuda" if REAL else "cpu"
 _STAND_IN = os.environ.get("TEST_STAND_IN", harness.ROOT / "build/tests/nccl")
-_CPU, _CUDA = 1, 2  # DLPack's
+_DLPACK_CUDA = 2
 
 
 def start():
@@ -39,10 +39,8 @@ def start():
         return
     _driver().StandInSet(b"unified", ctypes.c_int64(1))
     ctypes.CDLL(f"{_STAND_IN}/libnccl.so.2")
-    dlpack = torch.utils.dlpack
-    export, adopt = dlpack.to_dlpack, dlpack.from_dlpack
-    dlpack.to_dlpack = lambda tensor: _moved(export(tensor), _CUDA)
-    dlpack.from_dlpack = lambda array: adopt(_moved(array.__dlpack__(), _CPU))
+    export = torch.utils.dlpack.to_dlpack
+    torch.utils.dlpack.to_dlpack = lambda tensor: _as_if_on_gpu(export(tensor))
     _gpu.index = lambda tensor: 0
     _gpu.current_stream = lambda gpu: 0
     _gpu.empty = lambda count, dtype, gpu: torch.empty(count, dtype=getattr(torch, dtype))
@@ -67,10 +65,10 @@ def _driver():
     return ctypes.CDLL(f"{_STAND_IN}/libcuda.so.1")
 
 
-def _moved(capsule, device_type):
+def _as_if_on_gpu(capsule):
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     # A DLTensor starts with its data and then its device.
-    ctypes.c_int.from_address(pointer_of(capsule, b"dltensor") + 8).value = device_type
+    ctypes.c_int.from_address(pointer_of(capsule, b"dltensor") + 8).value = _DLPACK_CUDA
     return capsule
