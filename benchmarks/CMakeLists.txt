@@ -12,6 +12,10 @@ lightship_binary(accumulation_benchmark
   SOURCES accumulation_benchmark.cc
   DEPS lightship_client_core lightship_lighthouse benchmark::benchmark_main)
 
+lightship_binary(load_benchmark
+  SOURCES load/barrier.cc load/main.cc load/streams.cc load/swarm.cc
+  DEPS lightship_client_core lightship_uplink)
+
 if(LIGHTSHIP_BUILD_TESTS)
   lightship_binary(recovery_benchmark SOURCES recovery_benchmark.cc DEPS lightship_test_job)
 endif()

@@ -1,0 +1,1 @@
+"""Lightship beside torchft and the machine's floor. scripts/benchmark runs it."""

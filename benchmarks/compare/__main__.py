@@ -1,0 +1,74 @@
+"""Runs the measures, and writes results.json, table.md and the plots."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import resource
+import time
+from pathlib import Path
+from typing import Any
+
+from compare import faults, scale, steps, transfers
+
+# Each takes the share of its full length to run for.
+MEASURES = {
+    "coordination": steps.coordination,
+    "kills": faults.kills,
+    "freezes": faults.freezes,
+    "goodput": faults.goodput,
+    "step-time": steps.step_time,
+    "allreduce": transfers.allreduce,
+    "heal": transfers.heal,
+    "large": scale.large,
+    "growth": scale.growth,
+    "soak": faults.soak,
+}
+
+
+def _machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "torchft")]
+    cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+    return ", ".join([cores, f"Python {platform.python_version()}", *versions])
+
+
+def main() -> None:
+    # Workers import this module again, and need no plotting.
+    from compare import plots, table
+
+    parser = argparse.ArgumentParser("scripts/benchmark")
+    parser.add_argument("measures", nargs="*", type=str.lower, help=", ".join(MEASURES))
+    parser.add_argument("--quick", action="store_true", help="a tenth of the samples")
+    parser.add_argument("--report", action="store_true", help="only write the table and plots")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.measures) - set(MEASURES):
+        parser.error(f"there is no measure {min(unknown)!r}; choose from {', '.join(MEASURES)}")
+
+    out: Path = arguments.out
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "log").write_text("")
+    os.environ["BENCHMARK_LOG"] = str(out / "log")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    stored = out / "results.json"
+    results: dict[str, Any] = json.loads(stored.read_text()) if stored.exists() else {}
+    for name in [] if arguments.report else arguments.measures or MEASURES:
+        start = time.monotonic()
+        results[name] = MEASURES[name](0.1 if arguments.quick else 1)
+        results["machine"] = _machine()
+        stored.write_text(json.dumps(results))
+        print(f"==> Measured {name} in {time.monotonic() - start:.0f} s", flush=True)
+
+    text = table.render(results)
+    (out / "table.md").write_text(text)
+    plots.draw(results, out)
+    print(f"\n{text}\nThe samples, this table and the plots are in {out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,268 @@
+"""The systems that are compared, each behind the same few calls and used as its docs say."""
+
+import contextlib
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+import torchft
+from torch import nn
+
+import lightship
+from compare.processes import BINARIES, PATIENCE, Program, Server, free_port, serving
+from lightship.torch import Replica
+
+# Runs one batch forward and backward through the module.
+Compute = Callable[[nn.Module], None]
+
+
+class Attempt(NamedTuple):
+    """One turn of a training loop."""
+
+    step: int  # Steps committed by its end.
+    committed: bool
+    contributors: int
+    computed: int  # Batches.
+    contributed: int
+
+
+class Contender(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def lighthouse(self, min_replicas: int) -> contextlib.AbstractContextManager[Server]: ...
+
+    def train(
+        self, address: str, index: int, min_replicas: int, model: nn.Module, compute: Compute
+    ) -> Iterator[Attempt]:
+        """Trains with SGD, without end."""
+
+    def idle(
+        self,
+        address: str,
+        index: int,
+        min_replicas: int,
+        save: Callable[[], object],
+        load: Callable[[Any], None],
+        reduced: torch.Tensor | None = None,
+    ) -> Iterator[bool]:
+        """Takes steps that compute nothing. Yields False once set up, and then each verdict."""
+
+
+def _sgd(model: nn.Module) -> torch.optim.SGD:
+    return torch.optim.SGD(model.parameters(), lr=1e-4)
+
+
+@dataclass(frozen=True)
+class Lightship:
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def lighthouse(self, min_replicas: int) -> Iterator[Server]:
+        # Beside the build, because /tmp may be in memory, where a flush costs nothing.
+        with tempfile.TemporaryDirectory(dir=BINARIES.parent) as store:
+            flags = ["--listen", "127.0.0.1:0", "--store", f"file:{store}"]
+            with serving(BINARIES / "lightship", "lighthouse", *flags) as server:
+                yield server
+
+    def _options(self, address: str, index: int, min_replicas: int) -> dict[str, Any]:
+        return dict(self.options, address=address, replica=f"r{index}", min_replicas=min_replicas)
+
+    def train(
+        self, address: str, index: int, min_replicas: int, model: nn.Module, compute: Compute
+    ) -> Iterator[Attempt]:
+        optimizer = _sgd(model)
+        replica = Replica(model, optimizer, **self._options(address, index, min_replicas))
+        for _ in replica.steps():
+            optimizer.zero_grad()
+            batches = replica.batches()
+            for _ in batches:
+                compute(model)
+            if committed := replica.commit():
+                optimizer.step()
+            contributed = int(committed and replica.contributing)
+            yield Attempt(
+                replica.step, committed, replica.num_participants, len(batches), contributed
+            )
+
+    def idle(
+        self,
+        address: str,
+        index: int,
+        min_replicas: int,
+        save: Callable[[], object],
+        load: Callable[[Any], None],
+        reduced: torch.Tensor | None = None,
+    ) -> Iterator[bool]:
+        manager = lightship.Manager(**self._options(address, index, min_replicas))
+        manager.register_state("state", save=save, load=load)
+        yield False
+        for _ in manager.steps():
+            if reduced is not None:
+                manager.allreduce(reduced).wait()
+            yield manager.should_commit()
+
+
+class _SurvivingDdp(torchft.DistributedDataParallel):  # type: ignore[misc]
+    """In torchft 0.2.0 the hook fails an assertion, and so the survivor dies, when a peer does."""
+
+    @staticmethod
+    def _comm_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        state.allreduce(bucket.buffer()).wait()
+        done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+
+@dataclass(frozen=True)
+class Torchft:
+    name: str
+    flags: tuple[str, ...] = ()
+    options: dict[str, timedelta] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def lighthouse(self, min_replicas: int) -> Iterator[Server]:
+        port = free_port()
+        command = Path(sys.executable).with_name("torchft_lighthouse")
+        flags = ["--bind", f"127.0.0.1:{port}", "--min_replicas", min_replicas, *self.flags]
+        # It logs every request, and should not have to pay for a disk.
+        with Program(command, *flags, quiet=True) as program:
+            deadline = time.monotonic() + PATIENCE
+            while not _listens(port):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{command} does not listen")
+                time.sleep(0.05)
+            yield Server(f"127.0.0.1:{port}", program.pid)
+
+    @contextlib.contextmanager
+    def _manager(
+        self,
+        address: str,
+        index: int,
+        min_replicas: int,
+        save: Callable[[], object],
+        load: Callable[[Any], object],
+    ) -> Iterator[Any]:
+        # torchrun would provide this store.
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        yield torchft.Manager(
+            pg=torchft.ProcessGroupGloo(self.options.get("timeout", timedelta(seconds=60))),
+            load_state_dict=load,
+            state_dict=save,
+            min_replica_size=min_replicas,
+            replica_id=f"r{index}",
+            lighthouse_addr=f"http://{address}",
+            store_addr="127.0.0.1",
+            store_port=store.port,
+            rank=0,
+            world_size=1,
+            init_sync=False,  # Without a collective, its donor would not wait for the others.
+            # By default the survivors give up while one of them waits out its collective.
+            quorum_timeout=timedelta(seconds=PATIENCE),
+            **self.options,
+        )
+
+    def train(
+        self, address: str, index: int, min_replicas: int, model: nn.Module, compute: Compute
+    ) -> Iterator[Attempt]:
+        sgd = _sgd(model)
+
+        def save() -> object:
+            return model.state_dict(), sgd.state_dict()
+
+        def load(state: Any) -> None:
+            model.load_state_dict(state[0])
+            sgd.load_state_dict(state[1])
+
+        with self._manager(address, index, min_replicas, save, load) as manager:
+            module = _SurvivingDdp(manager, model)
+            while True:
+                # What its optimizer wrapper does, which hides the verdict.
+                manager.start_quorum()
+                sgd.zero_grad()
+                compute(module)
+                if committed := manager.should_commit():
+                    sgd.step()
+                contributed = int(committed and manager.is_participating())
+                yield Attempt(
+                    manager.current_step(), committed, manager.num_participants(), 1, contributed
+                )
+
+    def idle(
+        self,
+        address: str,
+        index: int,
+        min_replicas: int,
+        save: Callable[[], object],
+        load: Callable[[Any], None],
+        reduced: torch.Tensor | None = None,
+    ) -> Iterator[bool]:
+        with self._manager(address, index, min_replicas, save, load) as manager:
+            yield False
+            while True:
+                manager.start_quorum()
+                manager.wait_quorum()
+                if reduced is not None:
+                    manager.allreduce(reduced).wait()
+                yield manager.should_commit()
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def train_stock(
+    port: int, index: int, size: int, model: nn.Module, compute: Compute
+) -> Iterator[Attempt]:
+    """PyTorch's own DistributedDataParallel on Gloo, which survives nothing."""
+    join_gloo(port, index, size)
+    module = nn.parallel.DistributedDataParallel(model)
+    optimizer = _sgd(model)
+    for step in range(1, sys.maxsize):
+        optimizer.zero_grad()
+        compute(module)
+        optimizer.step()
+        yield Attempt(step, True, size, 1, 1)
+
+
+def join_gloo(port: int, index: int, size: int) -> None:
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=index, world_size=size)
+
+
+SHORT_HEARTBEAT_MS = 200
+SHORT_COLLECTIVE_MS = 500
+SHORT_JOIN_MS = 20
+
+LIGHTSHIP = Lightship("Lightship")
+LIGHTSHIP_TUNED = Lightship(
+    "Lightship, tuned",
+    {
+        "heartbeat_timeout": SHORT_HEARTBEAT_MS / 1000,
+        "straggler_timeout": SHORT_COLLECTIVE_MS / 1000,
+    },
+)
+TORCHFT = Torchft("torchft")
+TORCHFT_TUNED = Torchft(
+    "torchft, tuned",
+    (
+        f"--heartbeat_timeout_ms={SHORT_HEARTBEAT_MS}",
+        f"--join_timeout_ms={SHORT_JOIN_MS}",
+        "--quorum_tick_ms=5",
+    ),
+    {
+        "heartbeat_interval": timedelta(milliseconds=SHORT_HEARTBEAT_MS / 8),
+        "timeout": timedelta(milliseconds=SHORT_COLLECTIVE_MS),
+    },
+)
+AT_DEFAULTS: list[Contender] = [LIGHTSHIP, TORCHFT]
+ALL: list[Contender] = [*AT_DEFAULTS, LIGHTSHIP_TUNED, TORCHFT_TUNED]

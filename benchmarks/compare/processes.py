@@ -1,0 +1,152 @@
+"""Starting, hearing from, inspecting and ending the processes that are measured."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+BINARIES = Path(__file__).parents[2] / "build" / "bin"
+PATIENCE = 300.0
+
+Tell = Callable[[Any], None]
+
+# Workers fork from a process that has done the imports, which would otherwise take seconds of a
+# core from the survivors at every restart.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["compare.contenders", "torch._dynamo"])
+
+
+def _work(pipe: Connection, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    log = os.open(os.environ["BENCHMARK_LOG"], os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    function(pipe.send, *arguments)
+    pipe.recv()  # Leaving would disturb the peers that are still being timed.
+
+
+class Worker:
+    """Runs `function(tell, *arguments)` in a process, and keeps what it tells in `told`."""
+
+    def __init__(self, function: Callable[..., None], *arguments: object) -> None:
+        self.told: list[Any] = []
+        self._pipe, theirs = _context.Pipe()
+        self._process = _context.Process(
+            target=_work, args=(theirs, function, arguments), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self.told.append(self._pipe.recv())
+
+    @property
+    def pid(self) -> int:
+        assert self._process.pid is not None
+        return self._process.pid
+
+    def wait_for(self, condition: Callable[[list[Any]], object]) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while not condition(self.told):
+            if not self._listener.is_alive():
+                raise RuntimeError(f"a worker has died; see {os.environ['BENCHMARK_LOG']}")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"a worker is stuck; see {os.environ['BENCHMARK_LOG']}")
+            time.sleep(0.02)
+
+    def result(self) -> Any:
+        """The first thing that it tells."""
+        self.wait_for(len)
+        return self.told[0]
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._listener.join()
+        self._pipe.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+
+def results(count: int, function: Callable[..., None], *arguments: object) -> list[Any]:
+    """Runs `function(tell, index, *arguments)` in `count` workers."""
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(Worker(function, i, *arguments)) for i in range(count)]
+        return [worker.result() for worker in workers]
+
+
+class Program:
+    """A command whose output is read line by line."""
+
+    def __init__(self, *command: object, quiet: bool = False) -> None:
+        with open(os.devnull if quiet else os.environ["BENCHMARK_LOG"], "a") as log:
+            self._process = subprocess.Popen(
+                [str(word) for word in command], stdout=subprocess.PIPE, stderr=log, text=True
+            )
+        self.pid = self._process.pid
+
+    def line(self) -> str:
+        assert self._process.stdout is not None
+        if line := self._process.stdout.readline():
+            return str(line)
+        raise RuntimeError(f"{self._process.args!r} ended; see {os.environ['BENCHMARK_LOG']}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+class Server(NamedTuple):
+    address: str
+    pid: int
+
+
+@contextlib.contextmanager
+def serving(*command: object) -> Iterator[Server]:
+    """Runs one of our servers, which print where they listen."""
+    with Program(*command) as program:
+        while not (line := program.line()).startswith("listening on "):
+            pass
+        yield Server(line.split()[-1], program.pid)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def status(pid: int, field: str) -> int:
+    """A number from /proc/PID/status. Sizes are in KiB."""
+    found = re.search(rf"^{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)
+    assert found, field
+    return int(found[1])
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def loopback_bytes() -> int:
+    """All that this network namespace has carried, with TCP's headers."""
+    found = re.search(r"lo:\s*(\d+)", Path("/proc/net/dev").read_text())
+    assert found
+    return int(found[1])

@@ -1,0 +1,192 @@
+"""The results as Markdown: the figures, and each target with whether it was met."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median
+from typing import Any, NamedTuple
+
+from compare.contenders import SHORT_HEARTBEAT_MS
+from compare.transfers import HEAL_BYTES
+
+DEFAULT_HEARTBEAT = 2.0
+
+
+class Times(NamedTuple):
+    what: str
+    who: str
+    seconds: Sequence[float]
+
+
+class Target(NamedTuple):
+    what: str
+    value: float
+    at_most: float = math.inf
+    at_least: float = -math.inf
+
+
+Rows = Iterator[Times | Target]
+
+
+def _ratio(times: dict[str, Any], ours: str, theirs: str) -> float:
+    return float(median(times[ours]) / median(times[theirs]))
+
+
+def _coordination(times: dict[str, Any]) -> Rows:
+    yield from (Times("Empty step, 4 replicas", *row) for row in times.items())
+    best = min(("torchft", "torchft, tuned"), key=lambda name: median(times[name]))
+    yield Target("Empty step from Python, over torchft's", _ratio(times, "Lightship", best), 0.25)
+    ratio = _ratio(times, "Lightship, C++", "bare barrier")
+    yield Target("Empty step from C++, over the bare barrier", ratio, 2)
+
+
+def _kills(found: dict[str, Any]) -> Rows:
+    lost = {name: row["lost"] for name, row in found.items()}
+    yield from (Times("Lost per SIGKILL", *row) for row in lost.items())
+    yield from (Times("Lost per join", name, row["lost_to_joins"]) for name, row in found.items())
+    yield Target("Lost per SIGKILL, over torchft's", _ratio(lost, "Lightship", "torchft"), 0.02)
+    yield Target("The same, both tuned", _ratio(lost, "Lightship, tuned", "torchft, tuned"), 0.2)
+    for name, row in found.items():
+        limit = 0 if name.startswith("Lightship") else math.inf
+        yield Target(f"Batches that survivors threw away: {name}", row["wasted_batches"], limit)
+    yield Target("Lost per join, ms", 1000 * median(found["Lightship"]["lost_to_joins"]), 20)
+
+
+def _freezes(found: dict[str, Any]) -> Rows:
+    yield from (Times("Lost per SIGSTOP", name, row["lost"]) for name, row in found.items())
+    beyond = max(
+        max(found["Lightship"]["lost"]) - DEFAULT_HEARTBEAT,
+        max(found["Lightship, tuned"]["lost"]) - SHORT_HEARTBEAT_MS / 1000,
+    )
+    yield Target("Most lost per SIGSTOP beyond `heartbeat_timeout`, ms", 1000 * beyond, 100)
+
+
+def _goodput(found: dict[str, Any]) -> Rows:
+    best = max(found[name]["goodput"] for name in ("torchft", "torchft, tuned"))
+    for name, row in found.items():
+        floor = best if name.startswith("Lightship") else -math.inf
+        yield Target(f"Goodput with a kill every 5 s: {name}", row["goodput"], at_least=floor)
+    share = found["Lightship"]["goodput"] / found["Lightship"]["without_faults"]
+    yield Target("Lightship's goodput, over its own without faults", share, at_least=0.95)
+
+
+def _step_time(times: dict[str, Any]) -> Rows:
+    yield from (Times("Step, 25M parameters", *row) for row in times.items())
+    yield Target("Step time, over stock DDP's", _ratio(times, "Lightship", "stock DDP"), 1.05)
+    yield Target("Step time, over torchft's", _ratio(times, "Lightship", "torchft"), 1)
+
+
+def _size(length: int) -> str:
+    units = [("MiB", 20), ("KiB", 10), ("B", 0)]
+    return next(f"{length >> shift} {unit}" for unit, shift in units if length >> shift)
+
+
+def _allreduce(found: dict[str, Any]) -> Rows:
+    for ranks, sizes in found.items():
+        for length, times in sizes.items():
+            what = f"Allreduce of {_size(int(length))}, {ranks} ranks"
+            yield from (Times(what, *row) for row in times.items())
+            ratio = _ratio(times, "Lightship", "PyTorch's Gloo")
+            yield Target(f"{what}, over Gloo's", ratio, 0.7 if int(length) <= 1 << 20 else 1)
+
+
+def _heal(found: dict[str, Any]) -> Rows:
+    times = {name: row["seconds"] for name, row in found.items()}
+    yield from (Times(f"Heal of {HEAL_BYTES >> 30} GiB", *row) for row in times.items())
+    for name, floor in [("plain TCP", 0.6), ("torchft", 2)]:
+        yield Target(f"Heal rate, over {name}'s", _ratio(times, name, "Lightship"), at_least=floor)
+    for end, limit in [("joiner", 1), ("donor", 0)]:
+        copies = round(max(found["Lightship"][end]), 1)
+        yield Target(f"Extra copies of the state in the {end}", copies, limit)
+
+
+def _large(found: dict[str, Any]) -> Rows:
+    times = {name: row["rounds"] for name, row in found.items()}
+    ours = found["Lightship"]
+    yield from (Times("Round, 2,048 streams of 8 ranks", *row) for row in times.items())
+    yield Times("Re-forming at that size", "Lightship", ours["reforming"])
+    ratio = _ratio(times, "Lightship", "bare barrier")
+    yield Target("Round of 16,384 ranks, over the bare barrier", ratio, 2)
+    yield Target("Slowest re-forming at that size, s", max(ours["reforming"]), 2)
+    yield Target("The lighthouse's peak memory, MiB", ours["peak_KiB"] / 1024, 1024)
+    yield Target("The lighthouse's CPU time per round, ms", 1000 * ours["cpu_per_round"])
+
+
+def _growth(found: dict[str, Any]) -> Rows:
+    quantities: dict[str, Callable[[Any], float]] = {
+        "Time": lambda row: median(row["rounds"]),
+        "Bytes": lambda row: row["bytes_per_round"],
+    }
+    for name, sizes in found.items():
+        few, many = min(sizes, key=int), max(sizes, key=int)
+        yield from (Times(f"Round, {n} replicas", name, sizes[n]["rounds"]) for n in (few, many))
+        for quantity, of in quantities.items():
+            power = math.log(of(sizes[many]) / of(sizes[few]), int(many) / int(few))
+            limit = 1.2 if name == "Lightship" else math.inf
+            yield Target(
+                f"{quantity} per step grows as replicas to the power: {name}", power, limit
+            )
+
+
+def _soak(found: dict[str, Any]) -> Rows:
+    samples = found["samples"]
+    yield Target(f"Kills in a soak of {found['seconds'] / 60:.0f} min", len(samples["trainer"]))
+    for process, series in samples.items():
+        quarter = len(series) // 4
+        for quantity, limit in [("KiB", 1024), ("threads", 0), ("descriptors", 0)]:
+            early, late = (
+                median(sample[quantity] for sample in part)
+                for part in (series[quarter : 2 * quarter], series[-quarter:])
+            )
+            yield Target(f"Growth in the soak: {process}, {quantity}", late - early, limit)
+
+
+_MEASURES = {
+    "coordination": _coordination,
+    "kills": _kills,
+    "freezes": _freezes,
+    "goodput": _goodput,
+    "step-time": _step_time,
+    "allreduce": _allreduce,
+    "heal": _heal,
+    "large": _large,
+    "growth": _growth,
+    "soak": _soak,
+}
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _times_line(row: Times) -> str:
+    ordered = sorted(1000 * seconds for seconds in row.seconds)
+    low, high, p99 = (ordered[math.ceil(q * len(ordered)) - 1] for q in (0.25, 0.75, 0.99))
+    cells = [_number(median(ordered)), f"{_number(low)} to {_number(high)}", _number(p99)]
+    return f"| {row.what} | {row.who} | {' | '.join(cells)} | {len(ordered):,} |"
+
+
+def _target_line(row: Target) -> str:
+    if row.at_most < math.inf:
+        goal = f"at most {_number(row.at_most)}"
+    elif row.at_least > -math.inf:
+        goal = f"at least {_number(row.at_least)}"
+    else:
+        return f"| {row.what} | {_number(row.value)} | | |"
+    verdict = "met" if row.at_least <= row.value <= row.at_most else "**missed**"
+    return f"| {row.what} | {_number(row.value)} | {goal} | {verdict} |"
+
+
+def render(results: dict[str, Any]) -> str:
+    rows = [row for name, of in _MEASURES.items() if name in results for row in of(results[name])]
+    lines = [
+        f"Measured on {results.get('machine')}.",
+        "",
+        "| Measure | Result | Target | |",
+        "|---|--:|---|---|",
+        *(_target_line(row) for row in rows if isinstance(row, Target)),
+        "",
+        "| Measure | System | Median, ms | Middle half | p99 | Samples |",
+        "|---|---|--:|--:|--:|--:|",
+        *(_times_line(row) for row in rows if isinstance(row, Times)),
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,86 @@
+#include "benchmarks/load/barrier.h"
+
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <iostream>
+
+#include "lib/base/invariant.h"
+#include "lightship/v1/session.grpc.pb.h"
+
+namespace lightship::load {
+namespace {
+
+struct Party {
+  grpc::ServerContext context;
+  grpc::ServerAsyncReaderWriter<v1::SessionResponse, v1::SessionRequest> wire{&context};
+  v1::SessionRequest incoming;
+  std::function<void()> on_connected, on_read, on_written;
+};
+
+}  // namespace
+
+void ServeBarrier(size_t streams) {
+  v1::LighthouseService::AsyncService service;
+  grpc::ServerBuilder builder;
+  int port = 0;
+  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
+  builder.RegisterService(&service);
+  const auto queue = builder.AddCompletionQueue();
+  const auto server = builder.BuildAndStart();
+  INVARIANT(server != nullptr);
+  std::cout << "listening on 127.0.0.1:" << port << '\n' << std::flush;
+
+  std::vector<Party> parties(streams);
+  v1::SessionResponse answer;
+  answer.add_deliveries()->add_channels(1);
+  size_t arrived = 0;
+  size_t writing = 0;
+  const auto release_if_due = [&] {
+    if (arrived < streams || writing > 0) return;
+    arrived = 0;
+    writing = streams;
+    for (Party& party : parties) party.wire.Write(answer, &party.on_written);
+  };
+  for (Party& party : parties) {
+    party.on_connected = [&] { party.wire.Read(&party.incoming, &party.on_read); };
+    party.on_read = [&] {
+      ++arrived;
+      release_if_due();
+      party.wire.Read(&party.incoming, &party.on_read);
+    };
+    party.on_written = [&] {
+      --writing;
+      release_if_due();
+    };
+    service.RequestSession(&party.context, &party.wire, queue.get(), queue.get(),
+                           &party.on_connected);
+  }
+  for (;;) {
+    void* tag = nullptr;
+    bool ok = false;
+    if (queue->Next(&tag, &ok) && ok) (*static_cast<std::function<void()>*>(tag))();
+  }
+}
+
+BarrierClients::BarrierClients(const net::Address& server, size_t count)
+    : streams_(server, count, [this](size_t stream, const v1::SessionResponse&) {
+        if (stream == 0) ++rounds_;
+        Arrive(stream);
+      }) {
+  for (size_t stream = 0; stream < count; ++stream) Arrive(stream);
+}
+
+void BarrierClients::Arrive(size_t stream) {
+  streams_.Add(stream).set_channel(1);
+  streams_.Flush(stream);
+}
+
+void BarrierClients::RunRound() {
+  for (const uint64_t before = rounds_; rounds_ == before;) {
+    streams_.RunOne(Clock::now() + std::chrono::seconds(1));
+  }
+}
+
+}  // namespace lightship::load
