@@ -15,13 +15,29 @@ import torch
 import torch.distributed as dist
 import torchft
 from torch import nn
+from torch._C._distributed_c10d import TCPStore
 
 import lightship
-from compare.processes import BINARIES, PATIENCE, Program, Server, free_port, serving
+from compare.processes import BINARIES, PATIENCE, Program, Server, free_address, serving
 from lightship.torch import Replica
 
 # Runs one batch forward and backward through the module.
 Compute = Callable[[nn.Module], None]
+
+
+class Seat(NamedTuple):
+    """A replica's place in a job."""
+
+    address: str
+    number: int
+    min_replicas: int
+
+
+class State(NamedTuple):
+    """What a heal carries."""
+
+    save: Callable[[], object]
+    load: Callable[[Any], None]
 
 
 class Attempt(NamedTuple):
@@ -40,20 +56,10 @@ class Contender(Protocol):
 
     def lighthouse(self, min_replicas: int) -> contextlib.AbstractContextManager[Server]: ...
 
-    def train(
-        self, address: str, index: int, min_replicas: int, model: nn.Module, compute: Compute
-    ) -> Iterator[Attempt]:
+    def train(self, seat: Seat, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
         """Trains with SGD, without end."""
 
-    def idle(
-        self,
-        address: str,
-        index: int,
-        min_replicas: int,
-        save: Callable[[], object],
-        load: Callable[[Any], None],
-        reduced: torch.Tensor | None = None,
-    ) -> Iterator[bool]:
+    def idle(self, seat: Seat, state: State, reduced: torch.Tensor | None = None) -> Iterator[bool]:
         """Takes steps that compute nothing. Yields False once set up, and then each verdict."""
 
 
@@ -74,14 +80,17 @@ class Lightship:
             with serving(BINARIES / "lightship", "lighthouse", *flags) as server:
                 yield server
 
-    def _options(self, address: str, index: int, min_replicas: int) -> dict[str, Any]:
-        return dict(self.options, address=address, replica=f"r{index}", min_replicas=min_replicas)
+    def _options(self, seat: Seat) -> dict[str, Any]:
+        return dict(
+            self.options,
+            address=seat.address,
+            replica=f"r{seat.number}",
+            min_replicas=seat.min_replicas,
+        )
 
-    def train(
-        self, address: str, index: int, min_replicas: int, model: nn.Module, compute: Compute
-    ) -> Iterator[Attempt]:
+    def train(self, seat: Seat, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
         optimizer = _sgd(model)
-        replica = Replica(model, optimizer, **self._options(address, index, min_replicas))
+        replica = Replica(model, optimizer, **self._options(seat))
         for _ in replica.steps():
             optimizer.zero_grad()
             batches = replica.batches()
@@ -94,17 +103,9 @@ class Lightship:
                 replica.step, committed, replica.num_participants, len(batches), contributed
             )
 
-    def idle(
-        self,
-        address: str,
-        index: int,
-        min_replicas: int,
-        save: Callable[[], object],
-        load: Callable[[Any], None],
-        reduced: torch.Tensor | None = None,
-    ) -> Iterator[bool]:
-        manager = lightship.Manager(**self._options(address, index, min_replicas))
-        manager.register_state("state", save=save, load=load)
+    def idle(self, seat: Seat, state: State, reduced: torch.Tensor | None = None) -> Iterator[bool]:
+        manager = lightship.Manager(**self._options(seat))
+        manager.register_state("state", save=state.save, load=state.load)
         yield False
         for _ in manager.steps():
             if reduced is not None:
@@ -116,7 +117,7 @@ class _SurvivingDdp(torchft.DistributedDataParallel):  # type: ignore[misc]
     """In torchft 0.2.0 the hook fails an assertion, and so the survivor dies, when a peer does."""
 
     @staticmethod
-    def _comm_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _comm_hook(state: Any, bucket: Any) -> torch.futures.Future[torch.Tensor]:
         state.allreduce(bucket.buffer()).wait()
         done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         done.set_result(bucket.buffer())
@@ -131,36 +132,29 @@ class Torchft:
 
     @contextlib.contextmanager
     def lighthouse(self, min_replicas: int) -> Iterator[Server]:
-        port = free_port()
+        address = free_address()
         command = Path(sys.executable).with_name("torchft_lighthouse")
-        flags = ["--bind", f"127.0.0.1:{port}", "--min_replicas", min_replicas, *self.flags]
+        flags = ["--bind", address, "--min_replicas", min_replicas, *self.flags]
         # It logs every request, and should not have to pay for a disk.
         with Program(command, *flags, quiet=True) as program:
             deadline = time.monotonic() + PATIENCE
-            while not _listens(port):
+            while not _listens(address):
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"{command} does not listen")
                 time.sleep(0.05)
-            yield Server(f"127.0.0.1:{port}", program.pid)
+            yield Server(address, program.pid)
 
     @contextlib.contextmanager
-    def _manager(
-        self,
-        address: str,
-        index: int,
-        min_replicas: int,
-        save: Callable[[], object],
-        load: Callable[[Any], object],
-    ) -> Iterator[Any]:
+    def _manager(self, seat: Seat, state: State) -> Iterator[Any]:
         # torchrun would provide this store.
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         yield torchft.Manager(
             pg=torchft.ProcessGroupGloo(self.options.get("timeout", timedelta(seconds=60))),
-            load_state_dict=load,
-            state_dict=save,
-            min_replica_size=min_replicas,
-            replica_id=f"r{index}",
-            lighthouse_addr=f"http://{address}",
+            load_state_dict=state.load,
+            state_dict=state.save,
+            min_replica_size=seat.min_replicas,
+            replica_id=f"r{seat.number}",
+            lighthouse_addr=f"http://{seat.address}",
             store_addr="127.0.0.1",
             store_port=store.port,
             rank=0,
@@ -171,9 +165,7 @@ class Torchft:
             **self.options,
         )
 
-    def train(
-        self, address: str, index: int, min_replicas: int, model: nn.Module, compute: Compute
-    ) -> Iterator[Attempt]:
+    def train(self, seat: Seat, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
         sgd = _sgd(model)
 
         def save() -> object:
@@ -183,7 +175,7 @@ class Torchft:
             model.load_state_dict(state[0])
             sgd.load_state_dict(state[1])
 
-        with self._manager(address, index, min_replicas, save, load) as manager:
+        with self._manager(seat, State(save, load)) as manager:
             module = _SurvivingDdp(manager, model)
             while True:
                 # What its optimizer wrapper does, which hides the verdict.
@@ -197,16 +189,8 @@ class Torchft:
                     manager.current_step(), committed, manager.num_participants(), 1, contributed
                 )
 
-    def idle(
-        self,
-        address: str,
-        index: int,
-        min_replicas: int,
-        save: Callable[[], object],
-        load: Callable[[Any], None],
-        reduced: torch.Tensor | None = None,
-    ) -> Iterator[bool]:
-        with self._manager(address, index, min_replicas, save, load) as manager:
+    def idle(self, seat: Seat, state: State, reduced: torch.Tensor | None = None) -> Iterator[bool]:
+        with self._manager(seat, state) as manager:
             yield False
             while True:
                 manager.start_quorum()
@@ -216,27 +200,28 @@ class Torchft:
                 yield manager.should_commit()
 
 
-def _listens(port: int) -> bool:
+def _listens(address: str) -> bool:
+    host, port = address.split(":")
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, int(port))) == 0
 
 
-def train_stock(
-    port: int, index: int, size: int, model: nn.Module, compute: Compute
-) -> Iterator[Attempt]:
+def train_stock(seat: Seat, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
     """PyTorch's own DistributedDataParallel on Gloo, which survives nothing."""
-    join_gloo(port, index, size)
+    join_gloo(seat)
     module = nn.parallel.DistributedDataParallel(model)
     optimizer = _sgd(model)
     for step in range(1, sys.maxsize):
         optimizer.zero_grad()
         compute(module)
         optimizer.step()
-        yield Attempt(step, True, size, 1, 1)
+        yield Attempt(step, True, seat.min_replicas, 1, 1)
 
 
-def join_gloo(port: int, index: int, size: int) -> None:
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=index, world_size=size)
+def join_gloo(seat: Seat) -> None:
+    dist.init_process_group(
+        "gloo", f"tcp://{seat.address}", rank=seat.number, world_size=seat.min_replicas
+    )
 
 
 SHORT_HEARTBEAT_MS = 200

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from compare import contenders, timeline
-from compare.contenders import Contender
+from compare.contenders import Contender, Seat
 from compare.processes import Server, Tell, Worker, status
 from compare.timeline import Turn
 
@@ -36,7 +36,7 @@ def _train(tell: Tell, index: int, contender: Contender, address: str) -> None:
         time.sleep(STEP)
         loss.backward()
 
-    for attempt in contender.train(address, index, MIN_REPLICAS, model, compute):
+    for attempt in contender.train(Seat(address, index, MIN_REPLICAS), model, compute):
         tell(Turn(time.monotonic(), *attempt))
 
 

@@ -128,9 +128,9 @@ def serving(*command: object) -> Iterator[Server]:
         yield Server(line.split()[-1], program.pid)
 
 
-def free_port() -> int:
+def free_address() -> str:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def status(pid: int, field: str) -> int:

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from compare import contenders
-from compare.contenders import Contender
-from compare.processes import BINARIES, Program, Tell, free_port, results, serving
+from compare.contenders import Contender, Seat, State
+from compare.processes import BINARIES, Program, Tell, free_address, results, serving
 
 LOAD = BINARIES / "load_benchmark"
 COORDINATED = 4
@@ -28,7 +28,7 @@ def _durations(steps: Iterable[object], warm_up: int, count: int) -> list[float]
 
 
 def _idle(tell: Tell, index: int, contender: Contender, address: str, count: int) -> None:
-    steps = contender.idle(address, index, COORDINATED, dict, lambda _: None)
+    steps = contender.idle(Seat(address, index, COORDINATED), State(dict, lambda _: None))
     tell(_durations(filter(None, steps), count // 10, count))
 
 
@@ -56,7 +56,7 @@ def coordination(share: float) -> dict[str, Any]:
     return times
 
 
-def _train(tell: Tell, index: int, contender: Contender | None, where: Any, count: int) -> None:
+def _train(tell: Tell, index: int, contender: Contender | None, address: str, count: int) -> None:
     model = nn.Sequential(*(m for _ in range(LAYERS) for m in (nn.Linear(WIDTH, WIDTH), nn.ReLU())))
     inputs = torch.randn(BATCH, WIDTH)
 
@@ -64,7 +64,7 @@ def _train(tell: Tell, index: int, contender: Contender | None, where: Any, coun
         module(inputs).square().mean().backward()
 
     train = contenders.train_stock if contender is None else contender.train
-    steps = train(where, index, TRAINING, model, compute)
+    steps = train(Seat(address, index, TRAINING), model, compute)
     tell(_durations((attempt for attempt in steps if attempt.committed), 4, count))
 
 
@@ -76,6 +76,6 @@ def step_time(share: float) -> dict[str, Any]:
             with contender.lighthouse(TRAINING) as lighthouse:
                 first, *_ = results(TRAINING, _train, contender, lighthouse.address, count)
             times.setdefault(contender.name, []).extend(first)
-        first, *_ = results(TRAINING, _train, None, free_port(), count)
+        first, *_ = results(TRAINING, _train, None, free_address(), count)
         times.setdefault("stock DDP", []).extend(first)
     return times

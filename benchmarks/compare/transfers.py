@@ -12,16 +12,16 @@ import torch.distributed as dist
 
 import lightship
 from compare import contenders
-from compare.contenders import Contender
-from compare.processes import Tell, Worker, free_port, results, status
+from compare.contenders import Contender, Seat, State
+from compare.processes import Tell, Worker, free_address, results, status
 
 ALLREDUCE_BYTES = [4, 64 << 10, 1 << 20, 64 << 20]
 HEAL_BYTES = 1 << 30
 HEAL_TENSORS = 64
 
 
-def _allreduce(tell: Tell, index: int, size: int, address: str, port: int, share: float) -> None:
-    contenders.join_gloo(port, index, size)
+def _allreduce(tell: Tell, index: int, size: int, address: str, store: str, share: float) -> None:
+    contenders.join_gloo(Seat(store, index, size))
     manager = lightship.Manager(address=address, min_replicas=size)
     assert manager.start_step()
     ways: dict[str, Callable[[torch.Tensor], object]] = {
@@ -46,7 +46,7 @@ def allreduce(share: float) -> dict[str, Any]:
     times = {}
     for size in (2, 4):
         with contenders.LIGHTSHIP.lighthouse(size) as lighthouse:
-            first, *_ = results(size, _allreduce, size, lighthouse.address, free_port(), share)
+            first, *_ = results(size, _allreduce, size, lighthouse.address, free_address(), share)
         times[str(size)] = {str(length): ways for length, ways in first.items()}
     return times
 
@@ -70,7 +70,7 @@ def _hold(tell: Tell, index: int, contender: Contender, address: str) -> None:
             mine.copy_(theirs)
         installed.append(time.monotonic())
 
-    steps = contender.idle(address, index, 1, lambda: state, load, torch.zeros(1))
+    steps = contender.idle(Seat(address, index, 1), State(lambda: state, load), torch.zeros(1))
     next(steps)
     resident, start = status(os.getpid(), "VmRSS"), time.monotonic()
     while not next(steps) or (index > 0 and not installed):
