@@ -18,6 +18,9 @@ using std::chrono::milliseconds;
 constexpr Duration kIdleLife = std::chrono::minutes(10);
 // Searching for stuck ranks reads every report, so it is not done at each tick.
 constexpr Duration kCheckInterval = milliseconds(100);
+// Trying to form reads every rank. With more replicas than this it is done at each tick, and not
+// for each message, which would take time in the square of their number.
+constexpr size_t kMostReplicasToFormAtOnce = 32;
 
 }  // namespace
 
@@ -207,16 +210,16 @@ void Job::Tick() {
     roster_.Prune();
   }
   if (recovering_ && !storing_) Recover();
-  Review();
+  Review(/*on_tick=*/true);
   if (running()) ProbeStore();
   DismissLeavers();
 }
 
-void Job::Review() {
+void Job::Review(bool on_tick) {
   if (storing_ || outranked_by_ != 0) return;
   if (running()) {
     Decide();
-  } else {
+  } else if (on_tick || roster_.replicas().size() <= kMostReplicasToFormAtOnce) {
     Form();
   }
 }

@@ -118,7 +118,7 @@ class Job {
   void EmitOnceStored(Event::Kind kind, std::string replica, std::string text);
 
   // Running.
-  void Review();
+  void Review(bool on_tick = false);
   void Count(const Seat& seat);
   void Decide();
   void Recover();

@@ -32,6 +32,16 @@ TEST_F(Forming, FirstQuorumGathersLatecomersAndSharesOneReplicasWeights) {
   EXPECT_EQ(trainer("a").model().chain, trainer("c").model().chain);
 }
 
+TEST_F(Forming, ALargeJobFormsAndGoesOnAfterALoss) {
+  Names names;
+  for (int i = 0; i < 40; ++i) names.push_back("r" + std::to_string(i));
+  Train(names);
+  Kill(names.back());
+  names.pop_back();
+  RunUntilCommitBy(names);
+  EXPECT_EQ(plan("r0").members(), 39);
+}
+
 TEST_F(Forming, StepsWriteNothing) {
   Train({"a", "b"});
   const std::string record = cluster_.store().Peek(job_key());
@@ -214,6 +224,19 @@ TEST_F(Drain, TheLastHolderFirstPassesItsStateOn) {
   EXPECT_THAT(Transcript(), Not(HasSubstr("ROLLBACK")));
 }
 
+TEST_F(Drain, AHolderThatALossLeavesAsTheLastAlsoStays) {
+  spec().compute = 1s;
+  Train({"a", "c"});
+  Start({"b"});
+  trainer("a").RequestDrain();
+  Run(500ms);
+  Kill("c");
+  RunUntilExit({"a"});
+  RunUntilCommitBy({"b"});
+  EXPECT_EQ(step("b"), step("a") + 1);
+  EXPECT_THAT(Transcript(), AllOf(HasSubstr("was aborted"), Not(HasSubstr("ROLLBACK"))));
+}
+
 class Finishing : public Story {
  protected:
   Finishing() { spec().steps = 5; }
@@ -281,6 +304,17 @@ TEST_F(Settings, ADifferenceIsRefusedWithBothValuesAndDisturbsNobody) {
               Fails(StatusCode::kFailedPrecondition, "max_retries is 3 here and 10 in the job"));
   RunUntilCommitBy({"a"});
   EXPECT_EQ(plan("a").epoch(), 1);
+}
+
+TEST_F(Settings, StayForRestartGraceInCaseTheOldRanksReturn) {
+  Train({"a"});
+  Kill("a");
+  Run(100ms);
+  settings().set_max_retries(3);
+  Start({"b"});
+  Run(2700ms);
+  EXPECT_FALSE(trainer("b").rank().admitted());
+  RunUntilCommitBy({"b"});
 }
 
 TEST_F(Settings, CanChangeOnceTheOldRanksHaveGone) {
