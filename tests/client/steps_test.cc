@@ -3,6 +3,7 @@
 #include <array>
 #include <limits>
 #include <numeric>
+#include <stdexcept>
 #include <vector>
 
 #include "tests/client/fixture.h"
@@ -288,6 +289,17 @@ TEST_F(TheEnd, ByADrainComesAtTheNextStepBoundary) {
   EXPECT_EQ(manager->outcome(), Outcome::kDrained);
   manager->Close();
   EXPECT_FALSE(lighthouse_.status().finished);
+}
+
+TEST_F(TheEnd, IsNotDeclaredByAManagerThatAnExceptionDestroys) {
+  const auto fail_after_a_first_phase = [&] {
+    const auto manager = Connect();
+    while (Require(manager->StartStep(/*until=*/1))) Commit(*manager);
+    throw std::domain_error("the evaluation failed");
+  };
+  EXPECT_THROW(fail_after_a_first_phase(), std::domain_error);
+  lighthouse_.AwaitEvent(LocalLighthouse::Kind::kLost);
+  EXPECT_THAT(lighthouse_.events(LocalLighthouse::Kind::kFinished), IsEmpty());
 }
 
 }  // namespace

@@ -100,6 +100,22 @@ TEST(Shards, ShareOneDivisorThatAddsUpTheWeightsOfAllRanks) {
   });
 }
 
+TEST(Shards, MustAllAskForTheirBatchesIfOneDoes) {
+  Lab(1, {.ranks_per_replica = 2, .batches_per_replica = 3}).Run([](Manager& manager, int) {
+    double gradient = 1;
+    GradientSync sync(manager);
+    sync.Add("gradient", Tensor(&gradient, 1));
+    Begin(manager);
+    if (manager.rank() == 0) {
+      EXPECT_EQ(sync.batches().size(), 3);
+    }
+    const absl::StatusOr<bool> verdict = sync.Commit();
+    // The sibling's veto may end the step before this rank has seen the fault for itself.
+    EXPECT_FALSE(verdict.value_or(false));
+    EXPECT_THAT(manager.last_error(), ::testing::HasSubstr("only some of the replica's ranks"));
+  });
+}
+
 TEST(Shards, AreReducedOnlyOnceAReduceScatterThatNobodyWaitedForHasFilledThem) {
   Lab(2, {.ranks_per_replica = 2}).Run([](Manager& manager, int replica) {
     std::vector<double> whole(2, 1 + 2 * replica + manager.rank());
