@@ -39,4 +39,8 @@ lightship_fuzzer(protocol_fuzz COUNT 500
 if(LIGHTSHIP_FUZZ)
   # Coverage of generated code would only distract the fuzzer.
   target_compile_options(lightship_proto PRIVATE -fno-sanitize=all)
+  # The input makes choices and is never compared, so tracing comparisons would only cost time.
+  foreach(target protocol_fuzz lightship_protocol)
+    target_compile_options(${target} PRIVATE -fno-sanitize-coverage=trace-cmp)
+  endforeach()
 endif()

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -35,13 +35,14 @@ class Choices {
     return byte % limit;
   }
 
-  // Mostly small, near `usual`, or near a power of two.
+  // Mostly small, near `usual`, or near a limit of ours or of a type.
   uint64_t Number(uint64_t usual = 0) {
     const size_t kind = Below(4);
     if (kind == 0) return Below(4);
     if (kind == 1) return usual + Below(5) - 2;
     if (kind == 2) {
-      const uint64_t power = uint64_t{2} << Below(64);
+      static constexpr std::array kBits = {12, 13, 17, 30, 31, 32, 44, 45, 46, 62, 63, 64};
+      const uint64_t power = uint64_t{2} << (kBits[Below(kBits.size())] - 1);
       return power + Below(3) - 1;
     }
     uint64_t number = 0;

@@ -22,7 +22,7 @@ using protocol::Rank;
 using protocol::SessionId;
 
 constexpr Duration kTick = std::chrono::milliseconds(50);
-constexpr int kMostMoves = 300;
+constexpr int kMostMoves = 120;
 // Beyond a few rounds of messages, ranks are only being turned away and coming back.
 constexpr int kRoundsOfDelivery = 6;
 constexpr int kRanks = 4;
@@ -39,7 +39,7 @@ class Run {
   void Play() {
     for (int move = 0; move < kMostMoves && !choose_.empty(); ++move) {
       Move(choose_.Below(64), static_cast<int>(choose_.Below(kRanks)));
-      for (int round = 0; round < kRoundsOfDelivery; ++round) Deliver();
+      for (int round = 0; round < kRoundsOfDelivery && Deliver();) ++round;
     }
     lighthouse_->Status();
   }
@@ -165,7 +165,8 @@ class Run {
 
   void Close(int index, bool gone) {
     const SessionId session = std::exchange(trainers_[index].session, SessionId::kNone);
-    Relayed(index) ? relay_.OnClose(session, gone, now_) : lighthouse_->OnClose(session, gone, now_);
+    Relayed(index) ? relay_.OnClose(session, gone, now_)
+                   : lighthouse_->OnClose(session, gone, now_);
     trainers_[index].rank->OnStreamClosed("it closed", now_);
   }
 
@@ -183,13 +184,15 @@ class Run {
       server.OnHello(session, message.hello(), now_);
     } else if (message.has_report()) {
       MaybeTamper(*message.mutable_report());
-      server.OnReport(session, message.report(), now_);
+      server.OnReport(session, std::move(*message.mutable_report()), now_);
     } else {
       server.OnClose(session, /*rank_gone=*/true, now_);
     }
   }
 
-  void Deliver() {
+  // False if nothing more can come of it.
+  bool Deliver() {
+    const uint64_t last_id = last_id_;
     for (int index = 0; index < kRanks; ++index) DeliverFromRank(index);
     protocol::UpstreamEffects up = relay_.TakeUpstream();
     for (v1::RankMessage& message : up.messages) {
@@ -207,8 +210,10 @@ class Run {
       INVARIANT(keys.insert(request.key).second);
       lighthouse_->OnStoreReply(request.key, Serve(request), now_);
     }
-    effects = relay_.TakeDownstream();
-    DeliverDown(effects);
+    protocol::Effects relayed = relay_.TakeDownstream();
+    DeliverDown(relayed);
+    return last_id_ != last_id || !keys.empty() || !effects.sends.empty() ||
+           !effects.hangups.empty() || !relayed.sends.empty() || !relayed.hangups.empty();
   }
 
   void DeliverFromRank(int index) {
