@@ -67,9 +67,19 @@ absl::Status Validate(const v1::Join& join) {
                  "list of state hashes");
 }
 
+absl::Status ValidateUpTo(const v1::Ledger& ledger, uint64_t most) {
+  const auto& returned = ledger.returned();
+  return Require(ledger.next() <= most &&
+                     std::cmp_less_equal(returned.size(), kMaxBatchesPerStep) &&
+                     std::ranges::adjacent_find(returned, std::greater_equal()) == returned.end() &&
+                     (returned.empty() || *returned.rbegin() < ledger.next()),
+                 "batch ledger");
+}
+
+// A plan counts on from what ranks have said, so its limits are above theirs.
 absl::Status Validate(const v1::Plan& plan) {
-  RETURN_IF_ERROR(protocol::Validate(plan.ledger()));
-  RETURN_IF_ERROR(protocol::Validate(plan.ledger_after_first()));
+  RETURN_IF_ERROR(ValidateUpTo(plan.ledger(), kMaxBatchIndex));
+  RETURN_IF_ERROR(ValidateUpTo(plan.ledger_after_first(), kMaxBatchIndex + 2 * kMaxBatchesPerStep));
   return Require(plan.epoch() > 0 && plan.epoch() < 2 * kMaxCount && plan.step() < 2 * kMaxCount &&
                      plan.holders() > 0 && plan.holders() <= plan.members() &&
                      plan.members() <= kMaxReplicas &&
@@ -126,14 +136,7 @@ absl::Status Validate(const v1::Settings& s) {
   return InRange("max_retries", s.max_retries(), 1, INT32_MAX);
 }
 
-absl::Status Validate(const v1::Ledger& ledger) {
-  const auto& returned = ledger.returned();
-  return Require(ledger.next() <= kMaxBatchIndex &&
-                     std::cmp_less_equal(returned.size(), kMaxBatchesPerStep) &&
-                     std::ranges::adjacent_find(returned, std::greater_equal()) == returned.end() &&
-                     (returned.empty() || *returned.rbegin() < ledger.next()),
-                 "batch ledger");
-}
+absl::Status Validate(const v1::Ledger& ledger) { return ValidateUpTo(ledger, kMaxBatchIndex); }
 
 absl::Status Validate(const v1::Metric& metric) {
   RETURN_IF_ERROR(ValidateName("a metric's name", metric.name()));

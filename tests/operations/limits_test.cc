@@ -7,6 +7,7 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "lib/protocol/formats.h"
 #include "lib/protocol/lighthouse.h"
 
 namespace lightship::protocol {
@@ -52,7 +53,8 @@ class Leader : public ::testing::Test {
     for (bool busy = true; std::exchange(busy, false);) {
       const Effects effects = lighthouse_.TakeEffects();
       for (const Send& send : effects.sends) {
-        for (const SessionId to : send.to) heard_[static_cast<uint64_t>(to)].push_back(send.message);
+        for (const SessionId to : send.to)
+          heard_[static_cast<uint64_t>(to)].push_back(send.message);
       }
       for (const StoreRequest& request : effects.store_requests) {
         if (request.value && store_works_) {
@@ -130,9 +132,22 @@ TEST_F(Leader, KeepsRoomInTheStoresQueueAndItsOwnTableForOtherJobs) {
   for (size_t run = kMaxRunsLoadingPerJob; run < kMaxRunsPerJob; ++run) {
     ASSERT_TRUE(Answer(SayInRun(run)).has_welcome());
   }
-  EXPECT_THAT(Answer(SayInRun(kMaxRunsPerJob)).dismissal().text(), ::testing::HasSubstr("1024 runs"));
+  EXPECT_THAT(Answer(SayInRun(kMaxRunsPerJob)).dismissal().text(),
+              ::testing::HasSubstr("1024 runs"));
   EXPECT_TRUE(Answer(SayInRun(0)).has_welcome());
   EXPECT_TRUE(Answer(Say([](v1::Hello& hello) { hello.set_job("third"); })).has_welcome());
+}
+
+TEST_F(Leader, StoresAReadableRecordForARankAtTheLastBatchIndex) {
+  const uint64_t rank = Say();
+  Settle();
+  v1::Report report;
+  report.mutable_join()->mutable_ledger()->set_next(kMaxBatchIndex);
+  lighthouse_.OnReport(SessionId{rank}, report, now_);
+  Pass(seconds(1));
+  const auto record = DecodeJobRecord(store_.at(JobKey({.job = "job"})).value);
+  ASSERT_TRUE(record.ok()) << record.status();
+  EXPECT_EQ(record->plan().ledger_after_first().next(), kMaxBatchIndex + 1);
 }
 
 }  // namespace
