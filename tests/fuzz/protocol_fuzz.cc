@@ -2,6 +2,7 @@
 // message or stored record on its way, so each state machine meets lies in all its states.
 
 #include <array>
+#include <iostream>
 #include <map>
 #include <optional>
 #include <set>
@@ -272,6 +273,7 @@ class Run {
     // Whatever ranks say, the next leader must be able to read what this one writes.
     const absl::Status readable = of_job ? protocol::DecodeJobRecord(*request.value).status()
                                          : protocol::DecodeLeaderRecord(*request.value).status();
+    if (!readable.ok() && !record_tampered_with_) std::cerr << readable << "\n";
     INVARIANT(readable.ok() || record_tampered_with_);
     return stored = {*request.value, std::to_string(++last_id_)};
   }
