@@ -14,7 +14,7 @@ lightship_binary(accumulation_benchmark
 
 lightship_binary(load_benchmark
   SOURCES load/barrier.cc load/main.cc load/streams.cc load/swarm.cc
-  DEPS lightship_client_core lightship_uplink)
+  DEPS lightship_client_core lightship_uplink absl::synchronization)
 
 if(LIGHTSHIP_BUILD_TESTS)
   lightship_binary(recovery_benchmark SOURCES recovery_benchmark.cc DEPS lightship_test_job)

@@ -43,7 +43,7 @@ function(lightship_foreign_api name file)
     DEPENDS ${file})
   add_library(${name} STATIC ${generated})
   target_include_directories(${name} SYSTEM PUBLIC ${out})
-  target_compile_options(${name} PRIVATE -O0)  # None of these is on a step's path.
+  target_compile_options(${name} PRIVATE -O1)  # None of these is on a step's path.
   target_link_libraries(${name} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 endfunction()
 

@@ -5,7 +5,7 @@ add_subdirectory(store)
 lightship_library(lightship_rpc
   SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/inbox.cc rpc/listener.cc rpc/outbox.cc
           rpc/rpc_server.cc rpc/server_tls.cc rpc/session_table.cc rpc/stream_service.cc
-  DEPS lightship_grpc lightship_net lightship_protocol)
+  DEPS lightship_grpc lightship_net lightship_protocol absl::synchronization)
 
 lightship_library(lightship_lighthouse
   SOURCES lighthouse/access.cc lighthouse/event_log.cc lighthouse/operator_service.cc
@@ -25,7 +25,7 @@ lightship_binary(lightship_cli
           cli/sidecar_command.cc cli/sidecar_metrics.cc cli/status_text.cc cli/token_command.cc
   DEPS lightship_health lightship_launcher lightship_lighthouse lightship_sidecar CLI11::CLI11)
 set_target_properties(lightship_cli PROPERTIES OUTPUT_NAME lightship)
-# Parsing flags needs no speed, and optimising CLI11 is slow.
+# Optimising CLI11 is slow. With -O0, this file's copies of inline functions would be linked for all.
 set_source_files_properties(cli/main.cc PROPERTIES
-  COMPILE_OPTIONS -O0
+  COMPILE_OPTIONS -O1
   COMPILE_DEFINITIONS LIGHTSHIP_VERSION="${PROJECT_VERSION}")

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
 #include "benchmarks/load/barrier.h"
 #include "benchmarks/load/swarm.h"
 #include "lib/base/invariant.h"
@@ -76,6 +77,10 @@ int main(int argc, char** argv) try {
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
+  // As in the lighthouse, so that the floor and the load are not slowed by it.
+  if (argc > 1 && std::string(argv[1]) != "trainer") {
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  }
   lightship::load::Run({argv + 1, argv + argc});
   return 0;
 } catch (const std::exception& error) {

@@ -44,6 +44,9 @@ std::string Trimmed(absl::string_view text) {
 std::string Keyword(absl::string_view text) { return absl::AsciiStrToLower(Trimmed(text)); }
 
 std::string Printable(absl::string_view text, size_t limit) {
+  if (text.size() <= limit && std::ranges::all_of(text, absl::ascii_isprint)) {
+    return std::string(text);
+  }
   std::string result;
   size_t cut = 0;  // The longest prefix of whole characters that leaves room for "...".
   while (!text.empty()) {

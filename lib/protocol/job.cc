@@ -18,6 +18,8 @@ using std::chrono::milliseconds;
 constexpr Duration kIdleLife = std::chrono::minutes(10);
 // Searching for stuck ranks reads every report, so it is not done at each tick.
 constexpr Duration kCheckInterval = milliseconds(100);
+// A tick reads every rank too, so a job of thousands skips some.
+constexpr Duration kTickPerRank = std::chrono::microseconds(5);
 // Trying to form reads every rank. With more replicas than this it is done at each tick, and not
 // for each message, which would take time in the square of their number.
 constexpr size_t kMostReplicasToFormAtOnce = 32;
@@ -200,7 +202,10 @@ void Job::OnPause(Duration length) {
 
 void Job::Tick() {
   if (loaded_ || !early_hellos_.empty()) key_.Tick(reign_.now);
-  if (!loaded_) return;
+  if (!loaded_ || reign_.now < next_tick_) return;
+  const auto ranks =
+      static_cast<int64_t>(roster_.replicas().size()) * record_.settings().ranks_per_replica();
+  next_tick_ = reign_.now + std::min(ranks * kTickPerRank, kCheckInterval);
   CheckRanks();
   if (reign_.now >= next_check_) {
     next_check_ = reign_.now + kCheckInterval;

@@ -203,6 +203,7 @@ class Job {
   Time last_arrival_;
   Time lenient_until_ = Time::min();
   Time excused_at_ = Time::min();
+  Time next_tick_ = Time::min();
   Time next_check_ = Time::min();
 
   // By index in the latest epoch. Null once other processes have taken the name.

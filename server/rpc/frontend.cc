@@ -45,9 +45,11 @@ void Frontend::RunUntil(const std::function<bool()>& done) {
   while (true) {
     if (const Time now = Clock::now(); now >= next_tick_) {
       last_turn_ = now;
-      next_tick_ = now + tick_;
       driver_.OnTick(now);
       streams_.Tick(now);
+      // From its end, or ticks that take as long as their interval would leave no time for
+      // messages.
+      next_tick_ = Clock::now() + tick_;
     }
     do {
       driver_.OnTurn(sessions_);

@@ -13,6 +13,7 @@
 #include <string>
 
 #include "absl/strings/match.h"
+#include "absl/synchronization/mutex.h"
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 #include "lib/protocol/limits.h"
@@ -70,6 +71,8 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
     const std::vector<grpc::Service*>& services, const net::TlsFiles& tls) {
   static std::once_flag redirected;
   std::call_once(redirected, RedirectLibraryLogs);
+  // Debian's Abseil has this on, and it takes time in the square of the number of connections.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
   ASSIGN_OR_RETURN(const auto credentials, ServerTls(tls));
   grpc::ServerBuilder builder;
