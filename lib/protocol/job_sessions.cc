@@ -212,6 +212,9 @@ void Job::OnReport(SessionId session, v1::Report incoming) {
 
 void Job::NoteProgress(RankState& rank, const v1::Report& report) {
   rank.heard = reign_.now;
+  if (!report.has_join() || rank.entered_epoch != report.epoch()) {
+    rank.quorum_in_flight_until = Time::min();
+  }
   rank.entered_epoch = report.epoch();
   rank.heal_bytes = report.heal_bytes();
   if (rank.report == nullptr || ProgressKey(*rank.report) != ProgressKey(report)) {
@@ -255,7 +258,7 @@ void Job::DismissLeavers() {
 
 // Says whatever the rank's latest report shows it to be missing.
 void Job::Answer(const Seat& seat) {
-  const RankState& rank = seat.state();
+  RankState& rank = seat.state();
   const v1::Report& report = *rank.report;
   const bool asks = report.has_join() || report.finished();
   v1::LighthouseMessage message;
@@ -267,7 +270,10 @@ void Job::Answer(const Seat& seat) {
     }
   } else if (auto verdict = report.finished() ? std::nullopt : VerdictFor(report)) {
     *message.mutable_verdict() = *std::move(verdict);
+  } else if (report.has_join() && reign_.now < rank.quorum_in_flight_until) {
+    // Heartbeats cross a quorum. In a large job, repeating it for each would bury the lighthouse.
   } else if (auto quorum = report.has_join() ? QuorumFor(seat) : std::nullopt) {
+    rank.quorum_in_flight_until = reign_.now + heartbeat_timeout() / 2;
     *message.mutable_quorum() = *std::move(quorum);
   } else if (asks && closed(rank)) {
     *message.mutable_dismissal() = record_.closure().dismissal();

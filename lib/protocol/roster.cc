@@ -64,6 +64,7 @@ void Roster::Attach(const Seat& seat, SessionId session, const v1::Endpoint& end
 SessionId Roster::Detach(const Seat& seat) {
   seats_.erase(seat.state().session);
   seat.state().report.reset();
+  seat.state().quorum_in_flight_until = Time::min();
   seat.replica->ready = false;
   return std::exchange(seat.state().session, SessionId::kNone);
 }

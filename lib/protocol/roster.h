@@ -23,6 +23,7 @@ struct RankState {
   Time heard;
   Time stalled_since;  // When its reports last showed progress.
   uint64_t entered_epoch = 0;
+  Time quorum_in_flight_until = Time::min();
   uint64_t heal_bytes = 0;  // In all its life.
   bool awaits_state = false;
   std::shared_ptr<const v1::Report> report;  // The latest of this session, or null.
