@@ -31,7 +31,7 @@ lightship_fuzzer(state_fuzz COUNT 50000
           lib/collective/tensor.cc
   FUZZ_DEPS lightship_base PkgConfig::xxhash)
 
-lightship_fuzzer(protocol_fuzz COUNT 500
+lightship_fuzzer(protocol_fuzz COUNT 2000
   SOURCES protocol_fuzz.cc tamper.cc
   DEPS lightship_protocol
   FUZZ_DEPS lightship_protocol)
