@@ -24,10 +24,11 @@ absl::Status CompareVersions(std::span<const double> versions, int rank) {
 }  // namespace
 
 GpuRunner::~GpuRunner() {
-  spec_.gpu.turn->Release(priority());
+  const bool held = spec_.gpu.turn->Release(priority());
   // An abort waits for the whole device, so another group that is stuck must begin its own first.
-  // It need not have ended it, for ranks on one host may wait for each other in there.
-  if (communicator_) spec_.gpu.turn->AwaitNoneRunning();
+  // It need not have ended it, for ranks on one host may wait for each other in there. The holder
+  // is the stuck one, and whoever runs next may be queued behind its kernel.
+  if (communicator_ && !held) spec_.gpu.turn->AwaitNoneRunning();
   communicator_.reset();
   if (stream_ != nullptr) stream_->Finish().IgnoreError();
 }

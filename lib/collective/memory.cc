@@ -62,15 +62,17 @@ absl::Status CheckDevice(const Tensor& tensor) {
     return absl::InvalidArgumentError(
         "the tensor's stream is cudaStreamPerThread, which is another on each thread; create one");
   }
+  const Gpu::Scope scope(*gpu);
+  const auto& probe = gpu->driver().is_capturing;
   int capturing = 0;
-  RETURN_IF_ERROR(
-      gpu->Call(&Driver::is_capturing, static_cast<CUstream_st*>(tensor.stream()), &capturing));
-  if (capturing != 0) {
+  const cuda::Result probed = probe.call(static_cast<CUstream_st*>(tensor.stream()), &capturing);
+  // The default stream's answer while a stream that waits for it is being captured.
+  if (probed == cuda::Result::kCaptureImplicit || capturing != 0) {
     return absl::InvalidArgumentError(
         "the tensor's stream is being captured into a CUDA graph; make this call outside it");
   }
+  RETURN_IF_ERROR(StatusOf(gpu->driver(), probe.name, probed));
   if (tensor.count() == 0) return absl::OkStatus();
-  const Gpu::Scope scope(*gpu);
   const auto& ask = gpu->driver().pointer_attribute;
   int actual = -1;
   const cuda::Result result = ask.call(&actual, cuda::kPointerDeviceOrdinal,

@@ -24,6 +24,13 @@ void Afresh(Body body) {
 
 bool Installed(const char* library) { return dlopen(library, RTLD_NOW | RTLD_LOCAL) != nullptr; }
 
+int InstalledNcclVersion() {
+  int version = 0;
+  void* const library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+  reinterpret_cast<int (*)(int*)>(dlsym(library, "ncclGetVersion"))(&version);
+  return version;
+}
+
 absl::Status ConnectWithNccl() {
   return Manager::Connect({.address = "unix:/nonexistent/lighthouse",
                            .backend = Backend::kNccl,
@@ -36,6 +43,10 @@ TEST(RealNccl, HasEverySymbolAndThenThereIsNoGpu) {
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     if (!Installed("libnccl.so.2")) {
       EXPECT_THAT(ConnectWithNccl(), Fails(kUnusable, "cannot load NCCL: libnccl.so.2"));
+      return;
+    }
+    if (InstalledNcclVersion() < kOldestNccl) {
+      EXPECT_THAT(ConnectWithNccl(), Fails(kUnusable, NcclVersionText(kOldestNccl)));
       return;
     }
     ASSERT_OK_AND_ASSIGN(const Nccl* nccl, LoadNccl());

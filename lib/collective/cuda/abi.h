@@ -19,6 +19,7 @@ enum class Result : int {
   kInvalidValue = 1,
   kOutOfMemory = 2,
   kNotReady = 600,
+  kCaptureImplicit = 906,
 };
 
 using Address = unsigned long long;

@@ -29,13 +29,14 @@ class Turn {
     running_ = true;
   }
 
-  // Does nothing unless that group is the holder.
-  void Release(int priority) {
+  // Does nothing, and returns false, unless that group is the holder.
+  bool Release(int priority) {
     const std::lock_guard lock(mutex_);
-    if (holder_ != priority) return;
+    if (holder_ != priority) return false;
     holder_.reset();
     running_ = false;
     changed_.notify_all();
+    return true;
   }
 
   void AwaitNoneRunning() {
