@@ -227,41 +227,58 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(std::unique_ptr<Li
   server->options_ = std::move(options);
   server->handler_ = std::move(handler);
 
-  net::TlsKeys& keys = server->keys_;
-  std::string versions = "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1";
-  std::vector<MHD_OptionItem> settings = {{MHD_OPTION_CONNECTION_LIMIT, kMostConnections, nullptr},
-                                          {MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, nullptr}};
-  if (keys.any()) {
-    settings.insert(settings.end(), {{MHD_OPTION_HTTPS_MEM_CERT, 0, keys.cert.data()},
-                                     {MHD_OPTION_HTTPS_MEM_KEY, 0, keys.key.data()},
-                                     {MHD_OPTION_HTTPS_PRIORITIES, 0, versions.data()}});
-  }
-  if (!keys.ca.empty()) settings.push_back({MHD_OPTION_HTTPS_MEM_TRUST, 0, keys.ca.data()});
-  settings.push_back({MHD_OPTION_END, 0, nullptr});
-  // Not select, since a lighthouse's descriptors run into the thousands.
-  const unsigned flags = MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC | MHD_USE_NO_LISTEN_SOCKET |
-                         (keys.any() ? MHD_USE_TLS : MHD_NO_FLAG);
-  server->daemon_ = MHD_start_daemon(flags, 0, nullptr, nullptr, Callbacks::OnRequest, server.get(),
-                                     MHD_OPTION_NOTIFY_COMPLETED, Callbacks::OnDone, nullptr,
-                                     MHD_OPTION_ARRAY, settings.data(), MHD_OPTION_END);
-  if (server->daemon_ == nullptr) {
-    return absl::UnavailableError("the HTTP server did not start; --http off does without it");
-  }
+  RETURN_IF_ERROR(server->StartDaemon());
 
   net::Address address = listener->addresses().front();
   if (address.is_wildcard()) address.host = net::HostName();
-  server->url_ = address.is_unix()
-                     ? address.ToString()
-                     : absl::StrCat(keys.any() ? "https://" : "http://", address.ToString(), "/");
+  server->url_ = address.is_unix() ? address.ToString()
+                                   : absl::StrCat(server->keys_.any() ? "https://" : "http://",
+                                                  address.ToString(), "/");
   server->listener_ = std::move(listener);
-  server->listener_->Accept([daemon = server->daemon_](int fd) {
-    sockaddr_storage peer = {};
-    socklen_t size = sizeof(peer);
-    getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &size);
-    // It closes what it cannot take.
-    MHD_add_connection(daemon, fd, reinterpret_cast<sockaddr*>(&peer), size);
-  });
+  server->listener_->Accept(
+      [self = server.get(), renewable = RenewableKeys(server->options_.tls, server->keys_)](
+          int fd) mutable { self->Serve(fd, renewable); });
   return server;
+}
+
+absl::Status HttpServer::StartDaemon() {
+  std::string versions = "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1";
+  std::vector<MHD_OptionItem> settings = {{MHD_OPTION_CONNECTION_LIMIT, kMostConnections, nullptr},
+                                          {MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, nullptr}};
+  if (keys_.any()) {
+    settings.insert(settings.end(), {{MHD_OPTION_HTTPS_MEM_CERT, 0, keys_.cert.data()},
+                                     {MHD_OPTION_HTTPS_MEM_KEY, 0, keys_.key.data()},
+                                     {MHD_OPTION_HTTPS_PRIORITIES, 0, versions.data()}});
+  }
+  if (!keys_.ca.empty()) settings.push_back({MHD_OPTION_HTTPS_MEM_TRUST, 0, keys_.ca.data()});
+  settings.push_back({MHD_OPTION_END, 0, nullptr});
+  // Not select, since a lighthouse's descriptors run into the thousands.
+  const unsigned flags = MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC | MHD_USE_NO_LISTEN_SOCKET |
+                         (keys_.any() ? MHD_USE_TLS : MHD_NO_FLAG);
+  daemon_ = MHD_start_daemon(flags, 0, nullptr, nullptr, Callbacks::OnRequest, this,
+                             MHD_OPTION_NOTIFY_COMPLETED, Callbacks::OnDone, nullptr,
+                             MHD_OPTION_ARRAY, settings.data(), MHD_OPTION_END);
+  if (daemon_ == nullptr) {
+    return absl::UnavailableError("the HTTP server did not start; --http off does without it");
+  }
+  return absl::OkStatus();
+}
+
+void HttpServer::Serve(int fd, RenewableKeys& renewable) {
+  // A daemon's keys are fixed. Readers that are cut off here ask again.
+  if (renewable.Renew() || daemon_ == nullptr) {
+    if (daemon_ != nullptr) MHD_stop_daemon(daemon_);
+    keys_ = renewable.current();
+    if (!StartDaemon().ok()) {
+      close(fd);
+      return;
+    }
+  }
+  sockaddr_storage peer = {};
+  socklen_t size = sizeof(peer);
+  getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &size);
+  // It closes what it cannot take.
+  MHD_add_connection(daemon_, fd, reinterpret_cast<sockaddr*>(&peer), size);
 }
 
 HttpServer::~HttpServer() {

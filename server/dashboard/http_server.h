@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "lib/net/credentials.h"
 #include "server/rpc/listener.h"
+#include "server/rpc/server_tls.h"
 
 struct MHD_Daemon;
 
@@ -44,7 +45,7 @@ class HttpServer {
   using Handler = std::function<absl::StatusOr<HttpResponse>(const HttpRequest&)>;
 
   struct Options {
-    // With an authority, clients need a certificate from it.
+    // With an authority, clients need a certificate from it. Renewed files are picked up.
     net::TlsFiles tls;
     // If set, and without TLS, a request must call the server by a number, as localhost, by the
     // machine's name or by one of these. Otherwise a web page could point a name of its own at a
@@ -68,6 +69,9 @@ class HttpServer {
   struct Callbacks;
 
   HttpServer() = default;
+  absl::Status StartDaemon();
+  // On the listener's thread.
+  void Serve(int fd, RenewableKeys& renewable);
   absl::Status Admit(const HttpRequest& request) const;
 
   Options options_;

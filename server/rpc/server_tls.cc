@@ -8,7 +8,6 @@
 #include <string>
 #include <utility>
 
-#include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 
@@ -21,13 +20,12 @@ constexpr Duration kReadTlsFilesEvery = std::chrono::seconds(1);
 // happens half-way through a renewal.
 class RenewedTls final : public grpc::ServerCredentials {
  public:
-  RenewedTls(net::TlsFiles files, net::TlsKeys keys)
-      : files_(std::move(files)),
-        keys_(std::move(keys)),
+  RenewedTls(const net::TlsFiles& files, net::TlsKeys keys)
+      : keys_(files, std::move(keys)),
         core_(grpc_ssl_server_credentials_create_with_options(
             grpc_ssl_server_credentials_create_options_using_config_fetcher(
-                files_.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                                  : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY,
+                files.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                                 : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY,
                 Fetch, this))) {}
 
   ~RenewedTls() override { grpc_server_credentials_release(core_); }
@@ -45,10 +43,10 @@ class RenewedTls final : public grpc::ServerCredentials {
       void* self, grpc_ssl_server_certificate_config** config) {
     auto& tls = *static_cast<RenewedTls*>(self);
     const std::lock_guard lock(tls.mutex_);
-    if (std::exchange(tls.fetched_, true) && !tls.Renew()) {
+    if (std::exchange(tls.fetched_, true) && !tls.keys_.Renew()) {
       return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     }
-    const net::TlsKeys& keys = tls.keys_;
+    const net::TlsKeys& keys = tls.keys_.current();
     const grpc_ssl_pem_key_cert_pair pair = {keys.key.c_str(), keys.cert.c_str()};
     // gRPC insists on an authority here, even if it is to ask for no certificate.
     const std::string& authority = keys.ca.empty() ? keys.cert : keys.ca;
@@ -56,30 +54,27 @@ class RenewedTls final : public grpc::ServerCredentials {
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 
-  bool Renew() {
-    if (Clock::now() < next_read_) return false;
-    next_read_ = Clock::now() + kReadTlsFilesEvery;
-    absl::StatusOr<net::TlsKeys> keys = net::LoadTls(files_);
-    if (std::exchange(trouble_, keys.status()) != keys.status() && !keys.ok()) {
-      base::Log(base::LogLevel::kWarning,
-                "keeping the TLS files that were read before: ", keys.status().message());
-    }
-    if (!keys.ok() || (keys->ca == keys_.ca && keys->cert == keys_.cert)) return false;
-    keys_ = *std::move(keys);
-    base::Log(base::LogLevel::kInfo, "using the renewed TLS files");
-    return true;
-  }
-
-  const net::TlsFiles files_;
   std::mutex mutex_;
-  net::TlsKeys keys_;
+  RenewableKeys keys_;
   bool fetched_ = false;
-  Time next_read_;
-  absl::Status trouble_;
   grpc_server_credentials* const core_;
 };
 
 }  // namespace
+
+bool RenewableKeys::Renew() {
+  if (!files_.any() || Clock::now() < next_read_) return false;
+  next_read_ = Clock::now() + kReadTlsFilesEvery;
+  absl::StatusOr<net::TlsKeys> keys = net::LoadTls(files_);
+  if (std::exchange(trouble_, keys.status()) != keys.status() && !keys.ok()) {
+    base::Log(base::LogLevel::kWarning,
+              "keeping the TLS files that were read before: ", keys.status().message());
+  }
+  if (!keys.ok() || (keys->ca == keys_.ca && keys->cert == keys_.cert)) return false;
+  keys_ = *std::move(keys);
+  base::Log(base::LogLevel::kInfo, "using the renewed TLS files");
+  return true;
+}
 
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerTls(const net::TlsFiles& files) {
   ASSIGN_OR_RETURN(net::TlsKeys keys, net::LoadTls(files));

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 
 #include "absl/status/statusor.h"
+#include "lib/base/clock.h"
 #include "lib/net/credentials.h"
 
 namespace grpc {
@@ -11,9 +13,25 @@ class ServerCredentials;
 
 namespace lightship::server {
 
-// Plain text if there are no files. Otherwise they must be usable now, and are read again, at most
-// once a second, when a client connects. Unusable ones are then logged, and the last good ones
-// stay. The result must outlive the server that uses it.
+// The last good contents of TLS files. Not thread-safe.
+class RenewableKeys {
+ public:
+  RenewableKeys(net::TlsFiles files, net::TlsKeys keys)
+      : files_(std::move(files)), keys_(std::move(keys)) {}
+
+  // Reads the files again, at most once a second, and logs unusable ones. True if the keys changed.
+  bool Renew();
+  const net::TlsKeys& current() const { return keys_; }
+
+ private:
+  net::TlsFiles files_;
+  net::TlsKeys keys_;
+  Time next_read_;
+  absl::Status trouble_;
+};
+
+// Plain text if there are no files. Otherwise they must be usable now, and are renewed when a
+// client connects. The result must outlive the server that uses it.
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerTls(const net::TlsFiles& files);
 
 }  // namespace lightship::server
