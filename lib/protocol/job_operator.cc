@@ -21,6 +21,7 @@ bool Matches(const v1::Selector& selector, const RankState& rank) {
 std::vector<Replica*> Job::Pick(const v1::Selector& selector, Targets& targets) {
   std::vector<Replica*> picked;
   if (!selector.job().empty() && selector.job() != id_.job) return picked;
+  if (selector.has_run_id() && selector.run_id() != id_.run_id) return picked;
   for (auto& [name, replica] : roster_.replicas()) {
     if (!selector.replica().empty() && selector.replica() != name) continue;
     if (std::ranges::none_of(replica.ranks,

@@ -29,6 +29,7 @@ namespace lightship::server {
 namespace {
 
 constexpr std::chrono::seconds kResignWait{1};
+constexpr int kRefusalsRecordedPerSecond = 10;
 
 absl::StatusOr<net::Address> Advertised(const std::string& wanted, net::Address bound) {
   if (base::Trimmed(wanted).empty()) {
@@ -176,9 +177,6 @@ class LighthouseServer::Impl final : private Frontend::Driver {
     *refusals_.sends.emplace_back(protocol::Send{{session}}).message.mutable_dismissal() =
         protocol::MakeDismissal(allowed);
     refusals_.hangups.push_back(session);
-    // Anyone can cause these, so they must not be able to fill the log.
-    if (now < next_refusal_event_) return;
-    next_refusal_event_ = now + std::chrono::seconds(1);
     refusals_.events.push_back({.kind = protocol::Event::Kind::kRefused,
                                 .text = absl::StrCat("a rank was refused: ", allowed.message())});
   }
@@ -225,16 +223,27 @@ class LighthouseServer::Impl final : private Frontend::Driver {
       store_->Submit(std::move(request), Clock::now());
     }
     for (protocol::Event& event : effects.events) {
-      if (options_.log_events) LogEvent(event, *options_.store);
       if (options_.on_event) options_.on_event(event);
+      if (event.kind == protocol::Event::Kind::kRefused && !MayRecordRefusal()) continue;
+      if (options_.log_events) LogEvent(event, *options_.store);
       monitor_.OnEvent(std::move(event), Clock::now());
     }
+  }
+
+  // Anyone can cause these, so they must not be able to fill the log or the history.
+  bool MayRecordRefusal() {
+    if (const Time now = Clock::now(); now >= refusals_counted_until_) {
+      refusals_counted_until_ = now + std::chrono::seconds(1);
+      refusals_recorded_ = 0;
+    }
+    return ++refusals_recorded_ <= kRefusalsRecordedPerSecond;
   }
 
   const LighthouseOptions options_;
   const Access access_;
   protocol::Effects refusals_;
-  Time next_refusal_event_;
+  Time refusals_counted_until_;
+  int refusals_recorded_ = 0;
   protocol::Lighthouse core_;
   bool ticked_ = false;
   monitor::Monitor monitor_;

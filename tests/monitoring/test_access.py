@@ -127,6 +127,27 @@ def test_tls_and_client_certificates_hold_for_http_too(site):
     with pytest.raises((OSError, http.client.HTTPException)):
         fetch(lighthouse.url.replace("https", "http"))
 
+    certificate("trusted")  # A renewal, in the same files.
+    context = ssl.create_default_context(cafile=cert)
+    context.load_cert_chain(cert, key)
+
+    def scrape():
+        try:
+            return fetch(lighthouse.url + "metrics", tls=context)[0]
+        except OSError as error:
+            return error
+
+    eventually(scrape, lambda code: code == 200)
+
+
+def test_an_action_can_be_kept_to_one_run(site, lighthouse):
+    for run_id in "", "second":
+        site.start(lighthouse, "a", run_id=run_id).wait_for("committed")
+    for run_id in "", "second":
+        body = DRAIN_A | {"run_id": run_id}
+        # The second would find nobody if the first had taken both.
+        assert fetch(lighthouse.url + "api/evict", "POST", body)[0] == 200
+
 
 def test_grpcurl_needs_no_proto_files(site, lighthouse):
     def grpcurl(*words, data=None):

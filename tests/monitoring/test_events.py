@@ -83,6 +83,7 @@ def test_watch_follows_a_failover(site):
 
     leader.kill()
     assert standby.await_event("failover", job="llm")["cost_seconds"] >= 2  # The lease.
+    standby.await_event("election")
     watch.wait_for_text("a new leader has taken the job over")
     a.kill()
     watch.wait_for_text("a/0 died")

@@ -47,6 +47,7 @@ def test_stalls_before_a_quorum(site, lighthouse):
     cause(lighthouse, "a is connected, but has not started a step")
     second.resume()
     cause(lighthouse, r"waiting for 1 more replica \(have 1, need 2")
+    lighthouse.await_event("wait")
     first.kill()
     second.kill()
     cause(lighthouse, "no replica is connected")

@@ -1,5 +1,5 @@
-# Admits the sidecars, and namespaces labelled lightship-client=true. A node always reaches its own
-# pods, so probes need no rule.
+# Admits this namespace's own pods, and namespaces labelled lightship-client=true. A node always
+# reaches its own pods, so probes need no rule.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -9,9 +9,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from:
-        - podSelector:
-            matchLabels:
-              app.kubernetes.io/component: sidecar
+        - podSelector: {}
         - namespaceSelector:
             matchLabels:
               lightship-client: "true"

@@ -67,7 +67,7 @@ function ask(question, verb) {
 }
 
 async function act(action, replica) {
-  const { job } = view.job;
+  const { job, run_id = "" } = view.job;
   const name = printable(replica);
   const question =
     action === "drain"
@@ -78,7 +78,7 @@ async function act(action, replica) {
   const token = await ask(question, verb);
   if (token === null) return;
   try {
-    await call(`api/${action}`, { body: { job, replica }, token });
+    await call(`api/${action}`, { body: { job, run_id, replica }, token });
     if (token) sessionStorage.setItem("token", token);
     say("outcome", action === "drain" ? `${name} has been asked to leave.` : `${name} was evicted.`);
   } catch (error) {
@@ -91,6 +91,12 @@ async function act(action, replica) {
 function cost(event) {
   if (event.cost_seconds === undefined) return "";
   return duration(event.cost_seconds) + (event.pending && !event.heal ? " so far" : "");
+}
+
+// The server gives those of all the job's runs.
+function events() {
+  const run = view.job?.run_id ?? "";
+  return view.events.events.filter((event) => !view.job || !event.job || (event.run_id ?? "") === run);
 }
 
 function showJobs() {
@@ -115,7 +121,7 @@ function showSummary(job) {
     state === "stalled" ? `${headline} for ${duration(job.idle_seconds)}` : headline;
   $("cause").textContent = job.cause;
 
-  const failure = view.events.events.findLast(
+  const failure = events().findLast(
     (event) => TROUBLE.includes(word(event.kind)) && event.cost_seconds !== undefined,
   );
   const ago = failure && Math.max(1, Math.round((Date.now() - Date.parse(failure.time)) / 1000));
@@ -289,7 +295,7 @@ function render() {
   showJobs();
   $("job").hidden = !job;
   $("history").hidden = false;
-  showEvents(view.events.events);
+  showEvents(events());
   if (!job) return;
   // A young job fills the width.
   const oldest = Math.max(10, ...timeline.rows.map(([, spans]) => spans[0][0]));
