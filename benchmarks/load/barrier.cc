@@ -27,6 +27,9 @@ void ServeBarrier(size_t streams) {
   int port = 0;
   builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
   builder.RegisterService(&service);
+  // As in the lighthouse.
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   const auto queue = builder.AddCompletionQueue();
   const auto server = builder.BuildAndStart();
   INVARIANT(server != nullptr);

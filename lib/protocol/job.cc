@@ -184,13 +184,26 @@ void Job::OnStored() {
     *message.mutable_verdict() = CurrentVerdict();
     SendToMembers(std::move(message));
   }
-  for (auto& [name, replica] : roster_.replicas()) {
+  answer_from_ = "";
+  AnswerSome();
+  Review();
+}
+
+void Job::AnswerSome() {
+  auto entry = roster_.replicas().lower_bound(*std::exchange(answer_from_, std::nullopt));
+  for (size_t answered = 0; entry != roster_.replicas().end(); ++entry) {
+    auto& [name, replica] = *entry;
+    if (answered >= reign_.config.answers_at_once) {
+      answer_from_ = name;
+      return;
+    }
     for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
       const v1::Report* report = replica.ranks[rank].report.get();
-      if (report != nullptr && (report->has_join() || report->finished())) Answer({&replica, rank});
+      if (report == nullptr || !(report->has_join() || report->finished())) continue;
+      Answer({&replica, rank});
+      ++answered;
     }
   }
-  Review();
 }
 
 void Job::OnPause(Duration length) {
@@ -202,6 +215,7 @@ void Job::OnPause(Duration length) {
 
 void Job::Tick() {
   if (loaded_ || !early_hellos_.empty()) key_.Tick(reign_.now);
+  if (answer_from_) AnswerSome();
   if (!loaded_ || reign_.now < next_tick_) return;
   const auto ranks =
       static_cast<int64_t>(roster_.replicas().size()) * record_.settings().ranks_per_replica();

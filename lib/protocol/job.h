@@ -88,6 +88,7 @@ class Job {
   // Writes, and says nothing more of the job until that is done.
   void Store();
   void OnStored();
+  void AnswerSome();
 
   // Sessions.
   void Admit(SessionId session, v1::Hello hello);
@@ -194,6 +195,8 @@ class Job {
   uint64_t outranked_by_ = 0;
   std::map<SessionId, v1::Hello> early_hellos_;
   std::vector<Event> events_once_stored_;
+  std::optional<std::string>
+      answer_from_;  // The first replica that has yet to hear what was stored.
 
   Roster roster_;
   uint64_t highest_epoch_ = 0;

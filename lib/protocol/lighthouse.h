@@ -25,6 +25,9 @@ struct LighthouseConfig {
   Duration lease = std::chrono::seconds(2);
   // How long a new lineage waits for one more replica to arrive.
   Duration gather = std::chrono::milliseconds(500);
+  // A quorum is made for each rank. Those beyond this many get theirs at the next ticks, so that
+  // the first are on their way meanwhile, and other jobs are not held up.
+  size_t answers_at_once = 1024;
   // Uniform 64-bit numbers, for identifiers and secrets.
   std::function<uint64_t()> random;
   // Milliseconds since 1970, to date a job's finish. No rule depends on it.

@@ -70,7 +70,8 @@ absl::StatusOr<Rank::Start> Rank::PollBegin() {
 }
 
 void Rank::EnterEpoch() {
-  quorum_ = *std::exchange(offered_, std::nullopt);
+  quorum_.Swap(&offer_);
+  offered_ = false;
   round_ = commits_ = 0;
   ending_.reset();
   in_epoch_ = true;

@@ -143,6 +143,7 @@ class Rank {
   void OnPulse(const v1::Pulse& pulse);
   void Stop(v1::Dismissal dismissal);
   void HangUp(std::string why);
+  Duration HeartbeatGap() const;
   void SendReport(bool heartbeat);
   v1::Join MakeJoin() const;
 
@@ -167,6 +168,7 @@ class Rank {
 
   Link link_ = Link::kDown;
   Time last_sent_;
+  bool heartbeat_unanswered_ = false;
   Time last_heard_;   // On this stream, or when it was opened.
   Time last_served_;  // By a lighthouse that had welcomed this rank.
   Time next_complaint_;
@@ -181,7 +183,8 @@ class Rank {
   bool excused_ = false;
   uint64_t heal_bytes_ = 0;
 
-  std::optional<v1::Quorum> offered_;
+  bool offered_ = false;
+  v1::Quorum offer_;  // Swapped with `quorum_`, so that both keep their memory.
   v1::Quorum quorum_;
   uint64_t round_ = 0;
   uint64_t commits_ = 0;

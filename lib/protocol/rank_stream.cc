@@ -18,6 +18,7 @@ using std::chrono::seconds;
 
 // Heartbeats also expose a skipped collective, which must take well under a second.
 constexpr Duration kLongestHeartbeatInterval = milliseconds(250);
+constexpr uint64_t kMostRanksAtFullRate = 1024;
 constexpr Duration kFirstComplaint = seconds(1);
 constexpr Duration kComplaintInterval = seconds(30);
 
@@ -79,17 +80,26 @@ void Rank::Tick(Time now) {
     HangUp(absl::StrCat("no answer for ", base::FormatDuration(patience)));
   }
   if (link_ == Link::kWelcomed) {
-    if (clock_.now() - last_sent_ >= heartbeat_interval_) SendReport(/*heartbeat=*/true);
+    if (clock_.now() - last_sent_ >= HeartbeatGap()) SendReport(/*heartbeat=*/true);
   } else if (clock_.now() >= next_complaint_) {
     next_complaint_ = clock_.now() + kComplaintInterval;
     effects_.notices.push_back("waiting for a lighthouse: " + link_trouble_);
   }
 }
 
+// Heartbeats must not bury a lighthouse that is already behind, or one with thousands of ranks.
+Duration Rank::HeartbeatGap() const {
+  if (heartbeat_unanswered_) return 4 * heartbeat_interval_;
+  const uint64_t replicas = std::max(quorum_.plan().members(), identity_.settings().min_replicas());
+  const bool crowded = replicas * identity_.settings().ranks_per_replica() > kMostRanksAtFullRate;
+  return (crowded ? 3 : 1) * heartbeat_interval_;
+}
+
 void Rank::OnMessage(const v1::LighthouseMessage& message, Time now) {
   clock_.Advance(now);
   if (stopped() || link_ == Link::kDown) return;
   last_heard_ = clock_.now();
+  heartbeat_unanswered_ = false;
   if (message.has_dismissal()) return Stop(message.dismissal());
   if (message.has_redirect()) {
     effects_.redirect = message.redirect().address();
@@ -130,7 +140,8 @@ void Rank::OnQuorum(const v1::Quorum& quorum) {
   }
   // A lighthouse that comes next must number its epochs above this one.
   identity_.set_epoch(quorum.plan().epoch());
-  offered_ = quorum;
+  offer_ = quorum;
+  offered_ = true;
 }
 
 void Rank::OnVerdict(const v1::Verdict& verdict) {
@@ -186,6 +197,7 @@ absl::Status Rank::error() const {
 void Rank::SendReport(bool heartbeat) {
   if (link_ != Link::kWelcomed || stopped()) return;
   last_sent_ = clock_.now();
+  if (heartbeat) heartbeat_unanswered_ = true;
   v1::Report& report = *effects_.messages.emplace_back().mutable_report();
   report.set_history(quorum_.plan().history());
   report.set_epoch(quorum_.plan().epoch());

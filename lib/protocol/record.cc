@@ -1,7 +1,7 @@
 #include "lib/protocol/record.h"
 
 #include <algorithm>
-#include <set>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
@@ -12,12 +12,13 @@ namespace {
 
 // In a large lane the collectives talk only to ranks a power of two away, which keeps the bytes of
 // a quorum from growing with the square of its size.
-std::set<uint32_t> Neighbours(uint32_t index, uint32_t size) {
-  std::set<uint32_t> neighbours;
+std::vector<uint32_t> Neighbours(uint32_t index, uint32_t size) {
+  std::vector<uint32_t> neighbours;
   for (uint32_t hop = 1; hop < size; hop = size <= kFullMeshLimit ? hop + 1 : hop * 2) {
-    neighbours.insert((index + hop) % size);
-    neighbours.insert((index + size - hop) % size);
+    neighbours.insert(neighbours.end(), {(index + hop) % size, (index + size - hop) % size});
   }
+  std::ranges::sort(neighbours);
+  neighbours.erase(std::ranges::unique(neighbours).begin(), neighbours.end());
   return neighbours;
 }
 

@@ -93,7 +93,7 @@ void SessionTable::Multicast(const std::vector<SessionId>& sessions, v1::Deliver
     const auto route = routes_.find(session);
     if (route != routes_.end()) routes.push_back(route->second);
   }
-  std::ranges::stable_sort(routes, std::less(), &Route::stream);
+  std::ranges::sort(routes, std::less(), &Route::stream);
 
   v1::SessionResponse response;
   v1::Delivery& addressed = *response.add_deliveries() = std::move(delivery);

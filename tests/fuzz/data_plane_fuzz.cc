@@ -12,15 +12,14 @@ namespace lightship::fuzz {
 namespace {
 
 void FuzzFrame(Choices& choose) {
-  const collective::Frame ours = {
-      .place = {.step = choose.Number(),
-                .between_steps = choose.Below(2) == 0,
-                .number = static_cast<uint32_t>(choose.Number())},
-      .call = {.kind = static_cast<collective::Kind>(choose.Below(5)),
-               .op = static_cast<ReduceOp>(choose.Below(4)),
-               .type = static_cast<DataType>(choose.Below(8)),
-               .count = choose.Number()},
-      .bytes = choose.Number()};
+  const collective::Frame ours = {.place = {.step = choose.Number(),
+                                            .between_steps = choose.Below(2) == 0,
+                                            .number = static_cast<uint32_t>(choose.Number())},
+                                  .call = {.kind = static_cast<collective::Kind>(choose.Below(5)),
+                                           .op = static_cast<ReduceOp>(choose.Below(4)),
+                                           .type = static_cast<DataType>(choose.Below(8)),
+                                           .count = choose.Number()},
+                                  .bytes = choose.Number()};
   const collective::EncodedFrame encoded = collective::Encode(ours);
   const std::string good(reinterpret_cast<const char*>(encoded.data()), encoded.size());
   const std::string bytes = choose.InPlaceOf(good);

@@ -42,6 +42,21 @@ TEST_F(Forming, ALargeJobFormsAndGoesOnAfterALoss) {
   EXPECT_EQ(plan("r0").members(), 39);
 }
 
+TEST_F(Forming, AQuorumThatGoesOutInPartsNeedsNoHeartbeat) {
+  cluster_.config.answers_at_once = 3;
+  Names names;
+  for (int i = 0; i < 9; ++i) names.push_back("r" + std::to_string(i));
+  Train(names);
+  Kill(names.back());
+  names.pop_back();
+  RunUntilSaid("starts at step");
+  const auto all_in = [&] {
+    return std::ranges::all_of(names, [&](const auto& name) { return plan(name).members() == 8; });
+  };
+  EXPECT_LT(RunUntil(all_in, "all are in the new epoch"), 100ms);
+  RunUntilCommitBy(names);
+}
+
 TEST_F(Forming, StepsWriteNothing) {
   Train({"a", "b"});
   const std::string record = cluster_.store().Peek(job_key());

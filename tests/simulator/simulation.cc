@@ -77,6 +77,7 @@ std::string Poll(std::deque<Supervisor>& supervisors) {
 
 Outcome Simulate(uint64_t seed, std::ostream* trace) {
   Cluster cluster(seed);
+  if (seed % 8 == 0) cluster.config.answers_at_once = 1;
   World& world = cluster.world();
   Random& random = world.random;
   world.trace = trace;
