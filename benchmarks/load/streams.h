@@ -23,7 +23,7 @@ class Streams {
 
   // What is added before a write can start goes out as one message.
   v1::RankMessage& Add(size_t stream);
-  void Flush(size_t stream);
+  void Flush(size_t index);
 
   // As the death of its process would.
   void Cut(size_t stream);

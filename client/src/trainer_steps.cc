@@ -22,7 +22,7 @@ using protocol::Group;
 using Start = protocol::Rank::Start;
 
 template <typename Work>
-auto Unlocked(std::unique_lock<std::mutex>& lock, Work work) {
+auto Unlocked(std::unique_lock<std::mutex>& lock, const Work& work) {
   lock.unlock();
   const absl::Cleanup relock = [&] { lock.lock(); };
   return work();
