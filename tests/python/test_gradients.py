@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lightship import PeerError, UsageError
-from lightship._gradients import Gradient, GradientSync, clip_global_norm, global_norm
+from lightship._gradients import Gradient, GradientSync, clip_global_norm
 
 
 def declare(sync, *names):
@@ -124,21 +124,21 @@ def test_norms_span_the_shards_and_count_a_whole_array_once(job):
         groups = [manager.replica_group]
         shards = [[np.array([3.0, 9.0, 0.0])[::2]], [np.array([-12.0])], []][index]
         whole = np.array([4.0])
-        assert global_norm(shards, math.inf, groups) == 12
+        assert clip_global_norm(shards, math.inf, math.inf, groups) == 12
         counted, uncounted = ([*shards, whole], []) if index == 0 else (shards, [whole])
         assert clip_global_norm(counted, 6.5, 2, groups, uncounted=uncounted) == 13
         assert manager.should_commit()
         return [array.tolist() for array in (*shards, whole)]
 
     assert job.on_threads(run, 1, ranks=3) == [[[1.5, 0], [2]], [[-6], [2]], [[2]]]
-    assert global_norm([]) == 0
+    assert clip_global_norm([], math.inf) == 0
 
 
 def test_a_rank_with_a_bad_array_still_takes_part_in_the_norm(job):
     def run(manager, index):
         assert manager.start_step()
         with pytest.raises([PeerError, UsageError][index]):
-            global_norm([[np.ones(1), "text"][index]], 2, [manager.replica_group])
+            clip_global_norm([[np.ones(1), "text"][index]], math.inf, 2, [manager.replica_group])
         manager.should_commit()
 
     job.on_threads(run, 1, ranks=2)

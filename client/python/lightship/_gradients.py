@@ -184,17 +184,6 @@ class _Pass:
         self.mistake: UsageError | None = None
 
 
-def global_norm(
-    arrays: Iterable[object], p: float = 2.0, groups: Sequence[ProcessGroup] = ()
-) -> float:
-    """The p-norm of floating-point arrays that are spread over the ranks of `groups`.
-
-    Blocks for one collective in each group, so every rank must call it, also one with no arrays.
-    Raises PeerError if another rank fails.
-    """
-    return clip_global_norm(arrays, math.inf, p, groups)
-
-
 def clip_global_norm(
     arrays: Iterable[object],
     max_norm: float,
@@ -203,10 +192,14 @@ def clip_global_norm(
     *,
     uncounted: Iterable[object] = (),
 ) -> float:
-    """Scales the arrays so that `global_norm` is at most `max_norm`. Returns it as it was before.
+    """Scales the arrays so that their p-norm over the ranks of `groups` is at most `max_norm`.
 
-    If it is not finite they are left alone. `uncounted` ones are scaled, but another rank counts
-    them: an array that every rank has whole goes there on all ranks but one.
+    Returns the norm as it was before. If that is not finite they are left alone. `uncounted` ones
+    are scaled, but another rank counts them: an array that every rank has whole goes there on all
+    ranks but one.
+
+    Blocks for one collective in each group, so every rank must call it, also one with no arrays.
+    Raises PeerError if another rank fails.
     """
     members = [(group._manager._session, group._name) for group in groups]
     try:
