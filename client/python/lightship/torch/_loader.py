@@ -80,10 +80,10 @@ class Loader:
                 "`for step in replica.steps(n):`, and a DataLoader for evaluation"
             )
         batches = self._replica._batches()
-        if batches and not self._forecast.accept(batches.indices, self._replica.num_participants):
+        if batches and not self._forecast.accept(batches._indices, self._replica.num_participants):
             self._ahead = iter(self._loader)  # The same workers start over.
         taking = iter(batches)
-        for _ in batches.indices:
+        for _ in batches._indices:
             self._forecast.taken += 1
             data = next(self._ahead)
             next(taking)  # Seeds torch, and so comes after the dataset's own use of it.

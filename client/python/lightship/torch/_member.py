@@ -20,7 +20,7 @@ class Batches(list[int]):
 
     def __init__(self, indices: Iterable[int], member: "Member") -> None:
         super().__init__(indices)
-        self.indices = tuple(super().__iter__())
+        self._indices = tuple(super().__iter__())
         self._member = member
 
     def __iter__(self) -> Iterator[int]:
