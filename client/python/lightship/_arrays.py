@@ -70,9 +70,8 @@ class Loan:
             # Autograd can then tell that a tensor it saved has been overwritten.
             torch.autograd.graph.increment_version(tensor)
         try:
-            return torch.utils.dlpack.to_dlpack(dense), 0 if gpu is None else _gpu.current_stream(
-                gpu
-            )
+            capsule = torch.utils.dlpack.to_dlpack(dense)
+            return capsule, 0 if gpu is None else _gpu.current_stream(gpu)
         except (RuntimeError, BufferError) as error:
             raise UsageError(f"the tensor's memory cannot be shared: {error}") from None
 
