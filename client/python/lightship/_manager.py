@@ -41,7 +41,10 @@ class Manager:
     """
 
     def __init__(self, **options: Unpack[_options.Options]) -> None:
-        """Blocks until a lighthouse has accepted this rank, for up to `lighthouse_timeout`."""
+        """Blocks until a lighthouse has accepted this rank, for up to `lighthouse_timeout`.
+
+        `lightship.Options` lists the keywords.
+        """
         checked = _options.check(options)
         _mailbox.start()
         self._session = native.Session(checked)
@@ -179,7 +182,10 @@ class Manager:
         return self.process_group.allreduce(array, op, weight)
 
     def record(self, name: str, value: object, op: str = "avg", weight: object = 1) -> None:
-        """Adds a scalar to this step's vote. After a commit `metrics` has it, reduced."""
+        """Adds a scalar to this step's vote. After a commit `metrics` has it, reduced.
+
+        `op` is "avg", which is weighted by `weight`, or "sum", "max" or "min".
+        """
         self._session.record(
             _options.text("name", name),
             _options.number("value", value),
@@ -250,6 +256,7 @@ class Manager:
 
     @property
     def ranks_per_replica(self) -> int:
+        """The number of ranks in every replica of the job."""
         return self._session.ranks_per_replica()
 
     @property

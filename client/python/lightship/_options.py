@@ -21,6 +21,8 @@ class Options(TypedDict, total=False):
 
     One that is absent or None is read from LIGHTSHIP_ and its name in capitals, and otherwise has
     its default. A duration is seconds, a timedelta, or text such as "500ms".
+
+    docs/options.md has each one's meaning and default.
     """
 
     address: str | None

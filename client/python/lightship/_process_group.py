@@ -22,8 +22,8 @@ class ProcessGroup:
     Its elements count in row-major order. Reductions take float16, bfloat16, float32, float64,
     int32, int64, uint8 and bool, and the other collectives any numeric type.
 
-    So is a CUDA tensor, or a contiguous DLPack array on a GPU. The collective comes after the work
-    on the current stream, and once it is done any stream may use the result.
+    An array may also be a CUDA tensor, or a contiguous DLPack array on a GPU. The collective comes
+    after the work on the current stream, and once it is done any stream may use the result.
     """
 
     def __init__(self, manager: "Manager", name: str) -> None:

@@ -40,8 +40,11 @@ class Loader:
         worker_init_fn: Callable[[int], None] | None = None,
         **options: Any,
     ) -> None:
-        """The ranks of a replica divide `batch_size` between them. The replica's `seed` picks the
-        order. Other keywords, such as `prefetch_factor` and `pin_memory`, are DataLoader's.
+        """The ranks of a replica divide `batch_size` between them.
+
+        `replica` is a Replica, a LocalSGD or a DiLoCo, and `dataset` has len() and indexing. With
+        `shuffle` each pass has a new order, which the replica's `seed` picks. The other keywords
+        are DataLoader's, less those that choose a batch's samples. Workers are always persistent.
         """
         _check(replica, dataset, _options.integer("batch_size", batch_size), options)
         self._replica = replica

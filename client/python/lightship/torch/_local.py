@@ -50,8 +50,10 @@ class DiLoCo(Member):
     ) -> None:
         """Both optimizers are over the model's parameters. Only this class steps the outer one.
 
-        `fragments` is a number, or a list with the modules or parameters of each. `state` is what
-        the inner loop changes, such as a scheduler: a joiner gets it, and it is not audited.
+        Each fragment is synchronised once in `sync_every` inner steps. `fragments` is a number that
+        divides it, or a list with the modules or parameters of each. `state` is what the inner loop
+        changes, such as a scheduler: a joiner gets it, and it is not audited. `seed`, `checkpoints`
+        and `wire` are as for Replica.
         """
         _check_options(options)
         modules = Model(model)
@@ -218,6 +220,7 @@ class LocalSGD(DiLoCo):
         wire: str = "widen",
         **options: Unpack[_options.Options],
     ) -> None:
+        """`optimizer` is the inner one. The keywords are DiLoCo's."""
         modules = Model(model)
         optimizers = listed("the optimizer", optimizer, Optimizer)
         trained = {name for o in optimizers for group in modules.groups_of(o) for name in group}

@@ -109,6 +109,7 @@ class Member(Manager):
         return started
 
     def finish(self) -> None:
+        """As Manager's. With `checkpoints`, the primary then saves."""
         super().finish()
         if self._checkpointer is not None:
             self._checkpointer.at_end(self)

@@ -56,9 +56,12 @@ class Replica(Member):
         """Blocks until a lighthouse has accepted this rank. `heal` defaults to "overlapped".
 
         `state` names whatever else an update changes: tensors, modules, and objects with
-        state_dict() and load_state_dict(). `seed` seeds torch for each batch by its index. `op` is
-        "avg" or "sum". `wire` is "widen" (16-bit gradients travel as float32), "native", or
-        "compress" (float32 travels as bfloat16).
+        state_dict() and load_state_dict(). Call the `scaler`'s step and update after a true commit.
+        `seed` seeds torch for each batch by its index. `checkpoints` saves to disk and resumes.
+
+        `op` is "avg" or "sum". `predivide` divides before the sum and multiplies after it.
+        Gradients of one dtype share a collective up to `bucket_bytes`. `wire` is "widen" (16-bit
+        gradients travel as float32), "native", or "compress" (float32 travels as bfloat16).
         """
         modules = Model(model)
         self._optimizers = listed("the optimizer", optimizer, Optimizer)
@@ -90,6 +93,7 @@ class Replica(Member):
         self._undo += [o.register_step_pre_hook(self._guard_step).remove for o in self._optimizers]
 
     def start_step(self, until: int | None = None) -> bool:
+        """As Manager's. End the step with `commit`, and not with `should_commit`."""
         self._check_schedules()
         self._end_abandoned_step()
         repeated = self._unsettled
@@ -132,7 +136,7 @@ class Replica(Member):
     def grad_norm(self, norm_type: float | str = 2.0) -> float:
         """After a true `commit`: the norm of all the gradients, the same number on every rank.
 
-        With a scaler, the gradients are unscaled first.
+        `norm_type` is positive, or "inf". With a scaler, the gradients are unscaled first.
         """
         return self.clip_grad_norm_(math.inf, norm_type)
 
