@@ -11,4 +11,8 @@ using Duration = Clock::duration;
 
 inline constexpr Time kNever = Time::max();
 
+inline double InSeconds(Duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
 }  // namespace lightship

@@ -117,7 +117,7 @@ absl::StatusOr<Duration> ParseDuration(absl::string_view text) {
 }
 
 std::string FormatDuration(Duration duration) {
-  const double seconds = std::chrono::duration<double>(duration).count();
+  const double seconds = InSeconds(duration);
   if (seconds < 0.9995) return absl::StrFormat("%.3g ms", seconds * 1000);
   if (seconds < 120) return absl::StrFormat("%.3g s", seconds);
   return absl::StrFormat("%.6g min", static_cast<double>(std::llround(seconds / 6)) / 10);

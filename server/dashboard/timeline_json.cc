@@ -10,7 +10,6 @@
 namespace lightship::server {
 namespace {
 
-using monitor::InSeconds;
 using monitor::JobHistory;
 using monitor::Series;
 

@@ -24,8 +24,6 @@ constexpr const char* kWrapOn = "\x1b[?7h";
 // More replicas than this do not fit side by side in 80 columns.
 constexpr size_t kMostInColumns = 4;
 
-double Seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
-
 }  // namespace
 
 Display::Display(DisplayStyle style, Time start)
@@ -89,7 +87,7 @@ void Display::Line(const char* colour, const std::string& prefix, const std::str
 }
 
 void Display::Stamped(const std::string& text, Time now) {
-  Line(kDim, absl::StrFormat("%6.1fs ", Seconds(now - start_)), text);
+  Line(kDim, absl::StrFormat("%6.1fs ", InSeconds(now - start_)), text);
 }
 
 void Display::ReportSkipped(Time now) {
@@ -111,7 +109,7 @@ std::vector<std::string> Display::Panel(const Progress& progress, Time now) cons
     }
   }
   const std::string latest =
-      absl::StrFormat("%.0f s ago: %s", Seconds(now - last_note_at_), last_note_);
+      absl::StrFormat("%.0f s ago: %s", InSeconds(now - last_note_at_), last_note_);
   return {Paint(kBold, Figures(progress)), replicas, last_note_.empty() ? "" : Paint(kDim, latest)};
 }
 

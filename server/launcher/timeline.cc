@@ -94,7 +94,7 @@ double Timeline::StepsPerSecond(Time now) const {
   if (recent_.size() < 2) return 0;
   // A step that is under way slows the figure only once it is overdue.
   const Time end = std::max(recent_.back().at, now - TypicalStep());
-  const double seconds = std::chrono::duration<double>(end - recent_.front().at).count();
+  const double seconds = InSeconds(end - recent_.front().at);
   return seconds > 0 ? static_cast<double>(recent_.size() - 1) / seconds : 0;
 }
 

@@ -21,8 +21,4 @@ std::string JsonString(absl::string_view text);
 // One line, with the fields' own names, and with those that are 0.
 std::string ToJson(const google::protobuf::Message& message);
 
-inline double InSeconds(Duration duration) {
-  return std::chrono::duration<double>(duration).count();
-}
-
 }  // namespace lightship::monitor
