@@ -4,7 +4,6 @@
 #include <grpcpp/support/async_unary_call.h>
 
 #include <list>
-#include <string>
 #include <utility>
 
 #include "server/monitor/monitor.h"
@@ -51,10 +50,7 @@ class ReadingMethod {
   }
 
   static void Finish(Call& call, const absl::StatusOr<Response>& response) {
-    if (response.ok()) return call.writer.Finish(*response, grpc::Status::OK, &call.on_finished);
-    call.writer.FinishWithError({static_cast<grpc::StatusCode>(response.status().code()),
-                                 std::string(response.status().message())},
-                                &call.on_finished);
+    Unary::Finish(call.writer, response, &call.on_finished);
   }
 
   // The call's own completion is running, so it is freed when the next one ends.

@@ -30,6 +30,14 @@ class UnaryMethod {
   // True once the server has been shut down and every call has ended.
   bool drained() const { return calls_.empty(); }
 
+  // Sends the response or its error.
+  static void Finish(Writer& writer, const absl::StatusOr<Response>& response, void* tag) {
+    if (response.ok()) return writer.Finish(*response, grpc::Status::OK, tag);
+    writer.FinishWithError({static_cast<grpc::StatusCode>(response.status().code()),
+                            std::string(response.status().message())},
+                           tag);
+  }
+
  private:
   struct Call {
     grpc::ServerContext context;
@@ -49,11 +57,7 @@ class UnaryMethod {
 
   void Answer(Call& call) {
     AwaitCall();
-    const absl::StatusOr<Response> response = handle_(call.context, call.request);
-    if (response.ok()) return call.writer.Finish(*response, grpc::Status::OK, &call.on_finished);
-    call.writer.FinishWithError({static_cast<grpc::StatusCode>(response.status().code()),
-                                 std::string(response.status().message())},
-                                &call.on_finished);
+    Finish(call.writer, handle_(call.context, call.request), &call.on_finished);
   }
 
   // The call's own completion is running, so it is freed when the next one ends.
