@@ -16,7 +16,6 @@
 namespace lightship::collective {
 namespace {
 
-using cuda::Driver;
 using cuda::Gpu;
 using cuda::Stream;
 
