@@ -45,8 +45,8 @@ using Targets = google::protobuf::RepeatedPtrField<v1::Target>;
 // One job under one term. It is loading its record, running an epoch or forming a quorum.
 //
 // Its parts: job.cc keeps the record, job_sessions.cc admits and answers ranks, job_running.cc
-// decides commits, job_watch.cc finds ranks that are stuck, job_forming.cc starts epochs, and
-// job_status.cc tells onlookers how it stands.
+// decides commits, job_watch.cc finds ranks that are stuck, job_forming.cc starts epochs,
+// job_operator.cc drains and evicts, and job_status.cc tells onlookers how it stands.
 class Job {
  public:
   Job(JobId id, Reign& reign);
@@ -195,8 +195,8 @@ class Job {
   uint64_t outranked_by_ = 0;
   std::map<SessionId, v1::Hello> early_hellos_;
   std::vector<Event> events_once_stored_;
-  std::optional<std::string>
-      answer_from_;  // The first replica that has yet to hear what was stored.
+  // The first replica that has yet to hear what was stored.
+  std::optional<std::string> answer_from_;
 
   Roster roster_;
   uint64_t highest_epoch_ = 0;
