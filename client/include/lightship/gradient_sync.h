@@ -21,16 +21,20 @@ enum class WireFormat : uint8_t {
   kCompress,  // fp32 as bf16, the others as they are.
 };
 
+// How a GradientSync reduces. A bad value fails every Commit with InvalidArgument.
 struct GradientSyncOptions {
-  // kAverage divides the sum of the gradients by the sum of the weights. kSum leaves the sum.
+  // kAverage divides the sum of the gradients by the sum of the weights. kSum leaves the sum. The
+  // others are refused.
   ReduceOp op = ReduceOp::kAverage;
-  // Divides before summing and multiplies afterwards, to keep a 16-bit sum in range.
+  // Divides before summing and multiplies afterwards, to keep a 16-bit sum in range. Finite and
+  // positive.
   double predivide = 1;
-  // Gradients of one type and device share a collective until it has this many bytes.
+  // Gradients of one type and device share a collective until it has this many bytes. Not 0.
   size_t bucket_bytes = size_t{25} << 20;
   WireFormat wire = WireFormat::kWiden;
 };
 
+// For one gradient, in GradientSync::Add.
 struct GradientOptions {
   // In a replica of several ranks: false if each has the whole of this gradient and not a shard of
   // it, so that a norm counts it once.

@@ -52,13 +52,17 @@ enum class Outcome : uint8_t {
 // are final, and every later step returns the same:
 //
 //   DeadlineExceeded     No lighthouse answered for lighthouse_timeout.
-//   Aborted              A newer process took this replica's name, or max_retries steps in a row
-//                        were aborted.
+//   Aborted              A newer process took this replica's name, an operator evicted it, or
+//                        max_retries steps in a row were aborted.
 //   FailedPrecondition   A peer's state does not fit the state registered here.
 //   DataLoss             The replicas' state differs and cannot be mended, or none has any.
+//   ResourceExhausted    There is no memory to receive a peer's state.
 //   Cancelled            Close was called.
+//
+// So are an error from a load callback, and a GPU failure that no retry in this process can mend.
 class Manager {
  public:
+  // For StartStep: no last step.
   static constexpr int64_t kForever = std::numeric_limits<int64_t>::max();
 
   // Opens the data port, and blocks until a lighthouse has accepted this rank. The lighthouse may
@@ -159,12 +163,14 @@ class Manager {
   bool contributing() const;
   // True on all ranks of exactly one contributor: the one to write checkpoints.
   bool is_primary() const;
+  // This rank's index in its replica, and how many ranks that has. Neither changes.
   int rank() const;
   int ranks_per_replica() const;
+  // The replica's name, as given or generated. The reference is valid for the life of the Manager.
   const std::string& replica() const;
   // Why the last step was refused. Empty after a commit.
   std::string last_error() const;
-  // Set once StartStep has returned false.
+  // Set once StartStep has returned false, or by Finish. The next StartStep decides it anew.
   std::optional<Outcome> outcome() const;
 
  private:

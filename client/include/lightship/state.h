@@ -36,6 +36,7 @@ using SaveState = std::function<absl::StatusOr<State>()>;
 // after returning, keep a copy of `owner`.
 using LoadState = std::function<absl::Status(const State&)>;
 
+// For one piece of state, in Manager::RegisterState.
 struct StateOptions {
   // False for state that differs between replicas or that a forward pass changes, such as
   // batch-norm statistics. A donor serves it from a copy, and the audit leaves it out.

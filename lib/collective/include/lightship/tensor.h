@@ -7,6 +7,7 @@
 
 namespace lightship {
 
+// The type of a tensor's elements. A kBool takes one byte.
 enum class DataType : uint8_t {
   kFloat16,
   kBFloat16,
@@ -21,7 +22,7 @@ enum class DataType : uint8_t {
 // Bytes per element, or 0 for a value that is not a DataType.
 size_t SizeOf(DataType type);
 
-// "fp16", "bf16", "fp32", "fp64", "int32", "int64", "uint8" or "bool".
+// "fp16", "bf16", "fp32", "fp64", "int32", "int64", "uint8" or "bool", and otherwise "unknown".
 const char* NameOf(DataType type);
 
 // An IEEE half-precision number. Conversion rounds to the nearest, ties to even.
@@ -52,6 +53,7 @@ template <> struct DataTypeOf<uint8_t> : std::integral_constant<DataType, DataTy
 template <> struct DataTypeOf<bool> : std::integral_constant<DataType, DataType::kBool> {};
 // clang-format on
 
+// A C++ type that a Tensor can view. A const type is not one, since a Tensor is writable.
 template <typename T>
 concept Element = requires { DataTypeOf<T>::value; };
 
@@ -77,11 +79,12 @@ class Tensor {
   Tensor(void* data, size_t count, DataType type, Device device = {}, void* stream = nullptr)
       : data_(data), count_(count), type_(type), device_(device), stream_(stream) {}
 
+  // Views `count` elements in host memory.
   template <Element T>
   Tensor(T* data, size_t count) : Tensor(data, count, DataTypeOf<T>::value) {}
 
-  // Views a std::vector, std::array, std::span, Eigen matrix or the like. A view with strides,
-  // such as a block of a matrix, is not contiguous: copy it first.
+  // Views a std::vector, std::array, std::span, Eigen matrix or the like on the host. A view with
+  // strides, such as a block of a matrix, is not contiguous: copy it first.
   template <typename Container>
     requires Element<std::remove_pointer_t<decltype(std::declval<Container&>().data())>> &&
              (std::is_lvalue_reference_v<Container> || std::ranges::borrowed_range<Container>)

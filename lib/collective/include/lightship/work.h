@@ -32,6 +32,7 @@ class [[nodiscard]] Work {
   Work(const Work&) = default;
   Work& operator=(const Work&) = default;
 
+  // Whether Wait would return at once.
   bool done() const;
 
   // Blocks until the collective completes.
