@@ -226,7 +226,9 @@ def join_gloo(seat: Seat) -> None:
 
 SHORT_HEARTBEAT_MS = 200
 SHORT_COLLECTIVE_MS = 500
-SHORT_JOIN_MS = 20
+# Shorter than a step, it never has all four: the one that was left out has waited so long that the
+# next quorum forms without the last to ask.
+SHORT_JOIN_MS = 120
 
 LIGHTSHIP = Lightship("Lightship")
 LIGHTSHIP_TUNED = Lightship(

@@ -163,10 +163,7 @@ CLI::App* AddRemove(CLI::App& app, const char* name, const char* help, RemoveFla
   command->add_option("--node", flags.node, "Every replica with a rank on this node")
       ->type_name("NAME");
   AddFile(*command, "--token-file", flags.token_file, "Holds the operator token");
-  command->add_flag("--wait", flags.wait, "Return only when they have left");
-  command
-      ->add_option("--timeout", flags.timeout,
-                   "The longest to wait. Default: 10s, or 10min with --wait")
+  command->add_option("--timeout", flags.timeout, "The longest to wait. Default: 10s")
       ->type_name("DURATION");
   return command;
 }
@@ -225,8 +222,10 @@ int Main(int argc, char** argv) {
   events->add_option("--limit", read_flags.limit, "How many of the latest. Default: 100")
       ->type_name("N");
   RemoveFlags remove_flags;
-  const CLI::App* drain =
+  CLI::App* drain =
       AddRemove(app, "drain", "Ask replicas to leave at a step boundary", remove_flags);
+  drain->add_flag("--wait", remove_flags.wait,
+                  "Return only when they have left. --timeout is then 10min by default");
   const CLI::App* evict = AddRemove(app, "evict", "Drop replicas at once", remove_flags);
   TokenFlags token_flags;
   const CLI::App* token = AddToken(app, token_flags);

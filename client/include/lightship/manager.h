@@ -79,8 +79,8 @@ class Manager {
   // Declares what a heal carries: everything that an update changes. All replicas register the
   // same names, outside a step. The tensor's memory and the callbacks must outlive the last step.
   //
-  // A bad name, tensor or callback is a final error, which the next StartStep returns, so that no
-  // state is ever left out unnoticed.
+  // A bad name, tensor or callback, or a call within a step, is a final error, which the next
+  // StartStep returns, so that no state is ever left out unnoticed.
   void RegisterState(std::string name, Tensor tensor, StateOptions options = {});
   void RegisterState(std::string name, SaveState save, LoadState load, StateOptions options = {});
 
