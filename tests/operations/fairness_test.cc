@@ -16,7 +16,7 @@ namespace {
 
 using Batch = std::vector<v1::RankMessage>;
 
-// Each is refused, which makes an event and a line in the log.
+// It is refused, which makes an event.
 v1::RankMessage BadHello(uint64_t channel) { return Hello(channel, std::string(200, 'x')); }
 
 using Turns = server::ServerFixture;
@@ -129,20 +129,16 @@ TEST(BlockedLog, HoldsUpNoCommitAndSaysWhatWasDropped) {
       {.command = LighthouseCommand(port.address(), "memory:"),
        .consume = [wait = unblock.get_future().share()](const std::string& line) {
          wait.wait();
-         return line.find("was refused") != std::string::npos;
+         return line.find("job flooder") != std::string::npos;
        }});
   absl::Cleanup read_on = [&] { unblock.set_value(); };
   Job job(Job::kThreads, Patient(port.address()));
   job.Start({"a"});
   job.AwaitCommit({"a"});
 
-  // Several times what the socket and the lighthouse's queue hold.
-  RawClient flooder(port.address());
-  Batch batch;
-  for (uint64_t channel = 1; channel <= 1000; ++channel) batch.push_back(BadHello(channel));
-  for (int round = 0; round < 20; ++round) {
-    flooder.Send(batch);
-    for (size_t i = 0; i < batch.size(); ++i) flooder.Await(v1::LighthouseMessage::kDismissal);
+  // A line for each replica that joins: twice what the socket and the lighthouse's queue hold.
+  for (int round = 0; round < 16; ++round) {
+    RawClient(port.address()).FormJob(absl::StrCat("flooder", round, std::string(90, 'x')), 1000);
   }
   job.Start({"b"});
   job.Finish({"a", "b"});

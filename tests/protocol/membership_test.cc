@@ -44,6 +44,7 @@ TEST_F(Forming, ALargeJobFormsAndGoesOnAfterALoss) {
 
 TEST_F(Forming, AQuorumThatGoesOutInPartsNeedsNoHeartbeat) {
   cluster_.config.answers_at_once = 3;
+  cluster_.config.tick = 20ms;
   Names names;
   for (int i = 0; i < 9; ++i) names.push_back("r" + std::to_string(i));
   Train(names);
