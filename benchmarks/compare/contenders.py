@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torchft
 from torch import nn
-from torch._C._distributed_c10d import TCPStore
+from torch._C._distributed_c10d import GradBucket, TCPStore
 
 import lightship
 from compare.processes import BINARIES, PATIENCE, Program, Server, free_address, serving
@@ -117,7 +117,7 @@ class _SurvivingDdp(torchft.DistributedDataParallel):  # type: ignore[misc]
     """In torchft 0.2.0 the hook fails an assertion, and so the survivor dies, when a peer does."""
 
     @staticmethod
-    def _comm_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _comm_hook(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         state.allreduce(bucket.buffer()).wait()
         done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         done.set_result(bucket.buffer())

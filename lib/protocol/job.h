@@ -52,7 +52,7 @@ class Job {
   Job(JobId id, Reign& reign);
 
   void OnHello(SessionId session, v1::Hello hello);
-  void OnReport(SessionId session, v1::Report report);
+  void OnReport(SessionId session, v1::Report incoming);
   void OnClose(SessionId session, bool rank_gone);
   void OnStoreReply(const StoreReply& reply);
   // The lighthouse stood still for this long.

@@ -37,9 +37,9 @@ class Relay {
   Relay(std::string node, Time now);
 
   // From local ranks. As for Lighthouse.
-  void OnHello(SessionId session, v1::Hello hello, Time now);
-  void OnReport(SessionId session, v1::Report report, Time now);
-  void OnClose(SessionId session, bool rank_gone, Time now);
+  void OnHello(SessionId id, v1::Hello hello, Time now);
+  void OnReport(SessionId id, v1::Report report, Time now);
+  void OnClose(SessionId id, bool rank_gone, Time now);
 
   // From the lighthouse's side. `local_host` is this machine's address towards it, or empty if that
   // is loopback or unknown.

@@ -4,6 +4,7 @@ lightship_test(deploy_test LABEL process ONE_PROCESS TIMEOUT 600
   SOURCES etcd_test.cc handover.cc kubernetes_test.cc node.cc
   DEPS lightship_test_job lightship_test_probe lightship_test_servers nlohmann_json::nlohmann_json)
 target_compile_definitions(deploy_test PRIVATE
+  LIGHTSHIP_BINARY="$<TARGET_FILE:lightship_cli>"
   LIGHTSHIP_BIN_FOLDER="$<TARGET_FILE_DIR:lightship_cli>"
   LIGHTSHIP_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 # It holds failover to a time limit.

@@ -42,8 +42,8 @@ TEST_F(EtcdDeploymentTest, TrainingOutlivesItsLeaders) {
   const ReservedPort third_port;
   const std::string lighthouses =
       absl::StrCat(AwaitAddress(second), ",", AwaitAddress(first), ",", third_port.address());
-  const ChildProcess sidecar({.command = {LIGHTSHIP_BIN_FOLDER "/lightship", "sidecar", "--listen",
-                                          "127.0.0.1:0", "--lighthouse", lighthouses}});
+  const ChildProcess sidecar({.command = {LIGHTSHIP_BINARY, "sidecar", "--listen", "127.0.0.1:0",
+                                          "--lighthouse", lighthouses}});
   const Names members = {"a", "b", "c"};
   Job job(Job::kProcesses, Patient(AwaitAddress(sidecar), {.min_replicas = 3}));
   job.Start(members);

@@ -80,8 +80,8 @@ class KubernetesTest : public testing::Test {
               {{"token-key", kTokenKey}, {"operator-token", std::string(64, 'f')}});
     WriteFile(files_ / "key", kTokenKey);
     const std::string token =
-        RunProgram({.command = {LIGHTSHIP_BIN_FOLDER "/lightship", "token", "--job",
-                                "fashion-mnist", "--token-key-file", files_ / "key"}});
+        RunProgram({.command = {LIGHTSHIP_BINARY, "token", "--job", "fashion-mnist",
+                                "--token-key-file", files_ / "key"}});
     PutSecret("training", "fashion-mnist-token", {{"token", token}});
   }
 
