@@ -32,7 +32,7 @@ void PrintTimes(size_t count, const std::function<void()>& action) {
   for (double& seconds : times) {
     const Time start = Clock::now();
     action();
-    seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    seconds = InSeconds(Clock::now() - start);
   }
   std::cout << '[' << absl::StrJoin(times, ",") << "]\n" << std::flush;
 }

@@ -11,7 +11,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("VERSION") = LIGHTSHIP_VERSION;
   module.def("parse_duration", [](const std::string& text) {
-    return std::chrono::duration<double>(Checked(lightship::base::ParseDuration(text))).count();
+    return lightship::InSeconds(Checked(lightship::base::ParseDuration(text)));
   });
   BindBuffer(module);
   BindMailbox(module);
