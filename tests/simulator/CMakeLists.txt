@@ -1,7 +1,7 @@
 # A library of its own, because test programs are not optimised.
 lightship_library(lightship_simulator
-  SOURCES checker.cc cluster.cc data_plane.cc faults.cc history.cc job.cc lighthouse_host.cc
-          network.cc rank_host.cc scheduler.cc simulation.cc step_checker.cc store.cc
+  SOURCES checker.cc cluster.cc data_plane.cc faults.cc fingerprint.cc history.cc job.cc
+          lighthouse_host.cc network.cc rank_host.cc scheduler.cc simulation.cc step_checker.cc store.cc
           supervisor.cc trainer.cc world.cc
   DEPS lightship_protocol absl::str_format)
 

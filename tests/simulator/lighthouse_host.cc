@@ -54,6 +54,9 @@ void LighthouseHost::OnStreamClosed(protocol::SessionId id, bool rank_gone) {
 void LighthouseHost::Tick() {
   world_.After(tick_, this, [this] { Tick(); });
   core_.Tick(world_.now());
+  if (world_.fingerprint != nullptr) {
+    for (const protocol::JobStatus& job : core_.Status()) world_.fingerprint->AddStatus(job);
+  }
   Flush();
 }
 
@@ -95,6 +98,7 @@ void LighthouseHost::Request(protocol::StoreRequest request) {
 
 void LighthouseHost::Note(const protocol::Event& event) {
   using Kind = protocol::Event::Kind;
+  if (world_.fingerprint != nullptr) world_.fingerprint->AddEvent(event);
   if (!event.text.empty()) world_.Trace(name(), " says: ", event.job.job, " ", event.text);
   if (event.kind == Kind::kCommitted) world_.on_moment(Moment::kCommit, *this);
   if (event.kind == Kind::kLeading) world_.on_moment(Moment::kTakeover, *this);

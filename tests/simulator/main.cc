@@ -43,17 +43,33 @@ bool Sweep(uint64_t first, uint64_t last) {
   return failures == 0;
 }
 
+void PrintFingerprints(uint64_t first, uint64_t last) {
+  for (uint64_t seed = first; seed <= last; ++seed) {
+    Fingerprint fingerprint;
+    Simulate(seed, nullptr, &fingerprint);
+    std::cout << absl::StrCat(seed, " ", absl::Hex(fingerprint.value(), absl::kZeroPad16), "\n");
+  }
+}
+
 }  // namespace
 }  // namespace lightship::sim
 
 int main(int argc, char** argv) {
+  const bool fingerprints = argc > 1 && absl::string_view(argv[1]) == "--fingerprints";
+  const int seeds = argc - (fingerprints ? 2 : 1);
   uint64_t first = 0;
   uint64_t last = 0;
-  if (argc < 2 || argc > 3 || !absl::SimpleAtoi(argv[1], &first) ||
+  if (seeds < 1 || seeds > 2 || !absl::SimpleAtoi(argv[argc - seeds], &first) ||
       !absl::SimpleAtoi(argv[argc - 1], &last) || last < first) {
     std::cerr << "usage: lightship_simulate SEED        replay one seed, with a trace\n"
-                 "       lightship_simulate FIRST LAST  run a range of seeds\n";
+                 "       lightship_simulate FIRST LAST  run a range of seeds\n"
+                 "       lightship_simulate --fingerprints FIRST LAST\n"
+                 "                                      print a hash of each seed's run\n";
     return 2;
   }
-  return (argc == 2 ? lightship::sim::Replay(first) : lightship::sim::Sweep(first, last)) ? 0 : 1;
+  if (fingerprints) {
+    lightship::sim::PrintFingerprints(first, last);
+    return 0;
+  }
+  return (seeds == 1 ? lightship::sim::Replay(first) : lightship::sim::Sweep(first, last)) ? 0 : 1;
 }

@@ -68,6 +68,10 @@ Time Network::Arrival(const Process& from, const Process& to, Stream::End& end) 
 bool Network::Lose(const Process& from, const Process& to,
                    const google::protobuf::Message& message) {
   const bool lost = world_.random.Percent(world_.weather.lost_messages);
+  if (world_.fingerprint != nullptr) {
+    world_.fingerprint->Add(world_.now().time_since_epoch().count(), from.name(), to.name(),
+                            message.SerializeAsString());
+  }
   if (world_.trace != nullptr) {
     world_.Trace(from.name(), " -> ", to.name(), lost ? " (lost): " : ": ",
                  message.ShortDebugString());

@@ -75,12 +75,13 @@ std::string Poll(std::deque<Supervisor>& supervisors) {
 
 }  // namespace
 
-Outcome Simulate(uint64_t seed, std::ostream* trace) {
+Outcome Simulate(uint64_t seed, std::ostream* trace, Fingerprint* fingerprint) {
   Cluster cluster(seed);
   if (seed % 8 == 0) cluster.config.answers_at_once = 1;
   World& world = cluster.world();
   Random& random = world.random;
   world.trace = trace;
+  world.fingerprint = fingerprint;
   world.longest_latency = random.Between(1ms, 60ms);
   world.reset_connections = 50 * random.Between(0, 2);
   cluster.config.lease = random.Between(800ms, 2s);

@@ -15,6 +15,6 @@ struct Outcome {
 };
 
 // Draws a cluster and its faults from the seed, and runs it until its jobs have finished.
-Outcome Simulate(uint64_t seed, std::ostream* trace = nullptr);
+Outcome Simulate(uint64_t seed, std::ostream* trace = nullptr, Fingerprint* fingerprint = nullptr);
 
 }  // namespace lightship::sim

@@ -25,6 +25,16 @@ TEST(Simulator, ReplaysASeedExactly) {
   }
 }
 
+TEST(Simulator, GivesEachSeedAFingerprintOfItsOwn) {
+  const auto fingerprint_of = [](uint64_t seed) {
+    Fingerprint fingerprint;
+    Simulate(seed, nullptr, &fingerprint);
+    return fingerprint.value();
+  };
+  EXPECT_EQ(fingerprint_of(1), fingerprint_of(1));
+  EXPECT_NE(fingerprint_of(1), fingerprint_of(2));
+}
+
 TEST(Simulator, RunsTheSameWithAndWithoutATrace) {
   for (uint64_t seed = 1; seed <= 10; ++seed) {
     std::ostringstream trace;

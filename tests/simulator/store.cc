@@ -8,6 +8,10 @@ constexpr Duration kTimeout = 300ms;
 }
 
 void Store::Call(Process& caller, protocol::StoreRequest request, Callback done) {
+  if (world_.fingerprint != nullptr) {
+    world_.fingerprint->Add(caller.name(), request.key, request.value.value_or("read"),
+                            request.expected_version);
+  }
   Random& random = world_.random;
   const Time open = world_.OpenAt(caller.machine(), machine_);
   if (open > world_.now() || random.Percent(world_.weather.store_errors)) {

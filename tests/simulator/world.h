@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "tests/simulator/fingerprint.h"
 #include "tests/simulator/paths.h"
 #include "tests/simulator/random.h"
 #include "tests/simulator/scheduler.h"
@@ -61,6 +62,7 @@ class World : public Scheduler {
   int reset_connections = 0;
   std::function<void(Moment, Process&)> on_moment = [](Moment, Process&) {};
   std::ostream* trace = nullptr;
+  Fingerprint* fingerprint = nullptr;
   std::bitset<kPathNames.size()> reached;
   std::vector<Violation> violations;
 
