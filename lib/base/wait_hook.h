@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "lib/base/clock.h"
+#include "lib/base/mutex.h"
 
 namespace lightship::base {
 
@@ -34,6 +35,17 @@ class WaitHook {
   Time due_;
   bool interrupted_ = false;
 };
+
+// changed.Wait(mutex, done), but it lets go of the mutex now and then to poll the thread's hook.
+template <typename Predicate>
+void Await(CondVar& changed, Mutex& mutex, Predicate done) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  while (WaitHook::due() != kNever) {
+    if (changed.WaitUntil(mutex, WaitHook::due(), done)) return;
+    const MutexUnlock unlock(mutex);
+    WaitHook::Poll();
+  }
+  changed.Wait(mutex, done);
+}
 
 // changed.wait(lock, done), but it lets go of the lock to poll the thread's hook.
 template <typename Predicate>
