@@ -62,7 +62,7 @@ BENCHMARK(Allreduce<DataType::kBFloat16, ReduceOp::kAverage>)
 void UnusedBackend(benchmark::State& state) {
   LocalGroup group(4);
   const GroupSpec spec = group.SpecOf(0);
-  for (auto _ : state) benchmark::DoNotOptimize(MakeGlooBackend(group.switchboard(0), spec));
+  for (auto _ : state) benchmark::DoNotOptimize(MakeGlooBackend(group.data_port(0), spec));
 }
 BENCHMARK(UnusedBackend);
 

@@ -39,7 +39,7 @@ absl::Status AddTime(double& seconds, const Action& action) {
 struct Rank {
   Rank(const std::string& replica, size_t bytes)
       : peer{replica},
-        circuit{"benchmark", 1, "secret", net::Purpose::kHeal, peer.name()},
+        key{"benchmark", 1, "secret", net::Purpose::kHeal, peer.name()},
         weights(bytes / sizeof(int32_t)) {}
 
   absl::Status Register(size_t tensors) {
@@ -51,7 +51,7 @@ struct Rank {
   }
 
   net::Peer peer;
-  net::Circuit circuit;
+  net::ConnectionKey key;
   std::vector<int32_t> weights;
   StateRegistry registry;
 };
@@ -62,16 +62,16 @@ class Pair {
 
   absl::Status Start(size_t tensors) {
     std::iota(donor_.weights.begin(), donor_.weights.end(), 1);
-    ASSIGN_OR_RETURN(board_, net::Switchboard::Listen({"127.0.0.1", 0}));
-    board_->Open(donor_.circuit);
+    ASSIGN_OR_RETURN(board_, net::DataPort::Listen({"127.0.0.1", 0}));
+    board_->Open(donor_.key);
     donor_.peer.address = board_->address().ToString();
     RETURN_IF_ERROR(donor_.Register(tensors));
     return joiner_.Register(tensors);
   }
 
   absl::Status CopyPlainly() {
-    ASSIGN_OR_RETURN(const auto in, net::Switchboard::Call(joiner_.circuit, donor_.peer, never_));
-    ASSIGN_OR_RETURN(const auto out, board_->Answer(donor_.circuit, joiner_.peer, never_));
+    ASSIGN_OR_RETURN(const auto in, net::DataPort::Call(joiner_.key, donor_.peer, never_));
+    ASSIGN_OR_RETURN(const auto out, board_->Answer(donor_.key, joiner_.peer, never_));
     auto sent = std::async(std::launch::async, [&] {
       return net::SendAll(out, std::as_bytes(std::span(donor_.weights)), never_);
     });
@@ -82,9 +82,9 @@ class Pair {
 
   absl::Status Fetch() {
     ASSIGN_OR_RETURN(Snapshot snapshot, donor_.registry.Capture());
-    const Donation donation(*board_, donor_.circuit, {joiner_.peer}, std::move(snapshot), {});
+    const StateServer donation(*board_, donor_.key, {joiner_.peer}, std::move(snapshot), {});
     std::atomic<uint64_t> received = 0;
-    ASSIGN_OR_RETURN(staged_, FetchSnapshot(joiner_.circuit, donor_.peer, never_, received));
+    ASSIGN_OR_RETURN(staged_, FetchSnapshot(joiner_.key, donor_.peer, never_, received));
     return absl::OkStatus();
   }
 
@@ -101,7 +101,7 @@ class Pair {
  private:
   Rank donor_;
   Rank joiner_;
-  std::unique_ptr<net::Switchboard> board_;
+  std::unique_ptr<net::DataPort> board_;
   net::Cancellation never_;
   Snapshot staged_;
 };

@@ -6,7 +6,7 @@
 
 #include "lib/base/invariant.h"
 #include "lib/net/dial.h"
-#include "lib/protocol/limits.h"
+#include "lib/protocol/common/limits.h"
 #include "lightship/v1/session.grpc.pb.h"
 
 namespace lightship::load {

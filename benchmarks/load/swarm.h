@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "benchmarks/load/streams.h"
-#include "lib/protocol/rank.h"
+#include "lib/protocol/rank/rank.h"
 
 namespace lightship::load {
 

@@ -9,8 +9,8 @@
 #include "lib/base/random.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "lib/protocol/limits.h"
-#include "lib/protocol/validate.h"
+#include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/validate.h"
 
 namespace lightship::client {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "lib/protocol/record.h"
+#include "lib/protocol/common/messages.h"
 
 namespace lightship::client {
 
@@ -20,14 +20,14 @@ EpochGroups::Shape EpochGroups::ShapeOf(Group group, const v1::Hello& identity,
           static_cast<int>(quorum.plan().holders())};
 }
 
-EpochGroups::EpochGroups(net::Switchboard& switchboard, const v1::Hello& identity,
+EpochGroups::EpochGroups(net::DataPort& data_port, const v1::Hello& identity,
                          const v1::Quorum& quorum, const collective::GpuSpec& gpu) {
   const auto lane = static_cast<int>(identity.rank());
   const auto peer_of = [&](const v1::Peer& peer) {
     return net::Peer{peer.replica(), lane, peer.address()};
   };
   const std::chrono::milliseconds heartbeat_timeout(identity.settings().heartbeat_timeout_ms());
-  heal_circuit_ = {
+  heal_key_ = {
       .job = identity.job(),
       .epoch = quorum.plan().epoch(),
       .secret = quorum.secret(),
@@ -36,15 +36,15 @@ EpochGroups::EpochGroups(net::Switchboard& switchboard, const v1::Hello& identit
       // Longer than the lighthouse takes to drop a frozen peer, so that no link is blamed for one.
       .connect_timeout = std::max<Duration>(2 * heartbeat_timeout, std::chrono::seconds(2))};
   // Without a secret the epoch is long over, and its groups are cancelled before they are used.
-  if (!quorum.secret().empty()) switchboard.Open(heal_circuit_);
+  if (!quorum.secret().empty()) data_port.Open(heal_key_);
   donor_ = peer_of(quorum.donor());
   for (const v1::Peer& joiner : quorum.joiners()) joiners_.push_back(peer_of(joiner));
 
-  std::vector<collective::Member> across;
+  std::vector<collective::GroupPeer> across;
   for (const v1::Peer& peer : quorum.lane()) {
     across.push_back({static_cast<int>(peer.index()), peer_of(peer)});
   }
-  std::vector<collective::Member> siblings;
+  std::vector<collective::GroupPeer> siblings;
   for (int rank = 0; rank < quorum.member().ranks_size(); ++rank) {
     if (rank == lane) continue;
     siblings.push_back({rank, {identity.replica(), rank, quorum.member().ranks(rank).address()}});
@@ -53,14 +53,14 @@ EpochGroups::EpochGroups(net::Switchboard& switchboard, const v1::Hello& identit
                                        std::pair(Group::kReplica, net::Purpose::kReplica),
                                        std::pair(Group::kGradients, net::Purpose::kGradients)}) {
     const Shape shape = ShapeOf(group, identity, quorum);
-    collective::GroupSpec spec{heal_circuit_,
+    collective::GroupSpec spec{heal_key_,
                                shape.rank,
                                shape.size,
                                shape.contributors,
                                group == Group::kReplica ? siblings : across,
                                gpu};
-    spec.circuit.purpose = purpose;
-    backends_[static_cast<int>(group)] = collective::MakeGlooBackend(switchboard, std::move(spec));
+    spec.key.purpose = purpose;
+    backends_[static_cast<int>(group)] = collective::MakeGlooBackend(data_port, std::move(spec));
   }
 }
 

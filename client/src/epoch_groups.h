@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "lib/collective/backend.h"
-#include "lib/net/switchboard.h"
-#include "lib/protocol/collective_log.h"
+#include "lib/net/data_port.h"
+#include "lib/protocol/common/group.h"
 #include "lightship/v1/session.pb.h"
 
 namespace lightship::client {
@@ -20,8 +20,8 @@ class EpochGroups {
     int contributors = 1;
   };
 
-  // Opens `switchboard`, which must outlive this, for the epoch. Connects nothing yet.
-  EpochGroups(net::Switchboard& switchboard, const v1::Hello& identity, const v1::Quorum& quorum,
+  // Opens `data_port`, which must outlive this, for the epoch. Connects nothing yet.
+  EpochGroups(net::DataPort& data_port, const v1::Hello& identity, const v1::Quorum& quorum,
               const collective::GpuSpec& gpu);
   ~EpochGroups() { CancelAll(); }
 
@@ -37,7 +37,7 @@ class EpochGroups {
   // When the epoch is over for this rank. NCCL's aborts then run side by side.
   void CancelAll();
 
-  const net::Circuit& heal_circuit() const { return heal_circuit_; }
+  const net::ConnectionKey& heal_key() const { return heal_key_; }
   const net::Peer& donor() const { return donor_; }
   const std::vector<net::Peer>& joiners() const { return joiners_; }
   // Outlives this object if need be, since a fetch runs without any lock.
@@ -45,7 +45,7 @@ class EpochGroups {
 
  private:
   std::array<std::unique_ptr<collective::Backend>, protocol::kGroupCount> backends_;
-  net::Circuit heal_circuit_;
+  net::ConnectionKey heal_key_;
   net::Peer donor_;
   std::vector<net::Peer> joiners_;
   std::shared_ptr<net::Cancellation> heal_cancellation_ = std::make_shared<net::Cancellation>();

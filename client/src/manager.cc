@@ -8,7 +8,7 @@
 #include "lib/base/text.h"
 #include "lib/collective/memory.h"
 #include "lib/net/fork.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 
 namespace lightship {
 namespace {

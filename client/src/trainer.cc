@@ -10,9 +10,9 @@
 #include "lib/base/wait_hook.h"
 #include "lib/collective/cuda/api.h"
 #include "lib/net/fork.h"
-#include "lib/protocol/formats.h"
-#include "lib/protocol/limits.h"
-#include "lib/protocol/record.h"
+#include "lib/protocol/common/formats.h"
+#include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/messages.h"
 
 namespace lightship::client {
 namespace {
@@ -58,9 +58,9 @@ absl::StatusOr<std::shared_ptr<Trainer>> Trainer::Connect(const Options& options
     ASSIGN_OR_RETURN(config.data.host, FindLocalHost(config));
     config.identity.set_may_relocate(config.data.is_local());
   }
-  ASSIGN_OR_RETURN(auto switchboard, net::Switchboard::Listen(config.data));
-  config.identity.mutable_endpoint()->set_address(switchboard->address().ToString());
-  auto trainer = std::make_shared<Trainer>(std::move(config), std::move(switchboard));
+  ASSIGN_OR_RETURN(auto data_port, net::DataPort::Listen(config.data));
+  config.identity.mutable_endpoint()->set_address(data_port->address().ToString());
+  auto trainer = std::make_shared<Trainer>(std::move(config), std::move(data_port));
   Lock lock(trainer->mutex_);
   base::Await(trainer->changed_, lock, [&] {
     return trainer->rank_.admitted() || trainer->rank_.stopped() || base::WaitHook::interrupted();
@@ -78,11 +78,11 @@ absl::StatusOr<std::shared_ptr<Trainer>> Trainer::Connect(const Options& options
   return trainer;
 }
 
-Trainer::Trainer(Config config, std::unique_ptr<net::Switchboard> switchboard)
+Trainer::Trainer(Config config, std::unique_ptr<net::DataPort> data_port)
     : config_(std::move(config)),
       name_(protocol::RankName(config_.identity.replica(), config_.identity.rank())),
       rank_(config_.identity, config_.lighthouse_timeout, Clock::now()),
-      switchboard_(std::move(switchboard)) {
+      data_port_(std::move(data_port)) {
   if (config_.drain_on_sigterm) sigterm_.emplace();
   MakeManagedGroups();
   uplink_ = std::make_unique<net::Uplink>(
@@ -113,9 +113,9 @@ void Trainer::Close() {
     AwaitCollectives(lock);
     sigterm_.reset();
     // Destroyed from the last to the first, and without the mutex, which their threads take.
-    const auto switchboard = std::move(switchboard_);
+    const auto data_port = std::move(data_port_);
     const auto groups = std::move(groups_);
-    const auto donation = std::move(donation_);
+    const auto donation = std::move(state_server_);
     const auto uplink = std::move(uplink_);
     lock.unlock();
   });

@@ -17,8 +17,8 @@
 #include "client/src/state/transfer.h"
 #include "lib/collective/promise.h"
 #include "lib/net/uplink.h"
-#include "lib/protocol/metrics.h"
-#include "lib/protocol/rank.h"
+#include "lib/protocol/common/metrics.h"
+#include "lib/protocol/rank/rank.h"
 #include "lightship/manager.h"
 
 namespace lightship::client {
@@ -48,7 +48,7 @@ class Trainer final : private net::Uplink::Listener {
   // For the Python module.
   static Trainer& Of(Manager& manager) { return *manager.trainer_; }
 
-  Trainer(Config config, std::unique_ptr<net::Switchboard> switchboard);
+  Trainer(Config config, std::unique_ptr<net::DataPort> data_port);
   ~Trainer() override;
   void Close();
 
@@ -149,9 +149,9 @@ class Trainer final : private net::Uplink::Listener {
   protocol::Rank rank_;
   std::optional<SigtermWatch> sigterm_;
   // Shared with whoever destroys one of its users without the mutex.
-  std::shared_ptr<net::Switchboard> switchboard_;
+  std::shared_ptr<net::DataPort> data_port_;
   std::unique_ptr<EpochGroups> groups_;
-  std::unique_ptr<Donation> donation_;
+  std::unique_ptr<StateServer> state_server_;
   std::array<std::shared_ptr<collective::ContinuationThread>, protocol::kGroupCount> continuations_;
   std::unique_ptr<net::Uplink> uplink_;
 

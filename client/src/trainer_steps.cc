@@ -10,8 +10,8 @@
 #include "lib/base/text.h"
 #include "lib/base/wait_hook.h"
 #include "lib/net/fork.h"
-#include "lib/protocol/limits.h"
-#include "lib/protocol/validate.h"
+#include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/validate.h"
 
 namespace lightship::client {
 namespace {
@@ -40,7 +40,7 @@ absl::Status Reentered(const char* call) {
 template <typename T>
 void Trainer::DestroyUnlocked(Lock& lock, std::unique_ptr<T> object) {
   if (object == nullptr) return;
-  Unlocked(lock, [&, switchboard = switchboard_] { object.reset(); });
+  Unlocked(lock, [&, data_port = data_port_] { object.reset(); });
 }
 
 absl::Status Trainer::RequireStep(const char* call) const {
@@ -152,8 +152,8 @@ absl::StatusOr<Start> Trainer::AwaitRound(Lock& lock) {
   if (start.ok() && *start == Start::kNewEpoch) {
     const collective::GpuSpec gpu = {.abort_timeout = config_.abort_timeout,
                                      .failed = [this](const auto& why) { OnGpuFailure(why); }};
-    old = std::exchange(groups_, std::make_unique<EpochGroups>(*switchboard_, config_.identity,
-                                                               rank_.quorum(), gpu));
+    old = std::exchange(
+        groups_, std::make_unique<EpochGroups>(*data_port_, config_.identity, rank_.quorum(), gpu));
   }
   Flush();
   DestroyUnlocked(lock, std::move(old));
@@ -173,8 +173,8 @@ void Trainer::Donate(Lock& lock) {
         ": cannot save the state for a heal: ", snapshot.status().message());
     return Flush();
   }
-  donation_ = std::make_unique<Donation>(
-      *switchboard_, groups_->heal_circuit(), groups_->joiners(), *std::move(snapshot),
+  state_server_ = std::make_unique<StateServer>(
+      *data_port_, groups_->heal_key(), groups_->joiners(), *std::move(snapshot),
       [this](const absl::Status& why) {
         const Lock failed_lock(mutex_);
         rank_.Refuse(v1::Cause::KIND_LINK, std::string(why.message()), net::SuspectOf(why));
@@ -184,12 +184,12 @@ void Trainer::Donate(Lock& lock) {
 
 void Trainer::Fetch(Lock& lock) {
   if (rank_.stopped()) return;
-  const net::Circuit circuit = groups_->heal_circuit();
+  const net::ConnectionKey key = groups_->heal_key();
   const net::Peer donor = groups_->donor();
   const auto cancellation = groups_->heal_cancellation();
   absl::Status installed;
   const absl::Status fetched = Unlocked(lock, [&] {
-    const auto snapshot = FetchSnapshot(circuit, donor, *cancellation, heal_bytes_);
+    const auto snapshot = FetchSnapshot(key, donor, *cancellation, heal_bytes_);
     if (snapshot.ok()) installed = registry_.Install(*snapshot);
     return snapshot.status();
   });
@@ -229,7 +229,7 @@ absl::StatusOr<bool> Trainer::Vote(Lock& lock, std::vector<v1::Metric> metrics) 
   base::Await(changed_, lock, [&] { return (verdict = rank_.PollVerdict()).has_value(); });
   Flush();
   // The trainer is about to change the state that this serves.
-  DestroyUnlocked(lock, std::move(donation_));
+  DestroyUnlocked(lock, std::move(state_server_));
   return verdict.value_or(false);
 }
 

@@ -28,8 +28,8 @@ void RunAlone(const Collective& collective) {
 
 class QueueBackend : public Backend {
  public:
-  QueueBackend(net::Switchboard& switchboard, GroupSpec spec)
-      : switchboard_(switchboard), spec_(std::move(spec)) {
+  QueueBackend(net::DataPort& data_port, GroupSpec spec)
+      : data_port_(data_port), spec_(std::move(spec)) {
     INVARIANT(spec_.rank >= 0 && spec_.rank < spec_.size);
     INVARIANT(spec_.contributors >= 1 && spec_.contributors <= spec_.size);
   }
@@ -96,7 +96,7 @@ class QueueBackend : public Backend {
   absl::Status Execute(const Job& job) {
     if (cancellation_.cancelled()) return cancellation_.status();
     try {
-      if (spec_.size > 1 && !algorithms_) algorithms_.emplace(switchboard_, spec_, cancellation_);
+      if (spec_.size > 1 && !algorithms_) algorithms_.emplace(data_port_, spec_, cancellation_);
       if (OnGpu(job.collective.input)) return RunOnGpu(job);
       algorithms_ ? algorithms_->Run(job.collective, job.place) : RunAlone(job.collective);
       return absl::OkStatus();
@@ -121,7 +121,7 @@ class QueueBackend : public Backend {
     return cancellation_.status();
   }
 
-  net::Switchboard& switchboard_;
+  net::DataPort& data_port_;
   const GroupSpec spec_;
   net::Cancellation cancellation_;
   // These two are the thread's alone.
@@ -138,8 +138,8 @@ class QueueBackend : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> MakeGlooBackend(net::Switchboard& switchboard, GroupSpec spec) {
-  return std::make_unique<QueueBackend>(switchboard, std::move(spec));
+std::unique_ptr<Backend> MakeGlooBackend(net::DataPort& data_port, GroupSpec spec) {
+  return std::make_unique<QueueBackend>(data_port, std::move(spec));
 }
 
 }  // namespace lightship::collective

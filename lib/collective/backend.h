@@ -8,18 +8,18 @@
 #include "absl/status/status.h"
 #include "lib/collective/collective.h"
 #include "lib/collective/nccl/turn.h"
-#include "lib/net/switchboard.h"
+#include "lib/net/data_port.h"
 
 namespace lightship::collective {
 
-struct Member {
+struct GroupPeer {
   int index = 0;
   net::Peer peer;
 };
 
 // What a group needs for tensors on a GPU.
 struct GpuSpec {
-  // The same for all of a rank's groups, whose circuits differ in purpose.
+  // The same for all of a rank's groups, whose keys differ in purpose.
   std::shared_ptr<Turn> turn = std::make_shared<Turn>();
   Duration abort_timeout = std::chrono::seconds(30);
   // Hears of a failure in CUDA or NCCL before `done` does, on the same thread. Between the two
@@ -29,13 +29,13 @@ struct GpuSpec {
 
 // One fixed set of ranks.
 struct GroupSpec {
-  net::Circuit circuit;
+  net::ConnectionKey key;
   int rank = 0;
   int size = 1;
   int contributors = 1;  // Ranks from this one up add only the identity.
   // All the other ranks in a group of up to 32. In a larger one, only those at a distance of a
   // power of two round the ring, either way.
-  std::vector<Member> members;
+  std::vector<GroupPeer> members;
   GpuSpec gpu;
 };
 
@@ -67,7 +67,7 @@ class Backend {
 
 // Gloo's algorithms over our transport, which also direct NCCL for the collectives that ask for it.
 // Starts its thread, connects and makes a communicator only when first needed.
-// `switchboard` must outlive the result.
-std::unique_ptr<Backend> MakeGlooBackend(net::Switchboard& switchboard, GroupSpec spec);
+// `data_port` must outlive the result.
+std::unique_ptr<Backend> MakeGlooBackend(net::DataPort& data_port, GroupSpec spec);
 
 }  // namespace lightship::collective

@@ -98,7 +98,7 @@ absl::Status GpuRunner::Connect() {
   ASSIGN_OR_RETURN(const cuda::Nccl* nccl, cuda::LoadNccl());
   RETURN_IF_ERROR(CompareVersions(hosts_->Exchange(nccl->version), spec_.rank));
   hosts_->Exchange(0);  // So that no set-up begins that a rank will not come to.
-  watchdog_.emplace(cancellation_, spec_.gpu.abort_timeout, spec_.circuit.self);
+  watchdog_.emplace(cancellation_, spec_.gpu.abort_timeout, spec_.key.self);
   communicator_.emplace(*nccl, *stream_, cancellation_);
   nccl_.emplace(*communicator_, *stream_, spec_);
   cuda::NcclId id{};

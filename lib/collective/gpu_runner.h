@@ -38,7 +38,7 @@ class GpuRunner {
   absl::Status RunByNccl(const Collective& collective, Place place);
   void AwaitTurn();
   absl::Status Connect();
-  int priority() const { return static_cast<int>(spec_.circuit.purpose); }
+  int priority() const { return static_cast<int>(spec_.key.purpose); }
 
   const GroupSpec& spec_;
   Algorithms* const hosts_;

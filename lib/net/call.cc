@@ -1,4 +1,4 @@
-// The caller's side of a switchboard.
+// The caller's side of a data port.
 
 #include <algorithm>
 #include <optional>
@@ -9,8 +9,8 @@
 #include "lib/base/random.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/net/data_port.h"
 #include "lib/net/handshake.h"
-#include "lib/net/switchboard.h"
 #include "lib/net/tcp.h"
 #include "lib/net/wire.h"
 
@@ -38,18 +38,17 @@ absl::StatusOr<Reply> Greet(const Descriptor& socket, const Hello& hello,
   return *std::move(reply);
 }
 
-absl::StatusOr<Descriptor> CallUntilJudged(const Circuit& circuit, const Peer& peer,
+absl::StatusOr<Descriptor> CallUntilJudged(const ConnectionKey& key, const Peer& peer,
                                            const Cancellation& cancellation, Patience patience) {
   ASSIGN_OR_RETURN(const Address address, ParseAddress(peer.address));
-  const Time deadline =
-      patience == Patience::kUntilCancelled ? kNever : After(circuit.connect_timeout);
+  const Time deadline = patience == Patience::kUntilCancelled ? kNever : After(key.connect_timeout);
   while (true) {
-    const Time connected_by = std::min(deadline, After(circuit.connect_timeout));
+    const Time connected_by = std::min(deadline, After(key.connect_timeout));
     ASSIGN_OR_RETURN(Descriptor socket, ConnectTcp(address, cancellation, connected_by));
-    const Hello hello = MakeHello(circuit, peer.name(), base::RandomBytes(kNonceBytes));
+    const Hello hello = MakeHello(key, peer.name(), base::RandomBytes(kNonceBytes));
     ASSIGN_OR_RETURN(const Reply reply, Greet(socket, hello, cancellation, deadline));
     if (reply.outcome != Outcome::kCallAgain) {
-      RETURN_IF_ERROR(CheckReply(reply, hello, circuit.secret));
+      RETURN_IF_ERROR(CheckReply(reply, hello, key.secret));
       return socket;
     }
     const absl::Status pause = WaitFor({}, 0, cancellation, After(kPauseBeforeCallingAgain));
@@ -59,15 +58,15 @@ absl::StatusOr<Descriptor> CallUntilJudged(const Circuit& circuit, const Peer& p
 
 }  // namespace
 
-absl::StatusOr<Descriptor> Switchboard::Call(const Circuit& circuit, const Peer& peer,
-                                             const Cancellation& cancellation, Patience patience) {
-  absl::StatusOr<Descriptor> socket = CallUntilJudged(circuit, peer, cancellation, patience);
+absl::StatusOr<Descriptor> DataPort::Call(const ConnectionKey& key, const Peer& peer,
+                                          const Cancellation& cancellation, Patience patience) {
+  absl::StatusOr<Descriptor> socket = CallUntilJudged(key, peer, cancellation, patience);
   if (socket.ok()) return socket;
   if (cancellation.cancelled()) return cancellation.status();
   if (absl::IsResourceExhausted(socket.status())) return socket;
   if (!absl::IsDeadlineExceeded(socket.status())) return LinkError(peer, socket.status());
   return LinkError(peer, absl::DeadlineExceededError(absl::StrCat(
-                             "no answer within ", base::FormatDuration(circuit.connect_timeout),
+                             "no answer within ", base::FormatDuration(key.connect_timeout),
                              "; check that ranks can reach each other's data ports")));
 }
 

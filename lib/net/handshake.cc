@@ -83,14 +83,14 @@ std::string NameDigest(absl::string_view name) {
   return Hmac("lightship name", name).substr(0, kDigestBytes);
 }
 
-Hello MakeHello(const Circuit& circuit, absl::string_view callee, std::string nonce) {
-  Hello hello = {.purpose = circuit.purpose,
-                 .epoch = circuit.epoch,
-                 .job = NameDigest(circuit.job),
-                 .caller = NameDigest(circuit.self),
+Hello MakeHello(const ConnectionKey& key, absl::string_view callee, std::string nonce) {
+  Hello hello = {.purpose = key.purpose,
+                 .epoch = key.epoch,
+                 .job = NameDigest(key.job),
+                 .caller = NameDigest(key.self),
                  .callee = NameDigest(callee),
                  .nonce = std::move(nonce)};
-  hello.proof = Hmac(circuit.secret, Claims(hello));
+  hello.proof = Hmac(key.secret, Claims(hello));
   return hello;
 }
 
@@ -129,7 +129,7 @@ Opening ClassifyOpening(absl::string_view bytes) {
   return Opening::kPlausible;
 }
 
-std::optional<Outcome> Judge(const Hello& hello, const Circuit& open) {
+std::optional<Outcome> Judge(const Hello& hello, const ConnectionKey& open) {
   if (hello.job != NameDigest(open.job)) return Outcome::kOtherJob;
   if (hello.epoch > open.epoch) return std::nullopt;
   if (hello.callee != NameDigest(open.self)) return Outcome::kOtherRank;

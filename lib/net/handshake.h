@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "lib/net/switchboard.h"
+#include "lib/net/data_port.h"
 
 // The first bytes on a data connection, as pure functions. It takes one round trip:
 //
@@ -55,7 +55,7 @@ struct Reply {
 std::string NameDigest(absl::string_view name);
 
 // `nonce` is kNonceBytes of randomness.
-Hello MakeHello(const Circuit& circuit, absl::string_view callee, std::string nonce);
+Hello MakeHello(const ConnectionKey& key, absl::string_view callee, std::string nonce);
 std::string EncodeHello(const Hello& hello);
 
 // Both take any bytes, and give nothing unless they are exactly one message. A reply of another
@@ -69,7 +69,7 @@ Opening ClassifyOpening(absl::string_view bytes);
 
 // The answer of a callee that has opened `open`, leaving replays aside. Nothing if the hello is for
 // a later epoch, whose secret the callee cannot know yet.
-std::optional<Outcome> Judge(const Hello& hello, const Circuit& open);
+std::optional<Outcome> Judge(const Hello& hello, const ConnectionKey& open);
 
 // A refusal carries no proof, since the callee may not have the caller's secret.
 std::string EncodeAdmission(const Hello& hello, absl::string_view secret);

@@ -5,7 +5,7 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
-#include "lib/net/switchboard.h"
+#include "lib/net/data_port.h"
 
 namespace lightship::net {
 namespace {

@@ -13,7 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/net/dial.h"
-#include "lib/net/scout.h"
+#include "lib/net/leader_probe.h"
 #include "lib/net/tls_probe.h"
 #include "lightship/v1/session.grpc.pb.h"
 
@@ -53,7 +53,7 @@ struct Stream {
   std::optional<v1::Hello> welcomed;
   std::map<uint64_t, v1::Hello> hellos;
   bool superseded = false;
-  std::optional<Scout> scout;
+  std::optional<LeaderProbe> scout;
 };
 
 }  // namespace

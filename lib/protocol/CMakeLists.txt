@@ -1,6 +1,9 @@
 lightship_library(lightship_protocol
-  SOURCES audit.cc ballot.cc collective_log.cc diagnosis.cc election.cc formats.cc forming.cc
-          job.cc job_forming.cc job_operator.cc job_running.cc job_sessions.cc job_status.cc
-          job_watch.cc ledger.cc lighthouse.cc metrics.cc rank.cc
-          rank_stream.cc record.cc relay.cc roster.cc stored_key.cc validate.cc
+  SOURCES common/formats.cc common/ledger.cc common/messages.cc common/metrics.cc common/validate.cc
+          lighthouse/audit.cc lighthouse/ballot.cc lighthouse/diagnosis.cc lighthouse/election.cc
+          lighthouse/forming.cc lighthouse/job.cc lighthouse/job_forming.cc
+          lighthouse/job_operator.cc lighthouse/job_running.cc lighthouse/job_sessions.cc
+          lighthouse/job_status.cc lighthouse/job_watch.cc lighthouse/lighthouse.cc
+          lighthouse/roster.cc lighthouse/stored_key.cc rank/collective_log.cc rank/rank.cc
+          rank/rank_stream.cc relay/relay.cc
   DEPS lightship_base lightship_proto PkgConfig::xxhash)

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/status_macros.h"
 #include "lib/net/tls_probe.h"
-#include "lib/protocol/limits.h"
+#include "lib/protocol/common/limits.h"
 #include "lightship/v1/operator.grpc.pb.h"
 #include "lightship/v1/status.grpc.pb.h"
 

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "lib/protocol/validate.h"
+#include "lib/protocol/common/validate.h"
 #include "server/cli/operator_client.h"
 #include "server/cli/status_text.h"
 #include "server/monitor/event_history.h"

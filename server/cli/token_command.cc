@@ -4,7 +4,7 @@
 
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "lib/protocol/validate.h"
+#include "lib/protocol/common/validate.h"
 #include "server/lighthouse/access.h"
 
 namespace lightship::cli {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "lib/base/clock.h"
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "server/launcher/supervisor.h"
 #include "server/launcher/timeline.h"
 

@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "lib/base/clock.h"
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "server/launcher/exit.h"
 #include "server/launcher/options.h"
 

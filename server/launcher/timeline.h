@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "lib/base/clock.h"
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 
 namespace lightship::launcher {
 

@@ -15,7 +15,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/net/credentials.h"
-#include "lib/protocol/limits.h"
+#include "lib/protocol/common/limits.h"
 
 namespace lightship::server {
 namespace {

@@ -11,7 +11,7 @@
 #include "absl/time/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/log_queue.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 #include "server/monitor/event_history.h"
 #include "server/monitor/words.h"
 

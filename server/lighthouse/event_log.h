@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "server/store/store.h"
 
 namespace lightship::server {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "lib/base/status_macros.h"
-#include "lib/protocol/validate.h"
+#include "lib/protocol/common/validate.h"
 #include "lightship/v1/operator.grpc.pb.h"
 #include "lightship/v1/status.grpc.pb.h"
 #include "server/health/standard_services.h"

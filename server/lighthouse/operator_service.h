@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "lib/protocol/lighthouse.h"
+#include "lib/protocol/lighthouse/lighthouse.h"
 #include "server/lighthouse/access.h"
 #include "server/monitor/monitor.h"
 #include "server/rpc/event_loop.h"

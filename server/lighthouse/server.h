@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
 #include "lib/net/credentials.h"
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "server/rpc/stream_limits.h"
 #include "server/store/store.h"
 

@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 
 namespace lightship::server {
 namespace {

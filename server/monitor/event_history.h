@@ -8,7 +8,7 @@
 #include <string>
 
 #include "absl/time/time.h"
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "lightship/v1/status.pb.h"
 
 namespace lightship::monitor {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "lightship/v1/status.pb.h"
 #include "server/monitor/event_history.h"
 #include "server/monitor/exposition.h"

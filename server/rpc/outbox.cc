@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "lib/protocol/limits.h"
+#include "lib/protocol/common/limits.h"
 
 namespace lightship::server {
 

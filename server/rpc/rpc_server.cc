@@ -16,7 +16,7 @@
 #include "absl/synchronization/mutex.h"
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
-#include "lib/protocol/limits.h"
+#include "lib/protocol/common/limits.h"
 #include "server/rpc/server_tls.h"
 
 namespace lightship::server {

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "server/rpc/stream.h"
 
 namespace lightship::server {

@@ -9,9 +9,9 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/net/uplink.h"
-#include "lib/protocol/limits.h"
-#include "lib/protocol/relay.h"
-#include "lib/protocol/validate.h"
+#include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/validate.h"
+#include "lib/protocol/relay/relay.h"
 #include "server/rpc/frontend.h"
 
 namespace lightship::server {

@@ -11,7 +11,7 @@
 #include "absl/time/clock.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 #include "server/store/checks.h"
 
 namespace lightship::server::kubernetes {

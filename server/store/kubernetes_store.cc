@@ -11,7 +11,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/net/address.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 #include "server/store/checks.h"
 #include "server/store/files.h"
 #include "server/store/https_client.h"

@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "lib/base/clock.h"
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 
 namespace lightship::server {
 

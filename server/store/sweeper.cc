@@ -8,7 +8,7 @@
 #include "absl/time/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 
 namespace lightship::server {
 namespace {

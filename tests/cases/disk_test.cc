@@ -6,7 +6,7 @@
 #include <fstream>
 #include <optional>
 
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 #include "tests/cases/case.h"
 #include "tests/support/namespaces.h"
 #include "tests/support/temp_dir.h"

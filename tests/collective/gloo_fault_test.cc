@@ -184,7 +184,7 @@ TEST(GlooBackend, ARankThatFinishesAndLeavesDisturbsNobody) {
 TEST(GlooBackend, AnUnusedBackendStartsNoThreadAndOneAloneOpensNoSocket) {
   LocalGroup group(1);
   const size_t threads = Entries("/proc/self/task");
-  const std::unique_ptr<Backend> unused = MakeGlooBackend(group.switchboard(0), group.SpecOf(0));
+  const std::unique_ptr<Backend> unused = MakeGlooBackend(group.data_port(0), group.SpecOf(0));
   EXPECT_LE(Entries("/proc/self/task"), threads);
   const size_t descriptors = Entries("/proc/self/fd");
   EXPECT_OK(group[0].Barrier().Wait());
@@ -208,8 +208,8 @@ TEST(GlooCancel, WakesARankWhosePeerNeverComes) {
 TEST(GlooCancel, WakesACallToAPeerThatHasNotHeardOfTheEpoch) {
   LocalGroup group(2);
   GroupSpec ahead = group.SpecOf(0);
-  ++ahead.circuit.epoch;
-  LocalRank rank(group.switchboard(0), ahead);
+  ++ahead.key.epoch;
+  LocalRank rank(group.data_port(0), ahead);
   const Work work = rank.Barrier();
   EXPECT_EQ(work.WaitFor(absl::Milliseconds(5)), std::nullopt);
   rank.backend().Cancel(Aborted());
@@ -265,10 +265,10 @@ TEST(GlooCancel, AtRandomPointsGivesTheRightSumOrTheReasonAndLeaksNothing) {
 TEST(GlooDeadPeer, IsNamedWhenItNeverAdmitsTheCall) {
   LocalGroup group(2);
   GroupSpec spec = group.SpecOf(0);
-  spec.circuit.connect_timeout = std::chrono::milliseconds(100);
+  spec.key.connect_timeout = std::chrono::milliseconds(100);
   // A port that stays ours and never admits this epoch.
-  ++spec.circuit.epoch;
-  const absl::Status result = LocalRank(group.switchboard(0), spec).Barrier().Wait();
+  ++spec.key.epoch;
+  const absl::Status result = LocalRank(group.data_port(0), spec).Barrier().Wait();
   EXPECT_THAT(result, Fails(StatusCode::kUnavailable, "b/0"));
   EXPECT_EQ(net::SuspectOf(result), "b");
 }
@@ -294,7 +294,7 @@ class GlooScriptedPeer : public testing::Test {
   void SetUp() override {
     work_ = group_[0].Broadcast(Tensor(data_));
     ASSERT_OK_AND_ASSIGN(
-        socket_, group_.switchboard(1).Answer(group_.CircuitOf(1), group_.PeerOf(0), never_));
+        socket_, group_.data_port(1).Answer(group_.ConnectionKeyOf(1), group_.PeerOf(0), never_));
     ASSERT_OK(net::ReceiveAll(socket_, opening_, never_));
   }
 

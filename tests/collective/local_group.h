@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/collective/backend.h"
 #include "lib/collective/promise.h"
-#include "lib/net/switchboard.h"
+#include "lib/net/data_port.h"
 #include "lightship/process_group.h"
 
 namespace lightship::test {
@@ -17,8 +17,8 @@ namespace lightship::test {
 // The thinnest ProcessGroup over a Gloo backend. For one thread at a time.
 class LocalRank : public ProcessGroup {
  public:
-  LocalRank(net::Switchboard& switchboard, const collective::GroupSpec& spec)
-      : spec_(spec), backend_(collective::MakeGlooBackend(switchboard, spec)) {}
+  LocalRank(net::DataPort& data_port, const collective::GroupSpec& spec)
+      : spec_(spec), backend_(collective::MakeGlooBackend(data_port, spec)) {}
 
   int rank() const override { return spec_.rank; }
   int size() const override { return spec_.size; }
@@ -52,7 +52,7 @@ class LocalGroup {
 
   LocalGroup(int size, int contributors) : size_(size), contributors_(contributors) {
     for (int rank = 0; rank < size; ++rank) {
-      switchboards_.push_back(net::Switchboard::Listen({.host = "127.0.0.1"}).value());
+      data_ports_.push_back(net::DataPort::Listen({.host = "127.0.0.1"}).value());
     }
     NextEpoch();
   }
@@ -62,27 +62,27 @@ class LocalGroup {
     ranks_.clear();
     ++epoch_;
     for (int rank = 0; rank < size_; ++rank) {
-      switchboard(rank).Open(CircuitOf(rank));
-      ranks_.push_back(std::make_unique<LocalRank>(switchboard(rank), SpecOf(rank)));
+      data_port(rank).Open(ConnectionKeyOf(rank));
+      ranks_.push_back(std::make_unique<LocalRank>(data_port(rank), SpecOf(rank)));
     }
   }
 
   // Closes the rank's connections and its port, as its death would.
   void Kill(int rank) {
     ranks_[rank]->Close();
-    switchboards_[rank].reset();
+    data_ports_[rank].reset();
   }
 
   int size() const { return size_; }
   int contributors() const { return contributors_; }
   LocalRank& operator[](int rank) { return *ranks_[rank]; }
-  net::Switchboard& switchboard(int rank) { return *switchboards_[rank]; }
+  net::DataPort& data_port(int rank) { return *data_ports_[rank]; }
 
   net::Peer PeerOf(int rank) {
-    return {.replica = ReplicaOf(rank), .address = switchboard(rank).address().ToString()};
+    return {.replica = ReplicaOf(rank), .address = data_port(rank).address().ToString()};
   }
 
-  net::Circuit CircuitOf(int rank) const {
+  net::ConnectionKey ConnectionKeyOf(int rank) const {
     return {.job = "test",
             .epoch = epoch_,
             .secret = "known to the whole quorum",
@@ -91,7 +91,7 @@ class LocalGroup {
   }
 
   collective::GroupSpec SpecOf(int rank) {
-    collective::GroupSpec spec = {CircuitOf(rank), rank, size_, contributors_};
+    collective::GroupSpec spec = {ConnectionKeyOf(rank), rank, size_, contributors_};
     for (int other = 0; other < size_; ++other) {
       const unsigned up = (other - rank + size_) % size_;
       if (up != 0 && (size_ <= 32 || std::has_single_bit(up) || std::has_single_bit(size_ - up))) {
@@ -121,7 +121,7 @@ class LocalGroup {
   int size_;
   int contributors_;
   uint64_t epoch_ = 0;
-  std::vector<std::unique_ptr<net::Switchboard>> switchboards_;
+  std::vector<std::unique_ptr<net::DataPort>> data_ports_;
   std::vector<std::unique_ptr<LocalRank>> ranks_;
 };
 

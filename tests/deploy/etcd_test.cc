@@ -6,7 +6,7 @@
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 #include "tests/deploy/handover.h"
 #include "tests/support/lighthouses.h"
 #include "tests/support/team.h"

@@ -32,12 +32,12 @@ void FuzzFrame(Choices& choose) {
 
 // Neither end may accept anything but the very bytes that the other sent.
 void FuzzHandshake(Choices& choose) {
-  const net::Circuit caller = {.job = "job",
-                               .epoch = choose.Number(),
-                               .secret = "the secret",
-                               .purpose = static_cast<net::Purpose>(choose.Below(4)),
-                               .self = "a/0"};
-  net::Circuit callee = caller;
+  const net::ConnectionKey caller = {.job = "job",
+                                     .epoch = choose.Number(),
+                                     .secret = "the secret",
+                                     .purpose = static_cast<net::Purpose>(choose.Below(4)),
+                                     .self = "a/0"};
+  net::ConnectionKey callee = caller;
   callee.self = "b/0";
   const net::Hello hello = net::MakeHello(caller, callee.self, std::string(net::kNonceBytes, 'n'));
 

@@ -8,11 +8,11 @@
 #include <set>
 
 #include "lib/base/invariant.h"
-#include "lib/protocol/formats.h"
-#include "lib/protocol/lighthouse.h"
-#include "lib/protocol/limits.h"
-#include "lib/protocol/rank.h"
-#include "lib/protocol/relay.h"
+#include "lib/protocol/common/formats.h"
+#include "lib/protocol/common/limits.h"
+#include "lib/protocol/lighthouse/lighthouse.h"
+#include "lib/protocol/rank/rank.h"
+#include "lib/protocol/relay/relay.h"
 #include "tests/fuzz/tamper.h"
 
 namespace lightship::fuzz {

@@ -6,7 +6,7 @@
 #include <future>
 
 #include "absl/strings/str_cat.h"
-#include "lib/protocol/diagnosis.h"
+#include "lib/protocol/lighthouse/diagnosis.h"
 
 namespace lightship::monitor {
 namespace {

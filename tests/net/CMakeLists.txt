@@ -1,3 +1,3 @@
 lightship_test(net_test LABEL unit
-  SOURCES address_test.cc handshake_test.cc socket_test.cc switchboard_test.cc
+  SOURCES address_test.cc handshake_test.cc socket_test.cc data_port_test.cc
   DEPS lightship_net lightship_test_support)

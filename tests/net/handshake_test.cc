@@ -11,8 +11,8 @@ using test::Fails;
 
 class Handshake : public testing::Test {
  protected:
-  const Circuit caller_ = {"job", 5, "secret", Purpose::kGradients, "a/0"};
-  const Circuit callee_ = {"job", 5, "secret", Purpose::kLane, "b/0"};
+  const ConnectionKey caller_ = {"job", 5, "secret", Purpose::kGradients, "a/0"};
+  const ConnectionKey callee_ = {"job", 5, "secret", Purpose::kLane, "b/0"};
   const Hello hello_ = MakeHello(caller_, "b/0", std::string(kNonceBytes, 'n'));
 };
 
@@ -35,7 +35,7 @@ TEST_F(Handshake, EveryBitOfAHelloCounts) {
     bytes[bit / 8] = static_cast<char>(bytes[bit / 8] ^ (1 << bit % 8));
     const std::optional<Hello> hello = DecodeHello(bytes);
     if (!hello) continue;
-    Circuit open = callee_;
+    ConnectionKey open = callee_;
     open.epoch = hello->epoch;
     EXPECT_NE(Judge(*hello, open), Outcome::kAdmitted) << "bit " << bit;
   }

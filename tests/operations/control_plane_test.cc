@@ -6,7 +6,7 @@
 #include <list>
 
 #include "absl/strings/str_split.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 #include "tests/operations/authority.h"
 #include "tests/support/job.h"
 #include "tests/support/lighthouses.h"

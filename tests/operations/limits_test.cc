@@ -1,14 +1,14 @@
 // What a lighthouse's state machine does so that no client, and no lost store, strands other jobs.
 
-#include "lib/protocol/limits.h"
+#include "lib/protocol/common/limits.h"
 
 #include <gmock/gmock.h>
 
 #include <map>
 
 #include "absl/strings/str_cat.h"
-#include "lib/protocol/formats.h"
-#include "lib/protocol/lighthouse.h"
+#include "lib/protocol/common/formats.h"
+#include "lib/protocol/lighthouse/lighthouse.h"
 
 namespace lightship::protocol {
 namespace {

@@ -1,4 +1,4 @@
-#include "lib/protocol/relay.h"
+#include "lib/protocol/relay/relay.h"
 
 #include <gmock/gmock.h>
 

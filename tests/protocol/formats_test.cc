@@ -1,7 +1,7 @@
 // The files in fixtures/ are what version 1 stored. Users have such bytes, so never change them:
 // add files for a new version.
 
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 
 #include <google/protobuf/text_format.h>
 #include <xxhash.h>

@@ -1,4 +1,4 @@
-#include "lib/protocol/ledger.h"
+#include "lib/protocol/common/ledger.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -1,6 +1,6 @@
 // Stories of lighthouses and stores that fail.
 
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 #include "tests/protocol/story.h"
 
 namespace lightship::sim {

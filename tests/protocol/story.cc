@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 
 namespace lightship::sim {
 

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 #include "tests/server/store_suite.h"
 #include "tests/support/api_server.h"
 #include "tests/support/status_matchers.h"

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "lib/net/address.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 #include "tests/server/server_fixture.h"
 #include "tests/support/log_capture.h"
 #include "tests/support/loopback.h"

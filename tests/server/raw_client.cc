@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "lib/protocol/limits.h"
+#include "lib/protocol/common/limits.h"
 #include "lightship/v1/session.grpc.pb.h"
 #include "tests/support/wait.h"
 

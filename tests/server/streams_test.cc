@@ -6,7 +6,7 @@
 #include <list>
 #include <optional>
 
-#include "lib/protocol/limits.h"
+#include "lib/protocol/common/limits.h"
 #include "server/rpc/outbox.h"
 #include "tests/server/server_fixture.h"
 #include "tests/support/log_capture.h"

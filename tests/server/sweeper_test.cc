@@ -1,6 +1,6 @@
 #include "server/store/sweeper.h"
 
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 #include "tests/support/wait.h"

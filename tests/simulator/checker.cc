@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 
 namespace lightship::sim {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <tuple>
 
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "tests/simulator/history.h"
 
 namespace lightship::sim {

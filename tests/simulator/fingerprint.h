@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "absl/strings/str_cat.h"
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 
 namespace lightship::sim {
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <utility>
 
-#include "lib/protocol/formats.h"
+#include "lib/protocol/common/formats.h"
 
 namespace lightship::sim {
 

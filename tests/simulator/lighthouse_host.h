@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "lib/protocol/lighthouse.h"
+#include "lib/protocol/lighthouse/lighthouse.h"
 #include "tests/simulator/checker.h"
 #include "tests/simulator/network.h"
 #include "tests/simulator/store.h"

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "tests/simulator/world.h"
 
 // The streams between ranks and lighthouses. Each keeps its order, and a partition holds messages

@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "lib/protocol/rank.h"
+#include "lib/protocol/rank/rank.h"
 #include "tests/simulator/checker.h"
 #include "tests/simulator/network.h"
 

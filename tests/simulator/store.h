@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "tests/simulator/checker.h"
 #include "tests/simulator/world.h"
 

@@ -26,7 +26,7 @@ using test::Require;
 constexpr auto kFromDonor = test::TcpProxy::Direction::kFromTarget;
 constexpr size_t kMoreThanSocketsHold = 48 << 20;
 
-net::Circuit CircuitOf(const std::string& replica, uint64_t epoch = 1) {
+net::ConnectionKey ConnectionKeyOf(const std::string& replica, uint64_t epoch = 1) {
   return {"job", epoch, "secret", net::Purpose::kHeal, replica + "/0", test::kPatience};
 }
 
@@ -73,25 +73,25 @@ Snapshot SnapshotOfSize(size_t bytes) {
 
 class Transfer : public testing::Test {
  protected:
-  Transfer() { board_->Open(CircuitOf("donor")); }
+  Transfer() { board_->Open(ConnectionKeyOf("donor")); }
 
   void Donate(const Snapshot& snapshot, std::vector<net::Peer> joiners = {{"joiner"}},
               uint64_t epoch = 1) {
-    donation_.emplace(*board_, CircuitOf("donor", epoch), std::move(joiners), snapshot,
-                      [this](absl::Status status) {
-                        const std::lock_guard lock(mutex_);
-                        failures_.push_back(std::move(status));
-                      });
+    state_server_.emplace(*board_, ConnectionKeyOf("donor", epoch), std::move(joiners), snapshot,
+                          [this](absl::Status status) {
+                            const std::lock_guard lock(mutex_);
+                            failures_.push_back(std::move(status));
+                          });
   }
 
   absl::StatusOr<Snapshot> Fetch(const std::string& joiner = "joiner") {
-    return FetchSnapshot(CircuitOf(joiner), donor_, cancellation_, received_);
+    return FetchSnapshot(ConnectionKeyOf(joiner), donor_, cancellation_, received_);
   }
 
   // A joiner that reads nothing, once its transfer has begun.
   net::Descriptor Freeze(const std::string& joiner) {
     net::Descriptor socket =
-        Require(net::Switchboard::Call(CircuitOf(joiner), donor_, cancellation_));
+        Require(net::DataPort::Call(ConnectionKeyOf(joiner), donor_, cancellation_));
     Require(net::WaitFor(socket, POLLIN, cancellation_, Clock::now() + test::kPatience));
     return socket;
   }
@@ -105,15 +105,16 @@ class Transfer : public testing::Test {
          net::ReceiveAll(socket, net::WritableBytesOf(byte), cancellation_).ok();) {
       bytes += byte;
     }
-    donation_.reset();
+    state_server_.reset();
     return bytes;
   }
 
   // Fetches from a donor that sends `bytes` and hangs up.
   absl::StatusOr<Snapshot> FetchBytes(const std::string& bytes) {
     auto fetch = std::async(std::launch::async, [&] { return Fetch(); });
-    Require(net::SendAll(Require(board_->Answer(CircuitOf("donor"), {"joiner"}, cancellation_)),
-                         net::BytesOf(bytes), cancellation_));
+    Require(
+        net::SendAll(Require(board_->Answer(ConnectionKeyOf("donor"), {"joiner"}, cancellation_)),
+                     net::BytesOf(bytes), cancellation_));
     return fetch.get();
   }
 
@@ -122,14 +123,13 @@ class Transfer : public testing::Test {
     return failures_;
   }
 
-  const std::unique_ptr<net::Switchboard> board_ =
-      Require(net::Switchboard::Listen({"127.0.0.1", 0}));
+  const std::unique_ptr<net::DataPort> board_ = Require(net::DataPort::Listen({"127.0.0.1", 0}));
   net::Peer donor_ = {"donor", 0, board_->address().ToString()};
   net::Cancellation cancellation_;
   std::atomic<uint64_t> received_ = 0;
   std::mutex mutex_;
   std::vector<absl::Status> failures_;
-  std::optional<Donation> donation_;
+  std::optional<StateServer> state_server_;
 };
 
 TEST_F(Transfer, CarriesEveryTypeAndSize) {
@@ -144,7 +144,7 @@ TEST_F(Transfer, CarriesEveryTypeAndSize) {
   ExpectSame(Require(Fetch()), sent);
   EXPECT_EQ(received_, kHeaderBytes + Require(EncodeManifest(manifest)).size() +
                            Require(ContentBytes(manifest)) + kTrailerBytes);
-  donation_.reset();
+  state_server_.reset();
   EXPECT_THAT(failures(), testing::IsEmpty());
 }
 
@@ -174,12 +174,12 @@ TEST_F(Transfer, OneStateOutlivesTheRestThroughItsOwner) {
 }
 
 TEST_F(Transfer, AJoinerOutwaitsItsConnectTimeout) {
-  net::Circuit circuit = CircuitOf("joiner", 2);
-  circuit.connect_timeout = 200ms;
+  net::ConnectionKey key = ConnectionKeyOf("joiner", 2);
+  key.connect_timeout = 200ms;
   auto fetch = std::async(std::launch::async,
-                          [&] { return FetchSnapshot(circuit, donor_, cancellation_, received_); });
+                          [&] { return FetchSnapshot(key, donor_, cancellation_, received_); });
   EXPECT_EQ(fetch.wait_for(300ms), std::future_status::timeout);
-  board_->Open(CircuitOf("donor", 2));
+  board_->Open(ConnectionKeyOf("donor", 2));
   EXPECT_EQ(fetch.wait_for(300ms), std::future_status::timeout);
   const Snapshot sent = SnapshotOfSize(100);
   Donate(sent, {{"joiner"}}, 2);
@@ -199,7 +199,7 @@ TEST_F(Transfer, FrozenAndAbsentJoinersStarveNobody) {
     fetches.push_back(std::async(std::launch::async, [&, i] { return Fetch(joiners[i].replica); }));
   }
   for (auto& fetch : fetches) ExpectSame(Require(fetch.get()), sent);
-  donation_.reset();
+  state_server_.reset();
   EXPECT_THAT(failures(), testing::IsEmpty());
 }
 
@@ -209,7 +209,7 @@ TEST_F(Transfer, AJoinerThatVanishesIsReportedAndTheOthersAreServed) {
   Freeze("gone");
   test::Await("the donor to notice", [&] { return !failures().empty(); });
   ExpectSame(Require(Fetch()), sent);
-  donation_.reset();
+  state_server_.reset();
   ASSERT_THAT(failures(),
               testing::ElementsAre(Fails(absl::StatusCode::kUnavailable, "the link to gone/0")));
   EXPECT_EQ(net::SuspectOf(failures()[0]), "gone");
@@ -222,7 +222,7 @@ TEST_F(Transfer, ADonorThatStopsHalfWayLetsGoOfItsMemory) {
   Donate(SnapshotOfSize(kMoreThanSocketsHold));
   auto fetch = std::async(std::launch::async, [&] { return Fetch(); });
   test::Await("the transfer to stall", [&] { return proxy.stalled(); });
-  donation_.reset();  // This unmaps the snapshot.
+  state_server_.reset();  // This unmaps the snapshot.
   proxy.Restore();
   const absl::Status status = fetch.get().status();
   EXPECT_THAT(status, Fails(absl::StatusCode::kUnavailable, "the link to donor/0"));
@@ -283,7 +283,7 @@ TEST_F(Transfer, StateOfAnotherShapeArrivesAndIsNotInstalled) {
   EXPECT_THAT(joiner.Install(Require(Fetch())),
               Fails(absl::StatusCode::kFailedPrecondition, "6 x fp32 here but 8 x fp32"));
   EXPECT_THAT(ours, testing::Each(2));
-  donation_.reset();
+  state_server_.reset();
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/protocol/effects.h"
+#include "lib/protocol/common/effects.h"
 #include "server/lighthouse/server.h"
 #include "tests/support/child_process.h"
 #include "tests/support/loopback.h"

@@ -80,11 +80,11 @@ class Download {
 
 }  // namespace
 
-absl::StatusOr<Snapshot> FetchSnapshot(const net::Circuit& circuit, const net::Peer& donor,
+absl::StatusOr<Snapshot> FetchSnapshot(const net::ConnectionKey& key, const net::Peer& donor,
                                        const net::Cancellation& cancellation,
                                        std::atomic<uint64_t>& received) {
-  ASSIGN_OR_RETURN(net::Descriptor socket, net::Switchboard::Call(circuit, donor, cancellation,
-                                                                  net::Patience::kUntilCancelled));
+  ASSIGN_OR_RETURN(net::Descriptor socket,
+                   net::DataPort::Call(key, donor, cancellation, net::Patience::kUntilCancelled));
   try {
     absl::StatusOr<Snapshot> snapshot = Download(std::move(socket), cancellation, received).Run();
     if (snapshot.ok()) return snapshot;

@@ -8,22 +8,22 @@
 
 #include "absl/status/statusor.h"
 #include "client/src/state/registry.h"
-#include "lib/net/switchboard.h"
+#include "lib/net/data_port.h"
 
 namespace lightship::client {
 
 // Serves one snapshot to the given joiners, in the background and without copying it.
-class Donation {
+class StateServer {
  public:
   // `failed` is called from a background thread with the LinkError of a transfer that broke.
   // If this rank cannot serve at all, it gets the reason, which blames no peer. It may be called
-  // from several threads at once, and must not destroy this. `switchboard` must outlive this.
-  Donation(net::Switchboard& switchboard, net::Circuit circuit, std::vector<net::Peer> joiners,
-           Snapshot snapshot, std::function<void(absl::Status)> failed);
+  // from several threads at once, and must not destroy this. `data_port` must outlive this.
+  StateServer(net::DataPort& data_port, net::ConnectionKey key, std::vector<net::Peer> joiners,
+              Snapshot snapshot, std::function<void(absl::Status)> failed);
 
   // Stops serving. Once it returns, the snapshot's memory is no longer read. Transfers that this
   // cuts short are not reported to `failed`.
-  ~Donation();
+  ~StateServer();
 
  private:
   class Impl;
@@ -34,7 +34,7 @@ class Donation {
 // checksums verified. Adds to `received` as bytes arrive. Returns the cancellation's reason, a
 // LinkError (also for damaged or malformed bytes), or ResourceExhausted if it cannot be staged.
 // A donor whose port accepts the call may take any time to open the epoch and to start sending.
-absl::StatusOr<Snapshot> FetchSnapshot(const net::Circuit& circuit, const net::Peer& donor,
+absl::StatusOr<Snapshot> FetchSnapshot(const net::ConnectionKey& key, const net::Peer& donor,
                                        const net::Cancellation& cancellation,
                                        std::atomic<uint64_t>& received);
 

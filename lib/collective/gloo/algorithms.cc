@@ -42,10 +42,10 @@ Tensor Algorithms::Scratch::Get(size_t count, DataType type) {
   return {bytes_.data(), count, type};
 }
 
-Algorithms::Algorithms(net::Switchboard& switchboard, const GroupSpec& spec,
+Algorithms::Algorithms(net::DataPort& data_port, const GroupSpec& spec,
                        const net::Cancellation& cancellation)
     : spec_(spec),
-      transport_(switchboard, spec, cancellation),
+      transport_(data_port, spec, cancellation),
       context_(MakeGlooContext(transport_, spec)) {}
 
 void Algorithms::Run(const Collective& collective, Place place) {

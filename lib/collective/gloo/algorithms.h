@@ -21,7 +21,7 @@ namespace lightship::collective {
 class Algorithms {
  public:
   // All three must outlive it.
-  Algorithms(net::Switchboard& switchboard, const GroupSpec& spec,
+  Algorithms(net::DataPort& data_port, const GroupSpec& spec,
              const net::Cancellation& cancellation);
 
   // Throws TransportError, std::bad_alloc or whatever Gloo does, and is of no use after that.

@@ -73,7 +73,7 @@ class TransportContext : public gloo::transport::Context {
  public:
   TransportContext(Transport& transport, const GroupSpec& spec)
       : Context(spec.rank, spec.size), transport_(transport) {
-    for (const Member& member : spec.members) {
+    for (const GroupPeer& member : spec.members) {
       pairs_.at(member.index) = std::make_unique<InertPair>();
     }
   }

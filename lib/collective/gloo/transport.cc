@@ -33,9 +33,9 @@ std::array<iovec, 2> Remainder(EncodedFrame& header, std::span<std::byte> payloa
 
 }  // namespace
 
-Transport::Transport(net::Switchboard& switchboard, const GroupSpec& spec,
+Transport::Transport(net::DataPort& data_port, const GroupSpec& spec,
                      const net::Cancellation& cancellation)
-    : switchboard_(switchboard),
+    : data_port_(data_port),
       spec_(spec),
       cancellation_(cancellation),
       calls_(std::make_shared<net::Descriptor>(ValueOrThrow(net::MakeEvent()))) {}
@@ -73,20 +73,20 @@ Transport::Link& Transport::Connect(int peer) {
   for (Link& link : links_) {
     if (link.member->index == peer) return link;
   }
-  const auto member = std::ranges::find(spec_.members, peer, &Member::index);
+  const auto member = std::ranges::find(spec_.members, peer, &GroupPeer::index);
   INVARIANT(member != spec_.members.end());
   Link& link = links_.emplace_back(Link{.member = &*member});
   if (peer < spec_.rank) {
     TryAnswer(link);
   } else {
-    link.socket = ValueOrThrow(net::Switchboard::Call(spec_.circuit, member->peer, cancellation_));
+    link.socket = ValueOrThrow(net::DataPort::Call(spec_.key, member->peer, cancellation_));
   }
   return link;
 }
 
 void Transport::TryAnswer(Link& link) {
   std::optional<net::Descriptor> socket =
-      switchboard_.TryAnswer(spec_.circuit, link.member->peer, calls_);
+      data_port_.TryAnswer(spec_.key, link.member->peer, calls_);
   if (socket) link.socket = *std::move(socket);
 }
 
@@ -128,7 +128,7 @@ void Transport::CheckHeader(const Link& link, const Message& message) const {
   const absl::StatusOr<Frame> frame = DecodeFrame(message.header);
   if (!frame.ok()) ThrowLinkError(peer, frame.status());
   if (*frame == expected) return;
-  const absl::Status status = CompareFrames(expected, spec_.circuit.self, *frame, peer.name());
+  const absl::Status status = CompareFrames(expected, spec_.key.self, *frame, peer.name());
   if (!absl::IsFailedPrecondition(status)) ThrowLinkError(peer, status);
   throw TransportError(status);
 }

@@ -13,8 +13,8 @@
 #include "absl/status/status.h"
 #include "lib/collective/backend.h"
 #include "lib/collective/gloo/frame.h"
+#include "lib/net/data_port.h"
 #include "lib/net/socket.h"
-#include "lib/net/switchboard.h"
 
 namespace lightship::collective {
 
@@ -35,12 +35,11 @@ struct Completions {
 // TransportError; after that, the destructor is the only thing left to call.
 //
 // Two ranks connect when they first have a message: the lower calls, and the higher answers. A call
-// needs only the peer's switchboard and not its backend, so no order of calls can deadlock.
+// needs only the peer's data port and not its backend, so no order of calls can deadlock.
 class Transport {
  public:
   // All three must outlive it.
-  Transport(net::Switchboard& switchboard, const GroupSpec& spec,
-            const net::Cancellation& cancellation);
+  Transport(net::DataPort& data_port, const GroupSpec& spec, const net::Cancellation& cancellation);
 
   // Names the collective that the next messages, either way, must belong to.
   void Begin(Place place, const Signature& call);
@@ -67,7 +66,7 @@ class Transport {
   };
 
   struct Link {
-    const Member* member = nullptr;
+    const GroupPeer* member = nullptr;
     net::Descriptor socket;
     Stream out;
     Stream in;
@@ -80,7 +79,7 @@ class Transport {
   void Poll();
   Frame FrameFor(std::span<std::byte> payload) const { return {place_, call_, payload.size()}; }
 
-  net::Switchboard& switchboard_;
+  net::DataPort& data_port_;
   const GroupSpec& spec_;
   const net::Cancellation& cancellation_;
   std::shared_ptr<const net::Descriptor> calls_;  // An eventfd: a peer has called.

@@ -1,0 +1,169 @@
+// The donor's side of a heal.
+
+#include <poll.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <optional>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "client/src/state/cursor.h"
+#include "client/src/state/manifest.h"
+#include "client/src/state/transfer.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/collective/thread.h"
+#include "lib/net/wire.h"
+
+namespace lightship::client {
+namespace {
+
+// Enough to fill a fast link, and few enough to leave the cores to training.
+constexpr size_t kMaxThreads = 4;
+
+// One joiner's transfer. It never blocks, so a thread can take turns among several.
+class Delivery {
+ public:
+  Delivery(net::Peer joiner, const Regions& regions)
+      : joiner_(std::move(joiner)), cursor_(regions) {}
+
+  const net::Peer& joiner() const { return joiner_; }
+  const net::Descriptor& socket() const { return socket_; }
+  void Start(net::Descriptor socket) { socket_ = std::move(socket); }
+
+  // Sends one stretch. True once the kernel has all the bytes, which it delivers even after a
+  // close.
+  absl::StatusOr<bool> Continue() {
+    if (!cursor_.done()) {
+      ASSIGN_OR_RETURN(const size_t sent, net::SendPieces(socket_, cursor_.Next()));
+      cursor_.Advance(sent);
+      return false;
+    }
+    const std::string trailer = EncodeTrailer(cursor_.checksum());
+    ASSIGN_OR_RETURN(const size_t sent,
+                     net::SendSome(socket_, net::BytesOf(trailer).subspan(trailer_sent_)));
+    trailer_sent_ += sent;
+    return trailer_sent_ == trailer.size();
+  }
+
+ private:
+  net::Peer joiner_;
+  net::Descriptor socket_;  // Invalid until the joiner has called.
+  Cursor cursor_;
+  size_t trailer_sent_ = 0;
+};
+
+}  // namespace
+
+class StateServer::Impl {
+ public:
+  Impl(net::DataPort& data_port, net::ConnectionKey key, std::vector<net::Peer> joiners,
+       Snapshot snapshot, std::function<void(absl::Status)> failed)
+      : data_port_(data_port),
+        key_(std::move(key)),
+        snapshot_(std::move(snapshot)),
+        failed_(std::move(failed)),
+        prepared_(Prepare()),
+        shares_(std::min(joiners.size(), kMaxThreads)) {
+    for (size_t i = 0; i < joiners.size(); ++i) {
+      shares_[i % shares_.size()].emplace_back(std::move(joiners[i]), regions_);
+    }
+    for (std::vector<Delivery>& share : shares_) {
+      threads_.push_back(collective::StartThread("lightship-heal", [this, &share] {
+        if (absl::Status served = Serve(std::move(share)); !served.ok()) {
+          Report(base::Annotate(served, "cannot serve this rank's state"));
+        }
+      }));
+    }
+  }
+
+  ~Impl() {
+    stopping_ = true;
+    stop_.Cancel(absl::CancelledError("the donation is over"));
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+ private:
+  using Wake = std::shared_ptr<const net::Descriptor>;
+
+  absl::Status Prepare() {
+    ASSIGN_OR_RETURN(const std::string manifest, EncodeManifest(ManifestOf(snapshot_)));
+    preamble_ = EncodeHeader(manifest) + manifest;
+    regions_ = {net::WritableBytesOf(preamble_)};
+    AppendContents(snapshot_, regions_);
+    return absl::OkStatus();
+  }
+
+  absl::Status Serve(std::vector<Delivery> deliveries) {
+    RETURN_IF_ERROR(prepared_);
+    ASSIGN_OR_RETURN(net::Descriptor event, net::MakeEvent());
+    const Wake wake = std::make_shared<const net::Descriptor>(std::move(event));
+    AnswerCalls(deliveries, wake);
+    std::vector<pollfd> fds;
+    while (!deliveries.empty()) {
+      if (stop_.cancelled()) return stop_.status();
+      fds.clear();
+      for (const Delivery& delivery : deliveries) {
+        fds.push_back({delivery.socket().get(), POLLOUT, 0});
+      }
+      fds.push_back({stop_.fd(), POLLIN, 0});
+      fds.push_back({wake->get(), POLLIN, 0});
+      if (poll(fds.data(), fds.size(), -1) < 0 && errno != EINTR) {
+        return net::SystemError("cannot poll", errno);
+      }
+      // Backwards, so that erasing one leaves the rest lined up with `fds`.
+      for (auto i = std::ssize(deliveries) - 1; i >= 0; --i) {
+        if (fds[i].revents != 0 && TakeTurn(deliveries[i]))
+          deliveries.erase(deliveries.begin() + i);
+      }
+      if (fds.back().revents != 0) AnswerCalls(deliveries, wake);
+    }
+    return absl::OkStatus();
+  }
+
+  void AnswerCalls(std::vector<Delivery>& deliveries, const Wake& wake) {
+    net::Drain(*wake);
+    for (Delivery& delivery : deliveries) {
+      if (delivery.socket().valid()) continue;
+      if (auto socket = data_port_.TryAnswer(key_, delivery.joiner(), wake)) {
+        delivery.Start(*std::move(socket));
+      }
+    }
+  }
+
+  // True if the delivery is over, for better or worse.
+  bool TakeTurn(Delivery& delivery) {
+    const absl::StatusOr<bool> finished = delivery.Continue();
+    if (!finished.ok()) Report(net::LinkError(delivery.joiner(), finished.status()));
+    return finished.value_or(true);
+  }
+
+  void Report(absl::Status status) {
+    if (!stopping_ && failed_) failed_(std::move(status));
+  }
+
+  net::DataPort& data_port_;
+  const net::ConnectionKey key_;
+  Snapshot snapshot_;
+  const std::function<void(absl::Status)> failed_;
+  std::string preamble_;
+  Regions regions_;
+  const absl::Status prepared_;
+  std::vector<std::vector<Delivery>> shares_;  // One for each thread.
+  // Apart from `stop_`, which also starts out cancelled when it has no descriptor.
+  std::atomic<bool> stopping_ = false;
+  net::Cancellation stop_;
+  std::vector<std::thread> threads_;
+};
+
+StateServer::StateServer(net::DataPort& data_port, net::ConnectionKey key,
+                         std::vector<net::Peer> joiners, Snapshot snapshot,
+                         std::function<void(absl::Status)> failed)
+    : impl_(std::make_unique<Impl>(data_port, std::move(key), std::move(joiners),
+                                   std::move(snapshot), std::move(failed))) {}
+
+StateServer::~StateServer() = default;
+
+}  // namespace lightship::client

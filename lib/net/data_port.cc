@@ -1,0 +1,159 @@
+#include "lib/net/data_port.h"
+
+#include <poll.h>
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <system_error>
+#include <thread>
+#include <tuple>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/status_macros.h"
+#include "lib/net/handshake.h"
+#include "lib/net/pending_connections.h"
+#include "lib/net/resolve.h"
+#include "lib/net/tcp.h"
+#include "lib/net/wire.h"
+
+namespace lightship::net {
+namespace {
+
+// Only holders of the secret count towards these, and a rank needs a few calls per neighbour.
+constexpr size_t kMaxUnclaimed = 4096;
+constexpr size_t kMaxCallsPerEpoch = 65536;
+
+// A purpose, and the digest of a caller's name.
+using Line = std::pair<Purpose, std::string>;
+using Wake = std::shared_ptr<const Descriptor>;
+
+bool SameEpoch(const ConnectionKey& a, const ConnectionKey& b) {
+  return std::tie(a.epoch, a.job, a.secret) == std::tie(b.epoch, b.job, b.secret);
+}
+
+}  // namespace
+
+class DataPort::Impl {
+ public:
+  Impl(Address address, Descriptor listener, Descriptor event, PendingLimits limits)
+      : address_(std::move(address)),
+        lobby_(std::move(listener), std::move(event), limits,
+               [this](const Hello& hello, Descriptor& socket) { Consider(hello, socket); }),
+        thread_([this] { lobby_.Run(); }) {}
+
+  ~Impl() {
+    lobby_.Stop();
+    thread_.join();
+  }
+
+  const Address& address() const { return address_; }
+
+  void Open(const ConnectionKey& key) {
+    const std::lock_guard lock(mutex_);
+    if (!open_ || !SameEpoch(*open_, key)) {
+      unclaimed_.clear();
+      nonces_.clear();
+    }
+    open_ = key;
+    for (const auto& [line, wakes] : std::exchange(waiting_, {})) SignalAll(wakes);
+    lobby_.Reconsider();
+  }
+
+  std::optional<Descriptor> Claim(const ConnectionKey& key, const Peer& peer, Wake wake) {
+    const Line line(key.purpose, NameDigest(peer.name()));
+    const std::lock_guard lock(mutex_);
+    const auto [oldest, end] = unclaimed_.equal_range(line);
+    if (oldest != end && open_ && SameEpoch(*open_, key)) {
+      return std::move(unclaimed_.extract(oldest).mapped());
+    }
+    if (wake != nullptr) waiting_[line].insert(std::move(wake));
+    return std::nullopt;
+  }
+
+  void Forget(const Wake& wake) {
+    const std::lock_guard lock(mutex_);
+    for (auto& [line, wakes] : waiting_) wakes.erase(wake);
+  }
+
+ private:
+  static void SignalAll(const std::set<Wake>& wakes) {
+    for (const Wake& wake : wakes) Signal(*wake);
+  }
+
+  // Replies under the lock, so that a call can be claimed as soon as its caller knows of it.
+  void Consider(const Hello& hello, Descriptor& socket) {
+    const std::lock_guard lock(mutex_);
+    if (!open_) return;
+    std::optional<Outcome> outcome = Judge(hello, *open_);
+    if (!outcome) return;
+    if (outcome == Outcome::kAdmitted) outcome = Enrol(hello.nonce);
+    if (outcome != Outcome::kAdmitted) return Refuse(std::move(socket), *outcome);
+    // A fresh socket has room for the reply. If it is broken, whoever claims it finds out.
+    SendSome(socket, BytesOf(EncodeAdmission(hello, open_->secret))).IgnoreError();
+    const Line line(hello.purpose, hello.caller);
+    unclaimed_.emplace(line, std::move(socket));
+    if (const auto waiters = waiting_.extract(line)) SignalAll(waiters.mapped());
+  }
+
+  Outcome Enrol(const std::string& nonce) {
+    if (unclaimed_.size() >= kMaxUnclaimed || nonces_.size() >= kMaxCallsPerEpoch) {
+      return Outcome::kTooManyCalls;
+    }
+    return nonces_.insert(nonce).second ? Outcome::kAdmitted : Outcome::kReplayed;
+  }
+
+  const Address address_;
+  std::mutex mutex_;
+  std::optional<ConnectionKey> open_;
+  std::set<std::string> nonces_;  // Of the calls admitted in the open epoch.
+  std::multimap<Line, Descriptor> unclaimed_;
+  std::map<Line, std::set<Wake>> waiting_;
+  PendingConnections lobby_;
+  std::thread thread_;
+};
+
+absl::StatusOr<std::unique_ptr<DataPort>> DataPort::Listen(const Address& address,
+                                                           PendingLimits limits) {
+  ASSIGN_OR_RETURN(Descriptor listener, ListenTcp(address));
+  ASSIGN_OR_RETURN(Address bound, LocalAddress(listener));
+  ASSIGN_OR_RETURN(Descriptor event, MakeEvent());
+  bound.host = address.host;
+  try {
+    return std::unique_ptr<DataPort>(new DataPort(
+        std::make_unique<Impl>(std::move(bound), std::move(listener), std::move(event), limits)));
+  } catch (const std::system_error& error) {
+    return absl::ResourceExhaustedError(absl::StrCat("cannot start a thread: ", error.what()));
+  }
+}
+
+DataPort::DataPort(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+DataPort::~DataPort() = default;
+
+const Address& DataPort::address() const { return impl_->address(); }
+
+void DataPort::Open(const ConnectionKey& key) { impl_->Open(key); }
+
+absl::StatusOr<Descriptor> DataPort::Answer(const ConnectionKey& key, const Peer& peer,
+                                            const Cancellation& cancellation) {
+  if (cancellation.cancelled()) return cancellation.status();
+  ASSIGN_OR_RETURN(Descriptor event, MakeEvent());
+  const Wake wake = std::make_shared<const Descriptor>(std::move(event));
+  while (true) {
+    if (auto socket = impl_->Claim(key, peer, wake)) return *std::move(socket);
+    if (absl::Status woken = WaitFor(*wake, POLLIN, cancellation); !woken.ok()) {
+      impl_->Forget(wake);
+      return woken;
+    }
+    Drain(*wake);
+  }
+}
+
+std::optional<Descriptor> DataPort::TryAnswer(const ConnectionKey& key, const Peer& peer,
+                                              std::shared_ptr<const Descriptor> wake) {
+  return impl_->Claim(key, peer, std::move(wake));
+}
+
+}  // namespace lightship::net

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "lib/base/clock.h"
+#include "lib/net/address.h"
+#include "lib/net/socket.h"
+
+namespace lightship::net {
+
+// Another rank.
+struct Peer {
+  std::string replica;
+  int rank = 0;
+  std::string address;
+
+  // Such as "b/0".
+  std::string name() const;
+};
+
+// What a connection is for.
+enum class Purpose : uint8_t { kLane, kReplica, kGradients, kHeal };
+
+// The connections of one purpose in one epoch.
+struct ConnectionKey {
+  std::string job;
+  uint64_t epoch = 0;
+  std::string secret;  // From the quorum. Both ends prove that they know it; it is never sent.
+  Purpose purpose = Purpose::kLane;
+  std::string self;  // This rank's name, as Peer::name gives it.
+  Duration connect_timeout = std::chrono::seconds(5);
+};
+
+// Unavailable, "the link to b/0 (address) failed: ...", marked so that SuspectOf gives "b".
+absl::Status LinkError(const Peer& peer, const absl::Status& cause);
+
+// The replica at the other end of the link that `status` is about, or an empty string.
+std::string SuspectOf(const absl::Status& status);
+
+// Limits on the connections that have proved nothing yet. Past any of them the oldest is told to
+// call again and is closed, so a real peer that is caught in a flood loses only a moment.
+struct PendingLimits {
+  size_t max_silent = 128;  // Without a whole hello so far. Each takes a descriptor.
+  size_t max_parked = 128;  // Waiting for Open.
+  Duration max_stay = std::chrono::seconds(10);
+};
+
+// How long a call waits to be admitted once the peer's port has accepted it.
+enum class Patience : uint8_t { kConnectTimeout, kUntilCancelled };
+
+// A rank's one data port, for collectives and healing alike. One thread accepts connections and
+// holds each until it is claimed. Whatever fails the handshake or is slow about it is closed, and
+// disturbs nobody. Sockets are non-blocking, with TCP_NODELAY and keepalive. Thread-safe.
+class DataPort {
+ public:
+  // Listens on `address` and nowhere else. Port 0 takes a free one.
+  static absl::StatusOr<std::unique_ptr<DataPort>> Listen(const Address& address,
+                                                          PendingLimits limits = {});
+
+  ~DataPort();
+
+  // As given to Listen, with the real port.
+  const Address& address() const;
+
+  // Starts to admit connections of the key's epoch, whatever their purpose, and closes the
+  // unclaimed ones of any other. Peers may learn of an epoch first: those that call before this
+  // are kept waiting, not refused.
+  void Open(const ConnectionKey& key);
+
+  // Blocks until `peer` has admitted the call. Returns the cancellation's reason, or a LinkError
+  // when refused or when the key's connect_timeout runs out. ResourceExhausted, which blames
+  // no peer, if this process has no descriptor left.
+  static absl::StatusOr<Descriptor> Call(const ConnectionKey& key, const Peer& peer,
+                                         const Cancellation& cancellation,
+                                         Patience patience = Patience::kConnectTimeout);
+
+  // Blocks until `peer` has called on this key, or until cancelled. Several calls from one peer
+  // are answered in order.
+  absl::StatusOr<Descriptor> Answer(const ConnectionKey& key, const Peer& peer,
+                                    const Cancellation& cancellation);
+
+  // Answer for a caller with its own poll loop: the connection if `peer` has called. Otherwise
+  // nothing, and the eventfd `wake` is written to once it has. The data port keeps `wake` until
+  // then, or until the next Open, which also writes to it. After any write, try again.
+  std::optional<Descriptor> TryAnswer(const ConnectionKey& key, const Peer& peer,
+                                      std::shared_ptr<const Descriptor> wake);
+
+ private:
+  class Impl;
+  explicit DataPort(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lightship::net

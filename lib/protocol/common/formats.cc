@@ -1,0 +1,106 @@
+#include "lib/protocol/common/formats.h"
+
+#include <xxhash.h>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "lib/base/status_macros.h"
+#include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/validate.h"
+
+namespace lightship::protocol {
+namespace {
+
+// Four letters, a version byte, the message, and a checksum of all that. Protobuf alone would
+// take a record that was cut short for a whole one.
+constexpr size_t kHeaderBytes = 5;
+constexpr size_t kChecksumBytes = sizeof(XXH64_canonical_t);
+constexpr unsigned char kFormatVersion = 1;
+
+constexpr const char* kJobMagic = "LSJR";
+constexpr const char* kLeaderMagic = "LSLR";
+constexpr const char* kProgressMagic = "LSSP";
+
+std::string Checksum(absl::string_view bytes) {
+  XXH64_canonical_t big_endian;
+  XXH64_canonicalFromHash(&big_endian, XXH3_64bits(bytes.data(), bytes.size()));
+  return {std::begin(big_endian.digest), std::end(big_endian.digest)};
+}
+
+std::string Seal(const char* magic, const google::protobuf::MessageLite& message) {
+  std::string bytes = magic;
+  bytes.push_back(kFormatVersion);
+  message.AppendToString(&bytes);
+  return bytes + Checksum(bytes);
+}
+
+absl::Status Damaged(absl::string_view how) {
+  return absl::DataLossError(absl::StrCat("it is damaged (", how, ")"));
+}
+
+absl::Status Unseal(const char* magic, absl::string_view bytes,
+                    google::protobuf::MessageLite& message) {
+  if (bytes.size() < kHeaderBytes + kChecksumBytes) return Damaged("too short");
+  if (!absl::StartsWith(bytes, magic)) return Damaged("not in this format");
+  absl::string_view body = bytes.substr(0, bytes.size() - kChecksumBytes);
+  if (!absl::EndsWith(bytes, Checksum(body))) return Damaged("wrong checksum");
+  const int version = static_cast<unsigned char>(bytes[kHeaderBytes - 1]);
+  if (version > kFormatVersion) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("it has format version ", version, " and this release reads up to ",
+                     int{kFormatVersion}, ", so it needs a later release of Lightship"));
+  }
+  body.remove_prefix(kHeaderBytes);
+  if (!message.ParseFromArray(body.data(), static_cast<int>(body.size()))) {
+    return Damaged("cannot be parsed");
+  }
+  return absl::OkStatus();
+}
+
+std::string Slug(absl::string_view name, size_t limit) {
+  std::string slug = absl::AsciiStrToLower(name.substr(0, limit));
+  for (char& c : slug) {
+    if (!absl::ascii_isalnum(c)) c = '-';
+  }
+  return slug;
+}
+
+}  // namespace
+
+std::string JobKey(const JobId& id) {
+  const std::string both = id.job + '\0' + id.run_id;
+  return absl::StrCat("job-", Slug(id.job, 24), id.run_id.empty() ? "" : "-", Slug(id.run_id, 16),
+                      "-", absl::Hex(XXH3_64bits(both.data(), both.size()), absl::kZeroPad16));
+}
+
+std::string Encode(const v1::JobRecord& record) { return Seal(kJobMagic, record); }
+std::string Encode(const v1::LeaderRecord& record) { return Seal(kLeaderMagic, record); }
+std::string Encode(const v1::SavedProgress& progress) { return Seal(kProgressMagic, progress); }
+
+absl::StatusOr<v1::JobRecord> DecodeJobRecord(absl::string_view bytes) {
+  v1::JobRecord record;
+  RETURN_IF_ERROR(Unseal(kJobMagic, bytes, record));
+  if (const absl::Status valid = Validate(record); !valid.ok()) return Damaged(valid.message());
+  return record;
+}
+
+absl::StatusOr<v1::LeaderRecord> DecodeLeaderRecord(absl::string_view bytes) {
+  v1::LeaderRecord record;
+  RETURN_IF_ERROR(Unseal(kLeaderMagic, bytes, record));
+  if (record.term() > kMaxTerm || std::cmp_greater(record.lease_ms(), kMaxTimeout.count())) {
+    return Damaged("bad term or lease");
+  }
+  return record;
+}
+
+absl::StatusOr<v1::SavedProgress> DecodeSavedProgress(absl::string_view bytes) {
+  v1::SavedProgress progress;
+  RETURN_IF_ERROR(Unseal(kProgressMagic, bytes, progress));
+  if (progress.step() >= kMaxCount || !Validate(progress.ledger()).ok()) {
+    return Damaged("bad step or batch ledger");
+  }
+  return progress;
+}
+
+}  // namespace lightship::protocol

@@ -1,0 +1,52 @@
+#include "lib/protocol/common/metrics.h"
+
+#include <cmath>
+#include <utility>
+
+#include "lib/protocol/common/limits.h"
+
+namespace lightship::protocol {
+namespace {
+
+double Combine(const v1::Metric& total, const v1::Metric& more) {
+  const double a = total.value();
+  const double b = more.value();
+  switch (total.op()) {
+    case v1::Metric::OP_MAX:
+      return a > b || std::isnan(a) ? a : b;
+    case v1::Metric::OP_MIN:
+      return a < b || std::isnan(a) ? a : b;
+    case v1::Metric::OP_AVERAGE:
+      // A mean over no tokens is often 0/0, and must not spread. Equal values stay exact.
+      if (more.weight() == 0 || a == b) return a;
+      if (total.weight() == 0) return b;
+      return (a * total.weight() + b * more.weight()) / (total.weight() + more.weight());
+    default:
+      return a + b;
+  }
+}
+
+}  // namespace
+
+bool MetricSet::Add(const v1::Metric& metric) {
+  const auto found = metrics_.find(metric.name());
+  if (found == metrics_.end()) {
+    if (std::cmp_greater_equal(metrics_.size(), kMaxMetrics)) return false;
+    metrics_.emplace(metric.name(), metric);
+    return true;
+  }
+  v1::Metric& total = found->second;
+  if (total.op() != metric.op() || !std::isfinite(total.weight() + metric.weight())) return false;
+  total.set_value(Combine(total, metric));
+  total.set_weight(total.weight() + metric.weight());
+  return true;
+}
+
+std::vector<v1::Metric> MetricSet::Result() const {
+  std::vector<v1::Metric> result;
+  result.reserve(metrics_.size());
+  for (const auto& [name, metric] : metrics_) result.push_back(metric);
+  return result;
+}
+
+}  // namespace lightship::protocol

@@ -1,0 +1,250 @@
+#include "lib/protocol/common/validate.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <functional>
+#include <set>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/protocol/common/limits.h"
+
+namespace lightship::protocol {
+namespace {
+
+using std::chrono::milliseconds;
+
+absl::Status Require(bool condition, absl::string_view what) {
+  return condition ? absl::OkStatus() : absl::InvalidArgumentError(absl::StrCat("bad ", what));
+}
+
+absl::Status InRange(absl::string_view name, uint64_t value, uint64_t least, uint64_t most) {
+  if (value >= least && value <= most) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " is ", value, "; it must be from ", least, " to ", most));
+}
+
+absl::Status TimeoutInRange(absl::string_view name, uint64_t value_ms, milliseconds least) {
+  if (value_ms >= static_cast<uint64_t>(least.count()) &&
+      value_ms <= static_cast<uint64_t>(kMaxTimeout.count())) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat(name, " is ", value_ms, " ms; it must be from ",
+                                                 base::FormatDuration(least), " to a year"));
+}
+
+absl::Status Validate(const v1::Progress& progress) {
+  return Require(progress.settled() <= progress.issued() &&
+                     progress.waiting_in() <= progress.issued() &&
+                     progress.description().size() <= kMaxTextBytes,
+                 "progress of collectives");
+}
+
+absl::Status Validate(const v1::Vote& vote) {
+  RETURN_IF_ERROR(Require(vote.metrics_size() <= kMaxMetrics, "number of metrics"));
+  for (const v1::Metric& metric : vote.metrics()) RETURN_IF_ERROR(protocol::Validate(metric));
+  const v1::Cause::Kind kind = vote.cause().kind();
+  const bool has_reason = kind == v1::Cause::KIND_LINK || kind == v1::Cause::KIND_VETO ||
+                          kind == v1::Cause::KIND_MISMATCH;
+  return Require((vote.yes() || has_reason) && vote.cause().text().size() <= kMaxTextBytes &&
+                     vote.suspect().size() <= kMaxNameBytes,
+                 "reason for a vote");
+}
+
+absl::Status Validate(const v1::Join& join) {
+  RETURN_IF_ERROR(protocol::Validate(join.ledger()));
+  RETURN_IF_ERROR(Require(std::cmp_less_equal(join.held_size(), kMaxBatchesPerStep), "batch list"));
+  return Require(join.hashes_size() <= kMaxStateHashes &&
+                     std::ranges::all_of(join.hashes(),
+                                         [](const v1::StateHash& hash) {
+                                           return hash.name().size() <= kMaxTextBytes;
+                                         }),
+                 "list of state hashes");
+}
+
+absl::Status ValidateUpTo(const v1::Ledger& ledger, uint64_t most) {
+  const auto& returned = ledger.returned();
+  return Require(ledger.next() <= most &&
+                     std::cmp_less_equal(returned.size(), kMaxBatchesPerStep) &&
+                     std::ranges::adjacent_find(returned, std::greater_equal()) == returned.end() &&
+                     (returned.empty() || *returned.rbegin() < ledger.next()),
+                 "batch ledger");
+}
+
+// A plan counts on from what ranks have said, so its limits are above theirs.
+absl::Status Validate(const v1::Plan& plan) {
+  RETURN_IF_ERROR(ValidateUpTo(plan.ledger(), kMaxBatchIndex));
+  RETURN_IF_ERROR(ValidateUpTo(plan.ledger_after_first(), kMaxBatchIndex + 2 * kMaxBatchesPerStep));
+  return Require(plan.epoch() > 0 && plan.epoch() < 2 * kMaxCount && plan.step() < 2 * kMaxCount &&
+                     plan.holders() > 0 && plan.holders() <= plan.members() &&
+                     plan.members() <= kMaxReplicas &&
+                     plan.batches_per_step() <= kMaxBatchesPerStep,
+                 "plan");
+}
+
+absl::Status Validate(const v1::Member& member, const v1::Plan& plan) {
+  return Require(member.index() < plan.members() && member.donor() < plan.holders() &&
+                     member.ranks_size() > 0 &&
+                     std::cmp_less_equal(member.ranks_size(), kMaxRanksPerReplica) &&
+                     member.batch_count() <= plan.batches_per_step(),
+                 "member");
+}
+
+}  // namespace
+
+absl::Status ValidateName(absl::string_view what, absl::string_view name) {
+  // Control characters are allowed, since whatever shows a name escapes them.
+  std::string plain(name);
+  std::ranges::replace_if(plain, [](char c) { return c != '\0' && absl::ascii_iscntrl(c); }, ' ');
+  if (!name.empty() && name.size() <= kMaxNameBytes && base::Printable(plain) == plain) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat(what, " is ", base::Quoted(name),
+                                                 "; it must be 1 to ", kMaxNameBytes,
+                                                 " bytes of UTF-8 text"));
+}
+
+absl::Status ValidateNode(absl::string_view node) {
+  return Require(!node.empty() && node.size() <= kMaxAddressBytes && base::Printable(node) == node,
+                 absl::StrCat("node name; it must be 1 to ", kMaxAddressBytes, " printable bytes"));
+}
+
+absl::Status Validate(const v1::Settings& s) {
+  RETURN_IF_ERROR(InRange("ranks_per_replica", s.ranks_per_replica(), 1, kMaxRanksPerReplica));
+  const uint32_t most = std::min(kMaxReplicas, kMaxRanksPerJob / s.ranks_per_replica());
+  RETURN_IF_ERROR(InRange("min_replicas", s.min_replicas(), 1, most));
+  if (s.max_replicas() != 0) {
+    RETURN_IF_ERROR(InRange("max_replicas", s.max_replicas(), s.min_replicas(), kMaxReplicas));
+  }
+  if (s.global_batches() == 0) {
+    RETURN_IF_ERROR(InRange("batches_per_replica", s.batches_per_replica(), 1,
+                            kMaxBatchesPerStep / s.min_replicas()));
+  } else if (s.batches_per_replica() != 0) {
+    return absl::InvalidArgumentError(
+        "batches_per_replica and global_batches are both set; set only one");
+  }
+  RETURN_IF_ERROR(InRange("global_batches", s.global_batches(), 0, kMaxBatchesPerStep));
+  RETURN_IF_ERROR(
+      TimeoutInRange("heartbeat_timeout", s.heartbeat_timeout_ms(), kMinHeartbeatTimeout));
+  RETURN_IF_ERROR(TimeoutInRange("straggler_timeout", s.straggler_timeout_ms(), milliseconds(1)));
+  RETURN_IF_ERROR(TimeoutInRange("restart_grace", s.restart_grace_ms(), milliseconds(0)));
+  return InRange("max_retries", s.max_retries(), 1, INT32_MAX);
+}
+
+absl::Status Validate(const v1::Ledger& ledger) { return ValidateUpTo(ledger, kMaxBatchIndex); }
+
+absl::Status Validate(const v1::Metric& metric) {
+  RETURN_IF_ERROR(ValidateName("a metric's name", metric.name()));
+  RETURN_IF_ERROR(Require(v1::Metric::Op_IsValid(metric.op()) && metric.op() != 0, "operation"));
+  return Require(std::isfinite(metric.weight()) && metric.weight() >= 0,
+                 "weight; it must be finite and not negative");
+}
+
+absl::Status Validate(const v1::Hello& hello) {
+  if (hello.protocol_version() != kProtocolVersion) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("this rank speaks protocol version ", hello.protocol_version(),
+                     " and the lighthouse version ", kProtocolVersion, "; upgrade the older one"));
+  }
+  RETURN_IF_ERROR(ValidateName("job", hello.job()));
+  if (!hello.run_id().empty()) RETURN_IF_ERROR(ValidateName("run_id", hello.run_id()));
+  RETURN_IF_ERROR(ValidateName("replica", hello.replica()));
+  if (!hello.node().empty()) RETURN_IF_ERROR(ValidateNode(hello.node()));
+  RETURN_IF_ERROR(Validate(hello.settings()));
+  RETURN_IF_ERROR(InRange("rank", hello.rank(), 0, hello.settings().ranks_per_replica() - 1));
+  const v1::Endpoint& endpoint = hello.endpoint();
+  RETURN_IF_ERROR(
+      Require(!endpoint.address().empty() && endpoint.address().size() <= kMaxAddressBytes,
+              "data address"));
+  RETURN_IF_ERROR(Require(endpoint.incarnation() != 0, "incarnation"));
+  return Require(hello.term() < kMaxTerm && hello.epoch() < kMaxCount &&
+                     endpoint.birth() >> 32 <= hello.term(),
+                 "term, epoch or birth");
+}
+
+absl::Status Validate(const v1::Report& report) {
+  RETURN_IF_ERROR(
+      Require(report.round() < kMaxCount && report.position().step() < kMaxCount, "round or step"));
+  if (report.has_vote()) RETURN_IF_ERROR(Validate(report.vote()));
+  if (report.has_join()) RETURN_IF_ERROR(Validate(report.join()));
+  RETURN_IF_ERROR(Validate(report.lane()));
+  RETURN_IF_ERROR(Validate(report.replica()));
+  return Validate(report.gradients());
+}
+
+absl::Status Validate(const v1::Quorum& quorum) {
+  RETURN_IF_ERROR(Validate(quorum.plan()));
+  RETURN_IF_ERROR(Validate(quorum.member(), quorum.plan()));
+  return Require(std::ranges::all_of(quorum.lane(),
+                                     [&](const v1::Peer& peer) {
+                                       return peer.index() < quorum.plan().members() &&
+                                              peer.index() != quorum.member().index();
+                                     }),
+                 "lane");
+}
+
+absl::Status Validate(const v1::JobRecord& record) {
+  RETURN_IF_ERROR(Validate(record.settings()));
+  RETURN_IF_ERROR(Require(record.term() <= kMaxTerm && record.history() != 0, "term or history"));
+  if (record.has_plan()) RETURN_IF_ERROR(Validate(record.plan()));
+  RETURN_IF_ERROR(
+      Require(std::cmp_equal(record.members_size(), record.plan().members()), "member count"));
+  std::set<std::string> names;
+  for (const v1::Member& member : record.members()) {
+    RETURN_IF_ERROR(Validate(member, record.plan()));
+    RETURN_IF_ERROR(Require(member.index() == names.size() &&
+                                names.insert(member.replica()).second &&
+                                member.ranks_size() == record.members(0).ranks_size(),
+                            "member list"));
+  }
+  for (const v1::PastEpoch& past : record.past()) {
+    RETURN_IF_ERROR(Require(
+        past.epoch() > 0 && past.epoch() <= record.plan().epoch() && past.commits() <= kMaxCount,
+        "past epoch"));
+    for (const v1::Member& member : past.unclaimed()) {
+      RETURN_IF_ERROR(Validate(member, past.plan()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Validate(const v1::Selector& selector) {
+  if (selector.replica().empty() ? selector.node().empty() : selector.job().empty()) {
+    return absl::InvalidArgumentError("give a job and a replica, or a node");
+  }
+  if (!selector.job().empty()) RETURN_IF_ERROR(ValidateName("job", selector.job()));
+  if (!selector.replica().empty()) RETURN_IF_ERROR(ValidateName("replica", selector.replica()));
+  if (!selector.node().empty()) RETURN_IF_ERROR(ValidateNode(selector.node()));
+  return Require(std::cmp_less_equal(selector.incarnations_size(), kMaxRanksPerReplica),
+                 "number of incarnations");
+}
+
+std::string Difference(const v1::Settings& here, const v1::Settings& job) {
+  std::vector<std::string> differences;
+  const auto compare = [&](absl::string_view name, auto field, auto show) {
+    if ((here.*field)() == (job.*field)()) return;
+    differences.push_back(absl::StrCat(name, " is ", show((here.*field)()), " here and ",
+                                       show((job.*field)()), " in the job"));
+  };
+  const auto number = [](uint32_t value) { return absl::StrCat(value); };
+  const auto optional = [](uint32_t value) { return value == 0 ? "unset" : absl::StrCat(value); };
+  const auto time = [](uint64_t ms) { return base::FormatDuration(milliseconds(ms)); };
+  compare("ranks_per_replica", &v1::Settings::ranks_per_replica, number);
+  compare("min_replicas", &v1::Settings::min_replicas, number);
+  compare("max_replicas", &v1::Settings::max_replicas, optional);
+  compare("batches_per_replica", &v1::Settings::batches_per_replica, optional);
+  compare("global_batches", &v1::Settings::global_batches, optional);
+  compare("heartbeat_timeout", &v1::Settings::heartbeat_timeout_ms, time);
+  compare("straggler_timeout", &v1::Settings::straggler_timeout_ms, time);
+  compare("restart_grace", &v1::Settings::restart_grace_ms, time);
+  compare("max_retries", &v1::Settings::max_retries, number);
+  compare("audit_every", &v1::Settings::audit_every, number);
+  return absl::StrJoin(differences, ", ");
+}
+
+}  // namespace lightship::protocol

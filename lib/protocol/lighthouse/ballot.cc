@@ -1,0 +1,71 @@
+#include "lib/protocol/lighthouse/ballot.h"
+
+#include "absl/strings/str_cat.h"
+#include "lib/protocol/common/messages.h"
+#include "lib/protocol/common/metrics.h"
+#include "lib/protocol/lighthouse/diagnosis.h"
+
+namespace lightship::protocol {
+
+Ballot::Ballot(const v1::JobRecord& record)
+    : record_(record),
+      lanes_(record.members(0).ranks_size()),
+      seats_(size_t{lanes_} * record.members_size()),
+      reported_of_(record.members_size()) {}
+
+void Ballot::Record(uint32_t member, uint32_t rank,
+                    const std::shared_ptr<const v1::Report>& report) {
+  Seat& seat = seats_[member * lanes_ + rank];
+  if (!seat.reported) {
+    seat.reported = true;
+    ++reported_;
+    ++reported_of_[member];
+  }
+  if (report->epoch() != record_.plan().epoch()) return;
+  // Rule 6: a rank in a later round proves that the earlier ones were committed.
+  if (report->round() > round_) Open(report->round());
+  if (report->round() < round_ || !report->has_vote() || seat.voted) return;
+  seat.voted = true;
+  if (report->vote().yes()) {
+    seat.yes = report;
+    ++yes_;
+  } else if (!first_no_) {
+    first_no_ = {member, rank, report->vote()};
+  }
+}
+
+void Ballot::Open(uint64_t round) {
+  round_ = round;
+  yes_ = 0;
+  first_no_.reset();
+  for (Seat& seat : seats_) seat = {.reported = seat.reported};
+}
+
+std::optional<v1::Cause> Ballot::Mismatch() const {
+  std::vector<RankView> first_in_lane(lanes_);
+  for (const v1::Member& member : record_.members()) {
+    RankView first_in_replica;
+    for (uint32_t rank = 0; rank < lanes_; ++rank) {
+      const RankView view{&member.replica(), rank, yes(member.index(), rank)};
+      if (view.report == nullptr) continue;
+      if (first_in_lane[rank].report == nullptr) first_in_lane[rank] = view;
+      if (first_in_replica.report == nullptr) first_in_replica = view;
+      for (const Group group : {Group::kLane, Group::kGradients, Group::kReplica}) {
+        const RankView& other = group == Group::kReplica ? first_in_replica : first_in_lane[rank];
+        if (auto cause = CompareVotes(other, view, group)) return cause;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::vector<v1::Metric> Ballot::Metrics() const {
+  MetricSet metrics;
+  for (const Seat& seat : seats_) {
+    if (seat.yes == nullptr) continue;
+    for (const v1::Metric& metric : seat.yes->vote().metrics()) metrics.Add(metric);
+  }
+  return metrics.Result();
+}
+
+}  // namespace lightship::protocol

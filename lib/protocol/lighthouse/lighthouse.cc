@@ -1,0 +1,311 @@
+#include "lib/protocol/lighthouse/lighthouse.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/protocol/common/awake_clock.h"
+#include "lib/protocol/common/formats.h"
+#include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/messages.h"
+#include "lib/protocol/common/validate.h"
+#include "lib/protocol/lighthouse/election.h"
+#include "lib/protocol/lighthouse/job.h"
+
+namespace lightship::protocol {
+namespace {
+constexpr int kTicksInLongestGap = 3;
+// Each warning has every client ask every address, so they grow rarer up to this.
+constexpr int kMostLeasesBetweenWarnings = 4;
+// A new term has the ranks of all jobs reconnect, so one rank must not bring them in a stream.
+constexpr int kLeasesBetweenClaimedTerms = 2;
+}  // namespace
+
+class Lighthouse::Impl {
+ public:
+  Impl(LighthouseConfig config, Time now)
+      : reign_{.config = std::move(config), .now = now},
+        clock_(now, kTicksInLongestGap * reign_.config.tick),
+        election_(reign_.config, reign_.effects) {
+    reign_.leader = election_.id();
+    election_.Tick(now);
+  }
+
+  void Advance(Time now) {
+    const Duration gap = clock_.Advance(now);
+    reign_.now = clock_.now();
+    reign_.store_healthy = election_.store_healthy(reign_.now);
+    if (gap <= kTicksInLongestGap * reign_.config.tick) return;
+    for (const auto& [key, job] : jobs_) job->OnPause(gap);
+  }
+
+  void OnHello(SessionId session, const v1::Hello& hello) {
+    if (reign_.sessions.contains(session)) return;
+    if (const absl::Status valid = Validate(hello); !valid.ok()) return Refuse(session, valid);
+    if (hello.scout()) return AnswerScout(session, hello.term());
+    if (reign_.term == 0) return reign_.Redirect(session, NotLeader());
+    // No real store gets this far, and moving above it would leave no terms for later leaders.
+    if (hello.term() > std::max(reign_.term, kMaxTerm / 2)) {
+      return Refuse(session, absl::InvalidArgumentError("bad term"));
+    }
+    if (hello.term() > reign_.term ||
+        (hello.term() == reign_.term && hello.leader() != reign_.leader)) {
+      v1::Redirect behind = TryAgain("this lighthouse's term is behind");
+      if (reign_.now >= next_claimed_term_) {
+        next_claimed_term_ = reign_.now + kLeasesBetweenClaimedTerms * reign_.config.lease;
+        election_.Exceed(hello.term());
+        behind.set_not_leader(true);
+      }
+      return reign_.Redirect(session, std::move(behind));
+    }
+    Job* job = FindOrLoad(session, {hello.job(), hello.run_id()});
+    if (job == nullptr) return;
+    reign_.sessions.emplace(session, job);
+    job->OnHello(session, hello);
+  }
+
+  void OnReport(SessionId session, v1::Report report) {
+    const auto found = reign_.sessions.find(session);
+    if (found != reign_.sessions.end()) found->second->OnReport(session, std::move(report));
+  }
+
+  void OnClose(SessionId session, bool rank_gone) {
+    auto closed = reign_.sessions.extract(session);
+    if (closed) closed.mapped()->OnClose(session, rank_gone);
+  }
+
+  void OnStoreReply(const std::string& key, const StoreReply& reply) {
+    if (key == kLeaderKey) {
+      election_.OnStoreReply(reply, reign_.now);
+      return FollowElection();
+    }
+    const auto found = jobs_.find(key);
+    if (orphaned_keys_.erase(key) > 0 || found == jobs_.end()) return;
+    found->second->OnStoreReply(reply);
+    if (const uint64_t term = found->second->outranked_by(); term != 0) {
+      election_.Exceed(term);
+      Unload(found);
+    }
+  }
+
+  void Tick() {
+    election_.Tick(reign_.now);
+    WarnOfLapse();
+    for (auto job = jobs_.begin(); job != jobs_.end();) {
+      job->second->Tick();
+      job = job->second->expired() ? Unload(job) : std::next(job);
+    }
+  }
+
+  template <typename Response>
+  Response Remove(void (Job::*action)(const v1::Selector&, Targets&),
+                  const v1::Selector& selector) {
+    Response response;
+    for (const auto& [key, job] : jobs_) ((*job).*action)(selector, *response.mutable_targets());
+    if (reign_.term == 0) {
+      *response.mutable_redirect() = NotLeader();
+    } else if (response.targets().empty() && reign_.now < leading_since_ + reign_.config.lease) {
+      *response.mutable_redirect() = TryAgain("a new leader is still hearing from the ranks");
+    }
+    return response;
+  }
+
+  void Resign() {
+    election_.Resign();
+    FollowElection();
+  }
+
+  Effects TakeEffects() { return std::exchange(reign_.effects, {}); }
+  const Election& election() const { return election_; }
+
+  std::vector<JobStatus> Status() const {
+    std::vector<JobStatus> status;
+    for (const auto& [key, job] : jobs_) {
+      if (job->loaded()) status.push_back(job->Status());
+    }
+    return status;
+  }
+
+ private:
+  using Jobs = std::map<std::string, std::unique_ptr<Job>>;
+
+  v1::Redirect NotLeader() const {
+    const absl::Status& store = election_.store_status();
+    v1::Redirect redirect = TryAgain(
+        absl::StrCat("this lighthouse is not the leader", store.ok() ? "" : ": ", store.message()));
+    redirect.set_address(election_.leader_address());
+    redirect.set_not_leader(true);
+    return redirect;
+  }
+
+  // It serves on, since the store may be down for all. The ranks can find out if it is not.
+  void WarnOfLapse() {
+    if (!election_.lapsed(reign_.now)) {
+      warnings_ = 0;
+      return;
+    }
+    if (warnings_ > 0 && reign_.now < next_warning_) return;
+    warnings_ = std::min(warnings_ + 1, kMostLeasesBetweenWarnings);
+    next_warning_ = reign_.now + warnings_ * reign_.config.lease;
+    Send send;
+    send.message.mutable_pulse()->set_lease_lapsed(true);
+    for (const auto& [session, job] : reign_.sessions) send.to.push_back(session);
+    std::ranges::sort(send.to);
+    if (!send.to.empty()) reign_.effects.sends.push_back(std::move(send));
+  }
+
+  void AnswerScout(SessionId session, uint64_t term) {
+    const bool later = reign_.term > term;
+    v1::Redirect answer = TryAgain(later ? "it leads in a later term" : "it has no later term");
+    if (later) answer.set_address(reign_.config.address);
+    reign_.Redirect(session, std::move(answer));
+  }
+
+  // Null if the session has been turned away.
+  Job* FindOrLoad(SessionId session, const JobId& id) {
+    const std::string key = JobKey(id);
+    if (const auto found = jobs_.find(key); found != jobs_.end()) {
+      if (found->second->id() == id) return found->second.get();
+      Refuse(session,
+             absl::AlreadyExistsError("another job's names have the same hash; rename it"));
+    } else if (orphaned_keys_.contains(key)) {
+      reign_.Redirect(session, TryAgain("waiting for the store"));
+    } else if (jobs_.size() >= kMaxJobs) {
+      Refuse(session, absl::ResourceExhaustedError(absl::StrCat("this lighthouse has its limit of ",
+                                                                kMaxJobs, " jobs; use another")));
+    } else if (HasRoomForRun(session, id.job)) {
+      return jobs_.emplace(key, std::make_unique<Job>(id, reign_)).first->second.get();
+    }
+    return nullptr;
+  }
+
+  // False if the session has been turned away.
+  bool HasRoomForRun(SessionId session, const std::string& name) {
+    size_t runs = 0;
+    size_t loading = 0;
+    for (const auto& [key, job] : jobs_) {
+      if (job->id().job != name) continue;
+      ++runs;
+      if (!job->loaded() && job->key().unanswered()) ++loading;
+    }
+    if (runs >= kMaxRunsPerJob) {
+      Refuse(session, absl::ResourceExhaustedError(
+                          absl::StrCat("this job has had its limit of ", kMaxRunsPerJob,
+                                       " runs in ten minutes; wait, or use another job name")));
+      return false;
+    }
+    if (loading < kMaxRunsLoadingPerJob) return true;
+    reign_.Redirect(session, TryAgain("other runs of this job are being loaded"));
+    return false;
+  }
+
+  Jobs::iterator Unload(Jobs::iterator job) {
+    job->second->HangUpAll();
+    if (job->second->key().unanswered()) orphaned_keys_.insert(job->first);
+    return jobs_.erase(job);
+  }
+
+  void Refuse(SessionId session, const absl::Status& why) {
+    Emit(Event::Kind::kRefused, absl::StrCat("a rank was refused: ", why.message()));
+    reign_.Dismiss(session, MakeDismissal(why));
+  }
+
+  // A new term starts from the store, even if the same process held the last one.
+  void FollowElection() {
+    const absl::Status& store = election_.store_status();
+    if (store.ok() != std::exchange(store_was_ok_, store.ok())) {
+      Emit(store.ok() ? Event::Kind::kStoreRecovered : Event::Kind::kStoreFailed,
+           store.ok() ? "the store works again" : std::string(store.message()));
+    }
+    if (election_.term() != reign_.term) {
+      while (!jobs_.empty()) Unload(jobs_.begin());
+      const bool was_standby = std::exchange(reign_.term, election_.term()) == 0;
+      reign_.births = 0;
+      leading_since_ = reign_.now;
+      if (reign_.term != 0) {
+        Emit(Event::Kind::kLeading, absl::StrCat("leading, in term ", reign_.term));
+        if (was_standby) {
+          reign_.effects.events.back().elapsed = election_.SinceOtherLeader(reign_.now);
+        }
+      }
+    }
+    const std::string& leader = election_.leader_address();
+    if (leader != std::exchange(reported_leader_, leader) && !leader.empty()) {
+      Emit(Event::Kind::kStandingBy, "standing by: the leader is at " + leader);
+    }
+  }
+
+  void Emit(Event::Kind kind, std::string text) {
+    reign_.effects.events.push_back({.kind = kind, .text = std::move(text)});
+  }
+
+  LeaderContext reign_;
+  AwakeClock clock_;
+  Election election_;
+  Jobs jobs_;
+  // Of jobs that were given up while the store still owed them an answer.
+  std::set<std::string> orphaned_keys_;
+  Time leading_since_;
+  Time next_claimed_term_ = Time::min();
+  int warnings_ = 0;
+  Time next_warning_;
+  bool store_was_ok_ = true;
+  std::string reported_leader_;
+};
+
+Lighthouse::Lighthouse(LighthouseConfig config, Time now)
+    : impl_(std::make_unique<Impl>(std::move(config), now)) {}
+
+Lighthouse::~Lighthouse() = default;
+
+void Lighthouse::OnHello(SessionId session, const v1::Hello& hello, Time now) {
+  impl_->Advance(now);
+  impl_->OnHello(session, hello);
+}
+
+void Lighthouse::OnReport(SessionId session, v1::Report report, Time now) {
+  impl_->Advance(now);
+  impl_->OnReport(session, std::move(report));
+}
+
+void Lighthouse::OnClose(SessionId session, bool rank_gone, Time now) {
+  impl_->Advance(now);
+  impl_->OnClose(session, rank_gone);
+}
+
+void Lighthouse::OnStoreReply(const std::string& key, const StoreReply& reply, Time now) {
+  impl_->Advance(now);
+  impl_->OnStoreReply(key, reply);
+}
+
+void Lighthouse::Tick(Time now) {
+  impl_->Advance(now);
+  impl_->Tick();
+}
+
+v1::DrainResponse Lighthouse::Drain(const v1::Selector& selector, Time now) {
+  impl_->Advance(now);
+  return impl_->Remove<v1::DrainResponse>(&Job::Drain, selector);
+}
+
+v1::EvictResponse Lighthouse::Evict(const v1::Selector& selector, Time now) {
+  impl_->Advance(now);
+  return impl_->Remove<v1::EvictResponse>(&Job::Evict, selector);
+}
+
+void Lighthouse::Resign(Time now) {
+  impl_->Advance(now);
+  impl_->Resign();
+}
+
+bool Lighthouse::resigned() const { return impl_->election().resigned(); }
+Effects Lighthouse::TakeEffects() { return impl_->TakeEffects(); }
+bool Lighthouse::leading() const { return impl_->election().term() != 0; }
+uint64_t Lighthouse::term() const { return impl_->election().term(); }
+std::string Lighthouse::leader_address() const { return impl_->election().leader_address(); }
+absl::Status Lighthouse::store_status() const { return impl_->election().store_status(); }
+std::vector<JobStatus> Lighthouse::Status() const { return impl_->Status(); }
+
+}  // namespace lightship::protocol

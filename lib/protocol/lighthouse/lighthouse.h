@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "lib/base/clock.h"
+#include "lib/protocol/common/effects.h"
+#include "lightship/v1/operator.pb.h"
+
+namespace lightship::protocol {
+
+struct LighthouseConfig {
+  // Where ranks can reach this lighthouse. Standbys pass it on.
+  std::string address;
+  // Names what only one live process can hold, such as a machine and a port. A lighthouse that
+  // starts in the leader's seat takes over at once. Empty means none.
+  std::string seat;
+  // How often the driver calls Tick. Longer gaps are pauses, which count against nobody.
+  Duration tick = std::chrono::milliseconds(20);
+  // How long a standby waits for a silent leader.
+  Duration lease = std::chrono::seconds(2);
+  // How long a new lineage waits for one more replica to arrive.
+  Duration gather = std::chrono::milliseconds(500);
+  // A quorum is made for each rank. Those beyond this many get theirs at the next ticks, so that
+  // the first are on their way meanwhile, and other jobs are not held up.
+  size_t answers_at_once = 1024;
+  // Uniform 64-bit numbers, for identifiers and secrets.
+  std::function<uint64_t()> random;
+  // Milliseconds since 1970, to date a job's finish. No rule depends on it.
+  std::function<int64_t()> unix_ms = [] { return 0; };
+};
+
+// The lighthouse's side of the protocol, for any number of jobs, leader election included. It has
+// no socket, thread or clock: the driver feeds it inputs, one at a time with times that do not go
+// back, and carries out the effects. No input can make it fail.
+class Lighthouse {
+ public:
+  Lighthouse(LighthouseConfig config, Time now);
+  ~Lighthouse();
+
+  // The first message of a session. Whatever is wrong with it earns a dismissal that says so.
+  void OnHello(SessionId session, const v1::Hello& hello, Time now);
+
+  // This and OnClose ignore a session that the lighthouse does not know.
+  void OnReport(SessionId session, v1::Report report, Time now);
+
+  // The session is over. With `rank_gone` the rank is lost at once. Without, as when a relay's
+  // stream breaks, it has heartbeat_timeout to come back.
+  void OnClose(SessionId session, bool rank_gone, Time now);
+
+  void OnStoreReply(const std::string& key, const StoreReply& reply, Time now);
+
+  void Tick(Time now);
+
+  // An operator's requests. A selector with nothing set picks every replica. A drain is kept in
+  // memory until it is granted, so a failover before then forgets it.
+  v1::DrainResponse Drain(const v1::Selector& selector, Time now);
+  v1::EvictResponse Evict(const v1::Selector& selector, Time now);
+
+  // Stops serving for good, and lets a standby take over at once. resigned() turns true when that
+  // has been stored, or if there was nothing to hand over.
+  void Resign(Time now);
+  bool resigned() const;
+
+  // Everything asked for since the last call.
+  Effects TakeEffects();
+
+  bool leading() const;
+  // 0 unless it leads.
+  uint64_t term() const;
+  // For a standby: the leader's, or empty.
+  std::string leader_address() const;
+
+  // The last error in reading or writing the leader record, or OK. DataLoss if it is damaged, and
+  // FailedPrecondition if a later release wrote it. It is left untouched, and tried again.
+  absl::Status store_status() const;
+
+  std::vector<JobStatus> Status() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lightship::protocol

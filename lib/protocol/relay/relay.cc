@@ -1,0 +1,218 @@
+#include "lib/protocol/relay/relay.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/text.h"
+#include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/messages.h"
+
+namespace lightship::protocol {
+namespace {
+
+// Just under what a rank waits, so that it is told the reason before it tries another address.
+constexpr Duration kLongestHelloWait = kLeastTimeToOpen * 3 / 4;
+
+// What one rank may send in a tick before its reports wait for the next. Each counts as at least
+// kLeastReportBytes, which leaves room for 25,000 steps a second.
+constexpr size_t kBytesPerTick = 128 << 10;
+constexpr size_t kLeastReportBytes = 256;
+// With a batch's other messages, one of this size still fits the lighthouse's limit.
+constexpr size_t kMostBytes = kMaxMessageBytes - (1 << 20);
+
+JobId JobOf(const v1::Hello& hello) { return {hello.job(), hello.run_id()}; }
+
+}  // namespace
+
+Relay::Relay(std::string node, Time now) : node_(std::move(node)), clock_(now, 3 * kTick) {}
+
+void Relay::OnHello(SessionId id, v1::Hello hello, Time now) {
+  clock_.Advance(now);
+  // A rank behind another sidecar is on that one's node.
+  if (!hello.relayed()) hello.set_node(node_);
+  hello.set_relayed(true);
+  jobs_[JobOf(hello)].insert(id);
+  const auto session = sessions_.emplace(id, Session{std::move(hello), clock_.now()}).first;
+  if (session->second.hello.ByteSizeLong() > kBytesPerTick) return Reject(session);
+  if (open_) Announce(session);
+}
+
+void Relay::Announce(Sessions::iterator session) {
+  if (session->second.hello.may_relocate() && !local_host_.empty()) {
+    v1::Redirect redirect = TryAgain("peers on other machines cannot reach a loopback address");
+    redirect.set_relocate_to(local_host_);
+    return TurnAway(session, std::move(redirect));
+  }
+  *Upstream(session->first).mutable_hello() = session->second.hello;
+  session->second.announced = true;
+  asking_since_ = std::min(asking_since_, clock_.now());
+}
+
+void Relay::OnReport(SessionId id, v1::Report report, Time now) {
+  clock_.Advance(now);
+  const auto found = sessions_.find(id);
+  if (found == sessions_.end() || !found->second.welcomed) return;
+  const size_t bytes = report.ByteSizeLong();
+  if (bytes > kMostBytes) return Reject(found);
+
+  Session& session = found->second;
+  const bool within_budget = session.bytes_this_tick < kBytesPerTick;
+  session.bytes_this_tick += std::max(bytes, kLeastReportBytes);
+  session.drain = report.drain();
+  session.epoch = report.ended() || report.finished() ? 0 : report.epoch();
+  session.votes_cast = report.round() + (report.has_vote() ? 1 : 0);
+  // A verdict needs every yes, so waiting for the others here delays nothing.
+  const bool can_wait = report.heartbeat() || (report.vote().yes() && !LastToVote(session));
+  if (session.held && session.held->heartbeat()) report.set_heartbeat(true);
+  session.held = std::move(report);
+  if (within_budget && !can_wait) ReleaseJob(JobOf(session.hello));
+}
+
+bool Relay::LastToVote(const Session& voter) const {
+  return std::ranges::none_of(jobs_.at(JobOf(voter.hello)), [&](SessionId id) {
+    const Session& other = sessions_.at(id);
+    return other.epoch == voter.epoch && other.votes_cast < voter.votes_cast;
+  });
+}
+
+void Relay::ReleaseJob(const JobId& job) {
+  for (const SessionId id : jobs_.at(job)) Release(id, sessions_.at(id));
+}
+
+void Relay::Release(SessionId id, Session& session) {
+  if (!session.held) return;
+  if (session.held->heartbeat()) asking_since_ = std::min(asking_since_, clock_.now());
+  *Upstream(id).mutable_report() = *std::exchange(session.held, std::nullopt);
+}
+
+void Relay::OnClose(SessionId id, bool rank_gone, Time now) {
+  clock_.Advance(now);
+  const auto found = sessions_.find(id);
+  if (found == sessions_.end()) return;
+  Release(id, found->second);
+  Forget(found, /*tell_lighthouse=*/rank_gone, /*tell_rank=*/false);
+}
+
+void Relay::OnStreamOpened(const std::string& local_host, Time now) {
+  clock_.Advance(now);
+  local_host_ = local_host;
+  open_ = true;
+  for (auto next = sessions_.begin(); next != sessions_.end();) Announce(next++);
+}
+
+void Relay::OnStreamClosed(const std::string& why, Time now) {
+  clock_.Advance(now);
+  open_ = answered_ = false;
+  asking_since_ = kNever;
+  trouble_ = why;
+  up_.messages.clear();
+  for (auto next = sessions_.begin(); next != sessions_.end();) {
+    const auto session = next++;
+    session->second.announced = false;
+    if (!session->second.welcomed) continue;
+    Complain();
+    Forget(session, /*tell_lighthouse=*/false, /*tell_rank=*/true);
+  }
+}
+
+void Relay::OnDelivery(const v1::Delivery& delivery, Time now) {
+  clock_.Advance(now);
+  if (!open_) return;
+  answered_ = true;
+  asking_since_ = kNever;
+  if (const v1::Redirect& redirect = delivery.message().redirect(); redirect.not_leader()) {
+    up_.hang_up = true;
+    up_.redirect = redirect.address();
+    return OnStreamClosed(redirect.reason(), now);
+  }
+  // The sidecar looks for a later leader on behalf of all its ranks.
+  if (delivery.message().pulse().lease_lapsed()) return;
+  Send send{.message = delivery.message()};
+  for (const uint64_t channel : delivery.channels()) {
+    const auto session = sessions_.find(SessionId{channel});
+    if (session == sessions_.end()) continue;
+    if (delivery.has_hangup()) {
+      Forget(session, /*tell_lighthouse=*/false, /*tell_rank=*/true);
+      continue;
+    }
+    send.to.push_back(session->first);
+    if (!send.message.has_welcome()) continue;
+    session->second.welcomed = true;
+    if (std::exchange(complained_, false)) up_.notices.emplace_back("a lighthouse answers again");
+  }
+  if (!send.to.empty()) down_.sends.push_back(std::move(send));
+}
+
+void Relay::Tick(Time now) {
+  clock_.Advance(now);
+  if (const Duration patience = Patience();
+      asking_since_ != kNever && clock_.now() - asking_since_ >= patience) {
+    up_.hang_up = up_.silent = true;
+    OnStreamClosed(absl::StrCat("no answer for ", base::FormatDuration(patience)), now);
+  }
+  for (auto next = sessions_.begin(); next != sessions_.end();) {
+    const auto session = next++;
+    session->second.bytes_this_tick = 0;
+    Release(session->first, session->second);
+    if (session->second.welcomed || clock_.now() - session->second.since < kLongestHelloWait)
+      continue;
+    if (!answered_) Complain();
+    TurnAway(session, TryAgain(answered_ ? "the lighthouse is slow to answer"
+                                         : "the sidecar has no lighthouse: " + trouble_));
+  }
+}
+
+// No longer than the ranks themselves would wait.
+Duration Relay::Patience() const {
+  Duration patience = answered_ ? Duration(kMaxTimeout) : kLeastTimeToOpen;
+  for (const auto& [id, session] : sessions_) {
+    if (!session.welcomed) continue;
+    const std::chrono::milliseconds timeout(session.hello.settings().heartbeat_timeout_ms());
+    patience = std::min<Duration>(patience, timeout);
+  }
+  // One job's short timeout must not make the stream of all jobs jumpy.
+  return patience == kMaxTimeout ? kLeastTimeToOpen : std::max(patience, kLeastTimeToOpen / 2);
+}
+
+void Relay::Complain() {
+  if (!std::exchange(complained_, true)) up_.notices.push_back("no lighthouse: " + trouble_);
+}
+
+v1::RankMessage& Relay::Upstream(SessionId session) {
+  v1::RankMessage& message = up_.messages.emplace_back();
+  message.set_channel(static_cast<uint64_t>(session));
+  return message;
+}
+
+void Relay::TurnAway(Sessions::iterator session, v1::Redirect redirect) {
+  *down_.sends.emplace_back(Send{{session->first}}).message.mutable_redirect() =
+      std::move(redirect);
+  Forget(session, /*tell_lighthouse=*/true, /*tell_rank=*/true);
+}
+
+// The lighthouse would close the whole stream for it, and with that the other ranks' sessions.
+void Relay::Reject(Sessions::iterator session) {
+  *down_.sends.emplace_back(Send{{session->first}}).message.mutable_dismissal() = MakeDismissal(
+      absl::ResourceExhaustedError("a message is too large for the sidecar to relay"));
+  Forget(session, /*tell_lighthouse=*/true, /*tell_rank=*/true);
+}
+
+void Relay::Forget(Sessions::iterator session, bool tell_lighthouse, bool tell_rank) {
+  const SessionId id = session->first;
+  if (tell_lighthouse && session->second.announced) Upstream(id).mutable_hangup();
+  if (tell_rank) down_.hangups.push_back(id);
+  const auto job = jobs_.find(JobOf(session->second.hello));
+  job->second.erase(id);
+  if (job->second.empty()) jobs_.erase(job);
+  sessions_.erase(session);
+}
+
+UpstreamEffects Relay::TakeUpstream() { return std::exchange(up_, {}); }
+Effects Relay::TakeDownstream() { return std::exchange(down_, {}); }
+
+bool Relay::draining() const {
+  return std::ranges::any_of(sessions_, [](const auto& entry) { return entry.second.drain; });
+}
+
+}  // namespace lightship::protocol

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "lib/base/clock.h"
+#include "lib/protocol/common/awake_clock.h"
+#include "lib/protocol/common/effects.h"
+
+namespace lightship::protocol {
+
+// For the stream to the lighthouse, in this order.
+struct UpstreamEffects {
+  std::vector<v1::RankMessage> messages;
+  // As in RankEffects.
+  bool hang_up = false;
+  std::string redirect;
+  bool silent = false;
+  // Sentences for the log.
+  std::vector<std::string> notices;
+};
+
+// A sidecar's side of the protocol: it carries the sessions of local ranks as the channels of one
+// stream. It has no socket, thread or clock.
+//
+// It adopts no term and replays no report. When the stream ends, so does every session that was
+// welcomed on it, and each rank hears the next leader's term for itself.
+class Relay {
+ public:
+  // Tick is to be called this often. It is also the longest that a report is held back.
+  static constexpr Duration kTick = std::chrono::milliseconds(20);
+
+  Relay(std::string node, Time now);
+
+  // From local ranks. As for Lighthouse.
+  void OnHello(SessionId id, v1::Hello hello, Time now);
+  void OnReport(SessionId id, v1::Report report, Time now);
+  void OnClose(SessionId id, bool rank_gone, Time now);
+
+  // From the lighthouse's side. `local_host` is this machine's address towards it, or empty if that
+  // is loopback or unknown.
+  void OnStreamOpened(const std::string& local_host, Time now);
+  void OnStreamClosed(const std::string& why, Time now);
+  void OnDelivery(const v1::Delivery& delivery, Time now);
+
+  void Tick(Time now);
+
+  UpstreamEffects TakeUpstream();
+  // Only sends and hangups.
+  Effects TakeDownstream();
+
+  size_t sessions() const { return sessions_.size(); }
+  // A local rank has asked for a drain, and is still here.
+  bool draining() const;
+
+ private:
+  struct Session {
+    v1::Hello hello;
+    Time since;
+    bool announced = false;  // Its Hello is on the present stream.
+    bool welcomed = false;
+    bool drain = false;
+    // Where its last report stood. The epoch is 0 unless it still has votes to cast in one.
+    uint64_t epoch = 0;
+    uint64_t votes_cast = 0;
+    // A report says all there is to say, so a later one replaces one that has not been sent.
+    std::optional<v1::Report> held;
+    size_t bytes_this_tick = 0;
+  };
+  using Sessions = std::map<SessionId, Session>;
+
+  void Announce(Sessions::iterator session);
+  bool LastToVote(const Session& voter) const;
+  void Release(SessionId id, Session& session);
+  void ReleaseJob(const JobId& job);
+  v1::RankMessage& Upstream(SessionId session);
+  void TurnAway(Sessions::iterator session, v1::Redirect redirect);
+  void Forget(Sessions::iterator session, bool tell_lighthouse, bool tell_rank);
+  void Reject(Sessions::iterator session);
+  void Complain();
+  Duration Patience() const;
+
+  std::string node_;
+  AwakeClock clock_;
+  UpstreamEffects up_;
+  Effects down_;
+
+  Sessions sessions_;
+  std::map<JobId, std::set<SessionId>> jobs_;
+  std::string local_host_;
+  bool open_ = false;
+  bool answered_ = false;       // On the present stream.
+  Time asking_since_ = kNever;  // When the oldest unanswered Hello or heartbeat was sent.
+  std::string trouble_ = "no answer yet";
+  bool complained_ = false;
+};
+
+}  // namespace lightship::protocol

@@ -1,0 +1,394 @@
+#include "lib/net/data_port.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+#include <ctime>
+#include <future>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "lib/net/handshake.h"
+#include "lib/net/resolve.h"
+#include "lib/net/wire.h"
+#include "tests/support/loopback.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/wait.h"
+
+namespace lightship::net {
+namespace {
+
+using namespace std::chrono_literals;
+using test::Fails;
+using test::Require;
+
+ConnectionKey ConnectionKeyOf(std::string self, uint64_t epoch = 5,
+                              Purpose purpose = Purpose::kLane) {
+  return {"job",   epoch,           "secret " + std::to_string(epoch),
+          purpose, std::move(self), test::kPatience};
+}
+
+int OptionOf(const Descriptor& socket, int level, int name) {
+  int value = 0;
+  socklen_t size = sizeof value;
+  test::RequireCall("getsockopt", getsockopt(socket.get(), level, name, &value, &size));
+  return value;
+}
+
+// Holds every descriptor that the process may still open.
+class DescriptorFamine {
+ public:
+  DescriptorFamine() {
+    getrlimit(RLIMIT_NOFILE, &before_);
+    const rlimit low = {128, before_.rlim_max};
+    test::RequireCall("setrlimit", setrlimit(RLIMIT_NOFILE, &low));
+    for (auto event = MakeEvent(); event.ok(); event = MakeEvent()) {
+      held_.push_back(*std::move(event));
+    }
+  }
+  ~DescriptorFamine() { setrlimit(RLIMIT_NOFILE, &before_); }
+
+  void ReleaseOne() { held_.pop_back(); }
+
+ private:
+  rlimit before_ = {};
+  std::vector<Descriptor> held_;
+};
+
+// Rank a/0 calls b/0, whose data port has opened epoch 5.
+class DataPortTest : public testing::Test {
+ protected:
+  DataPortTest() { Start("127.0.0.1"); }
+
+  void Start(const std::string& host, PendingLimits limits = {.max_stay = 1h}) {
+    board_ = Require(DataPort::Listen({host, 0}, limits));
+    board_->Open(ConnectionKeyOf("b/0"));
+    b_.address = board_->address().ToString();
+  }
+
+  absl::StatusOr<Descriptor> Call(const ConnectionKey& key = ConnectionKeyOf("a/0")) {
+    return DataPort::Call(key, b_, cancellation_);
+  }
+
+  Descriptor Answer(const ConnectionKey& key = ConnectionKeyOf("b/0")) {
+    return Require(board_->Answer(key, a_, cancellation_));
+  }
+
+  void Send(const Descriptor& socket, const std::string& bytes) {
+    Require(SendAll(socket, BytesOf(bytes), cancellation_));
+  }
+
+  absl::StatusOr<std::string> Receive(const Descriptor& socket, size_t count) {
+    std::string bytes(count, '\0');
+    RETURN_IF_ERROR(
+        ReceiveAll(socket, WritableBytesOf(bytes), cancellation_, Clock::now() + test::kPatience));
+    return bytes;
+  }
+
+  void ExpectLinked(const Descriptor& one, const Descriptor& other) {
+    Send(one, "ping");
+    Send(other, "pong");
+    EXPECT_EQ(Require(Receive(other, 4)), "ping");
+    EXPECT_EQ(Require(Receive(one, 4)), "pong");
+  }
+
+  void ExpectCallWorks() {
+    const Descriptor called = Require(Call());
+    ExpectLinked(called, Answer());
+  }
+
+  // A connection made by hand, which has sent `bytes`.
+  Descriptor Say(const std::string& bytes) {
+    Descriptor socket = test::ConnectToLoopback(board_->address().port);
+    Send(socket, bytes);
+    return socket;
+  }
+
+  static std::string HelloFor(uint64_t epoch, char nonce = 'n') {
+    return EncodeHello(
+        MakeHello(ConnectionKeyOf("a/0", epoch), "b/0", std::string(kNonceBytes, nonce)));
+  }
+
+  Outcome OutcomeOn(const Descriptor& socket) {
+    return DecodeReply(Require(Receive(socket, kReplyBytes))).value().outcome;
+  }
+
+  // Connections are taken in order, so the earlier ones have been seen once this is turned away.
+  void CatchUp() { ASSERT_EQ(OutcomeOn(Say(HelloFor(1))), Outcome::kPastEpoch); }
+
+  Cancellation cancellation_;
+  std::unique_ptr<DataPort> board_;
+  const Peer a_ = {"a", 0};
+  Peer b_ = {"b", 0};
+};
+
+TEST_F(DataPortTest, ACallIsAdmittedBeforeAnyoneAnswers) {
+  Descriptor called = Require(Call());
+  Send(called, "last words");
+  called = {};
+  const std::optional<Descriptor> answered = board_->TryAnswer(ConnectionKeyOf("b/0"), a_, nullptr);
+  EXPECT_EQ(Require(Receive(answered.value(), 10)), "last words");
+}
+
+TEST_F(DataPortTest, WorksOnIpv6AndByName) {
+  Start("::1");
+  EXPECT_THAT(b_.address, testing::StartsWith("[::1]:"));
+  EXPECT_EQ(Require(LocalHostFor(board_->address())), "::1");
+  ExpectCallWorks();
+  Start("127.0.0.1");
+  b_.address = "localhost:" + std::to_string(board_->address().port);
+  ExpectCallWorks();
+}
+
+TEST_F(DataPortTest, BothEndsAreTuned) {
+  const Descriptor called = Require(Call());
+  const Descriptor answered = Answer();
+  for (const Descriptor* socket : {&called, &answered}) {
+    EXPECT_TRUE(fcntl(socket->get(), F_GETFD) & FD_CLOEXEC);
+    EXPECT_TRUE(fcntl(socket->get(), F_GETFL) & O_NONBLOCK);
+    EXPECT_TRUE(OptionOf(*socket, SOL_SOCKET, SO_KEEPALIVE));
+    const auto tcp = [&](int name) { return OptionOf(*socket, IPPROTO_TCP, name); };
+    EXPECT_TRUE(tcp(TCP_NODELAY));
+    EXPECT_LE(tcp(TCP_KEEPIDLE) + tcp(TCP_KEEPINTVL) * tcp(TCP_KEEPCNT), 30);
+    EXPECT_EQ(tcp(TCP_USER_TIMEOUT), 0);
+  }
+}
+
+TEST_F(DataPortTest, ListensNowhereElse) {
+  // This would clash with a listener on every interface.
+  EXPECT_OK(DataPort::Listen({"127.0.0.2", board_->address().port}));
+}
+
+TEST_F(DataPortTest, ExplainsWhyItCannotListen) {
+  const auto again = DataPort::Listen(board_->address());
+  EXPECT_THAT(again, Fails(absl::StatusCode::kFailedPrecondition,
+                           b_.address + ": the port is in use; stop what is using it"));
+  EXPECT_THAT(DataPort::Listen({.path = "a.sock"}),
+              Fails(absl::StatusCode::kInvalidArgument, "give a host and a port"));
+}
+
+TEST_F(DataPortTest, CallsGoToTheirOwnPurposeAndPeerInOrder) {
+  const Descriptor other_peer = Require(Call(ConnectionKeyOf("a/1")));
+  const Descriptor heal = Require(Call(ConnectionKeyOf("a/0", 5, Purpose::kHeal)));
+  const Descriptor first = Require(Call());
+  const Descriptor second = Require(Call());
+  EXPECT_FALSE(board_->TryAnswer(ConnectionKeyOf("b/0", 4), a_, nullptr));
+  ExpectLinked(first, Answer());
+  ExpectLinked(second, Answer());
+  ExpectLinked(heal, Answer(ConnectionKeyOf("b/0", 5, Purpose::kHeal)));
+  ExpectLinked(other_peer, board_->TryAnswer(ConnectionKeyOf("b/0"), {"a", 1}, nullptr).value());
+}
+
+TEST_F(DataPortTest, TryAnswerWakesItsCallerAndLetsGo) {
+  const auto wake = std::make_shared<const Descriptor>(Require(MakeEvent()));
+  EXPECT_FALSE(board_->TryAnswer(ConnectionKeyOf("b/0"), a_, wake));
+  EXPECT_TRUE(IsDeadlineExceeded(WaitFor(*wake, POLLIN, cancellation_, Clock::now())));
+  const Descriptor called = Require(Call());
+  EXPECT_OK(WaitFor(*wake, POLLIN, cancellation_, Clock::now() + test::kPatience));
+  EXPECT_TRUE(board_->TryAnswer(ConnectionKeyOf("b/0"), a_, wake));
+  EXPECT_EQ(wake.use_count(), 1);
+
+  Drain(*wake);
+  EXPECT_FALSE(board_->TryAnswer(ConnectionKeyOf("b/0", 6), a_, wake));
+  board_->Open(ConnectionKeyOf("b/0", 6));
+  EXPECT_OK(WaitFor(*wake, POLLIN, cancellation_, Clock::now()));
+  EXPECT_EQ(wake.use_count(), 1);
+}
+
+TEST_F(DataPortTest, ARefusalSaysWhyAndBlamesThePeer) {
+  ConnectionKey other_job = ConnectionKeyOf("a/0", 6);
+  other_job.job = "another";
+  ConnectionKey other_secret = ConnectionKeyOf("a/0");
+  other_secret.secret = "guess";
+  EXPECT_THAT(Call(other_job), Fails(absl::StatusCode::kUnavailable, "another job"));
+  EXPECT_THAT(Call(other_secret), Fails(absl::StatusCode::kUnavailable, "another secret"));
+  EXPECT_THAT(Call(ConnectionKeyOf("a/0", 4)),
+              Fails(absl::StatusCode::kUnavailable, "a later epoch"));
+  b_.rank = 1;
+  const absl::Status status = Call().status();
+  EXPECT_THAT(status, Fails(absl::StatusCode::kUnavailable,
+                            "the link to b/1 (" + b_.address + ") failed: another"));
+  EXPECT_EQ(SuspectOf(status), "b");
+  EXPECT_EQ(SuspectOf(absl::UnavailableError("other")), "");
+  EXPECT_FALSE(board_->TryAnswer(ConnectionKeyOf("b/0"), a_, nullptr));
+}
+
+TEST_F(DataPortTest, AHelloIsAdmittedOnce) {
+  EXPECT_EQ(OutcomeOn(Say(HelloFor(5))), Outcome::kAdmitted);
+  EXPECT_EQ(OutcomeOn(Say(HelloFor(5))), Outcome::kReplayed);
+}
+
+TEST_F(DataPortTest, AHelloMayComeInPieces) {
+  const Descriptor slow = Say(HelloFor(5).substr(0, 3));
+  CatchUp();
+  Send(slow, HelloFor(5).substr(3));
+  EXPECT_EQ(OutcomeOn(slow), Outcome::kAdmitted);
+}
+
+TEST_F(DataPortTest, ADeadPeerIsNotCalledAgain) {
+  const test::ReservedPort dead;
+  b_.address = dead.address();
+  EXPECT_THAT(Call(), Fails(absl::StatusCode::kUnavailable, "Connection refused"));
+  b_.address = "no address";
+  EXPECT_THAT(Call(), Fails(absl::StatusCode::kUnavailable, "is not an address"));
+}
+
+TEST_F(DataPortTest, AnotherKindOfServerIsNamedAsSuch) {
+  test::ReservedPort server;
+  server.Listen();
+  b_.address = server.address();
+  auto call = std::async(std::launch::async, [&] { return Call(); });
+  const Descriptor accepted(accept(server.socket().get(), nullptr, nullptr));
+  Send(accepted, "HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n");
+  EXPECT_THAT(call.get(), Fails(absl::StatusCode::kUnavailable, "not a Lightship rank"));
+}
+
+TEST_F(DataPortTest, ACallForAnEpochThatNeverOpensTimesOut) {
+  ConnectionKey key = ConnectionKeyOf("a/0", 6);
+  key.connect_timeout = 30ms;
+  EXPECT_THAT(Call(key), Fails(absl::StatusCode::kUnavailable, "no answer within 30 ms"));
+  Start("127.0.0.1", {.max_parked = 0});
+  EXPECT_THAT(Call(key), Fails(absl::StatusCode::kUnavailable, "no answer within 30 ms"));
+}
+
+TEST_F(DataPortTest, CancellingEndsCallsAndAnswers) {
+  test::ReservedPort silent;
+  silent.Listen();
+  b_.address = silent.address();
+  auto answer = std::async(std::launch::async, [&] {
+    return board_->Answer(ConnectionKeyOf("b/0"), a_, cancellation_);
+  });
+  auto call = std::async(std::launch::async, [&] { return Call(); });
+  EXPECT_OK(WaitFor(silent.socket(), POLLIN, cancellation_));
+  cancellation_.Cancel(absl::AbortedError("verdict"));
+  EXPECT_EQ(call.get().status(), absl::AbortedError("verdict"));
+  EXPECT_EQ(answer.get().status(), absl::AbortedError("verdict"));
+}
+
+TEST_F(DataPortTest, EarlyCallersWaitForTheirEpoch) {
+  const Descriptor skipped = Say(HelloFor(6));
+  const Descriptor next = Say(HelloFor(7));
+  const Descriptor later = Say(HelloFor(8));
+  CatchUp();
+  board_->Open(ConnectionKeyOf("b/0", 7));
+  EXPECT_EQ(OutcomeOn(skipped), Outcome::kPastEpoch);
+  EXPECT_EQ(OutcomeOn(next), Outcome::kAdmitted);
+  ExpectLinked(next, Answer(ConnectionKeyOf("b/0", 7)));
+  board_->Open(ConnectionKeyOf("b/0", 8));
+  EXPECT_EQ(OutcomeOn(later), Outcome::kAdmitted);
+}
+
+TEST_F(DataPortTest, OnlyAnotherEpochClosesUnclaimedCalls) {
+  const Descriptor kept = Require(Call());
+  const Descriptor dropped = Require(Call());
+  board_->Open(ConnectionKeyOf("b/0", 5, Purpose::kHeal));
+  const Descriptor claimed = Answer();
+  board_->Open(ConnectionKeyOf("b/0", 6));
+  EXPECT_THAT(Receive(dropped, 1), Fails(absl::StatusCode::kUnavailable, "closed"));
+  ExpectLinked(kept, claimed);
+}
+
+TEST_F(DataPortTest, AParkedCallerThatHangsUpFreesItsPlace) {
+  Start("127.0.0.1", {.max_parked = 2, .max_stay = 1h});
+  const Descriptor oldest = Say(HelloFor(6, 'a'));
+  const Descriptor quitter = Say(HelloFor(6, 'b'));
+  shutdown(quitter.get(), SHUT_WR);
+  EXPECT_THAT(Receive(quitter, 1), Fails(absl::StatusCode::kUnavailable, "closed"));
+  const Descriptor newest = Say(HelloFor(6, 'c'));
+  CatchUp();
+  board_->Open(ConnectionKeyOf("b/0", 6));
+  EXPECT_EQ(OutcomeOn(oldest), Outcome::kAdmitted);
+  EXPECT_EQ(OutcomeOn(newest), Outcome::kAdmitted);
+}
+
+TEST_F(DataPortTest, TheLobbyIsBoundedInNumber) {
+  Start("127.0.0.1", {.max_silent = 1, .max_parked = 1, .max_stay = 1h});
+  for (const std::string& bytes : {std::string(), HelloFor(6)}) {
+    const Descriptor oldest = Say(bytes);
+    const Descriptor newest = Say(bytes);
+    EXPECT_EQ(OutcomeOn(oldest), Outcome::kCallAgain);
+  }
+}
+
+TEST_F(DataPortTest, TheLobbyIsBoundedInTime) {
+  Start("127.0.0.1", {.max_stay = 20ms});
+  EXPECT_EQ(OutcomeOn(Say("")), Outcome::kCallAgain);
+  EXPECT_EQ(OutcomeOn(Say(HelloFor(6))), Outcome::kCallAgain);
+}
+
+TEST_F(DataPortTest, APeerPushedOutOfTheLobbyStillGetsIn) {
+  Start("127.0.0.1", {.max_parked = 1, .max_stay = 1h});
+  const Descriptor first = Say(HelloFor(99));
+  CatchUp();
+  auto call = std::async(std::launch::async, [&] { return Call(ConnectionKeyOf("a/0", 6)); });
+  EXPECT_EQ(OutcomeOn(first), Outcome::kCallAgain);
+  // This one pushes the peer out, and is pushed out in turn when the peer comes back.
+  EXPECT_EQ(OutcomeOn(Say(HelloFor(99))), Outcome::kCallAgain);
+  board_->Open(ConnectionKeyOf("b/0", 6));
+  const Descriptor called = Require(call.get());
+  ExpectLinked(called, Answer(ConnectionKeyOf("b/0", 6)));
+}
+
+TEST_F(DataPortTest, StrayBytesAreDropped) {
+  EXPECT_THAT(Receive(Say("GET / HTTP/1.1\r\n\r\n"), 1), Fails(absl::StatusCode::kUnavailable, ""));
+  EXPECT_THAT(Receive(Say("LSHI\x01" + std::string(500, '\xff')), 1),
+              Fails(absl::StatusCode::kUnavailable, ""));
+  EXPECT_EQ(OutcomeOn(Say("LSHI\x02")), Outcome::kOtherVersion);
+  ExpectCallWorks();
+}
+
+TEST_F(DataPortTest, AFloodDisplacesNobody) {
+  Start("127.0.0.1", {.max_silent = 4, .max_parked = 4});
+  const Descriptor before = Require(Call());
+  auto flood = std::async(std::launch::async, [&] {
+    std::vector<Descriptor> held;
+    const std::vector<std::string> openings = {"", "LSH", "junk", HelloFor(99)};
+    for (size_t i = 0; i < 400; ++i) {
+      held.push_back(test::ConnectToLoopback(board_->address().port));
+      SendSome(held.back(), BytesOf(openings[i % openings.size()])).IgnoreError();
+    }
+    return held;
+  });
+  for (int i = 0; i < 20; ++i) EXPECT_OK(Call(ConnectionKeyOf("c/" + std::to_string(i))));
+  flood.wait();
+  ExpectLinked(before, Answer());
+  ExpectCallWorks();
+}
+
+TEST_F(DataPortTest, OutOfDescriptorsItRestsAndThenCarriesOn) {
+  ExpectCallWorks();
+  const Endpoint target = Require(Resolve(board_->address())).front();
+  const Descriptor stray(socket(AF_INET, SOCK_STREAM, 0));
+  const Descriptor peer(socket(AF_INET, SOCK_STREAM, 0));
+  absl::Status call;
+  std::clock_t spent = 0;
+  absl::StatusOr<std::string> to_stray;
+  absl::StatusOr<std::string> to_peer;
+  {
+    DescriptorFamine famine;
+    call = Call().status();
+    test::RequireCall("connect", connect(stray.get(), target.get(), target.length));
+    const std::clock_t start = std::clock();
+    std::this_thread::sleep_for(300ms);  // The span over which processor time is measured.
+    spent = std::clock() - start;
+    // The stray takes the one descriptor, and must give it up.
+    famine.ReleaseOne();
+    test::RequireCall("connect", connect(peer.get(), target.get(), target.length));
+    Send(peer, HelloFor(5));
+    to_stray = Receive(stray, kReplyBytes);
+    to_peer = Receive(peer, kReplyBytes);
+  }
+  EXPECT_THAT(call, Fails(absl::StatusCode::kResourceExhausted, "ulimit -n"));
+  EXPECT_EQ(SuspectOf(call), "");
+  EXPECT_LT(spent, CLOCKS_PER_SEC / 20);
+  EXPECT_EQ(Require(to_stray), EncodeRefusal(Outcome::kCallAgain));
+  EXPECT_EQ(DecodeReply(Require(to_peer)).value().outcome, Outcome::kAdmitted);
+}
+
+}  // namespace
+}  // namespace lightship::net
