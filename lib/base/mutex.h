@@ -6,6 +6,13 @@
 #include "absl/base/thread_annotations.h"
 #include "lib/base/clock.h"
 
+// Clang follows a scope that lets go of a mutex only with this attribute, which Abseil lacks.
+#ifdef __clang__
+#define LIGHTSHIP_RELEASES(mutex) __attribute__((release_capability(mutex)))
+#else
+#define LIGHTSHIP_RELEASES(mutex)
+#endif
+
 // std::mutex with the annotations that Clang's -Wthread-safety needs, which libstdc++ lacks.
 // absl::Mutex has them, but ThreadSanitizer cannot see inside Debian's build of it, and that build
 // searches for deadlocks at every lock unless the whole process turns that off.
@@ -41,18 +48,17 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
 // Lets go of a held mutex for a scope.
 class ABSL_SCOPED_LOCKABLE MutexUnlock {
  public:
-  explicit MutexUnlock(Mutex& mutex) ABSL_UNLOCK_FUNCTION(mutex) : mutex_(mutex) {
-    mutex_.Unlock();
-  }
+  explicit MutexUnlock(Mutex& mutex) LIGHTSHIP_RELEASES(mutex) : mutex_(mutex) { mutex_.Unlock(); }
   MutexUnlock(const MutexUnlock&) = delete;
   MutexUnlock& operator=(const MutexUnlock&) = delete;
-  ~MutexUnlock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.Lock(); }
+  ~MutexUnlock() ABSL_UNLOCK_FUNCTION() { mutex_.Lock(); }
 
  private:
   Mutex& mutex_;
 };
 
-// A condition variable. Each wait lets go of `mutex` while it sleeps, and calls `done` with it held.
+// A condition variable. Each wait lets go of `mutex` while it sleeps, and calls `done` with it
+// held.
 class CondVar {
  public:
   void NotifyOne() { native_.notify_one(); }
