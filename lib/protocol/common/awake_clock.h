@@ -6,8 +6,8 @@
 
 namespace lightship::protocol {
 
-// Time as a process that ticks regularly has lived it. While the process is frozen this stands
-// nearly still, so it does not take its own pause for the silence of others.
+// A clock that stands nearly still while its process is frozen, so that the process does not take
+// its own pause for the silence of others. It must be advanced at least every `longest_gap`.
 class AwakeClock {
  public:
   AwakeClock(Time now, Duration longest_gap) : real_(now), awake_(now), longest_gap_(longest_gap) {}

@@ -89,7 +89,8 @@ void AssignBatches(const v1::Settings& settings, const std::vector<std::vector<u
     by_load.emplace(member.first_batches_size(), i);
   }
 
-  // Count how many each still gets, so that it gets them in one run, as it will in later rounds.
+  // First count how many more batches each holder gets, and then hand them out in consecutive runs,
+  // as later rounds will.
   std::vector<uint32_t> more(holders);
   for (size_t left = total - taken.size(); left > 0; --left) {
     auto lightest = by_load.extract(by_load.begin());

@@ -18,8 +18,9 @@ v1::Ledger LedgerAfter(const v1::Plan& plan, uint64_t steps);
 std::vector<uint64_t> BatchesOf(const v1::Plan& plan, const v1::Member& member, uint64_t round);
 
 // Sets the batches of a new epoch in `plan`, whose ledger must be set, and in the first
-// `held.size()` of `members`, which are its holders. Each keeps what it held in the aborted step,
-// all or nothing, unless an earlier one has a claim to some of it. `kept` says which did.
+// `held.size()` of `members`, which are its holders. `held` has the batches that each holder had in
+// an aborted step. A holder keeps all of those and is marked `kept`, unless an earlier holder has
+// already kept one of them.
 void AssignBatches(const v1::Settings& settings, const std::vector<std::vector<uint64_t>>& held,
                    v1::Plan& plan, std::vector<v1::Member>& members);
 

@@ -12,11 +12,12 @@ inline constexpr uint32_t kProtocolVersion = 1;
 inline constexpr uint16_t kDefaultPort = 29510;
 inline constexpr uint16_t kDefaultSidecarPort = 29511;
 
-// One gRPC message, in either direction.
+// The size of one gRPC message, in either direction.
 inline constexpr int kMaxMessageBytes = 8 << 20;
 
 inline constexpr size_t kMaxJobs = 4096;
-// One job's token opens any run_id. It must not be able to fill the table, or the store's queue.
+// A job's token is good for any run_id, so these keep one token from filling the table of jobs or
+// the store's queue.
 inline constexpr size_t kMaxRunsPerJob = 1024;
 inline constexpr size_t kMaxRunsLoadingPerJob = 8;
 inline constexpr uint32_t kMaxReplicas = 8192;
@@ -33,7 +34,7 @@ inline constexpr int kMaxStateHashes = 8192;
 // A step's batches are listed in the record, so their number bounds its size.
 inline constexpr uint32_t kMaxBatchesPerStep = 1 << 17;
 
-// Leaves room to count on from any accepted value without overflow.
+// These leave room to go on counting from any accepted value without overflow.
 inline constexpr uint64_t kMaxCount = uint64_t{1} << 44;
 inline constexpr uint64_t kMaxBatchIndex = uint64_t{1} << 62;
 inline constexpr uint64_t kMaxTerm = uint64_t{1} << 30;
@@ -47,7 +48,7 @@ inline constexpr uint32_t kFullMeshLimit = 32;
 // Connecting may take longer than a short heartbeat_timeout.
 inline constexpr std::chrono::steady_clock::duration kLeastTimeToOpen = std::chrono::seconds(2);
 
-// Several of the lighthouse's ticks.
+// A shorter heartbeat_timeout would span too few of the lighthouse's ticks.
 inline constexpr std::chrono::milliseconds kMinHeartbeatTimeout{100};
 inline constexpr std::chrono::milliseconds kMaxTimeout = std::chrono::hours(24 * 365);
 

@@ -1,67 +1,13 @@
 #include "lib/protocol/common/messages.h"
 
-#include <algorithm>
-#include <vector>
-
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
 #include "lib/protocol/common/limits.h"
 
 namespace lightship::protocol {
-namespace {
-
-// In a large lane the collectives talk only to ranks a power of two away, which keeps the bytes of
-// a quorum from growing with the square of its size.
-std::vector<uint32_t> Neighbours(uint32_t index, uint32_t size) {
-  std::vector<uint32_t> neighbours;
-  for (uint32_t hop = 1; hop < size; hop = size <= kFullMeshLimit ? hop + 1 : hop * 2) {
-    neighbours.insert(neighbours.end(), {(index + hop) % size, (index + size - hop) % size});
-  }
-  std::ranges::sort(neighbours);
-  neighbours.erase(std::ranges::unique(neighbours).begin(), neighbours.end());
-  return neighbours;
-}
-
-}  // namespace
-
-const v1::PastEpoch* FindPast(const v1::JobRecord& record, uint64_t epoch) {
-  const auto found = std::find_if(record.past().rbegin(), record.past().rend(),
-                                  [&](const v1::PastEpoch& past) { return past.epoch() == epoch; });
-  return found == record.past().rend() ? nullptr : &*found;
-}
 
 uint64_t StepAfter(const v1::Plan& plan, uint64_t rounds) {
   return plan.step() + (plan.heal_only() ? 0 : rounds);
-}
-
-uint32_t MostMembers(const v1::Settings& settings) {
-  const uint32_t limit = settings.max_replicas() != 0 ? settings.max_replicas() : kMaxReplicas;
-  return std::min(limit, kMaxBatchesPerStep / std::max(settings.batches_per_replica(), 1U));
-}
-
-v1::Quorum MakeQuorum(const v1::JobRecord& record, uint32_t index, uint32_t rank) {
-  const v1::Plan& plan = record.plan();
-  const auto member = [&](uint32_t i) -> const v1::Member& {
-    return record.members(static_cast<int>(i));
-  };
-  const auto describe = [&](uint32_t i, v1::Peer& peer) {
-    peer.set_index(i);
-    peer.set_replica(member(i).replica());
-    peer.set_address(member(i).ranks(static_cast<int>(rank)).address());
-  };
-  v1::Quorum quorum;
-  *quorum.mutable_plan() = plan;
-  *quorum.mutable_member() = member(index);
-  quorum.set_secret(record.secret());
-  for (const uint32_t i : Neighbours(index, plan.members())) describe(i, *quorum.add_lane());
-  if (index >= plan.holders()) {
-    describe(member(index).donor(), *quorum.mutable_donor());
-    return quorum;
-  }
-  for (uint32_t i = plan.holders(); i < plan.members(); ++i) {
-    if (member(i).donor() == index) describe(i, *quorum.add_joiners());
-  }
-  return quorum;
 }
 
 v1::Cause MakeCause(v1::Cause::Kind kind, const std::string& text) {

@@ -4,37 +4,29 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "lightship/v1/record.pb.h"
 #include "lightship/v1/session.pb.h"
 
-// Reading a job's record, and the messages that follow from it.
+// Building and reading the parts of messages that both sides use.
 namespace lightship::protocol {
 
-// The ending of an epoch, or null if it is running or forgotten.
-const v1::PastEpoch* FindPast(const v1::JobRecord& record, uint64_t epoch);
-
-// The steps committed once an epoch has committed `rounds` rounds.
+// How many steps the job has committed once this epoch has committed `rounds` rounds.
 uint64_t StepAfter(const v1::Plan& plan, uint64_t rounds);
 
-// How many replicas a quorum may have.
-uint32_t MostMembers(const v1::Settings& settings);
-
-// What tells rank `rank` of a member of the record's epoch of its part.
-v1::Quorum MakeQuorum(const v1::JobRecord& record, uint32_t index, uint32_t rank);
-
+// These cut the text to its limit, and escape what is not printable.
 v1::Cause MakeCause(v1::Cause::Kind kind, const std::string& text);
 v1::Dismissal MakeDismissal(v1::Dismissal::Kind kind);
 v1::Dismissal MakeDismissal(const absl::Status& error);
 
+// Builds a Redirect that names no other address, so that the rank just tries again.
 v1::Redirect TryAgain(const std::string& reason);
 
-// The error of a collective that was cancelled for this cause.
+// The error that a collective gets when it is cancelled for this cause.
 absl::Status StatusOf(const v1::Cause& cause);
 
-// The epoch ended although nothing went wrong.
+// Whether an epoch that ends for this cause ends with nothing having gone wrong.
 bool Benign(const v1::Cause& cause);
 
-// Such as "b/0".
+// Names a rank as messages do, such as "b/0".
 std::string RankName(const std::string& replica, uint32_t rank);
 
 }  // namespace lightship::protocol

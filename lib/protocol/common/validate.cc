@@ -76,7 +76,7 @@ absl::Status ValidateUpTo(const v1::Ledger& ledger, uint64_t most) {
                  "batch ledger");
 }
 
-// A plan counts on from what ranks have said, so its limits are above theirs.
+// A plan's numbers may be a little higher than any that a rank reported, so its limits are too.
 absl::Status Validate(const v1::Plan& plan) {
   RETURN_IF_ERROR(ValidateUpTo(plan.ledger(), kMaxBatchIndex));
   RETURN_IF_ERROR(ValidateUpTo(plan.ledger_after_first(), kMaxBatchIndex + 2 * kMaxBatchesPerStep));

@@ -14,7 +14,7 @@ void AuditLane(const v1::JobRecord& record, const Ballot& ballot, uint32_t lane,
                AuditResult& result) {
   const uint64_t step = StepAfter(record.plan(), ballot.round());
   std::map<uint64_t, std::vector<uint32_t>> members_by_hash;
-  // Those just healed are copies of a donor, and would only echo it.
+  // A member that was just healed is a copy of its donor, so its hash does not count as a witness.
   std::map<uint64_t, size_t> witnesses;
   for (const v1::Member& member : record.members()) {
     const v1::Report* report = ballot.yes(member.index(), lane);
@@ -63,14 +63,16 @@ AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot) {
   return result;
 }
 
-std::string NameDifference(const std::vector<const Replica*>& replicas) {
-  for (const Replica* other : replicas) {
-    const Replica* first = replicas.front();
+std::string DescribeDivergence(const Membership& members) {
+  const Replica* first = nullptr;
+  for (const Replica* other : members.replicas()) {
+    if (other == nullptr || !other->ready) continue;
+    if (first == nullptr) first = other;
     for (uint32_t lane = 0; lane < first->ranks.size(); ++lane) {
       const std::vector<std::string> names =
           DifferingNames(first->ranks[lane].report->join(), other->ranks[lane].report->join());
       if (names.empty()) continue;
-      return absl::StrCat(base::ListOf(names), names.size() == 1 ? " differs" : " differ",
+      return absl::StrCat(": ", base::ListOf(names), names.size() == 1 ? " differs" : " differ",
                           " between ", RankName(first->name, lane), " and ",
                           RankName(other->name, lane));
     }

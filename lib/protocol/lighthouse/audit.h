@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "lib/protocol/lighthouse/ballot.h"
-#include "lib/protocol/lighthouse/roster.h"
+#include "lib/protocol/lighthouse/membership.h"
 
 // Finding the replicas whose state has gone wrong.
 namespace lightship::protocol {
@@ -14,7 +14,7 @@ namespace lightship::protocol {
 struct AuditResult {
   bool audited = false;         // The votes carried hashes.
   bool no_majority = false;     // They differ, and nobody can tell who is right.
-  std::set<uint32_t> minority;  // By member index.
+  std::set<uint32_t> minority;  // The members that differ from the majority, by index.
 
   bool passed() const { return !no_majority && minority.empty(); }
 };
@@ -22,8 +22,9 @@ struct AuditResult {
 // Compares the hashes in the yes votes, lane by lane.
 AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot);
 
-// From the requests to join that follow a failed audit, such as `"weights" differs between a/0 and
-// b/0`. Empty if those that differed are no longer here.
-std::string NameDifference(const std::vector<const Replica*>& replicas);
+// Names what a failed audit found, from the hashes in the members' requests to join. The text is
+// for the end of a sentence, such as `: "weights" differs between a/0 and b/0`. It is empty if the
+// replicas that differed are no longer here.
+std::string DescribeDivergence(const Membership& members);
 
 }  // namespace lightship::protocol

@@ -1,6 +1,6 @@
 #include "lib/protocol/lighthouse/ballot.h"
 
-#include "absl/strings/str_cat.h"
+#include "lib/base/invariant.h"
 #include "lib/protocol/common/messages.h"
 #include "lib/protocol/common/metrics.h"
 #include "lib/protocol/lighthouse/diagnosis.h"
@@ -10,35 +10,38 @@ namespace lightship::protocol {
 Ballot::Ballot(const v1::JobRecord& record)
     : record_(record),
       lanes_(record.members(0).ranks_size()),
-      seats_(size_t{lanes_} * record.members_size()),
+      voters_(size_t{lanes_} * record.members_size()),
       reported_of_(record.members_size()) {}
 
 void Ballot::Record(uint32_t member, uint32_t rank,
                     const std::shared_ptr<const v1::Report>& report) {
-  Seat& seat = seats_[member * lanes_ + rank];
-  if (!seat.reported) {
-    seat.reported = true;
+  INVARIANT(member < reported_of_.size() && rank < lanes_);
+  Voter& voter = voters_[member * lanes_ + rank];
+  if (!voter.reported) {
+    voter.reported = true;
     ++reported_;
     ++reported_of_[member];
   }
   if (report->epoch() != record_.plan().epoch()) return;
   // Rule 6: a rank in a later round proves that the earlier ones were committed.
   if (report->round() > round_) Open(report->round());
-  if (report->round() < round_ || !report->has_vote() || seat.voted) return;
-  seat.voted = true;
+  if (report->round() < round_ || !report->has_vote() || voter.voted) return;
+  voter.voted = true;
   if (report->vote().yes()) {
-    seat.yes = report;
+    voter.yes = report;
     ++yes_;
+    INVARIANT(yes_ <= reported_);
   } else if (!first_no_) {
     first_no_ = {member, rank, report->vote()};
   }
 }
 
 void Ballot::Open(uint64_t round) {
+  INVARIANT(round > round_);
   round_ = round;
   yes_ = 0;
   first_no_.reset();
-  for (Seat& seat : seats_) seat = {.reported = seat.reported};
+  for (Voter& voter : voters_) voter = {.reported = voter.reported};
 }
 
 std::optional<v1::Cause> Ballot::Mismatch() const {
@@ -61,9 +64,9 @@ std::optional<v1::Cause> Ballot::Mismatch() const {
 
 std::vector<v1::Metric> Ballot::Metrics() const {
   MetricSet metrics;
-  for (const Seat& seat : seats_) {
-    if (seat.yes == nullptr) continue;
-    for (const v1::Metric& metric : seat.yes->vote().metrics()) metrics.Add(metric);
+  for (const Voter& voter : voters_) {
+    if (voter.yes == nullptr) continue;
+    for (const v1::Metric& metric : voter.yes->vote().metrics()) metrics.Add(metric);
   }
   return metrics.Result();
 }

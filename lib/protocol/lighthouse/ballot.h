@@ -20,7 +20,7 @@ class Ballot {
     v1::Vote vote;
   };
 
-  // For the epoch in `record`, which must stay in place and keep that epoch.
+  // Counts for the latest epoch in `record`, which must outlive this and start no other meanwhile.
   explicit Ballot(const v1::JobRecord& record);
 
   // Takes the report of a member's rank that is in this epoch, or has yet to enter it.
@@ -33,24 +33,24 @@ class Ballot {
   uint64_t round() const { return round_; }
   uint32_t lanes() const { return lanes_; }
 
-  bool all_reported() const { return reported_ == seats_.size(); }
+  bool all_reported() const { return reported_ == voters_.size(); }
   bool whole_reported(uint32_t member) const { return reported_of_[member] == lanes_; }
-  bool all_yes() const { return yes_ == seats_.size(); }
+  bool all_yes() const { return yes_ == voters_.size(); }
   bool reporters_all_yes() const { return yes_ == reported_; }
   const std::optional<Refusal>& first_no() const { return first_no_; }
 
   // The report that carried a rank's yes, or null.
   const v1::Report* yes(uint32_t member, uint32_t rank) const {
-    return seats_[member * lanes_ + rank].yes.get();
+    return voters_[member * lanes_ + rank].yes.get();
   }
 
-  // Set if two that voted yes did not run the same collectives.
+  // Returns the cause if two ranks that voted yes did not run the same collectives.
   std::optional<v1::Cause> Mismatch() const;
 
   std::vector<v1::Metric> Metrics() const;
 
  private:
-  struct Seat {
+  struct Voter {
     bool reported = false;
     bool voted = false;
     std::shared_ptr<const v1::Report> yes;
@@ -61,7 +61,7 @@ class Ballot {
   const v1::JobRecord& record_;
   uint32_t lanes_;
   uint64_t round_ = 0;
-  std::vector<Seat> seats_;
+  std::vector<Voter> voters_;
   std::vector<uint32_t> reported_of_;
   size_t reported_ = 0;
   size_t yes_ = 0;

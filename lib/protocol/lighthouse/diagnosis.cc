@@ -30,7 +30,7 @@ std::string Summary(const v1::Progress& progress, Group group) {
   return absl::StrCat(count, " (the last: ", progress.description(), ")");
 }
 
-// `view` will issue nothing more that could match a collective of `waiter`'s.
+// Whether `view` has gone so far that it will never join the collective that `waiter` is in.
 bool MovedOn(const RankView& view, const RankView& waiter, Group group) {
   return view.report->has_join() || view.report->finished() ||
          (ProgressOf(view, group).closed() && view.report->round() >= waiter.report->round());
@@ -66,7 +66,7 @@ std::string Awaited(const RankView& waiter, Group group) {
                       progress.description(), ")");
 }
 
-// The collective that one of `waiters` is in, and that `late` has yet to issue. Empty if none.
+// Describes a collective that one of `waiters` is in and `late` has yet to issue, if there is one.
 std::string Unreached(const RankView& late, const std::vector<RankView>& waiters, uint64_t epoch) {
   for (const Group group : {Group::kReplica, Group::kLane, Group::kGradients}) {
     const uint64_t issued = late.report->epoch() == epoch ? ProgressOf(late, group).issued() : 0;
@@ -168,7 +168,8 @@ std::vector<const Replica*> FindStragglers(const std::vector<const Replica*>& me
         waits = waits || WaitsInLane(*report);
       }
     }
-    // One waiting rank excuses the rest, which may be held up by it where we cannot see.
+    // One waiting rank excuses its whole replica, since the others may be waiting for it in a
+    // collective of the framework's own, which no report shows.
     if (fewest != kVoted && !waits) idle.push_back(member);
     issued.push_back(fewest);
   }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "lib/protocol/common/group.h"
-#include "lib/protocol/lighthouse/roster.h"
+#include "lib/protocol/lighthouse/replica.h"
 #include "lightship/v1/session.pb.h"
 
 // Reading from the ranks' reports who waits for whom.
@@ -18,18 +18,18 @@ struct RankView {
   const v1::Report* report = nullptr;
 };
 
-// It has a collective running that spans replicas.
+// Whether the rank is inside a collective that spans replicas.
 bool WaitsInLane(const v1::Report& report);
 
-// Set if two ranks of `group` voted after different collectives.
+// Returns a mismatch if two ranks of `group` voted after different collectives.
 std::optional<v1::Cause> CompareVotes(const RankView& a, const RankView& b, Group group);
 
-// Set if one of `ranks`, which are of one group in one epoch, waits in a collective that can no
-// longer complete, because another has gone past it or has seen the group fail.
+// Returns the cause if one of `ranks` waits in a collective that can no longer complete, because
+// another has gone past it or has seen the group fail. The ranks must be of one group in one epoch.
 std::optional<v1::Cause> FindStuck(const std::vector<RankView>& ranks, Group group);
 
-// One sentence on who holds up round `round` of `epoch`, whose members' ranks are `ranks`. Those
-// that wait have done so for `waited`.
+// Says in one sentence who holds up the open round. `ranks` are all the ranks in the epoch, and
+// `waited` is how long the others have been waiting.
 std::string DescribeHoldup(const std::vector<RankView>& ranks, uint64_t epoch, uint64_t round,
                            uint64_t step, Duration waited);
 

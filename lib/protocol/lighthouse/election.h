@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "lib/protocol/lighthouse/lighthouse.h"
+#include "lib/protocol/lighthouse/config.h"
 #include "lib/protocol/lighthouse/stored_key.h"
 #include "lightship/v1/record.pb.h"
 
@@ -24,10 +24,10 @@ class Election {
   void Resign();
   bool resigned() const { return resigning_ && !key_.writing(); }
 
-  // 0 unless this lighthouse leads.
+  // The term in which this lighthouse leads, or 0.
   uint64_t term() const { return term_; }
   uint64_t id() const { return id_; }
-  // For a standby: the leader's, or empty.
+  // On a standby, the leader's address, or empty if that is not known.
   const std::string& leader_address() const { return leader_address_; }
 
   // How long ago another leader's record was last seen to change, or 0 if none was seen.

@@ -4,144 +4,216 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/invariant.h"
 #include "lib/base/text.h"
-#include "lib/protocol/common/formats.h"
-#include "lib/protocol/common/limits.h"
-#include "lib/protocol/common/messages.h"
+#include "lib/protocol/common/validate.h"
+#include "lib/protocol/lighthouse/replies.h"
+#include "lib/protocol/lighthouse/status_view.h"
 
 namespace lightship::protocol {
 namespace {
 
-using std::chrono::milliseconds;
-
-// How long a job with no ranks stays in memory.
+// How long a job with no ranks stays in memory. One that could not be loaded stays for a moment
+// too, so that its trouble is reported once and not for each try.
 constexpr Duration kIdleLife = std::chrono::minutes(10);
-// Searching for stuck ranks reads every report, so it is not done at each tick.
-constexpr Duration kCheckInterval = milliseconds(100);
+constexpr Duration kUnloadedLife = std::chrono::seconds(10);
+// The watchdog reads every report, so it does not run at each tick.
+constexpr Duration kCheckInterval = std::chrono::milliseconds(100);
 // A tick reads every rank too, so a job of thousands skips some.
 constexpr Duration kTickPerRank = std::chrono::microseconds(5);
-// Trying to form reads every rank. With more replicas than this it is done at each tick, and not
-// for each message, which would take time in the square of their number.
+// Trying to form a quorum reads every rank. With more replicas than this it is done at each tick,
+// and not for each message, which would take time in the square of their number.
 constexpr size_t kMostReplicasToFormAtOnce = 32;
+
+absl::Status Replaced(const std::string& replica) {
+  return absl::AbortedError(
+      absl::StrCat("a newer process has taken the replica name ", base::Quoted(replica),
+                   ", or an operator has evicted this one. Restart all the ranks of a replica "
+                   "together, and give each replica a name of its own"));
+}
+
+// Whether the rank reports that it has completed the job, and has the latest state to show for it.
+bool CompletesJob(const JobView& job, const RankState& rank) {
+  const v1::Position& position = rank.report->position();
+  return rank.report->finished() && !job.roster.closed(rank) && !position.damaged() &&
+         job.record().has_plan() && position.lineage() == job.plan().lineage() &&
+         position.step() >= job.step();
+}
 
 }  // namespace
 
-void LeaderContext::Hangup(SessionId session) {
-  if (session == SessionId::kNone) return;
-  sessions.erase(session);
-  effects.hangups.push_back(session);
+Job::Job(JobId id, LeaderContext& leader)
+    : leader_(leader),
+      log_(std::move(id), leader),
+      roster_(log_.record(), leader),
+      admission_(log_.record(), roster_, leader),
+      phase_(Loading()),
+      last_hello_(leader.now) {}
+
+void Job::OnHello(SessionId session, v1::Hello hello) {
+  last_hello_ = leader_.now;
+  if (auto* loading = std::get_if<Loading>(&phase_)) {
+    loading->hellos.emplace(session, std::move(hello));
+    // The last read claimed nothing if its ranks had all left by the time it came back.
+    return log_.Read();
+  }
+  Admit(session, std::move(hello));
+  Review();
 }
 
-void LeaderContext::Dismiss(SessionId session, const v1::Dismissal& dismissal) {
-  if (session == SessionId::kNone) return;
-  *effects.sends.emplace_back(Send{{session}}).message.mutable_dismissal() = dismissal;
-  Hangup(session);
+void Job::OnReport(SessionId session, v1::Report report) {
+  const std::optional<RankRef> rank = roster_.Find(session);
+  if (!rank) return;
+  if (const absl::Status valid = Validate(report); !valid.ok()) {
+    leader_.Dismiss(roster_.Detach(*rank),
+                    MakeDismissal(base::Annotate(valid, "malformed report")));
+    Drop(*rank, "sent a malformed report");
+    return Review();
+  }
+  const Replica& replica = *rank->replica;
+  const Roster::Change change = roster_.OnReport(*rank, std::move(report));
+  if (change.arrived) Emit(Event::Kind::kArrived, replica.name, replica.name + " asks to join");
+  auto* running = std::get_if<Running>(&phase_);
+  if (running != nullptr && replica.member) Count(running->epoch, *rank);
+  const bool completes = CompletesJob(view(), rank->state());
+  finishing_ = finishing_ || completes;
+  Answer(*rank);
+  if (running != nullptr || completes || change.readiness) Review();
+  if (change.readiness && replica.ready) ProbeStore();
 }
 
-void LeaderContext::Redirect(SessionId session, v1::Redirect redirect) {
-  *effects.sends.emplace_back(Send{{session}}).message.mutable_redirect() = std::move(redirect);
-  Hangup(session);
+void Job::OnClose(SessionId session, bool rank_gone) {
+  if (auto* loading = std::get_if<Loading>(&phase_)) loading->hellos.erase(session);
+  const std::optional<RankRef> rank = roster_.Find(session);
+  if (!rank) return;
+  roster_.Detach(*rank);
+  if (!rank_gone || leader_.now < lenient_until_) return roster_.AwaitReturn(*rank);
+  Drop(*rank, "died or left");
+  Review();
 }
 
-Job::Job(JobId id, LeaderContext& reign)
-    : id_(std::move(id)), reign_(reign), key_(JobKey(id_), reign.effects), last_seen_(reign.now) {
-  key_.Read();
+std::optional<uint64_t> Job::OnStoreReply(const StoreReply& reply) {
+  const auto* loading = std::get_if<Loading>(&phase_);
+  const bool wanted = loading != nullptr && !loading->hellos.empty();
+  const bool was_failing = log_.failing();
+  const JobLog::Outcome outcome =
+      log_.OnReply(reply, wanted ? &loading->hellos.begin()->second.settings() : nullptr);
+  if (was_failing && !log_.failing()) {
+    Emit(Event::Kind::kStoreRecovered, "", "the job's record can be written again");
+  }
+  if (outcome == JobLog::Outcome::kOutranked) return log_.later_term();
+  if (outcome == JobLog::Outcome::kClaimed) OnLoaded();
+  if (outcome == JobLog::Outcome::kStored) OnStored();
+  if (outcome == JobLog::Outcome::kFailed) OnStoreFailed(/*first=*/!was_failing);
+  return std::nullopt;
 }
 
-void Job::OnStoreReply(const StoreReply& reply) {
-  switch (key_.OnReply(reply, reign_.now)) {
-    case StoredKey::Outcome::kPending:
-      return;
-    case StoredKey::Outcome::kFound:
-      return OnFound(*reply);
-    case StoredKey::Outcome::kFailed:
-      return OnStoreFailed();
-    case StoredKey::Outcome::kWritten:
-      if (std::exchange(store_failed_, false)) {
-        Emit(Event::Kind::kStoreRecovered, "", "the job's record can be written again");
-      }
-      if (!loaded_) return OnLoaded();
-      if (storing_) OnStored();
+void Job::OnPause(Duration length) {
+  // Ranks give up on a lighthouse that is silent for too long, and close their streams.
+  if (loaded() && length >= HeartbeatTimeout(record()) / 2) {
+    lenient_until_ = leader_.now + HeartbeatTimeout(record());
   }
 }
 
-void Job::OnFound(const Versioned& found) {
-  absl::StatusOr<v1::JobRecord> record = v1::JobRecord();
-  if (!found.version.empty()) {
-    record = DecodeJobRecord(found.value);
-    if (record.ok() && JobId{record->job(), record->run_id()} != id_) {
-      record = absl::DataLossError("it is the record of another job");
-    }
+void Job::Tick() {
+  if (const auto* loading = std::get_if<Loading>(&phase_)) {
+    if (!loading->hellos.empty()) log_.Tick();
+    return;
   }
-  if (!record.ok()) {
-    key_.Refuse(record.status(), reign_.now);
-    return OnStoreFailed();
+  log_.Tick();
+  if (answer_from_) AnswerSome();
+  if (leader_.now < next_tick_) return;
+  const auto ranks =
+      static_cast<int64_t>(roster_.replicas().size()) * record().settings().ranks_per_replica();
+  next_tick_ = leader_.now + std::min(ranks * kTickPerRank, kCheckInterval);
+
+  for (const RankRef rank : roster_.Tick()) {
+    Drop(rank, absl::StrCat("was silent for ", base::FormatDuration(HeartbeatTimeout(record())),
+                            " (heartbeat_timeout)"));
   }
-  if (record->term() > reign_.term) {
-    outranked_by_ = record->term();
-  } else if (loaded_) {
-    key_.Retry();
-  } else if (!early_hellos_.empty()) {
-    Claim(*std::move(record));
+  if (leader_.now >= next_check_) {
+    next_check_ = leader_.now + kCheckInterval;
+    Apply(CheckReplicaGroups(view()));
+    Apply(CheckLanes(view()));
+    Apply(CheckStragglers(view()));
+    roster_.Prune();
+  }
+  if (view().recovering()) {
+    Apply({.end = std::get<Running>(phase_).epoch.GiveUpRecovery(roster_, leader_.now)});
+  }
+  Review(/*on_tick=*/true);
+  ProbeStore();
+  DismissLeavers();
+}
+
+void Job::Drain(const v1::Selector& selector, Targets& targets) {
+  for (Replica* replica : Pick(selector, targets)) Roster::RequestDrain(*replica);
+}
+
+void Job::Evict(const v1::Selector& selector, Targets& targets) {
+  const std::vector<Replica*> picked = Pick(selector, targets);
+  for (Replica* replica : picked) {
+    const std::string why = replica->name + " was evicted by an operator";
+    SendAway(*replica, why, MakeDismissal(absl::AbortedError(why)));
+    roster_.Retire(*replica, leader_.next_birth());
+  }
+  if (!picked.empty()) Review();
+}
+
+void Job::HangUpAll() {
+  if (auto* loading = std::get_if<Loading>(&phase_)) {
+    for (const auto& [session, hello] : std::exchange(loading->hellos, {})) leader_.Hangup(session);
+  }
+  for (auto& [name, replica] : roster_.replicas()) {
+    for (const SessionId session : roster_.DetachAll(replica)) leader_.Hangup(session);
   }
 }
 
-// Rule 3: the term goes into the record first, so that no earlier leader can store anything more.
-void Job::Claim(v1::JobRecord record) {
-  record_ = std::move(record);
-  if (record_.history() == 0) {
-    record_.set_job(id_.job);
-    record_.set_run_id(id_.run_id);
-    record_.set_history(reign_.config.random() | 1);
-    *record_.mutable_settings() = early_hellos_.begin()->second.settings();
-  }
-  from_earlier_term_ = from_earlier_term_ || record_.term() < reign_.term;
-  record_.set_term(reign_.term);
-  Write();
+bool Job::expired() const {
+  const auto* loading = std::get_if<Loading>(&phase_);
+  if (log_.awaits_reply() || log_.storing() || (loading && !loading->hellos.empty())) return false;
+  const Duration idle = leader_.now - std::max(last_hello_, roster_.last_alive());
+  return idle >= (loading ? kUnloadedLife : kIdleLife);
 }
+
+JobStatus Job::Status() const { return DescribeJob(view(), stats_); }
 
 void Job::OnLoaded() {
-  loaded_ = true;
-  loaded_at_ = committed_at_ = last_alive_ = last_arrival_ = reign_.now;
-  highest_epoch_ = record_.plan().epoch();
-  const uint32_t lanes = record_.settings().ranks_per_replica();
-  for (const v1::Member& member : record_.members()) {
-    Replica* replica = nullptr;
-    if (std::cmp_equal(member.ranks_size(), lanes)) {
-      replica = roster_.Entry(member.replica(), lanes, reign_.now).value_or(nullptr);
-    }
-    members_.push_back(replica);
-    if (replica == nullptr) {
-      lost_.emplace(member.index(), member.replica() + " had other settings");
-      continue;
-    }
-    replica->member = member.index();
-    replica->introduced = true;
-    for (int rank = 0; rank < member.ranks_size(); ++rank) {
-      replica->ranks[rank].endpoint = member.ranks(rank);
-    }
-  }
-  if (const v1::PastEpoch* past = ended()) {
+  auto hellos = std::move(std::get<Loading>(phase_).hellos);
+  stats_.OnLoaded(leader_.now);
+  Membership members(record(), roster_.Load());
+  if (const v1::PastEpoch* past = LatestEnding(record())) {
     for (const std::string& name : past->dropped()) {
-      const Replica* replica = roster_.Find(name);
-      if (replica != nullptr) lost_.emplace(*replica->member, name + " was dropped");
+      if (Replica* dropped = roster_.Find(name)) {
+        members.Lose(*dropped->member, name + " was dropped");
+      }
     }
     for (const std::string& name : past->ending().drained()) {
-      Replica* replica = roster_.Find(name);
-      if (replica != nullptr) replica->dismissal = MakeDismissal(v1::Dismissal::KIND_DRAINED);
+      if (Replica* drained = roster_.Find(name)) Admission::Dismiss(*drained);
     }
-  } else if (record_.has_plan()) {
-    ballot_.emplace(record_);
-    inherited_ = recovering_ = true;
   }
-  if (from_earlier_term_ && record_.has_plan() && !record_.finished()) {
+  if (record().has_plan() && LatestEnding(record()) == nullptr) {
+    phase_.emplace<Running>(Running{Epoch(record(), std::move(members), leader_.now)});
+  } else {
+    phase_.emplace<Forming>(Forming{std::move(members), Gathering()});
+  }
+  if (log_.inherited() && record().has_plan() && !record().finished()) {
     Emit(Event::Kind::kInherited, "", "");
   }
-  for (auto& [session, hello] : std::exchange(early_hellos_, {})) Admit(session, std::move(hello));
+  for (auto& [session, hello] : hellos) Admit(session, std::move(hello));
 }
 
-void Job::OnStoreFailed() {
-  absl::Status why = key_.status();
+void Job::OnStored() {
+  unblocked_at_ = leader_.now;
+  std::ranges::move(log_.TakeEvents(), std::back_inserter(leader_.effects.events));
+  if (view().ending() != nullptr) AnnounceVerdict();
+  answer_from_ = "";
+  AnswerSome();
+  Review();
+}
+
+void Job::OnStoreFailed(bool first) {
+  absl::Status why = log_.status();
   const bool unreadable = absl::IsDataLoss(why) || absl::IsFailedPrecondition(why);
   if (unreadable) {
     why = absl::Status(why.code(),
@@ -149,51 +221,317 @@ void Job::OnStoreFailed() {
                                     ". It has been left untouched. Restore or remove it, and "
                                     "running trainers carry on; or use another job or run_id"));
   }
-  if (!std::exchange(store_failed_, true)) {
-    Emit(Event::Kind::kStoreFailed, "", std::string(why.message()));
-  }
-  for (const auto& [session, hello] : std::exchange(early_hellos_, {})) {
+  if (first) Emit(Event::Kind::kStoreFailed, "", std::string(why.message()));
+  auto* loading = std::get_if<Loading>(&phase_);
+  if (loading == nullptr) return;
+  for (const auto& [session, hello] : std::exchange(loading->hellos, {})) {
     // A rank that has been in the job may hold its only state, so it is told to keep trying.
     if (unreadable && hello.endpoint().birth() == 0) {
-      reign_.Dismiss(session, MakeDismissal(why));
+      leader_.Dismiss(session, MakeDismissal(why));
     } else {
-      reign_.Redirect(session, TryAgain(std::string(why.message())));
+      leader_.Redirect(session, TryAgain(std::string(why.message())));
     }
   }
 }
 
-void Job::Write() {
-  record_.set_revision(record_.revision() + 1);
-  key_.Write(Encode(record_));
-}
-
-void Job::Store() {
-  storing_ = true;
-  Write();
-}
-
-// Rule 3: only now may ranks and onlookers hear of an epoch's start or ending.
-void Job::OnStored() {
-  storing_ = false;
-  unblocked_at_ = reign_.now;
-  for (Event& event : std::exchange(events_once_stored_, {})) {
-    reign_.effects.events.push_back(std::move(event));
+void Job::Admit(SessionId session, v1::Hello hello) {
+  v1::Endpoint& endpoint = *hello.mutable_endpoint();
+  if (endpoint.birth() == 0) {
+    endpoint.set_birth(leader_.next_birth());
+    ++leader_.births;
+    // Only a new process is turned away here. One that comes back may be owed a verdict.
+    const std::optional<StoredRecord> stored = log_.stored();
+    if (stored && endpoint.birth() < (*stored)->closure().births_below()) {
+      return leader_.Dismiss(session, (*stored)->closure().dismissal());
+    }
   }
-  if (ended() != nullptr) {
-    v1::LighthouseMessage message;
-    *message.mutable_verdict() = CurrentVerdict();
-    SendToMembers(std::move(message));
+  if (!AgreeOnSettings(session, hello)) return;
+  const absl::StatusOr<Replica*> entry = roster_.Entry(hello.replica());
+  if (!entry.ok()) return Refuse(session, hello, entry.status());
+  Replica& replica = **entry;
+
+  const Roster::Arrival arrival = Roster::Classify(replica, hello.rank(), endpoint);
+  if (arrival == Roster::Arrival::kRetired) return Refuse(session, hello, Replaced(replica.name));
+  if (arrival == Roster::Arrival::kReplaces) {
+    SendAway(replica, replica.name + " was replaced by a new process",
+             MakeDismissal(Replaced(replica.name)));
+    roster_.Retire(replica, endpoint.birth());
   }
-  answer_from_ = "";
-  AnswerSome();
-  Review();
+  const RankRef rank{&replica, hello.rank()};
+  leader_.Hangup(roster_.Detach(rank));
+  roster_.Attach(rank, session, hello);
+  leader_.Post(WelcomeFor(view(), rank.state()));
 }
 
+// False if the session has been turned away, because its settings are not the job's.
+bool Job::AgreeOnSettings(SessionId session, const v1::Hello& hello) {
+  const std::string difference = Difference(hello.settings(), record().settings());
+  if (difference.empty()) return true;
+  if (roster_.in_use() || hello.endpoint().birth() < record().closure().births_below()) {
+    Refuse(session, hello,
+           absl::FailedPreconditionError(
+               absl::StrCat(difference, ". All the ranks of job ", base::Quoted(id().job),
+                            " must agree: use its settings, or another job or run_id")));
+    return false;
+  }
+  // Ranks that return with the old settings would be refused, and they may hold the only state.
+  const Duration grace = std::max(HeartbeatTimeout(record()), RestartGrace(record()));
+  const bool may_return =
+      record().has_plan() && !record().finished() && leader_.now - roster_.last_in_use() < grace;
+  const std::optional<StoredRecord> stored = log_.stored();
+  if (!stored || may_return) {
+    leader_.Redirect(session,
+                     TryAgain("the job's ranks had other settings, and may be about to return"));
+    return false;
+  }
+  // Nobody is left who uses the old settings, so the job takes the new ones.
+  for (auto& [name, replica] : roster_.replicas()) {
+    SendAway(replica, name + " had other settings",
+             replica.dismissal.value_or((*stored)->closure().dismissal()));
+  }
+  roster_.Clear();
+  log_.ChangeSettings(hello.settings());
+  return true;
+}
+
+void Job::Refuse(SessionId session, const v1::Hello& hello, const absl::Status& why) {
+  Emit(Event::Kind::kRefused, hello.replica(),
+       absl::StrCat(RankName(hello.replica(), hello.rank()), " was refused: ", why.message()));
+  leader_.Dismiss(session, MakeDismissal(why));
+}
+
+// Counts one rank as dead, which loses its replica.
+void Job::Drop(RankRef rank, const std::string& how) {
+  Replica& replica = *rank.replica;
+  const std::string why = absl::StrCat(RankName(replica.name, rank.rank), " ", how);
+  leader_.Hangup(roster_.Detach(rank));
+  if (roster_.eligible(replica) && !finishing_) {
+    const v1::Cause cause = MakeCause(v1::Cause::KIND_LOST, why);
+    for (const RankState& sibling : replica.ranks) {
+      leader_.Post(CancelFor(sibling, Group::kReplica, cause));
+    }
+  }
+  Lose(replica, why);
+  Roster::MarkDead(rank);
+}
+
+void Job::Lose(Replica& replica, const std::string& why) {
+  if (roster_.eligible(replica) && !finishing_ && replica.introduced && replica.whole()) {
+    Emit(Event::Kind::kLost, replica.name, why);
+  }
+  // A death breaks links, and the votes that say so often arrive first and count as aborts.
+  if (replica.member && members().Lose(*replica.member, why)) admission_.ForgiveAborts(members());
+}
+
+// Dismisses all the ranks of a replica whose entry in the roster is about to be reset or erased.
+void Job::SendAway(Replica& replica, const std::string& why, const v1::Dismissal& dismissal) {
+  Lose(replica, why);
+  for (const SessionId session : roster_.DetachAll(replica)) leader_.Dismiss(session, dismissal);
+  members().Remove(replica);
+}
+
+void Job::DismissLeavers() {
+  if (log_.storing()) return;
+  for (auto& [name, replica] : roster_.replicas()) {
+    if (!admission_.GrantDrainOutsideEpoch(replica)) continue;
+    if (replica.ready) Emit(Event::Kind::kDrained, name, name + " was drained while it waited");
+    for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
+      if (replica.ranks[rank].report != nullptr) Answer({&replica, rank});
+    }
+  }
+}
+
+std::vector<Replica*> Job::Pick(const v1::Selector& selector, Targets& targets) {
+  if (!selector.job().empty() && selector.job() != id().job) return {};
+  if (selector.has_run_id() && selector.run_id() != id().run_id) return {};
+  std::vector<Replica*> picked = roster_.Select(selector);
+  for (const Replica* replica : picked) {
+    v1::Target& target = *targets.Add();
+    target.set_job(id().job);
+    target.set_run_id(id().run_id);
+    target.set_replica(replica->name);
+    for (const RankState& rank : replica->ranks) {
+      if (rank.alive) target.add_incarnations(rank.endpoint.incarnation());
+    }
+  }
+  return picked;
+}
+
+// Takes whatever decision is due. None is taken while the last one waits for the store.
+void Job::Review(bool on_tick) {
+  if (log_.storing()) return;
+  auto* forming = std::get_if<Forming>(&phase_);
+  if (forming == nullptr) return Decide();
+  if (on_tick || roster_.replicas().size() <= kMostReplicasToFormAtOnce) Form(*forming);
+}
+
+void Job::Count(Epoch& epoch, RankRef rank) {
+  const uint64_t round = epoch.round();
+  const bool had_voted = epoch.ballot().yes(*rank.replica->member, rank.rank) != nullptr;
+  if (epoch.Count(rank)) JobStats::OnReport(view(), rank, had_voted);
+  if (epoch.round() > round && !log_.storing()) AnnounceCommit();
+}
+
+void Job::Decide() {
+  // After a commit the next round may be lost already, so the epoch is asked again.
+  while (auto* running = std::get_if<Running>(&phase_)) {
+    if (running->epoch.FinishRecovery()) unblocked_at_ = leader_.now;
+    Epoch::Decision decision = running->epoch.Decide(finishing_);
+    if (std::holds_alternative<Epoch::Pending>(decision)) return;
+    if (auto* end = std::get_if<EpochEnd>(&decision)) return End(std::move(*end));
+    Commit(*running, std::get<Epoch::Commit>(decision));
+  }
+}
+
+void Job::Commit(Running& running, Epoch::Commit commit) {
+  Epoch& epoch = running.epoch;
+  const JobView job = view();
+  if (commit.passed_regular_audit) Admission::OnRegularAuditPassed(job.members);
+  if (epoch.round() == 0) {
+    std::ranges::move(JobStats::HealEvents(job), std::back_inserter(leader_.effects.events));
+  }
+  if (job.plan().heal_only()) return End(epoch.EndAfterCommit());
+
+  if (epoch.round() == 0) admission_.ForgiveAborts(job.members);
+  JobStats::OnAllVoted(job);
+  metrics_ = {epoch.ballot().Metrics(), job.plan().epoch(), epoch.round() + 1};
+  // An ending cannot be taken back, so none is begun by choice unless the store seems to work.
+  const bool probe_passed = running.store_probed && !log_.writing();
+  if (job.store_works() &&
+      (admission_.MembersWantChange(job.members) || (probe_passed && admission_.CanGrow()))) {
+    return End(epoch.EndAfterCommit());
+  }
+  epoch.Advance();
+  AnnounceCommit();
+}
+
+// A newcomer is let in only after a write has shown that the epoch's ending could be stored.
+void Job::ProbeStore() {
+  auto* running = std::get_if<Running>(&phase_);
+  if (running == nullptr || running->store_probed || log_.storing() || !admission_.CanGrow())
+    return;
+  running->store_probed = true;
+  log_.Probe();
+}
+
+void Job::Apply(Findings findings) {
+  for (Send& cancel : findings.cancels) leader_.Post(std::move(cancel));
+  for (const auto& [replica, why] : findings.stragglers) {
+    if (findings.end) {
+      EmitOnceStored(Event::Kind::kLost, replica->name, why);
+    } else {
+      members().Lose(*replica->member, why);
+      Emit(Event::Kind::kLost, replica->name, why);
+    }
+  }
+  if (findings.end) End(*std::move(findings.end));
+}
+
+// Goes from Running to Forming.
+void Job::End(EpochEnd end) {
+  Epoch& epoch = std::get<Running>(phase_).epoch;
+  if (const std::optional<Admission::Hold> hold = admission_.OnEnd(epoch.members(), end)) {
+    EmitOnceStored(Event::Kind::kHeldBack, hold->replica->name,
+                   absl::StrCat(hold->replica->name,
+                                " was blamed for three aborts in a row, and is held back for ",
+                                base::FormatDuration(hold->length)));
+  }
+  v1::PastEpoch ending = epoch.End(end);
+  if (!finishing_) admission_.GrantDrains(epoch.members(), ending);
+  log_.RecordEnding(std::move(ending));
+  // An ending is unknown only after the job has waited for a holder since it was loaded.
+  const bool unknown = end.kind == v1::Ending::KIND_UNKNOWN;
+  Forming next{std::move(epoch.members()), Gathering(unknown ? *epoch.inherited_at() : kNever)};
+  phase_.emplace<Forming>(std::move(next));
+
+  const JobView job = view();
+  if (end.commits_open_round && !job.plan().heal_only()) log_.EmitOnceStored(stats_.OnCommit(job));
+  if (!Benign(end.cause)) {
+    log_.EmitOnceStored(stats_.OnAbort(job, end.cause));
+    leader_.Post(CancelForMembers(job, end.cause));
+  }
+  for (const std::string& name : job.ending()->ending().drained()) {
+    EmitOnceStored(Event::Kind::kDrained, name, name + " was drained");
+  }
+  finishing_ ? Close(absl::OkStatus()) : log_.Store();
+}
+
+void Job::Form(Forming& forming) {
+  if (finishing_) return Close(absl::OkStatus());
+  // A leader that loads a job between epochs has seen none of its members die.
+  for (const Replica* member : forming.members.replicas()) {
+    if (forming.members.survives(member) && !member->ready && roster_.any_gone(*member)) {
+      forming.members.Lose(*member->member, member->name + " did not report to a new lighthouse");
+    }
+  }
+  Gathering::Decision decision = forming.gathering.Decide(view());
+  if (const auto* start = std::get_if<Gathering::Start>(&decision)) return Start(*start);
+  if (const auto* failure = std::get_if<absl::Status>(&decision)) return Close(*failure);
+  if (forming.gathering.NoteWait(std::move(std::get<Gathering::Wait>(decision).reason),
+                                 leader_.now)) {
+    Emit(Event::Kind::kWaiting, "", forming.gathering.waiting_for());
+  }
+}
+
+// Goes from Forming to Running.
+void Job::Start(const Gathering::Start& start) {
+  const Selection& selection = start.selection;
+  NewEpoch next =
+      PlanEpoch(view(), selection,
+                start.new_lineage ? leader_.config.random() | 1 : record().plan().lineage());
+  const std::string rollback = DescribeRollback(view(), selection, next.plan);
+  if (const v1::PastEpoch* past = view().ending()) {
+    for (const std::string& name : past->ending().diverged()) {
+      EmitOnceStored(Event::Kind::kDiverged, name,
+                     name + " failed the audit and will be healed" + DescribeDivergence(members()));
+    }
+  }
+  members().Disband();
+  log_.RecordStart(std::move(next));
+  phase_.emplace<Running>(
+      Running{Epoch(record(), Membership(record(), roster_.TakeIntoQuorum()), std::nullopt)});
+
+  const JobView job = view();
+  JobStats::OnEpochStart(job);
+  if (!rollback.empty()) EmitOnceStored(Event::Kind::kRolledBack, "", rollback);
+  EmitOnceStored(
+      Event::Kind::kFormed, "",
+      absl::StrCat("epoch ", job.plan().epoch(), " starts at step ", job.step(), " with ",
+                   NamesOf(selection.holders), selection.healers.empty() ? "" : ", healing ",
+                   NamesOf(selection.healers)));
+  log_.Store();
+}
+
+// Ends the run between epochs: as finished if `outcome` is OK, and otherwise as failed.
+void Job::Close(const absl::Status& outcome) {
+  if (outcome.ok()) {
+    finishing_ = false;
+    log_.RecordFinish();
+    EmitOnceStored(Event::Kind::kFinished, "",
+                   absl::StrCat("finished after ", view().step(), " steps"));
+  } else {
+    log_.RecordFailure(outcome);
+    EmitOnceStored(Event::Kind::kFailed, "",
+                   absl::StrCat("the job has failed: ", outcome.message()));
+  }
+  admission_.ForgiveAborts(members());
+  log_.Store();
+}
+
+void Job::Answer(RankRef rank) {
+  const JobView job = view();
+  if (log_.storing()) leader_.Post(LateCancelFor(job, rank.state()));
+  Send answer = AnswerFor(job, rank);
+  if (answer.message.has_quorum()) roster_.OnQuorumSent(rank);
+  leader_.Post(std::move(answer));
+}
+
+// Answers the ranks that asked for something while the store was busy, a limited number at a time.
 void Job::AnswerSome() {
   auto entry = roster_.replicas().lower_bound(*std::exchange(answer_from_, std::nullopt));
   for (size_t answered = 0; entry != roster_.replicas().end(); ++entry) {
     auto& [name, replica] = *entry;
-    if (answered >= reign_.config.answers_at_once) {
+    if (answered >= leader_.config.answers_at_once) {
       answer_from_ = name;
       return;
     }
@@ -206,104 +544,46 @@ void Job::AnswerSome() {
   }
 }
 
-void Job::OnPause(Duration length) {
-  // Ranks give up on a lighthouse that is silent for too long. Their closed streams are no deaths.
-  if (loaded_ && length >= heartbeat_timeout() / 2) {
-    lenient_until_ = reign_.now + heartbeat_timeout();
-  }
+void Job::AnnounceVerdict() {
+  const std::optional<StoredRecord> stored = log_.stored();
+  INVARIANT(stored.has_value());
+  leader_.Post(VerdictForMembers(view(), *stored));
 }
 
-void Job::Tick() {
-  if (loaded_ || !early_hellos_.empty()) key_.Tick(reign_.now);
-  if (answer_from_) AnswerSome();
-  if (!loaded_ || reign_.now < next_tick_) return;
-  const auto ranks =
-      static_cast<int64_t>(roster_.replicas().size()) * record_.settings().ranks_per_replica();
-  next_tick_ = reign_.now + std::min(ranks * kTickPerRank, kCheckInterval);
-  CheckRanks();
-  if (reign_.now >= next_check_) {
-    next_check_ = reign_.now + kCheckInterval;
-    for (auto& [name, replica] : roster_.replicas()) CheckReplicaGroup(replica);
-    CheckLanes();
-    CheckStragglers();
-    roster_.Prune();
-  }
-  if (recovering_ && !storing_) Recover();
-  Review(/*on_tick=*/true);
-  if (running()) ProbeStore();
-  DismissLeavers();
-}
-
-void Job::Review(bool on_tick) {
-  if (storing_ || outranked_by_ != 0) return;
-  if (running()) {
-    Decide();
-  } else if (on_tick || roster_.replicas().size() <= kMostReplicasToFormAtOnce) {
-    Form();
-  }
-}
-
-bool Job::expired() const {
-  if (key_.unanswered() || !early_hellos_.empty()) return false;
-  // One that could not be loaded lingers, so that its trouble is reported once and not each time.
-  const Duration life = loaded_ ? kIdleLife : Duration(std::chrono::seconds(10));
-  return !storing_ && reign_.now - last_seen_ >= life;
-}
-
-std::string Job::StallReason() const {
-  if (storing_ && store_failed_) {
-    return absl::StrCat("waiting for the store: ", key_.status().message());
-  }
-  if (recovering_) return "waiting for the last quorum to report to a new lighthouse";
-  return waiting_for_;
-}
-
-Event Job::MakeEvent(Event::Kind kind, std::string replica, std::string text) const {
-  return {kind, id_, std::move(replica), record_.plan().epoch(), step(), std::move(text)};
+void Job::AnnounceCommit() {
+  AnnounceVerdict();
+  leader_.effects.events.push_back(stats_.OnCommit(view()));
 }
 
 void Job::Emit(Event::Kind kind, std::string replica, std::string text) {
-  reign_.effects.events.push_back(MakeEvent(kind, std::move(replica), std::move(text)));
+  leader_.effects.events.push_back(view().MakeEvent(kind, std::move(replica), std::move(text)));
 }
 
 void Job::EmitOnceStored(Event::Kind kind, std::string replica, std::string text) {
-  events_once_stored_.push_back(MakeEvent(kind, std::move(replica), std::move(text)));
+  log_.EmitOnceStored(view().MakeEvent(kind, std::move(replica), std::move(text)));
 }
 
-const v1::PastEpoch* Job::ended() const {
-  if (record_.past().empty()) return nullptr;
-  const v1::PastEpoch& latest = *record_.past().rbegin();
-  return latest.epoch() == record_.plan().epoch() ? &latest : nullptr;
+JobView Job::view() const {
+  const auto* running = std::get_if<Running>(&phase_);
+  const auto* forming = std::get_if<Forming>(&phase_);
+  return {.leader = leader_,
+          .log = log_,
+          .roster = roster_,
+          .admission = admission_,
+          .members = running   ? running->epoch.members()
+                     : forming ? forming->members
+                               : std::get<Loading>(phase_).nobody,
+          .metrics = metrics_,
+          .epoch = running ? &running->epoch : nullptr,
+          .waiting_for = forming ? absl::string_view(forming->gathering.waiting_for()) : "",
+          .unblocked_at = unblocked_at_,
+          .finishing = finishing_};
 }
 
-uint64_t Job::step() const {
-  const v1::PastEpoch* past = ended();
-  return StepAfter(record_.plan(), past != nullptr ? past->commits()
-                                   : ballot_       ? ballot_->round()
-                                                   : 0);
+Membership& Job::members() {
+  INVARIANT(loaded());
+  auto* running = std::get_if<Running>(&phase_);
+  return running != nullptr ? running->epoch.members() : std::get<Forming>(phase_).members;
 }
-
-bool Job::closed(const RankState& rank) const {
-  return rank.endpoint.birth() != 0 && rank.endpoint.birth() < record_.closure().births_below();
-}
-
-bool Job::eligible(const Replica& replica) const {
-  return !replica.dismissal &&
-         std::ranges::none_of(replica.ranks, [&](const RankState& rank) { return closed(rank); });
-}
-
-bool Job::gone(const RankState& rank) const {
-  return !rank.alive && reign_.now - rank.heard >= heartbeat_timeout();
-}
-
-Duration Job::heartbeat_timeout() const {
-  return milliseconds(record_.settings().heartbeat_timeout_ms());
-}
-
-Duration Job::straggler_timeout() const {
-  return milliseconds(record_.settings().straggler_timeout_ms());
-}
-
-Duration Job::restart_grace() const { return milliseconds(record_.settings().restart_grace_ms()); }
 
 }  // namespace lightship::protocol

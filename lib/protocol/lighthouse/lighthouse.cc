@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <unordered_map>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -17,81 +18,83 @@
 namespace lightship::protocol {
 namespace {
 constexpr int kTicksInLongestGap = 3;
-// Each warning has every client ask every address, so they grow rarer up to this.
+// Each warning of a lapsed lease makes every client probe every address, so the gaps between
+// warnings grow, up to this many leases.
 constexpr int kMostLeasesBetweenWarnings = 4;
-// A new term has the ranks of all jobs reconnect, so one rank must not bring them in a stream.
+// A new term makes the ranks of all jobs reconnect, so one rank must not be able to force one new
+// term after another.
 constexpr int kLeasesBetweenClaimedTerms = 2;
 }  // namespace
 
 class Lighthouse::Impl {
  public:
   Impl(LighthouseConfig config, Time now)
-      : reign_{.config = std::move(config), .now = now},
-        clock_(now, kTicksInLongestGap * reign_.config.tick),
-        election_(reign_.config, reign_.effects) {
-    reign_.leader = election_.id();
+      : leader_{.config = std::move(config), .now = now},
+        clock_(now, kTicksInLongestGap * leader_.config.tick),
+        election_(leader_.config, leader_.effects) {
+    leader_.leader = election_.id();
     election_.Tick(now);
   }
 
   void Advance(Time now) {
+    ForgetHangups();
     const Duration gap = clock_.Advance(now);
-    reign_.now = clock_.now();
-    reign_.store_healthy = election_.store_healthy(reign_.now);
-    if (gap <= kTicksInLongestGap * reign_.config.tick) return;
+    leader_.now = clock_.now();
+    leader_.store_healthy = election_.store_healthy(leader_.now);
+    if (gap <= kTicksInLongestGap * leader_.config.tick) return;
     for (const auto& [key, job] : jobs_) job->OnPause(gap);
   }
 
   void OnHello(SessionId session, const v1::Hello& hello) {
-    if (reign_.sessions.contains(session)) return;
+    if (sessions_.contains(session)) return;
     if (const absl::Status valid = Validate(hello); !valid.ok()) return Refuse(session, valid);
-    if (hello.scout()) return AnswerScout(session, hello.term());
-    if (reign_.term == 0) return reign_.Redirect(session, NotLeader());
-    // No real store gets this far, and moving above it would leave no terms for later leaders.
-    if (hello.term() > std::max(reign_.term, kMaxTerm / 2)) {
+    if (hello.scout()) return AnswerProbe(session, hello.term());
+    if (leader_.term == 0) return leader_.Redirect(session, NotLeader());
+    // No real term gets this high, and moving above it would leave no terms for later leaders.
+    if (hello.term() > std::max(leader_.term, kMaxTerm / 2)) {
       return Refuse(session, absl::InvalidArgumentError("bad term"));
     }
-    if (hello.term() > reign_.term ||
-        (hello.term() == reign_.term && hello.leader() != reign_.leader)) {
+    if (hello.term() > leader_.term ||
+        (hello.term() == leader_.term && hello.leader() != leader_.leader)) {
       v1::Redirect behind = TryAgain("this lighthouse's term is behind");
-      if (reign_.now >= next_claimed_term_) {
-        next_claimed_term_ = reign_.now + kLeasesBetweenClaimedTerms * reign_.config.lease;
+      if (leader_.now >= next_claimed_term_) {
+        next_claimed_term_ = leader_.now + kLeasesBetweenClaimedTerms * leader_.config.lease;
         election_.Exceed(hello.term());
         behind.set_not_leader(true);
       }
-      return reign_.Redirect(session, std::move(behind));
+      return leader_.Redirect(session, std::move(behind));
     }
     Job* job = FindOrLoad(session, {hello.job(), hello.run_id()});
     if (job == nullptr) return;
-    reign_.sessions.emplace(session, job);
+    sessions_.emplace(session, job);
     job->OnHello(session, hello);
   }
 
   void OnReport(SessionId session, v1::Report report) {
-    const auto found = reign_.sessions.find(session);
-    if (found != reign_.sessions.end()) found->second->OnReport(session, std::move(report));
+    const auto found = sessions_.find(session);
+    if (found != sessions_.end()) found->second->OnReport(session, std::move(report));
   }
 
   void OnClose(SessionId session, bool rank_gone) {
-    auto closed = reign_.sessions.extract(session);
+    auto closed = sessions_.extract(session);
     if (closed) closed.mapped()->OnClose(session, rank_gone);
   }
 
   void OnStoreReply(const std::string& key, const StoreReply& reply) {
     if (key == kLeaderKey) {
-      election_.OnStoreReply(reply, reign_.now);
+      election_.OnStoreReply(reply, leader_.now);
       return FollowElection();
     }
     const auto found = jobs_.find(key);
     if (orphaned_keys_.erase(key) > 0 || found == jobs_.end()) return;
-    found->second->OnStoreReply(reply);
-    if (const uint64_t term = found->second->outranked_by(); term != 0) {
-      election_.Exceed(term);
+    if (const std::optional<uint64_t> later_term = found->second->OnStoreReply(reply)) {
+      election_.Exceed(*later_term);
       Unload(found);
     }
   }
 
   void Tick() {
-    election_.Tick(reign_.now);
+    election_.Tick(leader_.now);
     WarnOfLapse();
     for (auto job = jobs_.begin(); job != jobs_.end();) {
       job->second->Tick();
@@ -104,9 +107,9 @@ class Lighthouse::Impl {
                   const v1::Selector& selector) {
     Response response;
     for (const auto& [key, job] : jobs_) ((*job).*action)(selector, *response.mutable_targets());
-    if (reign_.term == 0) {
+    if (leader_.term == 0) {
       *response.mutable_redirect() = NotLeader();
-    } else if (response.targets().empty() && reign_.now < leading_since_ + reign_.config.lease) {
+    } else if (response.targets().empty() && leader_.now < leading_since_ + leader_.config.lease) {
       *response.mutable_redirect() = TryAgain("a new leader is still hearing from the ranks");
     }
     return response;
@@ -117,7 +120,12 @@ class Lighthouse::Impl {
     FollowElection();
   }
 
-  Effects TakeEffects() { return std::exchange(reign_.effects, {}); }
+  Effects TakeEffects() {
+    ForgetHangups();
+    hangups_forgotten_ = 0;
+    return std::exchange(leader_.effects, {});
+  }
+
   const Election& election() const { return election_; }
 
   std::vector<JobStatus> Status() const {
@@ -131,6 +139,12 @@ class Lighthouse::Impl {
  private:
   using Jobs = std::map<std::string, std::unique_ptr<Job>>;
 
+  // Stops routing the sessions that the jobs have hung up on since the last call.
+  void ForgetHangups() {
+    const std::vector<SessionId>& hangups = leader_.effects.hangups;
+    while (hangups_forgotten_ < hangups.size()) sessions_.erase(hangups[hangups_forgotten_++]);
+  }
+
   v1::Redirect NotLeader() const {
     const absl::Status& store = election_.store_status();
     v1::Redirect redirect = TryAgain(
@@ -140,30 +154,31 @@ class Lighthouse::Impl {
     return redirect;
   }
 
-  // It serves on, since the store may be down for all. The ranks can find out if it is not.
+  // A leader that cannot renew its lease goes on serving, since the store may be down for every
+  // lighthouse. It warns the ranks, which can find out whether another has taken over.
   void WarnOfLapse() {
-    if (!election_.lapsed(reign_.now)) {
+    if (!election_.lapsed(leader_.now)) {
       warnings_ = 0;
       return;
     }
-    if (warnings_ > 0 && reign_.now < next_warning_) return;
+    if (warnings_ > 0 && leader_.now < next_warning_) return;
     warnings_ = std::min(warnings_ + 1, kMostLeasesBetweenWarnings);
-    next_warning_ = reign_.now + warnings_ * reign_.config.lease;
+    next_warning_ = leader_.now + warnings_ * leader_.config.lease;
     Send send;
     send.message.mutable_pulse()->set_lease_lapsed(true);
-    for (const auto& [session, job] : reign_.sessions) send.to.push_back(session);
+    for (const auto& [session, job] : sessions_) send.to.push_back(session);
     std::ranges::sort(send.to);
-    if (!send.to.empty()) reign_.effects.sends.push_back(std::move(send));
+    leader_.Post(std::move(send));
   }
 
-  void AnswerScout(SessionId session, uint64_t term) {
-    const bool later = reign_.term > term;
+  void AnswerProbe(SessionId session, uint64_t term) {
+    const bool later = leader_.term > term;
     v1::Redirect answer = TryAgain(later ? "it leads in a later term" : "it has no later term");
-    if (later) answer.set_address(reign_.config.address);
-    reign_.Redirect(session, std::move(answer));
+    if (later) answer.set_address(leader_.config.address);
+    leader_.Redirect(session, std::move(answer));
   }
 
-  // Null if the session has been turned away.
+  // Returns the session's job, or turns the session away and returns null.
   Job* FindOrLoad(SessionId session, const JobId& id) {
     const std::string key = JobKey(id);
     if (const auto found = jobs_.find(key); found != jobs_.end()) {
@@ -171,24 +186,24 @@ class Lighthouse::Impl {
       Refuse(session,
              absl::AlreadyExistsError("another job's names have the same hash; rename it"));
     } else if (orphaned_keys_.contains(key)) {
-      reign_.Redirect(session, TryAgain("waiting for the store"));
+      leader_.Redirect(session, TryAgain("waiting for the store"));
     } else if (jobs_.size() >= kMaxJobs) {
       Refuse(session, absl::ResourceExhaustedError(absl::StrCat("this lighthouse has its limit of ",
                                                                 kMaxJobs, " jobs; use another")));
     } else if (HasRoomForRun(session, id.job)) {
-      return jobs_.emplace(key, std::make_unique<Job>(id, reign_)).first->second.get();
+      return jobs_.emplace(key, std::make_unique<Job>(id, leader_)).first->second.get();
     }
     return nullptr;
   }
 
-  // False if the session has been turned away.
+  // Whether the job may have one more run. If not, it turns the session away.
   bool HasRoomForRun(SessionId session, const std::string& name) {
     size_t runs = 0;
     size_t loading = 0;
     for (const auto& [key, job] : jobs_) {
       if (job->id().job != name) continue;
       ++runs;
-      if (!job->loaded() && job->key().unanswered()) ++loading;
+      if (!job->loaded() && job->awaits_store()) ++loading;
     }
     if (runs >= kMaxRunsPerJob) {
       Refuse(session, absl::ResourceExhaustedError(
@@ -197,19 +212,19 @@ class Lighthouse::Impl {
       return false;
     }
     if (loading < kMaxRunsLoadingPerJob) return true;
-    reign_.Redirect(session, TryAgain("other runs of this job are being loaded"));
+    leader_.Redirect(session, TryAgain("other runs of this job are being loaded"));
     return false;
   }
 
   Jobs::iterator Unload(Jobs::iterator job) {
     job->second->HangUpAll();
-    if (job->second->key().unanswered()) orphaned_keys_.insert(job->first);
+    if (job->second->awaits_store()) orphaned_keys_.insert(job->first);
     return jobs_.erase(job);
   }
 
   void Refuse(SessionId session, const absl::Status& why) {
     Emit(Event::Kind::kRefused, absl::StrCat("a rank was refused: ", why.message()));
-    reign_.Dismiss(session, MakeDismissal(why));
+    leader_.Dismiss(session, MakeDismissal(why));
   }
 
   // A new term starts from the store, even if the same process held the last one.
@@ -219,15 +234,15 @@ class Lighthouse::Impl {
       Emit(store.ok() ? Event::Kind::kStoreRecovered : Event::Kind::kStoreFailed,
            store.ok() ? "the store works again" : std::string(store.message()));
     }
-    if (election_.term() != reign_.term) {
+    if (election_.term() != leader_.term) {
       while (!jobs_.empty()) Unload(jobs_.begin());
-      const bool was_standby = std::exchange(reign_.term, election_.term()) == 0;
-      reign_.births = 0;
-      leading_since_ = reign_.now;
-      if (reign_.term != 0) {
-        Emit(Event::Kind::kLeading, absl::StrCat("leading, in term ", reign_.term));
+      const bool was_standby = std::exchange(leader_.term, election_.term()) == 0;
+      leader_.births = 0;
+      leading_since_ = leader_.now;
+      if (leader_.term != 0) {
+        Emit(Event::Kind::kLeading, absl::StrCat("leading, in term ", leader_.term));
         if (was_standby) {
-          reign_.effects.events.back().elapsed = election_.SinceOtherLeader(reign_.now);
+          leader_.effects.events.back().elapsed = election_.SinceOtherLeader(leader_.now);
         }
       }
     }
@@ -238,14 +253,16 @@ class Lighthouse::Impl {
   }
 
   void Emit(Event::Kind kind, std::string text) {
-    reign_.effects.events.push_back({.kind = kind, .text = std::move(text)});
+    leader_.effects.events.push_back({.kind = kind, .text = std::move(text)});
   }
 
-  LeaderContext reign_;
+  LeaderContext leader_;
   AwakeClock clock_;
   Election election_;
   Jobs jobs_;
-  // Of jobs that were given up while the store still owed them an answer.
+  std::unordered_map<SessionId, Job*> sessions_;
+  size_t hangups_forgotten_ = 0;
+  // The keys of jobs that were given up while the store still owed them an answer.
   std::set<std::string> orphaned_keys_;
   Time leading_since_;
   Time next_claimed_term_ = Time::min();

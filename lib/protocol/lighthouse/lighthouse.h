@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -9,30 +8,10 @@
 #include "absl/status/status.h"
 #include "lib/base/clock.h"
 #include "lib/protocol/common/effects.h"
+#include "lib/protocol/lighthouse/config.h"
 #include "lightship/v1/operator.pb.h"
 
 namespace lightship::protocol {
-
-struct LighthouseConfig {
-  // Where ranks can reach this lighthouse. Standbys pass it on.
-  std::string address;
-  // Names what only one live process can hold, such as a machine and a port. A lighthouse that
-  // starts in the leader's seat takes over at once. Empty means none.
-  std::string seat;
-  // How often the driver calls Tick. Longer gaps are pauses, which count against nobody.
-  Duration tick = std::chrono::milliseconds(20);
-  // How long a standby waits for a silent leader.
-  Duration lease = std::chrono::seconds(2);
-  // How long a new lineage waits for one more replica to arrive.
-  Duration gather = std::chrono::milliseconds(500);
-  // A quorum is made for each rank. Those beyond this many get theirs at the next ticks, so that
-  // the first are on their way meanwhile, and other jobs are not held up.
-  size_t answers_at_once = 1024;
-  // Uniform 64-bit numbers, for identifiers and secrets.
-  std::function<uint64_t()> random;
-  // Milliseconds since 1970, to date a job's finish. No rule depends on it.
-  std::function<int64_t()> unix_ms = [] { return 0; };
-};
 
 // The lighthouse's side of the protocol, for any number of jobs, leader election included. It has
 // no socket, thread or clock: the driver feeds it inputs, one at a time with times that do not go
@@ -45,7 +24,7 @@ class Lighthouse {
   // The first message of a session. Whatever is wrong with it earns a dismissal that says so.
   void OnHello(SessionId session, const v1::Hello& hello, Time now);
 
-  // This and OnClose ignore a session that the lighthouse does not know.
+  // OnReport and OnClose ignore a session that the lighthouse does not know.
   void OnReport(SessionId session, v1::Report report, Time now);
 
   // The session is over. With `rank_gone` the rank is lost at once. Without, as when a relay's
@@ -70,9 +49,9 @@ class Lighthouse {
   Effects TakeEffects();
 
   bool leading() const;
-  // 0 unless it leads.
+  // The term in which this lighthouse leads, or 0.
   uint64_t term() const;
-  // For a standby: the leader's, or empty.
+  // On a standby, the leader's address, or empty if that is not known.
   std::string leader_address() const;
 
   // The last error in reading or writing the leader record, or OK. DataLoss if it is damaged, and

@@ -1,10 +1,14 @@
 #include "lib/protocol/lighthouse/roster.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "lib/base/invariant.h"
 #include "lib/protocol/common/limits.h"
+#include "lib/protocol/lighthouse/record.h"
 
 namespace lightship::protocol {
 namespace {
@@ -12,15 +16,43 @@ namespace {
 // Names are remembered after their processes have gone, to turn those away if they come back.
 constexpr size_t kNamesRemembered = 128;
 
-bool Filled(const RankState& rank) { return rank.endpoint.incarnation() != 0; }
+bool Taken(const RankState& rank) { return rank.endpoint.incarnation() != 0; }
+
+// A rank has made progress if any of this differs from its last report.
+auto ProgressKey(const v1::Report& report) {
+  return std::tuple(report.epoch(), report.round(), report.parked(), report.has_join(),
+                    report.lane().waiting_in(), report.gradients().waiting_in());
+}
+
+bool Matches(const v1::Selector& selector, const RankState& rank) {
+  const auto& wanted = selector.incarnations();
+  return rank.alive &&
+         (selector.node().empty() || absl::EqualsIgnoreCase(selector.node(), rank.node)) &&
+         (wanted.empty() || std::ranges::find(wanted, rank.endpoint.incarnation()) != wanted.end());
+}
 
 }  // namespace
 
-bool Replica::whole() const { return std::ranges::all_of(ranks, &RankState::alive); }
-bool Replica::any_alive() const { return std::ranges::any_of(ranks, &RankState::alive); }
+std::vector<Replica*> Roster::Load() {
+  INVARIANT(replicas_.empty());
+  last_in_use_ = last_arrival_ = leader_.now;
+  std::vector<Replica*> members;
+  for (const v1::Member& member : record_.members()) {
+    const bool fits = std::cmp_equal(member.ranks_size(), record_.settings().ranks_per_replica());
+    Replica* replica =
+        members.emplace_back(fits ? Entry(member.replica()).value_or(nullptr) : nullptr);
+    if (replica == nullptr) continue;
+    replica->introduced = true;
+    for (int rank = 0; rank < member.ranks_size(); ++rank) {
+      replica->ranks[rank].endpoint = member.ranks(rank);
+    }
+  }
+  return members;
+}
 
-absl::StatusOr<Replica*> Roster::Entry(const std::string& name, uint32_t ranks, Time now) {
+absl::StatusOr<Replica*> Roster::Entry(const std::string& name) {
   if (Replica* known = Find(name)) return known;
+  const uint32_t ranks = record_.settings().ranks_per_replica();
   const size_t limit = std::min(kMaxReplicas, kMaxRanksPerJob / ranks);
   if (replicas_.size() >= limit + kNamesRemembered) Prune();
   if (replicas_.size() >= limit + kNamesRemembered) {
@@ -29,58 +61,163 @@ absl::StatusOr<Replica*> Roster::Entry(const std::string& name, uint32_t ranks, 
   }
   Replica& replica = replicas_[name];
   replica.name = name;
-  replica.ranks.assign(ranks, {.heard = now});
+  replica.ranks.assign(ranks, {.heard = leader_.now});
   return &replica;
 }
 
-Roster::Arrival Roster::Judge(const Replica& replica, uint32_t rank, const v1::Endpoint& endpoint) {
-  const RankState& slot = replica.ranks[rank];
-  if (slot.endpoint.incarnation() == endpoint.incarnation()) return Arrival::kFits;
-  if (endpoint.birth() < std::max(replica.reputation.least_birth, slot.endpoint.birth())) {
+Roster::Arrival Roster::Classify(const Replica& replica, uint32_t rank,
+                                 const v1::Endpoint& endpoint) {
+  INVARIANT(rank < replica.ranks.size());
+  const RankState& current = replica.ranks[rank];
+  if (current.endpoint.incarnation() == endpoint.incarnation()) return Arrival::kFits;
+  if (endpoint.birth() < std::max(replica.least_birth, current.endpoint.birth())) {
     return Arrival::kRetired;
   }
-  return Filled(slot) || replica.dismissal ? Arrival::kReplaces : Arrival::kFits;
+  return Taken(current) || replica.dismissal ? Arrival::kReplaces : Arrival::kFits;
 }
 
-void Roster::Retire(Replica& replica, uint64_t birth, Time now) {
-  Replica fresh{.name = replica.name, .reputation = replica.reputation};
+void Roster::Retire(Replica& replica, uint64_t birth) {
+  INVARIANT(!replica.member);
+  Replica fresh{
+      .name = replica.name, .least_birth = replica.least_birth, .reputation = replica.reputation};
   for (const RankState& rank : replica.ranks) {
-    fresh.reputation.least_birth =
-        std::max(fresh.reputation.least_birth, std::min(rank.endpoint.birth() + 1, birth));
+    INVARIANT(rank.session == SessionId::kNone);
+    fresh.least_birth = std::max(fresh.least_birth, std::min(rank.endpoint.birth() + 1, birth));
   }
-  fresh.ranks.assign(replica.ranks.size(), {.heard = now});
+  fresh.ranks.assign(replica.ranks.size(), {.heard = leader_.now});
   replica = std::move(fresh);
 }
 
-void Roster::Attach(const Seat& seat, SessionId session, const v1::Endpoint& endpoint, Time now) {
-  RankState& rank = seat.state();
-  if (!Filled(rank)) rank.endpoint = endpoint;
-  rank.session = session;
-  rank.alive = true;
-  rank.heard = now;
-  seats_[session] = seat;
+void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
+  RankState& state = StateOf(rank);
+  INVARIANT(state.session == SessionId::kNone);
+  const bool added = sessions_.emplace(session, rank).second;
+  INVARIANT(added);
+  if (!Taken(state)) state.endpoint = hello.endpoint();
+  state.node = hello.node();
+  state.session = session;
+  state.alive = true;
+  state.heard = last_arrival_ = leader_.now;
+  rank.replica->overlapped_heal = hello.overlapped_heal();
+  highest_epoch_ = std::max(highest_epoch_, hello.epoch());
+  if (!closed(state)) last_in_use_ = leader_.now;
 }
 
-SessionId Roster::Detach(const Seat& seat) {
-  seats_.erase(seat.state().session);
-  seat.state().report.reset();
-  seat.state().quorum_in_flight_until = Time::min();
-  seat.replica->ready = false;
-  return std::exchange(seat.state().session, SessionId::kNone);
+SessionId Roster::Detach(RankRef rank) {
+  RankState& state = StateOf(rank);
+  sessions_.erase(state.session);
+  state.report.reset();
+  state.quorum_in_flight_until = Time::min();
+  rank.replica->ready = false;
+  return std::exchange(state.session, SessionId::kNone);
 }
 
-void Roster::MarkDead(const Seat& seat) {
-  seat.state().alive = false;
-  // Until a replica has been complete, its ranks share nothing, so a slot can just be given again.
-  if (!std::ranges::all_of(seat.replica->ranks, Filled)) {
-    seat.state() = {.heard = seat.state().heard};
-    if (!seat.replica->any_alive()) seat.replica->drain = false;
+std::vector<SessionId> Roster::DetachAll(Replica& replica) {
+  std::vector<SessionId> sessions(replica.ranks.size());
+  for (uint32_t rank = 0; rank < sessions.size(); ++rank) sessions[rank] = Detach({&replica, rank});
+  return sessions;
+}
+
+void Roster::AwaitReturn(RankRef rank) { StateOf(rank).heard = leader_.now; }
+
+void Roster::MarkDead(RankRef rank) {
+  RankState& state = StateOf(rank);
+  INVARIANT(state.session == SessionId::kNone);
+  state.alive = false;
+  // Until a replica has been complete its ranks share nothing, so any process may take this rank.
+  if (!std::ranges::all_of(rank.replica->ranks, Taken)) {
+    state = {.heard = state.heard};
+    if (!rank.replica->any_alive()) rank.replica->drain = false;
   }
 }
 
-std::optional<Roster::Seat> Roster::Find(SessionId session) const {
-  const auto found = seats_.find(session);
-  return found == seats_.end() ? std::nullopt : std::optional(found->second);
+Roster::Change Roster::OnReport(RankRef rank, v1::Report report) {
+  RankState& state = StateOf(rank);
+  const v1::Report* last = state.report.get();
+  state.heard = leader_.now;
+  if (!report.has_join() || state.entered_epoch != report.epoch()) {
+    state.quorum_in_flight_until = Time::min();
+  }
+  state.entered_epoch = report.epoch();
+  state.heal_bytes = report.heal_bytes();
+  if (last == nullptr || ProgressKey(*last) != ProgressKey(report)) {
+    state.stalled_since = leader_.now;
+  }
+  if (report.excused() || (last != nullptr && last->heal_bytes() != report.heal_bytes())) {
+    last_excuse_ = leader_.now;
+  }
+  Replica& replica = *rank.replica;
+  replica.drain = replica.drain || report.drain();
+  state.report = std::make_shared<const v1::Report>(std::move(report));
+
+  const bool ready = AllAskToJoin(replica);
+  Change change{.readiness = ready != std::exchange(replica.ready, ready)};
+  if (ready && change.readiness) {
+    replica.ready_since = leader_.now;
+    change.arrived = eligible(replica) && !std::exchange(replica.introduced, true);
+  }
+  if (change.arrived) last_arrival_ = leader_.now;
+  return change;
+}
+
+bool Roster::AllAskToJoin(const Replica& replica) const {
+  for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
+    const v1::Report* report = replica.ranks[rank].report.get();
+    if (report == nullptr || !report->has_join() || HasEpochToRun(replica, rank)) return false;
+  }
+  return true;
+}
+
+void Roster::OnQuorumSent(RankRef rank) {
+  StateOf(rank).quorum_in_flight_until = leader_.now + HeartbeatTimeout(record_) / 2;
+}
+
+std::vector<Replica*> Roster::TakeIntoQuorum() {
+  std::vector<Replica*> members;
+  members.reserve(record_.members_size());
+  for (const v1::Member& member : record_.members()) {
+    Replica* replica = members.emplace_back(Find(member.replica()));
+    INVARIANT(replica != nullptr && replica->ready && eligible(*replica));
+    replica->ready = false;
+  }
+  return members;
+}
+
+std::vector<RankRef> Roster::Tick() {
+  std::vector<RankRef> silent;
+  const Duration timeout = HeartbeatTimeout(record_);
+  for (auto& [name, replica] : replicas_) {
+    for (uint32_t index = 0; index < replica.ranks.size(); ++index) {
+      const RankState& rank = replica.ranks[index];
+      if (!rank.alive) continue;
+      last_alive_ = leader_.now;
+      if (!closed(rank)) last_in_use_ = leader_.now;
+      if (leader_.now - rank.heard >= timeout) silent.push_back({&replica, index});
+    }
+  }
+  return silent;
+}
+
+void Roster::Prune() {
+  if (replicas_.size() <= kNamesRemembered) return;
+  std::vector<std::pair<Time, std::string>> unused;
+  for (const auto& [name, replica] : replicas_) {
+    if (!replica.member && !replica.any_alive()) unused.emplace_back(replica.ranks[0].heard, name);
+  }
+  if (unused.size() <= kNamesRemembered) return;
+  std::ranges::sort(unused);
+  unused.resize(unused.size() - kNamesRemembered);
+  for (const auto& [heard, name] : unused) replicas_.erase(name);
+}
+
+void Roster::Clear() {
+  INVARIANT(sessions_.empty());
+  replicas_.clear();
+}
+
+std::optional<RankRef> Roster::Find(SessionId session) const {
+  const auto found = sessions_.find(session);
+  return found == sessions_.end() ? std::nullopt : std::optional(found->second);
 }
 
 Replica* Roster::Find(const std::string& name) {
@@ -88,16 +225,58 @@ Replica* Roster::Find(const std::string& name) {
   return found == replicas_.end() ? nullptr : &found->second;
 }
 
-void Roster::Prune() {
-  if (replicas_.size() <= kNamesRemembered) return;
-  std::vector<std::pair<Time, std::string>> gone;
-  for (const auto& [name, replica] : replicas_) {
-    if (!replica.member && !replica.any_alive()) gone.emplace_back(replica.ranks[0].heard, name);
+std::vector<Replica*> Roster::Select(const v1::Selector& selector) {
+  const auto matches = [&](const RankState& rank) { return Matches(selector, rank); };
+  std::vector<Replica*> selected;
+  for (auto& [name, replica] : replicas_) {
+    if (!selector.replica().empty() && selector.replica() != name) continue;
+    if (std::ranges::any_of(replica.ranks, matches)) selected.push_back(&replica);
   }
-  if (gone.size() <= kNamesRemembered) return;
-  std::ranges::sort(gone);
-  gone.resize(gone.size() - kNamesRemembered);
-  for (const auto& [heard, name] : gone) replicas_.erase(name);
+  return selected;
+}
+
+bool Roster::closed(const RankState& rank) const {
+  return rank.endpoint.birth() != 0 && rank.endpoint.birth() < record_.closure().births_below();
+}
+
+bool Roster::gone(const RankState& rank) const {
+  return !rank.alive && leader_.now - rank.heard >= HeartbeatTimeout(record_);
+}
+
+bool Roster::any_gone(const Replica& replica) const {
+  return std::ranges::any_of(replica.ranks, [&](const RankState& rank) { return gone(rank); });
+}
+
+bool Roster::eligible(const Replica& replica) const {
+  return !replica.dismissal &&
+         std::ranges::none_of(replica.ranks, [&](const RankState& rank) { return closed(rank); });
+}
+
+bool Roster::in_use() const {
+  return std::ranges::any_of(replicas_, [&](const auto& entry) {
+    return std::ranges::any_of(entry.second.ranks,
+                               [&](const RankState& rank) { return rank.alive && !closed(rank); });
+  });
+}
+
+std::optional<Roster::MissedEpoch> Roster::FindMissedEpoch(const RankState& state,
+                                                           uint32_t rank) const {
+  for (const v1::PastEpoch& past : record_.past()) {
+    if (past.epoch() <= state.report->epoch()) continue;
+    for (const v1::Member& member : past.unclaimed()) {
+      if (std::cmp_less(rank, member.ranks_size()) &&
+          member.ranks(static_cast<int>(rank)).incarnation() == state.endpoint.incarnation()) {
+        return MissedEpoch{&past.plan(), &member};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+bool Roster::HasEpochToRun(const Replica& replica, uint32_t rank) const {
+  const RankState& state = replica.ranks[rank];
+  return (replica.member && state.report->epoch() < record_.plan().epoch()) ||
+         FindMissedEpoch(state, rank).has_value();
 }
 
 }  // namespace lightship::protocol

@@ -2,112 +2,133 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "lib/base/clock.h"
-#include "lib/protocol/common/effects.h"
-#include "lightship/v1/session.pb.h"
+#include "lib/protocol/lighthouse/leader_context.h"
+#include "lib/protocol/lighthouse/replica.h"
+#include "lightship/v1/operator.pb.h"
+#include "lightship/v1/record.pb.h"
 
 namespace lightship::protocol {
 
-struct RankState {
-  v1::Endpoint endpoint;  // With no incarnation while the slot is empty.
-  std::string node;
-  SessionId session = SessionId::kNone;
-  bool alive = false;  // It may be, for a while, without a session.
-  Time heard;
-  Time stalled_since;  // When its reports last showed progress.
-  uint64_t entered_epoch = 0;
-  Time quorum_in_flight_until = Time::min();
-  uint64_t heal_bytes = 0;  // In all its life.
-  bool awaits_state = false;
-  std::shared_ptr<const v1::Report> report;  // The latest of this session, or null.
-};
-
-// The processes that now go by one replica name.
-struct Replica {
-  // Every rank is alive.
-  bool whole() const;
-  bool any_alive() const;
-
-  std::string name;
-  std::vector<RankState> ranks;
-  std::optional<uint32_t> member;  // Its index in the latest epoch.
-  bool overlapped_heal = false;
-  bool drain = false;
-  bool introduced = false;  // Its arrival has been reported.
-  std::optional<v1::Dismissal> dismissal;
-
-  // All its ranks ask for a quorum, and have none to run first.
-  bool ready = false;
-  Time ready_since;
-  // It failed an audit, and has not passed a regular one since.
-  bool suspect_state = false;
-
-  // For onlookers. No rule reads these.
-  Time voted_at;
-  Duration lateness{};
-  Time healed_at;
-  uint64_t bytes_before_heal = 0;
-
-  // What belongs to the name, and passes to the processes that take it over.
-  struct Reputation {
-    uint64_t least_birth = 0;  // Older processes have been retired.
-    int strikes = 0;
-    int holds = 0;
-    Time held_until = Time::min();
-  } reputation;
-};
-
-// Which process is which rank of which replica.
+// The processes of one job: which is which rank of which replica, on which session, and what it
+// last reported.
 class Roster {
  public:
-  struct Seat {
-    Replica* replica = nullptr;
-    uint32_t rank = 0;
-
-    RankState& state() const { return replica->ranks[rank]; }
-  };
-
+  // What an arriving process means for the replica whose name it gives.
   enum class Arrival : uint8_t {
-    kFits,
-    kReplaces,  // Call Retire first.
-    kRetired,
+    kFits,      // Its rank is free, or is its own.
+    kReplaces,  // It is newer than the process that has its rank. Call Retire before Attach.
+    kRetired,   // A newer process has already replaced it.
   };
+
+  // How a report changed its replica.
+  struct Change {
+    bool readiness = false;  // It has become ready, or has ceased to be.
+    bool arrived = false;    // It is ready for the first time.
+  };
+
+  // An epoch that named a rank, and that has been followed by another before the rank entered it.
+  struct MissedEpoch {
+    const v1::Plan* plan = nullptr;
+    const v1::Member* member = nullptr;
+  };
+
+  // Both arguments must outlive this.
+  Roster(const v1::JobRecord& record, const LeaderContext& leader)
+      : record_(record), leader_(leader) {}
+
+  // Enters the members of a record that has just been loaded, and returns them by index. An entry
+  // is null if that member does not fit the record's settings.
+  std::vector<Replica*> Load();
+
+  // Returns the members of the epoch that has just been recorded, by index, and ends their wait.
+  std::vector<Replica*> TakeIntoQuorum();
 
   // Finds or makes the entry for a name. Its address does not change until Prune or Clear.
-  absl::StatusOr<Replica*> Entry(const std::string& name, uint32_t ranks, Time now);
+  absl::StatusOr<Replica*> Entry(const std::string& name);
 
-  static Arrival Judge(const Replica& replica, uint32_t rank, const v1::Endpoint& endpoint);
+  static Arrival Classify(const Replica& replica, uint32_t rank, const v1::Endpoint& endpoint);
 
-  // Empties all the slots, which must have no sessions, for a process born at `birth`.
-  static void Retire(Replica& replica, uint64_t birth, Time now);
+  // Forgets the replica's processes, and turns away those born before `birth` if they come back.
+  // They must have been detached.
+  void Retire(Replica& replica, uint64_t birth);
 
-  void Attach(const Seat& seat, SessionId session, const v1::Endpoint& endpoint, Time now);
-  // Forgets the rank's session, and returns it.
-  SessionId Detach(const Seat& seat);
-  // For a detached rank.
-  static void MarkDead(const Seat& seat);
+  // Gives a session to a rank that has none.
+  void Attach(RankRef rank, SessionId session, const v1::Hello& hello);
 
-  std::optional<Seat> Find(SessionId session) const;
-  Replica* Find(const std::string& name);
+  // Each forgets a rank's session and its report, and returns the session, which may be kNone.
+  SessionId Detach(RankRef rank);
+  std::vector<SessionId> DetachAll(Replica& replica);
 
-  // Forgets the longest gone of the names that are not in use.
+  // For a detached rank: it may still be alive, and has heartbeat_timeout from now to come back.
+  void AwaitReturn(RankRef rank);
+  // For a detached rank: it is dead.
+  static void MarkDead(RankRef rank);
+
+  // Takes a report that has been validated.
+  Change OnReport(RankRef rank, v1::Report report);
+  void OnQuorumSent(RankRef rank);
+  static void RequestDrain(Replica& replica) { replica.drain = true; }
+
+  // Returns the ranks that count as alive and have been silent for heartbeat_timeout.
+  std::vector<RankRef> Tick();
+
+  // Forgets the names that have been out of use for longest, if there are many.
   void Prune();
-  // No rank may have a session.
-  void Clear() { replicas_.clear(); }
+  // Forgets all the replicas, which must have been detached.
+  void Clear();
+
+  std::optional<RankRef> Find(SessionId session) const;
+  Replica* Find(const std::string& name);
+  // The replicas with a live rank that matches the selector's replica, node and incarnations.
+  std::vector<Replica*> Select(const v1::Selector& selector);
 
   std::map<std::string, Replica>& replicas() { return replicas_; }
   const std::map<std::string, Replica>& replicas() const { return replicas_; }
 
+  // The rank belongs to a run that has finished or failed.
+  bool closed(const RankState& rank) const;
+  // The rank has been dead for long enough that all it sent to its peers has arrived.
+  bool gone(const RankState& rank) const;
+  bool any_gone(const Replica& replica) const;
+  // The replica may be in a quorum, since it has not been drained and its run is not over.
+  bool eligible(const Replica& replica) const;
+  // Some rank is alive and could still train.
+  bool in_use() const;
+
+  // These two are for a rank that has reported. A rank runs every epoch that named it, however
+  // late, because its siblings may be waiting for it inside that epoch.
+  std::optional<MissedEpoch> FindMissedEpoch(const RankState& state, uint32_t rank) const;
+  bool HasEpochToRun(const Replica& replica, uint32_t rank) const;
+
+  // The highest epoch that any rank has entered. After a wipe it may be above the record's.
+  uint64_t highest_epoch() const { return highest_epoch_; }
+  // When a process last connected, or a replica first asked to join.
+  Time last_arrival() const { return last_arrival_; }
+  // When a rank was last alive, and when in_use() was last true.
+  Time last_alive() const { return last_alive_; }
+  Time last_in_use() const { return last_in_use_; }
+  // When a rank last showed a reason for a long step: a moving heal, or an extended deadline.
+  Time last_excuse() const { return last_excuse_; }
+
  private:
+  static RankState& StateOf(RankRef rank) { return rank.replica->ranks[rank.rank]; }
+  bool AllAskToJoin(const Replica& replica) const;
+
+  const v1::JobRecord& record_;
+  const LeaderContext& leader_;
   std::map<std::string, Replica> replicas_;
-  std::unordered_map<SessionId, Seat> seats_;
+  std::unordered_map<SessionId, RankRef> sessions_;
+  uint64_t highest_epoch_ = 0;
+  Time last_arrival_;
+  Time last_alive_ = Time::min();
+  Time last_in_use_;
+  Time last_excuse_ = Time::min();
 };
 
 }  // namespace lightship::protocol

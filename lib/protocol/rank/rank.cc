@@ -1,26 +1,18 @@
-// The half of Rank that faces the trainer: rounds, votes and verdicts.
-
 #include "lib/protocol/rank/rank.h"
-
-#include <xxhash.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
-#include "lib/base/text.h"
 #include "lib/protocol/common/ledger.h"
-#include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
+#include "lib/protocol/common/validate.h"
 
 namespace lightship::protocol {
 namespace {
 
-uint64_t Combine(uint64_t hash, uint64_t more) {
-  return XXH3_64bits_withSeed(&more, sizeof more, hash);
-}
-
+// The kind of refusal that a collective's error amounts to.
 v1::Cause::Kind KindOf(const absl::Status& failure) {
   if (absl::IsFailedPrecondition(failure)) return v1::Cause::KIND_MISMATCH;
   const bool not_ours = absl::IsUnavailable(failure) || absl::IsAborted(failure);
@@ -29,9 +21,122 @@ v1::Cause::Kind KindOf(const absl::Status& failure) {
 
 }  // namespace
 
+Rank::Rank(v1::Hello identity, Duration lighthouse_timeout, Time now)
+    : link_(std::move(identity), lighthouse_timeout, now) {}
+
+RankEffects Rank::TakeEffects() { return std::exchange(effects_, {}); }
+
+void Rank::OnStreamOpened(Time now) {
+  link_.Advance(now);
+  if (!stopped()) link_.OnStreamOpened(effects_);
+}
+
+void Rank::OnStreamClosed(const std::string& why, Time now) {
+  link_.Advance(now);
+  link_.OnStreamClosed(why);
+}
+
+void Rank::OnHungUp() {
+  if (link_.open()) link_.HangUp("it closed the session", effects_);
+}
+
+void Rank::Tick(Time now) {
+  link_.Advance(now);
+  if (stopped()) return;
+  if (const absl::Status timeout = link_.CheckTimeout(); !timeout.ok()) return Fail(timeout);
+  // A rank that is in no epoch needs no lighthouse's permission to leave.
+  if (drain_ && (!admitted() || asking_to_join()) && link_.unserved()) {
+    return Stop(MakeDismissal(v1::Dismissal::KIND_DRAINED));
+  }
+  if (link_.Tick(plan().members(), effects_)) SendReport(/*heartbeat=*/true);
+}
+
+void Rank::OnMessage(const v1::LighthouseMessage& message, Time now) {
+  link_.Advance(now);
+  if (stopped() || !link_.open()) return;
+  if (message.has_dismissal()) return Stop(message.dismissal());
+  if (!link_.OnMessage(message, effects_)) return;
+  if (message.has_welcome()) SendReport(/*heartbeat=*/false);
+  if (message.has_quorum()) OnQuorum(message.quorum());
+  if (message.has_verdict()) OnVerdict(message.verdict());
+  if (message.has_cancel()) OnCancel(message.cancel());
+  if (message.has_pulse()) OnPulse(message.pulse());
+}
+
+void Rank::OnQuorum(const v1::Quorum& quorum) {
+  if (!asking_to_join() || quorum.plan().epoch() <= plan().epoch()) return;
+  if (!Validate(quorum).ok() ||
+      std::cmp_not_equal(quorum.member().ranks_size(), settings().ranks_per_replica())) {
+    return link_.HangUp("the lighthouse sent a malformed quorum", effects_);
+  }
+  link_.NoteEpoch(quorum.plan().epoch());
+  offer_ = quorum;
+  offered_ = true;
+}
+
+void Rank::OnVerdict(const v1::Verdict& verdict) {
+  if (!epoch_.OnVerdict(verdict)) return;
+  if (listed(verdict.ending().diverged())) position_.set_damaged(true);
+  CancelLaneIfAborted();
+}
+
+void Rank::OnCancel(const v1::Cancel& cancel) {
+  if (cancel.epoch() == 0 || cancel.epoch() != plan().epoch()) return;
+  const absl::Status why = StatusOf(cancel.cause());
+  cancel.replica_group() ? CancelReplica(why) : CancelLane(why);
+}
+
+void Rank::OnPulse(const v1::Pulse& pulse) {
+  if (pulse.lease_lapsed() || pulse.waiting_for() == waiting_for_) return;
+  waiting_for_ = pulse.waiting_for();
+  if (!waiting_for_.empty()) effects_.notices.push_back(waiting_for_);
+}
+
+void Rank::SendReport(bool heartbeat) {
+  if (!link_.welcomed() || stopped()) return;
+  v1::Report& report = link_.NewReport(heartbeat, effects_);
+  epoch_.Describe(report);
+  *report.mutable_position() = position_;
+  report.set_parked(phase_ == Phase::kParked);
+  report.set_finished(phase_ == Phase::kFinishing);
+  report.set_drain(drain_);
+  report.set_heal_bytes(heal_bytes_);
+  report.set_excused(excused_);
+  if (!asking_to_join()) return;
+  v1::Join& join = *report.mutable_join();
+  epoch_.Describe(join);
+  *join.mutable_ledger() = ledger_;
+  join.mutable_held()->Add(work_.batches.begin(), work_.batches.end());
+  join.set_spoiled(work_.spoiled);
+  join.set_own_collectives(work_.own_collectives);
+}
+
+void Rank::Stop(v1::Dismissal dismissal) {
+  if (stopped()) return;
+  dismissal_ = std::move(dismissal);
+  // With no lighthouse to end it, a collective could wait for ever.
+  const absl::Status why =
+      error().ok() ? absl::FailedPreconditionError("this rank has left the job") : error();
+  CancelLane(why);
+  CancelReplica(why);
+}
+
+void Rank::Fail(const absl::Status& why) { Stop(MakeDismissal(why)); }
+
+absl::Status Rank::error() const {
+  if (!dismissal_ || dismissal_->kind() == v1::Dismissal::KIND_FINISHED ||
+      dismissal_->kind() == v1::Dismissal::KIND_DRAINED) {
+    return absl::OkStatus();
+  }
+  const int code = dismissal_->code();
+  const bool known = code > 0 && code <= static_cast<int>(absl::StatusCode::kUnauthenticated);
+  return {known ? static_cast<absl::StatusCode>(code) : absl::StatusCode::kInternal,
+          dismissal_->text()};
+}
+
 void Rank::Restore(const v1::SavedProgress& progress) {
   INVARIANT(phase_ == Phase::kBetween);
-  if (quorum_.has_plan()) return;
+  if (quorum().has_plan()) return;
   position_.set_step(progress.step());
   ledger_ = progress.ledger();
 }
@@ -46,9 +151,11 @@ v1::SavedProgress Rank::Save() const {
 void Rank::Begin() {
   INVARIANT(phase_ == Phase::kBetween);
   phase_ = Phase::kJoining;
-  just_committed_ = false;
-  if (in_epoch_) return;
-  if (ending_ && listed(ending_->drained())) Stop(MakeDismissal(v1::Dismissal::KIND_DRAINED));
+  applying_update_ = false;
+  if (epoch_.has_round()) return;
+  if (epoch_.ending() && listed(epoch_.ending()->drained())) {
+    Stop(MakeDismissal(v1::Dismissal::KIND_DRAINED));
+  }
   SendReport(/*heartbeat=*/false);
 }
 
@@ -60,7 +167,7 @@ absl::StatusOr<Rank::Start> Rank::PollBegin() {
     return dismissal_->kind() == v1::Dismissal::KIND_DRAINED ? Start::kDrained
                                                              : Start::kFinishedElsewhere;
   }
-  if (in_epoch_) {
+  if (epoch_.has_round()) {
     EnterRound();
     return Start::kSameEpoch;
   }
@@ -70,185 +177,137 @@ absl::StatusOr<Rank::Start> Rank::PollBegin() {
 }
 
 void Rank::EnterEpoch() {
-  quorum_.Swap(&offer_);
+  offer_ = std::exchange(epoch_, RankEpoch(std::move(offer_))).TakeQuorum();
   offered_ = false;
-  round_ = commits_ = 0;
-  ending_.reset();
-  in_epoch_ = true;
-  lane_cancelled_ = replica_cancelled_ = false;
   effects_.cancel_lane = effects_.cancel_replica = absl::OkStatus();
-  logs_ = {};
-  vote_.reset();
-  first_error_.clear();
   waiting_for_.clear();
-  if (!quorum_.plan().heal_only()) spoiled_ = false;
+  if (!plan().heal_only()) work_.spoiled = false;
   // Gradients belong to the lineage that they were computed in.
-  if (position_.lineage() != quorum_.plan().lineage()) held_.clear();
+  if (position_.lineage() != plan().lineage()) work_.batches.clear();
   // The source of a new lineage starts it with the state that it has.
-  if (contributing()) position_.set_lineage(quorum_.plan().lineage());
-  if (!quorum_.plan().rollback().empty()) effects_.notices.push_back(quorum_.plan().rollback());
+  if (contributing()) position_.set_lineage(plan().lineage());
+  if (!plan().rollback().empty()) effects_.notices.push_back(plan().rollback());
   EnterRound();
-  if (quorum_.secret().empty()) {
+  if (quorum().secret().empty()) {
     const absl::Status late = absl::AbortedError("the epoch ended before this rank heard of it");
     CancelLane(late);
     CancelReplica(late);
   }
-  // The answer brings anything that was said of the epoch before the trainer got here.
+  // The answer to this brings anything that was said of the epoch before the trainer entered it.
   SendReport(/*heartbeat=*/false);
 }
 
 void Rank::EnterRound() {
   phase_ = Phase::kInRound;
-  hashes_.clear();
-  CancelLaneIfDoomed();
+  epoch_.SetStateHashes({});
+  CancelLaneIfAborted();
 }
 
-void Rank::CancelLaneIfDoomed() {
-  if (!ending_ || ending_->kind() == v1::Ending::KIND_CLEAN) return;
+void Rank::CancelLaneIfAborted() {
+  const std::optional<v1::Ending>& ending = epoch_.ending();
+  if (!ending || ending->kind() == v1::Ending::KIND_CLEAN) return;
   // If nothing went wrong, collectives between steps can still complete.
-  if (Benign(ending_->cause()) && phase_ != Phase::kInRound) return;
-  CancelLane(StatusOf(ending_->cause()));
+  if (Benign(ending->cause()) && phase_ != Phase::kInRound) return;
+  CancelLane(StatusOf(ending->cause()));
 }
 
 void Rank::CancelLane(const absl::Status& why) {
-  if (std::exchange(lane_cancelled_, true)) return;
-  effects_.cancel_lane = why;
-  logs_[static_cast<int>(Group::kLane)].Fail();
-  logs_[static_cast<int>(Group::kGradients)].Fail();
+  if (epoch_.CancelLane()) effects_.cancel_lane = why;
 }
 
 void Rank::CancelReplica(const absl::Status& why) {
-  if (std::exchange(replica_cancelled_, true)) return;
-  effects_.cancel_replica = why;
-  logs_[static_cast<int>(Group::kReplica)].Fail();
+  if (epoch_.CancelReplica()) effects_.cancel_replica = why;
 }
 
 void Rank::Healed() {
-  INVARIANT(phase_ == Phase::kInRound && round_ == 0);
+  INVARIANT(phase_ == Phase::kInRound && epoch_.round() == 0);
   position_.Clear();
-  position_.set_lineage(quorum_.plan().lineage());
-  position_.set_step(quorum_.plan().step());
-  ledger_ = quorum_.plan().ledger();
-  held_.clear();
-  spoiled_ = false;
-}
-
-void Rank::SetStateHashes(std::vector<v1::StateHash> hashes) {
-  hashes_ = std::move(hashes);
-  // What does not fit in a request to join is folded into the last entry.
-  for (; std::cmp_greater(hashes_.size(), kMaxStateHashes); hashes_.pop_back()) {
-    v1::StateHash& last = hashes_[kMaxStateHashes - 1];
-    last.set_name("the state that comes last by name");
-    last.set_hash(Combine(last.hash(), hashes_.back().hash()));
-  }
-  for (v1::StateHash& hash : hashes_) hash.set_name(base::Printable(hash.name(), kMaxTextBytes));
-}
-
-uint32_t Rank::Issue(Group group, std::string description) {
-  return logs_[static_cast<int>(group)].Issue(std::move(description));
+  position_.set_lineage(plan().lineage());
+  position_.set_step(plan().step());
+  ledger_ = plan().ledger();
+  work_.batches.clear();
+  work_.spoiled = false;
 }
 
 void Rank::Complete(Group group, const absl::Status& result, const std::string& suspect) {
-  CollectiveLog& log = logs_[static_cast<int>(group)];
+  CollectiveLog& log = epoch_.log(group);
   log.Complete();
   if (result.ok()) return;
   log.Fail();
   // The update may now be applied on some of the replica's ranks and not on others.
-  if (group == Group::kReplica && just_committed_ && identity_.settings().ranks_per_replica() > 1) {
+  if (group == Group::kReplica && applying_update_ && settings().ranks_per_replica() > 1) {
     position_.set_damaged(true);
   }
   // What was computed may depend on a collective of the trainer's own.
-  if (group != Group::kGradients && phase_ == Phase::kInRound) spoiled_ = true;
+  if (group != Group::kGradients && phase_ == Phase::kInRound) work_.spoiled = true;
   Refuse(KindOf(result), std::string(result.message()), suspect);
 }
 
 void Rank::Refuse(v1::Cause::Kind kind, const std::string& text, const std::string& suspect) {
-  if (!in_epoch_ || voted_yes()) return;
-  if (kind != v1::Cause::KIND_LINK && phase_ == Phase::kInRound && !quorum_.plan().heal_only()) {
-    spoiled_ = true;
+  if (!epoch_.has_round() || epoch_.voted_yes()) return;
+  if (kind != v1::Cause::KIND_LINK && phase_ == Phase::kInRound && !plan().heal_only()) {
+    work_.spoiled = true;
   }
-  if (vote_) return;
-  vote_.emplace();
-  *vote_->mutable_cause() = MakeCause(kind, text);
-  vote_->set_suspect(suspect);
-  first_error_ = vote_->cause().text();
-  if (!ending_) SendReport(/*heartbeat=*/false);
+  if (epoch_.voted()) return;
+  epoch_.VoteNo(MakeCause(kind, text), suspect);
+  if (!epoch_.ending()) SendReport(/*heartbeat=*/false);
 }
 
 void Rank::Vote(std::vector<v1::Metric> metrics) {
   INVARIANT(phase_ == Phase::kInRound);
-  if (!ending_ && !up_to_date()) Refuse(v1::Cause::KIND_LINK, "this rank lacks the step's state");
-  if (!ending_ && lane_cancelled_) Refuse(v1::Cause::KIND_LINK, "the step was cancelled");
+  const bool open = !epoch_.ending();
+  if (open && !up_to_date()) Refuse(v1::Cause::KIND_LINK, "this rank lacks the step's state");
+  if (open && epoch_.lane_cancelled()) Refuse(v1::Cause::KIND_LINK, "the step was cancelled");
   phase_ = Phase::kParked;
-  for (CollectiveLog& log : logs_) {
-    INVARIANT(log.running() == 0);
-    log.Close();
-  }
-  if (ending_) return;
-  if (!vote_) {
-    vote_.emplace().set_yes(true);
-    if (audit_due()) {
-      uint64_t combined = 0;
-      for (const v1::StateHash& hash : hashes_) combined = Combine(combined, hash.hash());
-      vote_->set_state_hash(combined);
-    }
-    for (v1::Metric& metric : metrics) *vote_->add_metrics() = std::move(metric);
-  }
+  epoch_.CloseGroups();
+  if (!open) return;
+  if (!epoch_.voted()) epoch_.VoteYes(audit_due(), std::move(metrics));
   SendReport(/*heartbeat=*/false);
 }
 
 std::optional<absl::StatusOr<bool>> Rank::PollVerdict() {
   INVARIANT(phase_ == Phase::kParked);
-  if (round_ < commits_) {
-    // A rank that did not vote yes was dropped in a failover. It applies nothing, and is healed.
-    if (ending_ && ending_->kind() == v1::Ending::KIND_CLEAN) in_epoch_ = round_ + 1 < commits_;
-    return Conclude(voted_yes());
-  }
-  if (!ending_ && !stopped()) return std::nullopt;
-  const bool unknown = voted_yes() && !quorum_.plan().heal_only() &&
-                       (!ending_ || ending_->kind() == v1::Ending::KIND_UNKNOWN);
-  const absl::Status failure = ending_ ? absl::OkStatus() : error();
-  in_epoch_ = false;
+  // If the round was committed without this rank's yes, the rank was dropped in a failover. It
+  // applies nothing, and will be healed.
+  if (epoch_.round_committed()) return Conclude(epoch_.voted_yes());
+  const std::optional<v1::Ending>& ending = epoch_.ending();
+  if (!ending && !stopped()) return std::nullopt;
+  const bool unknown = epoch_.voted_yes() && !plan().heal_only() &&
+                       (!ending || ending->kind() == v1::Ending::KIND_UNKNOWN);
   Conclude(false);
-  if (!failure.ok()) return failure;
+  if (!ending && !error().ok()) return error();
   if (!unknown) return false;
   const absl::Status lost = absl::UnknownError(absl::StrCat(
       "the verdict on step ", position_.step(), " cannot be learned any more: ", refusal_));
   // Its siblings may have heard the verdict, and be a step ahead.
-  if (identity_.settings().ranks_per_replica() > 1) Fail(lost);
+  if (settings().ranks_per_replica() > 1) Fail(lost);
   return lost;
 }
 
 bool Rank::Conclude(bool commit) {
-  if (!quorum_.plan().heal_only()) commit ? ApplyCommit() : ApplyRefusal();
-  ++round_;
+  if (!plan().heal_only()) commit ? ApplyCommit() : ApplyRefusal();
+  epoch_.CloseRound();
   phase_ = Phase::kBetween;
-  vote_.reset();
-  first_error_.clear();
-  for (CollectiveLog& log : logs_) log.Settle();
   return commit;
 }
 
 void Rank::ApplyCommit() {
-  own_collectives_ = false;
   position_.set_step(attempted_step() + 1);
-  ledger_ = LedgerAfter(quorum_.plan(), round_ + 1);
-  held_.clear();
+  ledger_ = LedgerAfter(plan(), epoch_.round() + 1);
+  work_.batches.clear();
+  work_.own_collectives = false;
   refusal_.clear();
-  metrics_ = std::exchange(heard_metrics_, {});
-  if (commits_ != round_ + 1) metrics_.clear();
-  just_committed_ = true;
+  metrics_ = epoch_.TakeMetrics();
+  applying_update_ = true;
 }
 
 void Rank::ApplyRefusal() {
-  const v1::Progress lane = logs_[static_cast<int>(Group::kLane)].progress();
-  own_collectives_ = own_collectives_ || lane.issued() > lane.settled();
-  held_ = round_ >= commits_ ? batches() : std::vector<uint64_t>();
-  refusal_ = ending_ ? ending_->cause().text() : "this rank has left the job";
-  if (ending_ && ending_->cause().kind() == v1::Cause::KIND_MISMATCH) spoiled_ = true;
-  if (refusal_.find(first_error_) == std::string::npos) {
-    absl::StrAppend(&refusal_, "; the first error on this rank: ", first_error_);
-  }
+  const v1::Progress lane = epoch_.log(Group::kLane).progress();
+  if (lane.issued() > lane.settled()) work_.own_collectives = true;
+  work_.batches = epoch_.round_committed() ? std::vector<uint64_t>() : batches();
+  const std::optional<v1::Ending>& ending = epoch_.ending();
+  if (ending && ending->cause().kind() == v1::Cause::KIND_MISMATCH) work_.spoiled = true;
+  refusal_ = epoch_.DescribeRefusal();
 }
 
 void Rank::Finish() {
@@ -258,30 +317,33 @@ void Rank::Finish() {
 }
 
 uint64_t Rank::attempted_step() const {
-  return in_epoch_ || phase_ == Phase::kParked ? StepAfter(quorum_.plan(), round_)
-                                               : position_.step();
+  return epoch_.has_round() ? StepAfter(plan(), epoch_.round()) : position_.step();
 }
 
 bool Rank::up_to_date() const {
-  return !position_.damaged() && position_.lineage() == quorum_.plan().lineage() &&
+  return !position_.damaged() && position_.lineage() == plan().lineage() &&
          position_.step() == attempted_step();
 }
 
-bool Rank::contributing() const { return quorum_.member().index() < quorum_.plan().holders(); }
+bool Rank::contributing() const { return quorum().member().index() < plan().holders(); }
 
 bool Rank::audit_due() const {
-  const uint32_t every = identity_.settings().audit_every();
-  const v1::Plan& plan = quorum_.plan();
-  return every != 0 && !plan.heal_only() && plan.members() > 1 &&
-         (attempted_step() < plan.audit_until() || attempted_step() % every == 0);
+  const uint32_t every = settings().audit_every();
+  return every != 0 && !plan().heal_only() && plan().members() > 1 &&
+         (attempted_step() < plan().audit_until() || attempted_step() % every == 0);
 }
 
 std::vector<uint64_t> Rank::batches() const {
-  return BatchesOf(quorum_.plan(), quorum_.member(), round_);
+  return BatchesOf(plan(), quorum().member(), epoch_.round());
+}
+
+// A rank that has been offered a quorum stops asking, or it could be named in two.
+bool Rank::asking_to_join() const {
+  return phase_ == Phase::kJoining && !epoch_.has_round() && !offered_;
 }
 
 bool Rank::listed(const google::protobuf::RepeatedPtrField<std::string>& replicas) const {
-  return std::ranges::find(replicas, identity_.replica()) != replicas.end();
+  return std::ranges::find(replicas, link_.identity().replica()) != replicas.end();
 }
 
 }  // namespace lightship::protocol

@@ -1,34 +1,21 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
-#include "lib/protocol/common/awake_clock.h"
 #include "lib/protocol/common/group.h"
-#include "lib/protocol/rank/collective_log.h"
+#include "lib/protocol/rank/leader_link.h"
+#include "lib/protocol/rank/rank_effects.h"
+#include "lib/protocol/rank/rank_epoch.h"
 #include "lightship/v1/record.pb.h"
 #include "lightship/v1/session.pb.h"
 
 namespace lightship::protocol {
-
-// To be carried out in this order.
-struct RankEffects {
-  std::vector<v1::RankMessage> messages;
-  // Close the stream and open another, to `redirect` if that is set.
-  bool hang_up = false;
-  std::string redirect;
-  bool silent = false;  // The reason is that it stopped answering.
-  // Unless OK, fail the epoch's lane groups and its heal, or its replica group, with this.
-  absl::Status cancel_lane;
-  absl::Status cancel_replica;
-  // Sentences for the trainer's log.
-  std::vector<std::string> notices;
-};
 
 // A rank's side of the protocol. It has no socket, thread or clock: the driver feeds it inputs,
 // one at a time, and carries out the effects after each. The trainer goes round this loop:
@@ -41,35 +28,41 @@ struct RankEffects {
 // A round of a heal-only epoch goes the same way, but is no step.
 class Rank {
  public:
-  enum class Phase : uint8_t { kBetween, kJoining, kInRound, kParked, kFinishing };
+  enum class Phase : uint8_t {
+    kBetween,    // Between rounds.
+    kJoining,    // Begin has been called, and PollBegin has not yet started a round.
+    kInRound,    // The trainer is computing or healing.
+    kParked,     // Vote has been called, and PollVerdict has not yet answered.
+    kFinishing,  // Finish has been called.
+  };
   enum class Start : uint8_t { kPending, kNewEpoch, kSameEpoch, kDrained, kFinishedElsewhere };
 
   // `identity` must be valid. Its term, leader, epoch and birth are filled in here.
   Rank(v1::Hello identity, Duration lighthouse_timeout, Time now);
 
-  // The stream.
+  // Inputs from the stream.
 
   // A stream is being opened, to a lighthouse that may or may not be there.
   void OnStreamOpened(Time now);
-  // It broke. Not to be called for one that the rank itself hung up.
+  // The stream broke. Not to be called for one that the rank itself hung up.
   void OnStreamClosed(const std::string& why, Time now);
   // The lighthouse has closed the rank's channel, but not the stream.
   void OnHungUp();
   void OnMessage(const v1::LighthouseMessage& message, Time now);
   // To be called about every tick_interval(). Longer gaps are pauses.
   void Tick(Time now);
-  Duration tick_interval() const { return heartbeat_interval_ / 2; }
+  Duration tick_interval() const { return link_.tick_interval(); }
 
   RankEffects TakeEffects();
 
   // The lighthouse has accepted this rank at least once.
-  bool admitted() const { return identity_.endpoint().birth() != 0; }
+  bool admitted() const { return link_.admitted(); }
   // The rank has been dismissed or has given up, and needs no stream any more.
   bool stopped() const { return dismissal_.has_value(); }
   // The error that stopped it, or OK.
   absl::Status error() const;
 
-  // The trainer.
+  // Inputs from the trainer.
 
   // Starts from a checkpoint. Ignored once the rank holds live state. Between rounds only.
   void Restore(const v1::SavedProgress& progress);
@@ -77,24 +70,29 @@ class Rank {
 
   // Asks for the next round. Between rounds only.
   void Begin();
-  // After a start the rank is in the round; after anything else but kPending, between rounds.
+  // After kNewEpoch or kSameEpoch the rank is in the round. After kPending, poll again. After
+  // anything else it is between rounds.
   absl::StatusOr<Start> PollBegin();
 
   // The donor's state has been installed.
   void Healed();
   void SetHealBytes(uint64_t bytes) { heal_bytes_ = bytes; }
   // The hashes of the replicated state, in a round that is to be audited.
-  void SetStateHashes(std::vector<v1::StateHash> hashes);
+  void SetStateHashes(std::vector<v1::StateHash> hashes) {
+    epoch_.SetStateHashes(std::move(hashes));
+  }
 
   // Returns the collective's number. Allowed in a round, and between rounds of an epoch.
-  uint32_t Issue(Group group, std::string description);
+  uint32_t Issue(Group group, std::string description) {
+    return epoch_.log(group).Issue(std::move(description));
+  }
   // The group's oldest collective has ended. A failure refuses the round, or the coming one.
   void Complete(Group group, const absl::Status& result, const std::string& suspect);
-  size_t running(Group group) const { return logs_[static_cast<int>(group)].running(); }
-  // Says that the round has no more collectives for this group, which exposes a rank that waits
-  // in one more. Vote closes them all.
-  void Close(Group group) { logs_[static_cast<int>(group)].Close(); }
-  bool closed(Group group) const { return logs_[static_cast<int>(group)].closed(); }
+  size_t running(Group group) const { return epoch_.log(group).running(); }
+  // Says that the round has no more collectives for this group, so that the lighthouse can tell if
+  // a peer waits in one more. Vote closes all the groups.
+  void Close(Group group) { epoch_.log(group).Close(); }
+  bool closed(Group group) const { return epoch_.log(group).closed(); }
 
   // Votes no at once, unless the rank has voted. A veto or a mismatch spoils what was computed.
   void Refuse(v1::Cause::Kind kind, const std::string& text, const std::string& suspect = "");
@@ -120,8 +118,8 @@ class Rank {
 
   Phase phase() const { return phase_; }
   const v1::Position& position() const { return position_; }
-  // The epoch last entered. Empty before the first.
-  const v1::Quorum& quorum() const { return quorum_; }
+  // The quorum of the epoch last entered. Empty before the first.
+  const v1::Quorum& quorum() const { return epoch_.quorum(); }
   // The step that the round attempts, or that the coming round will.
   uint64_t attempted_step() const;
   // The epoch has this replica as a holder, and not as one being healed.
@@ -131,79 +129,59 @@ class Rank {
   std::vector<uint64_t> batches() const;
   // Why the last round was refused or aborted. Empty after a commit.
   const std::string& refusal() const { return refusal_; }
-  // Those of the last commit, if they were heard.
+  // The metrics of the last commit, if they were heard.
   const std::vector<v1::Metric>& metrics() const { return metrics_; }
 
  private:
-  enum class Link : uint8_t { kDown, kOpening, kWelcomed };
+  // What the trainer has computed for a step that was not committed, and may use in its retry.
+  struct PendingWork {
+    std::vector<uint64_t> batches;
+    bool spoiled = false;          // It must be thrown away.
+    bool own_collectives = false;  // It took lane collectives of the trainer's own.
+  };
 
-  void OnWelcome(const v1::Welcome& welcome);
   void OnQuorum(const v1::Quorum& quorum);
   void OnVerdict(const v1::Verdict& verdict);
   void OnCancel(const v1::Cancel& cancel);
   void OnPulse(const v1::Pulse& pulse);
-  void Stop(v1::Dismissal dismissal);
-  void HangUp(std::string why);
-  Duration HeartbeatGap() const;
   void SendReport(bool heartbeat);
-  v1::Join MakeJoin() const;
+  void Stop(v1::Dismissal dismissal);
 
   void EnterEpoch();
   void EnterRound();
-  void CancelLaneIfDoomed();
+  void CancelLaneIfAborted();
   void CancelLane(const absl::Status& why);
   void CancelReplica(const absl::Status& why);
   bool Conclude(bool commit);
   void ApplyCommit();
   void ApplyRefusal();
+
+  const v1::Plan& plan() const { return epoch_.plan(); }
+  const v1::Settings& settings() const { return link_.identity().settings(); }
   bool up_to_date() const;
-  bool voted_yes() const { return vote_.has_value() && vote_->yes(); }
+  bool asking_to_join() const;
+  // Whether this rank's replica is among `replicas`.
   bool listed(const google::protobuf::RepeatedPtrField<std::string>& replicas) const;
 
-  v1::Hello identity_;
-  Duration heartbeat_timeout_;
-  Duration lighthouse_timeout_;
-  Duration heartbeat_interval_;
-  AwakeClock clock_;
   RankEffects effects_;
-
-  Link link_ = Link::kDown;
-  Time last_sent_;
-  bool heartbeat_unanswered_ = false;
-  Time last_heard_;   // On this stream, or when it was opened.
-  Time last_served_;  // By a lighthouse that had welcomed this rank.
-  Time next_complaint_;
-  std::string link_trouble_ = "no answer yet";
+  LeaderLink link_;
+  RankEpoch epoch_;
+  // The next epoch's quorum, from its arrival until the trainer enters it.
+  v1::Quorum offer_;
+  bool offered_ = false;
   std::string waiting_for_;
   std::optional<v1::Dismissal> dismissal_;
 
+  // The trainer's own situation, which carries over from one epoch to the next.
   Phase phase_ = Phase::kBetween;
   v1::Position position_;
   v1::Ledger ledger_;
+  PendingWork work_;
+  bool applying_update_ = false;  // From a commit until the next Begin.
   bool drain_ = false;
   bool excused_ = false;
   uint64_t heal_bytes_ = 0;
-
-  bool offered_ = false;
-  v1::Quorum offer_;  // Swapped with `quorum_`, so that both keep their memory.
-  v1::Quorum quorum_;
-  uint64_t round_ = 0;
-  uint64_t commits_ = 0;
-  std::optional<v1::Ending> ending_;
-  bool in_epoch_ = false;  // A round of the epoch is still to be run.
-  bool just_committed_ = false;
-  bool lane_cancelled_ = false;
-  bool replica_cancelled_ = false;
-  std::array<CollectiveLog, kGroupCount> logs_;
-
-  std::optional<v1::Vote> vote_;
-  std::vector<v1::StateHash> hashes_;
-  std::vector<uint64_t> held_;
-  bool spoiled_ = false;
-  bool own_collectives_ = false;
-  std::string first_error_;
   std::string refusal_;
-  std::vector<v1::Metric> heard_metrics_;
   std::vector<v1::Metric> metrics_;
 };
 

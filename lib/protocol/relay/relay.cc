@@ -18,7 +18,7 @@ constexpr Duration kLongestHelloWait = kLeastTimeToOpen * 3 / 4;
 // kLeastReportBytes, which leaves room for 25,000 steps a second.
 constexpr size_t kBytesPerTick = 128 << 10;
 constexpr size_t kLeastReportBytes = 256;
-// With a batch's other messages, one of this size still fits the lighthouse's limit.
+// A message of this size still fits the lighthouse's limit together with the rest of its batch.
 constexpr size_t kMostBytes = kMaxMessageBytes - (1 << 20);
 
 JobId JobOf(const v1::Hello& hello) { return {hello.job(), hello.run_id()}; }
@@ -163,7 +163,7 @@ void Relay::Tick(Time now) {
   }
 }
 
-// No longer than the ranks themselves would wait.
+// How long to wait for a silent lighthouse. It is no longer than the ranks themselves would wait.
 Duration Relay::Patience() const {
   Duration patience = answered_ ? Duration(kMaxTimeout) : kLeastTimeToOpen;
   for (const auto& [id, session] : sessions_) {
@@ -191,7 +191,8 @@ void Relay::TurnAway(Sessions::iterator session, v1::Redirect redirect) {
   Forget(session, /*tell_lighthouse=*/true, /*tell_rank=*/true);
 }
 
-// The lighthouse would close the whole stream for it, and with that the other ranks' sessions.
+// Dismisses a rank that has sent too large a message. The lighthouse would close the whole stream
+// for that message, and with it the other ranks' sessions.
 void Relay::Reject(Sessions::iterator session) {
   *down_.sends.emplace_back(Send{{session->first}}).message.mutable_dismissal() = MakeDismissal(
       absl::ResourceExhaustedError("a message is too large for the sidecar to relay"));

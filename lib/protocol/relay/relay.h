@@ -13,13 +13,13 @@
 
 namespace lightship::protocol {
 
-// For the stream to the lighthouse, in this order.
+// What a Relay asks its driver to do with the stream to the lighthouse, in the order of the fields.
 struct UpstreamEffects {
   std::vector<v1::RankMessage> messages;
-  // As in RankEffects.
+  // Close the stream and open another, to `redirect` if that is set.
   bool hang_up = false;
   std::string redirect;
-  bool silent = false;
+  bool silent = false;  // The hang-up is because the lighthouse stopped answering.
   // Sentences for the log.
   std::vector<std::string> notices;
 };
@@ -36,13 +36,13 @@ class Relay {
 
   Relay(std::string node, Time now);
 
-  // From local ranks. As for Lighthouse.
+  // Inputs from local ranks. They mean the same as Lighthouse's.
   void OnHello(SessionId id, v1::Hello hello, Time now);
   void OnReport(SessionId id, v1::Report report, Time now);
   void OnClose(SessionId id, bool rank_gone, Time now);
 
-  // From the lighthouse's side. `local_host` is this machine's address towards it, or empty if that
-  // is loopback or unknown.
+  // Inputs from the stream to the lighthouse. `local_host` is this machine's address on the way
+  // there, or empty if that is loopback or unknown.
   void OnStreamOpened(const std::string& local_host, Time now);
   void OnStreamClosed(const std::string& why, Time now);
   void OnDelivery(const v1::Delivery& delivery, Time now);
@@ -50,7 +50,7 @@ class Relay {
   void Tick(Time now);
 
   UpstreamEffects TakeUpstream();
-  // Only sends and hangups.
+  // The effects for local ranks, which are only sends and hangups.
   Effects TakeDownstream();
 
   size_t sessions() const { return sessions_.size(); }
@@ -64,7 +64,7 @@ class Relay {
     bool announced = false;  // Its Hello is on the present stream.
     bool welcomed = false;
     bool drain = false;
-    // Where its last report stood. The epoch is 0 unless it still has votes to cast in one.
+    // The epoch in which the rank still has votes to cast, or 0, and how many it has cast there.
     uint64_t epoch = 0;
     uint64_t votes_cast = 0;
     // A report says all there is to say, so a later one replaces one that has not been sent.
@@ -93,7 +93,7 @@ class Relay {
   std::map<JobId, std::set<SessionId>> jobs_;
   std::string local_host_;
   bool open_ = false;
-  bool answered_ = false;       // On the present stream.
+  bool answered_ = false;       // The present stream has brought an answer.
   Time asking_since_ = kNever;  // When the oldest unanswered Hello or heartbeat was sent.
   std::string trouble_ = "no answer yet";
   bool complained_ = false;

@@ -1,9 +1,12 @@
-#include "lib/protocol/lighthouse/forming.h"
+#include "lib/protocol/lighthouse/planner.h"
 
 #include <algorithm>
 #include <tuple>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "lib/base/invariant.h"
+#include "lib/base/text.h"
 #include "lib/protocol/common/ledger.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
@@ -15,7 +18,11 @@ namespace {
 // with state that was left out.
 constexpr uint64_t kStepsAuditedAfterHeal = 2;
 
-const v1::Report& FirstReport(const Replica& replica) { return *replica.ranks[0].report; }
+const v1::Report& FirstReport(const Replica& replica) {
+  // Every rank of a ready replica has a report, with a request to join in it.
+  INVARIANT(replica.ready);
+  return *replica.ranks[0].report;
+}
 
 bool Spoiled(const Replica& replica) {
   return std::ranges::any_of(replica.ranks,
@@ -31,7 +38,7 @@ std::vector<uint64_t> Held(const Replica& replica) {
   return {held.begin(), held.end()};
 }
 
-v1::Member Seat(const Replica& replica, size_t index) {
+v1::Member MakeMember(const Replica& replica, size_t index) {
   v1::Member member;
   member.set_replica(replica.name);
   member.set_index(index);
@@ -44,7 +51,8 @@ void ShareBatches(const v1::Settings& settings, const std::vector<const Replica*
   std::vector<std::vector<uint64_t>> held(holders.size());
   if (same_lineage) std::ranges::transform(holders, held.begin(), [](auto* h) { return Held(*h); });
   AssignBatches(settings, held, next.plan, next.members);
-  // Survivors can wait for a newcomer to compute, unless it will want their part in a collective.
+  // Survivors that have kept their gradients can just wait while a newcomer computes. But with
+  // global_batches, or with collectives of the trainer's own, all must go through the step again.
   const bool all_or_none =
       settings.global_batches() > 0 || std::ranges::any_of(holders, [](const Replica* holder) {
         return std::ranges::any_of(holder->ranks, [](const RankState& rank) {
@@ -59,6 +67,22 @@ void ShareBatches(const v1::Settings& settings, const std::vector<const Replica*
     const bool missing = all_or_none && member.first_batches_size() > in_hand;
     if (spoiled || missing) next.plan.set_recompute(true);
   }
+}
+
+// The latest epoch's ending is kept only for members that have yet to act on it.
+std::optional<v1::PastEpoch> EndingToKeep(const JobView& job) {
+  std::optional<v1::PastEpoch> kept;
+  for (const Replica* member : job.members.replicas()) {
+    if (member == nullptr || member->ready) continue;
+    if (!kept) kept.emplace(*job.ending()).clear_dropped();
+    const bool all_entered = std::ranges::all_of(
+        member->ranks, [&](const RankState& rank) { return rank.entered_epoch >= kept->epoch(); });
+    if (!all_entered && member->ranks.size() > 1) {
+      *kept->add_unclaimed() = MemberAt(job.record(), *member->member);
+      *kept->mutable_plan() = job.plan();
+    }
+  }
+  return kept;
 }
 
 }  // namespace
@@ -116,12 +140,14 @@ Selection Select(const v1::Settings& settings, Selection all, bool admit_healers
   return chosen;
 }
 
-NewEpoch PlanEpoch(const v1::JobRecord& record, const Selection& selection, uint64_t epoch,
-                   uint64_t lineage) {
+NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t lineage) {
+  INVARIANT(!selection.holders.empty());
+  const v1::JobRecord& record = job.record();
+  const uint64_t epoch = std::max(record.plan().epoch(), job.roster.highest_epoch()) + 1;
   const bool same_lineage = lineage == record.plan().lineage();
   const v1::Report& source = FirstReport(*selection.holders[0]);
   const size_t holders = selection.holders.size();
-  NewEpoch next;
+  NewEpoch next{.previous = EndingToKeep(job)};
   v1::Plan& plan = next.plan;
   plan.set_history(record.history());
   plan.set_epoch(epoch);
@@ -135,14 +161,14 @@ NewEpoch PlanEpoch(const v1::JobRecord& record, const Selection& selection, uint
                       !std::ranges::all_of(selection.healers, &Replica::overlapped_heal)));
 
   for (const Replica* holder : selection.holders) {
-    v1::Member& member = next.members.emplace_back(Seat(*holder, next.members.size()));
+    v1::Member& member = next.members.emplace_back(MakeMember(*holder, next.members.size()));
     if (same_lineage && holder->member) {
-      member.set_healed_until(record.members(static_cast<int>(*holder->member)).healed_until());
+      member.set_healed_until(MemberAt(record, *holder->member).healed_until());
     }
   }
   for (const Replica* healer : selection.healers) {
-    v1::Member& member = next.members.emplace_back(Seat(*healer, next.members.size()));
-    // Turning with the epoch gives a second attempt another donor.
+    v1::Member& member = next.members.emplace_back(MakeMember(*healer, next.members.size()));
+    // The choice depends on the epoch, so that a heal that failed gets another donor next time.
     member.set_donor((member.index() + epoch / 2) % holders);
     member.set_healed_until(plan.step() + kStepsAuditedAfterHeal);
   }
@@ -150,7 +176,28 @@ NewEpoch PlanEpoch(const v1::JobRecord& record, const Selection& selection, uint
     plan.set_audit_until(std::max(plan.audit_until(), member.healed_until()));
   }
   if (!plan.heal_only()) ShareBatches(record.settings(), selection.holders, same_lineage, next);
+  plan.set_rollback(base::Printable(DescribeRollback(job, selection, plan), kMaxTextBytes));
+  // A lineage is a chain of commits without a break.
+  INVARIANT(!same_lineage || plan.step() == job.step());
   return next;
+}
+
+std::string DescribeRollback(const JobView& job, const Selection& selection, const v1::Plan& plan) {
+  const v1::PastEpoch* ending = job.record().finished() ? nullptr : job.ending();
+  const bool unknown = ending != nullptr && ending->ending().kind() == v1::Ending::KIND_UNKNOWN;
+  if (ending != nullptr && plan.lineage() != job.plan().lineage() && (job.step() > 0 || unknown)) {
+    return absl::StrCat("ROLLBACK: no replica was left with the state of step ", job.step(),
+                        unknown ? " or later" : "", ", so the job goes on from step ", plan.step(),
+                        ", as held by ", selection.holders[0]->name);
+  }
+  for (const Replica* healer : selection.healers) {
+    const v1::Position& position = FirstReport(*healer).position();
+    if (position.lineage() != 0 && position.step() > plan.step()) {
+      return absl::StrCat("ROLLBACK: ", healer->name, " comes back too late with step ",
+                          position.step(), ", and is taken back to step ", plan.step());
+    }
+  }
+  return "";
 }
 
 }  // namespace lightship::protocol

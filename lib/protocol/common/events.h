@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lib/base/clock.h"
+#include "lightship/v1/quorum.pb.h"
+
+// What the lighthouse reports to logs, metrics and the dashboard. No decision depends on any of it.
+namespace lightship::protocol {
+
+struct JobId {
+  std::string job;
+  std::string run_id;
+
+  friend auto operator<=>(const JobId&, const JobId&) = default;
+};
+
+struct Event {
+  enum class Kind : uint8_t {
+    kLeading,
+    kStandingBy,
+    kStoreFailed,
+    kStoreRecovered,
+    kRefused,    // A rank was turned away.
+    kArrived,    // A new replica asks to join.
+    kWaiting,    // No quorum can form, and the text says why.
+    kFormed,     // An epoch starts.
+    kCommitted,  // One for every step, with no text.
+    kAborted,
+    kHealed,
+    kLost,
+    kHeldBack,
+    kDiverged,
+    kDrained,
+    kRolledBack,
+    kFinished,
+    kFailed,
+    kInherited,  // This leader has taken over an unfinished job. It has no text.
+  };
+
+  Kind kind = Kind::kLeading;
+  JobId job;            // Empty if the event is about the lighthouse itself.
+  std::string replica;  // Empty unless the event is about one replica.
+  uint64_t epoch = 0;
+  uint64_t step = 0;  // The steps committed so far.
+  std::string text;   // One sentence, without the job's name.
+
+  // For kAborted, why the step was aborted.
+  v1::Cause::Kind cause = v1::Cause::KIND_UNSPECIFIED;
+  // For kCommitted, the metrics that the ranks recorded in the step.
+  std::vector<std::pair<std::string, double>> metrics;
+  // For kHealed, the replica that served the state, and the data address of its rank 0.
+  std::string donor;
+  std::string address;
+  // For kHealed, how long the heal took. For kLeading, the time since the previous leader's last
+  // sign of life.
+  Duration elapsed{};
+};
+
+struct ReplicaStatus {
+  enum class Role : uint8_t { kContributing, kHealing, kWaiting, kStarting, kHeldBack, kGone };
+
+  std::string name;
+  Role role = Role::kGone;
+  uint64_t step = 0;
+
+  std::string node;  // The node of its rank 0.
+  uint32_t ranks_alive = 0;
+  Duration silence{};   // The longest that any of its ranks has been silent.
+  Duration lateness{};  // How long after a round's first vote its last one comes, smoothed.
+  // The bytes received in its latest heal. Ranks count them at their ticks, so this lags a little.
+  uint64_t heal_bytes = 0;
+  bool draining = false;
+  bool blocked = false;  // It asks for a quorum that cannot form.
+  bool spare = false;    // It waits because the quorum is full.
+  bool dropped = false;  // It was in the job, and has not asked to come back.
+  bool left = false;     // It was drained, or its run is over.
+};
+
+struct JobStatus {
+  JobId id;
+  uint64_t epoch = 0;
+  uint64_t step = 0;
+  bool finished = false;
+  std::string waiting_for;                // Empty while an epoch runs.
+  std::vector<ReplicaStatus> replicas;    // Sorted by name.
+  std::map<std::string, double> metrics;  // The metrics of the last commit.
+
+  bool failed = false;
+  uint32_t ranks_per_replica = 0;
+  uint32_t min_replicas = 0;
+  uint32_t max_replicas = 0;
+  uint32_t quorum = 0;  // The members that are still in the latest epoch.
+  // One sentence on what the next commit waits for. Empty unless that has taken a second.
+  std::string diagnosis;
+};
+
+}  // namespace lightship::protocol

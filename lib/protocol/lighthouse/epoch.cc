@@ -1,0 +1,170 @@
+#include "lib/protocol/lighthouse/epoch.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/invariant.h"
+#include "lib/base/text.h"
+#include "lib/protocol/common/messages.h"
+#include "lib/protocol/lighthouse/record.h"
+
+namespace lightship::protocol {
+namespace {
+
+std::string ListMembers(const v1::JobRecord& record, const std::vector<uint32_t>& indices) {
+  std::vector<std::string> names;
+  names.reserve(indices.size());
+  for (const uint32_t index : indices) names.push_back(MemberAt(record, index).replica());
+  return base::ListOf(names);
+}
+
+}  // namespace
+
+Epoch::Epoch(const v1::JobRecord& record, Membership members, std::optional<Time> inherited_at)
+    : record_(record),
+      members_(std::move(members)),
+      ballot_(record),
+      inherited_at_(inherited_at),
+      recovering_(inherited_at.has_value()) {
+  INVARIANT(LatestEnding(record) == nullptr);
+}
+
+bool Epoch::Count(RankRef rank) {
+  const std::shared_ptr<const v1::Report>& report = rank.state().report;
+  const v1::Plan& plan = record_.plan();
+  const bool here = report->epoch() == plan.epoch();
+  if (report->epoch() > plan.epoch() ||
+      (here && (report->ended() || report->history() != plan.history() ||
+                (plan.heal_only() && report->round() > 0)))) {
+    // Only a store that went back to an old copy lets a rank be ahead of the record.
+    members_.Lose(*rank.replica->member, rank.replica->name + " has left the epoch");
+    return false;
+  }
+  ballot_.Record(*rank.replica->member, rank.rank, report);
+  return true;
+}
+
+bool Epoch::FinishRecovery() { return ballot_.all_reported() && std::exchange(recovering_, false); }
+
+std::optional<EpochEnd> Epoch::GiveUpRecovery(const Roster& roster, Time now) {
+  INVARIANT(recovering_);
+  EpochEnd end;
+  bool absent_are_lost = true;
+  for (const v1::Member& member : record_.members()) {
+    if (ballot_.whole_reported(member.index())) continue;
+    end.dropped.push_back(member.index());
+    absent_are_lost = absent_are_lost && members_.losses().contains(member.index());
+  }
+  if (end.dropped.empty()) return std::nullopt;
+
+  if (end.dropped.size() == record_.plan().members()) {
+    // Nobody knows how far the epoch came. That is given up only for others who want to start.
+    const bool wanted = std::ranges::any_of(roster.replicas(), [&](const auto& entry) {
+      return entry.second.ready && roster.eligible(entry.second);
+    });
+    const Duration grace = std::max(RestartGrace(record_), HeartbeatTimeout(record_));
+    if (!wanted || now - *inherited_at_ < grace) return std::nullopt;
+    end.kind = v1::Ending::KIND_UNKNOWN;
+    end.cause = MakeCause(v1::Cause::KIND_LOST, "no whole replica reported to a new lighthouse");
+    return end;
+  }
+
+  first_whole_report_ = std::min(first_whole_report_, now);
+  if (!absent_are_lost && now - first_whole_report_ < HeartbeatTimeout(record_)) {
+    return std::nullopt;
+  }
+  // The old leader may have committed the open step, unless one of those here has prevented it.
+  end.commits_open_round = !record_.plan().heal_only() && ballot_.reporters_all_yes() &&
+                           !ballot_.Mismatch() && Audit(record_, ballot_).passed();
+  end.cause = MakeCause(v1::Cause::KIND_LOST,
+                        ListMembers(record_, end.dropped) +
+                            " did not report to a new lighthouse within heartbeat_timeout");
+  return end;
+}
+
+Epoch::Decision Epoch::Decide(bool finishing) const {
+  if (recovering_) return Pending{};
+  if (ballot_.all_yes()) {
+    if (auto mismatch = ballot_.Mismatch()) return EpochEnd{.cause = *std::move(mismatch)};
+    const AuditResult audit = Audit(record_, ballot_);
+    if (!audit.passed()) return EndForAudit(audit);
+    return Commit{.passed_regular_audit = audit.audited && step() >= record_.plan().audit_until()};
+  }
+  if (finishing) {
+    return EpochEnd{.cause = MakeCause(v1::Cause::KIND_FINISHED, "the job has finished")};
+  }
+  if (!members_.losses().empty()) {
+    return EpochEnd{.cause = MakeCause(v1::Cause::KIND_LOST, members_.losses().begin()->second)};
+  }
+  if (ballot_.first_no()) return EndForRefusal(*ballot_.first_no());
+  return Pending{};
+}
+
+EpochEnd Epoch::EndForRefusal(const Ballot::Refusal& refusal) const {
+  const v1::Cause& cause = refusal.vote.cause();
+  // A mismatch is a fault of the program, and its text already names both ranks.
+  if (cause.kind() == v1::Cause::KIND_MISMATCH) return {.cause = cause};
+  const std::string voter = RankName(MemberAt(record_, refusal.member).replica(), refusal.rank);
+  const char* verb = cause.kind() == v1::Cause::KIND_VETO ? " vetoed: " : ": ";
+  EpochEnd end{.cause = MakeCause(cause.kind(), absl::StrCat(voter, verb, cause.text())),
+               .blamed = {refusal.member}};
+  const Replica* suspect = members_.Find(refusal.vote.suspect());
+  if (suspect != nullptr && suspect->member != refusal.member) {
+    end.blamed.push_back(*suspect->member);
+  }
+  return end;
+}
+
+EpochEnd Epoch::EndForAudit(const AuditResult& audit) const {
+  EpochEnd end{.diverged = {audit.minority.begin(), audit.minority.end()}};
+  const bool again = std::ranges::any_of(end.diverged, [&](uint32_t index) {
+    const Replica* replica = members_.replicas()[index];
+    return replica != nullptr && replica->suspect_state;
+  });
+  end.fatal = audit.no_majority || again;
+  const std::string finding =
+      audit.no_majority ? "the replicas' state differs, and there is no majority"
+                        : absl::StrCat("the state of ", ListMembers(record_, end.diverged),
+                                       " differs from the majority's", again ? " again" : "");
+  end.cause =
+      MakeCause(v1::Cause::KIND_AUDIT, absl::StrCat("audit at step ", step(), ": ", finding));
+  return end;
+}
+
+void Epoch::Advance() {
+  INVARIANT(ballot_.all_yes() && !record_.plan().heal_only());
+  ballot_.Advance();
+}
+
+EpochEnd Epoch::EndAfterCommit() const {
+  INVARIANT(ballot_.all_yes());
+  // Rule 7: an earlier leader may have told some ranks that the epoch goes on.
+  const bool may_have_gone_on = inherited_at_.has_value() && !record_.plan().heal_only();
+  return {.kind = may_have_gone_on ? v1::Ending::KIND_ABORTED : v1::Ending::KIND_CLEAN,
+          .cause = MakeCause(v1::Cause::KIND_MEMBERSHIP, "the quorum is changing"),
+          .commits_open_round = true};
+}
+
+v1::PastEpoch Epoch::End(const EpochEnd& end) {
+  // No round is committed against a vote that this leader has seen.
+  INVARIANT(!end.commits_open_round || ballot_.reporters_all_yes());
+  for (const uint32_t index : end.dropped) members_.Lose(index, end.cause.text());
+  v1::PastEpoch past;
+  past.set_epoch(record_.plan().epoch());
+  past.set_commits(round() + (end.commits_open_round ? 1 : 0));
+  past.set_fatal(end.fatal);
+  for (const auto& [index, why] : members_.losses()) {
+    past.add_dropped(MemberAt(record_, index).replica());
+  }
+  v1::Ending& ending = *past.mutable_ending();
+  ending.set_kind(end.kind);
+  *ending.mutable_cause() = end.cause;
+  for (const uint32_t index : end.diverged) ending.add_diverged(MemberAt(record_, index).replica());
+  return past;
+}
+
+uint64_t Epoch::step() const { return StepAfter(record_.plan(), round()); }
+
+}  // namespace lightship::protocol

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "lib/protocol/lighthouse/leader_context.h"
+#include "lib/protocol/lighthouse/stored_key.h"
+#include "lightship/v1/record.pb.h"
+
+namespace lightship::protocol {
+
+// A job's record, with the proof that the store has every start and ending in it. Only JobLog can
+// make one, and every message that announces a start or an ending is built from one. That is how
+// rule 3 is kept. It is valid until the record next changes.
+class StoredRecord {
+ public:
+  const v1::JobRecord& operator*() const { return *record_; }
+  const v1::JobRecord* operator->() const { return record_; }
+
+ private:
+  friend class JobLog;
+  explicit StoredRecord(const v1::JobRecord& record) : record_(&record) {}
+
+  const v1::JobRecord* record_;
+};
+
+// An epoch that is about to start.
+struct NewEpoch {
+  v1::Plan plan;
+  std::vector<v1::Member> members;
+  // What the record must remember of the epoch before. Unset if every member has acted on it.
+  std::optional<v1::PastEpoch> previous;
+};
+
+// The only writer of one job's record. It reads the record, claims it for this term, and then
+// stores one change at a time: call the Record methods, then Store, and wait for kStored.
+class JobLog {
+ public:
+  enum class Outcome : uint8_t {
+    kNothing,
+    kClaimed,    // The record is loaded, and no earlier leader can write it any more.
+    kStored,     // The change has been stored, and may be announced.
+    kFailed,     // See status(). The request will be tried again.
+    kOutranked,  // A later leader has claimed the record. See later_term().
+  };
+
+  // Starts to read the record. `leader` must outlive this.
+  JobLog(JobId id, LeaderContext& leader);
+
+  // Reads the record again, unless a request is under way.
+  void Read() { key_.Read(); }
+
+  // The record is claimed only while a rank waits for it. `wanted_with` is that rank's settings,
+  // which a new record takes, or null if none waits.
+  Outcome OnReply(const StoreReply& reply, const v1::Settings* wanted_with);
+
+  // Repeats a request that has failed, when that is due.
+  void Tick() { key_.Tick(leader_.now); }
+
+  void RecordStart(NewEpoch next);
+  void RecordEnding(v1::PastEpoch ending);
+  // These two close the run, between epochs. Its ranks are then dismissed.
+  void RecordFinish();
+  void RecordFailure(const absl::Status& why);
+
+  // Holds an event back until the change is stored, since it too is an announcement.
+  void EmitOnceStored(Event event) { events_.push_back(std::move(event)); }
+  // Hands those events out, after kStored.
+  std::vector<Event> TakeEvents();
+
+  void Store();
+
+  // Writes the record unchanged, to find out at no risk whether an ending could be stored.
+  void Probe();
+
+  // The new settings are stored along with the next change.
+  void ChangeSettings(const v1::Settings& settings);
+
+  const JobId& id() const { return id_; }
+  // The record as this leader has decided it. The reference is valid for the life of the log.
+  const v1::JobRecord& record() const { return record_; }
+  // The record as it may be announced, or nothing while a change waits for the store.
+  std::optional<StoredRecord> stored() const;
+
+  bool storing() const { return storing_; }
+  // A write has not succeeded yet. Unlike storing(), this counts probes.
+  bool writing() const { return key_.writing(); }
+  // The driver owes this log the reply to a request.
+  bool awaits_reply() const { return key_.unanswered(); }
+  // A request has failed, and no write has succeeded since.
+  bool failing() const { return failing_; }
+  const absl::Status& status() const { return key_.status(); }
+  // The record was last written in an earlier term.
+  bool inherited() const { return inherited_; }
+  uint64_t later_term() const { return later_term_; }
+
+ private:
+  Outcome OnFound(const Versioned& found, const v1::Settings* wanted_with);
+  Outcome OnWritten();
+  void Claim(v1::JobRecord record, const v1::Settings& settings);
+  void CloseRun(uint64_t births_below, v1::Dismissal dismissal);
+  void Write();
+
+  JobId id_;
+  LeaderContext& leader_;
+  StoredKey key_;
+  v1::JobRecord record_;
+  std::vector<Event> events_;
+  bool claimed_ = false;
+  bool storing_ = false;
+  bool failing_ = false;
+  bool inherited_ = false;
+  uint64_t later_term_ = 0;
+};
+
+}  // namespace lightship::protocol

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "lib/protocol/lighthouse/job_view.h"
+
+namespace lightship::protocol {
+
+// Times a job's votes, heals and commits, for events and status. No decision depends on it.
+class JobStats {
+ public:
+  void OnLoaded(Time now) { committed_at_ = now; }
+  static void OnEpochStart(const JobView& job);
+
+  // Takes the report of a member's rank. `had_voted` says whether the open round had its yes
+  // before.
+  static void OnReport(const JobView& job, RankRef rank, bool had_voted);
+  // All the votes on the open round have come.
+  static void OnAllVoted(const JobView& job);
+
+  // Builds the event for the job's latest commit.
+  Event OnCommit(const JobView& job);
+  // Builds the event for the abort that has just ended the epoch.
+  Event OnAbort(const JobView& job, const v1::Cause& cause);
+  // Builds an event for each member that the running epoch has healed.
+  static std::vector<Event> HealEvents(const JobView& job);
+
+  // The bytes that the replica has received in its latest heal.
+  static uint64_t HealBytes(const Replica& replica);
+  static bool AwaitsState(const Replica& replica);
+
+  // When the job last committed, or else when it was loaded.
+  Time committed_at() const { return committed_at_; }
+  const std::string& last_abort() const { return last_abort_; }
+
+ private:
+  Time committed_at_;
+  std::string last_abort_;
+};
+
+}  // namespace lightship::protocol

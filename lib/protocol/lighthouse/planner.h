@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/base/clock.h"
+#include "lib/protocol/lighthouse/job_view.h"
+
+// Who is in the next quorum, and with which part. All the replicas passed in must be ready.
+namespace lightship::protocol {
+
+// The state that all the replica's ranks have, or nothing if they differ or it is damaged.
+std::optional<v1::Position> PositionOf(const Replica& replica);
+
+// The replica whose state is furthest ahead, or null if none has usable state.
+const Replica* BestSource(const std::vector<const Replica*>& replicas);
+
+struct Selection {
+  std::vector<const Replica*> holders;
+  std::vector<const Replica*> healers;  // These lack the state, and are to be healed.
+
+  size_t size() const { return holders.size() + healers.size(); }
+};
+
+// Picks up to max_replicas from `all`, the last epoch's members first. Healers get in only with
+// `admit_healers`, and replicas that are held back not at all, unless min_replicas needs them.
+Selection Select(const v1::Settings& settings, Selection all, bool admit_healers, Time now);
+
+// Plans the epoch that follows the job's latest. It starts from the first holder's state, which
+// becomes the state of `lineage`.
+NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t lineage);
+
+// Says which committed steps `plan` gives up, or returns an empty string if it gives up none.
+std::string DescribeRollback(const JobView& job, const Selection& selection, const v1::Plan& plan);
+
+}  // namespace lightship::protocol

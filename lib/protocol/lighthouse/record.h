@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lib/base/clock.h"
+#include "lightship/v1/record.pb.h"
+
+// Reading a job's record.
+namespace lightship::protocol {
+
+// How the latest epoch ended, or null if it is still running or the job has had none.
+const v1::PastEpoch* LatestEnding(const v1::JobRecord& record);
+
+// How the given epoch ended, or null if it is still running or has been forgotten.
+const v1::PastEpoch* FindEnding(const v1::JobRecord& record, uint64_t epoch);
+
+inline const v1::Member& MemberAt(const v1::JobRecord& record, uint32_t index) {
+  return record.members(static_cast<int>(index));
+}
+
+// The most replicas that a quorum may have.
+uint32_t MostMembers(const v1::Settings& settings);
+
+inline Duration HeartbeatTimeout(const v1::JobRecord& record) {
+  return std::chrono::milliseconds(record.settings().heartbeat_timeout_ms());
+}
+
+inline Duration StragglerTimeout(const v1::JobRecord& record) {
+  return std::chrono::milliseconds(record.settings().straggler_timeout_ms());
+}
+
+inline Duration RestartGrace(const v1::JobRecord& record) {
+  return std::chrono::milliseconds(record.settings().restart_grace_ms());
+}
+
+}  // namespace lightship::protocol

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/base/clock.h"
+#include "lib/base/text.h"
+#include "lib/protocol/common/effects.h"
+#include "lib/protocol/common/messages.h"
+#include "lightship/v1/session.pb.h"
+
+namespace lightship::protocol {
+
+// What the lighthouse knows of the process that is one rank of a replica. Only Roster writes it.
+struct RankState {
+  v1::Endpoint endpoint;  // It has no incarnation until a process has taken this rank.
+  std::string node;
+  SessionId session = SessionId::kNone;
+  bool alive = false;  // A rank stays alive for a while after a sidecar's stream has broken.
+  Time heard;
+  Time stalled_since;  // When its reports last showed progress.
+  uint64_t entered_epoch = 0;
+  Time quorum_in_flight_until = Time::min();  // Until then its Quorum message is not repeated.
+  uint64_t heal_bytes = 0;                    // The bytes that it has received in all its heals.
+  std::shared_ptr<const v1::Report> report;   // The latest report of this session, or null.
+};
+
+// The processes that now go by one replica name. Any part of a job may read this. Each group of
+// fields has one writer, and all start afresh when other processes take the name, except where
+// noted.
+struct Replica {
+  bool whole() const { return std::ranges::all_of(ranks, &RankState::alive); }
+  bool any_alive() const { return std::ranges::any_of(ranks, &RankState::alive); }
+
+  // Written by Roster.
+  std::string name;
+  std::vector<RankState> ranks;
+  uint64_t least_birth = 0;  // Older processes have been retired. This stays with the name.
+  bool overlapped_heal = false;
+  bool drain = false;       // One of its ranks or an operator has asked for it to leave.
+  bool introduced = false;  // Its arrival has been reported.
+  bool ready = false;       // All its ranks ask for a quorum, and have no earlier one to run first.
+  Time ready_since;
+
+  // Written by Membership: the replica's index in the latest epoch, if it is a member.
+  std::optional<uint32_t> member;
+
+  // Written by Admission.
+  std::optional<v1::Dismissal> dismissal;  // Set once its drain has been granted.
+  bool suspect_state = false;  // It failed an audit, and has not passed a regular one since.
+  struct Reputation {
+    int strikes = 0;  // The aborts that it has been blamed for since the last commit.
+    int holds = 0;    // How often it has been held back lately.
+    Time held_until = Time::min();
+  } reputation;  // This stays with the name.
+
+  // Written by JobStats. No decision depends on these.
+  struct Stats {
+    Time voted_at;
+    Duration lateness{};
+    std::vector<bool> awaits_state;  // By rank, in an epoch that heals this replica.
+    Time healed_at;
+    uint64_t bytes_before_heal = 0;
+  } stats;
+};
+
+// Lists the replicas for a message, such as "a, b and c".
+inline std::string NamesOf(const std::vector<const Replica*>& replicas) {
+  std::vector<std::string> names;
+  names.reserve(replicas.size());
+  for (const Replica* replica : replicas) names.push_back(replica->name);
+  return base::ListOf(names);
+}
+
+// Lists the replica's ranks that are not alive, such as "b/1 and b/2". Empty if all are.
+inline std::string MissingRanksOf(const Replica& replica) {
+  std::vector<std::string> names;
+  for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
+    if (!replica.ranks[rank].alive) names.push_back(RankName(replica.name, rank));
+  }
+  return base::ListOf(names);
+}
+
+// One rank of one replica.
+struct RankRef {
+  Replica* replica = nullptr;
+  uint32_t rank = 0;
+
+  const RankState& state() const { return replica->ranks[rank]; }
+};
+
+}  // namespace lightship::protocol

@@ -1,0 +1,218 @@
+#include "lib/protocol/lighthouse/replies.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/text.h"
+#include "lib/protocol/common/limits.h"
+#include "lib/protocol/lighthouse/diagnosis.h"
+
+namespace lightship::protocol {
+namespace {
+
+// In a large lane the collectives talk only to ranks a power of two away, which keeps the bytes of
+// a quorum from growing with the square of its size.
+std::vector<uint32_t> Neighbours(uint32_t index, uint32_t size) {
+  std::vector<uint32_t> neighbours;
+  for (uint32_t hop = 1; hop < size; hop = size <= kFullMeshLimit ? hop + 1 : hop * 2) {
+    neighbours.insert(neighbours.end(), {(index + hop) % size, (index + size - hop) % size});
+  }
+  std::ranges::sort(neighbours);
+  neighbours.erase(std::ranges::unique(neighbours).begin(), neighbours.end());
+  return neighbours;
+}
+
+// Builds the Quorum message for one rank of the latest epoch's member `index`.
+v1::Quorum MakeQuorum(StoredRecord record, uint32_t index, uint32_t rank) {
+  const v1::Plan& plan = record->plan();
+  const auto describe = [&](uint32_t other, v1::Peer& peer) {
+    const v1::Member& member = MemberAt(*record, other);
+    peer.set_index(other);
+    peer.set_replica(member.replica());
+    peer.set_address(member.ranks(static_cast<int>(rank)).address());
+  };
+  v1::Quorum quorum;
+  *quorum.mutable_plan() = plan;
+  *quorum.mutable_member() = MemberAt(*record, index);
+  quorum.set_secret(record->secret());
+  for (const uint32_t i : Neighbours(index, plan.members())) describe(i, *quorum.add_lane());
+  if (index >= plan.holders()) {
+    describe(quorum.member().donor(), *quorum.mutable_donor());
+    return quorum;
+  }
+  for (uint32_t i = plan.holders(); i < plan.members(); ++i) {
+    if (MemberAt(*record, i).donor() == index) describe(i, *quorum.add_joiners());
+  }
+  return quorum;
+}
+
+// The oldest epoch that names the rank and that it has not entered, if there is one.
+std::optional<v1::Quorum> QuorumFor(const JobView& job, StoredRecord record, RankRef rank) {
+  if (const auto missed = job.roster.FindMissedEpoch(rank.state(), rank.rank)) {
+    v1::Quorum quorum;
+    *quorum.mutable_plan() = *missed->plan;
+    *quorum.mutable_member() = *missed->member;
+    return quorum;
+  }
+  if (!job.roster.HasEpochToRun(*rank.replica, rank.rank)) return std::nullopt;
+  return MakeQuorum(record, *rank.replica->member, rank.rank);
+}
+
+v1::Verdict LatestVerdict(const JobView& job, StoredRecord record) {
+  v1::Verdict verdict;
+  verdict.set_epoch(record->plan().epoch());
+  verdict.set_commits(job.commits());
+  if (const v1::PastEpoch* past = LatestEnding(*record)) *verdict.mutable_ending() = past->ending();
+  if (job.metrics_are_current()) {
+    verdict.mutable_metrics()->Add(job.metrics.values.begin(), job.metrics.values.end());
+  }
+  return verdict;
+}
+
+// The verdict that the sender of `report` has yet to hear, if there is one.
+std::optional<v1::Verdict> VerdictFor(const JobView& job, StoredRecord record,
+                                      const v1::Report& report) {
+  if (report.epoch() == 0 || report.ended() || report.finished()) return std::nullopt;
+  const bool ours =
+      report.history() == record->history() && report.epoch() <= record->plan().epoch();
+  if (ours && report.epoch() == record->plan().epoch()) {
+    if (job.running() && job.epoch->round() <= report.round()) return std::nullopt;
+    return LatestVerdict(job, record);
+  }
+  v1::Verdict verdict;
+  verdict.set_epoch(report.epoch());
+  if (const v1::PastEpoch* past = ours ? FindEnding(*record, report.epoch()) : nullptr) {
+    verdict.set_commits(past->commits());
+    *verdict.mutable_ending() = past->ending();
+    return verdict;
+  }
+  v1::Ending& ending = *verdict.mutable_ending();
+  ending.set_kind(ours ? v1::Ending::KIND_UNKNOWN : v1::Ending::KIND_FORGOTTEN);
+  *ending.mutable_cause() = MakeCause(
+      v1::Cause::KIND_LOST, ours ? "this rank was away for so long that its epoch is forgotten"
+                                 : "the lighthouse's store was wiped");
+  return verdict;
+}
+
+// Puts into `message` the verdict, the quorum or the dismissal that the rank is owed, if any.
+void AddNews(const JobView& job, StoredRecord record, RankRef rank,
+             v1::LighthouseMessage& message) {
+  const v1::Report& report = *rank.state().report;
+  if (auto verdict = VerdictFor(job, record, report)) {
+    *message.mutable_verdict() = *std::move(verdict);
+  } else if (report.has_join() && job.now() < rank.state().quorum_in_flight_until) {
+    // This report crossed the rank's Quorum message on its way. In a large job, sending that again
+    // for each such heartbeat would bury the lighthouse.
+  } else if (auto quorum = report.has_join() ? QuorumFor(job, record, rank) : std::nullopt) {
+    *message.mutable_quorum() = *std::move(quorum);
+  } else if ((report.has_join() || report.finished()) && job.roster.closed(rank.state())) {
+    *message.mutable_dismissal() = record->closure().dismissal();
+  } else if (report.has_join() && rank.replica->dismissal) {
+    *message.mutable_dismissal() = *rank.replica->dismissal;
+  } else if (report.finished() && !job.finishing) {
+    *message.mutable_dismissal() = MakeDismissal(v1::Dismissal::KIND_FINISHED);
+  }
+}
+
+// Says why a replica that asks to join is not in a quorum yet.
+std::string WaitingFor(const JobView& job, const Replica& replica) {
+  if (!replica.ready && !replica.whole()) {
+    return "waiting for the rest of this replica: " + MissingRanksOf(replica);
+  }
+  if (std::string reason = StallReason(job); !reason.empty() || !job.running()) return reason;
+  if (!replica.ready) return "";
+  if (job.now() < replica.reputation.held_until) {
+    return "held back for a while, after being blamed for three aborts in a row";
+  }
+  if (!job.admission.HasRoom()) {
+    return absl::StrCat("waiting as a spare: the job has ", job.plan().members(),
+                        " replicas (max_replicas)");
+  }
+  return job.store_works() ? "waiting for the next commit, to join after it"
+                           : "waiting for the lighthouse's store to come back";
+}
+
+Send ToMembers(const JobView& job) {
+  Send send;
+  for (const Replica* member : job.members.replicas()) {
+    if (member == nullptr) continue;
+    for (const RankState& rank : member->ranks) {
+      // Rule 4: a rank that has not reported may not have adopted this leader's term.
+      if (rank.report != nullptr) send.to.push_back(rank.session);
+    }
+  }
+  return send;
+}
+
+}  // namespace
+
+Send WelcomeFor(const JobView& job, const RankState& rank) {
+  Send send{{rank.session}};
+  v1::Welcome& welcome = *send.message.mutable_welcome();
+  welcome.set_term(job.leader.term);
+  welcome.set_leader(job.leader.leader);
+  welcome.set_birth(rank.endpoint.birth());
+  return send;
+}
+
+Send AnswerFor(const JobView& job, RankRef rank) {
+  const v1::Report& report = *rank.state().report;
+  Send send;
+  if (const std::optional<StoredRecord> record = job.log.stored()) {
+    AddNews(job, *record, rank, send.message);
+  }
+  if (send.message.body_case() == v1::LighthouseMessage::BODY_NOT_SET) {
+    if (!report.heartbeat()) return send;
+    std::string reason;
+    if (report.has_join()) reason = WaitingFor(job, *rank.replica);
+    if (report.parked()) reason = StallReason(job);
+    send.message.mutable_pulse()->set_waiting_for(base::Printable(reason, kMaxTextBytes));
+  }
+  send.to = {rank.state().session};
+  return send;
+}
+
+Send LateCancelFor(const JobView& job, const RankState& rank) {
+  const v1::PastEpoch* ending = job.ending();
+  if (ending == nullptr || rank.report->epoch() != ending->epoch() || !WaitsInLane(*rank.report) ||
+      Benign(ending->ending().cause())) {
+    return {};
+  }
+  return CancelFor(rank, Group::kLane, ending->ending().cause());
+}
+
+Send CancelFor(const RankState& rank, Group group, const v1::Cause& cause) {
+  if (rank.report == nullptr || rank.report->epoch() == 0) return {};
+  Send send{{rank.session}};
+  v1::Cancel& cancel = *send.message.mutable_cancel();
+  cancel.set_epoch(rank.report->epoch());
+  cancel.set_replica_group(group == Group::kReplica);
+  *cancel.mutable_cause() = cause;
+  return send;
+}
+
+Send CancelForMembers(const JobView& job, const v1::Cause& cause) {
+  Send send = ToMembers(job);
+  send.message.mutable_cancel()->set_epoch(job.plan().epoch());
+  *send.message.mutable_cancel()->mutable_cause() = cause;
+  return send;
+}
+
+Send VerdictForMembers(const JobView& job, StoredRecord record) {
+  Send send = ToMembers(job);
+  *send.message.mutable_verdict() = LatestVerdict(job, record);
+  return send;
+}
+
+std::string StallReason(const JobView& job) {
+  if (job.log.storing() && job.log.failing()) {
+    return absl::StrCat("waiting for the store: ", job.log.status().message());
+  }
+  if (job.recovering()) return "waiting for the last quorum to report to a new lighthouse";
+  return std::string(job.waiting_for);
+}
+
+}  // namespace lightship::protocol

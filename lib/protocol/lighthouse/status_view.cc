@@ -1,0 +1,137 @@
+#include "lib/protocol/lighthouse/status_view.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/text.h"
+#include "lib/protocol/lighthouse/diagnosis.h"
+#include "lib/protocol/lighthouse/replies.h"
+
+namespace lightship::protocol {
+namespace {
+
+// A job that has committed more recently than this needs no diagnosis.
+constexpr Duration kWorthExplaining = std::chrono::seconds(1);
+// A rank that is silent for this long has missed several heartbeats.
+constexpr Duration kSuspiciousSilence = std::chrono::seconds(1);
+
+ReplicaStatus DescribeReplica(const JobView& job, const Replica& replica) {
+  using Role = ReplicaStatus::Role;
+  ReplicaStatus status{.name = replica.name,
+                       .node = replica.ranks[0].node,
+                       .lateness = replica.stats.lateness,
+                       .heal_bytes = JobStats::HealBytes(replica),
+                       .left = !job.roster.eligible(replica)};
+  if (const auto& report = replica.ranks[0].report) status.step = report->position().step();
+  for (const RankState& rank : replica.ranks) {
+    status.ranks_alive += rank.alive ? 1 : 0;
+    status.silence = std::max(status.silence, job.now() - rank.heard);
+  }
+  if (status.ranks_alive == 0 || replica.dismissal) {
+    status.dropped = !status.left;
+    return status;
+  }
+  status.draining = replica.drain;
+  status.blocked =
+      replica.ready && !job.running() && job.now() - replica.ready_since >= kWorthExplaining;
+  if (job.members.survives(&replica)) {
+    status.role = *replica.member < job.plan().holders() ? Role::kContributing : Role::kHealing;
+  } else if (job.now() < replica.reputation.held_until) {
+    status.role = Role::kHeldBack;
+  } else {
+    status.role = replica.ready ? Role::kWaiting : Role::kStarting;
+    status.spare = replica.ready && job.record().has_plan() && !job.admission.HasRoom() &&
+                   job.members.losses().empty();
+    status.dropped = !replica.ready && replica.introduced && !status.left;
+  }
+  return status;
+}
+
+// Explains a job in which no replica asks for a quorum.
+std::string DiagnoseForming(const JobView& job) {
+  for (const auto& [name, replica] : job.roster.replicas()) {
+    if (!replica.any_alive() || !job.roster.eligible(replica)) continue;
+    if (replica.whole()) return name + " is connected, but has not started a step";
+    return absl::StrCat("waiting for the rest of ", name, ": ", MissingRanksOf(replica));
+  }
+  return "no replica is connected";
+}
+
+std::string DiagnoseRunning(const JobView& job, const JobStats& stats) {
+  const Time began = std::max(stats.committed_at(), job.unblocked_at);
+  Time waiting_since = kNever;
+  std::vector<RankView> views;
+  const Replica* healer = nullptr;
+  for (const Replica* member : job.members.replicas()) {
+    if (member == nullptr) continue;
+    if (healer == nullptr && JobStats::AwaitsState(*member)) healer = member;
+    for (uint32_t index = 0; index < member->ranks.size(); ++index) {
+      const RankState& rank = member->ranks[index];
+      if (rank.report == nullptr || job.now() - rank.heard >= kSuspiciousSilence) {
+        return absl::StrCat(RankName(member->name, index), " has been silent for ",
+                            base::FormatDuration(job.now() - rank.heard), ", and is dropped after ",
+                            base::FormatDuration(HeartbeatTimeout(job.record())),
+                            " (heartbeat_timeout)");
+      }
+      if (WaitsInLane(*rank.report) || rank.report->has_vote()) {
+        waiting_since = std::min(waiting_since, std::max(began, rank.stalled_since));
+      }
+      views.push_back({&member->name, index, rank.report.get()});
+    }
+  }
+  if (healer != nullptr) {
+    const uint32_t donor = MemberAt(job.record(), *healer->member).donor();
+    return absl::StrCat(healer->name, " has been healing from ",
+                        MemberAt(job.record(), donor).replica(), " for ",
+                        base::FormatDuration(job.now() - began), ", and has received ",
+                        JobStats::HealBytes(*healer), " bytes");
+  }
+  return DescribeHoldup(views, job.plan().epoch(), job.epoch->round(), job.step(),
+                        job.now() - (waiting_since == kNever ? began : waiting_since));
+}
+
+std::string Diagnose(const JobView& job, const JobStats& stats) {
+  std::string reason = StallReason(job);
+  if (job.log.storing() && !job.log.failing()) {
+    reason = "waiting for the store to take the job's record";
+  }
+  if (reason.empty()) reason = job.running() ? DiagnoseRunning(job, stats) : DiagnoseForming(job);
+  if (job.admission.aborts_in_a_row() < 2) return reason;
+  return absl::StrCat("step ", job.step(), " was aborted ", job.admission.aborts_in_a_row(),
+                      " times in a row, lastly: ", stats.last_abort(),
+                      reason.empty() ? "" : "; now ", reason);
+}
+
+}  // namespace
+
+JobStatus DescribeJob(const JobView& job, const JobStats& stats) {
+  JobStatus status{.id = job.log.id(),
+                   .epoch = job.plan().epoch(),
+                   .step = job.step(),
+                   .finished = job.record().finished(),
+                   .waiting_for = StallReason(job),
+                   .ranks_per_replica = job.settings().ranks_per_replica(),
+                   .min_replicas = job.settings().min_replicas(),
+                   .max_replicas = job.settings().max_replicas()};
+  bool going_on = false;
+  status.replicas.reserve(job.roster.replicas().size());
+  for (const auto& [name, replica] : job.roster.replicas()) {
+    const ReplicaStatus& entry = status.replicas.emplace_back(DescribeReplica(job, replica));
+    going_on = going_on || !entry.left;
+    if (replica.member && !entry.left && !entry.dropped) ++status.quorum;
+  }
+  for (const v1::Metric& metric : job.metrics.values) {
+    status.metrics[metric.name()] = metric.value();
+  }
+  const v1::Dismissal& closure = job.record().closure().dismissal();
+  status.failed = !going_on && !job.running() && closure.kind() == v1::Dismissal::KIND_ERROR;
+  if (status.failed) {
+    status.diagnosis = "the job has failed: " + closure.text();
+  } else if ((going_on || !status.finished) &&
+             job.now() - stats.committed_at() >= kWorthExplaining) {
+    status.diagnosis = Diagnose(job, stats);
+  }
+  return status;
+}
+
+}  // namespace lightship::protocol

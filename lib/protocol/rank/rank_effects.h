@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "lightship/v1/session.pb.h"
+
+namespace lightship::protocol {
+
+// What a Rank asks its driver to do, in the order of the fields.
+struct RankEffects {
+  std::vector<v1::RankMessage> messages;
+  // Close the stream and open another, to `redirect` if that is set.
+  bool hang_up = false;
+  std::string redirect;
+  bool silent = false;  // The hang-up is because the lighthouse stopped answering.
+  // Unless OK, fail the collectives of the epoch's lane groups, and its heal, with this error.
+  absl::Status cancel_lane;
+  // Unless OK, fail the collectives of the epoch's replica group with this error.
+  absl::Status cancel_replica;
+  // Sentences for the trainer's log.
+  std::vector<std::string> notices;
+};
+
+}  // namespace lightship::protocol
