@@ -1,4 +1,4 @@
 lightship_library(lightship_base
   SOURCES invariant.cc log.cc log_queue.cc random.cc text.cc wait_hook.cc
-  DEPS absl::status absl::statusor absl::strings absl::str_format absl::time absl::span
-       spdlog::spdlog Threads::Threads)
+  DEPS absl::core_headers absl::status absl::statusor absl::strings absl::str_format absl::time
+       absl::span spdlog::spdlog Threads::Threads)

@@ -6,11 +6,11 @@
 #include <atomic>
 #include <cstdlib>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <utility>
 
 #include "lib/base/log_queue.h"
+#include "lib/base/mutex.h"
 #include "lib/base/text.h"
 
 namespace lightship::base {
@@ -33,8 +33,8 @@ struct Logger {
 
   spdlog::logger output{"lightship", std::make_shared<spdlog::sinks::stderr_color_sink_mt>()};
   std::atomic<LogLevel> level = LogLevel::kInfo;
-  std::mutex mutex;
-  std::shared_ptr<const Sink> sink;
+  Mutex mutex;
+  std::shared_ptr<const Sink> sink ABSL_GUARDED_BY(mutex);
   std::atomic<bool> in_background = false;
   LogQueue queue;
 };
@@ -75,7 +75,7 @@ void SetLogLevel(LogLevel level) { TheLogger().level = level; }
 
 void SetLogSink(Sink sink) {
   Logger& logger = TheLogger();
-  const std::lock_guard lock(logger.mutex);
+  const MutexLock lock(logger.mutex);
   logger.sink = sink ? std::make_shared<const Sink>(std::move(sink)) : nullptr;
 }
 
@@ -96,7 +96,7 @@ void LogLine(LogLevel level, absl::string_view line) {
   if (level < logger.level) return;
   std::shared_ptr<const Sink> sink;
   {
-    const std::lock_guard lock(logger.mutex);
+    const MutexLock lock(logger.mutex);
     sink = logger.sink;
   }
   if (sink) {

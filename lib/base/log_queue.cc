@@ -10,7 +10,7 @@ constexpr size_t kMostQueuedLogBytes = 1 << 20;
 }
 
 bool LogQueue::Add(Line line) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // Dropping goes on until the queue has emptied, so that the count stands where the gap is.
   if (dropped_ > 0 || bytes_ >= kMostQueuedLogBytes) {
     ++dropped_;
@@ -18,15 +18,17 @@ bool LogQueue::Add(Line line) {
   }
   bytes_ += sizeof line + line.text.size();
   lines_.push_back(std::move(line));
-  changed_.notify_all();
+  changed_.NotifyAll();
   return lines_.size() == 1 && !writing_;
 }
 
 LogQueue::Line LogQueue::Take() {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   writing_ = false;
-  changed_.notify_all();
-  changed_.wait(lock, [this] { return !lines_.empty() || dropped_ > 0; });
+  changed_.NotifyAll();
+  changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return !lines_.empty() || dropped_ > 0;
+  });
   writing_ = true;
   if (lines_.empty()) {
     return {std::chrono::system_clock::now(), LogLevel::kWarning,
@@ -40,8 +42,10 @@ LogQueue::Line LogQueue::Take() {
 }
 
 void LogQueue::Flush(Duration limit) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, limit, [this] { return lines_.empty() && dropped_ == 0 && !writing_; });
+  const MutexLock lock(mutex_);
+  changed_.WaitUntil(mutex_, Clock::now() + limit, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return lines_.empty() && dropped_ == 0 && !writing_;
+  });
 }
 
 }  // namespace lightship::base

@@ -1,14 +1,13 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <cstddef>
 #include <deque>
-#include <mutex>
 #include <string>
 
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
+#include "lib/base/mutex.h"
 
 namespace lightship::base {
 
@@ -31,12 +30,12 @@ class LogQueue {
   void Flush(Duration limit);
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Line> lines_;
-  size_t bytes_ = 0;
-  size_t dropped_ = 0;
-  bool writing_ = false;
+  Mutex mutex_;
+  CondVar changed_;
+  std::deque<Line> lines_ ABSL_GUARDED_BY(mutex_);
+  size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace lightship::base

@@ -1,9 +1,7 @@
 #include "lib/collective/backend.h"
 
 #include <cfenv>
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <new>
 #include <optional>
 #include <thread>
@@ -11,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
+#include "lib/base/mutex.h"
 #include "lib/collective/gloo/algorithms.h"
 #include "lib/collective/gpu_runner.h"
 #include "lib/collective/kernels.h"
@@ -35,29 +34,32 @@ class QueueBackend : public Backend {
   }
 
   ~QueueBackend() override {
-    std::unique_lock lock(mutex_);
-    if (!started_) return;
-    closing_ = true;
-    cancellation_.Cancel(absl::CancelledError("the group was closed"));
-    lock.unlock();
-    changed_.notify_one();
-    thread_.join();
+    std::thread thread;
+    {
+      const base::MutexLock lock(mutex_);
+      if (!started_) return;
+      closing_ = true;
+      cancellation_.Cancel(absl::CancelledError("the group was closed"));
+      thread = std::move(thread_);
+    }
+    changed_.NotifyOne();
+    thread.join();
   }
 
   void Submit(const Collective& collective, Place place, Done done) override {
     {
-      const std::lock_guard lock(mutex_);
+      const base::MutexLock lock(mutex_);
       queue_.push_back({collective, place, std::move(done)});
       if (!std::exchange(started_, true))
         thread_ = StartThread("lightship-gloo", [this] { Run(); });
     }
-    changed_.notify_one();
+    changed_.NotifyOne();
   }
 
   void Cancel(absl::Status why) override {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     cancellation_.Cancel(std::move(why));
-    if (started_) changed_.notify_one();
+    if (started_) changed_.NotifyOne();
   }
 
  private:
@@ -75,17 +77,20 @@ class QueueBackend : public Backend {
 
   // Nothing once the backend is closing and all that was queued has been answered.
   std::optional<Job> Next() {
-    std::unique_lock lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (gpu_) {
-      changed_.wait(lock, [this] { return cancellation_.cancelled() || !queue_.empty(); });
+      changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+        return cancellation_.cancelled() || !queue_.empty();
+      });
       // Even an idle communicator goes at once, since peers' aborts may wait for this one.
       if (cancellation_.cancelled()) {
-        lock.unlock();
+        const base::MutexUnlock unlock(mutex_);
         gpu_.reset();
-        lock.lock();
       }
     }
-    changed_.wait(lock, [this] { return closing_ || !queue_.empty(); });
+    changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return closing_ || !queue_.empty();
+    });
     if (queue_.empty()) return std::nullopt;
     Job job = std::move(queue_.front());
     queue_.pop_front();
@@ -128,12 +133,12 @@ class QueueBackend : public Backend {
   std::optional<Algorithms> algorithms_;
   std::optional<GpuRunner> gpu_;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Job> queue_;
-  bool started_ = false;
-  bool closing_ = false;
-  std::thread thread_;
+  base::Mutex mutex_;
+  base::CondVar changed_;
+  std::deque<Job> queue_ ABSL_GUARDED_BY(mutex_);
+  bool started_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread thread_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -29,39 +29,47 @@ absl::Status RunContinuation(const std::function<void()>& continuation) {
 }
 
 void ContinuationThread::Queue::Post(std::function<void()> task) {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   tasks_.push_back(std::move(task));
-  changed_.notify_one();
+  changed_.NotifyOne();
   if (std::exchange(running_, true)) return;
   thread_ = StartThread("lightship-then", [self = shared_from_this()] { self->Run(); });
   if (closed_) thread_.detach();
 }
 
 void ContinuationThread::Queue::Close() {
-  std::unique_lock lock(mutex_);
-  closed_ = true;
-  changed_.notify_one();
-  std::thread thread = std::move(thread_);
-  lock.unlock();
+  std::thread thread;
+  {
+    const base::MutexLock lock(mutex_);
+    closed_ = true;
+    changed_.NotifyOne();
+    thread = std::move(thread_);
+  }
   if (thread.get_id() == std::this_thread::get_id()) thread.detach();
   if (thread.joinable()) thread.join();
 }
 
+// A task is destroyed outside the lock too, because its captures may call Post or Close as they go.
 void ContinuationThread::Queue::Run() {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] { return closed_ || !tasks_.empty(); });
-    if (tasks_.empty()) break;
-    std::function<void()> task = std::move(tasks_.front());
-    tasks_.pop_front();
-    lock.unlock();
-    if (const absl::Status status = RunContinuation(task); !status.ok()) {
+  while (const std::optional<std::function<void()>> task = Next()) {
+    if (const absl::Status status = RunContinuation(*task); !status.ok()) {
       base::Log(base::LogLevel::kError, status.message());
     }
-    task = nullptr;  // Its captures' destructors may call Post or Close.
-    lock.lock();
   }
-  running_ = false;
+}
+
+std::optional<std::function<void()>> ContinuationThread::Queue::Next() {
+  const base::MutexLock lock(mutex_);
+  changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return closed_ || !tasks_.empty();
+  });
+  if (tasks_.empty()) {
+    running_ = false;
+    return std::nullopt;
+  }
+  std::function<void()> task = std::move(tasks_.front());
+  tasks_.pop_front();
+  return task;
 }
 
 ContinuationThread::ContinuationThread() : queue_(std::make_shared<Queue>()) {}

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
+#include <optional>
 #include <thread>
 
 #include "absl/status/status.h"
+#include "lib/base/mutex.h"
 #include "lib/collective/promise.h"
 
 namespace lightship::collective {
@@ -27,12 +27,16 @@ class ContinuationThread::Queue : public std::enable_shared_from_this<Queue> {
  private:
   void Run();
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::function<void()>> tasks_;
-  std::thread thread_;
-  bool running_ = false;
-  bool closed_ = false;
+  // Blocks for the next task. Returns nothing once the queue is closed and empty, and the thread
+  // must then end.
+  std::optional<std::function<void()>> Next();
+
+  base::Mutex mutex_;
+  base::CondVar changed_;
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  std::thread thread_ ABSL_GUARDED_BY(mutex_);
+  bool running_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace lightship::collective

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "lib/collective/cuda/stream.h"
 #include "lib/collective/kernels.h"
@@ -131,20 +132,23 @@ absl::Status CopyBytes(const Tensor& to, const Tensor& from) {
 absl::StatusOr<std::vector<double>> FoldOnGpus(const std::vector<Tensor>& tensors, double p) {
   constexpr size_t kMany = Stream::kMaxThreads;
   constexpr size_t kFew = 4 * Stream::kBlock;
-  // One at a time, so that all can share the memory for the totals, which is never freed.
-  static std::mutex mutex;
-  static auto& memory = *new std::map<int, Allocation>;
-  const std::lock_guard lock(mutex);
+  // Calls run one at a time, so that they can share the memory for the totals. It is never freed.
+  struct TotalsMemory {
+    base::Mutex mutex;
+    std::map<int, Allocation> by_gpu ABSL_GUARDED_BY(mutex);
+  };
+  static auto& memory = *new TotalsMemory;
+  const base::MutexLock lock(memory.mutex);
 
   std::map<int, std::vector<Tensor>> by_gpu;
   for (const Tensor& tensor : tensors) by_gpu[tensor.device().index].push_back(tensor);
   std::vector<double> result(kFew * by_gpu.size());
   for (size_t done = 0; const auto& [index, some] : by_gpu) {
     const Device device = some[0].device();
-    if (memory[index].owner == nullptr) {
-      ASSIGN_OR_RETURN(memory[index], Allocate(device, (kMany + kFew) * sizeof(double)));
+    if (memory.by_gpu[index].owner == nullptr) {
+      ASSIGN_OR_RETURN(memory.by_gpu[index], Allocate(device, (kMany + kFew) * sizeof(double)));
     }
-    const Tensor& bytes = memory[index].bytes;
+    const Tensor& bytes = memory.by_gpu[index].bytes;
     const Tensor totals(bytes.data(), kMany + kFew, DataType::kFloat64, device, bytes.stream());
     const Tensor many = totals.Slice(0, kMany);
     const Tensor few = totals.Slice(kMany, kFew);

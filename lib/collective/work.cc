@@ -1,11 +1,10 @@
 #include "lightship/work.h"
 
 #include <algorithm>
-#include <condition_variable>
-#include <mutex>
 #include <utility>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "lib/base/wait_hook.h"
 #include "lib/collective/continuation_queue.h"
 #include "lib/collective/promise.h"
@@ -20,28 +19,28 @@ struct [[gnu::visibility("hidden")]] Work::State : std::enable_shared_from_this<
 
   void Complete(absl::Status status) {
     {
-      const std::lock_guard lock(mutex);
+      const base::MutexLock lock(mutex);
       if (result) return;
       result = std::move(status);
       // Under the lock, so that they are queued before anybody can see the result.
       for (std::function<void()>& task : continuations) queue->Post(std::move(task));
       continuations.clear();
     }
-    completed.notify_all();
+    completed.NotifyAll();
   }
 
   // False, and keeps nothing, if the result is already in.
   bool Defer(std::function<void()> task) {
-    const std::lock_guard lock(mutex);
+    const base::MutexLock lock(mutex);
     if (!result) continuations.push_back(std::move(task));
     return !result;
   }
 
   const std::shared_ptr<Queue> queue;  // Null if the Work was born complete.
-  std::mutex mutex;
-  std::condition_variable completed;
-  std::optional<absl::Status> result;
-  std::vector<std::function<void()>> continuations;
+  base::Mutex mutex;
+  base::CondVar completed;
+  std::optional<absl::Status> result ABSL_GUARDED_BY(mutex);
+  std::vector<std::function<void()>> continuations ABSL_GUARDED_BY(mutex);
 };
 
 Work::Work(absl::Status result) : state_(std::make_shared<State>(std::move(result))) {}
@@ -49,22 +48,25 @@ Work::Work(absl::Status result) : state_(std::make_shared<State>(std::move(resul
 Work::Work(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
 bool Work::done() const {
-  const std::lock_guard lock(state_->mutex);
+  const base::MutexLock lock(state_->mutex);
   return state_->result.has_value();
 }
 
 absl::Status Work::Wait() const {
-  std::unique_lock lock(state_->mutex);
-  base::Await(state_->completed, lock, [this] { return state_->result.has_value(); });
+  const base::MutexLock lock(state_->mutex);
+  base::Await(
+      state_->completed, state_->mutex,
+      [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(state_->mutex) { return state_->result.has_value(); });
   return *state_->result;
 }
 
 std::optional<absl::Status> Work::WaitFor(absl::Duration timeout) const {
   // Much more than a century would overflow the clock.
   timeout = std::clamp(timeout, absl::ZeroDuration(), absl::Hours(24 * 365 * 100));
-  std::unique_lock lock(state_->mutex);
-  state_->completed.wait_for(lock, absl::ToChronoNanoseconds(timeout),
-                             [this] { return state_->result.has_value(); });
+  const base::MutexLock lock(state_->mutex);
+  state_->completed.WaitUntil(
+      state_->mutex, Clock::now() + absl::ToChronoNanoseconds(timeout),
+      [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(state_->mutex) { return state_->result.has_value(); });
   return state_->result;
 }
 

@@ -3,7 +3,6 @@
 #include <poll.h>
 
 #include <map>
-#include <mutex>
 #include <set>
 #include <system_error>
 #include <thread>
@@ -11,6 +10,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "lib/net/handshake.h"
 #include "lib/net/pending_connections.h"
@@ -51,7 +51,7 @@ class DataPort::Impl {
   const Address& address() const { return address_; }
 
   void Open(const ConnectionKey& key) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (!open_ || !SameEpoch(*open_, key)) {
       unclaimed_.clear();
       nonces_.clear();
@@ -63,7 +63,7 @@ class DataPort::Impl {
 
   std::optional<Descriptor> Claim(const ConnectionKey& key, const Peer& peer, Wake wake) {
     const Line line(key.purpose, NameDigest(peer.name()));
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     const auto [oldest, end] = unclaimed_.equal_range(line);
     if (oldest != end && open_ && SameEpoch(*open_, key)) {
       return std::move(unclaimed_.extract(oldest).mapped());
@@ -73,7 +73,7 @@ class DataPort::Impl {
   }
 
   void Forget(const Wake& wake) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     for (auto& [line, wakes] : waiting_) wakes.erase(wake);
   }
 
@@ -84,7 +84,7 @@ class DataPort::Impl {
 
   // Replies under the lock, so that a call can be claimed as soon as its caller knows of it.
   void Consider(const Hello& hello, Descriptor& socket) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (!open_) return;
     std::optional<Outcome> outcome = Judge(hello, *open_);
     if (!outcome) return;
@@ -97,7 +97,7 @@ class DataPort::Impl {
     if (const auto waiters = waiting_.extract(line)) SignalAll(waiters.mapped());
   }
 
-  Outcome Enrol(const std::string& nonce) {
+  Outcome Enrol(const std::string& nonce) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (unclaimed_.size() >= kMaxUnclaimed || nonces_.size() >= kMaxCallsPerEpoch) {
       return Outcome::kTooManyCalls;
     }
@@ -105,11 +105,12 @@ class DataPort::Impl {
   }
 
   const Address address_;
-  std::mutex mutex_;
-  std::optional<ConnectionKey> open_;
-  std::set<std::string> nonces_;  // Of the calls admitted in the open epoch.
-  std::multimap<Line, Descriptor> unclaimed_;
-  std::map<Line, std::set<Wake>> waiting_;
+  base::Mutex mutex_;
+  std::optional<ConnectionKey> open_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> nonces_
+      ABSL_GUARDED_BY(mutex_);  // Of the calls admitted in the open epoch.
+  std::multimap<Line, Descriptor> unclaimed_ ABSL_GUARDED_BY(mutex_);
+  std::map<Line, std::set<Wake>> waiting_ ABSL_GUARDED_BY(mutex_);
   PendingConnections lobby_;
   std::thread thread_;
 };

@@ -6,9 +6,10 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <mutex>
 #include <utility>
 #include <vector>
+
+#include "lib/base/mutex.h"
 
 namespace lightship::net {
 namespace {
@@ -32,23 +33,28 @@ class Sockets {
   void Add(int fd) {
     const ino_t identity = IdentityOf(fd);
     if (identity == 0) return;
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (std::cmp_greater_equal(fd, by_descriptor_.size())) by_descriptor_.resize(fd + 1);
     by_descriptor_[fd] = identity;
   }
 
  private:
-  Sockets() {
-    pthread_atfork([] { Get().mutex_.lock(); }, [] { Get().mutex_.unlock(); },
-                   [] {
-                     forked = true;
-                     Get().Replace();
-                     Get().mutex_.unlock();
-                   });
+  Sockets() { pthread_atfork(BeforeFork, AfterForkInParent, AfterForkInChild); }
+
+  // The forking thread holds the mutex across the fork. So the child never sees the table in the
+  // middle of a change, and never inherits a lock whose owner does not exist there.
+  static void BeforeFork() ABSL_EXCLUSIVE_LOCK_FUNCTION(Get().mutex_) { Get().mutex_.Lock(); }
+
+  static void AfterForkInParent() ABSL_UNLOCK_FUNCTION(Get().mutex_) { Get().mutex_.Unlock(); }
+
+  static void AfterForkInChild() ABSL_UNLOCK_FUNCTION(Get().mutex_) {
+    forked = true;
+    Get().Replace();
+    Get().mutex_.Unlock();
   }
 
   // The numbers stay taken if they can, so that a stray close hits nothing of the child's.
-  void Replace() const {
+  void Replace() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
     for (int fd = 0; std::cmp_less(fd, by_descriptor_.size()); ++fd) {
       if (by_descriptor_[fd] == 0 || by_descriptor_[fd] != IdentityOf(fd)) continue;
@@ -57,8 +63,8 @@ class Sockets {
     if (null >= 0) close(null);
   }
 
-  std::mutex mutex_;
-  std::vector<ino_t> by_descriptor_;
+  base::Mutex mutex_;
+  std::vector<ino_t> by_descriptor_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -91,7 +91,7 @@ Cancellation::Cancellation() {
 
 void Cancellation::Cancel(absl::Status why) {
   INVARIANT(!why.ok());
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   if (cancelled_) return;
   why_ = std::move(why);
   cancelled_ = true;
@@ -99,7 +99,7 @@ void Cancellation::Cancel(absl::Status why) {
 }
 
 absl::Status Cancellation::status() const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   return why_;
 }
 

@@ -4,13 +4,13 @@
 
 #include <atomic>
 #include <cstddef>
-#include <mutex>
 #include <span>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "lib/base/clock.h"
+#include "lib/base/mutex.h"
 
 namespace lightship::net {
 
@@ -61,8 +61,8 @@ class Cancellation {
  private:
   Descriptor event_;
   std::atomic<bool> cancelled_ = false;
-  mutable std::mutex mutex_;
-  absl::Status why_;
+  mutable base::Mutex mutex_;
+  absl::Status why_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Blocks until `fd` has one of poll's `events`, or an error. Returns the cancellation's reason or

@@ -8,7 +8,7 @@ foreach(library stand_in_cuda stand_in_nccl)
   lightship_defaults(${library})
   target_include_directories(${library} PRIVATE ${PROJECT_SOURCE_DIR}/lib/collective/include)
   target_compile_options(${library} PRIVATE -O1)
-  target_link_libraries(${library} PRIVATE Threads::Threads)
+  target_link_libraries(${library} PRIVATE absl::core_headers Threads::Threads)
 endforeach()
 
 # Runs on the stand-in, or with TEST_ON_GPU=1 on a real GPU.

@@ -74,6 +74,7 @@ ChildProcess::~ChildProcess() {
   if (!Failing()) return;
   std::cerr << "--- " << (spec_.label.empty() ? spec_.command[0] : spec_.label) << " (pid " << pid_
             << ", exit " << exit_.value_or(0) << ")\n";
+  const base::MutexLock lock(mutex_);
   for (size_t i = lines_.size() - std::min(lines_.size(), kLinesShown); i < lines_.size(); ++i) {
     std::cerr << lines_[i] << "\n";
   }
@@ -102,7 +103,7 @@ int ChildProcess::Wait() {
 }
 
 std::string ChildProcess::output() const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   return absl::StrJoin(lines_, "\n");
 }
 
@@ -111,7 +112,7 @@ std::string ChildProcess::AwaitLine(const std::string& text) const {
   std::string found;
   Await("a line with: " + text, [&] {
     const bool complete = collected_;
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     while (next < lines_.size()) {
       found = lines_[next++];
       if (absl::StrContains(found, text)) return true;
@@ -126,7 +127,7 @@ void ChildProcess::Collect() {
   LineReader reader(socket_.get());
   while (std::optional<std::string> line = reader.Next()) {
     if (spec_.consume && spec_.consume(*line)) continue;
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     lines_.push_back(*std::move(line));
   }
   collected_ = true;

@@ -5,12 +5,12 @@
 #include <atomic>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "lib/net/socket.h"
 
 namespace lightship::test {
@@ -61,8 +61,8 @@ class ChildProcess {
   pid_t pid_ = -1;
   std::optional<int> exit_;
   net::Descriptor socket_;
-  mutable std::mutex mutex_;
-  std::vector<std::string> lines_;
+  mutable base::Mutex mutex_;
+  std::vector<std::string> lines_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> collected_ = false;
   std::thread collector_;
 };

@@ -40,13 +40,13 @@ Job::~Job() {
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();
   }
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   for (const std::string& fault : CheckHistory(events_, model_, allowances)) ADD_FAILURE() << fault;
 }
 
 void Job::Start(const Names& replicas, const std::vector<Cue>& cues) {
   const auto report = [this](const Event& event) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     events_.push_back(event);
   };
   for (const std::string& replica : replicas) {
@@ -167,7 +167,7 @@ std::vector<Event> Job::events(const std::string& replica, Kind kind) const {
 }
 
 std::vector<Event> Job::events(Kind kind) const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   std::vector<Event> found;
   std::ranges::copy_if(events_, std::back_inserter(found),
                        [&](const Event& event) { return event.kind == kind; });
@@ -175,9 +175,11 @@ std::vector<Event> Job::events(Kind kind) const {
 }
 
 std::vector<std::string> Job::CheckUpTo(int64_t step) const {
-  std::unique_lock lock(mutex_);
-  std::vector<Event> settled = events_;
-  lock.unlock();
+  std::vector<Event> settled;
+  {
+    const base::MutexLock lock(mutex_);
+    settled = events_;
+  }
   std::erase_if(settled, [&](const Event& event) { return event.step > step; });
   return CheckHistory(settled, model_, allowances);
 }
@@ -197,7 +199,7 @@ Event Job::Scan(const std::string& what, const Names& needed,
     if (gone != needed.end()) {
       for (const auto& rank : life(*gone).ranks) rank->Wait();  // For its last events.
     }
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     while (next < events_.size()) {
       if (!done(events_[next++])) continue;
       found = events_[next - 1];
@@ -210,7 +212,7 @@ Event Job::Scan(const std::string& what, const Names& needed,
 }
 
 void Job::ShowLastEvents() const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   std::map<std::pair<uint64_t, int>, std::vector<const Event*>> ranks;
   for (const Event& event : events_) ranks[{event.seed, event.rank}].push_back(&event);
   std::cerr << "--- the last events of each rank\n";

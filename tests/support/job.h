@@ -4,10 +4,10 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "lightship/options.h"
 #include "tests/support/event.h"
 #include "tests/support/history.h"
@@ -98,8 +98,8 @@ class Job {
   void ShowLastEvents() const;
 
   Model model_;
-  mutable std::mutex mutex_;
-  std::vector<Event> events_;
+  mutable base::Mutex mutex_;
+  std::vector<Event> events_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, uint64_t> seeds_;
   std::map<uint64_t, Life> lives_;  // By seed.
 };

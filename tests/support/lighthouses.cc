@@ -14,7 +14,7 @@ namespace lightship::test {
 LocalLighthouse::LocalLighthouse(server::LighthouseOptions options) {
   options.gather = std::chrono::milliseconds(20);
   options.on_event = [this](const protocol::Event& event) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (event.kind != Kind::kCommitted) events_.push_back(event);
   };
   server_ = Require(server::LighthouseServer::Start(std::move(options)));
@@ -22,7 +22,7 @@ LocalLighthouse::LocalLighthouse(server::LighthouseOptions options) {
 }
 
 std::vector<protocol::Event> LocalLighthouse::events(Kind kind) const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   std::vector<protocol::Event> found;
   std::ranges::copy_if(events_, std::back_inserter(found),
                        [&](const protocol::Event& event) { return event.kind == kind; });

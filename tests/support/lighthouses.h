@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "lib/protocol/common/effects.h"
 #include "server/lighthouse/server.h"
 #include "tests/support/child_process.h"
@@ -38,8 +38,8 @@ class LocalLighthouse {
   void AwaitRole(const std::string& replica, Role role) const;
 
  private:
-  mutable std::mutex mutex_;
-  std::vector<protocol::Event> events_;
+  mutable base::Mutex mutex_;
+  std::vector<protocol::Event> events_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<server::LighthouseServer> server_;
 };
 

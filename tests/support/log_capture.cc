@@ -1,22 +1,22 @@
 #include "tests/support/log_capture.h"
 
 #include <iostream>
-#include <mutex>
 
 #include "absl/strings/match.h"
 #include "lib/base/log.h"
+#include "lib/base/mutex.h"
 #include "tests/support/wait.h"
 
 namespace lightship::test {
 
 struct LogCapture::Shared {
-  std::mutex mutex;
-  std::vector<std::string> lines;
+  base::Mutex mutex;
+  std::vector<std::string> lines ABSL_GUARDED_BY(mutex);
 };
 
 LogCapture::LogCapture() : shared_(std::make_shared<Shared>()) {
   base::SetLogSink([shared = shared_](base::LogLevel, absl::string_view line) {
-    const std::lock_guard lock(shared->mutex);
+    const base::MutexLock lock(shared->mutex);
     std::cerr << shared->lines.emplace_back(line) << "\n";
   });
 }
@@ -29,7 +29,7 @@ std::string LogCapture::AwaitLine(const std::string& text) const {
 }
 
 std::vector<std::string> LogCapture::Lines(const std::string& text) const {
-  const std::lock_guard lock(shared_->mutex);
+  const base::MutexLock lock(shared_->mutex);
   std::vector<std::string> found;
   for (const std::string& line : shared_->lines) {
     if (absl::StrContains(line, text)) found.push_back(line);

@@ -19,15 +19,15 @@ using Direction = TcpProxy::Direction;
 
 struct TcpProxy::Flow {
   net::Descriptor source;
-  uint64_t allowance = kUnlimited;
-  uint64_t passed = 0;
-  bool stalled = false;
+  uint64_t allowance ABSL_GUARDED_BY(&TcpProxy::mutex_) = kUnlimited;
+  uint64_t passed ABSL_GUARDED_BY(&TcpProxy::mutex_) = 0;
+  bool stalled ABSL_GUARDED_BY(&TcpProxy::mutex_) = false;
 };
 
 struct TcpProxy::Connection {
   std::array<Flow, 2> flows;
   net::Cancellation reset;
-  bool open = true;
+  bool open ABSL_GUARDED_BY(&TcpProxy::mutex_) = true;
   std::thread thread;
 };
 
@@ -72,6 +72,7 @@ TcpProxy::~TcpProxy() {
   shutdown(listener_.socket().get(), SHUT_RDWR);
   acceptor_.join();
   Reset();
+  // The connections' threads take the mutex as they end, so it must not be held here.
   for (const auto& connection : connections_) connection->thread.join();
 }
 
@@ -80,7 +81,7 @@ void TcpProxy::StallAfter(Direction direction, uint64_t bytes) { Allow(direction
 void TcpProxy::CutAfter(Direction direction, uint64_t bytes) { Allow(direction, bytes, true); }
 
 void TcpProxy::Throttle(Direction direction, uint64_t bytes_per_second) {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   rules_[Index(direction)].bytes_per_second = bytes_per_second;
 }
 
@@ -92,26 +93,26 @@ void TcpProxy::Restore() {
 }
 
 int TcpProxy::Reset() {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   int count = 0;
   for (const auto& connection : connections_) {
     if (!connection->open) continue;
     connection->reset.Cancel(absl::AbortedError("reset"));
     ++count;
   }
-  changed_.notify_all();
+  changed_.NotifyAll();
   return count;
 }
 
 bool TcpProxy::stalled() const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   return std::ranges::any_of(connections_, [](const auto& connection) {
     return std::ranges::any_of(connection->flows, &Flow::stalled);
   });
 }
 
 std::vector<uint64_t> TcpProxy::passed(Direction direction) const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   std::vector<uint64_t> counts;
   counts.reserve(connections_.size());
   for (const auto& each : connections_) counts.push_back(each->flows[Index(direction)].passed);
@@ -119,11 +120,11 @@ std::vector<uint64_t> TcpProxy::passed(Direction direction) const {
 }
 
 void TcpProxy::Allow(Direction direction, uint64_t bytes, bool cut) {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   rules_[Index(direction)].allowance = bytes;
   rules_[Index(direction)].cut = cut;
   for (const auto& connection : connections_) connection->flows[Index(direction)].allowance = bytes;
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
 void TcpProxy::Accept() {
@@ -138,7 +139,7 @@ void TcpProxy::Accept() {
     }
     Prepare(caller);
     Prepare(target);
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     Connection& connection = *connections_.emplace_back(std::make_unique<Connection>());
     connection.flows = {{{std::move(caller), rules_[0].allowance},  //
                          {std::move(target), rules_[1].allowance}}};
@@ -150,7 +151,7 @@ void TcpProxy::Serve(Connection& connection) {
   std::thread replies([&] { Pump(connection, Direction::kFromTarget); });
   Pump(connection, Direction::kToTarget);
   replies.join();
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   for (Flow& flow : connection.flows) Close(flow.source, connection.reset.cancelled());
   connection.open = false;
 }
@@ -174,22 +175,23 @@ void TcpProxy::Pump(Connection& connection, Direction direction) {
     if (admitted == 0 || !net::SendAll(sink, pending.first(admitted), connection.reset).ok()) break;
     pending = pending.subspan(admitted);
   }
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   connection.reset.Cancel(absl::AbortedError("broken"));
-  changed_.notify_all();
+  changed_.NotifyAll();
 }
 
 size_t TcpProxy::Admit(Connection& connection, Direction direction, size_t wanted) {
-  std::unique_lock lock(mutex_);
+  const base::MutexLock lock(mutex_);
   Flow& flow = connection.flows[Index(direction)];
   const Rule& rule = rules_[Index(direction)];
   if (rule.bytes_per_second != kUnlimited) {
     const std::chrono::microseconds delay(wanted * 1'000'000 / rule.bytes_per_second);
-    changed_.wait_for(lock, delay, [&] { return connection.reset.cancelled(); });
+    changed_.WaitUntil(mutex_, Clock::now() + delay, [&] { return connection.reset.cancelled(); });
   }
   flow.stalled = true;
-  changed_.wait(lock,
-                [&] { return flow.allowance > 0 || rule.cut || connection.reset.cancelled(); });
+  changed_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return flow.allowance > 0 || rule.cut || connection.reset.cancelled();
+  });
   flow.stalled = false;
   const size_t admitted = connection.reset.cancelled() ? 0 : std::min(wanted, flow.allowance);
   flow.allowance -= admitted;

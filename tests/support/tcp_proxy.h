@@ -1,15 +1,14 @@
 #pragma once
 
 #include <array>
-#include <condition_variable>
 #include <cstdint>
 #include <limits>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "tests/support/loopback.h"
 
 namespace lightship::test {
@@ -64,10 +63,10 @@ class TcpProxy {
 
   const uint16_t target_port_;
   ReservedPort listener_;
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  std::array<Rule, 2> rules_;
-  std::vector<std::unique_ptr<Connection>> connections_;
+  mutable base::Mutex mutex_;
+  base::CondVar changed_;
+  std::array<Rule, 2> rules_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::unique_ptr<Connection>> connections_ ABSL_GUARDED_BY(mutex_);
   std::thread acceptor_;
 };
 

@@ -4,12 +4,12 @@
 
 #include <csignal>
 #include <future>
-#include <mutex>
 #include <stdexcept>
 #include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "tests/support/lines.h"
 #include "tests/support/training_loop.h"
@@ -33,7 +33,7 @@ class TrainerThread final : public Trainer {
   void Send(const std::string& command) override { SendLine(ours_, command); }
 
   void Kill() override {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     killed_ = true;
     if (const std::shared_ptr<Manager> manager = manager_.lock()) manager->Close();
     if (ours_.valid()) shutdown(ours_.get(), SHUT_WR);  // Ends a pause.
@@ -53,7 +53,7 @@ class TrainerThread final : public Trainer {
  private:
   absl::StatusOr<std::shared_ptr<Manager>> Connect(const Options& options) {
     ASSIGN_OR_RETURN(std::shared_ptr<Manager> manager, Manager::Connect(options));
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (killed_) manager->Close();
     manager_ = manager;
     return manager;
@@ -61,9 +61,9 @@ class TrainerThread final : public Trainer {
 
   net::Descriptor ours_;
   net::Descriptor theirs_;
-  std::mutex mutex_;
-  bool killed_ = false;
-  std::weak_ptr<Manager> manager_;
+  base::Mutex mutex_;
+  bool killed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::weak_ptr<Manager> manager_ ABSL_GUARDED_BY(mutex_);
   std::shared_future<int> exit_;  // Last, so that the thread is joined first.
 };
 

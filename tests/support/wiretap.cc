@@ -3,11 +3,11 @@
 #include <grpcpp/grpcpp.h>
 
 #include <map>
-#include <mutex>
 #include <stdexcept>
 #include <thread>
 #include <utility>
 
+#include "lib/base/mutex.h"
 #include "lib/net/address.h"
 #include "lightship/v1/session.grpc.pb.h"
 #include "tests/support/wait.h"
@@ -36,7 +36,7 @@ class Wiretap::Relay final : public v1::LighthouseService::Service {
   const std::string& address() const { return address_; }
 
   TcpProxy* Find(const std::string& replica, int rank) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     const auto found = latest_.find({replica, rank});
     return found == latest_.end() ? nullptr : found->second;
   }
@@ -63,7 +63,7 @@ class Wiretap::Relay final : public v1::LighthouseService::Service {
   }
 
   void Divert(v1::Hello& hello) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     std::unique_ptr<TcpProxy>& proxy = by_incarnation_[hello.endpoint().incarnation()];
     if (!proxy) {
       proxy =
@@ -74,9 +74,9 @@ class Wiretap::Relay final : public v1::LighthouseService::Service {
   }
 
   std::unique_ptr<v1::LighthouseService::Stub> stub_;
-  std::mutex mutex_;
-  std::map<uint64_t, std::unique_ptr<TcpProxy>> by_incarnation_;
-  std::map<std::pair<std::string, int>, TcpProxy*> latest_;
+  base::Mutex mutex_;
+  std::map<uint64_t, std::unique_ptr<TcpProxy>> by_incarnation_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::pair<std::string, int>, TcpProxy*> latest_ ABSL_GUARDED_BY(mutex_);
   std::string address_;
   std::unique_ptr<grpc::Server> server_;
 };

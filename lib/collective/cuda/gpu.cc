@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels_ptx.h"
 #include "lib/base/clock.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/collective/cuda/stream.h"
@@ -47,10 +48,13 @@ Gpu::Scope::~Scope() {
 }
 
 absl::StatusOr<Gpu*> Gpu::Get(int index) {
-  static std::mutex mutex;
-  static auto& open = *new std::map<int, Gpu*>;
-  const std::lock_guard lock(mutex);
-  if (const auto found = open.find(index); found != open.end()) return found->second;
+  struct OpenGpus {
+    base::Mutex mutex;
+    std::map<int, Gpu*> gpus ABSL_GUARDED_BY(mutex);
+  };
+  static auto& open = *new OpenGpus;
+  const base::MutexLock lock(open.mutex);
+  if (const auto found = open.gpus.find(index); found != open.gpus.end()) return found->second;
   ASSIGN_OR_RETURN(const Driver* driver, LoadDriver());
   int count = 0;
   RETURN_IF_ERROR(
@@ -61,7 +65,7 @@ absl::StatusOr<Gpu*> Gpu::Get(int index) {
   }
   std::unique_ptr<Gpu> gpu(new Gpu(*driver, index));
   RETURN_IF_ERROR(base::Annotate(gpu->Open(), absl::StrCat("cannot use GPU ", index)));
-  return open[index] = gpu.release();
+  return open.gpus[index] = gpu.release();
 }
 
 // Loading a kernel can wait for the device, so all are loaded before any collective may be stuck.
@@ -82,14 +86,14 @@ absl::Status Gpu::Open() {
 
 absl::StatusOr<Event> Gpu::Mark(void* stream) {
   CUevent_st* handle = nullptr;
-  if (const std::lock_guard lock(mutex_); !spare_events_.empty()) {
+  if (const base::MutexLock lock(mutex_); !spare_events_.empty()) {
     handle = spare_events_.back();
     spare_events_.pop_back();
   }
   if (handle == nullptr) RETURN_IF_ERROR(Call(&Driver::create_event, &handle, kEventWithoutTiming));
   // A stream that was told to wait for an event is not affected by its being recorded again.
   Event event(*this, {handle, [this](CUevent_st* spare) {
-                        const std::lock_guard lock(mutex_);
+                        const base::MutexLock lock(mutex_);
                         spare_events_.push_back(spare);
                       }});
   RETURN_IF_ERROR(Call(&Driver::record_event, handle, static_cast<CUstream_st*>(stream)));
@@ -99,14 +103,14 @@ absl::StatusOr<Event> Gpu::Mark(void* stream) {
 absl::StatusOr<std::shared_ptr<void>> Gpu::Pin(size_t bytes) {
   const size_t size = std::bit_ceil(std::max<size_t>(bytes, 64 << 10));
   void* memory = nullptr;
-  if (const std::lock_guard lock(mutex_); spare_pinned_.contains(size)) {
+  if (const base::MutexLock lock(mutex_); spare_pinned_.contains(size)) {
     memory = spare_pinned_.extract(size).mapped();
   }
   if (memory == nullptr) {
     RETURN_IF_ERROR(Call(&Driver::allocate_pinned, &memory, size, kPortableHostMemory));
   }
   return std::shared_ptr<void>(memory, [this, size](void* spare) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     spare_pinned_.emplace(size, spare);
   });
 }

@@ -4,10 +4,10 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "lib/base/mutex.h"
 #include "lib/collective/cuda/api.h"
 #include "lightship/tensor.h"
 
@@ -90,9 +90,9 @@ class Gpu {
   CUfunc_st* fold_kernel_ = nullptr;
   Stream* shared_stream_ = nullptr;
 
-  std::mutex mutex_;
-  std::vector<CUevent_st*> spare_events_;
-  std::multimap<size_t, void*> spare_pinned_;
+  base::Mutex mutex_;
+  std::vector<CUevent_st*> spare_events_ ABSL_GUARDED_BY(mutex_);
+  std::multimap<size_t, void*> spare_pinned_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lightship::collective::cuda

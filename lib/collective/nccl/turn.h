@@ -1,8 +1,8 @@
 #pragma once
 
-#include <condition_variable>
-#include <mutex>
 #include <optional>
+
+#include "lib/base/mutex.h"
 
 namespace lightship::collective {
 
@@ -16,8 +16,10 @@ class Turn {
  public:
   // Each group has a priority of its own. False if the holder's is higher.
   bool Take(int priority) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return !holder_ || (!running_ && *holder_ > priority); });
+    const base::MutexLock lock(mutex_);
+    changed_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return !holder_ || (!running_ && *holder_ > priority);
+    });
     if (holder_) return false;
     holder_ = priority;
     return true;
@@ -25,30 +27,30 @@ class Turn {
 
   // All the holder's ranks have their turn.
   void Start() {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     running_ = true;
   }
 
   // Does nothing, and returns false, unless that group is the holder.
   bool Release(int priority) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (holder_ != priority) return false;
     holder_.reset();
     running_ = false;
-    changed_.notify_all();
+    changed_.NotifyAll();
     return true;
   }
 
   void AwaitNoneRunning() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return !running_; });
+    const base::MutexLock lock(mutex_);
+    changed_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !running_; });
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::optional<int> holder_;
-  bool running_ = false;
+  base::Mutex mutex_;
+  base::CondVar changed_;
+  std::optional<int> holder_ ABSL_GUARDED_BY(mutex_);
+  bool running_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace lightship::collective

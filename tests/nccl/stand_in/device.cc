@@ -4,39 +4,47 @@
 
 #include <algorithm>
 #include <array>
-#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <thread>
+
+#include "lib/base/mutex.h"
+
+namespace {
+
+using Lock = lightship::base::MutexLock;
+
+// Guards all of the stand-in's state, streams and events included. Its destructor does nothing, so
+// streams can still use it while the process exits.
+constinit lightship::base::Mutex machine_mutex;
+
+}  // namespace
 
 // For each stream, how many of its operations are known to be over.
 using Knowledge = std::map<const CUstream_st*, uint64_t>;
 
 struct CUstream_st {
   int gpu = 0;
-  Knowledge follows;  // What its next operation comes after.
-  uint64_t queued = 0;
-  uint64_t finished = 0;
-  std::deque<std::function<void()>> queue;
-  bool reserved = false;
-  bool deleted = false;
+  Knowledge follows ABSL_GUARDED_BY(machine_mutex);  // What its next operation comes after.
+  uint64_t queued ABSL_GUARDED_BY(machine_mutex) = 0;
+  uint64_t finished ABSL_GUARDED_BY(machine_mutex) = 0;
+  std::deque<std::function<void()>> queue ABSL_GUARDED_BY(machine_mutex);
+  bool reserved ABSL_GUARDED_BY(machine_mutex) = false;
+  bool deleted ABSL_GUARDED_BY(machine_mutex) = false;
 };
 
 struct CUevent_st {
   int gpu = 0;
-  const CUstream_st* stream = nullptr;
-  uint64_t position = 0;
-  Knowledge follows;
+  const CUstream_st* stream ABSL_GUARDED_BY(machine_mutex) = nullptr;
+  uint64_t position ABSL_GUARDED_BY(machine_mutex) = 0;
+  Knowledge follows ABSL_GUARDED_BY(machine_mutex);
 };
 
 namespace lightship::stand_in {
 namespace {
-
-using Lock = std::unique_lock<std::mutex>;
 
 struct Region {
   size_t bytes = 0;
@@ -52,15 +60,15 @@ struct PendingAccess {
 };
 
 struct Machine {
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::map<std::string, int64_t> dials;
-  std::map<const std::byte*, Region> regions;
-  std::deque<CUstream_st> streams;
-  std::deque<CUevent_st> events;
-  std::array<CUstream_st*, kGpus> default_streams{};
-  Knowledge host;
-  std::vector<PendingAccess> pending;  // Not known by the host to be over.
+  base::CondVar changed;
+  std::map<std::string, int64_t> dials ABSL_GUARDED_BY(machine_mutex);
+  std::map<const std::byte*, Region> regions ABSL_GUARDED_BY(machine_mutex);
+  std::deque<CUstream_st> streams ABSL_GUARDED_BY(machine_mutex);
+  std::deque<CUevent_st> events ABSL_GUARDED_BY(machine_mutex);
+  std::array<CUstream_st*, kGpus> default_streams ABSL_GUARDED_BY(machine_mutex){};
+  Knowledge host ABSL_GUARDED_BY(machine_mutex);
+  std::vector<PendingAccess> pending
+      ABSL_GUARDED_BY(machine_mutex);  // Not known by the host to be over.
 };
 
 // Never destroyed, since streams run until the process ends.
@@ -71,27 +79,30 @@ void Learn(Knowledge& ours, const Knowledge& theirs) {
 }
 
 void Serve(CUstream_st* stream) {
-  Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   while (true) {
-    machine.changed.wait(lock, [&] { return stream->deleted || !stream->queue.empty(); });
+    machine.changed.Wait(machine_mutex, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
+      return stream->deleted || !stream->queue.empty();
+    });
     if (stream->queue.empty()) return;
     const std::function<void()> work = std::move(stream->queue.front());
     stream->queue.pop_front();
-    lock.unlock();
-    work();
-    lock.lock();
+    {
+      const base::MutexUnlock unlock(machine_mutex);
+      work();
+    }
     ++stream->finished;
-    machine.changed.notify_all();
+    machine.changed.NotifyAll();
   }
 }
 
-CUstream_st* StartStream() {
+CUstream_st* StartStream() ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
   CUstream_st* stream = &machine.streams.emplace_back(CUstream_st{.gpu = CurrentGpu()});
   std::thread(Serve, stream).detach();
   return stream;
 }
 
-CUstream_st& Named(CUstream_st* stream) {
+CUstream_st& Named(CUstream_st* stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
   CUstream_st*& standard = machine.default_streams[CurrentGpu()];
   if (stream == nullptr && standard == nullptr) standard = StartStream();
   if (stream == nullptr) stream = standard;
@@ -100,17 +111,18 @@ CUstream_st& Named(CUstream_st* stream) {
   return *stream;
 }
 
-CUstream_st& Unreserved(CUstream_st* named) {
+CUstream_st& Unreserved(CUstream_st* named) ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
   CUstream_st& stream = Named(named);
   Rule(!stream.reserved, "an event or other work went on a stream before NCCL had launched there");
   Learn(stream.follows, machine.host);
   return stream;
 }
 
-void Push(CUstream_st& stream, std::function<void()> work) {
+void Push(CUstream_st& stream, std::function<void()> work)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
   stream.queue.push_back(std::move(work));
   stream.follows[&stream] = ++stream.queued;
-  machine.changed.notify_all();
+  machine.changed.NotifyAll();
 }
 
 bool Clash(const Access& a, const Access& b) {
@@ -119,7 +131,8 @@ bool Clash(const Access& a, const Access& b) {
   return (a.writes || b.writes) && x < y + b.bytes && y < x + a.bytes;
 }
 
-std::pair<const std::byte* const, Region>* Find(const void* memory) {
+std::pair<const std::byte* const, Region>* Find(const void* memory)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
   const auto* at = static_cast<const std::byte*>(memory);
   auto after = machine.regions.upper_bound(at);
   if (after == machine.regions.begin()) return nullptr;
@@ -142,7 +155,7 @@ void Rule(bool kept, const std::string& rule) {
 }
 
 void Count(const char* dial, int64_t change) {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   machine.dials[dial] += change;
 }
 
@@ -162,38 +175,41 @@ void* AllocateOnGpu(size_t bytes, CUstream_st* stream) {
   std::byte* memory = MapPages(bytes, PROT_NONE);
   std::byte* contents = MapPages(bytes, PROT_READ | PROT_WRITE);
   std::memset(contents, 0xCD, bytes);
-  Lock lock(machine.mutex);
-  machine.regions[memory] = {bytes, CurrentGpu(), contents};
-  lock.unlock();
+  {
+    const Lock lock(machine_mutex);
+    machine.regions[memory] = {bytes, CurrentGpu(), contents};
+  }
   Enqueue(stream, {{memory, bytes, true}}, [] {});
   return memory;
 }
 
 void FreeOnGpu(void* memory, CUstream_st* stream) {
-  Lock lock(machine.mutex);
-  auto* found = Find(memory);
-  Rule(found != nullptr && found->first == memory, "memory was freed that was not allocated");
-  found->second.freed = true;
-  const Region region = found->second;
-  lock.unlock();
+  Region region;
+  {
+    const Lock lock(machine_mutex);
+    auto* found = Find(memory);
+    Rule(found != nullptr && found->first == memory, "memory was freed that was not allocated");
+    found->second.freed = true;
+    region = found->second;
+  }
   Enqueue(stream, {{memory, region.bytes, true}}, [=] { munmap(region.contents, region.bytes); });
 }
 
 void* AllocatePinned(size_t bytes) {
   std::byte* memory = MapPages(bytes, PROT_READ | PROT_WRITE);
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   machine.regions[memory] = {.bytes = bytes, .contents = memory};
   return memory;
 }
 
 int GpuOf(const void* memory) {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   if (const auto* found = Find(memory)) return found->second.gpu;
   return machine.dials["unified"] != 0 ? 0 : -1;
 }
 
 std::byte* Behind(const void* memory, size_t bytes) {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   auto* at = static_cast<std::byte*>(const_cast<void*>(memory));
   const auto* found = Find(memory);
   if (found == nullptr && machine.dials["unified"] != 0) return at;
@@ -205,18 +221,18 @@ std::byte* Behind(const void* memory, size_t bytes) {
 }
 
 CUstream_st* NewStream() {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   return StartStream();
 }
 
 void DeleteStream(CUstream_st* stream) {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   Named(stream).deleted = true;
-  machine.changed.notify_all();
+  machine.changed.NotifyAll();
 }
 
 void Enqueue(CUstream_st* named, const std::vector<Access>& accesses, std::function<void()> work) {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   CUstream_st& stream = Unreserved(named);
   for (const PendingAccess& earlier : machine.pending) {
     if (stream.follows[earlier.stream] >= earlier.position) continue;
@@ -229,52 +245,55 @@ void Enqueue(CUstream_st* named, const std::vector<Access>& accesses, std::funct
 }
 
 void Reserve(CUstream_st* stream, bool reserved) {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   Named(stream).reserved = reserved;
 }
 
 CUevent_st* NewEvent() {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   return &machine.events.emplace_back(CUevent_st{.gpu = CurrentGpu()});
 }
 
 void Record(CUevent_st* event, CUstream_st* named) {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   const CUstream_st& stream = Unreserved(named);
   Rule(event->gpu == stream.gpu, "an event was recorded on another GPU's stream");
   *event = {event->gpu, &stream, stream.queued, stream.follows};
 }
 
 void WaitFor(CUevent_st* event, CUstream_st* named) {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   CUstream_st& stream = Unreserved(named);
   Rule(event->stream != nullptr, "an event was waited for before it was recorded");
   Learn(stream.follows, event->follows);
   Push(stream, [other = event->stream, position = event->position] {
-    Lock waiting(machine.mutex);
-    machine.changed.wait(waiting, [&] { return other->finished >= position; });
+    const Lock waiting(machine_mutex);
+    machine.changed.Wait(machine_mutex, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
+      return other->finished >= position;
+    });
   });
 }
 
 bool Reached(CUevent_st* event) {
-  const Lock lock(machine.mutex);
+  const Lock lock(machine_mutex);
   Rule(event->stream != nullptr, "an event was queried before it was recorded");
   if (event->stream->finished < event->position) return false;
   Learn(machine.host, event->follows);
-  std::erase_if(machine.pending, [](const PendingAccess& earlier) {
-    return machine.host[earlier.stream] >= earlier.position;
-  });
+  std::erase_if(machine.pending,
+                [](const PendingAccess& earlier) ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
+                  return machine.host[earlier.stream] >= earlier.position;
+                });
   return true;
 }
 
 }  // namespace lightship::stand_in
 
 void StandInSet(const char* dial, int64_t value) {
-  const std::lock_guard lock(lightship::stand_in::machine.mutex);
+  const Lock lock(machine_mutex);
   lightship::stand_in::machine.dials[dial] = value;
 }
 
 int64_t StandInGet(const char* dial) {
-  const std::lock_guard lock(lightship::stand_in::machine.mutex);
+  const Lock lock(machine_mutex);
   return lightship::stand_in::machine.dials[dial];
 }

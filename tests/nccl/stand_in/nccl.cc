@@ -4,10 +4,10 @@
 #include <chrono>
 #include <cstring>
 #include <deque>
-#include <mutex>
 #include <thread>
 #include <utility>
 
+#include "lib/base/mutex.h"
 #include "tests/nccl/stand_in/device.h"
 #include "tests/nccl/stand_in/exchange.h"
 
@@ -141,10 +141,13 @@ NcclResult ncclCommInitRankConfig(ncclComm** handle, int size, NcclId id, int ra
   Rule(config->magic == 0xcafebeef && config->blocking == 0, "a communicator would block");
   Rule(config->split_share <= 0, "communicators would share an abort flag");
   // Kept for ever, so that a use after the abort is seen.
-  static std::mutex mutex;
-  static auto& all = *new std::deque<ncclComm>;
-  const std::lock_guard lock(mutex);
-  ncclComm& comm = all.emplace_back(rank, size);
+  struct Communicators {
+    lightship::base::Mutex mutex;
+    std::deque<ncclComm> all ABSL_GUARDED_BY(mutex);
+  };
+  static auto& communicators = *new Communicators;
+  const lightship::base::MutexLock lock(communicators.mutex);
+  ncclComm& comm = communicators.all.emplace_back(rank, size);
   Count("communicators");
   Count("open_communicators");
   comm.connecting = std::thread([&comm, id] {
