@@ -28,7 +28,7 @@ absl::Status RunContinuation(const std::function<void()>& continuation) {
   }
 }
 
-void ContinuationThread::Queue::Post(std::function<void()> task) {
+void ContinuationQueue::Post(std::function<void()> task) {
   const base::MutexLock lock(mutex_);
   tasks_.push_back(std::move(task));
   changed_.NotifyOne();
@@ -37,7 +37,7 @@ void ContinuationThread::Queue::Post(std::function<void()> task) {
   if (closed_) thread_.detach();
 }
 
-void ContinuationThread::Queue::Close() {
+void ContinuationQueue::Close() {
   std::thread thread;
   {
     const base::MutexLock lock(mutex_);
@@ -50,7 +50,7 @@ void ContinuationThread::Queue::Close() {
 }
 
 // A task is destroyed outside the lock too, because its captures may call Post or Close as they go.
-void ContinuationThread::Queue::Run() {
+void ContinuationQueue::Run() {
   while (const std::optional<std::function<void()>> task = Next()) {
     if (const absl::Status status = RunContinuation(*task); !status.ok()) {
       base::Log(base::LogLevel::kError, status.message());
@@ -58,7 +58,7 @@ void ContinuationThread::Queue::Run() {
   }
 }
 
-std::optional<std::function<void()>> ContinuationThread::Queue::Next() {
+std::optional<std::function<void()>> ContinuationQueue::Next() {
   const base::MutexLock lock(mutex_);
   changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return closed_ || !tasks_.empty();
@@ -71,11 +71,5 @@ std::optional<std::function<void()>> ContinuationThread::Queue::Next() {
   tasks_.pop_front();
   return task;
 }
-
-ContinuationThread::ContinuationThread() : queue_(std::make_shared<Queue>()) {}
-
-ContinuationThread::~ContinuationThread() { queue_->Close(); }
-
-void ContinuationThread::Post(std::function<void()> task) { queue_->Post(std::move(task)); }
 
 }  // namespace lightship::collective

@@ -8,7 +8,6 @@
 
 #include "absl/status/status.h"
 #include "lib/base/mutex.h"
-#include "lib/collective/promise.h"
 
 namespace lightship::collective {
 
@@ -16,7 +15,7 @@ namespace lightship::collective {
 absl::Status RunContinuation(const std::function<void()>& continuation);
 
 // The inside of a ContinuationThread. Unfinished Works share it, and may outlive its owner.
-class ContinuationThread::Queue : public std::enable_shared_from_this<Queue> {
+class ContinuationQueue : public std::enable_shared_from_this<ContinuationQueue> {
  public:
   // After Close, a thread is started that ends once it has nothing left to run.
   void Post(std::function<void()> task);

@@ -1,54 +1,17 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
 
 #include "absl/status/statusor.h"
-#include "lib/base/clock.h"
 #include "lib/net/address.h"
+#include "lib/net/connection_key.h"
+#include "lib/net/peer.h"
+#include "lib/net/pending_connections.h"
 #include "lib/net/socket.h"
 
 namespace lightship::net {
-
-// Another rank.
-struct Peer {
-  std::string replica;
-  int rank = 0;
-  std::string address;
-
-  // Such as "b/0".
-  std::string name() const;
-};
-
-// What a connection is for.
-enum class Purpose : uint8_t { kLane, kReplica, kGradients, kHeal };
-
-// The connections of one purpose in one epoch.
-struct ConnectionKey {
-  std::string job;
-  uint64_t epoch = 0;
-  std::string secret;  // From the quorum. Both ends prove that they know it; it is never sent.
-  Purpose purpose = Purpose::kLane;
-  std::string self;  // This rank's name, as Peer::name gives it.
-  Duration connect_timeout = std::chrono::seconds(5);
-};
-
-// Unavailable, "the link to b/0 (address) failed: ...", marked so that SuspectOf gives "b".
-absl::Status LinkError(const Peer& peer, const absl::Status& cause);
-
-// The replica at the other end of the link that `status` is about, or an empty string.
-std::string SuspectOf(const absl::Status& status);
-
-// Limits on the connections that have proved nothing yet. Past any of them the oldest is told to
-// call again and is closed, so a real peer that is caught in a flood loses only a moment.
-struct PendingLimits {
-  size_t max_silent = 128;  // Without a whole hello so far. Each takes a descriptor.
-  size_t max_parked = 128;  // Waiting for Open.
-  Duration max_stay = std::chrono::seconds(10);
-};
 
 // How long a call waits to be admitted once the peer's port has accepted it.
 enum class Patience : uint8_t { kConnectTimeout, kUntilCancelled };

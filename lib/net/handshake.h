@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "lib/net/data_port.h"
+#include "lib/net/connection_key.h"
 
 // The first bytes on a data connection, as pure functions. It takes one round trip:
 //

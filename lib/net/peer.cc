@@ -1,11 +1,8 @@
-// Naming peers, and blaming them in a Status.
-
-#include <string>
+#include "lib/net/peer.h"
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
-#include "lib/net/data_port.h"
 
 namespace lightship::net {
 namespace {

@@ -3,17 +3,25 @@
 #include <poll.h>
 
 #include <atomic>
+#include <cstddef>
 #include <deque>
 #include <functional>
 #include <string>
 #include <vector>
 
 #include "lib/base/clock.h"
-#include "lib/net/data_port.h"
 #include "lib/net/handshake.h"
 #include "lib/net/socket.h"
 
 namespace lightship::net {
+
+// Limits on the connections that have proved nothing yet. Past any of them the oldest is told to
+// call again and is closed, so a real peer that is caught in a flood loses only a moment.
+struct PendingLimits {
+  size_t max_silent = 128;  // Without a whole hello so far. Each takes a descriptor.
+  size_t max_parked = 128;  // Waiting for Open.
+  Duration max_stay = std::chrono::seconds(10);
+};
 
 // Tells a caller why, if its socket takes the bytes at once, and closes the connection.
 void Refuse(Descriptor socket, Outcome outcome);

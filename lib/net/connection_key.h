@@ -1,0 +1,24 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+#include "lib/base/clock.h"
+
+namespace lightship::net {
+
+// What a connection is for.
+enum class Purpose : uint8_t { kLane, kReplica, kGradients, kHeal };
+
+// The connections of one purpose in one epoch.
+struct ConnectionKey {
+  std::string job;
+  uint64_t epoch = 0;
+  std::string secret;  // From the quorum. Both ends prove that they know it; it is never sent.
+  Purpose purpose = Purpose::kLane;
+  std::string self;  // This rank's name, as Peer::name gives it.
+  Duration connect_timeout = std::chrono::seconds(5);
+};
+
+}  // namespace lightship::net

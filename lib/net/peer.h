@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace lightship::net {
+
+// Another rank.
+struct Peer {
+  std::string replica;
+  int rank = 0;
+  std::string address;
+
+  // Such as "b/0".
+  std::string name() const;
+};
+
+// Unavailable, "the link to b/0 (address) failed: ...", marked so that SuspectOf gives "b".
+absl::Status LinkError(const Peer& peer, const absl::Status& cause);
+
+// The replica at the other end of the link that `status` is about, or an empty string.
+std::string SuspectOf(const absl::Status& status);
+
+}  // namespace lightship::net
