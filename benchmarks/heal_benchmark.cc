@@ -62,16 +62,16 @@ class Pair {
 
   absl::Status Start(size_t tensors) {
     std::iota(donor_.weights.begin(), donor_.weights.end(), 1);
-    ASSIGN_OR_RETURN(board_, net::DataPort::Listen({"127.0.0.1", 0}));
-    board_->Open(donor_.key);
-    donor_.peer.address = board_->address().ToString();
+    ASSIGN_OR_RETURN(port_, net::DataPort::Listen({"127.0.0.1", 0}));
+    port_->Open(donor_.key);
+    donor_.peer.address = port_->address().ToString();
     RETURN_IF_ERROR(donor_.Register(tensors));
     return joiner_.Register(tensors);
   }
 
   absl::Status CopyPlainly() {
     ASSIGN_OR_RETURN(const auto in, net::DataPort::Call(joiner_.key, donor_.peer, never_));
-    ASSIGN_OR_RETURN(const auto out, board_->Answer(donor_.key, joiner_.peer, never_));
+    ASSIGN_OR_RETURN(const auto out, port_->Answer(donor_.key, joiner_.peer, never_));
     auto sent = std::async(std::launch::async, [&] {
       return net::SendAll(out, std::as_bytes(std::span(donor_.weights)), never_);
     });
@@ -82,7 +82,7 @@ class Pair {
 
   absl::Status Fetch() {
     ASSIGN_OR_RETURN(Snapshot snapshot, donor_.registry.Capture());
-    const StateServer donation(*board_, donor_.key, {joiner_.peer}, std::move(snapshot), {});
+    const StateServer server(*port_, donor_.key, {joiner_.peer}, std::move(snapshot), {});
     std::atomic<uint64_t> received = 0;
     ASSIGN_OR_RETURN(staged_, FetchSnapshot(joiner_.key, donor_.peer, never_, received));
     return absl::OkStatus();
@@ -101,7 +101,7 @@ class Pair {
  private:
   Rank donor_;
   Rank joiner_;
-  std::unique_ptr<net::DataPort> board_;
+  std::unique_ptr<net::DataPort> port_;
   net::Cancellation never_;
   Snapshot staged_;
 };

@@ -63,7 +63,7 @@ class QueueBackend : public Backend {
   }
 
  private:
-  struct Job {
+  struct Request {
     Collective collective;
     Place place;
     Done done;
@@ -72,11 +72,11 @@ class QueueBackend : public Backend {
   void Run() {
     // A thread inherits its creator's rounding mode and flush-to-zero, which ranks need not share.
     std::fesetenv(FE_DFL_ENV);
-    while (std::optional<Job> job = Next()) job->done(Execute(*job));
+    while (std::optional<Request> request = Next()) request->done(Execute(*request));
   }
 
   // Nothing once the backend is closing and all that was queued has been answered.
-  std::optional<Job> Next() {
+  std::optional<Request> Next() {
     const base::MutexLock lock(mutex_);
     if (gpu_) {
       changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -92,18 +92,19 @@ class QueueBackend : public Backend {
       return closing_ || !queue_.empty();
     });
     if (queue_.empty()) return std::nullopt;
-    Job job = std::move(queue_.front());
+    Request request = std::move(queue_.front());
     queue_.pop_front();
-    return job;
+    return request;
   }
 
-  // A failure is kept as the cancellation's reason, so the first one answers all later jobs.
-  absl::Status Execute(const Job& job) {
+  // A failure is kept as the cancellation's reason, so the first one answers all later requests.
+  absl::Status Execute(const Request& request) {
     if (cancellation_.cancelled()) return cancellation_.status();
     try {
       if (spec_.size > 1 && !algorithms_) algorithms_.emplace(data_port_, spec_, cancellation_);
-      if (OnGpu(job.collective.input)) return RunOnGpu(job);
-      algorithms_ ? algorithms_->Run(job.collective, job.place) : RunAlone(job.collective);
+      if (OnGpu(request.collective.input)) return RunOnGpu(request);
+      algorithms_ ? algorithms_->Run(request.collective, request.place)
+                  : RunAlone(request.collective);
       return absl::OkStatus();
     } catch (const TransportError& error) {
       Cancel(error.status);
@@ -115,13 +116,13 @@ class QueueBackend : public Backend {
     return cancellation_.status();
   }
 
-  absl::Status RunOnGpu(const Job& job) {
+  absl::Status RunOnGpu(const Request& request) {
     if (!gpu_) gpu_.emplace(spec_, algorithms_ ? &*algorithms_ : nullptr, cancellation_);
-    const absl::Status result = gpu_->Run(job.collective, job.place);
+    const absl::Status result = gpu_->Run(request.collective, request.place);
     if (result.ok()) return result;
-    const bool news = !cancellation_.cancelled() || cuda::IsFinal(result);
+    const bool report = !cancellation_.cancelled() || cuda::IsFinal(result);
     Cancel(result);
-    if (news && spec_.gpu.failed) spec_.gpu.failed(result);
+    if (report && spec_.gpu.failed) spec_.gpu.failed(result);
     gpu_.reset();  // Only then is the GPU done with the tensors.
     return cancellation_.status();
   }
@@ -130,12 +131,12 @@ class QueueBackend : public Backend {
   const GroupSpec spec_;
   net::Cancellation cancellation_;
   // These two are the thread's alone.
-  std::optional<Algorithms> algorithms_;
+  std::optional<GlooAlgorithms> algorithms_;
   std::optional<GpuRunner> gpu_;
 
   base::Mutex mutex_;
   base::CondVar changed_;
-  std::deque<Job> queue_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Request> queue_ ABSL_GUARDED_BY(mutex_);
   bool started_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_ ABSL_GUARDED_BY(mutex_);

@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "lib/collective/collective.h"
-#include "lib/collective/nccl/turn.h"
+#include "lib/collective/nccl/lock.h"
 #include "lib/net/data_port.h"
 
 namespace lightship::collective {
@@ -20,7 +20,7 @@ struct GroupPeer {
 // What a group needs for tensors on a GPU.
 struct GpuSpec {
   // The same for all of a rank's groups, whose keys differ in purpose.
-  std::shared_ptr<Turn> turn = std::make_shared<Turn>();
+  std::shared_ptr<NcclLock> nccl_lock = std::make_shared<NcclLock>();
   Duration abort_timeout = std::chrono::seconds(30);
   // Hears of a failure in CUDA or NCCL before `done` does, on the same thread. Between the two
   // comes NCCL's abort, which may wait until the peers have been told to abort too.
@@ -35,7 +35,7 @@ struct GroupSpec {
   int contributors = 1;  // Ranks from this one up add only the identity.
   // All the other ranks in a group of up to 32. In a larger one, only those at a distance of a
   // power of two round the ring, either way.
-  std::vector<GroupPeer> members;
+  std::vector<GroupPeer> peers;
   GpuSpec gpu;
 };
 

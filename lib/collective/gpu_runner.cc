@@ -24,11 +24,11 @@ absl::Status CompareVersions(std::span<const double> versions, int rank) {
 }  // namespace
 
 GpuRunner::~GpuRunner() {
-  const bool held = spec_.gpu.turn->Release(priority());
+  const bool held = spec_.gpu.nccl_lock->Release(priority());
   // An abort waits for the whole device, so another group that is stuck must begin its own first.
   // It need not have ended it, for ranks on one host may wait for each other in there. The holder
   // is the stuck one, and whoever runs next may be queued behind its kernel.
-  if (communicator_ && !held) spec_.gpu.turn->AwaitNoneRunning();
+  if (communicator_ && !held) spec_.gpu.nccl_lock->AwaitNoneRunning();
   communicator_.reset();
   if (stream_ != nullptr) stream_->Finish().IgnoreError();
 }
@@ -46,7 +46,7 @@ absl::Status GpuRunner::Run(const Collective& collective, Place place) {
       return event.Reached();
     }));
   }
-  if (hosts_ == nullptr) {
+  if (gloo_ == nullptr) {
     const double weight = collective.weight.value_or(0);
     RETURN_IF_ERROR(stream_->Divide(collective.output, collective.input, weight == 0 ? 1 : weight));
     return stream_->Finish();
@@ -67,37 +67,37 @@ absl::Status GpuRunner::RunStaged(const Collective& collective, Place place) {
   staged.output = {out.get(), output.count(), output.type()};
   RETURN_IF_ERROR(stream_->Copy(in.get(), input.data(), input.bytes()));
   RETURN_IF_ERROR(stream_->Finish());
-  hosts_->Run(staged, place);
+  gloo_->Run(staged, place);
   RETURN_IF_ERROR(stream_->Copy(output.data(), out.get(), output.bytes()));
   return stream_->Finish();
 }
 
 absl::Status GpuRunner::RunByNccl(const Collective& collective, Place place) {
-  const double divisor = hosts_->Meet(collective, place);
+  const double divisor = gloo_->Rendezvous(collective, place);
   if (collective.input.count() == 0) return absl::OkStatus();
   // After a failure the turn is kept until the abort, which comes next.
-  AwaitTurn();
+  AcquireNcclLock();
   if (!communicator_) RETURN_IF_ERROR(Connect());
   RETURN_IF_ERROR(nccl_->Run(collective, divisor));
-  spec_.gpu.turn->Release(priority());
+  spec_.gpu.nccl_lock->Release(priority());
   RETURN_IF_ERROR(stream_->Finish());
-  hosts_->Exchange(0);
+  gloo_->Exchange(0);
   return absl::OkStatus();
 }
 
-void GpuRunner::AwaitTurn() {
-  Turn& turn = *spec_.gpu.turn;
-  while (std::ranges::min(hosts_->Exchange(turn.Take(priority()) ? 1 : 0)) == 0) {
-    turn.Release(priority());
+void GpuRunner::AcquireNcclLock() {
+  NcclLock& lock = *spec_.gpu.nccl_lock;
+  while (std::ranges::min(gloo_->Exchange(lock.Acquire(priority()) ? 1 : 0)) == 0) {
+    lock.Release(priority());
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
-  turn.Start();
+  lock.MarkRunning();
 }
 
 absl::Status GpuRunner::Connect() {
   ASSIGN_OR_RETURN(const cuda::Nccl* nccl, cuda::LoadNccl());
-  RETURN_IF_ERROR(CompareVersions(hosts_->Exchange(nccl->version), spec_.rank));
-  hosts_->Exchange(0);  // So that no set-up begins that a rank will not come to.
+  RETURN_IF_ERROR(CompareVersions(gloo_->Exchange(nccl->version), spec_.rank));
+  gloo_->Exchange(0);  // So that no set-up begins that a rank will not come to.
   watchdog_.emplace(cancellation_, spec_.gpu.abort_timeout, spec_.key.self);
   communicator_.emplace(*nccl, *stream_, cancellation_);
   nccl_.emplace(*communicator_, *stream_, spec_);
@@ -105,7 +105,7 @@ absl::Status GpuRunner::Connect() {
   if (spec_.rank == 0) {
     ASSIGN_OR_RETURN(id, communicator_->MakeId());
   }
-  hosts_->Share({id.bytes, sizeof(id.bytes), DataType::kUInt8});
+  gloo_->Share({id.bytes, sizeof(id.bytes), DataType::kUInt8});
   return communicator_->Join(id, spec_.rank, spec_.size);
 }
 

@@ -16,12 +16,12 @@ namespace lightship::collective {
 //
 // NCCL checks nothing and tells of no failure reliably, so three small exchanges between the hosts
 // surround each of its collectives. The first shows that all ranks made the same call and have
-// their input. The second gets them their Turn. The third shows that none has aborted.
+// their input. The second gets them their NcclLock. The third shows that none has aborted.
 class GpuRunner {
  public:
-  // All three must outlive it. `hosts` is null in a group of one.
-  GpuRunner(const GroupSpec& spec, Algorithms* hosts, const net::Cancellation& cancellation)
-      : spec_(spec), hosts_(hosts), cancellation_(cancellation) {}
+  // All three must outlive it. `gloo` is null in a group of one.
+  GpuRunner(const GroupSpec& spec, GlooAlgorithms* gloo, const net::Cancellation& cancellation)
+      : spec_(spec), gloo_(gloo), cancellation_(cancellation) {}
   GpuRunner(const GpuRunner&) = delete;
   GpuRunner& operator=(const GpuRunner&) = delete;
 
@@ -29,19 +29,19 @@ class GpuRunner {
   // cancellation first, which starts the watchdog.
   ~GpuRunner();
 
-  // Returns once the GPU has the result. Throws as `hosts` does, and then nothing is running on the
+  // Returns once the GPU has the result. Throws as `gloo` does, and then nothing is running on the
   // tensors. After a returned error something may be, until this is destroyed.
   absl::Status Run(const Collective& collective, Place place);
 
  private:
   absl::Status RunStaged(const Collective& collective, Place place);
   absl::Status RunByNccl(const Collective& collective, Place place);
-  void AwaitTurn();
+  void AcquireNcclLock();
   absl::Status Connect();
   int priority() const { return static_cast<int>(spec_.key.purpose); }
 
   const GroupSpec& spec_;
-  Algorithms* const hosts_;
+  GlooAlgorithms* const gloo_;
   const net::Cancellation& cancellation_;
   std::optional<AbortWatchdog> watchdog_;
   std::unique_ptr<cuda::Stream> stream_;

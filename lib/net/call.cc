@@ -17,15 +17,15 @@
 namespace lightship::net {
 namespace {
 
-constexpr Duration kPauseBeforeCallingAgain = std::chrono::milliseconds(10);
+constexpr Duration kRetryPause = std::chrono::milliseconds(10);
 
 Time After(Duration timeout) {
   const Time now = Clock::now();
   return timeout >= kNever - now ? kNever : now + timeout;
 }
 
-absl::StatusOr<Reply> Greet(const Descriptor& socket, const Hello& hello,
-                            const Cancellation& cancellation, Time deadline) {
+absl::StatusOr<Reply> ExchangeHello(const Descriptor& socket, const Hello& hello,
+                                    const Cancellation& cancellation, Time deadline) {
   // A callee that has hung up may have said why first, so the reply decides.
   SendAll(socket, BytesOf(EncodeHello(hello)), cancellation, deadline).IgnoreError();
   std::string bytes(kReplyBytes, '\0');
@@ -38,20 +38,20 @@ absl::StatusOr<Reply> Greet(const Descriptor& socket, const Hello& hello,
   return *std::move(reply);
 }
 
-absl::StatusOr<Descriptor> CallUntilJudged(const ConnectionKey& key, const Peer& peer,
-                                           const Cancellation& cancellation, Patience patience) {
+absl::StatusOr<Descriptor> ConnectWithRetries(const ConnectionKey& key, const Peer& peer,
+                                              const Cancellation& cancellation, Patience patience) {
   ASSIGN_OR_RETURN(const Address address, ParseAddress(peer.address));
   const Time deadline = patience == Patience::kUntilCancelled ? kNever : After(key.connect_timeout);
   while (true) {
     const Time connected_by = std::min(deadline, After(key.connect_timeout));
     ASSIGN_OR_RETURN(Descriptor socket, ConnectTcp(address, cancellation, connected_by));
     const Hello hello = MakeHello(key, peer.name(), base::RandomBytes(kNonceBytes));
-    ASSIGN_OR_RETURN(const Reply reply, Greet(socket, hello, cancellation, deadline));
-    if (reply.outcome != Outcome::kCallAgain) {
+    ASSIGN_OR_RETURN(const Reply reply, ExchangeHello(socket, hello, cancellation, deadline));
+    if (reply.outcome != Outcome::kTryAgain) {
       RETURN_IF_ERROR(CheckReply(reply, hello, key.secret));
       return socket;
     }
-    const absl::Status pause = WaitFor({}, 0, cancellation, After(kPauseBeforeCallingAgain));
+    const absl::Status pause = WaitFor({}, 0, cancellation, After(kRetryPause));
     if (cancellation.cancelled() || Clock::now() >= deadline) return pause;
   }
 }
@@ -60,7 +60,7 @@ absl::StatusOr<Descriptor> CallUntilJudged(const ConnectionKey& key, const Peer&
 
 absl::StatusOr<Descriptor> DataPort::Call(const ConnectionKey& key, const Peer& peer,
                                           const Cancellation& cancellation, Patience patience) {
-  absl::StatusOr<Descriptor> socket = CallUntilJudged(key, peer, cancellation, patience);
+  absl::StatusOr<Descriptor> socket = ConnectWithRetries(key, peer, cancellation, patience);
   if (socket.ok()) return socket;
   if (cancellation.cancelled()) return cancellation.status();
   if (absl::IsResourceExhausted(socket.status())) return socket;

@@ -23,10 +23,10 @@ namespace {
 
 // Only holders of the secret count towards these, and a rank needs a few calls per neighbour.
 constexpr size_t kMaxUnclaimed = 4096;
-constexpr size_t kMaxCallsPerEpoch = 65536;
+constexpr size_t kMaxConnectionsPerEpoch = 65536;
 
-// A purpose, and the digest of a caller's name.
-using Line = std::pair<Purpose, std::string>;
+// A purpose, and the digest of a initiator's name.
+using Origin = std::pair<Purpose, std::string>;
 using Wake = std::shared_ptr<const Descriptor>;
 
 bool SameEpoch(const ConnectionKey& a, const ConnectionKey& b) {
@@ -39,12 +39,12 @@ class DataPort::Impl {
  public:
   Impl(Address address, Descriptor listener, Descriptor event, PendingLimits limits)
       : address_(std::move(address)),
-        lobby_(std::move(listener), std::move(event), limits,
-               [this](const Hello& hello, Descriptor& socket) { Consider(hello, socket); }),
-        thread_([this] { lobby_.Run(); }) {}
+        pending_(std::move(listener), std::move(event), limits,
+                 [this](const Hello& hello, Descriptor& socket) { OnHello(hello, socket); }),
+        thread_([this] { pending_.Run(); }) {}
 
   ~Impl() {
-    lobby_.Stop();
+    pending_.Stop();
     thread_.join();
   }
 
@@ -57,24 +57,24 @@ class DataPort::Impl {
       nonces_.clear();
     }
     open_ = key;
-    for (const auto& [line, wakes] : std::exchange(waiting_, {})) SignalAll(wakes);
-    lobby_.Reconsider();
+    for (const auto& [origin, wakes] : std::exchange(waiting_, {})) SignalAll(wakes);
+    pending_.OfferAgain();
   }
 
   std::optional<Descriptor> Claim(const ConnectionKey& key, const Peer& peer, Wake wake) {
-    const Line line(key.purpose, NameDigest(peer.name()));
+    const Origin origin(key.purpose, NameDigest(peer.name()));
     const base::MutexLock lock(mutex_);
-    const auto [oldest, end] = unclaimed_.equal_range(line);
+    const auto [oldest, end] = unclaimed_.equal_range(origin);
     if (oldest != end && open_ && SameEpoch(*open_, key)) {
       return std::move(unclaimed_.extract(oldest).mapped());
     }
-    if (wake != nullptr) waiting_[line].insert(std::move(wake));
+    if (wake != nullptr) waiting_[origin].insert(std::move(wake));
     return std::nullopt;
   }
 
   void Forget(const Wake& wake) {
     const base::MutexLock lock(mutex_);
-    for (auto& [line, wakes] : waiting_) wakes.erase(wake);
+    for (auto& [origin, wakes] : waiting_) wakes.erase(wake);
   }
 
  private:
@@ -82,24 +82,24 @@ class DataPort::Impl {
     for (const Wake& wake : wakes) Signal(*wake);
   }
 
-  // Replies under the lock, so that a call can be claimed as soon as its caller knows of it.
-  void Consider(const Hello& hello, Descriptor& socket) {
+  // Replies under the lock, so that a call can be claimed as soon as its initiator knows of it.
+  void OnHello(const Hello& hello, Descriptor& socket) {
     const base::MutexLock lock(mutex_);
     if (!open_) return;
     std::optional<Outcome> outcome = Judge(hello, *open_);
     if (!outcome) return;
-    if (outcome == Outcome::kAdmitted) outcome = Enrol(hello.nonce);
+    if (outcome == Outcome::kAdmitted) outcome = Admit(hello.nonce);
     if (outcome != Outcome::kAdmitted) return Refuse(std::move(socket), *outcome);
     // A fresh socket has room for the reply. If it is broken, whoever claims it finds out.
     SendSome(socket, BytesOf(EncodeAdmission(hello, open_->secret))).IgnoreError();
-    const Line line(hello.purpose, hello.caller);
-    unclaimed_.emplace(line, std::move(socket));
-    if (const auto waiters = waiting_.extract(line)) SignalAll(waiters.mapped());
+    const Origin origin(hello.purpose, hello.initiator);
+    unclaimed_.emplace(origin, std::move(socket));
+    if (const auto waiters = waiting_.extract(origin)) SignalAll(waiters.mapped());
   }
 
-  Outcome Enrol(const std::string& nonce) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (unclaimed_.size() >= kMaxUnclaimed || nonces_.size() >= kMaxCallsPerEpoch) {
-      return Outcome::kTooManyCalls;
+  Outcome Admit(const std::string& nonce) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (unclaimed_.size() >= kMaxUnclaimed || nonces_.size() >= kMaxConnectionsPerEpoch) {
+      return Outcome::kTooManyConnections;
     }
     return nonces_.insert(nonce).second ? Outcome::kAdmitted : Outcome::kReplayed;
   }
@@ -109,9 +109,9 @@ class DataPort::Impl {
   std::optional<ConnectionKey> open_ ABSL_GUARDED_BY(mutex_);
   std::set<std::string> nonces_
       ABSL_GUARDED_BY(mutex_);  // Of the calls admitted in the open epoch.
-  std::multimap<Line, Descriptor> unclaimed_ ABSL_GUARDED_BY(mutex_);
-  std::map<Line, std::set<Wake>> waiting_ ABSL_GUARDED_BY(mutex_);
-  PendingConnections lobby_;
+  std::multimap<Origin, Descriptor> unclaimed_ ABSL_GUARDED_BY(mutex_);
+  std::map<Origin, std::set<Wake>> waiting_ ABSL_GUARDED_BY(mutex_);
+  PendingConnections pending_;
   std::thread thread_;
 };
 

@@ -22,11 +22,11 @@ ino_t IdentityOf(int fd) {
   return fstat(fd, &about) == 0 && S_ISSOCK(about.st_mode) ? about.st_ino : 0;
 }
 
-class Sockets {
+class HiddenSockets {
  public:
   // Never destroyed, since a fork may come while the process exits.
-  static Sockets& Get() {
-    static auto* const sockets = new Sockets;
+  static HiddenSockets& Get() {
+    static auto* const sockets = new HiddenSockets;
     return *sockets;
   }
 
@@ -39,7 +39,7 @@ class Sockets {
   }
 
  private:
-  Sockets() { pthread_atfork(BeforeFork, AfterForkInParent, AfterForkInChild); }
+  HiddenSockets() { pthread_atfork(BeforeFork, AfterForkInParent, AfterForkInChild); }
 
   // The forking thread holds the mutex across the fork. So the child never sees the table in the
   // middle of a change, and never inherits a lock whose owner does not exist there.
@@ -69,7 +69,7 @@ class Sockets {
 
 }  // namespace
 
-void HideFromChildren(int socket) { Sockets::Get().Add(socket); }
+void HideFromChildren(int socket) { HiddenSockets::Get().Add(socket); }
 
 bool InForkedChild() { return forked; }
 

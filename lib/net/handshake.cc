@@ -44,12 +44,12 @@ std::string Preamble(absl::string_view magic, Kind kind) {
 std::string Claims(const Hello& hello) {
   std::string bytes = Preamble(kHelloMagic, hello.purpose);
   AppendNumber(bytes, hello.epoch);
-  absl::StrAppend(&bytes, hello.job, hello.caller, hello.callee, hello.nonce);
+  absl::StrAppend(&bytes, hello.job, hello.initiator, hello.acceptor, hello.nonce);
   return bytes;
 }
 
-// It covers another magic than the caller's proof does, so neither can stand in for the other.
-std::string CalleeProof(const Hello& hello, absl::string_view secret) {
+// It covers another magic than the initiator's proof does, so neither can stand in for the other.
+std::string AcceptorProof(const Hello& hello, absl::string_view secret) {
   return Hmac(secret, Preamble(kReplyMagic, Outcome::kAdmitted) + EncodeHello(hello));
 }
 
@@ -57,7 +57,7 @@ absl::string_view Explain(Outcome outcome) {
   switch (outcome) {
     case Outcome::kAdmitted:
       return "it could not prove that it knows the quorum's secret";
-    case Outcome::kCallAgain:
+    case Outcome::kTryAgain:
       return "it is busy";
     case Outcome::kOtherVersion:
       return "it speaks another version of the protocol; run one Lightship release on all ranks";
@@ -71,7 +71,7 @@ absl::string_view Explain(Outcome outcome) {
       return "it has another secret for this epoch";
     case Outcome::kReplayed:
       return "it has seen this handshake before";
-    case Outcome::kTooManyCalls:
+    case Outcome::kTooManyConnections:
       break;
   }
   return "it has had too many calls in this epoch";
@@ -83,12 +83,12 @@ std::string NameDigest(absl::string_view name) {
   return Hmac("lightship name", name).substr(0, kDigestBytes);
 }
 
-Hello MakeHello(const ConnectionKey& key, absl::string_view callee, std::string nonce) {
+Hello MakeHello(const ConnectionKey& key, absl::string_view acceptor, std::string nonce) {
   Hello hello = {.purpose = key.purpose,
                  .epoch = key.epoch,
                  .job = NameDigest(key.job),
-                 .caller = NameDigest(key.self),
-                 .callee = NameDigest(callee),
+                 .initiator = NameDigest(key.self),
+                 .acceptor = NameDigest(acceptor),
                  .nonce = std::move(nonce)};
   hello.proof = Hmac(key.secret, Claims(hello));
   return hello;
@@ -102,8 +102,8 @@ std::optional<Hello> DecodeHello(absl::string_view bytes) {
   Hello hello = {.purpose = static_cast<Purpose>(in.Number<uint8_t>()),
                  .epoch = in.Number<uint64_t>(),
                  .job = std::string(in.Bytes(kDigestBytes)),
-                 .caller = std::string(in.Bytes(kDigestBytes)),
-                 .callee = std::string(in.Bytes(kDigestBytes)),
+                 .initiator = std::string(in.Bytes(kDigestBytes)),
+                 .acceptor = std::string(in.Bytes(kDigestBytes)),
                  .nonce = std::string(in.Bytes(kNonceBytes)),
                  .proof = std::string(in.Bytes(kProofBytes))};
   if (!in.finished() || hello.purpose > Purpose::kHeal) return {};
@@ -118,7 +118,7 @@ std::optional<Reply> DecodeReply(absl::string_view bytes) {
                  .proof = std::string(in.Bytes(kProofBytes))};
   // Every version must refuse the others with a reply of this size.
   if (version != kVersion) reply.outcome = Outcome::kOtherVersion;
-  if (!in.finished() || reply.outcome > Outcome::kTooManyCalls) return {};
+  if (!in.finished() || reply.outcome > Outcome::kTooManyConnections) return {};
   return reply;
 }
 
@@ -132,14 +132,14 @@ Opening ClassifyOpening(absl::string_view bytes) {
 std::optional<Outcome> Judge(const Hello& hello, const ConnectionKey& open) {
   if (hello.job != NameDigest(open.job)) return Outcome::kOtherJob;
   if (hello.epoch > open.epoch) return std::nullopt;
-  if (hello.callee != NameDigest(open.self)) return Outcome::kOtherRank;
+  if (hello.acceptor != NameDigest(open.self)) return Outcome::kOtherRank;
   if (hello.epoch < open.epoch) return Outcome::kPastEpoch;
   if (!Proves(hello.proof, Hmac(open.secret, Claims(hello)))) return Outcome::kWrongSecret;
   return Outcome::kAdmitted;
 }
 
 std::string EncodeAdmission(const Hello& hello, absl::string_view secret) {
-  return Preamble(kReplyMagic, Outcome::kAdmitted) + CalleeProof(hello, secret);
+  return Preamble(kReplyMagic, Outcome::kAdmitted) + AcceptorProof(hello, secret);
 }
 
 std::string EncodeRefusal(Outcome outcome) {
@@ -147,7 +147,7 @@ std::string EncodeRefusal(Outcome outcome) {
 }
 
 absl::Status CheckReply(const Reply& reply, const Hello& hello, absl::string_view secret) {
-  if (reply.outcome == Outcome::kAdmitted && Proves(reply.proof, CalleeProof(hello, secret))) {
+  if (reply.outcome == Outcome::kAdmitted && Proves(reply.proof, AcceptorProof(hello, secret))) {
     return absl::OkStatus();
   }
   return absl::UnavailableError(Explain(reply.outcome));

@@ -11,13 +11,13 @@
 
 // The first bytes on a data connection, as pure functions. It takes one round trip:
 //
-//   hello  "LSHI" version:1 purpose:1 epoch:8 job:16 caller:16 callee:16 nonce:16 proof:32
+//   hello  "LSHI" version:1 purpose:1 epoch:8 job:16 initiator:16 acceptor:16 nonce:16 proof:32
 //   reply  "LSRE" version:1 outcome:1 proof:32
 //
-// Names travel as digests. A proof is an HMAC-SHA256 under the epoch's secret: the caller's covers
-// the rest of its hello, and the callee's covers its outcome and the whole hello, so it is fresh.
-// The callee admits each nonce once, which makes a recorded hello useless. What follows the
-// handshake is neither encrypted nor signed.
+// Names travel as digests. A proof is an HMAC-SHA256 under the epoch's secret: the initiator's
+// covers the rest of its hello, and the acceptor's covers its outcome and the whole hello, so it is
+// fresh. The acceptor admits each nonce once, which makes a recorded hello useless. What follows
+// the handshake is neither encrypted nor signed.
 namespace lightship::net {
 
 inline constexpr size_t kNonceBytes = 16;
@@ -28,26 +28,26 @@ struct Hello {
   Purpose purpose = Purpose::kLane;
   uint64_t epoch = 0;
   std::string job;
-  std::string caller;
-  std::string callee;
+  std::string initiator;
+  std::string acceptor;
   std::string nonce;
   std::string proof;
 };
 
 enum class Outcome : uint8_t {
   kAdmitted,
-  kCallAgain,
+  kTryAgain,
   kOtherVersion,
   kOtherJob,
   kOtherRank,
   kPastEpoch,
   kWrongSecret,
   kReplayed,
-  kTooManyCalls,
+  kTooManyConnections,
 };
 
 struct Reply {
-  Outcome outcome = Outcome::kCallAgain;
+  Outcome outcome = Outcome::kTryAgain;
   std::string proof;
 };
 
@@ -55,7 +55,7 @@ struct Reply {
 std::string NameDigest(absl::string_view name);
 
 // `nonce` is kNonceBytes of randomness.
-Hello MakeHello(const ConnectionKey& key, absl::string_view callee, std::string nonce);
+Hello MakeHello(const ConnectionKey& key, absl::string_view acceptor, std::string nonce);
 std::string EncodeHello(const Hello& hello);
 
 // Both take any bytes, and give nothing unless they are exactly one message. A reply of another
@@ -63,15 +63,15 @@ std::string EncodeHello(const Hello& hello);
 std::optional<Hello> DecodeHello(absl::string_view bytes);
 std::optional<Reply> DecodeReply(absl::string_view bytes);
 
-// What the first bytes from a caller show, however few they are.
+// What the first bytes from a initiator show, however few they are.
 enum class Opening : uint8_t { kPlausible, kOtherVersion, kStray };
 Opening ClassifyOpening(absl::string_view bytes);
 
-// The answer of a callee that has opened `open`, leaving replays aside. Nothing if the hello is for
-// a later epoch, whose secret the callee cannot know yet.
+// The answer of a acceptor that has opened `open`, leaving replays aside. Nothing if the hello is
+// for a later epoch, whose secret the acceptor cannot know yet.
 std::optional<Outcome> Judge(const Hello& hello, const ConnectionKey& open);
 
-// A refusal carries no proof, since the callee may not have the caller's secret.
+// A refusal carries no proof, since the acceptor may not have the initiator's secret.
 std::string EncodeAdmission(const Hello& hello, absl::string_view secret);
 std::string EncodeRefusal(Outcome outcome);
 

@@ -16,9 +16,9 @@ namespace lightship::net {
 namespace {
 
 // Between batches, the visitors already here are heard.
-constexpr int kAcceptsPerTurn = 32;
+constexpr int kAcceptsPerBatch = 32;
 // After a failure that would only repeat. Callers wait in the kernel's backlog meanwhile.
-constexpr Duration kRest = std::chrono::milliseconds(20);
+constexpr Duration kBackOff = std::chrono::milliseconds(20);
 
 }  // namespace
 
@@ -27,13 +27,13 @@ void Refuse(Descriptor socket, Outcome outcome) {
 }
 
 PendingConnections::PendingConnections(Descriptor listener, Descriptor wake, PendingLimits limits,
-                                       Consider consider)
+                                       HelloHandler on_hello)
     : listener_(std::move(listener)),
       wake_(std::move(wake)),
       limits_(limits),
-      consider_(std::move(consider)) {}
+      on_hello_(std::move(on_hello)) {}
 
-void PendingConnections::Reconsider() { Signal(wake_); }
+void PendingConnections::OfferAgain() { Signal(wake_); }
 
 void PendingConnections::Stop() {
   stopped_ = true;
@@ -46,104 +46,107 @@ void PendingConnections::Run() {
     auto next = polled.begin();
     const auto ready = [&next] { return next++->revents != 0; };
     const bool woken = ready();
-    const bool called = ready();
+    const bool incoming = ready();
     if (woken) Drain(wake_);
-    for (Visitor& visitor : std::exchange(parked_, {})) {
+    for (Pending& pending : std::exchange(awaiting_open_, {})) {
       // A parked caller has nothing more to say, so any event means that it has hung up.
       if (ready()) continue;
       if (woken) {
-        Offer(visitor);
+        HandleHello(pending);
       } else {
-        parked_.push_back(std::move(visitor));
+        awaiting_open_.push_back(std::move(pending));
       }
     }
-    for (Visitor& visitor : silent_) {
-      if (ready()) Hear(visitor);
+    for (Pending& pending : awaiting_hello_) {
+      if (ready()) ReadHello(pending);
     }
-    Tidy(silent_, limits_.max_silent);
-    Tidy(parked_, limits_.max_parked);
-    if (called) Accept();
+    Evict(awaiting_hello_, limits_.max_awaiting_hello);
+    Evict(awaiting_open_, limits_.max_awaiting_open);
+    if (incoming) Accept();
   }
 }
 
 // The results are in this order: the event, the listener, the parked, the silent.
 std::vector<pollfd> PendingConnections::Wait() const {
-  const bool resting = Clock::now() < accept_from_;
-  Time deadline = resting ? accept_from_ : kNever;
-  std::vector<pollfd> fds = {{wake_.get(), POLLIN, 0}, {resting ? -1 : listener_.get(), POLLIN, 0}};
-  for (const Queue* queue : {&parked_, &silent_}) {
-    for (const Visitor& visitor : *queue) {
-      fds.push_back({visitor.socket.get(), POLLIN, 0});
-      deadline = std::min(deadline, visitor.leave_by);
+  const bool backing_off = Clock::now() < accept_from_;
+  Time deadline = backing_off ? accept_from_ : kNever;
+  std::vector<pollfd> fds = {{wake_.get(), POLLIN, 0},
+                             {backing_off ? -1 : listener_.get(), POLLIN, 0}};
+  for (const Queue* queue : {&awaiting_open_, &awaiting_hello_}) {
+    for (const Pending& pending : *queue) {
+      fds.push_back({pending.socket.get(), POLLIN, 0});
+      deadline = std::min(deadline, pending.deadline);
     }
   }
   if (poll(fds.data(), fds.size(), PollTimeout(deadline)) < 0 && errno != EINTR) {
-    std::this_thread::sleep_for(kRest);
+    std::this_thread::sleep_for(kBackOff);
   }
   return fds;
 }
 
 void PendingConnections::Accept() {
-  for (int accepted = 0; accepted < kAcceptsPerTurn; ++accepted) {
+  for (int accepted = 0; accepted < kAcceptsPerBatch; ++accepted) {
     Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!socket.valid()) {
       // EMFILE comes even when nobody is calling, and only the first try knows that somebody is.
       const int error = errno;
       if (accepted > 0 || error == EAGAIN || error == ECONNABORTED) return;
       const bool freed = (error == EMFILE || error == ENFILE) && FreeDescriptor();
-      if (!freed) accept_from_ = Clock::now() + kRest;
+      if (!freed) accept_from_ = Clock::now() + kBackOff;
       return;
     }
     HideFromChildren(socket.get());
-    Hear(silent_.emplace_back(Visitor{std::move(socket), Clock::now() + limits_.max_stay}));
-    Tidy(silent_, limits_.max_silent);
-    Tidy(parked_, limits_.max_parked);
+    ReadHello(
+        awaiting_hello_.emplace_back(Pending{std::move(socket), Clock::now() + limits_.max_wait}));
+    Evict(awaiting_hello_, limits_.max_awaiting_hello);
+    Evict(awaiting_open_, limits_.max_awaiting_open);
   }
 }
 
-void PendingConnections::Hear(Visitor& visitor) {
+void PendingConnections::ReadHello(Pending& pending) {
   std::array<char, kHelloBytes> buffer = {};
-  const std::span wanted = std::span(buffer).subspan(0, kHelloBytes - visitor.bytes.size());
-  const absl::StatusOr<size_t> got = ReceiveSome(visitor.socket, std::as_writable_bytes(wanted));
-  if (got.ok()) visitor.bytes.append(buffer.data(), *got);
-  const Opening opening = ClassifyOpening(visitor.bytes);
+  const std::span wanted = std::span(buffer).subspan(0, kHelloBytes - pending.bytes.size());
+  const absl::StatusOr<size_t> got = ReceiveSome(pending.socket, std::as_writable_bytes(wanted));
+  if (got.ok()) pending.bytes.append(buffer.data(), *got);
+  const Opening opening = ClassifyOpening(pending.bytes);
   if (!got.ok() || opening == Opening::kStray) {
-    visitor.socket = {};
+    pending.socket = {};
   } else if (opening == Opening::kOtherVersion) {
-    Refuse(std::move(visitor.socket), Outcome::kOtherVersion);
-  } else if (visitor.bytes.size() == kHelloBytes) {
-    Offer(visitor);
+    Refuse(std::move(pending.socket), Outcome::kOtherVersion);
+  } else if (pending.bytes.size() == kHelloBytes) {
+    HandleHello(pending);
   }
 }
 
-// Takes the socket from a visitor that has said all of its hello.
-void PendingConnections::Offer(Visitor& visitor) {
-  Descriptor socket = std::move(visitor.socket);
-  const std::optional<Hello> hello = DecodeHello(visitor.bytes);
+// Takes the socket from a pending that has said all of its hello.
+void PendingConnections::HandleHello(Pending& pending) {
+  Descriptor socket = std::move(pending.socket);
+  const std::optional<Hello> hello = DecodeHello(pending.bytes);
   if (!hello) return;
-  consider_(*hello, socket);
-  if (socket.valid()) parked_.push_back({std::move(socket), visitor.leave_by, visitor.bytes});
+  on_hello_(*hello, socket);
+  if (socket.valid())
+    awaiting_open_.push_back({std::move(socket), pending.deadline, pending.bytes});
 }
 
-void PendingConnections::Tidy(Queue& queue, size_t limit) {
+void PendingConnections::Evict(Queue& queue, size_t limit) {
   const Time now = Clock::now();
-  std::erase_if(queue, [](const Visitor& visitor) { return !visitor.socket.valid(); });
+  std::erase_if(queue, [](const Pending& pending) { return !pending.socket.valid(); });
   size_t excess = queue.size() - std::min(queue.size(), limit);
-  for (auto visitor = queue.begin(); visitor != queue.end();) {
-    if (excess == 0 && visitor->leave_by > now) {
-      ++visitor;
+  for (auto pending = queue.begin(); pending != queue.end();) {
+    if (excess == 0 && pending->deadline > now) {
+      ++pending;
       continue;
     }
     if (excess > 0) --excess;
-    Refuse(std::move(visitor->socket), Outcome::kCallAgain);
-    visitor = queue.erase(visitor);
+    Refuse(std::move(pending->socket), Outcome::kTryAgain);
+    pending = queue.erase(pending);
   }
 }
 
 bool PendingConnections::FreeDescriptor() {
-  Queue& queue = silent_.empty() ? parked_ : silent_;
+  Queue& queue = awaiting_hello_.empty() ? awaiting_open_ : awaiting_hello_;
   if (queue.empty()) return false;
-  Tidy(queue, queue.size() - 1);
+  Evict(queue, queue.size() - 1);
   return true;
 }
 

@@ -18,13 +18,14 @@ namespace {
 
 using openssl::Owned;
 
-constexpr Duration kPatience = std::chrono::milliseconds(500);
+constexpr Duration kProbeTimeout = std::chrono::milliseconds(500);
 constexpr size_t kRecordHeaderBytes = 5;
 
 // Feeds OpenSSL through memory, since its own socket calls could raise SIGPIPE.
-class Handshake {
+class TlsHandshake {
  public:
-  Handshake(const Descriptor& socket, const TlsKeys& keys, const std::string& name, Time deadline)
+  TlsHandshake(const Descriptor& socket, const TlsKeys& keys, const std::string& name,
+               Time deadline)
       : socket_(socket), deadline_(deadline) {
     SSL_CTX* context = context_.get();
     if (keys.ca.empty()) SSL_CTX_set_default_verify_paths(context);
@@ -96,7 +97,7 @@ class Handshake {
   bool certificate_requested_ = false;
 };
 
-std::string Fault(Handshake& handshake, const TlsKeys& keys, const std::string& name,
+std::string Fault(TlsHandshake& handshake, const TlsKeys& keys, const std::string& name,
                   Time deadline) {
   const bool accepted = handshake.Run();
   if (!keys.any()) {
@@ -128,11 +129,11 @@ bool MayBeTls(const std::string& grpc_error) {
 
 absl::Status FindTlsFault(const Address& address, const TlsKeys& keys, const std::string& name) {
   if (address.is_unix()) return absl::OkStatus();
-  const Time deadline = Clock::now() + kPatience;
+  const Time deadline = Clock::now() + kProbeTimeout;
   const absl::StatusOr<Descriptor> socket = ConnectTcp(address, Cancellation(), deadline);
   if (!socket.ok()) return absl::OkStatus();
   const absl::Cleanup clear = [] { ERR_clear_error(); };
-  Handshake handshake(*socket, keys, name, deadline);
+  TlsHandshake handshake(*socket, keys, name, deadline);
   ERR_clear_error();
   const std::string fault = Fault(handshake, keys, name, deadline);
   if (fault.empty()) return absl::OkStatus();

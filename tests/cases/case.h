@@ -20,7 +20,7 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::SizeIs;
 using Kind = Event::Kind;
-using News = LocalLighthouse::Kind;
+using LighthouseKind = LocalLighthouse::Kind;
 using Role = LocalLighthouse::Role;
 
 // A test that runs once in each heal mode, against a lighthouse of its own.

@@ -52,7 +52,7 @@ TEST_P(Healing, AHealThatOutlastsHundredsOfStepsAndTheStragglerTimeoutSucceeds) 
   const Event healed = job.AwaitEvent("b", Kind::kBegan);
   EXPECT_GE(healed.time - job.AwaitEvent("b", Kind::kConnected).time, kHealTime * 0.99);
   job.Finish({"a", "b"});
-  EXPECT_THAT(lighthouse_.events(News::kAborted), IsEmpty());
+  EXPECT_THAT(lighthouse_.events(LighthouseKind::kAborted), IsEmpty());
 }
 
 TEST_P(Healing, AHealWhoseLinkIsCutInstallsNothingAndIsTriedAgain) {
@@ -62,7 +62,7 @@ TEST_P(Healing, AHealWhoseLinkIsCutInstallsNothingAndIsTriedAgain) {
   StartAll(job, {"a"});
   wiretap.proxy("a").CutAfter(Direction::kFromTarget, kStateBytes / 2);
   job.Start({"b"});
-  lighthouse_.AwaitEvent(News::kAborted, "link");
+  lighthouse_.AwaitEvent(LighthouseKind::kAborted, "link");
   job.AwaitCommit({"a"});
   EXPECT_THAT(job.events("b", Kind::kCommitted), IsEmpty());
   wiretap.proxy("a").Restore();

@@ -62,7 +62,7 @@ class BrokenLink : public ::testing::Test {
   }
 
   void ExpectOneAbortAndTheSameMembers(int64_t step) {
-    const size_t heals = lighthouse_.events(News::kHealed).size();
+    const size_t heals = lighthouse_.events(LighthouseKind::kHealed).size();
     job_.Finish(all_);
     for (const std::string& name : all_) {
       EXPECT_THAT(
@@ -70,9 +70,9 @@ class BrokenLink : public ::testing::Test {
           ElementsAre(AllOf(Field(&Event::step, step), Field(&Event::text, HasSubstr("link")))));
     }
     EXPECT_THAT(job_.events(Kind::kCommitted), Each(Field(&Event::participants, 3)));
-    EXPECT_THAT(lighthouse_.events(News::kAborted), SizeIs(1));
-    EXPECT_THAT(lighthouse_.events(News::kLost), IsEmpty());
-    EXPECT_THAT(lighthouse_.events(News::kHealed), SizeIs(heals));
+    EXPECT_THAT(lighthouse_.events(LighthouseKind::kAborted), SizeIs(1));
+    EXPECT_THAT(lighthouse_.events(LighthouseKind::kLost), IsEmpty());
+    EXPECT_THAT(lighthouse_.events(LighthouseKind::kHealed), SizeIs(heals));
   }
 
   const Names all_ = {"a", "b", "c"};

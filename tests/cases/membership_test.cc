@@ -140,7 +140,7 @@ TEST_P(Membership, AReplicaThatVetoesEveryStepIsHeldBackAndLaterRejoins) {
     job.Give("c", {Point::kBeforeStart, Action::kNothing});
   }
   job.Resume({"a", "b", "c"});
-  EXPECT_EQ(lighthouse_.AwaitEvent(News::kHeldBack).replica, "c");
+  EXPECT_EQ(lighthouse_.AwaitEvent(LighthouseKind::kHeldBack).replica, "c");
   job.Finish({"a", "b", "c"});
   EXPECT_THAT(job.events("a", Kind::kAborted),
               AllOf(SizeIs(3), Each(Field(&Event::text, HasSubstr("the script says no")))));

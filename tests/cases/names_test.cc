@@ -13,7 +13,7 @@
 namespace lightship::test {
 namespace {
 
-void Cover(const std::string& target, const std::string& source) {
+void BindIfPresent(const std::string& target, const std::string& source) {
   if (std::filesystem::exists(target)) BindMount(source, target);
 }
 
@@ -28,10 +28,10 @@ class LighthouseName : public ::testing::Test {
                                      std::pair("nsswitch.conf", "hosts: files\n"),
                                      std::pair("resolv.conf", "nameserver 127.0.0.1\n")}) {
       WriteFile(files() / name, text);
-      Cover(absl::StrCat("/etc/", name), files() / name);
+      BindIfPresent(absl::StrCat("/etc/", name), files() / name);
     }
     std::filesystem::create_directory(files() / "empty");
-    Cover("/var/run/nscd", files() / "empty");  // That daemon would look names up for us.
+    BindIfPresent("/var/run/nscd", files() / "empty");  // That daemon would look names up for us.
   }
 
   static void SetHosts(const std::string& lines) { WriteFile(files() / "hosts", lines); }

@@ -35,12 +35,13 @@ TEST(BadReplica, OneThatNeverStopsVetoingIsHeldBackForLongerEachTimeWhileTheRest
     always.insert(always.end(), {{Point::kStarted, Action::kVeto}, {Point::kBeforeStart}});
   }
   job.Start({"c"}, always);
-  lighthouse.AwaitEvent(News::kHeldBack, "for 1 s");
+  lighthouse.AwaitEvent(LighthouseKind::kHeldBack, "for 1 s");
   job.AwaitCommit({"a", "b"});
-  lighthouse.AwaitEvent(News::kHeldBack, "for 2 s");
+  lighthouse.AwaitEvent(LighthouseKind::kHeldBack, "for 2 s");
   job.Finish({"a", "b"});
   EXPECT_THAT(job.events("c", Kind::kCommitted), IsEmpty());
-  EXPECT_THAT(lighthouse.events(News::kHeldBack), Each(Field(&protocol::Event::replica, "c")));
+  EXPECT_THAT(lighthouse.events(LighthouseKind::kHeldBack),
+              Each(Field(&protocol::Event::replica, "c")));
 }
 
 // Every limit of ours that could end the wait is below its length. gRPC's own, on idle connections
@@ -60,7 +61,7 @@ TEST(WaitingForAQuorum, ForTenMinutesTakesOneConnection) {
   lighthouse.AwaitRole("a", Role::kWaiting);
   std::this_thread::sleep_for(Lasting(std::chrono::minutes(10), std::chrono::seconds(5)));
   EXPECT_THAT(way.passed(TcpProxy::Direction::kToTarget), SizeIs(1));
-  EXPECT_THAT(lighthouse.events(News::kLost), IsEmpty());
+  EXPECT_THAT(lighthouse.events(LighthouseKind::kLost), IsEmpty());
   job.Start({"b"});
   job.Finish({"a", "b"});
 }

@@ -139,7 +139,7 @@ TEST_P(JobRestart, FromCheckpointsOfDifferentAgesTakesTheNewestAndReportsTheRoll
     EXPECT_EQ(first.step, 23);
     EXPECT_EQ(first.hash, newest);
   }
-  const std::string report = lighthouse_.AwaitEvent(News::kRolledBack).text;
+  const std::string report = lighthouse_.AwaitEvent(LighthouseKind::kRolledBack).text;
   EXPECT_THAT(report, AllOf(HasSubstr("23"), HasSubstr("37")));
   for (const std::string& name : kAll) job.trainer(name).process().AwaitLine(report);
   job.Finish(kAll);

@@ -82,7 +82,7 @@ TEST_P(Signals, SigtermToOneRankDrainsItsReplicaWithNoAbortedStep) {
   EXPECT_GT(job.AwaitEvent("a", Kind::kLeft).step, step) << "it completes the step it is in";
   job.Finish({"b", "spare"});
   EXPECT_THAT(job.events(Kind::kAborted), IsEmpty());
-  EXPECT_THAT(lighthouse_.events(News::kAborted), IsEmpty());
+  EXPECT_THAT(lighthouse_.events(LighthouseKind::kAborted), IsEmpty());
 }
 
 class DeathInAHeal : public InBothHealModes {
@@ -182,11 +182,11 @@ TEST(WaitingForAQuorum, AReplicaThatIsKilledIsNoLongerCounted) {
   job.Start({"c"});
   lighthouse.AwaitRole("c", Role::kWaiting);
   EXPECT_THAT(lighthouse.status().waiting_for, HasSubstr("min_replicas"));
-  EXPECT_THAT(lighthouse.events(News::kFormed), IsEmpty());
+  EXPECT_THAT(lighthouse.events(LighthouseKind::kFormed), IsEmpty());
 
   job.Start({"d"});
   job.Finish({"a", "c", "d"});
-  EXPECT_THAT(lighthouse.events(News::kAborted), IsEmpty());
+  EXPECT_THAT(lighthouse.events(LighthouseKind::kAborted), IsEmpty());
 }
 
 TEST(WaitingForAQuorum, AReplicaLeavesOnSigterm) {

@@ -53,7 +53,7 @@ TEST(Timeouts, AnExtendedDeadlineOutlastsTheStragglerTimeout) {
   std::this_thread::sleep_for(kLow * 1.5);  // The long evaluation.
   job.Resume({"b"});
   job.Finish({"a", "b"});
-  EXPECT_THAT(lighthouse.events(News::kAborted), IsEmpty());
+  EXPECT_THAT(lighthouse.events(LighthouseKind::kAborted), IsEmpty());
 }
 
 TEST(Timeouts, RestartGraceDelaysANewLineage) {
@@ -72,7 +72,7 @@ TEST(Timeouts, RestartGraceDelaysANewLineage) {
   EXPECT_EQ(first.step, 0);
   EXPECT_GE(first.time - before, kLow * 0.9);
   log.AwaitLine("restart_grace");
-  EXPECT_THAT(lighthouse.events(News::kRolledBack), SizeIs(1));
+  EXPECT_THAT(lighthouse.events(LighthouseKind::kRolledBack), SizeIs(1));
   job.Finish({"b"});
 }
 

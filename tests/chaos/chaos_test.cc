@@ -25,7 +25,7 @@ uint64_t Setting(const char* name, uint64_t otherwise) {
 
 void Say(const std::string& line) { std::cout << line + "\n" << std::flush; }
 
-Options Jumpy(const std::string& address, Options options) {
+Options WithShortTimeouts(const std::string& address, Options options) {
   options.min_replicas = 2;
   options.heartbeat_timeout = absl::Seconds(1);
   options.straggler_timeout = absl::Milliseconds(2500);
@@ -61,13 +61,13 @@ void ExpectEachFalseForACommitToBeExcused(const Job& job, int64_t last_step) {
   }
 }
 
-class Chaos : public OnASite {
+class Chaos : public ClusterTest {
  protected:
   // Returns how long all the replicas took to commit a step together again.
   Duration RecoverAndCheck() {
     const Time mended = Clock::now();
     Time recovered = mended;
-    site_->AwaitServices();
+    cluster_->AwaitServices();
     for (Job* job : jobs_) {
       const Event commit = job->AwaitCommit(kReplicas, mended);
       recovered = std::max(recovered, commit.time);
@@ -101,25 +101,25 @@ TEST_F(Chaos, KillsFreezesAndPartitionsBreakNoPromise) {
   const Script script = {.shard_size = 64, .step_time = std::chrono::milliseconds(80)};
   // The first can go round its sidecars, and the second cannot.
   Job sharded(Job::kProcesses,
-              Jumpy(absl::StrCat(Site::kSidecar, ",", site_->lighthouses()),
-                    {.job = "sharded", .ranks_per_replica = 2}),
+              WithShortTimeouts(absl::StrCat(Cluster::kSidecar, ",", cluster_->lighthouses()),
+                                {.job = "sharded", .ranks_per_replica = 2}),
               script);
-  Job plain(
-      Job::kProcesses,
-      Jumpy(Site::kSidecar, {.job = "plain", .global_batches = 5, .heal = HealMode::kOverlapped}),
-      script);
+  Job plain(Job::kProcesses,
+            WithShortTimeouts(Cluster::kSidecar,
+                              {.job = "plain", .global_batches = 5, .heal = HealMode::kOverlapped}),
+            script);
   jobs_ = {&sharded, &plain};
   for (Job* job : jobs_) {
     job->allowances.failover = true;
-    site_->Place(*job);
+    cluster_->Place(*job);
     job->Start(kReplicas);
   }
   RecoverAndCheck();
 
-  FaultDeck deck(seed, *site_, jobs_, kReplicas);
+  FaultGenerator generator(seed, *cluster_, jobs_, kReplicas);
   std::vector<Duration> recoveries;
   for (size_t dealt = 0; dealt < total;) {
-    const std::vector<Fault> faults = deck.DealEpisode(total - dealt);
+    const std::vector<Fault> faults = generator.NextEpisode(total - dealt);
     std::string episode = absl::StrCat("LIGHTSHIP_CHAOS_SEED=", seed);
     for (const Fault& fault : faults) {
       absl::StrAppend(&episode, "; fault ", ++dealt, ": ", fault.what, " from ", fault.from.count(),

@@ -15,11 +15,12 @@ const char* VerbFor(int signal) {
 
 }  // namespace
 
-FaultDeck::FaultDeck(uint64_t seed, Site& site, std::vector<Job*> jobs, Names replicas)
-    : random_(seed), site_(site), jobs_(std::move(jobs)), replicas_(std::move(replicas)) {
+FaultGenerator::FaultGenerator(uint64_t seed, Cluster& cluster, std::vector<Job*> jobs,
+                               Names replicas)
+    : random_(seed), cluster_(cluster), jobs_(std::move(jobs)), replicas_(std::move(replicas)) {
   static const Names store = {"store"};
-  const Names& lighthouses = Site::kLighthouses;
-  const Names& nodes = Site::kNodes;
+  const Names& lighthouses = Cluster::kLighthouses;
+  const Names& nodes = Cluster::kNodes;
   for (const int signal : {SIGKILL, SIGSTOP, SIGTERM}) {
     kinds_.emplace_back([=, this] { return SignalService("lighthouse", lighthouses, signal); });
     kinds_.emplace_back([=, this] { return SignalService("sidecar", nodes, signal); });
@@ -36,16 +37,16 @@ FaultDeck::FaultDeck(uint64_t seed, Site& site, std::vector<Job*> jobs, Names re
   }
 }
 
-std::vector<Fault> FaultDeck::DealEpisode(size_t most) {
+std::vector<Fault> FaultGenerator::NextEpisode(size_t most) {
   using std::chrono::milliseconds;
   victims_.clear();
   std::vector<Fault> faults;
   for (const size_t wanted = std::min(most, 1 + Below(3)); faults.size() < wanted;) {
-    if (undealt_.empty()) undealt_ = kinds_;
-    const auto kind = undealt_.begin() + static_cast<ptrdiff_t>(Below(undealt_.size()));
+    if (unused_kinds_.empty()) unused_kinds_ = kinds_;
+    const auto kind = unused_kinds_.begin() + static_cast<ptrdiff_t>(Below(unused_kinds_.size()));
     std::optional<Fault> fault = (*kind)();
     if (!fault) break;  // The next episode can have it.
-    undealt_.erase(kind);
+    unused_kinds_.erase(kind);
     fault->from = milliseconds(faults.empty() ? 0 : Below(2000));
     // Some are shorter than any timeout, and some longer than all.
     fault->until = fault->from + milliseconds(Below(3) == 0 ? Below(500) : 500 + Below(4000));
@@ -54,11 +55,11 @@ std::vector<Fault> FaultDeck::DealEpisode(size_t most) {
   return faults;
 }
 
-std::optional<Fault> FaultDeck::SignalService(const std::string& kind, const Names& hosts,
-                                              int signal) {
+std::optional<Fault> FaultGenerator::SignalService(const std::string& kind, const Names& hosts,
+                                                   int signal) {
   const std::string& host = AnyOf(hosts);
   if (!victims_.insert(host).second) return std::nullopt;
-  Service& service = site_.service(host);
+  Service& service = cluster_.service(host);
   return Fault{absl::StrCat(VerbFor(signal), kind, " on ", host),
                [&service, signal] { service.process().Signal(signal); },
                [&service, signal] {
@@ -69,7 +70,7 @@ std::optional<Fault> FaultDeck::SignalService(const std::string& kind, const Nam
                }};
 }
 
-std::optional<Fault> FaultDeck::SignalTrainer(int signal) {
+std::optional<Fault> FaultGenerator::SignalTrainer(int signal) {
   Job& job = *jobs_[Below(jobs_.size())];
   const std::string& name = job.options.job.value();
   const std::string& replica = AnyOf(replicas_);
@@ -86,7 +87,8 @@ std::optional<Fault> FaultDeck::SignalTrainer(int signal) {
       }};
 }
 
-std::optional<Fault> FaultDeck::Partition(const Names& these, const Names& those, bool one_way) {
+std::optional<Fault> FaultGenerator::Partition(const Names& these, const Names& those,
+                                               bool one_way) {
   std::string from = AnyOf(these);
   std::string to = from;
   while (to == from) to = AnyOf(those);
@@ -95,11 +97,11 @@ std::optional<Fault> FaultDeck::Partition(const Names& these, const Names& those
   return Cutting(absl::StrCat("cut ", from, " -> ", to), {{from, to}});
 }
 
-Fault FaultDeck::Isolate(const Names& hosts) {
+Fault FaultGenerator::Isolate(const Names& hosts) {
   const std::string& host = AnyOf(hosts);
   const std::string arrow = AnyOf({" <-> ", " -> ", " <- "});
-  std::vector<Network::Way> ways;
-  for (const std::string& other : site_.network().hosts()) {
+  std::vector<Network::Direction> ways;
+  for (const std::string& other : cluster_.network().hosts()) {
     if (other == host) continue;
     if (arrow != " <- ") ways.emplace_back(host, other);
     if (arrow != " -> ") ways.emplace_back(other, host);
@@ -107,9 +109,9 @@ Fault FaultDeck::Isolate(const Names& hosts) {
   return Cutting(absl::StrCat("cut ", host, arrow, "all"), ways);
 }
 
-Fault FaultDeck::Cutting(std::string what, const std::vector<Network::Way>& ways) {
-  return {std::move(what), [this, ways] { site_.network().Cut(ways); },
-          [this, ways] { site_.network().Mend(ways); }};
+Fault FaultGenerator::Cutting(std::string what, const std::vector<Network::Direction>& ways) {
+  return {std::move(what), [this, ways] { cluster_.network().Cut(ways); },
+          [this, ways] { cluster_.network().Mend(ways); }};
 }
 
 }  // namespace lightship::test

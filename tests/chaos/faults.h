@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "tests/chaos/site.h"
+#include "tests/chaos/cluster.h"
 
 namespace lightship::test {
 
@@ -23,13 +23,13 @@ struct Fault {
 // Deals out faults that follow from the seed alone. It goes through all kinds before repeating one.
 //
 // An episode kills at most one replica of a job, so one with min_replicas 2 never loses its state.
-class FaultDeck {
+class FaultGenerator {
  public:
   // The jobs have the same replicas.
-  FaultDeck(uint64_t seed, Site& site, std::vector<Job*> jobs, Names replicas);
+  FaultGenerator(uint64_t seed, Cluster& cluster, std::vector<Job*> jobs, Names replicas);
 
   // One to three faults, at most `most`, which may overlap.
-  std::vector<Fault> DealEpisode(size_t most);
+  std::vector<Fault> NextEpisode(size_t most);
 
  private:
   // Nothing if the victim that it draws has a fault already.
@@ -39,18 +39,18 @@ class FaultDeck {
   std::optional<Fault> SignalTrainer(int signal);
   std::optional<Fault> Partition(const Names& these, const Names& those, bool one_way);
   Fault Isolate(const Names& hosts);
-  Fault Cutting(std::string what, const std::vector<Network::Way>& ways);
+  Fault Cutting(std::string what, const std::vector<Network::Direction>& ways);
 
   // The standard's distributions differ between libraries.
   size_t Below(size_t limit) { return random_() % limit; }
   const std::string& AnyOf(const Names& names) { return names[Below(names.size())]; }
 
   std::mt19937_64 random_;
-  Site& site_;
+  Cluster& cluster_;
   const std::vector<Job*> jobs_;
   const Names replicas_;
   std::vector<Maker> kinds_;
-  std::vector<Maker> undealt_;
+  std::vector<Maker> unused_kinds_;
   std::set<std::string> victims_;  // Of this episode.
 };
 

@@ -58,22 +58,22 @@ std::vector<std::string> Network::On(const std::string& host,
   return command;
 }
 
-std::string Network::Rule(const char* verb, const Way& way) const {
+std::string Network::Rule(const char* verb, const Direction& way) const {
   return absl::Substitute("rule $0 iif to-$1 to $2 blackhole priority 1\n", verb, way.first,
                           ip(way.second));
 }
 
-void Network::Cut(const std::vector<Way>& ways) {
+void Network::Cut(const std::vector<Direction>& ways) {
   std::string lines;
-  for (const Way& way : ways) {
+  for (const Direction& way : ways) {
     if (++cuts_[way] == 1) lines += Rule("add", way);
   }
   Ip(lines);
 }
 
-void Network::Mend(const std::vector<Way>& ways) {
+void Network::Mend(const std::vector<Direction>& ways) {
   std::string lines;
-  for (const Way& way : ways) {
+  for (const Direction& way : ways) {
     if (--cuts_.at(way) == 0) lines += Rule("delete", way);
   }
   Ip(lines);

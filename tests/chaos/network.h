@@ -12,7 +12,7 @@ namespace lightship::test {
 class Network {
  public:
   // From one host to another.
-  using Way = std::pair<std::string, std::string>;
+  using Direction = std::pair<std::string, std::string>;
 
   explicit Network(std::vector<std::string> hosts);
 
@@ -23,18 +23,18 @@ class Network {
   std::vector<std::string> On(const std::string& host, std::vector<std::string> command = {}) const;
 
   // Drops packets silently, until each Cut of that way has had its Mend.
-  void Cut(const std::vector<Way>& ways);
-  void Mend(const std::vector<Way>& ways);
+  void Cut(const std::vector<Direction>& ways);
+  void Mend(const std::vector<Direction>& ways);
 
  private:
   std::string Subnet(const std::string& host) const;
-  std::string Rule(const char* verb, const Way& way) const;
+  std::string Rule(const char* verb, const Direction& way) const;
 
   const std::vector<std::string> hosts_;
-  std::map<Way, int> cuts_;
+  std::map<Direction, int> cuts_;
 };
 
-inline std::vector<Network::Way> BothWays(const std::string& one, const std::string& other) {
+inline std::vector<Network::Direction> BothWays(const std::string& one, const std::string& other) {
   return {{one, other}, {other, one}};
 }
 

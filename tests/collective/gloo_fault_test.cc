@@ -205,7 +205,7 @@ TEST(GlooCancel, WakesARankWhosePeerNeverComes) {
   }
 }
 
-TEST(GlooCancel, WakesACallToAPeerThatHasNotHeardOfTheEpoch) {
+TEST(GlooCancel, WakesAConnectionAttemptToAPeerThatHasNotHeardOfTheEpoch) {
   LocalGroup group(2);
   GroupSpec ahead = group.SpecOf(0);
   ++ahead.key.epoch;
@@ -262,7 +262,7 @@ TEST(GlooCancel, AtRandomPointsGivesTheRightSumOrTheReasonAndLeaksNothing) {
   EXPECT_EQ(Entries("/proc/self/fd"), descriptors);
 }
 
-TEST(GlooDeadPeer, IsNamedWhenItNeverAdmitsTheCall) {
+TEST(GlooDeadPeer, IsNamedWhenItNeverAdmitsTheConnection) {
   LocalGroup group(2);
   GroupSpec spec = group.SpecOf(0);
   spec.key.connect_timeout = std::chrono::milliseconds(100);

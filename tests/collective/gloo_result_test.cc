@@ -182,7 +182,7 @@ TEST_P(GlooResult, AllRanksRoundAlikeWhateverTheirCallersMode) {
 
 TEST(GlooLargeGroup, NeedsOnlyPeersAtAPowerOfTwo) {
   LocalGroup group(37, 35);
-  ASSERT_LT(group.SpecOf(0).members.size(), 13);
+  ASSERT_LT(group.SpecOf(0).peers.size(), 13);
   CheckAll(group, kFloat32, 3);
   CheckAll(group, kInt64, 1001);
 }

@@ -95,7 +95,7 @@ class LocalGroup {
     for (int other = 0; other < size_; ++other) {
       const unsigned up = (other - rank + size_) % size_;
       if (up != 0 && (size_ <= 32 || std::has_single_bit(up) || std::has_single_bit(size_ - up))) {
-        spec.members.push_back({other, PeerOf(other)});
+        spec.peers.push_back({other, PeerOf(other)});
       }
     }
     return spec;

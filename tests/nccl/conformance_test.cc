@@ -126,7 +126,7 @@ TEST_P(Conformance, WithinAReplicaAndBetweenSteps) {
 TEST_P(Conformance, AReplicaThatIsBeingHealedAddsTheIdentity) {
   Run({.replicas = 3, .options = {.min_replicas = 2, .heal = HealMode::kOverlapped}},
       [&](Rank& rank) {
-        if (rank.replica == 2) rank.AwaitNews("training");
+        if (rank.replica == 2) rank.AwaitAnnouncement("training");
         for (rank.Begin(); rank.lane().size() < 3; rank.Begin()) {
           std::this_thread::sleep_for(std::chrono::milliseconds(2));
           if (rank.Commit()) rank.Announce("training");
@@ -233,20 +233,20 @@ TEST_P(Conformance, RanksMayStartTheirGroupsInAnyOrder) {
 }
 
 TEST_P(Conformance, APeerIsKilledInTheMiddleOfAnAllreduce) {
-  const Cast cast = {
+  const RankSetup setup = {
       .replicas = 3, .options = {.min_replicas = 2}, .endings = {{2, {-SIGKILL, ""}}}};
-  Run(cast, [&](Rank& rank) {
+  Run(setup, [&](Rank& rank) {
     Array large = Place(Values(kFloat32, size_t{1} << (OnRealGpu() ? 25 : 20)));
     rank.Assemble(3);
     Require(rank.lane().Allreduce(large.tensor()).Wait());
     rank.Meet("connected", 3);
-    if (rank.replica == 2) SetDial("stall");
+    if (rank.replica == 2) SetControl("stall");
     // Far more than can be over by the time of the kill.
     Work last;
     for (int i = 0; i < 1000; ++i) last = rank.lane().Allreduce(large.tensor());
     if (rank.replica == 2) {
       if (by_nccl() && !OnRealGpu())
-        Await("a kernel", [] { return Dial("running_collectives") > 0; });
+        Await("a kernel", [] { return ReadControl("running_collectives") > 0; });
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
       raise(SIGKILL);
     }

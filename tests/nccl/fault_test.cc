@@ -6,7 +6,7 @@
 
 #include "tests/collective/reference.h"
 #include "tests/nccl/ranks.h"
-#include "tests/nccl/stand_in/dials.h"
+#include "tests/nccl/stand_in/controls.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 #include "tests/support/wait.h"
@@ -29,28 +29,28 @@ void ExpectASum(Rank& rank) {
 void ExpectARefusalAndThenACommit(Rank& rank, const std::string& reason) {
   EXPECT_FALSE(rank.Commit());
   EXPECT_THAT(rank.manager().last_error(), HasSubstr(reason));
-  for (const char* dial : {"stall", "stall_init", "memory_full"}) SetDial(dial, 0);
+  for (const char* control : {"stall", "stall_init", "memory_full"}) SetControl(control, 0);
   rank.Begin();
   ExpectASum(rank);
   EXPECT_TRUE(rank.Commit()) << rank.manager().last_error();
 }
 
 void AwaitAKernel() {
-  Await("a kernel", [] { return Dial("running_collectives") > 0; });
+  Await("a kernel", [] { return ReadControl("running_collectives") > 0; });
 }
 
 TEST(NcclCancel, WhileConnecting) {
   NEEDS_STAND_IN();
   RunRanks({}, [](Rank& rank) {
     rank.Begin();
-    if (rank.replica == 1) SetDial("stall_init");
+    if (rank.replica == 1) SetControl("stall_init");
     Array data = Term(rank);
     const Work work = rank.lane().Allreduce(data.tensor());
-    Await("a communicator", [] { return Dial("communicators") == 1; });
+    Await("a communicator", [] { return ReadControl("communicators") == 1; });
     rank.Meet("connecting", 2);
     if (rank.replica == 1) rank.manager().ReportError("enough");
     EXPECT_FALSE(work.Wait().ok());
-    EXPECT_EQ(Dial("open_communicators"), 0);
+    EXPECT_EQ(ReadControl("open_communicators"), 0);
     ExpectARefusalAndThenACommit(rank, "enough");
   });
 }
@@ -60,15 +60,15 @@ TEST(NcclCancel, WhileTheCallersStreamIsBusy) {
     rank.Begin();
     ExpectASum(rank);
     Array data = Term(rank);
-    std::optional<Holdup> holdup(std::in_place);
+    std::optional<StreamBlocker> blocker(std::in_place);
     const Work work = rank.lane().Allreduce(data.tensor());
     EXPECT_EQ(work.WaitFor(absl::Milliseconds(50)), std::nullopt);
     rank.Meet("waiting", 2);
     rank.manager().ReportError("enough");
     // A real abort waits for the whole device.
-    if (OnRealGpu()) holdup.reset();
+    if (OnRealGpu()) blocker.reset();
     EXPECT_TRUE(!work.Wait().ok() || OnRealGpu());
-    holdup.reset();
+    blocker.reset();
     ExpectARefusalAndThenACommit(rank, "enough");
   });
 }
@@ -81,7 +81,7 @@ TEST(NcclCancel, WithOneGroupStuckAndAnotherWaiting) {
     sync.Add("gradient", gradient.tensor());
     rank.Begin();
     ExpectASum(rank);
-    SetDial("stall");
+    SetControl("stall");
     sync.Ready("gradient");
     AwaitAKernel();
     Array data = Term(rank);
@@ -90,7 +90,7 @@ TEST(NcclCancel, WithOneGroupStuckAndAnotherWaiting) {
     rank.manager().ReportError("enough");
     EXPECT_FALSE(work.Wait().ok());
     EXPECT_FALSE(Require(sync.Commit()));
-    EXPECT_EQ(Dial("open_communicators"), 0);
+    EXPECT_EQ(ReadControl("open_communicators"), 0);
   });
 }
 
@@ -98,7 +98,7 @@ TEST(NcclFault, AnErrorOnOneRankReachesAllThoughItsAbortWaitsForThem) {
   NEEDS_STAND_IN();
   RunRanks({.replicas = 3}, [](Rank& rank) {
     rank.Begin();
-    if (rank.replica == 1) SetDial("fail_next");
+    if (rank.replica == 1) SetControl("fail_next");
     EXPECT_FALSE(rank.lane().Allreduce(Term(rank).tensor()).Wait().ok());
     ExpectARefusalAndThenACommit(rank, "ncclAllReduce failed: a remote error");
   });
@@ -112,18 +112,18 @@ TEST(NcclFault, WrongDataFromAPeersAbortIsNeverASuccess) {
     ExpectASum(rank);
     ASSERT_TRUE(rank.Commit());
     const bool quits = rank.lane().rank() == 1;
-    SetDial("abort_alone");
-    SetDial("peer_loss", stand_in::kWrongData);
-    if (quits) SetDial("stall");
+    SetControl("abort_alone");
+    SetControl("peer_loss", stand_in::kWrongData);
+    if (quits) SetControl("stall");
     Array data = Term(rank);
     const Work work = rank.lane().Allreduce(data.tensor());
     AwaitAKernel();
     rank.Meet("running", 3);
     if (quits) {
       // The lighthouse knows nothing yet, so it cancels nobody.
-      SetDial("desert");
+      SetControl("desert");
     } else {
-      Await("wrong data", [] { return Dial("wrong_results") > 0; });
+      Await("wrong data", [] { return ReadControl("wrong_results") > 0; });
       EXPECT_EQ(work.WaitFor(absl::Milliseconds(100)), std::nullopt);
     }
     rank.Meet("checked", 3);
@@ -134,17 +134,17 @@ TEST(NcclFault, WrongDataFromAPeersAbortIsNeverASuccess) {
 
 TEST(NcclFault, AnAbortThatHangsEndsTheProcessAndTheRestGoOn) {
   NEEDS_STAND_IN();
-  const Cast cast = {
+  const RankSetup setup = {
       .replicas = 3,
       .options = {.min_replicas = 2},
       .endings = {{2, {70, "c/0: NCCL has not aborted within 300 ms (abort_timeout)"}}}};
-  RunRanks(cast, [](Rank& rank) {
+  RunRanks(setup, [](Rank& rank) {
     if (rank.replica == 2) rank.options.abort_timeout = absl::Milliseconds(300);
     rank.Assemble(3);
     ExpectASum(rank);
     rank.Meet("summed", 3);
     if (rank.replica == 2) {
-      SetDial("abort_hangs");
+      SetControl("abort_hangs");
       rank.manager().ReportError("enough");
     }
     do {
@@ -159,14 +159,14 @@ TEST(NcclFault, AnAbortThatHangsEndsTheProcessAndTheRestGoOn) {
 TEST(NcclFault, AFrozenPeerIsDroppedAndRejoinsWhenThawed) {
   const Options options = {.min_replicas = 1, .heartbeat_timeout = absl::Seconds(3)};
   RunRanks({.options = options}, [](Rank& rank) {
-    SetDial("abort_alone");
+    SetControl("abort_alone");
     rank.Assemble(2);
     std::array<int32_t, 1> pid = {rank.replica == 1 ? getpid() : 0};
     Require(rank.lane().Allreduce(Tensor(pid)).Wait());
     ExpectASum(rank);
     // Too many to be over on a real GPU, where none can be stalled.
     Array data(Values(DataType::kFloat32, 1 << 20), true);
-    if (rank.replica == 1) SetDial("stall");
+    if (rank.replica == 1) SetControl("stall");
     Work last;
     for (int i = 0; i < 1000; ++i) last = rank.lane().Allreduce(data.tensor());
     if (rank.replica == 1) {
@@ -175,7 +175,7 @@ TEST(NcclFault, AFrozenPeerIsDroppedAndRejoinsWhenThawed) {
     }
     EXPECT_FALSE(last.Wait().ok());
     EXPECT_FALSE(rank.Commit());
-    SetDial("stall", 0);
+    SetControl("stall", 0);
     if (rank.replica == 0) {
       rank.Begin();
       EXPECT_EQ(rank.lane().size(), 1);
@@ -196,7 +196,7 @@ TEST(NcclFault, ADrainedReplicaThatLingersHoldsUpNobodysAbort) {
     do {
       EXPECT_TRUE(rank.Commit());
     } while (Require(rank.manager().StartStep()) && rank.lane().size() == 2);
-    rank.replica == 0 ? rank.Announce("alone") : rank.AwaitNews("alone");
+    rank.replica == 0 ? rank.Announce("alone") : rank.AwaitAnnouncement("alone");
   });
 }
 
@@ -204,8 +204,8 @@ TEST(NcclVersion, AReplicaWithAnotherLeavesAndTheJobGoesOn) {
   NEEDS_STAND_IN();
   RunRanks({.options = {.min_replicas = 1}}, [](Rank& rank) {
     if (rank.replica == 1) {
-      SetDial("version", 22703);
-      rank.AwaitNews("training");
+      SetControl("version", 22703);
+      rank.AwaitAnnouncement("training");
     } else {
       rank.Begin();
       ASSERT_TRUE(rank.Commit());
@@ -228,7 +228,7 @@ TEST(NcclVersion, AReplicaWithAnotherLeavesAndTheJobGoesOn) {
 TEST(NcclVersion, OneThatIsTooOldIsRefusedAtConnect) {
   NEEDS_STAND_IN();
   RunRanks({.replicas = 1, .environment = {{"LIGHTSHIP_BACKEND", " NCCL\n"}}}, [](Rank& rank) {
-    SetDial("version", 22105);
+    SetControl("version", 22105);
     EXPECT_THAT(Manager::Connect(rank.options),
                 Fails(StatusCode::kFailedPrecondition, "NCCL 2.21.5 is too old"));
   });
@@ -259,7 +259,7 @@ TEST(GpuFault, ARuinedContextTakesTheRankOutOfTheJob) {
     Array data = Term(rank);
     data.Settled();
     rank.Meet("summed", 2);
-    if (rank.replica == 1) SetDial("device_fault");
+    if (rank.replica == 1) SetControl("device_fault");
     EXPECT_FALSE(rank.lane().Allreduce(data.tensor()).Wait().ok());
     if (rank.replica == 1) {
       EXPECT_THAT(rank.manager().ShouldCommit(),
@@ -277,7 +277,7 @@ TEST(GpuFault, AFullMemoryRefusesOnlyTheStep) {
   RunRanks({}, [](Rank& rank) {
     rank.Begin();
     Array data({DataType::kFloat16, 10}, true);
-    if (rank.replica == 1) SetDial("memory_full");
+    if (rank.replica == 1) SetControl("memory_full");
     EXPECT_FALSE(rank.lane().Allreduce(data.tensor(), ReduceOp::kAverage).Wait().ok());
     ExpectARefusalAndThenACommit(rank, "out of memory");
   });
@@ -325,7 +325,7 @@ TEST(GpuMistake, TensorsThatCannotBeUsedAreRefused) {
     expect_refusal(allreduce(memory, 1), "its memory is on GPU 0");
     const auto other = Require(TheGpu(1).shared_stream().Allocate(4));
     expect_refusal(allreduce(other.get(), 1), "run one rank for each GPU");
-    SetDial("capturing");
+    SetControl("capturing");
     expect_refusal(allreduce(memory, 0), "CUDA graph");
   });
 }

@@ -9,7 +9,7 @@
 #include <string>
 #include <thread>
 
-#include "tests/nccl/stand_in/dials.h"
+#include "tests/nccl/stand_in/controls.h"
 #include "tests/support/wait.h"
 
 namespace lightship::test {
@@ -52,12 +52,12 @@ bool OnRealGpu() {
   return value != nullptr && std::string(value) == "1";
 }
 
-void SetDial(const char* dial, int64_t value) {
-  if (!OnRealGpu()) FromDriver<decltype(StandInSet)>("StandInSet")(dial, value);
+void SetControl(const char* control, int64_t value) {
+  if (!OnRealGpu()) FromDriver<decltype(StandInSet)>("StandInSet")(control, value);
 }
 
-int64_t Dial(const char* dial) {
-  return OnRealGpu() ? 0 : FromDriver<decltype(StandInGet)>("StandInGet")(dial);
+int64_t ReadControl(const char* control) {
+  return OnRealGpu() ? 0 : FromDriver<decltype(StandInGet)>("StandInGet")(control);
 }
 
 cuda::Gpu& TheGpu(int index) { return *Require(cuda::Gpu::Get(index)); }
@@ -67,7 +67,7 @@ cuda::Stream& ComputeStream() {
   return *stream;
 }
 
-Holdup::Holdup() {
+StreamBlocker::StreamBlocker() {
   using Flag = std::shared_ptr<std::atomic<bool>>;
   const auto wait = [](void* argument) {
     const std::unique_ptr<Flag> over(static_cast<Flag*>(argument));

@@ -13,9 +13,9 @@ namespace lightship::test {
 
 bool OnRealGpu();
 
-// See stand_in/dials.h. On a real GPU, setting does nothing and all are 0.
-void SetDial(const char* dial, int64_t value = 1);
-int64_t Dial(const char* dial);
+// See stand_in/controls.h. On a real GPU, setting does nothing and all are 0.
+void SetControl(const char* control, int64_t value = 1);
+int64_t ReadControl(const char* control);
 
 #define NEEDS_STAND_IN() \
   if (::lightship::test::OnRealGpu()) GTEST_SKIP() << "a real GPU cannot be made to do this"
@@ -26,10 +26,10 @@ collective::cuda::Gpu& TheGpu(int index = 0);
 collective::cuda::Stream& ComputeStream();
 
 // Holds up the compute stream for as long as it exists.
-class Holdup {
+class StreamBlocker {
  public:
-  Holdup();
-  ~Holdup() { *over_ = true; }
+  StreamBlocker();
+  ~StreamBlocker() { *over_ = true; }
 
  private:
   std::shared_ptr<std::atomic<bool>> over_ = std::make_shared<std::atomic<bool>>();

@@ -26,10 +26,10 @@ Environment SharingOneGpu(const std::string& host) {
           {"NCCL_DEBUG", "WARN"}};
 }
 
-void PlayRank(const Cast& cast, int index, const std::function<void(Rank&)>& body) {
-  const int ranks = cast.options.ranks_per_replica.value_or(1);
-  Options options = Patient(std::getenv("TEST_LIGHTHOUSE"), cast.options);
-  options.min_replicas = options.min_replicas.value_or(cast.replicas);
+void PlayRank(const RankSetup& setup, int index, const std::function<void(Rank&)>& body) {
+  const int ranks = setup.options.ranks_per_replica.value_or(1);
+  Options options = Patient(std::getenv("TEST_LIGHTHOUSE"), setup.options);
+  options.min_replicas = options.min_replicas.value_or(setup.replicas);
   options.replica = std::string(1, static_cast<char>('a' + index / ranks));
   options.rank = index % ranks;
   options.ranks_per_replica = ranks;
@@ -57,30 +57,30 @@ void Rank::Assemble(int replicas) {
 
 bool Rank::Commit() { return Require(manager().ShouldCommit()); }
 
-void Rank::Announce(const std::string& news) const { std::ofstream(folder_ + "/" + news) << "\n"; }
+void Rank::Announce(const std::string& text) const { std::ofstream(folder_ + "/" + text) << "\n"; }
 
-void Rank::AwaitNews(const std::string& news) const {
-  Await(news, [&] { return std::filesystem::exists(folder_ + "/" + news); });
+void Rank::AwaitAnnouncement(const std::string& text) const {
+  Await(text, [&] { return std::filesystem::exists(folder_ + "/" + text); });
 }
 
 void Rank::Meet(const std::string& place, int replicas) const {
   Announce(absl::StrCat(place, " ", replica, " ", options.rank.value_or(0)));
   for (int other = 0; other < replicas; ++other) {
     for (int rank = 0; rank < options.ranks_per_replica; ++rank) {
-      AwaitNews(absl::StrCat(place, " ", other, " ", rank));
+      AwaitAnnouncement(absl::StrCat(place, " ", other, " ", rank));
     }
   }
 }
 
-void RunRanks(const Cast& cast, const std::function<void(Rank&)>& body) {
-  if (const char* index = std::getenv("TEST_RANK")) return PlayRank(cast, std::stoi(index), body);
+void RunRanks(const RankSetup& setup, const std::function<void(Rank&)>& body) {
+  if (const char* index = std::getenv("TEST_RANK")) return PlayRank(setup, std::stoi(index), body);
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
-  const int ranks = cast.options.ranks_per_replica.value_or(1);
+  const int ranks = setup.options.ranks_per_replica.value_or(1);
   const LocalLighthouse lighthouse;
   const TempDir folder;
   std::vector<std::unique_ptr<ChildProcess>> children;
-  for (int index = 0; index < cast.replicas * ranks; ++index) {
-    Environment environment = cast.environment;
+  for (int index = 0; index < setup.replicas * ranks; ++index) {
+    Environment environment = setup.environment;
     environment.merge(SharingOneGpu(absl::StrCat("rank", index)));
     environment["TEST_RANK"] = std::to_string(index);
     environment["TEST_LIGHTHOUSE"] = lighthouse.address();
@@ -100,8 +100,8 @@ void RunRanks(const Cast& cast, const std::function<void(Rank&)>& body) {
     for (int index = 0; index < std::ssize(children); ++index) {
       if (ended[index] || children[index]->running()) continue;
       ended[index] = true;
-      const auto found = cast.endings.find(index / ranks);
-      const auto [code, line] = found == cast.endings.end()
+      const auto found = setup.endings.find(index / ranks);
+      const auto [code, line] = found == setup.endings.end()
                                     ? std::pair(0, std::string("PASSED  ] 1 test"))
                                     : found->second;
       ASSERT_EQ(children[index]->Wait(), code) << "process " << index;
@@ -110,17 +110,17 @@ void RunRanks(const Cast& cast, const std::function<void(Rank&)>& body) {
   }
 }
 
-void OnEveryRoute::Run(Cast cast, const std::function<void(Rank&)>& body) const {
-  cast.options.backend = by_nccl() ? Backend::kNccl : Backend::kGloo;
-  const bool alone = cast.replicas * cast.options.ranks_per_replica.value_or(1) == 1;
-  RunRanks(cast, [&](Rank& rank) {
+void OnEveryRoute::Run(RankSetup setup, const std::function<void(Rank&)>& body) const {
+  setup.options.backend = by_nccl() ? Backend::kNccl : Backend::kGloo;
+  const bool alone = setup.replicas * setup.options.ranks_per_replica.value_or(1) == 1;
+  RunRanks(setup, [&](Rank& rank) {
     body(rank);
-    rank.Meet("the end", cast.replicas - static_cast<int>(cast.endings.size()));
+    rank.Meet("the end", setup.replicas - static_cast<int>(setup.endings.size()));
     rank.manager().Close();
-    EXPECT_EQ(Dial("communicators") > 0, by_nccl() && !alone && !OnRealGpu());
-    EXPECT_EQ(Dial("open_communicators"), 0);
+    EXPECT_EQ(ReadControl("communicators") > 0, by_nccl() && !alone && !OnRealGpu());
+    EXPECT_EQ(ReadControl("open_communicators"), 0);
     if (!on_gpu()) {
-      EXPECT_EQ(Dial("allocations"), 0);
+      EXPECT_EQ(ReadControl("allocations"), 0);
     }
   });
 }

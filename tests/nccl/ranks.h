@@ -29,8 +29,8 @@ class Rank {
   bool Commit();
 
   // Between the ranks of a test.
-  void Announce(const std::string& news) const;
-  void AwaitNews(const std::string& news) const;
+  void Announce(const std::string& text) const;
+  void AwaitAnnouncement(const std::string& text) const;
   // Waits until the first `replicas` have all got here. A rank that fails or leaves any sooner can
   // have a collective cancelled on the others that it has itself finished.
   void Meet(const std::string& place, int replicas) const;
@@ -43,7 +43,7 @@ class Rank {
   std::unique_ptr<Manager> manager_;
 };
 
-struct Cast {
+struct RankSetup {
   int replicas = 2;
   // Unless these say otherwise, min_replicas is all of them.
   Options options;
@@ -54,7 +54,7 @@ struct Cast {
 
 // Starts a lighthouse, and the current test again for each rank. In those it runs `body`, so a test
 // may call this only once.
-void RunRanks(const Cast& cast, const std::function<void(Rank&)>& body);
+void RunRanks(const RankSetup& setup, const std::function<void(Rank&)>& body);
 
 enum class Route : uint8_t { kHost, kStaged, kNccl };
 
@@ -67,7 +67,7 @@ class OnEveryRoute : public testing::TestWithParam<Route> {
 
   // Also checks that NCCL was used if it should have been, and otherwise not. Replicas that
   // end early must be the last ones.
-  void Run(Cast cast, const std::function<void(Rank&)>& body) const;
+  void Run(RankSetup setup, const std::function<void(Rank&)>& body) const;
 };
 
 std::string NameOfRoute(const testing::TestParamInfo<Route>& route);

@@ -13,8 +13,8 @@ namespace {
 using collective::cuda::NcclResult;
 
 // A communicator of one rank, with none of the product's care.
-struct Careless {
-  Careless() {
+struct RawCommunicator {
+  RawCommunicator() {
     collective::cuda::NcclId id{};
     collective::cuda::NcclConfig config;
     nccl.make_id.call(&id);
@@ -43,22 +43,26 @@ struct Careless {
 TEST(StandIn, EndsAProcessThatBreaksARule) {
   NEEDS_STAND_IN();
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const std::vector<std::pair<const char*, void (*)(Careless&)>> mistakes = {
-      {"while another was in progress", [](Careless& c) { c.Allreduce(), c.Allreduce(); }},
-      {"two threads", [](Careless& c) { std::jthread([&] { c.State(); }); }},
-      {"after its abort", [](Careless& c) { c.nccl.abort.call(c.comm), c.State(); }},
-      {"before NCCL had launched", [](Careless& c) { c.Allreduce(), c.array.Settled(); }},
-      {"not on its communicator's GPU", [](Careless& c) { c.Allreduce(&c); }},
-      {"in no set order", [](Careless& c) { c.array.Read(); }},
+  const std::vector<std::pair<const char*, void (*)(RawCommunicator&)>> mistakes = {
+      {"while another was in progress", [](RawCommunicator& c) { c.Allreduce(), c.Allreduce(); }},
+      {"two threads", [](RawCommunicator& c) { std::jthread([&] { c.State(); }); }},
+      {"after its abort", [](RawCommunicator& c) { c.nccl.abort.call(c.comm), c.State(); }},
+      {"before NCCL had launched", [](RawCommunicator& c) { c.Allreduce(), c.array.Settled(); }},
+      {"not on its communicator's GPU", [](RawCommunicator& c) { c.Allreduce(&c); }},
+      {"in no set order", [](RawCommunicator& c) { c.array.Read(); }},
       {"neither its own nor pinned",
-       [](Careless& c) { ComputeStream().Copy(&c, c.array.tensor().data(), 4).IgnoreError(); }},
+       [](RawCommunicator& c) {
+         ComputeStream().Copy(&c, c.array.tensor().data(), 4).IgnoreError();
+       }},
       {"runs past",
-       [](Careless& c) { ComputeStream().Zero(c.array.tensor().Slice(0, 2)).IgnoreError(); }},
+       [](RawCommunicator& c) {
+         ComputeStream().Zero(c.array.tensor().Slice(0, 2)).IgnoreError();
+       }},
   };
   for (const auto& [rule, mistake] : mistakes) {
     const auto make = [mistake = mistake] {
-      Careless careless;
-      mistake(careless);
+      RawCommunicator raw;
+      mistake(raw);
     };
     EXPECT_DEATH(make(), std::string("stand-in: .*") + rule);
   }

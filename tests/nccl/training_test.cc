@@ -50,10 +50,10 @@ TEST_P(Training, GradientsOfEveryTypeAreAveragedInEveryWireFormat) {
 }
 
 TEST_P(Training, ALostReplicasBatchesAreMadeUpAndNoneIsComputedTwice) {
-  const Cast cast = {.replicas = 3,
-                     .options = {.min_replicas = 2, .global_batches = 6},
-                     .endings = {{2, {-SIGKILL, ""}}}};
-  Run(cast, [&](Rank& rank) {
+  const RankSetup setup = {.replicas = 3,
+                           .options = {.min_replicas = 2, .global_batches = 6},
+                           .endings = {{2, {-SIGKILL, ""}}}};
+  Run(setup, [&](Rank& rank) {
     rank.Assemble(3);
     GradientSync sync(rank.manager(), {.op = ReduceOp::kSum});
     const Device device = on_gpu() ? TheGpu().device() : Device();
@@ -79,18 +79,18 @@ TEST_P(Training, ALostReplicasBatchesAreMadeUpAndNoneIsComputedTwice) {
 }
 
 TEST_P(Training, ASurvivorReducesAgainWithoutAnotherPass) {
-  const Cast cast = {
+  const RankSetup setup = {
       .replicas = 3, .options = {.min_replicas = 2}, .endings = {{2, {-SIGKILL, ""}}}};
-  Run(cast, [&](Rank& rank) {
+  Run(setup, [&](Rank& rank) {
     rank.Assemble(3);
     GradientSync sync(rank.manager());
     Array gradient = Place(InputOf(kBFloat16, rank.replica, 500));
     sync.Add("gradient", gradient.tensor());
-    if (rank.replica == 2) SetDial("stall");
+    if (rank.replica == 2) SetControl("stall");
     sync.Ready("gradient");
     if (rank.replica == 2) {
       if (by_nccl() && !OnRealGpu())
-        Await("a kernel", [] { return Dial("running_collectives") > 0; });
+        Await("a kernel", [] { return ReadControl("running_collectives") > 0; });
       raise(SIGKILL);
     }
     EXPECT_TRUE(Require(sync.Commit()));
@@ -190,10 +190,10 @@ TEST_P(Training, LaterStepsAllocateNothingAndKeepTheirCommunicators) {
       std::vector<collective::cuda::Event> events;
       while (events.size() < 8) events.push_back(Require(TheGpu().Mark(nullptr)));
     }
-    const int64_t allocations = Dial("allocations");
+    const int64_t allocations = ReadControl("allocations");
     train(20);
-    EXPECT_EQ(Dial("allocations"), allocations);
-    EXPECT_EQ(Dial("communicators"), by_nccl() ? 2 : 0);
+    EXPECT_EQ(ReadControl("allocations"), allocations);
+    EXPECT_EQ(ReadControl("communicators"), by_nccl() ? 2 : 0);
   });
 }
 

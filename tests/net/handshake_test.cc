@@ -11,20 +11,20 @@ using test::Fails;
 
 class Handshake : public testing::Test {
  protected:
-  const ConnectionKey caller_ = {"job", 5, "secret", Purpose::kGradients, "a/0"};
-  const ConnectionKey callee_ = {"job", 5, "secret", Purpose::kLane, "b/0"};
-  const Hello hello_ = MakeHello(caller_, "b/0", std::string(kNonceBytes, 'n'));
+  const ConnectionKey initiator_ = {"job", 5, "secret", Purpose::kGradients, "a/0"};
+  const ConnectionKey acceptor_ = {"job", 5, "secret", Purpose::kLane, "b/0"};
+  const Hello hello_ = MakeHello(initiator_, "b/0", std::string(kNonceBytes, 'n'));
 };
 
 TEST_F(Handshake, BothEndsAcceptEachOther) {
   const std::string bytes = EncodeHello(hello_);
   ASSERT_EQ(bytes.size(), kHelloBytes);
   EXPECT_EQ(bytes.find("secret"), std::string::npos);
-  const Hello heard = DecodeHello(bytes).value();
-  EXPECT_EQ(heard.purpose, Purpose::kGradients);
-  EXPECT_EQ(heard.caller, NameDigest("a/0"));
-  EXPECT_EQ(Judge(heard, callee_), Outcome::kAdmitted);
-  const std::string reply = EncodeAdmission(heard, "secret");
+  const Hello decoded = DecodeHello(bytes).value();
+  EXPECT_EQ(decoded.purpose, Purpose::kGradients);
+  EXPECT_EQ(decoded.initiator, NameDigest("a/0"));
+  EXPECT_EQ(Judge(decoded, acceptor_), Outcome::kAdmitted);
+  const std::string reply = EncodeAdmission(decoded, "secret");
   ASSERT_EQ(reply.size(), kReplyBytes);
   EXPECT_OK(CheckReply(DecodeReply(reply).value(), hello_, "secret"));
 }
@@ -35,7 +35,7 @@ TEST_F(Handshake, EveryBitOfAHelloCounts) {
     bytes[bit / 8] = static_cast<char>(bytes[bit / 8] ^ (1 << bit % 8));
     const std::optional<Hello> hello = DecodeHello(bytes);
     if (!hello) continue;
-    ConnectionKey open = callee_;
+    ConnectionKey open = acceptor_;
     open.epoch = hello->epoch;
     EXPECT_NE(Judge(*hello, open), Outcome::kAdmitted) << "bit " << bit;
   }
@@ -50,8 +50,8 @@ TEST_F(Handshake, EveryBitOfAReplyCounts) {
   }
 }
 
-TEST_F(Handshake, TheCalleeMustProveTheSecretAfresh) {
-  const Hello earlier = MakeHello(caller_, "b/0", std::string(kNonceBytes, 'e'));
+TEST_F(Handshake, TheAcceptorMustProveTheSecretAfresh) {
+  const Hello earlier = MakeHello(initiator_, "b/0", std::string(kNonceBytes, 'e'));
   for (const Reply& reply : {DecodeReply(EncodeAdmission(hello_, "guess")).value(),
                              DecodeReply(EncodeAdmission(earlier, "secret")).value(),
                              DecodeReply(EncodeRefusal(Outcome::kAdmitted)).value(),
@@ -70,7 +70,7 @@ TEST_F(Handshake, MessagesOfAnotherLengthAreNotDecoded) {
   }
 }
 
-TEST_F(Handshake, TheFirstBytesGiveAStrangerAway) {
+TEST_F(Handshake, TheFirstBytesRevealAnotherProtocol) {
   EXPECT_EQ(ClassifyOpening(""), Opening::kPlausible);
   EXPECT_EQ(ClassifyOpening("LS"), Opening::kPlausible);
   EXPECT_EQ(ClassifyOpening(EncodeHello(hello_)), Opening::kPlausible);

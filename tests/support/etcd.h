@@ -15,30 +15,30 @@ namespace lightship::test {
 class Etcd {
  public:
   // Returns once it serves. With `tls`, which must outlive it, clients need that certificate.
-  explicit Etcd(size_t members = 1, const SelfSigned* tls = nullptr);
+  explicit Etcd(size_t nodes = 1, const SelfSigned* tls = nullptr);
 
-  std::string address(size_t member = 0) const { return members_.at(member)->client.address(); }
-  uint16_t port(size_t member = 0) const { return members_.at(member)->client.port(); }
-  ChildProcess& process(size_t member = 0) { return *members_.at(member)->process; }
+  std::string address(size_t node = 0) const { return nodes_.at(node)->client.address(); }
+  uint16_t port(size_t node = 0) const { return nodes_.at(node)->client.port(); }
+  ChildProcess& process(size_t node = 0) { return *nodes_.at(node)->process; }
 
-  // For OpenStore, with all members.
+  // For OpenStore, with all nodes.
   std::string uri() const;
 
   // Restarts it at the same addresses with no data.
   void Wipe();
 
  private:
-  struct Member {
+  struct Node {
     ReservedPort client;
     ReservedPort peer;
     std::unique_ptr<TempDir> data;
     std::unique_ptr<ChildProcess> process;
   };
 
-  std::vector<std::string> Command(const Member& member) const;
+  std::vector<std::string> Command(const Node& node) const;
 
   const SelfSigned* tls_;
-  std::vector<std::unique_ptr<Member>> members_;
+  std::vector<std::unique_ptr<Node>> nodes_;
 };
 
 }  // namespace lightship::test

@@ -30,12 +30,12 @@ Job::Job(Hosting hosting, Options options, Script script)
 
 Job::~Job() {
   if (Failing()) ShowLastEvents();
-  for (auto& [seed, life] : lives_) {
-    for (const auto& rank : life.ranks) rank->Kill();
+  for (auto& [seed, incarnation] : incarnations_) {
+    for (const auto& rank : incarnation.ranks) rank->Kill();
   }
   try {
-    for (auto& [seed, life] : lives_) {
-      for (const auto& rank : life.ranks) rank->Wait();
+    for (auto& [seed, incarnation] : incarnations_) {
+      for (const auto& rank : incarnation.ranks) rank->Wait();
     }
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();
@@ -51,7 +51,7 @@ void Job::Start(const Names& replicas, const std::vector<Cue>& cues) {
   };
   for (const std::string& replica : replicas) {
     Script own = script;
-    own.seed = seeds_[replica] = lives_.size() + 1;
+    own.seed = seeds_[replica] = incarnations_.size() + 1;
     own.cues.insert(own.cues.end(), cues.begin(), cues.end());
     Options identity = options;
     identity.replica = replica;
@@ -59,7 +59,7 @@ void Job::Start(const Names& replicas, const std::vector<Cue>& cues) {
     for (int rank = 0; rank < model_.ranks; ++rank) {
       identity.rank = rank;
       if (!script.checkpoint.empty()) own.checkpoint = absl::StrCat(script.checkpoint, ".", rank);
-      const auto& trainer = lives_[own.seed].ranks.emplace_back(
+      const auto& trainer = incarnations_[own.seed].ranks.emplace_back(
           hosting == kThreads ? StartTrainerThread(identity, report)
                               : StartTrainerProcess(identity, report, environment,
                                                     launcher ? launcher(replica, rank) : Names()));
@@ -69,12 +69,12 @@ void Job::Start(const Names& replicas, const std::vector<Cue>& cues) {
 }
 
 void Job::Kill(const std::string& replica) {
-  for (const auto& rank : life(replica).ranks) rank->Kill();
-  for (const auto& rank : life(replica).ranks) rank->Wait();
+  for (const auto& rank : incarnation(replica).ranks) rank->Kill();
+  for (const auto& rank : incarnation(replica).ranks) rank->Wait();
 }
 
 void Job::Signal(const std::string& replica, int signal) {
-  for (const auto& rank : life(replica).ranks) rank->process().Signal(signal);
+  for (const auto& rank : incarnation(replica).ranks) rank->process().Signal(signal);
 }
 
 void Job::Give(const std::string& replica, const Cue& cue) { Send(replica, cue.ToCommand()); }
@@ -84,11 +84,11 @@ void Job::Resume(const Names& replicas) {
 }
 
 Trainer& Job::trainer(const std::string& replica, int rank) {
-  return *life(replica).ranks.at(rank);
+  return *incarnation(replica).ranks.at(rank);
 }
 
 Event Job::AwaitCue(const std::string& replica) {
-  const size_t wanted = ++life(replica).cues_awaited;
+  const size_t wanted = ++incarnation(replica).cues_awaited;
   std::vector<size_t> reached(model_.ranks);
   return Scan(replica + " to reach its cue", {replica}, [&](const Event& event) {
     if (event.kind != Kind::kCued || event.seed != seeds_.at(replica)) return false;
@@ -109,7 +109,7 @@ int64_t Job::Hold(const Names& members) {
   for (int rank = 1; rank < model_.ranks; ++rank) {
     trainer(members.front(), rank).Send(Cue{Point::kStarted, Action::kNothing}.ToCommand());
   }
-  ++life(members.front()).cues_awaited;
+  ++incarnation(members.front()).cues_awaited;
   for (const std::string& member : members) {
     Give(member, {Point::kStarted, Action::kPause, paused.step + 1});
   }
@@ -142,7 +142,7 @@ Event Job::AwaitEvent(const std::string& replica, Kind kind) {
 
 int Job::Wait(const std::string& replica) {
   const int code = trainer(replica).Wait();
-  for (const auto& rank : life(replica).ranks) EXPECT_EQ(rank->Wait(), code) << replica;
+  for (const auto& rank : incarnation(replica).ranks) EXPECT_EQ(rank->Wait(), code) << replica;
   return code;
 }
 
@@ -185,7 +185,7 @@ std::vector<std::string> Job::CheckUpTo(int64_t step) const {
 }
 
 void Job::Send(const std::string& replica, const std::string& command) {
-  for (const auto& rank : life(replica).ranks) rank->Send(command);
+  for (const auto& rank : incarnation(replica).ranks) rank->Send(command);
 }
 
 Event Job::Scan(const std::string& what, const Names& needed,
@@ -194,10 +194,10 @@ Event Job::Scan(const std::string& what, const Names& needed,
   Event found;
   Await(what, [&] {
     const auto gone = std::ranges::find_if(needed, [this](const std::string& replica) {
-      return std::ranges::none_of(life(replica).ranks, &Trainer::running);
+      return std::ranges::none_of(incarnation(replica).ranks, &Trainer::running);
     });
     if (gone != needed.end()) {
-      for (const auto& rank : life(*gone).ranks) rank->Wait();  // For its last events.
+      for (const auto& rank : incarnation(*gone).ranks) rank->Wait();  // For its last events.
     }
     const base::MutexLock lock(mutex_);
     while (next < events_.size()) {

@@ -85,12 +85,14 @@ class Job {
   std::vector<std::string> CheckUpTo(int64_t step) const;
 
  private:
-  struct Life {
+  struct Incarnation {
     std::vector<std::unique_ptr<Trainer>> ranks;
     size_t cues_awaited = 0;
   };
 
-  Life& life(const std::string& replica) { return lives_.at(seeds_.at(replica)); }
+  Incarnation& incarnation(const std::string& replica) {
+    return incarnations_.at(seeds_.at(replica));
+  }
   // Feeds `done` each event, from the first, until it returns true. Gives up early if one of
   // `needed` has exited.
   Event Scan(const std::string& what, const Names& needed,
@@ -101,7 +103,7 @@ class Job {
   mutable base::Mutex mutex_;
   std::vector<Event> events_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, uint64_t> seeds_;
-  std::map<uint64_t, Life> lives_;  // By seed.
+  std::map<uint64_t, Incarnation> incarnations_;  // By seed.
 };
 
 }  // namespace lightship::test

@@ -58,7 +58,7 @@ void LocalLighthouse::AwaitRole(const std::string& replica, Role wanted) const {
 }
 
 void LighthouseProcess::Start() {
-  lives_.push_back(std::make_unique<ChildProcess>(
+  processes_.push_back(std::make_unique<ChildProcess>(
       ChildProcess::Spec{.command = LighthouseCommand(address(), store_), .label = "lighthouse"}));
   Await("the lighthouse to listen", [this] {
     if (!process().running()) throw std::runtime_error("the lighthouse exited");

@@ -55,12 +55,12 @@ class LighthouseProcess {
 
   std::string address() const { return port_.address(); }
   uint16_t port() const { return port_.port(); }
-  ChildProcess& process() { return *lives_.back(); }
+  ChildProcess& process() { return *processes_.back(); }
 
  private:
   std::string store_;
   ReservedPort port_;
-  std::vector<std::unique_ptr<ChildProcess>> lives_;
+  std::vector<std::unique_ptr<ChildProcess>> processes_;
 };
 
 // The command line of the built `lightship lighthouse`.

@@ -37,18 +37,18 @@ Tensor PartOf(const Tensor& whole, int rank, int size) {
 
 }  // namespace
 
-Tensor Algorithms::Scratch::Get(size_t count, DataType type) {
+Tensor GlooAlgorithms::Scratch::Get(size_t count, DataType type) {
   if (bytes_.size() < count * SizeOf(type)) bytes_ = std::vector<std::byte>(count * SizeOf(type));
   return {bytes_.data(), count, type};
 }
 
-Algorithms::Algorithms(net::DataPort& data_port, const GroupSpec& spec,
-                       const net::Cancellation& cancellation)
+GlooAlgorithms::GlooAlgorithms(net::DataPort& data_port, const GroupSpec& spec,
+                               const net::Cancellation& cancellation)
     : spec_(spec),
       transport_(data_port, spec, cancellation),
       context_(MakeGlooContext(transport_, spec)) {}
 
-void Algorithms::Run(const Collective& collective, Place place) {
+void GlooAlgorithms::Run(const Collective& collective, Place place) {
   transport_.Begin(place, SignatureOf(collective));
   const bool all_have_input =
       collective.kind != Kind::kBroadcast && collective.kind != Kind::kBarrier;
@@ -59,13 +59,13 @@ void Algorithms::Run(const Collective& collective, Place place) {
   }
 }
 
-double Algorithms::Meet(const Collective& collective, Place place) {
+double GlooAlgorithms::Rendezvous(const Collective& collective, Place place) {
   transport_.Begin(place, SignatureOf(collective));
   Gather(Tensor(), collective.weight.value_or(0));
   return Divisor(collective);
 }
 
-std::span<const double> Algorithms::Exchange(double value) {
+std::span<const double> GlooAlgorithms::Exchange(double value) {
   Gather(Tensor(), value);
   exchanged_.resize(spec_.size);
   for (int rank = 0; rank < spec_.size; ++rank) {
@@ -74,9 +74,9 @@ std::span<const double> Algorithms::Exchange(double value) {
   return exchanged_;
 }
 
-void Algorithms::Share(const Tensor& tensor) { TreeBroadcast({.output = tensor}); }
+void GlooAlgorithms::Share(const Tensor& tensor) { TreeBroadcast({.output = tensor}); }
 
-void Algorithms::RunSmall(const Collective& collective) {
+void GlooAlgorithms::RunSmall(const Collective& collective) {
   Gather(collective.input, collective.weight.value_or(0));
   if (collective.kind == Kind::kAllgather) {
     for (int rank = 0; rank < spec_.size; ++rank) {
@@ -89,7 +89,7 @@ void Algorithms::RunSmall(const Collective& collective) {
   }
 }
 
-void Algorithms::RunLarge(const Collective& collective) {
+void GlooAlgorithms::RunLarge(const Collective& collective) {
   if (collective.weight) {
     Gather(Tensor(), *collective.weight);
   } else {
@@ -112,7 +112,7 @@ void Algorithms::RunLarge(const Collective& collective) {
 
 // Bruck's allgather, whose messages go where the barrier's do: each passes on all that its sender
 // has, as far as the receiver lacks it.
-void Algorithms::Gather(const Tensor& input, double weight) {
+void GlooAlgorithms::Gather(const Tensor& input, double weight) {
   const size_t block = 1 + (input.bytes() + sizeof(double) - 1) / sizeof(double);
   gathered_ = gather_memory_.Get(block * spec_.size, DataType::kFloat64);
   std::memcpy(BlockOf(spec_.rank), &weight, sizeof(weight));
@@ -130,16 +130,16 @@ void Algorithms::Gather(const Tensor& input, double weight) {
   }
 }
 
-std::byte* Algorithms::BlockOf(int rank) const {
+std::byte* GlooAlgorithms::BlockOf(int rank) const {
   return BytesOf(PartOf(gathered_, RankAt(-rank), spec_.size)).data();
 }
 
-Tensor Algorithms::GatheredFrom(int rank, const Tensor& like) const {
+Tensor GlooAlgorithms::GatheredFrom(int rank, const Tensor& like) const {
   return {BlockOf(rank) + sizeof(double), like.count(), like.type()};
 }
 
 // In the order of the ranks, so that all round alike.
-void Algorithms::ReduceGathered(const Collective& collective, size_t offset) {
+void GlooAlgorithms::ReduceGathered(const Collective& collective, size_t offset) {
   const Tensor& output = collective.output;
   const auto term = [&](int rank) {
     return GatheredFrom(rank, collective.input).Slice(offset, output.count());
@@ -156,7 +156,7 @@ void Algorithms::ReduceGathered(const Collective& collective, size_t offset) {
   Divide(output, total, Divisor(collective));
 }
 
-double Algorithms::Divisor(const Collective& collective) const {
+double GlooAlgorithms::Divisor(const Collective& collective) const {
   if (collective.op != ReduceOp::kAverage) return 1;
   if (!collective.weight) return spec_.contributors;
   double total = 0;
@@ -168,7 +168,7 @@ double Algorithms::Divisor(const Collective& collective) const {
   return total == 0 ? 1 : total;
 }
 
-void Algorithms::RingAllreduce(const Collective& collective) {
+void GlooAlgorithms::RingAllreduce(const Collective& collective) {
   const Tensor& tensor = collective.output;
   const DataType type = AccumulatorFor(collective);
   const double divisor = Divisor(collective);
@@ -196,55 +196,55 @@ void Algorithms::RingAllreduce(const Collective& collective) {
 
 // Gloo has none for unbound buffers. Each part sets out from the rank above its owner and collects
 // a term at every hop. Two segments go at a time, so that one travels while the other is reduced.
-void Algorithms::RingReduceScatter(const Collective& collective) {
+void GlooAlgorithms::RingReduceScatter(const Collective& collective) {
   const size_t count = collective.output.count();
   const DataType type = AccumulatorFor(collective);
   const size_t stride = std::min(kSegmentBytes / SizeOf(type), (count + 1) / 2);
   for (size_t offset = 0; offset < count;) {
-    std::array<Strand, 2> strands;
-    for (size_t i = 0; i < strands.size(); ++i) {
+    std::array<Segment, 2> segments;
+    for (size_t i = 0; i < segments.size(); ++i) {
       const size_t length = std::min(stride, count - offset);
-      strands[i] = {.outgoing = scratch_[2 * i].Get(length, type),
-                    .incoming = scratch_[2 * i + 1].Get(length, type),
-                    .offset = offset};
+      segments[i] = {.outgoing = scratch_[2 * i].Get(length, type),
+                     .incoming = scratch_[2 * i + 1].Get(length, type),
+                     .offset = offset};
       offset += length;
     }
     for (int hop = 0; hop < spec_.size; ++hop) {
-      for (Strand& strand : strands) AdvanceStrand(collective, strand, hop);
+      for (Segment& segment : segments) AdvanceSegment(collective, segment, hop);
     }
   }
 }
 
-void Algorithms::AdvanceStrand(const Collective& collective, Strand& strand, int hop) {
-  const size_t count = strand.outgoing.count();
+void GlooAlgorithms::AdvanceSegment(const Collective& collective, Segment& segment, int hop) {
+  const size_t count = segment.outgoing.count();
   const int owner = RankAt(-1 - hop);
-  Tensor total = PartOf(collective.input, owner, spec_.size).Slice(strand.offset, count);
-  if (hop > 0) transport_.Wait(strand.sent);
-  if (!contributing() || total.type() != strand.outgoing.type()) {
-    Contribute(strand.outgoing, total, collective.op);
-    total = strand.outgoing;
+  Tensor total = PartOf(collective.input, owner, spec_.size).Slice(segment.offset, count);
+  if (hop > 0) transport_.Wait(segment.sent);
+  if (!contributing() || total.type() != segment.outgoing.type()) {
+    Contribute(segment.outgoing, total, collective.op);
+    total = segment.outgoing;
   }
   if (hop > 0) {
-    transport_.Wait(strand.received);
-    Reduce(strand.outgoing, total, strand.incoming, collective.op);
-    total = strand.outgoing;
+    transport_.Wait(segment.received);
+    Reduce(segment.outgoing, total, segment.incoming, collective.op);
+    total = segment.outgoing;
   }
   if (owner == spec_.rank) {
-    Divide(collective.output.Slice(strand.offset, count), total, Divisor(collective));
+    Divide(collective.output.Slice(segment.offset, count), total, Divisor(collective));
   } else {
-    transport_.Send(RankAt(1), BytesOf(total), strand.sent);
-    transport_.Receive(RankAt(-1), BytesOf(strand.incoming), strand.received);
+    transport_.Send(RankAt(1), BytesOf(total), segment.sent);
+    transport_.Receive(RankAt(-1), BytesOf(segment.incoming), segment.received);
   }
 }
 
-void Algorithms::RingAllgather(const Collective& collective) {
+void GlooAlgorithms::RingAllgather(const Collective& collective) {
   Contribute(PartOf(collective.output, spec_.rank, spec_.size), collective.input, ReduceOp::kSum);
   gloo::AllgatherOptions options(context_);
   options.setOutput(ElementsOf<std::byte>(collective.output), collective.output.bytes());
   gloo::allgather(options);
 }
 
-void Algorithms::TreeBroadcast(const Collective& collective) {
+void GlooAlgorithms::TreeBroadcast(const Collective& collective) {
   if (collective.output.count() == 0) return;
   gloo::BroadcastOptions options(context_);
   options.setOutput(ElementsOf<std::byte>(collective.output), collective.output.bytes());
@@ -253,7 +253,7 @@ void Algorithms::TreeBroadcast(const Collective& collective) {
 }
 
 // Puts this rank's term in `to`, which may be `input` itself.
-void Algorithms::Contribute(const Tensor& to, const Tensor& input, ReduceOp op) const {
+void GlooAlgorithms::Contribute(const Tensor& to, const Tensor& input, ReduceOp op) const {
   if (contributing()) {
     Convert(to, input);
   } else {

@@ -18,21 +18,21 @@ namespace lightship::collective {
 // round k, each rank sends to the one 2^k above it. So ranks in different calls always meet each
 // other's frames, and a rank that gets through knows that all made the call that it did. A small
 // tensor travels in those very messages; a large one follows them, round a ring or down a tree.
-class Algorithms {
+class GlooAlgorithms {
  public:
   // All three must outlive it.
-  Algorithms(net::DataPort& data_port, const GroupSpec& spec,
-             const net::Cancellation& cancellation);
+  GlooAlgorithms(net::DataPort& data_port, const GroupSpec& spec,
+                 const net::Cancellation& cancellation);
 
   // Throws TransportError, std::bad_alloc or whatever Gloo does, and is of no use after that.
   void Run(const Collective& collective, Place place);
 
   // For a collective whose data goes another way. These throw as Run does.
   // Returns once all ranks have made the same call, with what to divide its sum by.
-  double Meet(const Collective& collective, Place place);
-  // After Meet: every rank's value, valid until the next call.
+  double Rendezvous(const Collective& collective, Place place);
+  // After Rendezvous: every rank's value, valid until the next call.
   std::span<const double> Exchange(double value);
-  // After Meet: copies rank 0's host tensor to all.
+  // After Rendezvous: copies rank 0's host tensor to all.
   void Share(const Tensor& tensor);
 
  private:
@@ -47,7 +47,7 @@ class Algorithms {
   };
 
   // One segment on its way round the reduce-scatter's ring.
-  struct Strand {
+  struct Segment {
     Tensor outgoing;
     Tensor incoming;
     size_t offset = 0;  // Within each rank's part.
@@ -66,7 +66,7 @@ class Algorithms {
 
   void RingAllreduce(const Collective& collective);
   void RingReduceScatter(const Collective& collective);
-  void AdvanceStrand(const Collective& collective, Strand& strand, int hop);
+  void AdvanceSegment(const Collective& collective, Segment& segment, int hop);
   void RingAllgather(const Collective& collective);
   void TreeBroadcast(const Collective& collective);
 

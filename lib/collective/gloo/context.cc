@@ -73,8 +73,8 @@ class TransportContext : public gloo::transport::Context {
  public:
   TransportContext(Transport& transport, const GroupSpec& spec)
       : Context(spec.rank, spec.size), transport_(transport) {
-    for (const GroupPeer& member : spec.members) {
-      pairs_.at(member.index) = std::make_unique<InertPair>();
+    for (const GroupPeer& remote : spec.peers) {
+      pairs_.at(remote.index) = std::make_unique<InertPair>();
     }
   }
 

@@ -14,7 +14,7 @@ constexpr uint8_t kWeighted = 1;
 constexpr uint8_t kBetweenSteps = 2;
 constexpr uint8_t kByNccl = 4;
 
-struct Wire {
+struct WireFrame {
   uint32_t magic;
   Kind kind;
   ReduceOp op;
@@ -27,13 +27,13 @@ struct Wire {
   uint64_t bytes;
 };
 
-static_assert(sizeof(Wire) == kFrameSize);
+static_assert(sizeof(WireFrame) == kFrameSize);
 static_assert(std::endian::native == std::endian::little, "frames and tensors travel as they are");
 
 }  // namespace
 
 EncodedFrame Encode(const Frame& frame) {
-  return std::bit_cast<EncodedFrame>(Wire{
+  return std::bit_cast<EncodedFrame>(WireFrame{
       .magic = kMagic,
       .kind = frame.call.kind,
       .op = frame.call.op,
@@ -50,7 +50,7 @@ EncodedFrame Encode(const Frame& frame) {
 }
 
 absl::StatusOr<Frame> DecodeFrame(std::span<const std::byte> bytes) {
-  Wire wire{};
+  WireFrame wire{};
   if (bytes.size() == sizeof(wire)) std::memcpy(&wire, bytes.data(), sizeof(wire));
   if (wire.magic != kMagic || wire.kind > Kind::kBarrier || wire.op > ReduceOp::kMin ||
       SizeOf(wire.type) == 0 || wire.flags > (kWeighted | kBetweenSteps | kByNccl) ||

@@ -38,7 +38,7 @@ Transport::Transport(net::DataPort& data_port, const GroupSpec& spec,
     : data_port_(data_port),
       spec_(spec),
       cancellation_(cancellation),
-      calls_(std::make_shared<net::Descriptor>(ValueOrThrow(net::MakeEvent()))) {}
+      incoming_(std::make_shared<net::Descriptor>(ValueOrThrow(net::MakeEvent()))) {}
 
 void Transport::Begin(Place place, const Signature& call) {
   place_ = place;
@@ -71,22 +71,22 @@ void Transport::Wait(Completions& done) {
 
 Transport::Link& Transport::Connect(int peer) {
   for (Link& link : links_) {
-    if (link.member->index == peer) return link;
+    if (link.remote->index == peer) return link;
   }
-  const auto member = std::ranges::find(spec_.members, peer, &GroupPeer::index);
-  INVARIANT(member != spec_.members.end());
-  Link& link = links_.emplace_back(Link{.member = &*member});
+  const auto remote = std::ranges::find(spec_.peers, peer, &GroupPeer::index);
+  INVARIANT(remote != spec_.peers.end());
+  Link& link = links_.emplace_back(Link{.remote = &*remote});
   if (peer < spec_.rank) {
     TryAnswer(link);
   } else {
-    link.socket = ValueOrThrow(net::DataPort::Call(spec_.key, member->peer, cancellation_));
+    link.socket = ValueOrThrow(net::DataPort::Call(spec_.key, remote->peer, cancellation_));
   }
   return link;
 }
 
 void Transport::TryAnswer(Link& link) {
   std::optional<net::Descriptor> socket =
-      data_port_.TryAnswer(spec_.key, link.member->peer, calls_);
+      data_port_.TryAnswer(spec_.key, link.remote->peer, incoming_);
   if (socket) link.socket = *std::move(socket);
 }
 
@@ -106,9 +106,9 @@ bool Transport::Advance(Link& link, Stream& stream) {
     return false;
   }
   if (result < 0) {
-    ThrowLinkError(link.member->peer, net::SystemError(sending ? "send" : "receive", errno));
+    ThrowLinkError(link.remote->peer, net::SystemError(sending ? "send" : "receive", errno));
   }
-  if (result == 0) ThrowLinkError(link.member->peer, absl::UnavailableError("the peer closed it"));
+  if (result == 0) ThrowLinkError(link.remote->peer, absl::UnavailableError("the peer closed it"));
 
   const auto moved = static_cast<size_t>(result);
   stream.blocked = moved < parts[0].iov_len + parts[1].iov_len;
@@ -116,14 +116,14 @@ bool Transport::Advance(Link& link, Stream& stream) {
   if (!sending && parts[0].iov_len > 0 && message.moved >= kFrameSize) CheckHeader(link, message);
   if (message.moved == kFrameSize + message.payload.size()) {
     ++message.done->count;
-    message.done->last_peer = link.member->index;
+    message.done->last_peer = link.remote->index;
     stream.queue.pop_front();
   }
   return true;
 }
 
 void Transport::CheckHeader(const Link& link, const Message& message) const {
-  const net::Peer& peer = link.member->peer;
+  const net::Peer& peer = link.remote->peer;
   const Frame expected = FrameFor(message.payload);
   const absl::StatusOr<Frame> frame = DecodeFrame(message.header);
   if (!frame.ok()) ThrowLinkError(peer, frame.status());
@@ -141,19 +141,19 @@ void Transport::Poll() {
     polled_.push_back({.fd = events == 0 ? -1 : link.socket.get(), .events = events});
   }
   polled_.push_back({.fd = cancellation_.fd(), .events = POLLIN});
-  polled_.push_back({.fd = calls_->get(), .events = POLLIN});
+  polled_.push_back({.fd = incoming_->get(), .events = POLLIN});
   if (poll(polled_.data(), polled_.size(), -1) < 0 && errno != EINTR) {
     throw TransportError(net::SystemError("poll", errno));
   }
 
-  const bool called = polled_.back().revents != 0;
-  if (called) net::Drain(*calls_);
+  const bool incoming = polled_.back().revents != 0;
+  if (incoming) net::Drain(*incoming_);
   for (size_t i = 0; i < links_.size(); ++i) {
     Link& link = links_[i];
     // An error or a hang-up unblocks both ways, so that the next attempt reports it.
     if ((polled_[i].revents & ~POLLOUT) != 0) link.in.blocked = false;
     if ((polled_[i].revents & ~POLLIN) != 0) link.out.blocked = false;
-    if (called && !link.socket.valid()) TryAnswer(link);
+    if (incoming && !link.socket.valid()) TryAnswer(link);
   }
 }
 

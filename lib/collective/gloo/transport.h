@@ -66,7 +66,7 @@ class Transport {
   };
 
   struct Link {
-    const GroupPeer* member = nullptr;
+    const GroupPeer* remote = nullptr;
     net::Descriptor socket;
     Stream out;
     Stream in;
@@ -82,8 +82,8 @@ class Transport {
   net::DataPort& data_port_;
   const GroupSpec& spec_;
   const net::Cancellation& cancellation_;
-  std::shared_ptr<const net::Descriptor> calls_;  // An eventfd: a peer has called.
-  std::deque<Link> links_;                        // Those needed so far.
+  std::shared_ptr<const net::Descriptor> incoming_;  // An eventfd: a peer has incoming.
+  std::deque<Link> links_;                           // Those needed so far.
   std::vector<pollfd> polled_;
   Place place_;
   Signature call_;

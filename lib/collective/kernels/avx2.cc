@@ -97,7 +97,7 @@ VECTORISED __m256i Combine(__m256i a, __m256i b) {
     return kMax ? _mm256_max_epi32(a, b) : kMin ? _mm256_min_epi32(a, b) : _mm256_add_epi32(a, b);
   } else if constexpr (std::is_same_v<T, uint8_t>) {
     return kMax ? _mm256_max_epu8(a, b) : kMin ? _mm256_min_epu8(a, b) : _mm256_add_epi8(a, b);
-  } else if constexpr (std::is_same_v<T, Flag>) {
+  } else if constexpr (std::is_same_v<T, BoolByte>) {
     const __m256i truth = kMin ? _mm256_min_epu8(a, b) : _mm256_max_epu8(a, b);
     return _mm256_min_epu8(truth, _mm256_set1_epi8(1));
   } else if constexpr (kMax || kMin) {

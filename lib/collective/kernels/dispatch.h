@@ -10,7 +10,7 @@
 namespace lightship::collective {
 
 // Stands for bool, whose bytes may hold values that a C++ bool may not. Any but 0 is true.
-enum class Flag : uint8_t {};
+enum class BoolByte : uint8_t {};
 
 template <typename T>
 concept Half = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
@@ -27,7 +27,7 @@ auto WithType(DataType type, Visitor visit) {
     case DataType::kInt32: return visit(int32_t{});
     case DataType::kInt64: return visit(int64_t{});
     case DataType::kUInt8: return visit(uint8_t{});
-    case DataType::kBool: return visit(Flag{});
+    case DataType::kBool: return visit(BoolByte{});
   }
   // clang-format on
   base::InvariantFailed("the type was validated", __FILE__, __LINE__);

@@ -18,8 +18,8 @@ auto Load(T element) {
     return HalfToFloat(element.bits);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     return BFloatToFloat(element.bits);
-  } else if constexpr (std::is_same_v<T, Flag>) {
-    return element != Flag{};
+  } else if constexpr (std::is_same_v<T, BoolByte>) {
+    return element != BoolByte{};
   } else {
     return element;
   }

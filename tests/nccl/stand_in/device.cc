@@ -24,11 +24,11 @@ constinit lightship::base::Mutex machine_mutex;
 }  // namespace
 
 // For each stream, how many of its operations are known to be over.
-using Knowledge = std::map<const CUstream_st*, uint64_t>;
+using VectorClock = std::map<const CUstream_st*, uint64_t>;
 
 struct CUstream_st {
   int gpu = 0;
-  Knowledge follows ABSL_GUARDED_BY(machine_mutex);  // What its next operation comes after.
+  VectorClock follows ABSL_GUARDED_BY(machine_mutex);  // What its next operation comes after.
   uint64_t queued ABSL_GUARDED_BY(machine_mutex) = 0;
   uint64_t finished ABSL_GUARDED_BY(machine_mutex) = 0;
   std::deque<std::function<void()>> queue ABSL_GUARDED_BY(machine_mutex);
@@ -40,7 +40,7 @@ struct CUevent_st {
   int gpu = 0;
   const CUstream_st* stream ABSL_GUARDED_BY(machine_mutex) = nullptr;
   uint64_t position ABSL_GUARDED_BY(machine_mutex) = 0;
-  Knowledge follows ABSL_GUARDED_BY(machine_mutex);
+  VectorClock follows ABSL_GUARDED_BY(machine_mutex);
 };
 
 namespace lightship::stand_in {
@@ -61,12 +61,12 @@ struct PendingAccess {
 
 struct Machine {
   base::CondVar changed;
-  std::map<std::string, int64_t> dials ABSL_GUARDED_BY(machine_mutex);
+  std::map<std::string, int64_t> controls ABSL_GUARDED_BY(machine_mutex);
   std::map<const std::byte*, Region> regions ABSL_GUARDED_BY(machine_mutex);
   std::deque<CUstream_st> streams ABSL_GUARDED_BY(machine_mutex);
   std::deque<CUevent_st> events ABSL_GUARDED_BY(machine_mutex);
   std::array<CUstream_st*, kGpus> default_streams ABSL_GUARDED_BY(machine_mutex){};
-  Knowledge host ABSL_GUARDED_BY(machine_mutex);
+  VectorClock host ABSL_GUARDED_BY(machine_mutex);
   std::vector<PendingAccess> pending
       ABSL_GUARDED_BY(machine_mutex);  // Not known by the host to be over.
 };
@@ -74,7 +74,7 @@ struct Machine {
 // Never destroyed, since streams run until the process ends.
 Machine& machine = *new Machine;
 
-void Learn(Knowledge& ours, const Knowledge& theirs) {
+void Merge(VectorClock& ours, const VectorClock& theirs) {
   for (const auto& [stream, position] : theirs) ours[stream] = std::max(ours[stream], position);
 }
 
@@ -106,15 +106,16 @@ CUstream_st& Named(CUstream_st* stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mu
   CUstream_st*& standard = machine.default_streams[CurrentGpu()];
   if (stream == nullptr && standard == nullptr) standard = StartStream();
   if (stream == nullptr) stream = standard;
-  Rule(!stream->deleted, "a stream was used after it was destroyed");
-  Rule(stream->gpu == CurrentGpu(), "a stream was used with another GPU current");
+  Enforce(!stream->deleted, "a stream was used after it was destroyed");
+  Enforce(stream->gpu == CurrentGpu(), "a stream was used with another GPU current");
   return *stream;
 }
 
 CUstream_st& Unreserved(CUstream_st* named) ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
   CUstream_st& stream = Named(named);
-  Rule(!stream.reserved, "an event or other work went on a stream before NCCL had launched there");
-  Learn(stream.follows, machine.host);
+  Enforce(!stream.reserved,
+          "an event or other work went on a stream before NCCL had launched there");
+  Merge(stream.follows, machine.host);
   return stream;
 }
 
@@ -142,21 +143,21 @@ std::pair<const std::byte* const, Region>* Find(const void* memory)
 
 std::byte* MapPages(size_t bytes, int protection) {
   void* pages = mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  Rule(pages != MAP_FAILED, "the host has no memory left");
+  Enforce(pages != MAP_FAILED, "the host has no memory left");
   return static_cast<std::byte*>(pages);
 }
 
 }  // namespace
 
-void Rule(bool kept, const std::string& rule) {
+void Enforce(bool kept, const std::string& rule) {
   if (kept) return;
   std::fprintf(stderr, "stand-in: %s\n", rule.c_str());
   std::abort();
 }
 
-void Count(const char* dial, int64_t change) {
+void Count(const char* control, int64_t change) {
   const Lock lock(machine_mutex);
-  machine.dials[dial] += change;
+  machine.controls[control] += change;
 }
 
 std::vector<int>& Contexts() {
@@ -166,7 +167,7 @@ std::vector<int>& Contexts() {
 }
 
 int CurrentGpu() {
-  Rule(!Contexts().empty(), "a call was made with no context current");
+  Enforce(!Contexts().empty(), "a call was made with no context current");
   return Contexts().back();
 }
 
@@ -188,7 +189,7 @@ void FreeOnGpu(void* memory, CUstream_st* stream) {
   {
     const Lock lock(machine_mutex);
     auto* found = Find(memory);
-    Rule(found != nullptr && found->first == memory, "memory was freed that was not allocated");
+    Enforce(found != nullptr && found->first == memory, "memory was freed that was not allocated");
     found->second.freed = true;
     region = found->second;
   }
@@ -205,18 +206,19 @@ void* AllocatePinned(size_t bytes) {
 int GpuOf(const void* memory) {
   const Lock lock(machine_mutex);
   if (const auto* found = Find(memory)) return found->second.gpu;
-  return machine.dials["unified"] != 0 ? 0 : -1;
+  return machine.controls["unified"] != 0 ? 0 : -1;
 }
 
-std::byte* Behind(const void* memory, size_t bytes) {
+std::byte* HostAddress(const void* memory, size_t bytes) {
   const Lock lock(machine_mutex);
   auto* at = static_cast<std::byte*>(const_cast<void*>(memory));
   const auto* found = Find(memory);
-  if (found == nullptr && machine.dials["unified"] != 0) return at;
-  Rule(found != nullptr, "the GPU was given memory that is neither its own nor pinned");
+  if (found == nullptr && machine.controls["unified"] != 0) return at;
+  Enforce(found != nullptr, "the GPU was given memory that is neither its own nor pinned");
   const auto& [start, region] = *found;
-  Rule(at + bytes <= start + region.bytes, "the GPU was given a range that runs past its memory");
-  Rule(region.gpu < 0 || region.gpu == CurrentGpu(), "the GPU was given another GPU's memory");
+  Enforce(at + bytes <= start + region.bytes,
+          "the GPU was given a range that runs past its memory");
+  Enforce(region.gpu < 0 || region.gpu == CurrentGpu(), "the GPU was given another GPU's memory");
   return region.contents + (at - start);
 }
 
@@ -237,7 +239,7 @@ void Enqueue(CUstream_st* named, const std::vector<Access>& accesses, std::funct
   for (const PendingAccess& earlier : machine.pending) {
     if (stream.follows[earlier.stream] >= earlier.position) continue;
     for (const Access& access : accesses) {
-      Rule(!Clash(access, earlier.access), "two streams use the same memory in no set order");
+      Enforce(!Clash(access, earlier.access), "two streams use the same memory in no set order");
     }
   }
   Push(stream, std::move(work));
@@ -257,15 +259,15 @@ CUevent_st* NewEvent() {
 void Record(CUevent_st* event, CUstream_st* named) {
   const Lock lock(machine_mutex);
   const CUstream_st& stream = Unreserved(named);
-  Rule(event->gpu == stream.gpu, "an event was recorded on another GPU's stream");
+  Enforce(event->gpu == stream.gpu, "an event was recorded on another GPU's stream");
   *event = {event->gpu, &stream, stream.queued, stream.follows};
 }
 
 void WaitFor(CUevent_st* event, CUstream_st* named) {
   const Lock lock(machine_mutex);
   CUstream_st& stream = Unreserved(named);
-  Rule(event->stream != nullptr, "an event was waited for before it was recorded");
-  Learn(stream.follows, event->follows);
+  Enforce(event->stream != nullptr, "an event was waited for before it was recorded");
+  Merge(stream.follows, event->follows);
   Push(stream, [other = event->stream, position = event->position] {
     const Lock waiting(machine_mutex);
     machine.changed.Wait(machine_mutex, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
@@ -276,9 +278,9 @@ void WaitFor(CUevent_st* event, CUstream_st* named) {
 
 bool Reached(CUevent_st* event) {
   const Lock lock(machine_mutex);
-  Rule(event->stream != nullptr, "an event was queried before it was recorded");
+  Enforce(event->stream != nullptr, "an event was queried before it was recorded");
   if (event->stream->finished < event->position) return false;
-  Learn(machine.host, event->follows);
+  Merge(machine.host, event->follows);
   std::erase_if(machine.pending,
                 [](const PendingAccess& earlier) ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_mutex) {
                   return machine.host[earlier.stream] >= earlier.position;
@@ -288,12 +290,12 @@ bool Reached(CUevent_st* event) {
 
 }  // namespace lightship::stand_in
 
-void StandInSet(const char* dial, int64_t value) {
+void StandInSet(const char* control, int64_t value) {
   const Lock lock(machine_mutex);
-  lightship::stand_in::machine.dials[dial] = value;
+  lightship::stand_in::machine.controls[control] = value;
 }
 
-int64_t StandInGet(const char* dial) {
+int64_t StandInGet(const char* control) {
   const Lock lock(machine_mutex);
-  return lightship::stand_in::machine.dials[dial];
+  return lightship::stand_in::machine.controls[control];
 }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "lib/collective/cuda/abi.h"
-#include "tests/nccl/stand_in/dials.h"
+#include "tests/nccl/stand_in/controls.h"
 
 // The stand-in's two GPUs: their memory, their streams, and the order between those. Thread-safe.
 namespace lightship::stand_in {
@@ -15,9 +15,9 @@ namespace lightship::stand_in {
 inline constexpr int kGpus = 2;
 
 // Ends the process unless `kept`.
-void Rule(bool kept, const std::string& rule);
+void Enforce(bool kept, const std::string& rule);
 
-void Count(const char* dial, int64_t change = 1);
+void Count(const char* control, int64_t change = 1);
 
 // The calling thread's stack of contexts, as indices of GPUs.
 std::vector<int>& Contexts();
@@ -30,7 +30,7 @@ void* AllocatePinned(size_t bytes);
 int GpuOf(const void* memory);
 
 // Where the host finds the bytes of a range that is pinned or on the current GPU.
-std::byte* Behind(const void* memory, size_t bytes);
+std::byte* HostAddress(const void* memory, size_t bytes);
 
 struct Access {
   const void* memory;

@@ -39,12 +39,12 @@ void* PointerTo(Address address) { return reinterpret_cast<void*>(address); }
 Access Elements(const void* memory, size_t count, DataType type, bool writes) {
   constexpr std::array<size_t, 8> kSizes = {2, 2, 4, 8, 4, 8, 1, 1};
   const size_t size = kSizes.at(static_cast<size_t>(type));
-  Rule(GpuOf(memory) >= 0, "a kernel was given host memory");
-  Rule(reinterpret_cast<uintptr_t>(memory) % size == 0, "a kernel was given misaligned memory");
+  Enforce(GpuOf(memory) >= 0, "a kernel was given host memory");
+  Enforce(reinterpret_cast<uintptr_t>(memory) % size == 0, "a kernel was given misaligned memory");
   return {memory, count * size, writes};
 }
 
-std::byte* Contents(const Access& access) { return Behind(access.memory, access.bytes); }
+std::byte* Contents(const Access& access) { return HostAddress(access.memory, access.bytes); }
 
 // Runs the source that the PTX was compiled from, for each thread of the grid, last to first.
 template <typename Arguments, typename Kernel>
@@ -108,7 +108,7 @@ Result cuCtxPopCurrent_v2(CUctx_st** context) {
 }
 
 Result cuPointerGetAttribute(void* value, int attribute, Address address) {
-  Rule(attribute == cuda::kPointerDeviceOrdinal, "an unknown attribute was asked for");
+  Enforce(attribute == cuda::kPointerDeviceOrdinal, "an unknown attribute was asked for");
   const int gpu = GpuOf(PointerTo(address));
   if (gpu < 0) return Result::kInvalidValue;
   *static_cast<int*>(value) = gpu;
@@ -135,7 +135,7 @@ Result cuMemHostAlloc(void** memory, size_t bytes, unsigned) {
 }
 
 Result cuMemcpyAsync(Address to, Address from, size_t bytes, CUstream_st* stream) {
-  Rule(to + bytes <= from || from + bytes <= to, "a copy's two sides overlap");
+  Enforce(to + bytes <= from || from + bytes <= to, "a copy's two sides overlap");
   const Access out = {PointerTo(to), bytes, true};
   const Access in = {PointerTo(from), bytes, false};
   Enqueue(stream, {out, in},
@@ -150,7 +150,7 @@ Result cuMemsetD8Async(Address to, unsigned char value, size_t bytes, CUstream_s
 }
 
 Result cuStreamCreate(CUstream_st** stream, unsigned flags) {
-  Rule(flags == cuda::kNonBlockingStream, "a stream would wait for the default stream");
+  Enforce(flags == cuda::kNonBlockingStream, "a stream would wait for the default stream");
   Count("allocations");
   *stream = NewStream();
   return kOk;
@@ -198,8 +198,8 @@ Result cuModuleGetFunction(CUfunc_st** function, CUmod_st* module, const char* n
   const std::string entry = std::string(".entry ") + name + "(\n\t.param .align 8 .b8 " + name +
                             "_param_0[" +
                             std::to_string(map ? sizeof(MapArguments) : sizeof(FoldArguments));
-  Rule(module->text.find(entry + "]\n)") != std::string_view::npos,
-       "the PTX has no such kernel, with arguments of that size");
+  Enforce(module->text.find(entry + "]\n)") != std::string_view::npos,
+          "the PTX has no such kernel, with arguments of that size");
   *function = map ? &map_kernel : &fold_kernel;
   return kOk;
 }
@@ -208,8 +208,8 @@ Result cuLaunchKernel(CUfunc_st* kernel, unsigned blocks, unsigned blocks_y, uns
                       unsigned block, unsigned block_y, unsigned block_z, unsigned,
                       CUstream_st* stream, void** arguments, void**) {
   if (StandInGet("device_fault") != 0) return kIllegalAddress;
-  Rule(blocks > 0 && block > 0 && block <= 1024 && blocks_y * blocks_z * block_y * block_z == 1,
-       "a kernel was launched on a grid that it cannot take");
+  Enforce(blocks > 0 && block > 0 && block <= 1024 && blocks_y * blocks_z * block_y * block_z == 1,
+          "a kernel was launched on a grid that it cannot take");
   const uint64_t threads = uint64_t{blocks} * block;
   if (kernel == &map_kernel) {
     LaunchMap(*static_cast<MapArguments*>(arguments[0]), threads, stream);

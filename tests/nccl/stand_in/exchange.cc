@@ -86,9 +86,9 @@ NcclId Exchange::MakeId() {
   Rendezvous at = {getpid(), NewSocket(), sizeof(sockaddr_un), {.sun_family = AF_UNIX}};
   auto* address = reinterpret_cast<sockaddr*>(&at.address);
   // An address with no name gets a fresh one from the kernel.
-  Rule(bind(at.listener, address, sizeof(sa_family_t)) == 0 && listen(at.listener, 64) == 0 &&
-           getsockname(at.listener, address, &at.length) == 0,
-       "cannot listen");
+  Enforce(bind(at.listener, address, sizeof(sa_family_t)) == 0 && listen(at.listener, 64) == 0 &&
+              getsockname(at.listener, address, &at.length) == 0,
+          "cannot listen");
   NcclId id{};
   std::memcpy(&id, &at, sizeof(at));
   return id;
@@ -97,7 +97,7 @@ NcclId Exchange::MakeId() {
 bool Exchange::Connect(const NcclId& id) {
   Rendezvous at{};
   std::memcpy(&at, &id, sizeof(at));
-  Rule(at.address.sun_family == AF_UNIX, "an id was used that NCCL did not make");
+  Enforce(at.address.sun_family == AF_UNIX, "an id was used that NCCL did not make");
   std::array<int, 2> hello = {rank_, size_};
   char welcome = 0;
   if (rank_ != 0) {
@@ -105,7 +105,7 @@ bool Exchange::Connect(const NcclId& id) {
     return connect(links_[0], reinterpret_cast<sockaddr*>(&at.address), at.length) == 0 &&
            Move(links_[0], POLLOUT, &hello, sizeof(hello)) && Move(links_[0], POLLIN, &welcome, 1);
   }
-  Rule(at.process == getpid(), "the id was not made by rank 0");
+  Enforce(at.process == getpid(), "the id was not made by rank 0");
   links_.assign(size_ - 1, -1);
   int joined = 1;
   for (; joined < size_ && Await(at.listener, POLLIN); ++joined) {
@@ -114,7 +114,7 @@ bool Exchange::Connect(const NcclId& id) {
       close(link);
       break;
     }
-    Rule(hello[1] == size_ && links_.at(hello[0] - 1) < 0, "ranks disagree on a communicator");
+    Enforce(hello[1] == size_ && links_.at(hello[0] - 1) < 0, "ranks disagree on a communicator");
     links_[hello[0] - 1] = link;
   }
   close(at.listener);
@@ -136,7 +136,7 @@ std::optional<std::vector<std::byte>> Exchange::Run(const NcclCall& call, const 
   std::vector<std::byte> result = term;
   for (int rank = 1; rank < size_; ++rank) {
     if (!Move(links_[rank - 1], POLLIN, &theirs, sizeof(theirs))) return std::nullopt;
-    Rule(theirs == call, "ranks made different calls, which NCCL does not check");
+    Enforce(theirs == call, "ranks made different calls, which NCCL does not check");
     if (!Move(links_[rank - 1], POLLIN, term.data(), term.size())) return std::nullopt;
     if (gathers) {
       result.insert(result.end(), term.begin(), term.end());

@@ -48,9 +48,9 @@ void SpinUntil(Condition condition) {
 }
 
 ncclComm& Usable(ncclComm* comm) {
-  Rule(comm != nullptr, "a null communicator was used");
-  Rule(!comm->aborted, "a communicator was used after its abort");
-  Rule(comm->owner == std::this_thread::get_id(), "two threads used one communicator");
+  Enforce(comm != nullptr, "a null communicator was used");
+  Enforce(!comm->aborted, "a communicator was used after its abort");
+  Enforce(comm->owner == std::this_thread::get_id(), "two threads used one communicator");
   return *comm;
 }
 
@@ -87,11 +87,11 @@ void Kernel(ncclComm& comm, const NcclCall& call, const std::byte* input, std::b
 NcclResult Start(NcclCall call, const void* input, void* output, size_t count, ncclComm* handle,
                  CUstream_st* stream) {
   ncclComm& comm = Usable(handle);
-  Rule(comm.state != NcclResult::kInProgress, "a call was made while another was in progress");
-  Rule(comm.state == NcclResult::kSuccess, "a call was made after an error");
-  Rule(stream != nullptr, "a collective was put on the default stream");
-  Rule(GpuOf(input) == comm.gpu && GpuOf(output) == comm.gpu,
-       "a collective was given memory that is not on its communicator's GPU");
+  Enforce(comm.state != NcclResult::kInProgress, "a call was made while another was in progress");
+  Enforce(comm.state == NcclResult::kSuccess, "a call was made after an error");
+  Enforce(stream != nullptr, "a collective was put on the default stream");
+  Enforce(GpuOf(input) == comm.gpu && GpuOf(output) == comm.gpu,
+          "a collective was given memory that is not on its communicator's GPU");
   const size_t part = count * SizeOf(call.type);
   call.input_bytes = part * (call.kind == Kind::kReduceScatter ? comm.size : 1);
   const size_t bytes = part * (call.kind == Kind::kAllgather ? comm.size : 1);
@@ -99,13 +99,14 @@ NcclResult Start(NcclCall call, const void* input, void* output, size_t count, n
   const auto to = reinterpret_cast<uintptr_t>(output);
   const bool in_place = from + (call.kind == Kind::kReduceScatter ? comm.rank * part : 0) ==
                         to + (call.kind == Kind::kAllgather ? comm.rank * part : 0);
-  Rule(in_place || from + call.input_bytes <= to || to + bytes <= from,
-       "a collective's input and output overlap, but not as NCCL allows");
+  Enforce(in_place || from + call.input_bytes <= to || to + bytes <= from,
+          "a collective's input and output overlap, but not as NCCL allows");
 
   Reserve(stream, true);
   comm.launch_on = stream;
   comm.polls = 0;
-  comm.launch = [=, &comm, in = Behind(input, call.input_bytes), out = Behind(output, bytes)] {
+  comm.launch = [=, &comm, in = HostAddress(input, call.input_bytes),
+                 out = HostAddress(output, bytes)] {
     Count("collectives");
     Enqueue(stream, {{input, call.input_bytes, false}, {output, bytes, true}},
             [=, &comm, place = launched++] {
@@ -138,8 +139,8 @@ NcclResult ncclGetUniqueId(NcclId* id) {
 
 NcclResult ncclCommInitRankConfig(ncclComm** handle, int size, NcclId id, int rank,
                                   NcclConfig* config) {
-  Rule(config->magic == 0xcafebeef && config->blocking == 0, "a communicator would block");
-  Rule(config->split_share <= 0, "communicators would share an abort flag");
+  Enforce(config->magic == 0xcafebeef && config->blocking == 0, "a communicator would block");
+  Enforce(config->split_share <= 0, "communicators would share an abort flag");
   // Kept for ever, so that a use after the abort is seen.
   struct Communicators {
     lightship::base::Mutex mutex;

@@ -1,4 +1,4 @@
-#include "tests/chaos/site.h"
+#include "tests/chaos/cluster.h"
 
 #include <iostream>
 #include <stdexcept>
@@ -26,9 +26,9 @@ int Service::Restart() {
   return exit;
 }
 
-bool Site::Possible() { return NeedPrograms({"etcd", "ip", "nsenter"}) && EnterNamespaces(); }
+bool Cluster::Possible() { return NeedPrograms({"etcd", "ip", "nsenter"}) && EnterNamespaces(); }
 
-Site::Site() : network_({"store", "lh1", "lh2", "n1", "n2", "n3"}) {
+Cluster::Cluster() : network_({"store", "lh1", "lh2", "n1", "n2", "n3"}) {
   const std::string etcd = network_.ip("store") + ":2379";
   Add("store",
       {FindProgram("etcd"), "--data-dir=/run/etcd", "--listen-client-urls=http://" + etcd,
@@ -48,22 +48,22 @@ Site::Site() : network_({"store", "lh1", "lh2", "n1", "n2", "n3"}) {
   }
 }
 
-void Site::Add(const std::string& host, Names command, const std::string& ready_line) {
+void Cluster::Add(const std::string& host, Names command, const std::string& ready_line) {
   services_.try_emplace(host, host, network_.On(host, std::move(command)), ready_line,
                         /*quiet=*/host == "store");
   service(host).AwaitReady();
 }
 
-std::string Site::lighthouses() const { return network_.ip("lh1") + "," + network_.ip("lh2"); }
+std::string Cluster::lighthouses() const { return network_.ip("lh1") + "," + network_.ip("lh2"); }
 
-void Site::Place(Job& job) const {
+void Cluster::Place(Job& job) const {
   job.launcher = [this](const std::string& replica, int rank) {
     const int first = replica.at(0) - 'a';
     return network_.On(kNodes[(first + (first == 0 ? 0 : rank)) % kNodes.size()]);
   };
 }
 
-void Site::AwaitServices() {
+void Cluster::AwaitServices() {
   for (auto& [host, service] : services_) {
     service.AwaitReady();
     if (!service.process().running()) throw std::runtime_error("the service on " + host + " ended");

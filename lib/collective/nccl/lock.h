@@ -12,10 +12,10 @@ namespace lightship::collective {
 //
 // A group waits for a holder that is running, which needs no other turn, or for one of lower
 // priority. So no wait is part of a circle, and the highest priority gets through. Thread-safe.
-class Turn {
+class NcclLock {
  public:
   // Each group has a priority of its own. False if the holder's is higher.
-  bool Take(int priority) {
+  bool Acquire(int priority) {
     const base::MutexLock lock(mutex_);
     changed_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       return !holder_ || (!running_ && *holder_ > priority);
@@ -26,7 +26,7 @@ class Turn {
   }
 
   // All the holder's ranks have their turn.
-  void Start() {
+  void MarkRunning() {
     const base::MutexLock lock(mutex_);
     running_ = true;
   }

@@ -24,8 +24,8 @@
 // And these it counts: allocations (of memory, events and streams), communicators (ever),
 // open_communicators, collectives (ever), running_collectives and wrong_results.
 extern "C" {
-void StandInSet(const char* dial, int64_t value);
-int64_t StandInGet(const char* dial);
+void StandInSet(const char* control, int64_t value);
+int64_t StandInGet(const char* control);
 }
 
 namespace lightship::stand_in {

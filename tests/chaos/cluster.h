@@ -31,7 +31,7 @@ class Service {
 
 // Six hosts: "store" has etcd, "lh1" and "lh2" a lighthouse each, and "n1" to "n3" a sidecar each.
 // A service has the name of its host. At the start, lh1 leads.
-class Site {
+class Cluster {
  public:
   static inline const Names kLighthouses = {"lh1", "lh2"};
   static inline const Names kNodes = {"n1", "n2", "n3"};
@@ -41,7 +41,7 @@ class Site {
   // If false, the test has been skipped or failed.
   static bool Possible();
 
-  Site();
+  Cluster();
 
   Network& network() { return network_; }
   Service& service(const std::string& host) { return services_.at(host); }
@@ -63,13 +63,13 @@ class Site {
   std::map<std::string, Service> services_;
 };
 
-class OnASite : public ::testing::Test {
+class ClusterTest : public ::testing::Test {
  protected:
   void SetUp() override {
-    if (Site::Possible()) site_.emplace();
+    if (Cluster::Possible()) cluster_.emplace();
   }
 
-  std::optional<Site> site_;
+  std::optional<Cluster> cluster_;
 };
 
 }  // namespace lightship::test
