@@ -58,7 +58,7 @@ BENCHMARK(Allreduce<DataType::kBFloat16, ReduceOp::kAverage>)
     ->Name("AllreduceAverageBf16")
     ->Apply(Sizes);
 
-// Every epoch makes several, and uses few.
+// The cost of a backend that is never used. Every epoch makes several, and uses few.
 void UnusedBackend(benchmark::State& state) {
   LocalGroup group(4);
   const GroupSpec spec = group.SpecOf(0);

@@ -103,7 +103,7 @@ void LogLine(LogLevel level, absl::string_view line) {
     (*sink)(level, Printable(line));
   } else if (logger.in_background) {
     const bool first = logger.queue.Add({std::chrono::system_clock::now(), level, Printable(line)});
-    // An error may be a library's last words before it aborts.
+    // A library may log an error and then abort, so wait briefly for it to be written.
     if (first && level == LogLevel::kError) logger.queue.Flush(std::chrono::milliseconds(10));
   } else {
     logger.output.log(ToSpdlog(level), "{}", Printable(line));

@@ -15,15 +15,16 @@ enum class LogLevel { kDebug, kInfo, kWarning, kError, kOff };
 // Takes debug, info, warning, error or off, in any case.
 absl::StatusOr<LogLevel> ParseLogLevel(absl::string_view text);
 
-// The level starts as LIGHTSHIP_LOG_LEVEL says, or else as info.
+// Until this is called, the level is that of LIGHTSHIP_LOG_LEVEL, or else info.
 void SetLogLevel(LogLevel level);
 
 // Sends lines to `sink` and not to standard error. An empty function undoes that.
 void SetLogSink(std::function<void(LogLevel, absl::string_view)> sink);
 
-// For a server, which must not wait for whoever reads its standard error. From here on, a thread
-// writes the lines. Past a bound they are dropped and counted, and at exit they get a second. The
-// thread takes the caller's signal mask, and a forked child must not log.
+// Has a background thread write all later lines, so that a server never waits for whoever reads its
+// standard error. When the queue is full, lines are dropped and counted. At exit, the process waits
+// up to a second for the queue to empty. The thread takes the caller's signal mask, and a forked
+// child must not log.
 void LogInBackground();
 
 // Writes one line. Control characters are escaped, because lines quote users' text.

@@ -11,7 +11,8 @@ constexpr size_t kMostQueuedLogBytes = 1 << 20;
 
 bool LogQueue::Add(Line line) {
   const MutexLock lock(mutex_);
-  // Dropping goes on until the queue has emptied, so that the count stands where the gap is.
+  // Dropping goes on until the queue has emptied, so that the warning about dropped lines appears
+  // in their place.
   if (dropped_ > 0 || bytes_ >= kMostQueuedLogBytes) {
     ++dropped_;
     return false;

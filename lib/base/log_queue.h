@@ -11,7 +11,7 @@
 
 namespace lightship::base {
 
-// Lines on their way to a writer that may block. Thread-safe.
+// A bounded queue of log lines, which one writer thread empties. Thread-safe.
 class LogQueue {
  public:
   struct Line {
@@ -20,10 +20,12 @@ class LogQueue {
     std::string text;
   };
 
-  // Never waits for the writer. True if that had nothing else to write.
+  // Queues a line, or drops it if the queue is full. Never waits for the writer. Returns true if
+  // the writer was idle.
   bool Add(Line line);
 
-  // For the writer. Blocks. The line that it took before counts as written.
+  // Blocks until there is a line for the writer. The line that it took before now counts as
+  // written.
   Line Take();
 
   // Waits until all has been written, or for `limit`.

@@ -9,7 +9,7 @@
 #include "absl/strings/string_view.h"
 #include "lib/base/clock.h"
 
-// Reading text as people type it, and writing it so that it stays text.
+// Lenient parsing of what people type, and safe formatting of text for logs and errors.
 namespace lightship::base {
 
 // `text` without surrounding white space.

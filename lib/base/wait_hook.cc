@@ -23,7 +23,7 @@ Time WaitHook::due() { return innermost == nullptr ? kNever : innermost->due_; }
 void WaitHook::Poll() {
   if (due() == kNever || Clock::now() < due()) return;
   WaitHook& hook = *innermost;
-  hook.due_ = kNever;  // In case `poll` waits too.
+  hook.due_ = kNever;  // So that a wait inside `poll` does not call it again.
   hook.interrupted_ = !hook.poll_();
   if (!hook.interrupted_) hook.due_ = Clock::now() + kInterval;
 }

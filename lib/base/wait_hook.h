@@ -15,8 +15,9 @@ class WaitHook {
  public:
   static constexpr Duration kInterval = std::chrono::milliseconds(50);
 
-  // `poll` returns false if the caller wants to give up. That ends only a wait that asks
-  // `interrupted`; to end others, it must fail what they wait for. An empty one turns polling off.
+  // `poll` returns false if the caller wants to give up. That ends only a wait that checks
+  // `interrupted`; to end any other, `poll` must make the awaited operation fail. An empty function
+  // turns polling off.
   explicit WaitHook(std::function<bool()> poll);
   WaitHook(const WaitHook&) = delete;
   WaitHook& operator=(const WaitHook&) = delete;

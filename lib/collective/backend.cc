@@ -75,14 +75,15 @@ class QueueBackend : public Backend {
     while (std::optional<Request> request = Next()) request->done(Execute(*request));
   }
 
-  // Nothing once the backend is closing and all that was queued has been answered.
+  // Blocks for the next request. Returns nothing once the backend is closing and the queue is
+  // empty.
   std::optional<Request> Next() {
     const base::MutexLock lock(mutex_);
     if (gpu_) {
       changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
         return cancellation_.cancelled() || !queue_.empty();
       });
-      // Even an idle communicator goes at once, since peers' aborts may wait for this one.
+      // Even an idle communicator is aborted at once, since peers' aborts may wait for this one.
       if (cancellation_.cancelled()) {
         const base::MutexUnlock unlock(mutex_);
         gpu_.reset();
@@ -97,7 +98,7 @@ class QueueBackend : public Backend {
     return request;
   }
 
-  // A failure is kept as the cancellation's reason, so the first one answers all later requests.
+  // A failure is kept as the cancellation's reason, so all later requests fail with the first one.
   absl::Status Execute(const Request& request) {
     if (cancellation_.cancelled()) return cancellation_.status();
     try {
@@ -130,7 +131,7 @@ class QueueBackend : public Backend {
   net::DataPort& data_port_;
   const GroupSpec spec_;
   net::Cancellation cancellation_;
-  // These two are the thread's alone.
+  // Only the backend's thread uses these two.
   std::optional<GlooAlgorithms> algorithms_;
   std::optional<GpuRunner> gpu_;
 

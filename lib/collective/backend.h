@@ -19,15 +19,15 @@ struct GroupPeer {
 
 // What a group needs for tensors on a GPU.
 struct GpuSpec {
-  // The same for all of a rank's groups, whose keys differ in purpose.
+  // Shared by all of a rank's groups. Each uses its key's purpose as its priority.
   std::shared_ptr<NcclLock> nccl_lock = std::make_shared<NcclLock>();
   Duration abort_timeout = std::chrono::seconds(30);
-  // Hears of a failure in CUDA or NCCL before `done` does, on the same thread. Between the two
-  // comes NCCL's abort, which may wait until the peers have been told to abort too.
+  // Called with a failure in CUDA or NCCL before the collective's `done` is, on the same thread.
+  // Between the two comes NCCL's abort, which may wait until the peers have been told to abort too.
   std::function<void(const absl::Status&)> failed;
 };
 
-// One fixed set of ranks.
+// Describes a group, which is a fixed set of ranks, from one rank's point of view.
 struct GroupSpec {
   net::ConnectionKey key;
   int rank = 0;
@@ -48,10 +48,10 @@ class Backend {
   // Cancels, waits until every `done` has returned, and closes the connections.
   virtual ~Backend() = default;
 
-  // Queues a validated collective without blocking. One on a GPU has been through
-  // MarkGpuInput, and all such are on the same GPU. Collectives run in order. `done` is called
-  // once, in that order, on the backend's thread, and never from inside Submit or Cancel. By then
-  // the backend has let go of the tensors. `done` may call Submit and Cancel.
+  // Queues a validated collective without blocking. A collective on GPU tensors must have been
+  // through MarkGpuInput, and all of those must use the same GPU. Collectives run in order. `done`
+  // is called once, in that order, on the backend's thread, and never from inside Submit or Cancel.
+  // By then the backend has let go of the tensors. `done` may call Submit and Cancel.
   //
   // After one failure, all later collectives fail with the same status. Connections stay open, so
   // that peers do not take this rank for the cause.
@@ -65,7 +65,8 @@ class Backend {
   virtual void Cancel(absl::Status why) = 0;
 };
 
-// Gloo's algorithms over our transport, which also direct NCCL for the collectives that ask for it.
+// Makes a backend that runs Gloo's algorithms over our transport, and uses NCCL for the collectives
+// that ask for it.
 // Starts its thread, connects and makes a communicator only when first needed.
 // `data_port` must outlive the result.
 std::unique_ptr<Backend> MakeGlooBackend(net::DataPort& data_port, GroupSpec spec);

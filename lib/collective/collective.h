@@ -28,8 +28,8 @@ struct Collective {
   std::shared_ptr<const GpuInput> gpu_input;
 };
 
-// Where a collective stands in the run. Ranks that pair up calls from different places disagree,
-// even if the calls look alike.
+// A collective's position in the run. Calls at different positions do not match, even if their
+// signatures are equal.
 struct Place {
   uint64_t step = 0;
   bool between_steps = false;

@@ -14,10 +14,11 @@ namespace lightship::collective {
 // Runs a user's code, and turns what it throws into Internal.
 absl::Status RunContinuation(const std::function<void()>& continuation);
 
-// The inside of a ContinuationThread. Unfinished Works share it, and may outlive its owner.
+// The tasks and the thread behind a ContinuationThread. It is a separate object because unfinished
+// Works share it, and they may outlive the ContinuationThread. Thread-safe.
 class ContinuationQueue : public std::enable_shared_from_this<ContinuationQueue> {
  public:
-  // After Close, a thread is started that ends once it has nothing left to run.
+  // Queues a task. After Close, this starts a thread that ends once it has nothing left to run.
   void Post(std::function<void()> task);
 
   // Waits for the queued tasks, unless called from one.

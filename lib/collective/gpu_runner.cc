@@ -11,8 +11,9 @@
 namespace lightship::collective {
 namespace {
 
-// A final error on ranks that differ from rank 0, which has the job's state. The rest carry on
-// until those have left and the step is cancelled: to fail first might keep them from finding out.
+// Returns a final error if this rank's NCCL version differs from that of rank 0, which has the
+// job's state. Ranks that match carry on until the others have left and the step is cancelled. If
+// they failed first, the others might never learn of the mismatch.
 absl::Status CompareVersions(std::span<const double> versions, int rank) {
   if (versions[rank] == versions[0]) return absl::OkStatus();
   return cuda::Final(absl::FailedPreconditionError(absl::StrCat(
@@ -26,8 +27,9 @@ absl::Status CompareVersions(std::span<const double> versions, int rank) {
 GpuRunner::~GpuRunner() {
   const bool held = spec_.gpu.nccl_lock->Release(priority());
   // An abort waits for the whole device, so another group that is stuck must begin its own first.
-  // It need not have ended it, for ranks on one host may wait for each other in there. The holder
-  // is the stuck one, and whoever runs next may be queued behind its kernel.
+  // That abort need not have finished, since ranks on one host may wait for each other inside it. A
+  // group that held the lock does not wait: it is the stuck one, and the next holder may be queued
+  // behind its kernel.
   if (communicator_ && !held) spec_.gpu.nccl_lock->AwaitNoneRunning();
   communicator_.reset();
   if (stream_ != nullptr) stream_->Finish().IgnoreError();
@@ -39,7 +41,8 @@ absl::Status GpuRunner::Run(const Collective& collective, Place place) {
     ASSIGN_OR_RETURN(stream_, cuda::Stream::Create(*collective.gpu_input->gpu));
   }
   INVARIANT(&stream_->gpu() == collective.gpu_input->gpu);
-  // On the host, so that no NCCL kernel takes up a GPU while a peer is still computing.
+  // Wait for the input on the host, so that no NCCL kernel takes up a GPU while a peer is still
+  // computing.
   for (const cuda::Event& event : collective.gpu_input->written) {
     RETURN_IF_ERROR(cuda::PollUntil([&]() -> absl::StatusOr<bool> {
       if (cancellation_.cancelled()) return cancellation_.status();
@@ -54,7 +57,8 @@ absl::Status GpuRunner::Run(const Collective& collective, Place place) {
   return collective.by_nccl ? RunByNccl(collective, place) : RunStaged(collective, place);
 }
 
-// The messages are those of host tensors, so peers may have theirs on either side.
+// Runs the collective on pinned host copies. The messages are the same as for host tensors, so
+// peers may have theirs on the host or on a GPU.
 absl::Status GpuRunner::RunStaged(const Collective& collective, Place place) {
   const Tensor& input = collective.input;
   const Tensor& output = collective.output;
@@ -75,7 +79,7 @@ absl::Status GpuRunner::RunStaged(const Collective& collective, Place place) {
 absl::Status GpuRunner::RunByNccl(const Collective& collective, Place place) {
   const double divisor = gloo_->Rendezvous(collective, place);
   if (collective.input.count() == 0) return absl::OkStatus();
-  // After a failure the turn is kept until the abort, which comes next.
+  // After a failure the lock is kept until the abort, which comes next.
   AcquireNcclLock();
   if (!communicator_) RETURN_IF_ERROR(Connect());
   RETURN_IF_ERROR(nccl_->Run(collective, divisor));
@@ -97,7 +101,7 @@ void GpuRunner::AcquireNcclLock() {
 absl::Status GpuRunner::Connect() {
   ASSIGN_OR_RETURN(const cuda::Nccl* nccl, cuda::LoadNccl());
   RETURN_IF_ERROR(CompareVersions(gloo_->Exchange(nccl->version), spec_.rank));
-  gloo_->Exchange(0);  // So that no set-up begins that a rank will not come to.
+  gloo_->Exchange(0);  // No rank begins NCCL's set-up unless all have passed the checks.
   watchdog_.emplace(cancellation_, spec_.gpu.abort_timeout, spec_.key.self);
   communicator_.emplace(*nccl, *stream_, cancellation_);
   nccl_.emplace(*communicator_, *stream_, spec_);

@@ -16,10 +16,11 @@ namespace lightship::collective {
 //
 // NCCL checks nothing and tells of no failure reliably, so three small exchanges between the hosts
 // surround each of its collectives. The first shows that all ranks made the same call and have
-// their input. The second gets them their NcclLock. The third shows that none has aborted.
+// their input. The second shows that all hold their NcclLock. The third shows that none has
+// aborted.
 class GpuRunner {
  public:
-  // All three must outlive it. `gloo` is null in a group of one.
+  // The arguments must outlive it. `gloo` is null in a group of one.
   GpuRunner(const GroupSpec& spec, GlooAlgorithms* gloo, const net::Cancellation& cancellation)
       : spec_(spec), gloo_(gloo), cancellation_(cancellation) {}
   GpuRunner(const GpuRunner&) = delete;
@@ -30,7 +31,7 @@ class GpuRunner {
   ~GpuRunner();
 
   // Returns once the GPU has the result. Throws as `gloo` does, and then nothing is running on the
-  // tensors. After a returned error something may be, until this is destroyed.
+  // tensors. After a returned error, a kernel may still be running on them until this is destroyed.
   absl::Status Run(const Collective& collective, Place place);
 
  private:

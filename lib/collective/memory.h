@@ -9,8 +9,9 @@
 #include "absl/status/statusor.h"
 #include "lightship/tensor.h"
 
-// Work on validated tensors, wherever they are. On a GPU it comes after what each tensor's stream
-// holds at the time of the call. Host tensors never cause CUDA to be loaded.
+// Operations on validated tensors, on the host or on a GPU. On a GPU, each runs after the work that
+// is queued on its tensors' streams at the time of the call. Host tensors never cause CUDA to be
+// loaded.
 namespace lightship::collective {
 
 namespace cuda {
@@ -19,8 +20,8 @@ class Stream;
 
 inline bool OnGpu(const Tensor& tensor) { return tensor.device().kind == Device::Kind::kCuda; }
 
-// What only the driver can tell: InvalidArgument unless a tensor that claims to be on a GPU is on
-// that one, with a stream that runs its work.
+// Makes the checks that need the CUDA driver. Returns InvalidArgument if a GPU tensor's memory is
+// not on the GPU that it names, or if its stream is the per-thread one or is being captured.
 absl::Status CheckDevice(const Tensor& tensor);
 
 struct Allocation {
@@ -35,11 +36,12 @@ absl::StatusOr<Allocation> Allocate(Device device, size_t bytes);
 absl::Status ReadBytes(const Tensor& tensor,
                        const std::function<void(std::span<const std::byte>)>& take);
 
-// Between tensors with as many bytes, of which at most one is on a GPU. Blocks.
+// Copies between tensors of equal size in bytes, of which at most one is on a GPU. Blocks.
 absl::Status CopyBytes(const Tensor& to, const Tensor& from);
 
-// Numbers whose sum is that of |x|^p over float tensors on GPUs, or for an infinite p whose largest
-// is that of |x|. The same tensors give the same numbers. Blocks.
+// Returns partial results for the p-norm of float tensors on GPUs. Their sum is the sum of |x|^p,
+// or for an infinite p, their largest is the largest |x|. The same tensors give the same numbers.
+// Blocks.
 absl::StatusOr<std::vector<double>> FoldOnGpus(const std::vector<Tensor>& tensors, double p);
 
 // The loops of kernels.h, each on tensors of one device. On the host they run at once. On a GPU

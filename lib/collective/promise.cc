@@ -8,7 +8,8 @@ namespace lightship::collective {
 
 Promise::Promise(const std::shared_ptr<ContinuationThread>& continuations) {
   auto state = std::make_shared<Work::State>(continuations->queue_);
-  // A count of its own, which only Promises hold, tells when nobody can complete the Work any more.
+  // Promises share a second reference count. When it reaches zero, nobody can complete the Work any
+  // more, so it is cancelled.
   state_ = std::shared_ptr<Work::State>(state.get(), [state](Work::State*) {
     if (!state->done()) state->Complete(absl::CancelledError("the collective was abandoned"));
   });

@@ -12,7 +12,7 @@ namespace lightship::collective {
 // Complete, the result is Cancelled. Thread-safe.
 class Promise {
  public:
-  // Does not keep `continuations` alive. If it is gone, they get a short-lived thread instead.
+  // Does not keep `continuations` alive. If it is gone, continuations run on a short-lived thread.
   explicit Promise(const std::shared_ptr<ContinuationThread>& continuations);
 
   Work work() const;

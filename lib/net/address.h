@@ -12,13 +12,13 @@ namespace lightship::net {
 
 // A host and port, or a Unix socket. Names are resolved when they are used, not here.
 struct Address {
-  std::string host;  // A name or a number, without brackets.
+  std::string host;  // A name or an IP address, without brackets.
   uint16_t port = 0;
   std::string path;  // Set for a Unix socket.
 
   bool is_unix() const { return !path.empty(); }
 
-  // A Unix socket, or a host that is plainly this machine to itself.
+  // True for a Unix socket, a loopback address or "localhost".
   bool is_local() const;
   // 0.0.0.0 or [::].
   bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }

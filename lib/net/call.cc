@@ -26,7 +26,8 @@ Time After(Duration timeout) {
 
 absl::StatusOr<Reply> ExchangeHello(const Descriptor& socket, const Hello& hello,
                                     const Cancellation& cancellation, Time deadline) {
-  // A callee that has hung up may have said why first, so the reply decides.
+  // A peer may send a refusal and close before this send, so a failure here is ignored and the
+  // reply decides.
   SendAll(socket, BytesOf(EncodeHello(hello)), cancellation, deadline).IgnoreError();
   std::string bytes(kReplyBytes, '\0');
   RETURN_IF_ERROR(ReceiveAll(socket, WritableBytesOf(bytes), cancellation, deadline));

@@ -11,7 +11,7 @@ namespace lightship::net {
 // What a connection is for.
 enum class Purpose : uint8_t { kLane, kReplica, kGradients, kHeal };
 
-// The connections of one purpose in one epoch.
+// Identifies and authenticates the connections of one purpose in one epoch.
 struct ConnectionKey {
   std::string job;
   uint64_t epoch = 0;

@@ -84,7 +84,7 @@ absl::StatusOr<std::string> LoadToken(absl::string_view token, const std::string
 }
 
 absl::StatusOr<TlsKeys> LoadTls(const TlsFiles& files) {
-  // What OpenSSL notes on this thread would confuse its next user.
+  // Errors left in this thread's OpenSSL queue would confuse the next code that reads it.
   const absl::Cleanup clear = [] { ERR_clear_error(); };
   if (files.cert.empty() != files.key.empty()) {
     return absl::InvalidArgumentError("a TLS certificate and its key go together; give both");

@@ -21,11 +21,12 @@
 namespace lightship::net {
 namespace {
 
-// Only holders of the secret count towards these, and a rank needs a few calls per neighbour.
+// Only connections that have proved the secret count towards these limits, and a rank needs just a
+// few for each neighbour.
 constexpr size_t kMaxUnclaimed = 4096;
 constexpr size_t kMaxConnectionsPerEpoch = 65536;
 
-// A purpose, and the digest of a initiator's name.
+// Identifies where a connection comes from: its purpose, and the digest of the peer's name.
 using Origin = std::pair<Purpose, std::string>;
 using Wake = std::shared_ptr<const Descriptor>;
 
@@ -82,7 +83,8 @@ class DataPort::Impl {
     for (const Wake& wake : wakes) Signal(*wake);
   }
 
-  // Replies under the lock, so that a call can be claimed as soon as its initiator knows of it.
+  // Admits or refuses a connection, or leaves it pending if its epoch is not open yet. The reply is
+  // sent under the lock, so that the connection can be claimed as soon as the peer has the reply.
   void OnHello(const Hello& hello, Descriptor& socket) {
     const base::MutexLock lock(mutex_);
     if (!open_) return;
@@ -107,8 +109,8 @@ class DataPort::Impl {
   const Address address_;
   base::Mutex mutex_;
   std::optional<ConnectionKey> open_ ABSL_GUARDED_BY(mutex_);
-  std::set<std::string> nonces_
-      ABSL_GUARDED_BY(mutex_);  // Of the calls admitted in the open epoch.
+  // The nonces of the connections that were admitted in the open epoch.
+  std::set<std::string> nonces_ ABSL_GUARDED_BY(mutex_);
   std::multimap<Origin, Descriptor> unclaimed_ ABSL_GUARDED_BY(mutex_);
   std::map<Origin, std::set<Wake>> waiting_ ABSL_GUARDED_BY(mutex_);
   PendingConnections pending_;

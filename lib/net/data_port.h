@@ -13,12 +13,13 @@
 
 namespace lightship::net {
 
-// How long a call waits to be admitted once the peer's port has accepted it.
+// How long a connection waits to be admitted once the peer's port has accepted it.
 enum class Patience : uint8_t { kConnectTimeout, kUntilCancelled };
 
 // A rank's one data port, for collectives and healing alike. One thread accepts connections and
-// holds each until it is claimed. Whatever fails the handshake or is slow about it is closed, and
-// disturbs nobody. Sockets are non-blocking, with TCP_NODELAY and keepalive. Thread-safe.
+// holds each until it is claimed. A connection that fails the handshake or is slow about it is
+// closed, with no effect on the others. Sockets are non-blocking, with TCP_NODELAY and keepalive.
+// Thread-safe.
 class DataPort {
  public:
   // Listens on `address` and nowhere else. Port 0 takes a free one.
@@ -31,25 +32,26 @@ class DataPort {
   const Address& address() const;
 
   // Starts to admit connections of the key's epoch, whatever their purpose, and closes the
-  // unclaimed ones of any other. Peers may learn of an epoch first: those that call before this
+  // unclaimed ones of any other. Peers may learn of an epoch first: those that connect before this
   // are kept waiting, not refused.
   void Open(const ConnectionKey& key);
 
-  // Blocks until `peer` has admitted the call. Returns the cancellation's reason, or a LinkError
-  // when refused or when the key's connect_timeout runs out. ResourceExhausted, which blames
-  // no peer, if this process has no descriptor left.
+  // Blocks until `peer` has admitted the connection. Returns the cancellation's reason, or a
+  // LinkError when refused or when the key's connect_timeout runs out. ResourceExhausted, which
+  // blames no peer, if this process has no descriptor left.
   static absl::StatusOr<Descriptor> Call(const ConnectionKey& key, const Peer& peer,
                                          const Cancellation& cancellation,
                                          Patience patience = Patience::kConnectTimeout);
 
-  // Blocks until `peer` has called on this key, or until cancelled. Several calls from one peer
-  // are answered in order.
+  // Blocks until `peer` has connected with this key, or until cancelled, and returns the
+  // connection. Several from one peer are returned in order.
   absl::StatusOr<Descriptor> Answer(const ConnectionKey& key, const Peer& peer,
                                     const Cancellation& cancellation);
 
-  // Answer for a caller with its own poll loop: the connection if `peer` has called. Otherwise
-  // nothing, and the eventfd `wake` is written to once it has. The data port keeps `wake` until
-  // then, or until the next Open, which also writes to it. After any write, try again.
+  // Answer without blocking, for a caller with its own poll loop. Returns the connection if `peer`
+  // has connected. Otherwise it returns nothing, and the eventfd `wake` is written to once it has.
+  // The data port keeps `wake` until then, or until the next Open, which also writes to it. After
+  // any write, try again.
   std::optional<Descriptor> TryAnswer(const ConnectionKey& key, const Peer& peer,
                                       std::shared_ptr<const Descriptor> wake);
 

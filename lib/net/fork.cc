@@ -53,7 +53,8 @@ class HiddenSockets {
     Get().mutex_.Unlock();
   }
 
-  // The numbers stay taken if they can, so that a stray close hits nothing of the child's.
+  // Replaces each hidden socket with /dev/null. That keeps its descriptor number taken, so a stray
+  // close cannot hit a file that the child has opened.
   void Replace() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
     for (int fd = 0; std::cmp_less(fd, by_descriptor_.size()); ++fd) {

@@ -6,7 +6,7 @@ class ChannelArguments;
 
 namespace lightship::net {
 
-// Has a channel's sockets go through HideFromChildren.
+// Arranges for HideFromChildren to be called on each socket of a channel made with `arguments`.
 void HideChannelFromChildren(grpc::ChannelArguments& arguments);
 
 }  // namespace lightship::net

@@ -19,7 +19,7 @@ constexpr uint8_t kVersion = 1;
 constexpr size_t kDigestBytes = 16;
 constexpr size_t kProofBytes = 32;
 
-// All zeros if OpenSSL fails, as it does once the process has begun to exit.
+// Returns all zeros if OpenSSL fails, as it does once the process has begun to exit.
 std::string Hmac(absl::string_view key, absl::string_view message) {
   std::string mac(kProofBytes, '\0');
   HMAC(EVP_sha256(), key.empty() ? "" : key.data(), static_cast<int>(key.size()),
@@ -48,7 +48,8 @@ std::string Claims(const Hello& hello) {
   return bytes;
 }
 
-// It covers another magic than the initiator's proof does, so neither can stand in for the other.
+// This proof covers a different magic number from the initiator's, so neither can stand in for the
+// other.
 std::string AcceptorProof(const Hello& hello, absl::string_view secret) {
   return Hmac(secret, Preamble(kReplyMagic, Outcome::kAdmitted) + EncodeHello(hello));
 }

@@ -9,7 +9,8 @@
 #include "absl/strings/string_view.h"
 #include "lib/net/connection_key.h"
 
-// The first bytes on a data connection, as pure functions. It takes one round trip:
+// The handshake that opens a data connection, as pure functions. The initiator, which is the rank
+// that connects, sends a hello, and the acceptor sends a reply:
 //
 //   hello  "LSHI" version:1 purpose:1 epoch:8 job:16 initiator:16 acceptor:16 nonce:16 proof:32
 //   reply  "LSRE" version:1 outcome:1 proof:32
@@ -51,24 +52,25 @@ struct Reply {
   std::string proof;
 };
 
-// How a name appears in a hello.
+// Returns the fixed-size digest that stands for a name in a hello.
 std::string NameDigest(absl::string_view name);
 
 // `nonce` is kNonceBytes of randomness.
 Hello MakeHello(const ConnectionKey& key, absl::string_view acceptor, std::string nonce);
 std::string EncodeHello(const Hello& hello);
 
-// Both take any bytes, and give nothing unless they are exactly one message. A reply of another
+// Both take any bytes, and return nothing unless they are exactly one message. A reply of another
 // version reads as kOtherVersion.
 std::optional<Hello> DecodeHello(absl::string_view bytes);
 std::optional<Reply> DecodeReply(absl::string_view bytes);
 
-// What the first bytes from a initiator show, however few they are.
+// Tells whether the bytes received so far, however few, can be the start of a hello.
 enum class Opening : uint8_t { kPlausible, kOtherVersion, kStray };
 Opening ClassifyOpening(absl::string_view bytes);
 
-// The answer of a acceptor that has opened `open`, leaving replays aside. Nothing if the hello is
-// for a later epoch, whose secret the acceptor cannot know yet.
+// Decides whether a data port that has opened the key `open` admits `hello`. It does not check for
+// replays. Returns nothing if the hello is for a later epoch, whose secret the acceptor cannot know
+// yet.
 std::optional<Outcome> Judge(const Hello& hello, const ConnectionKey& open);
 
 // A refusal carries no proof, since the acceptor may not have the initiator's secret.

@@ -25,7 +25,7 @@ inline Owned<BIO> Reader(const std::string& pem) {
   return Owned<BIO>(BIO_new_mem_buf(pem.data(), static_cast<int>(pem.size())));
 }
 
-// Without this OpenSSL would ask on the terminal.
+// A password callback that refuses. Without one, OpenSSL would prompt on the terminal.
 inline int NoPassword(char*, int, int, void*) { return -1; }
 
 inline std::vector<Owned<X509>> Certificates(const std::string& pem) {

@@ -6,7 +6,7 @@
 
 namespace lightship::net {
 
-// Another rank.
+// Another rank, and the address of its data port.
 struct Peer {
   std::string replica;
   int rank = 0;
@@ -16,7 +16,8 @@ struct Peer {
   std::string name() const;
 };
 
-// Unavailable, "the link to b/0 (address) failed: ...", marked so that SuspectOf gives "b".
+// Returns an Unavailable error such as "the link to b/0 (address) failed: ...". It carries the
+// peer's replica, here "b", for SuspectOf.
 absl::Status LinkError(const Peer& peer, const absl::Status& cause);
 
 // The replica at the other end of the link that `status` is about, or an empty string.

@@ -15,9 +15,10 @@
 namespace lightship::net {
 namespace {
 
-// Between batches, the visitors already here are heard.
+// Between batches of accepts, the connections that are already pending are read.
 constexpr int kAcceptsPerBatch = 32;
-// After a failure that would only repeat. Callers wait in the kernel's backlog meanwhile.
+// The pause after a failure that would repeat at once. New connections wait in the kernel's backlog
+// meanwhile.
 constexpr Duration kBackOff = std::chrono::milliseconds(20);
 
 }  // namespace
@@ -49,7 +50,7 @@ void PendingConnections::Run() {
     const bool incoming = ready();
     if (woken) Drain(wake_);
     for (Pending& pending : std::exchange(awaiting_open_, {})) {
-      // A parked caller has nothing more to say, so any event means that it has hung up.
+      // These peers have sent their whole hello, so any event means that one has closed.
       if (ready()) continue;
       if (woken) {
         HandleHello(pending);
@@ -66,7 +67,7 @@ void PendingConnections::Run() {
   }
 }
 
-// The results are in this order: the event, the listener, the parked, the silent.
+// The results are in this order: `wake_`, `listener_`, `awaiting_open_`, `awaiting_hello_`.
 std::vector<pollfd> PendingConnections::Wait() const {
   const bool backing_off = Clock::now() < accept_from_;
   Time deadline = backing_off ? accept_from_ : kNever;
@@ -88,7 +89,8 @@ void PendingConnections::Accept() {
   for (int accepted = 0; accepted < kAcceptsPerBatch; ++accepted) {
     Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!socket.valid()) {
-      // EMFILE comes even when nobody is calling, and only the first try knows that somebody is.
+      // accept4 fails with EMFILE even when no connection is waiting. Only on the first try, just
+      // after the poll, is one known to be.
       const int error = errno;
       if (accepted > 0 || error == EAGAIN || error == ECONNABORTED) return;
       const bool freed = (error == EMFILE || error == ENFILE) && FreeDescriptor();
@@ -118,7 +120,8 @@ void PendingConnections::ReadHello(Pending& pending) {
   }
 }
 
-// Takes the socket from a pending that has said all of its hello.
+// Offers a connection whose whole hello has arrived to the handler. Leaves `pending` with no
+// socket.
 void PendingConnections::HandleHello(Pending& pending) {
   Descriptor socket = std::move(pending.socket);
   const std::optional<Hello> hello = DecodeHello(pending.bytes);

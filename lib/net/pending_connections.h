@@ -15,39 +15,41 @@
 
 namespace lightship::net {
 
-// Limits on the connections that have proved nothing yet. Past any of them the oldest is told to
-// call again and is closed, so a real peer that is caught in a flood loses only a moment.
+// Limits on the connections that have not finished the handshake. Past any of them, the oldest is
+// told to try again and is closed, so a real peer that is caught in a flood loses only a moment.
 struct PendingLimits {
-  size_t max_awaiting_hello = 128;  // Without a whole hello so far. Each takes a descriptor.
-  size_t max_awaiting_open = 128;   // Waiting for Open.
+  size_t max_awaiting_hello = 128;  // Those whose hello has not fully arrived.
+  size_t max_awaiting_open = 128;   // Those whose epoch has not been opened yet.
   Duration max_wait = std::chrono::seconds(10);
 };
 
-// Tells a caller why, if its socket takes the bytes at once, and closes the connection.
+// Sends a refusal, if the socket takes the bytes at once, and closes the connection.
 void Refuse(Descriptor socket, Outcome outcome);
 
 // Accepts connections and holds them, within limits, until their hellos have been judged.
 class PendingConnections {
  public:
-  // Takes the socket, or leaves it valid to have it parked until the next OfferAgain.
+  // Called on the serving thread with each complete hello. It either takes the socket, or leaves it
+  // valid to keep the connection pending until the next OfferAgain.
   using HelloHandler = std::function<void(const Hello&, Descriptor& socket)>;
 
-  // `wake` is an event for the lobby's own use.
+  // `wake` is an eventfd that only this object uses, to interrupt its own poll.
   PendingConnections(Descriptor listener, Descriptor wake, PendingLimits limits,
                      HelloHandler on_hello);
 
   // Serves on the calling thread until Stop.
   void Run();
 
-  // Both are for any thread, and do not block.
+  // OfferAgain passes each connection that awaits its epoch to the handler once more. Any thread
+  // may call these two, and they do not block.
   void OfferAgain();
   void Stop();
 
  private:
   struct Pending {
-    Descriptor socket;  // Invalid once the pending has left.
+    Descriptor socket;  // Invalid once the connection has been closed or handed on.
     Time deadline;
-    std::string bytes;
+    std::string bytes;  // As much of the hello as has arrived.
   };
   using Queue = std::deque<Pending>;  // Oldest first.
 
@@ -55,7 +57,9 @@ class PendingConnections {
   void Accept();
   void ReadHello(Pending& pending);
   void HandleHello(Pending& pending);
+  // Forgets closed connections, and tells expired ones and the oldest beyond `limit` to try again.
   void Evict(Queue& queue, size_t limit);
+  // Evicts one connection, to make room for another. Returns false if there is none.
   bool FreeDescriptor();
 
   const Descriptor listener_;
@@ -65,7 +69,7 @@ class PendingConnections {
   std::atomic<bool> stopped_ = false;
   Queue awaiting_hello_;
   Queue awaiting_open_;
-  Time accept_from_;
+  Time accept_from_;  // The end of the back-off after a failed accept.
 };
 
 }  // namespace lightship::net

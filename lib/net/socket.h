@@ -42,7 +42,8 @@ void Drain(const Descriptor& event);
 // The time left until `deadline` as poll takes it: in milliseconds, rounded up, or -1 for kNever.
 int PollTimeout(Time deadline);
 
-// Ends the waits of other threads. It cannot be undone. Thread-safe.
+// A flag with a reason, which interrupts the waits of other threads. It cannot be undone.
+// Thread-safe.
 class Cancellation {
  public:
   Cancellation();

@@ -18,7 +18,7 @@
 namespace lightship::net {
 namespace {
 
-// A link that goes dark while this end waits to receive is given up after 25 s. TCP_USER_TIMEOUT
+// A link that goes silent while this end waits to receive is given up after 25 s. TCP_USER_TIMEOUT
 // is no use here: it also cuts off a healthy peer that is merely not reading yet.
 constexpr int kIdleSeconds = 10;
 constexpr int kSecondsBetweenProbes = 3;
@@ -89,7 +89,8 @@ absl::StatusOr<Descriptor> ListenTcp(const Address& address) {
       return socket;
     }
     error = errno;
-    // With the port in use on one number, callers of the name would reach the other listener.
+    // If the port is in use on one IP address, do not try the next: peers that connect by name
+    // would reach the other listener.
     if (error != EADDRNOTAVAIL && error != EAFNOSUPPORT) break;
   }
   return ListenError(action, error);
@@ -102,7 +103,7 @@ absl::StatusOr<Descriptor> ConnectTcp(const Address& address, const Cancellation
   absl::StatusOr<Descriptor> socket;
   auto untried = static_cast<int>(endpoints.size());
   for (const Endpoint& endpoint : endpoints) {
-    // A number that swallows packets gets only its share of the time.
+    // Each IP address gets a share of the time, so one that drops packets cannot use it all.
     const Time now = Clock::now();
     const Time share = deadline == kNever ? kNever : now + (deadline - now) / untried--;
     socket = Connect(endpoint, cancellation, share);

@@ -9,11 +9,12 @@
 // are those accepted from a listener if accept4 is given the first two flags.
 namespace lightship::net {
 
-// If a name has several numbers, listens on the first that this machine has. Errors give a remedy.
+// If a name resolves to several IP addresses, listens on the first that this machine has. Errors
+// give a remedy.
 absl::StatusOr<Descriptor> ListenTcp(const Address& address);
 
-// Tries each of the host's numbers once. Returns the cancellation's reason, DeadlineExceeded, or a
-// SystemError.
+// Tries each of the host's IP addresses once. Returns the cancellation's reason, DeadlineExceeded,
+// or a SystemError.
 absl::StatusOr<Descriptor> ConnectTcp(const Address& address, const Cancellation& cancellation,
                                       Time deadline = kNever);
 

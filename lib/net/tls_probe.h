@@ -8,7 +8,7 @@
 
 namespace lightship::net {
 
-// False if gRPC's message shows that no connection was made at all.
+// Whether this error of gRPC's could come from TLS. It cannot if no connection was made at all.
 bool MayBeTls(const std::string& grpc_error);
 
 // gRPC says only that a connection failed. This makes one TLS handshake of its own, for up to half

@@ -58,7 +58,7 @@ TEST(Churn, DescriptorsThreadsMemoryAndTheRecordLevelOff) {
   const TempDir store;
   LighthouseProcess lighthouse("file:" + store.path());
   lighthouse.Start();
-  // A heal's copy of the state is large enough to show, should one be kept.
+  // The state is large enough that a leak of a heal's copy would show in the memory used.
   Job job(Job::kProcesses, Patient(lighthouse.address()),
           {.counters = 4096, .step_time = std::chrono::milliseconds(5)});
   const Names survivors = {"a", "b"};

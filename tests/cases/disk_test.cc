@@ -39,7 +39,7 @@ class StoresDisk : public ::testing::Test {
 };
 
 TEST_F(StoresDisk, WhileItIsFullStepsCommitAndAnAbortWaitsForRoom) {
-  // Each write that is under way gives a page back.
+  // A store write that is under way frees a page as it ends, so keep filling the disk.
   Await("the disk to be full", [&] {
     std::ofstream(disk_ / "ballast", std::ios::app) << std::string(256 << 10, 'x');
     return Said("make room on that disk");

@@ -19,7 +19,7 @@ class BrokenLink : public ::testing::Test {
 
   BrokenLink() { StartAll(job_, all_); }
 
-  // From one hold to the next.
+  // Resumes the paused replicas, and waits until they have paused at the start of the next step.
   void RunOneStep() {
     for (const std::string& name : all_) job_.Give(name, {Point::kBeforeVote, Action::kNothing});
     for (const std::string& name : all_) job_.Give(name, {Point::kStarted, Action::kPause});

@@ -13,7 +13,7 @@ namespace {
 TEST(BadReplica, OneThatCrashesFiveTimesCostsFiveAbortsAndThenTrains) {
   constexpr int kCrashes = 5;
   LocalLighthouse lighthouse;
-  // Fewer than the crashes, which must not count towards it.
+  // max_retries is below the number of crashes, which must not count towards it.
   Job job(Job::kProcesses, Patient(lighthouse.address(), {.max_retries = 3}));
   StartAll(job, {"a", "b"});
   for (int crash = 0; crash < kCrashes; ++crash) {

@@ -31,7 +31,7 @@ TEST_P(Signals, APeerFrozenInAnAllreduceIsDroppedForItsSilenceAndRejoinsWhenThaw
   job.Resume({"a", "b"});
 
   const Event without = job.AwaitCommit({"a", "b"});
-  // Its last heartbeat may have been some way back.
+  // The timeout runs from c's last heartbeat, which may have come well before it froze.
   EXPECT_GE(without.time - job.AwaitCue("c").time, kTimeout / 2);
   EXPECT_THAT(job.events("a", Kind::kAborted),
               Contains(AllOf(AtStep(step), Field(&Event::text, HasSubstr("heartbeat_timeout")))));
@@ -125,7 +125,7 @@ TEST_P(DeathInAHeal, OfTheJoinerLetsTheHoldersGoOn) {
   job_.Finish({"a", "b", "c"});
 }
 
-// The parameter is the victim, since the ranks of a lane differ in who calls whom.
+// The parameter is the victim, since the ranks of a lane differ in which connects to which.
 class DeathBeforeConnecting : public ::testing::TestWithParam<std::string> {
  protected:
   // A veto makes a new epoch with no heal. All are left paused with its quorum, and no connection.

@@ -48,7 +48,8 @@ void Play(const std::vector<Fault>& faults) {
   }
 }
 
-// CheckHistory cannot know when a failover excuses two verdicts, so the rank must have been told.
+// CheckHistory cannot know when a failover excuses two verdicts. So this checks that each rank that
+// heard false for a committed step was given the failover as the reason.
 void ExpectEachFalseForACommitToBeExcused(const Job& job, int64_t last_step) {
   std::set<std::pair<int64_t, int64_t>> commits;
   for (const Event& event : job.events(Event::Kind::kCommitted)) {
@@ -99,7 +100,7 @@ TEST_F(Chaos, KillsFreezesAndPartitionsBreakNoPromise) {
   const uint64_t seed = Setting("LIGHTSHIP_CHAOS_SEED", 1);
   const size_t total = Setting("LIGHTSHIP_CHAOS_FAULTS", 21);
   const Script script = {.shard_size = 64, .step_time = std::chrono::milliseconds(80)};
-  // The first can go round its sidecars, and the second cannot.
+  // The first job can bypass its sidecars and reach a lighthouse directly, and the second cannot.
   Job sharded(Job::kProcesses,
               WithShortTimeouts(absl::StrCat(Cluster::kSidecar, ",", cluster_->lighthouses()),
                                 {.job = "sharded", .ranks_per_replica = 2}),

@@ -18,7 +18,8 @@ class Service {
  public:
   Service(std::string name, Names command, std::string ready_line, bool quiet = false);
 
-  // The last one must have been signalled to end. Returns how it did.
+  // Starts a new process. The old one must have been signalled to end, and this returns its exit
+  // code.
   int Restart();
   void AwaitReady() { process_->AwaitLine(ready_line_); }
   ChildProcess& process() { return *process_; }
@@ -35,7 +36,7 @@ class Cluster {
  public:
   static inline const Names kLighthouses = {"lh1", "lh2"};
   static inline const Names kNodes = {"n1", "n2", "n3"};
-  // The same on every node.
+  // The sidecar's address, which is the same on every node.
   static constexpr const char* kSidecar = "127.0.0.1:29511";
 
   // If false, the test has been skipped or failed.
@@ -46,7 +47,7 @@ class Cluster {
   Network& network() { return network_; }
   Service& service(const std::string& host) { return services_.at(host); }
 
-  // With commas.
+  // The lighthouses' addresses, with commas between them.
   std::string lighthouses() const;
 
   // Puts the job's replicas "a", "b" and so on on successive nodes. Further ranks of "a" share its

@@ -26,7 +26,7 @@ FaultGenerator::FaultGenerator(uint64_t seed, Cluster& cluster, std::vector<Job*
     kinds_.emplace_back([=, this] { return SignalService("sidecar", nodes, signal); });
     if (signal == SIGTERM) continue;
     kinds_.emplace_back([=, this] { return SignalService("etcd", store, signal); });
-    // There are more trainers than anything else.
+    // Trainers get twice the share of faults, since there are more of them than of anything else.
     kinds_.insert(kinds_.end(), 2, [=, this] { return SignalTrainer(signal); });
   }
   for (const Names& hosts : {store, lighthouses, nodes}) {

@@ -20,7 +20,7 @@ struct Fault {
   std::chrono::milliseconds until{};
 };
 
-// Deals out faults that follow from the seed alone. It goes through all kinds before repeating one.
+// Generates faults that depend on the seed alone. It goes through all kinds before repeating one.
 //
 // An episode kills at most one replica of a job, so one with min_replicas 2 never loses its state.
 class FaultGenerator {
@@ -28,11 +28,11 @@ class FaultGenerator {
   // The jobs have the same replicas.
   FaultGenerator(uint64_t seed, Cluster& cluster, std::vector<Job*> jobs, Names replicas);
 
-  // One to three faults, at most `most`, which may overlap.
+  // Returns one to three faults, but at most `most`, which may overlap.
   std::vector<Fault> NextEpisode(size_t most);
 
  private:
-  // Nothing if the victim that it draws has a fault already.
+  // Makes a fault of one kind. Returns nothing if the victim that it draws has a fault already.
   using Maker = std::function<std::optional<Fault>()>;
 
   std::optional<Fault> SignalService(const std::string& kind, const Names& hosts, int signal);
@@ -41,7 +41,7 @@ class FaultGenerator {
   Fault Isolate(const Names& hosts);
   Fault Cutting(std::string what, const std::vector<Network::Direction>& ways);
 
-  // The standard's distributions differ between libraries.
+  // This avoids the standard distributions, whose results differ between libraries.
   size_t Below(size_t limit) { return random_() % limit; }
   const std::string& AnyOf(const Names& names) { return names[Below(names.size())]; }
 

@@ -24,7 +24,7 @@ Network::Network(std::vector<std::string> hosts) : hosts_(std::move(hosts)) {
   // `ip netns` keeps its names here. Nobody else sees this mount.
   MountTmpfs("/run");
   WriteFile("/proc/sys/net/ipv4/ip_forward", "1");
-  // It would turn a cut of one way into a cut of both.
+  // Reverse-path filtering would turn a cut in one direction into a cut in both.
   for (const char* device : {"all", "default"}) {
     WriteFile(absl::StrCat("/proc/sys/net/ipv4/conf/", device, "/rp_filter"), "0");
   }

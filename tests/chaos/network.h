@@ -11,7 +11,7 @@ namespace lightship::test {
 // The router is the caller's namespace, so EnterNamespaces must come first.
 class Network {
  public:
-  // From one host to another.
+  // The host that sends, and the host that receives.
   using Direction = std::pair<std::string, std::string>;
 
   explicit Network(std::vector<std::string> hosts);
@@ -19,10 +19,10 @@ class Network {
   const std::vector<std::string>& hosts() const { return hosts_; }
   std::string ip(const std::string& host) const;
 
-  // `command`, to be run on the host. It keeps its process id.
+  // Wraps `command` so that it runs on the host. It keeps its process id.
   std::vector<std::string> On(const std::string& host, std::vector<std::string> command = {}) const;
 
-  // Drops packets silently, until each Cut of that way has had its Mend.
+  // Drops packets silently, until each Cut of that direction has had its Mend.
   void Cut(const std::vector<Direction>& ways);
   void Mend(const std::vector<Direction>& ways);
 

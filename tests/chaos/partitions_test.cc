@@ -1,4 +1,4 @@
-// Single faults that take hosts of their own.
+// Single faults that can be tested only with separate hosts.
 
 #include <csignal>
 #include <thread>
@@ -27,7 +27,8 @@ class Hosts : public ClusterTest {
 };
 
 TEST_F(Hosts, OfTwoReplicasThatCannotReachEachOtherOneIsHeldBackUntilTheyCan) {
-  // The first abort is for a collective that stands still, and the rest for calls that time out.
+  // The first abort is for a collective that stands still, and the rest for connections that time
+  // out.
   Job& job = Train(Cluster::kSidecar,
                    {.heartbeat_timeout = absl::Seconds(1), .straggler_timeout = absl::Seconds(3)},
                    {"a", "b"});

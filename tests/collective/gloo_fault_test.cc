@@ -253,7 +253,8 @@ TEST(GlooCancel, AtRandomPointsGivesTheRightSumOrTheReasonAndLeaksNothing) {
 
     for (size_t i = 0; i < works.size(); ++i) {
       const absl::Status result = works[i].Wait();
-      // A cancelled caller hangs up, and its peer may see that before its own cancellation.
+      // A rank that is cancelled while connecting closes its socket, and its peer may see that
+      // before its own cancellation.
       const bool explained = result == Aborted() || (connecting && absl::IsUnavailable(result));
       ASSERT_TRUE(result.ok() ? data[i] == std::vector(data[i].size(), 7) : explained) << result;
       data[i] = std::vector<int32_t>();  // The sanitizer sees any later use.
@@ -266,7 +267,7 @@ TEST(GlooDeadPeer, IsNamedWhenItNeverAdmitsTheConnection) {
   LocalGroup group(2);
   GroupSpec spec = group.SpecOf(0);
   spec.key.connect_timeout = std::chrono::milliseconds(100);
-  // A port that stays ours and never admits this epoch.
+  // The peer's port keeps listening, but never opens this epoch.
   ++spec.key.epoch;
   const absl::Status result = LocalRank(group.data_port(0), spec).Barrier().Wait();
   EXPECT_THAT(result, Fails(StatusCode::kUnavailable, "b/0"));

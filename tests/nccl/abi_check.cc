@@ -14,7 +14,7 @@
 namespace lightship::collective::cuda {
 namespace {
 
-// Our type for one of theirs.
+// Maps a type of CUDA's or NCCL's headers to the one that abi.h declares for it.
 template <typename T>
 struct Ours : std::type_identity<T> {};
 template <typename T>

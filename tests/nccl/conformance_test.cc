@@ -241,7 +241,7 @@ TEST_P(Conformance, APeerIsKilledInTheMiddleOfAnAllreduce) {
     Require(rank.lane().Allreduce(large.tensor()).Wait());
     rank.Meet("connected", 3);
     if (rank.replica == 2) SetControl("stall");
-    // Far more than can be over by the time of the kill.
+    // Queue far more collectives than can finish by the time of the kill.
     Work last;
     for (int i = 0; i < 1000; ++i) last = rank.lane().Allreduce(large.tensor());
     if (rank.replica == 2) {

@@ -164,7 +164,7 @@ TEST(NcclFault, AFrozenPeerIsDroppedAndRejoinsWhenThawed) {
     std::array<int32_t, 1> pid = {rank.replica == 1 ? getpid() : 0};
     Require(rank.lane().Allreduce(Tensor(pid)).Wait());
     ExpectASum(rank);
-    // Too many to be over on a real GPU, where none can be stalled.
+    // A real GPU cannot be stalled, so queue more collectives than it can finish in time.
     Array data(Values(DataType::kFloat32, 1 << 20), true);
     if (rank.replica == 1) SetControl("stall");
     Work last;

@@ -48,7 +48,7 @@ class Array {
   void Write(Values values);
   Values Read();
 
-  // For an array that the product may not have touched since it was written.
+  // Waits for the last write. Use it before reading an array that the product may not have touched.
   Array& Settled();
 
  private:

@@ -91,8 +91,8 @@ void RunRanks(const RankSetup& setup, const std::function<void(Rank&)>& body) {
         .environment = environment,
         .label = absl::StrCat("replica ", index / ranks, ", rank ", index % ranks)}));
   }
-  // In the order in which they end, since the others would wait for one that has failed. Ranks that
-  // share a real GPU take turns on it, which is slow.
+  // Ranks are collected in the order in which they end, since the others would wait for one that
+  // has failed. Ranks that share a real GPU take turns on it, which is slow.
   const Time deadline = Clock::now() + std::chrono::seconds(OnRealGpu() ? 500 : 100);
   for (std::vector<bool> ended(children.size()); std::ranges::count(ended, false) > 0;) {
     ASSERT_LT(Clock::now(), deadline) << "some ranks have not ended";

@@ -28,7 +28,7 @@ class Rank {
   void Assemble(int replicas);
   bool Commit();
 
-  // Between the ranks of a test.
+  // Lets one rank of a test wait for a word from another.
   void Announce(const std::string& text) const;
   void AwaitAnnouncement(const std::string& text) const;
   // Waits until the first `replicas` have all got here. A rank that fails or leaves any sooner can

@@ -11,7 +11,7 @@ namespace lightship::test {
 // A real kube-apiserver on loopback, with RBAC and its own etcd. No controller or kubelet runs.
 class ApiServer {
  public:
-  // As NeedPrograms.
+  // Calls NeedPrograms for the programs that this needs.
   static bool Needed() { return NeedPrograms({"etcd", "kube-apiserver", "kubectl"}); }
 
   // It takes seconds to start, so a program's tests share one. For the main thread only.
@@ -22,13 +22,13 @@ class ApiServer {
   std::string address() const { return port_.address(); }
   uint16_t port() const { return port_.port(); }
 
-  // kubectl, as the administrator of this server and with no other configuration.
+  // Runs kubectl as the administrator of this server and with no other configuration.
   ChildProcess::Spec KubectlSpec(const std::vector<std::string>& arguments) const;
   std::string Kubectl(const std::vector<std::string>& arguments) const {
     return RunProgram(KubectlSpec(arguments));
   }
 
-  // A new namespace.
+  // Creates a namespace, and returns its name.
   std::string NewNamespace();
 
   // Fills `directory` as a kubelet does for a pod: with a new token of the service account, or the

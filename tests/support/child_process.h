@@ -23,9 +23,9 @@ class ChildProcess {
  public:
   struct Spec {
     std::vector<std::string> command;  // The first word is a path.
-    // Added to this process's own, of which LIGHTSHIP_ variables are left out.
+    // Added to this process's environment, from which the LIGHTSHIP_ variables are left out.
     Environment environment;
-    std::string label;  // Heads its output. Default: the path.
+    std::string label;  // Printed above its output. Default: the path.
     // Takes a line of output, on a background thread. If it returns true the line is not kept.
     std::function<bool(const std::string&)> consume;
   };

@@ -21,7 +21,7 @@ class Etcd {
   uint16_t port(size_t node = 0) const { return nodes_.at(node)->client.port(); }
   ChildProcess& process(size_t node = 0) { return *nodes_.at(node)->process; }
 
-  // For OpenStore, with all nodes.
+  // The URI for OpenStore, which names all the nodes.
   std::string uri() const;
 
   // Restarts it at the same addresses with no data.

@@ -16,7 +16,7 @@ struct Event {
     kConnected,
     kBegan,      // StartStep returned true.
     kReduced,    // The lane's allreduce ended. `text` has its error.
-    kCommitted,  // And the update was applied.
+    kCommitted,  // The step was committed, and its update applied.
     kAborted,    // `text` says why.
     kCued,       // A cue is about to be acted on.
     kLeft,       // `text` is the outcome.
@@ -34,7 +34,7 @@ struct Event {
   bool contributing = false;
   bool primary = false;
   std::vector<int64_t> batches;
-  uint64_t hash = 0;  // HashOf and ProbeOf its shard.
+  uint64_t hash = 0;  // `hash` and `probe` are HashOf and ProbeOf the rank's shard.
   double probe = 0;
   int64_t counter = 0;  // What all its counters hold, or -1 if they differ.
   std::string text;
@@ -42,7 +42,7 @@ struct Event {
   // One line of name=value pairs.
   std::string ToString() const;
 
-  // Nothing for any other line.
+  // Reads what ToString wrote. Returns nothing for any other line.
   static std::optional<Event> Parse(const std::string& line);
 };
 

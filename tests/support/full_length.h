@@ -6,7 +6,8 @@
 
 namespace lightship::test {
 
-// For a case that takes minutes: the real time if LIGHTSHIP_TEST_FULL_LENGTH is set.
+// Picks the duration of a case that takes minutes: `real` if LIGHTSHIP_TEST_FULL_LENGTH is set, and
+// otherwise `scaled`.
 inline Duration Lasting(Duration real, Duration scaled) {
   return std::getenv("LIGHTSHIP_TEST_FULL_LENGTH") != nullptr ? real : scaled;
 }

@@ -26,7 +26,7 @@ struct Attempt {
 // The state of the single process after some chain of commits.
 struct Reference {
   std::vector<double> weights;
-  int64_t epoch = 0;  // That of the last commit.
+  int64_t epoch = 0;  // The epoch of the last commit.
   int64_t step = 0;
   int64_t next_batch = 0;
   std::set<int64_t> unused;  // Below next_batch.
@@ -165,7 +165,7 @@ class Checker {
   const Model model_;
   const Allowances allowances_;
   std::deque<Reference> states_;
-  std::map<uint64_t, const Reference*> by_hash_;  // By that of any shard.
+  std::map<uint64_t, const Reference*> by_hash_;  // Keyed by the hash of any shard.
   const Reference* head_ = nullptr;
   int rollbacks_ = 0;
   std::vector<std::string> faults_;

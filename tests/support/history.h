@@ -8,9 +8,9 @@
 
 namespace lightship::test {
 
-// What a test's faults entitle the job to.
+// The exceptions to the promises that a test's faults justify.
 struct Allowances {
-  // Times that training may go back to an older state, or start again.
+  // How many times training may go back to an older state, or start again.
   int rollbacks = 0;
   // A rank that was dropped during a failover may hear false for a committed step.
   bool failover = false;

@@ -147,7 +147,7 @@ int Job::Wait(const std::string& replica) {
 }
 
 void Job::Finish(const Names& members) {
-  // One that is not in the quorum yet would finish elsewhere.
+  // A replica that is not in the quorum yet would end with the outcome finished_elsewhere.
   AwaitCommit(members);
   Send(members.front(), "finish");
   std::map<int, uint64_t> lanes;

@@ -18,7 +18,7 @@ namespace lightship::test {
 
 using Names = std::vector<std::string>;
 
-// Replicas of the test trainer, and all that they have done.
+// Runs replicas of the test trainer, and records their events.
 //
 //   LocalLighthouse lighthouse;
 //   Job job(Job::kProcesses, Patient(lighthouse.address()));
@@ -77,11 +77,11 @@ class Job {
   // Has the job end after one more step. These replicas must exit with 0 and equal weights.
   void Finish(const Names& members);
 
-  // Those of the replica's latest start, or of all replicas ever.
+  // The events of one kind: those of the replica's latest start, or those of all replicas ever.
   std::vector<Event> events(const std::string& replica, Event::Kind kind) const;
   std::vector<Event> events(Event::Kind kind) const;
 
-  // CheckHistory on the steps up to this one, which every rank that lives must have passed.
+  // Runs CheckHistory on the steps up to this one, which every rank that lives must have passed.
   std::vector<std::string> CheckUpTo(int64_t step) const;
 
  private:

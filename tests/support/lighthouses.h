@@ -24,13 +24,13 @@ class LocalLighthouse {
 
   const std::string& address() const { return server_->address(); }
 
-  // All so far of one kind, other than kCommitted.
+  // The events so far of one kind. Those of kCommitted are not kept.
   std::vector<protocol::Event> events(Kind kind) const;
 
   // Waits for an event whose text contains `text`, and returns the first.
   protocol::Event AwaitEvent(Kind kind, const std::string& text = "") const;
 
-  // That of the only job, or an empty one.
+  // The status of the only job, or an empty status if there is no job.
   protocol::JobStatus status() const;
 
   // kGone for a replica that is not listed.

@@ -19,10 +19,10 @@ class LineReader {
  public:
   explicit LineReader(int fd) : fd_(fd) {}
 
-  // Blocks. Nothing at the end of the input.
+  // Blocks for the next line. Returns nothing at the end of the input.
   std::optional<std::string> Next() { return Read(/*timeout_ms=*/-1); }
 
-  // Nothing unless a whole line has arrived.
+  // Does not block. Returns nothing unless a whole line has arrived.
   std::optional<std::string> Poll() { return Read(/*timeout_ms=*/0); }
 
  private:

@@ -23,7 +23,7 @@ struct Model {
   static void Descend(std::span<const double> gradient, std::span<double> weights);
 };
 
-// Equal only for equal bits.
+// A hash, to check that weights are equal bit for bit.
 uint64_t HashOf(std::span<const double> weights);
 
 // A projection, to compare weights that were summed in different orders.

@@ -6,8 +6,8 @@
 #include "tests/support/child_process.h"
 #include "tests/support/temp_dir.h"
 
-// Other projects' programs. A test that links this starts with no variable that could point it, or
-// its children, to a proxy or to somebody's cluster.
+// Helpers that find and run other projects' programs, such as etcd. A test that links this starts
+// with no variable that could point it, or its children, to a proxy or to somebody's cluster.
 namespace lightship::test {
 
 // The path of a program from scripts/test-servers or on PATH, or empty.

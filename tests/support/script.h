@@ -29,11 +29,12 @@ enum class Action : uint8_t {
   kFreeze,          // SIGSTOP. Only for a process.
 };
 
-// Cues are acted on once each, in the order given.
+// Tells the test trainer to take an action at a point in its loop. Cues are acted on once each, in
+// the order given.
 struct Cue {
   Point point = Point::kBeforeStart;
   Action action = Action::kNothing;
-  int64_t step = 0;  // Not before this one.
+  int64_t step = 0;  // The earliest step at which to act.
 
   std::string ToCommand() const;
 };
@@ -52,10 +53,10 @@ struct Script {
   std::string checkpoint;
   std::deque<Cue> cues;
 
-  // Ends with "start".
+  // Returns the script as commands, of which the last is "start".
   std::vector<std::string> ToCommands() const;
 
-  // Takes one of those, or a cue's. Throws for anything else.
+  // Applies one command of a script or of a cue. Throws for anything else.
   void Apply(const std::string& command);
 };
 

@@ -23,8 +23,8 @@ class TcpProxy {
 
   std::string address() const { return listener_.address(); }
 
-  // Each connection, open or yet to come, passes this many more bytes that way. Then it holds
-  // back the rest, or is reset.
+  // Each connection, open or yet to come, passes this many more bytes in that direction. Then
+  // StallAfter holds back the rest, and CutAfter resets the connection.
   void StallAfter(Direction direction, uint64_t bytes);
   void CutAfter(Direction direction, uint64_t bytes);
 

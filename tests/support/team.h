@@ -9,11 +9,12 @@
 
 namespace lightship::test {
 
-// `options` for the lighthouse at `address`. Unless they say otherwise, no timeout fires on a
-// loaded machine, and the lighthouse's absence is noticed within a test's time limit.
+// Returns `options` with the lighthouse at `address`, and with long timeouts. Unless they say
+// otherwise, no timeout fires on a loaded machine, and the lighthouse's absence is noticed within a
+// test's time limit.
 Options Patient(const std::string& address, Options options = {});
 
-// Managers on threads, for tests that make the calls themselves.
+// The Managers of a whole job in this process, for tests that make the calls themselves.
 class Team {
  public:
   // Connects every rank of `replicas` replicas, named a, b, c and so on. Unless `options` says

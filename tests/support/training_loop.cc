@@ -70,7 +70,7 @@ class Loop {
   absl::Status Step() {
     Report(Kind::kBegan);
     Reach(Point::kStarted);
-    // The last element counts wishes to finish, so that all ranks stop after the same step.
+    // The last element counts the requests to finish, so that all ranks stop after the same step.
     std::vector<double> gradient = ReplicaGradient();
     gradient.push_back(finish_ ? 1 : 0);
     manager_.replica_group().Allreduce(Tensor(&gradient.back(), 1)).Wait().IgnoreError();

@@ -16,7 +16,7 @@ inline constexpr int kExitDrained = 75;
 // of all that it does. Returns an exit code.
 //
 // From the descriptor `commands` it reads a Script, and later on more cues, "resume" and "finish".
-// It looks there at every Point, so a command holds from the moment it has been written.
+// It checks for commands at every Point, so one takes effect from the moment it has been written.
 int Train(const std::function<absl::StatusOr<std::shared_ptr<Manager>>()>& connect, int commands,
           const std::function<void(const Event&)>& report);
 

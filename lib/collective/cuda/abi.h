@@ -57,7 +57,8 @@ struct NcclId {
 // Before 2.26.2, an abort could hang for reasons of NCCL's own.
 inline constexpr int kOldestNccl = 22602;
 
-// As that release has it. Later ones take their defaults for the fields that they have added.
+// ncclConfig_t as that release declares it. Later releases take their defaults for the fields that
+// they have added.
 struct NcclConfig {
   size_t size = sizeof(NcclConfig);
   unsigned magic = 0xcafebeef;

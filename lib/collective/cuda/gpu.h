@@ -16,7 +16,7 @@ namespace lightship::collective::cuda {
 class Gpu;
 class Stream;
 
-// Calls `done` until it gives true or an error: at once at first, and then ever less often.
+// Calls `done` until it returns true or an error. It spins at first, and then backs off.
 absl::Status PollUntil(const std::function<absl::StatusOr<bool>()>& done);
 
 // A point in a stream. Copying and destroying one call no CUDA.
@@ -64,7 +64,7 @@ class Gpu {
   CUfunc_st* map_kernel() const { return map_kernel_; }
   CUfunc_st* fold_kernel() const { return fold_kernel_; }
 
-  // For work that is part of no collective.
+  // The stream for work that is not part of a collective.
   Stream& shared_stream() { return *shared_stream_; }
 
   template <typename Signature, typename... Arguments>
@@ -73,10 +73,11 @@ class Gpu {
     return StatusOf(driver_, (driver_.*entry).name, (driver_.*entry).call(arguments...));
   }
 
-  // The end of what has been queued on `stream` so far.
+  // Records an event after all that has been queued on `stream` so far.
   absl::StatusOr<Event> Mark(void* stream);
 
-  // Page-locked host memory. It is kept for reuse, as freeing it would synchronise the device.
+  // Allocates page-locked host memory. Once released it is kept for reuse, as freeing it would
+  // synchronise the device.
   absl::StatusOr<std::shared_ptr<void>> Pin(size_t bytes);
 
  private:

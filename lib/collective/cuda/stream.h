@@ -11,8 +11,8 @@
 
 namespace lightship::collective::cuda {
 
-// A stream of our own, which never waits for the default stream unasked. Only Finish blocks. The
-// streams that tensors name are not looked at. Thread-safe.
+// A CUDA stream that Lightship owns, with no implicit wait for the default stream. Only Finish
+// blocks. The methods ignore Tensor::stream, so call Follow for that. Thread-safe.
 class Stream {
  public:
   // Kernels run in blocks of this many threads, and in at most kMaxThreads.
@@ -33,11 +33,11 @@ class Stream {
   // Blocks until what has been queued so far is done.
   absl::Status Finish();
 
-  // Memory for later work. Letting go of it frees it after the work queued by then, so other
-  // streams must be done with it, and this one must still exist.
+  // Allocates GPU memory for work that is queued later. Releasing the pointer queues the free on
+  // this stream, so other streams must be done with the memory, and this one must still exist.
   absl::StatusOr<std::shared_ptr<void>> Allocate(size_t bytes);
 
-  // Each side is on this GPU or pinned.
+  // `to` and `from` must each be on this GPU or in pinned host memory.
   absl::Status Copy(void* to, const void* from, size_t bytes);
   absl::Status Zero(const Tensor& tensor);
 

@@ -110,8 +110,8 @@ void GlooAlgorithms::RunLarge(const Collective& collective) {
   }
 }
 
-// Bruck's allgather, whose messages go where the barrier's do: each passes on all that its sender
-// has, as far as the receiver lacks it.
+// Bruck's allgather, which sends to the same ranks as the barrier does. Each message carries the
+// blocks that its sender has and its receiver lacks.
 void GlooAlgorithms::Gather(const Tensor& input, double weight) {
   const size_t block = 1 + (input.bytes() + sizeof(double) - 1) / sizeof(double);
   gathered_ = gather_memory_.Get(block * spec_.size, DataType::kFloat64);
@@ -138,7 +138,7 @@ Tensor GlooAlgorithms::GatheredFrom(int rank, const Tensor& like) const {
   return {BlockOf(rank) + sizeof(double), like.count(), like.type()};
 }
 
-// In the order of the ranks, so that all round alike.
+// Reduces in the order of the ranks, so that every rank gets the same rounding.
 void GlooAlgorithms::ReduceGathered(const Collective& collective, size_t offset) {
   const Tensor& output = collective.output;
   const auto term = [&](int rank) {
@@ -194,8 +194,9 @@ void GlooAlgorithms::RingAllreduce(const Collective& collective) {
   }
 }
 
-// Gloo has none for unbound buffers. Each part sets out from the rank above its owner and collects
-// a term at every hop. Two segments go at a time, so that one travels while the other is reduced.
+// Gloo has no reduce-scatter for unbound buffers. Each part starts at the rank above its owner and
+// collects a term at every hop. Two segments go at a time, so that one travels while the other is
+// reduced.
 void GlooAlgorithms::RingReduceScatter(const Collective& collective) {
   const size_t count = collective.output.count();
   const DataType type = AccumulatorFor(collective);

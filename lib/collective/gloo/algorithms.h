@@ -20,17 +20,18 @@ namespace lightship::collective {
 // tensor travels in those very messages; a large one follows them, round a ring or down a tree.
 class GlooAlgorithms {
  public:
-  // All three must outlive it.
+  // The arguments must outlive it.
   GlooAlgorithms(net::DataPort& data_port, const GroupSpec& spec,
                  const net::Cancellation& cancellation);
 
   // Throws TransportError, std::bad_alloc or whatever Gloo does, and is of no use after that.
   void Run(const Collective& collective, Place place);
 
-  // For a collective whose data goes another way. These throw as Run does.
-  // Returns once all ranks have made the same call, with what to divide its sum by.
+  // The next three are for a collective whose data travels by NCCL. They throw as Run does.
+
+  // Blocks until all ranks have made the same call. Returns the divisor for the call's sum.
   double Rendezvous(const Collective& collective, Place place);
-  // After Rendezvous: every rank's value, valid until the next call.
+  // After Rendezvous: returns every rank's value. The result is valid until the next call.
   std::span<const double> Exchange(double value);
   // After Rendezvous: copies rank 0's host tensor to all.
   void Share(const Tensor& tensor);
@@ -78,7 +79,9 @@ class GlooAlgorithms {
   Transport transport_;
   std::shared_ptr<gloo::Context> context_;
   Scratch gather_memory_;
-  Tensor gathered_;  // Equal blocks of a weight and a tensor: this rank's, the one's below, ...
+  // One block for each rank, holding its weight and its input. This rank's comes first, then that
+  // of the rank below it, and so on round the ring.
+  Tensor gathered_;
   std::array<Scratch, 4> scratch_;
   std::vector<double> exchanged_;
 };

@@ -11,7 +11,7 @@
 
 namespace lightship::collective {
 
-// What precedes each message on a connection. The receiver knows what it must say.
+// The header of each message on a connection. The receiver compares it with the one it expects.
 struct Frame {
   Place place;
   Signature call;

@@ -18,7 +18,8 @@
 
 namespace lightship::collective {
 
-// How a Transport fails. Gloo's algorithms ignore what a wait returns, so only a throw stops them.
+// The exception that a Transport throws. Gloo's algorithms ignore what a wait returns, so only a
+// throw stops them.
 struct TransportError : std::exception {
   explicit TransportError(absl::Status status) : status(std::move(status)) {}
   absl::Status status;
@@ -34,11 +35,12 @@ struct Completions {
 // its calls, so nothing touches a buffer behind that thread's back. Any call may throw
 // TransportError; after that, the destructor is the only thing left to call.
 //
-// Two ranks connect when they first have a message: the lower calls, and the higher answers. A call
-// needs only the peer's data port and not its backend, so no order of calls can deadlock.
+// Two ranks connect when they first have a message: the lower connects, and the higher accepts.
+// Connecting needs only the peer's data port and not its backend, so no order of connections can
+// deadlock.
 class Transport {
  public:
-  // All three must outlive it.
+  // The arguments must outlive it.
   Transport(net::DataPort& data_port, const GroupSpec& spec, const net::Cancellation& cancellation);
 
   // Names the collective that the next messages, either way, must belong to.
@@ -59,7 +61,7 @@ class Transport {
     size_t moved = 0;  // Of the header and the payload together.
   };
 
-  // One way of a connection.
+  // One direction of a connection.
   struct Stream {
     std::deque<Message> queue;
     bool blocked = false;  // No use in trying until poll says so.
@@ -82,8 +84,8 @@ class Transport {
   net::DataPort& data_port_;
   const GroupSpec& spec_;
   const net::Cancellation& cancellation_;
-  std::shared_ptr<const net::Descriptor> incoming_;  // An eventfd: a peer has incoming.
-  std::deque<Link> links_;                           // Those needed so far.
+  std::shared_ptr<const net::Descriptor> incoming_;  // An eventfd: a peer has connected.
+  std::deque<Link> links_;                           // One for each peer used so far.
   std::vector<pollfd> polled_;
   Place place_;
   Signature call_;

@@ -10,8 +10,8 @@
 
 #include "lib/collective/kernels/dispatch.h"
 
-// Per function and not per file: with -mavx2, the linker could pick this file's copy of an inline
-// function for callers on any processor.
+// AVX2 is turned on for each function and not for the file: with -mavx2, the linker could pick this
+// file's copy of an inline function for callers on any processor.
 #define VECTORISED __attribute__((target("avx2,f16c")))
 
 namespace lightship::collective::avx2 {
@@ -37,7 +37,7 @@ VECTORISED __m256i Load(const void* from) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(from));
 }
 
-// `x`, with the one NaN that the portable kernels store wherever `a` or `b` has any NaN.
+// Returns `x`, but with the canonical NaN of the portable kernels wherever `a` or `b` has a NaN.
 VECTORISED __m256 WithNans(__m256 x, __m256 a, __m256 b) {
   const __m256 nan = _mm256_set1_ps(std::numeric_limits<float>::quiet_NaN());
   return _mm256_blendv_ps(x, nan, _mm256_cmp_ps(a, b, _CMP_UNORD_Q));

@@ -11,11 +11,11 @@ namespace lightship::collective {
 // type, a NaN wins a maximum or minimum, and ranks that do not contribute add the identity.
 class NcclAlgorithms {
  public:
-  // All three must outlive it.
+  // The arguments must outlive it.
   NcclAlgorithms(Communicator& communicator, cuda::Stream& stream, const GroupSpec& spec)
       : communicator_(communicator), stream_(stream), spec_(spec) {}
 
-  // Leaves its last kernels queued on the stream. The tensors are not empty.
+  // Returns with its last kernels still queued on the stream. The tensors must not be empty.
   absl::Status Run(const Collective& collective, double divisor);
 
  private:

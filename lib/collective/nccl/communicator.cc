@@ -54,7 +54,7 @@ absl::Status Communicator::Join(const cuda::NcclId& id, int rank, int size) {
 template <typename Signature, typename... Arguments>
 absl::Status Communicator::Run(const cuda::Function<Signature>& function, Arguments... arguments) {
   const cuda::Gpu::Scope scope(stream_.gpu());
-  // Until this is over the kernel may not be on the stream, and an event would come before it.
+  // Until Settle returns, the kernel may not be on the stream yet, and an event would precede it.
   RETURN_IF_ERROR(Settle(function.name, function.call(arguments..., handle_, stream_.handle())));
   ASSIGN_OR_RETURN(const cuda::Event end, stream_.gpu().Mark(stream_.handle()));
   return cuda::PollUntil([&]() -> absl::StatusOr<bool> {
@@ -101,7 +101,7 @@ absl::StatusOr<bool> Communicator::Idle(const char* call) {
   return Failure(call, state);
 }
 
-// A peer's death can show as almost any result, so only misuse is not put down to the network.
+// A peer's death can show as almost any result, so all but misuse are reported as Unavailable.
 absl::Status Communicator::Failure(const char* call, NcclResult result) const {
   const char* last = nccl_.last_error.call(nullptr);
   const std::string text = absl::StrCat(

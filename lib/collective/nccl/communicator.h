@@ -15,7 +15,7 @@ namespace lightship::collective {
 // the others finish with wrong data.
 class Communicator {
  public:
-  // All three must outlive it.
+  // The arguments must outlive it.
   Communicator(const cuda::Nccl& nccl, cuda::Stream& stream, const net::Cancellation& cancellation)
       : nccl_(nccl), stream_(stream), cancellation_(cancellation) {}
   Communicator(const Communicator&) = delete;
@@ -25,7 +25,7 @@ class Communicator {
   // died. An abort can hang too, so keep an AbortWatchdog.
   ~Communicator();
 
-  // On one rank, which must be among those that then join.
+  // One rank calls MakeId and shares the result. Then all ranks, that one included, call Join.
   absl::StatusOr<cuda::NcclId> MakeId();
   absl::Status Join(const cuda::NcclId& id, int rank, int size);
 

@@ -6,15 +6,16 @@
 
 namespace lightship::collective {
 
-// The right to use NCCL, which a rank's groups share. Communicators on one GPU can deadlock if
-// ranks launch them in different orders, and our groups have no common order. So a group launches
-// only once all its ranks hold their turn, and otherwise they all let go and try again.
+// Lets one of a rank's groups use NCCL at a time. Communicators on one GPU can deadlock if ranks
+// launch them in different orders, and our groups have no common order. So a group launches only
+// once all its ranks hold their NcclLock, and otherwise they all release it and try again.
 //
-// A group waits for a holder that is running, which needs no other turn, or for one of lower
-// priority. So no wait is part of a circle, and the highest priority gets through. Thread-safe.
+// A group waits for a holder that is running, which needs no other lock, or for one of lower
+// priority. So no wait is part of a cycle, and the highest priority gets through. Thread-safe.
 class NcclLock {
  public:
-  // Each group has a priority of its own. False if the holder's is higher.
+  // Blocks until the lock is free and takes it, or returns false if a group of higher priority
+  // holds it and is not running yet. Each group has a priority of its own.
   bool Acquire(int priority) {
     const base::MutexLock lock(mutex_);
     changed_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -25,7 +26,7 @@ class NcclLock {
     return true;
   }
 
-  // All the holder's ranks have their turn.
+  // The holder calls this once all the ranks of its group hold their locks.
   void MarkRunning() {
     const base::MutexLock lock(mutex_);
     running_ = true;

@@ -14,11 +14,12 @@
 namespace lightship::collective {
 namespace {
 
-// False if `stop` comes in time.
+// Waits for `start`, and returns true unless `stop` fires within `timeout` of it.
 bool Overruns(const net::Cancellation& start, const net::Cancellation& stop, Duration timeout) {
   std::array<pollfd, 2> either = {{{start.fd(), POLLIN, 0}, {stop.fd(), POLLIN, 0}}};
   while (!start.cancelled() && !stop.cancelled()) poll(either.data(), either.size(), -1);
-  // In short waits, so that time for which the whole process was frozen does not count.
+  // The timeout is counted in short waits, so that time for which the whole process was frozen does
+  // not count.
   constexpr Duration kTick = std::chrono::milliseconds(100);
   for (Duration left = timeout; left > Duration::zero() && !stop.cancelled(); left -= kTick) {
     net::WaitFor({}, 0, stop, Clock::now() + std::min(left, kTick)).IgnoreError();
@@ -33,7 +34,7 @@ AbortWatchdog::AbortWatchdog(const net::Cancellation& cancellation, Duration tim
     : thread_(StartThread("lightship-watch", [this, &cancellation, timeout,
                                               name = std::move(name)] {
         if (!Overruns(cancellation, stop_, timeout)) return;
-        // Not through the log, whose sink may only queue the line.
+        // This bypasses the log, whose sink may only queue the line.
         const std::string line = absl::StrCat(
             "lightship: ", name, ": NCCL has not aborted within ", base::FormatDuration(timeout),
             " (abort_timeout), so this process exits with code ", kAbortHungExitCode,

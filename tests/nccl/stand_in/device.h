@@ -26,7 +26,7 @@ int CurrentGpu();
 void* AllocateOnGpu(size_t bytes, CUstream_st* stream);
 void FreeOnGpu(void* memory, CUstream_st* stream);
 void* AllocatePinned(size_t bytes);
-// -1 if it is on none.
+// Returns the index of the GPU that holds `memory`, or -1.
 int GpuOf(const void* memory);
 
 // Where the host finds the bytes of a range that is pinned or on the current GPU.

@@ -35,7 +35,7 @@ CUfunc_st fold_kernel = {"lightship_fold"};
 
 void* PointerTo(Address address) { return reinterpret_cast<void*>(address); }
 
-// As a kernel will use it.
+// Checks memory that a kernel is given, and describes the access that it will make.
 Access Elements(const void* memory, size_t count, DataType type, bool writes) {
   constexpr std::array<size_t, 8> kSizes = {2, 2, 4, 8, 4, 8, 1, 1};
   const size_t size = kSizes.at(static_cast<size_t>(type));

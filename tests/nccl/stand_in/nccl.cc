@@ -153,7 +153,7 @@ NcclResult ncclCommInitRankConfig(ncclComm** handle, int size, NcclId id, int ra
   Count("open_communicators");
   comm.connecting = std::thread([&comm, id] {
     SpinUntil([&] { return comm.aborted || StandInGet("stall_init") == 0; });
-    // A rank that never comes is not reported.
+    // If a rank never joins, no error is reported, and the state stays kInProgress.
     if (comm.exchange.Connect(id)) comm.state = NcclResult::kSuccess;
   });
   *handle = &comm;
