@@ -24,6 +24,7 @@
 #include "client/src/state/registry.h"
 #include "client/src/state/transfer.h"
 #include "lib/base/status_macros.h"
+#include "lib/net/connect.h"
 
 namespace lightship::client {
 namespace {
@@ -70,8 +71,8 @@ class Pair {
   }
 
   absl::Status CopyPlainly() {
-    ASSIGN_OR_RETURN(const auto in, net::DataPort::Call(joiner_.key, donor_.peer, never_));
-    ASSIGN_OR_RETURN(const auto out, port_->Answer(donor_.key, joiner_.peer, never_));
+    ASSIGN_OR_RETURN(const auto in, net::ConnectToPeer(joiner_.key, donor_.peer, never_));
+    ASSIGN_OR_RETURN(const auto out, port_->Accept(donor_.key, joiner_.peer, never_));
     auto sent = std::async(std::launch::async, [&] {
       return net::SendAll(out, std::as_bytes(std::span(donor_.weights)), never_);
     });

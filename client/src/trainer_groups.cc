@@ -102,9 +102,10 @@ absl::StatusOr<Work> Trainer::Submit(Group group, collective::Collective collect
     if (in_step_) Veto(absl::StrCat("a collective was refused: ", refused.message()));
     return refused;
   }
-  const collective::Place place{.step = rank_.attempted_step(),
-                                .between_steps = rank_.phase() != Phase::kInRound,
-                                .number = rank_.Issue(group, collective::Describe(collective))};
+  const collective::CallPosition place{
+      .step = rank_.attempted_step(),
+      .between_steps = rank_.phase() != Phase::kInRound,
+      .number = rank_.Issue(group, collective::Describe(collective))};
   const collective::Promise promise(continuations_[static_cast<int>(group)]);
   groups_->backend(group).Submit(collective, place, [this, group, promise](absl::Status result) {
     const Lock done_lock(mutex_);

@@ -46,10 +46,10 @@ class QueueBackend : public Backend {
     thread.join();
   }
 
-  void Submit(const Collective& collective, Place place, Done done) override {
+  void Submit(const Collective& collective, CallPosition position, Done done) override {
     {
       const base::MutexLock lock(mutex_);
-      queue_.push_back({collective, place, std::move(done)});
+      queue_.push_back({collective, position, std::move(done)});
       if (!std::exchange(started_, true))
         thread_ = StartThread("lightship-gloo", [this] { Run(); });
     }
@@ -65,7 +65,7 @@ class QueueBackend : public Backend {
  private:
   struct Request {
     Collective collective;
-    Place place;
+    CallPosition position;
     Done done;
   };
 
@@ -104,7 +104,7 @@ class QueueBackend : public Backend {
     try {
       if (spec_.size > 1 && !algorithms_) algorithms_.emplace(data_port_, spec_, cancellation_);
       if (OnGpu(request.collective.input)) return RunOnGpu(request);
-      algorithms_ ? algorithms_->Run(request.collective, request.place)
+      algorithms_ ? algorithms_->Run(request.collective, request.position)
                   : RunAlone(request.collective);
       return absl::OkStatus();
     } catch (const TransportError& error) {
@@ -119,7 +119,7 @@ class QueueBackend : public Backend {
 
   absl::Status RunOnGpu(const Request& request) {
     if (!gpu_) gpu_.emplace(spec_, algorithms_ ? &*algorithms_ : nullptr, cancellation_);
-    const absl::Status result = gpu_->Run(request.collective, request.place);
+    const absl::Status result = gpu_->Run(request.collective, request.position);
     if (result.ok()) return result;
     const bool report = !cancellation_.cancelled() || cuda::IsFinal(result);
     Cancel(result);

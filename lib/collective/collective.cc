@@ -192,9 +192,9 @@ std::string Describe(Device device) {
 
 std::string Describe(const Collective& collective) { return Describe(SignatureOf(collective)); }
 
-std::string Describe(const Place& place) {
-  return absl::StrCat("step ", place.step, place.between_steps ? " (between steps)" : "",
-                      ", collective ", place.number);
+std::string Describe(const CallPosition& position) {
+  return absl::StrCat("step ", position.step, position.between_steps ? " (between steps)" : "",
+                      ", collective ", position.number);
 }
 
 }  // namespace lightship::collective

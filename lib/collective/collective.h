@@ -30,12 +30,12 @@ struct Collective {
 
 // A collective's position in the run. Calls at different positions do not match, even if their
 // signatures are equal.
-struct Place {
+struct CallPosition {
   uint64_t step = 0;
   bool between_steps = false;
   uint32_t number = 0;  // Counts the group's collectives from 1, since the last verdict.
 
-  friend bool operator==(const Place&, const Place&) = default;
+  friend bool operator==(const CallPosition&, const CallPosition&) = default;
 };
 
 // What all ranks must agree on in a call. Fields that its kind has no use for keep their defaults.
@@ -71,6 +71,6 @@ std::string Describe(const Signature& signature);
 std::string Describe(Device device);
 
 // Such as "step 12, collective 3".
-std::string Describe(const Place& place);
+std::string Describe(const CallPosition& position);
 
 }  // namespace lightship::collective

@@ -35,7 +35,7 @@ GpuRunner::~GpuRunner() {
   if (stream_ != nullptr) stream_->Finish().IgnoreError();
 }
 
-absl::Status GpuRunner::Run(const Collective& collective, Place place) {
+absl::Status GpuRunner::Run(const Collective& collective, CallPosition position) {
   INVARIANT(collective.gpu_input != nullptr);
   if (stream_ == nullptr) {
     ASSIGN_OR_RETURN(stream_, cuda::Stream::Create(*collective.gpu_input->gpu));
@@ -54,12 +54,12 @@ absl::Status GpuRunner::Run(const Collective& collective, Place place) {
     RETURN_IF_ERROR(stream_->Divide(collective.output, collective.input, weight == 0 ? 1 : weight));
     return stream_->Finish();
   }
-  return collective.by_nccl ? RunByNccl(collective, place) : RunStaged(collective, place);
+  return collective.by_nccl ? RunByNccl(collective, position) : RunStaged(collective, position);
 }
 
 // Runs the collective on pinned host copies. The messages are the same as for host tensors, so
 // peers may have theirs on the host or on a GPU.
-absl::Status GpuRunner::RunStaged(const Collective& collective, Place place) {
+absl::Status GpuRunner::RunStaged(const Collective& collective, CallPosition position) {
   const Tensor& input = collective.input;
   const Tensor& output = collective.output;
   const bool in_place = input.data() == output.data() && input.count() == output.count();
@@ -71,13 +71,13 @@ absl::Status GpuRunner::RunStaged(const Collective& collective, Place place) {
   staged.output = {out.get(), output.count(), output.type()};
   RETURN_IF_ERROR(stream_->Copy(in.get(), input.data(), input.bytes()));
   RETURN_IF_ERROR(stream_->Finish());
-  gloo_->Run(staged, place);
+  gloo_->Run(staged, position);
   RETURN_IF_ERROR(stream_->Copy(output.data(), out.get(), output.bytes()));
   return stream_->Finish();
 }
 
-absl::Status GpuRunner::RunByNccl(const Collective& collective, Place place) {
-  const double divisor = gloo_->Rendezvous(collective, place);
+absl::Status GpuRunner::RunByNccl(const Collective& collective, CallPosition position) {
+  const double divisor = gloo_->Rendezvous(collective, position);
   if (collective.input.count() == 0) return absl::OkStatus();
   // After a failure the lock is kept until the abort, which comes next.
   AcquireNcclLock();

@@ -32,11 +32,11 @@ class GpuRunner {
 
   // Returns once the GPU has the result. Throws as `gloo` does, and then nothing is running on the
   // tensors. After a returned error, a kernel may still be running on them until this is destroyed.
-  absl::Status Run(const Collective& collective, Place place);
+  absl::Status Run(const Collective& collective, CallPosition position);
 
  private:
-  absl::Status RunStaged(const Collective& collective, Place place);
-  absl::Status RunByNccl(const Collective& collective, Place place);
+  absl::Status RunStaged(const Collective& collective, CallPosition position);
+  absl::Status RunByNccl(const Collective& collective, CallPosition position);
   void AcquireNcclLock();
   absl::Status Connect();
   int priority() const { return static_cast<int>(spec_.key.purpose); }

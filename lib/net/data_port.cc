@@ -88,7 +88,7 @@ class DataPort::Impl {
   void OnHello(const Hello& hello, Descriptor& socket) {
     const base::MutexLock lock(mutex_);
     if (!open_) return;
-    std::optional<Outcome> outcome = Judge(hello, *open_);
+    std::optional<Outcome> outcome = CheckHello(hello, *open_);
     if (!outcome) return;
     if (outcome == Outcome::kAdmitted) outcome = Admit(hello.nonce);
     if (outcome != Outcome::kAdmitted) return Refuse(std::move(socket), *outcome);
@@ -139,7 +139,7 @@ const Address& DataPort::address() const { return impl_->address(); }
 
 void DataPort::Open(const ConnectionKey& key) { impl_->Open(key); }
 
-absl::StatusOr<Descriptor> DataPort::Answer(const ConnectionKey& key, const Peer& peer,
+absl::StatusOr<Descriptor> DataPort::Accept(const ConnectionKey& key, const Peer& peer,
                                             const Cancellation& cancellation) {
   if (cancellation.cancelled()) return cancellation.status();
   ASSIGN_OR_RETURN(Descriptor event, MakeEvent());
@@ -154,7 +154,7 @@ absl::StatusOr<Descriptor> DataPort::Answer(const ConnectionKey& key, const Peer
   }
 }
 
-std::optional<Descriptor> DataPort::TryAnswer(const ConnectionKey& key, const Peer& peer,
+std::optional<Descriptor> DataPort::TryAccept(const ConnectionKey& key, const Peer& peer,
                                               std::shared_ptr<const Descriptor> wake) {
   return impl_->Claim(key, peer, std::move(wake));
 }

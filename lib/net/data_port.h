@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -13,13 +12,10 @@
 
 namespace lightship::net {
 
-// How long a connection waits to be admitted once the peer's port has accepted it.
-enum class Patience : uint8_t { kConnectTimeout, kUntilCancelled };
-
 // A rank's one data port, for collectives and healing alike. One thread accepts connections and
 // holds each until it is claimed. A connection that fails the handshake or is slow about it is
 // closed, with no effect on the others. Sockets are non-blocking, with TCP_NODELAY and keepalive.
-// Thread-safe.
+// Peers connect to it with ConnectToPeer. Thread-safe.
 class DataPort {
  public:
   // Listens on `address` and nowhere else. Port 0 takes a free one.
@@ -36,23 +32,16 @@ class DataPort {
   // are kept waiting, not refused.
   void Open(const ConnectionKey& key);
 
-  // Blocks until `peer` has admitted the connection. Returns the cancellation's reason, or a
-  // LinkError when refused or when the key's connect_timeout runs out. ResourceExhausted, which
-  // blames no peer, if this process has no descriptor left.
-  static absl::StatusOr<Descriptor> Call(const ConnectionKey& key, const Peer& peer,
-                                         const Cancellation& cancellation,
-                                         Patience patience = Patience::kConnectTimeout);
-
   // Blocks until `peer` has connected with this key, or until cancelled, and returns the
   // connection. Several from one peer are returned in order.
-  absl::StatusOr<Descriptor> Answer(const ConnectionKey& key, const Peer& peer,
+  absl::StatusOr<Descriptor> Accept(const ConnectionKey& key, const Peer& peer,
                                     const Cancellation& cancellation);
 
-  // Answer without blocking, for a caller with its own poll loop. Returns the connection if `peer`
+  // Accept without blocking, for a caller with its own poll loop. Returns the connection if `peer`
   // has connected. Otherwise it returns nothing, and the eventfd `wake` is written to once it has.
   // The data port keeps `wake` until then, or until the next Open, which also writes to it. After
   // any write, try again.
-  std::optional<Descriptor> TryAnswer(const ConnectionKey& key, const Peer& peer,
+  std::optional<Descriptor> TryAccept(const ConnectionKey& key, const Peer& peer,
                                       std::shared_ptr<const Descriptor> wake);
 
  private:

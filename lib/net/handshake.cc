@@ -123,14 +123,14 @@ std::optional<Reply> DecodeReply(absl::string_view bytes) {
   return reply;
 }
 
-Opening ClassifyOpening(absl::string_view bytes) {
+HelloPrefix ClassifyHelloPrefix(absl::string_view bytes) {
   const size_t magic = kHelloMagic.size();
-  if (!absl::StartsWith(kHelloMagic, bytes.substr(0, magic))) return Opening::kStray;
-  if (bytes.size() > magic && bytes[magic] != kVersion) return Opening::kOtherVersion;
-  return Opening::kPlausible;
+  if (!absl::StartsWith(kHelloMagic, bytes.substr(0, magic))) return HelloPrefix::kStray;
+  if (bytes.size() > magic && bytes[magic] != kVersion) return HelloPrefix::kOtherVersion;
+  return HelloPrefix::kPlausible;
 }
 
-std::optional<Outcome> Judge(const Hello& hello, const ConnectionKey& open) {
+std::optional<Outcome> CheckHello(const Hello& hello, const ConnectionKey& open) {
   if (hello.job != NameDigest(open.job)) return Outcome::kOtherJob;
   if (hello.epoch > open.epoch) return std::nullopt;
   if (hello.acceptor != NameDigest(open.self)) return Outcome::kOtherRank;

@@ -65,13 +65,13 @@ std::optional<Hello> DecodeHello(absl::string_view bytes);
 std::optional<Reply> DecodeReply(absl::string_view bytes);
 
 // Tells whether the bytes received so far, however few, can be the start of a hello.
-enum class Opening : uint8_t { kPlausible, kOtherVersion, kStray };
-Opening ClassifyOpening(absl::string_view bytes);
+enum class HelloPrefix : uint8_t { kPlausible, kOtherVersion, kStray };
+HelloPrefix ClassifyHelloPrefix(absl::string_view bytes);
 
 // Decides whether a data port that has opened the key `open` admits `hello`. It does not check for
 // replays. Returns nothing if the hello is for a later epoch, whose secret the acceptor cannot know
 // yet.
-std::optional<Outcome> Judge(const Hello& hello, const ConnectionKey& open);
+std::optional<Outcome> CheckHello(const Hello& hello, const ConnectionKey& open);
 
 // A refusal carries no proof, since the acceptor may not have the initiator's secret.
 std::string EncodeAdmission(const Hello& hello, absl::string_view secret);

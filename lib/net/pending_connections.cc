@@ -110,10 +110,10 @@ void PendingConnections::ReadHello(Pending& pending) {
   const std::span wanted = std::span(buffer).subspan(0, kHelloBytes - pending.bytes.size());
   const absl::StatusOr<size_t> got = ReceiveSome(pending.socket, std::as_writable_bytes(wanted));
   if (got.ok()) pending.bytes.append(buffer.data(), *got);
-  const Opening opening = ClassifyOpening(pending.bytes);
-  if (!got.ok() || opening == Opening::kStray) {
+  const HelloPrefix prefix = ClassifyHelloPrefix(pending.bytes);
+  if (!got.ok() || prefix == HelloPrefix::kStray) {
     pending.socket = {};
-  } else if (opening == Opening::kOtherVersion) {
+  } else if (prefix == HelloPrefix::kOtherVersion) {
     Refuse(std::move(pending.socket), Outcome::kOtherVersion);
   } else if (pending.bytes.size() == kHelloBytes) {
     HandleHello(pending);

@@ -26,7 +26,7 @@ struct PendingLimits {
 // Sends a refusal, if the socket takes the bytes at once, and closes the connection.
 void Refuse(Descriptor socket, Outcome outcome);
 
-// Accepts connections and holds them, within limits, until their hellos have been judged.
+// Accepts connections and holds them, within limits, until they have been admitted or refused.
 class PendingConnections {
  public:
   // Called on the serving thread with each complete hello. It either takes the socket, or leaves it

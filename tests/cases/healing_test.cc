@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "tests/cases/case.h"
-#include "tests/support/wiretap.h"
+#include "tests/support/proxied_ports.h"
 
 namespace lightship::test {
 namespace {
@@ -42,11 +42,11 @@ TEST_P(Healing, SixJoinAtOnce) {
 TEST_P(Healing, AHealThatOutlastsHundredsOfStepsAndTheStragglerTimeoutSucceeds) {
   constexpr std::chrono::seconds kHealTime{4};
   constexpr absl::Duration kStragglerTimeout = absl::Seconds(3);
-  Wiretap wiretap(lighthouse_.address());
+  ProxiedPorts proxied_ports(lighthouse_.address());
   Job job(Job::kThreads, With({.straggler_timeout = kStragglerTimeout}), kLargeState);
-  job.options.address = wiretap.address();
+  job.options.address = proxied_ports.address();
   StartAll(job, {"a"});
-  wiretap.proxy("a").Throttle(Direction::kFromTarget, kStateBytes / kHealTime.count());
+  proxied_ports.proxy("a").Throttle(Direction::kFromTarget, kStateBytes / kHealTime.count());
 
   job.Start({"b"});
   const Event healed = job.AwaitEvent("b", Kind::kBegan);
@@ -56,16 +56,16 @@ TEST_P(Healing, AHealThatOutlastsHundredsOfStepsAndTheStragglerTimeoutSucceeds) 
 }
 
 TEST_P(Healing, AHealWhoseLinkIsCutInstallsNothingAndIsTriedAgain) {
-  Wiretap wiretap(lighthouse_.address());
+  ProxiedPorts proxied_ports(lighthouse_.address());
   Job job(Job::kThreads, With({.max_retries = 1000}), kLargeState);
-  job.options.address = wiretap.address();
+  job.options.address = proxied_ports.address();
   StartAll(job, {"a"});
-  wiretap.proxy("a").CutAfter(Direction::kFromTarget, kStateBytes / 2);
+  proxied_ports.proxy("a").CutAfter(Direction::kFromTarget, kStateBytes / 2);
   job.Start({"b"});
   lighthouse_.AwaitEvent(LighthouseKind::kAborted, "link");
   job.AwaitCommit({"a"});
   EXPECT_THAT(job.events("b", Kind::kCommitted), IsEmpty());
-  wiretap.proxy("a").Restore();
+  proxied_ports.proxy("a").Restore();
   job.Finish({"a", "b"});
 }
 

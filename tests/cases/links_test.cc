@@ -4,7 +4,7 @@
 #include <map>
 
 #include "tests/cases/case.h"
-#include "tests/support/wiretap.h"
+#include "tests/support/proxied_ports.h"
 
 namespace lightship::test {
 namespace {
@@ -34,7 +34,8 @@ class BrokenLink : public ::testing::Test {
     std::map<Route, std::vector<uint64_t>> traffic;
     for (const std::string& name : all_) {
       for (const Direction direction : {Direction::kToTarget, Direction::kFromTarget}) {
-        traffic[{&wiretap_.proxy(name), direction}] = wiretap_.proxy(name).passed(direction);
+        traffic[{&proxied_ports_.proxy(name), direction}] =
+            proxied_ports_.proxy(name).passed(direction);
       }
     }
     return traffic;
@@ -77,9 +78,10 @@ class BrokenLink : public ::testing::Test {
 
   const Names all_ = {"a", "b", "c"};
   LocalLighthouse lighthouse_;
-  Wiretap wiretap_{lighthouse_.address()};
-  Job job_{
-      Job::kThreads, Patient(wiretap_.address(), {.min_replicas = 3}), {.shard_size = 1 << 16}};
+  ProxiedPorts proxied_ports_{lighthouse_.address()};
+  Job job_{Job::kThreads,
+           Patient(proxied_ports_.address(), {.min_replicas = 3}),
+           {.shard_size = 1 << 16}};
 };
 
 TEST_F(BrokenLink, TheLastByteOfAnAllreduceReachesOnlySomeRanksAndAllGetOneVerdict) {
@@ -112,7 +114,7 @@ TEST_F(BrokenLink, AResetInsideAnAllreduceCostsOneAbort) {
 TEST_F(BrokenLink, AResetOfEveryIdleConnectionCostsOneAbort) {
   const int64_t step = job_.Hold(all_);
   int reset = 0;
-  for (const std::string& name : all_) reset += wiretap_.proxy(name).Reset();
+  for (const std::string& name : all_) reset += proxied_ports_.proxy(name).Reset();
   EXPECT_GE(reset, 2);
   job_.Resume(all_);
   ExpectOneAbortAndTheSameMembers(step);

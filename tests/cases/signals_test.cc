@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "tests/cases/case.h"
+#include "tests/support/proxied_ports.h"
 #include "tests/support/training_loop.h"
-#include "tests/support/wiretap.h"
 
 namespace lightship::test {
 namespace {
@@ -91,19 +91,19 @@ class DeathInAHeal : public InBothHealModes {
 
   // Leaves c with half of the state, and returns its donor.
   std::string StallHalfWay() {
-    job_.options.address = wiretap_.address();
+    job_.options.address = proxied_ports_.address();
     StartAll(job_, {"a", "b"});
     for (const char* holder : {"a", "b"}) {
-      wiretap_.proxy(holder).StallAfter(TcpProxy::Direction::kFromTarget, kStateBytes / 2);
+      proxied_ports_.proxy(holder).StallAfter(TcpProxy::Direction::kFromTarget, kStateBytes / 2);
     }
     job_.Start({"c"});
-    const auto stalled = [&](const char* holder) { return wiretap_.proxy(holder).stalled(); };
+    const auto stalled = [&](const char* holder) { return proxied_ports_.proxy(holder).stalled(); };
     Await("the heal to stall", [&] { return stalled("a") || stalled("b"); });
     EXPECT_THAT(job_.events("c", Kind::kBegan), IsEmpty());
     return stalled("a") ? "a" : "b";
   }
 
-  Wiretap wiretap_{lighthouse_.address()};
+  ProxiedPorts proxied_ports_{lighthouse_.address()};
   Job job_{Job::kProcesses, With({}), {.counters = kStateBytes / sizeof(int64_t)}};
 };
 INSTANTIATE_IN_BOTH_HEAL_MODES(DeathInAHeal);
@@ -111,7 +111,7 @@ INSTANTIATE_IN_BOTH_HEAL_MODES(DeathInAHeal);
 TEST_P(DeathInAHeal, OfTheDonorHasAnotherHolderServe) {
   const std::string donor = StallHalfWay();
   const std::string other = donor == "a" ? "b" : "a";
-  wiretap_.proxy(other).Restore();
+  proxied_ports_.proxy(other).Restore();
   job_.Kill(donor);
   job_.Finish({other, "c"});
 }
@@ -120,7 +120,7 @@ TEST_P(DeathInAHeal, OfTheJoinerLetsTheHoldersGoOn) {
   StallHalfWay();
   job_.Kill("c");
   job_.AwaitCommit({"a", "b"});
-  for (const char* holder : {"a", "b"}) wiretap_.proxy(holder).Restore();
+  for (const char* holder : {"a", "b"}) proxied_ports_.proxy(holder).Restore();
   job_.Start({"c"});
   job_.Finish({"a", "b", "c"});
 }

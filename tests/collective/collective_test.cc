@@ -84,7 +84,7 @@ TEST(Describe, ShowsWhatRanksMustShareAndNothingElse) {
 }
 
 const Frame kFrame = {
-    .place = {.step = 1ULL << 40, .between_steps = true, .number = 3},
+    .position = {.step = 1ULL << 40, .between_steps = true, .number = 3},
     .call = {Kind::kBroadcast, ReduceOp::kMin, DataType::kBool, true, 70'000, 1ULL << 41},
     .bytes = 1ULL << 42,
 };

@@ -107,7 +107,7 @@ TEST(GlooMismatch, AnyTwoCallsAreToldApartAndNobodySucceeds) {
   }
 }
 
-TEST(GlooMismatch, NamesThePlaceBothRanksAndBothCallsAndSticks) {
+TEST(GlooMismatch, NamesThePositionBothRanksAndBothCallsAndSticks) {
   LocalGroup group(2);
   for (int i = 0; i < 2; ++i) ASSERT_THAT(group.Run(Barrier), Each(absl::OkStatus()));
   std::vector<float> one(1);
@@ -122,14 +122,14 @@ TEST(GlooMismatch, NamesThePlaceBothRanksAndBothCallsAndSticks) {
   EXPECT_EQ(group.Run(Barrier), results);
 }
 
-TEST(GlooMismatch, LikeCallsFromDifferentPlacesDiffer) {
-  for (const auto& [place, text] :
-       {std::pair(Place{.step = 13}, "step 13, collective 1"),
-        std::pair(Place{.step = 12, .number = 1}, "step 12, collective 2"),
-        std::pair(Place{.step = 12, .between_steps = true},
+TEST(GlooMismatch, LikeCallsFromDifferentPositionsDiffer) {
+  for (const auto& [position, text] :
+       {std::pair(CallPosition{.step = 13}, "step 13, collective 1"),
+        std::pair(CallPosition{.step = 12, .number = 1}, "step 12, collective 2"),
+        std::pair(CallPosition{.step = 12, .between_steps = true},
                   "step 12 (between steps), collective 1")}) {
     LocalGroup group(2);
-    group[1].place = place;
+    group[1].position = position;
     EXPECT_THAT(group.Run(Barrier)[0],
                 Fails(StatusCode::kFailedPrecondition,
                       absl::StrCat("but b/0 is at ", text, " and called barrier")));
@@ -295,7 +295,7 @@ class GlooScriptedPeer : public testing::Test {
   void SetUp() override {
     work_ = group_[0].Broadcast(Tensor(data_));
     ASSERT_OK_AND_ASSIGN(
-        socket_, group_.data_port(1).Answer(group_.ConnectionKeyOf(1), group_.PeerOf(0), never_));
+        socket_, group_.data_port(1).Accept(group_.ConnectionKeyOf(1), group_.PeerOf(0), never_));
     ASSERT_OK(net::ReceiveAll(socket_, opening_, never_));
   }
 

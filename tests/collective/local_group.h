@@ -25,7 +25,7 @@ class LocalRank : public ProcessGroup {
   collective::Backend& backend() { return *backend_; }
   void Close() { backend_.reset(); }
 
-  collective::Place place = {.step = 12};  // Of the last call.
+  collective::CallPosition position = {.step = 12};  // Of the last call.
 
  private:
   Work Submit(const collective::Collective& call) override {
@@ -33,8 +33,8 @@ class LocalRank : public ProcessGroup {
       return Work(status);
     }
     const collective::Promise promise(continuations_);
-    ++place.number;
-    backend_->Submit(call, place,
+    ++position.number;
+    backend_->Submit(call, position,
                      [promise](absl::Status result) { promise.Complete(std::move(result)); });
     return promise.work();
   }

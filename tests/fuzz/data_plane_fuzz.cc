@@ -12,9 +12,9 @@ namespace lightship::fuzz {
 namespace {
 
 void FuzzFrame(Choices& choose) {
-  const collective::Frame ours = {.place = {.step = choose.Number(),
-                                            .between_steps = choose.Below(2) == 0,
-                                            .number = static_cast<uint32_t>(choose.Number())},
+  const collective::Frame ours = {.position = {.step = choose.Number(),
+                                               .between_steps = choose.Below(2) == 0,
+                                               .number = static_cast<uint32_t>(choose.Number())},
                                   .call = {.kind = static_cast<collective::Kind>(choose.Below(5)),
                                            .op = static_cast<ReduceOp>(choose.Below(4)),
                                            .type = static_cast<DataType>(choose.Below(8)),
@@ -51,10 +51,12 @@ void FuzzHandshake(Choices& choose) {
   const std::string good = net::EncodeHello(hello);
   const std::string bytes = choose.InPlaceOf(good);
   const std::optional<net::Hello> heard = net::DecodeHello(bytes);
-  INVARIANT((heard && net::Judge(*heard, callee) == net::Outcome::kAdmitted) == (bytes == good));
+  INVARIANT((heard && net::CheckHello(*heard, callee) == net::Outcome::kAdmitted) ==
+            (bytes == good));
   INVARIANT(!heard || net::EncodeHello(*heard) == bytes);
   for (size_t arrived = 0; arrived <= std::min<size_t>(bytes.size(), 8); ++arrived) {
-    INVARIANT(net::ClassifyOpening(bytes.substr(0, arrived)) == net::Opening::kPlausible || !heard);
+    INVARIANT(net::ClassifyHelloPrefix(bytes.substr(0, arrived)) == net::HelloPrefix::kPlausible ||
+              !heard);
   }
 }
 

@@ -157,7 +157,7 @@ TEST(LostReplica, MakesALoopOverTheWholeShareStartAgainWithoutCountingTwice) {
 TEST(BrokenLink, HalfWayThroughABucketIsRetriedFromUnspoiledGradients) {
   constexpr size_t kCount = 1 << 20;
   TappedPair pair;
-  const std::array proxies = {&pair.wiretap.proxy("a"), &pair.wiretap.proxy("b")};
+  const std::array proxies = {&pair.proxied_ports.proxy("a"), &pair.proxied_ports.proxy("b")};
   for (TcpProxy* proxy : proxies) {
     proxy->StallAfter(TcpProxy::Direction::kToTarget, kCount * sizeof(float) / 2);
   }

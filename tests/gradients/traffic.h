@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "tests/support/lighthouses.h"
+#include "tests/support/proxied_ports.h"
 #include "tests/support/team.h"
-#include "tests/support/wiretap.h"
 
 namespace lightship::test {
 
@@ -18,8 +18,8 @@ struct TappedPair {
 
   explicit TappedPair(int ranks = 1)
       : ranks(ranks),
-        wiretap(lighthouse.address()),
-        team(2, Patient(wiretap.address(), {.ranks_per_replica = ranks})) {}
+        proxied_ports(lighthouse.address()),
+        team(2, Patient(proxied_ports.address(), {.ranks_per_replica = ranks})) {}
 
   // So far, in both directions.
   std::map<Connection, uint64_t> BytesByConnection() {
@@ -27,7 +27,7 @@ struct TappedPair {
     for (const char replica : {'a', 'b'}) {
       for (int rank = 0; rank < ranks; ++rank) {
         for (const auto way : {TcpProxy::Direction::kToTarget, TcpProxy::Direction::kFromTarget}) {
-          const std::vector<uint64_t> passed = wiretap.proxy({replica}, rank).passed(way);
+          const std::vector<uint64_t> passed = proxied_ports.proxy({replica}, rank).passed(way);
           for (size_t i = 0; i < passed.size(); ++i) bytes[{replica, rank, i}] += passed[i];
         }
       }
@@ -43,7 +43,7 @@ struct TappedPair {
 
   int ranks;
   LocalLighthouse lighthouse;
-  Wiretap wiretap;
+  ProxiedPorts proxied_ports;
   Team team;
 };
 

@@ -1,4 +1,5 @@
 #include "lib/net/data_port.h"
+#include "lib/net/connect.h"
 
 #include <fcntl.h>
 #include <netinet/in.h>
@@ -72,11 +73,11 @@ class DataPortTest : public testing::Test {
   }
 
   absl::StatusOr<Descriptor> Connect(const ConnectionKey& key = ConnectionKeyOf("a/0")) {
-    return DataPort::Call(key, b_, cancellation_);
+    return ConnectToPeer(key, b_, cancellation_);
   }
 
   Descriptor Accept(const ConnectionKey& key = ConnectionKeyOf("b/0")) {
-    return Require(port_->Answer(key, a_, cancellation_));
+    return Require(port_->Accept(key, a_, cancellation_));
   }
 
   void Send(const Descriptor& socket, const std::string& bytes) {
@@ -131,7 +132,7 @@ TEST_F(DataPortTest, AConnectionIsAdmittedBeforeAnyoneAcceptsIt) {
   Descriptor connected = Require(Connect());
   Send(connected, "last words");
   connected = {};
-  const std::optional<Descriptor> accepted = port_->TryAnswer(ConnectionKeyOf("b/0"), a_, nullptr);
+  const std::optional<Descriptor> accepted = port_->TryAccept(ConnectionKeyOf("b/0"), a_, nullptr);
   EXPECT_EQ(Require(Receive(accepted.value(), 10)), "last words");
 }
 
@@ -177,24 +178,24 @@ TEST_F(DataPortTest, ConnectionsGoToTheirOwnPurposeAndPeerInOrder) {
   const Descriptor heal = Require(Connect(ConnectionKeyOf("a/0", 5, Purpose::kHeal)));
   const Descriptor first = Require(Connect());
   const Descriptor second = Require(Connect());
-  EXPECT_FALSE(port_->TryAnswer(ConnectionKeyOf("b/0", 4), a_, nullptr));
+  EXPECT_FALSE(port_->TryAccept(ConnectionKeyOf("b/0", 4), a_, nullptr));
   ExpectLinked(first, Accept());
   ExpectLinked(second, Accept());
   ExpectLinked(heal, Accept(ConnectionKeyOf("b/0", 5, Purpose::kHeal)));
-  ExpectLinked(other_peer, port_->TryAnswer(ConnectionKeyOf("b/0"), {"a", 1}, nullptr).value());
+  ExpectLinked(other_peer, port_->TryAccept(ConnectionKeyOf("b/0"), {"a", 1}, nullptr).value());
 }
 
 TEST_F(DataPortTest, TryAcceptWakesItsCallerAndLetsGo) {
   const auto wake = std::make_shared<const Descriptor>(Require(MakeEvent()));
-  EXPECT_FALSE(port_->TryAnswer(ConnectionKeyOf("b/0"), a_, wake));
+  EXPECT_FALSE(port_->TryAccept(ConnectionKeyOf("b/0"), a_, wake));
   EXPECT_TRUE(IsDeadlineExceeded(WaitFor(*wake, POLLIN, cancellation_, Clock::now())));
   const Descriptor connected = Require(Connect());
   EXPECT_OK(WaitFor(*wake, POLLIN, cancellation_, Clock::now() + test::kPatience));
-  EXPECT_TRUE(port_->TryAnswer(ConnectionKeyOf("b/0"), a_, wake));
+  EXPECT_TRUE(port_->TryAccept(ConnectionKeyOf("b/0"), a_, wake));
   EXPECT_EQ(wake.use_count(), 1);
 
   Drain(*wake);
-  EXPECT_FALSE(port_->TryAnswer(ConnectionKeyOf("b/0", 6), a_, wake));
+  EXPECT_FALSE(port_->TryAccept(ConnectionKeyOf("b/0", 6), a_, wake));
   port_->Open(ConnectionKeyOf("b/0", 6));
   EXPECT_OK(WaitFor(*wake, POLLIN, cancellation_, Clock::now()));
   EXPECT_EQ(wake.use_count(), 1);
@@ -215,7 +216,7 @@ TEST_F(DataPortTest, ARefusalSaysWhyAndBlamesThePeer) {
                             "the link to b/1 (" + b_.address + ") failed: another"));
   EXPECT_EQ(SuspectOf(status), "b");
   EXPECT_EQ(SuspectOf(absl::UnavailableError("other")), "");
-  EXPECT_FALSE(port_->TryAnswer(ConnectionKeyOf("b/0"), a_, nullptr));
+  EXPECT_FALSE(port_->TryAccept(ConnectionKeyOf("b/0"), a_, nullptr));
 }
 
 TEST_F(DataPortTest, AHelloIsAdmittedOnce) {
@@ -261,7 +262,7 @@ TEST_F(DataPortTest, CancellingEndsConnectingAndAccepting) {
   silent.Listen();
   b_.address = silent.address();
   auto accepting = std::async(
-      std::launch::async, [&] { return port_->Answer(ConnectionKeyOf("b/0"), a_, cancellation_); });
+      std::launch::async, [&] { return port_->Accept(ConnectionKeyOf("b/0"), a_, cancellation_); });
   auto connecting = std::async(std::launch::async, [&] { return Connect(); });
   EXPECT_OK(WaitFor(silent.socket(), POLLIN, cancellation_));
   cancellation_.Cancel(absl::AbortedError("verdict"));

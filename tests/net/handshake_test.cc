@@ -23,7 +23,7 @@ TEST_F(Handshake, BothEndsAcceptEachOther) {
   const Hello decoded = DecodeHello(bytes).value();
   EXPECT_EQ(decoded.purpose, Purpose::kGradients);
   EXPECT_EQ(decoded.initiator, NameDigest("a/0"));
-  EXPECT_EQ(Judge(decoded, acceptor_), Outcome::kAdmitted);
+  EXPECT_EQ(CheckHello(decoded, acceptor_), Outcome::kAdmitted);
   const std::string reply = EncodeAdmission(decoded, "secret");
   ASSERT_EQ(reply.size(), kReplyBytes);
   EXPECT_OK(CheckReply(DecodeReply(reply).value(), hello_, "secret"));
@@ -37,7 +37,7 @@ TEST_F(Handshake, EveryBitOfAHelloCounts) {
     if (!hello) continue;
     ConnectionKey open = acceptor_;
     open.epoch = hello->epoch;
-    EXPECT_NE(Judge(*hello, open), Outcome::kAdmitted) << "bit " << bit;
+    EXPECT_NE(CheckHello(*hello, open), Outcome::kAdmitted) << "bit " << bit;
   }
 }
 
@@ -71,11 +71,11 @@ TEST_F(Handshake, MessagesOfAnotherLengthAreNotDecoded) {
 }
 
 TEST_F(Handshake, TheFirstBytesRevealAnotherProtocol) {
-  EXPECT_EQ(ClassifyOpening(""), Opening::kPlausible);
-  EXPECT_EQ(ClassifyOpening("LS"), Opening::kPlausible);
-  EXPECT_EQ(ClassifyOpening(EncodeHello(hello_)), Opening::kPlausible);
-  EXPECT_EQ(ClassifyOpening("G"), Opening::kStray);
-  EXPECT_EQ(ClassifyOpening("LSHI\x02"), Opening::kOtherVersion);
+  EXPECT_EQ(ClassifyHelloPrefix(""), HelloPrefix::kPlausible);
+  EXPECT_EQ(ClassifyHelloPrefix("LS"), HelloPrefix::kPlausible);
+  EXPECT_EQ(ClassifyHelloPrefix(EncodeHello(hello_)), HelloPrefix::kPlausible);
+  EXPECT_EQ(ClassifyHelloPrefix("G"), HelloPrefix::kStray);
+  EXPECT_EQ(ClassifyHelloPrefix("LSHI\x02"), HelloPrefix::kOtherVersion);
 }
 
 }  // namespace

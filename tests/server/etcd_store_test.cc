@@ -59,7 +59,7 @@ TEST_F(EtcdStoreTest, PrefixesKeepStoresApart) {
 
 TEST_F(EtcdStoreTest, OutlivesAnyOneMember) {
   for (const int fault : {SIGKILL, SIGSTOP}) {
-    test::Etcd etcd(/*members=*/3);
+    test::Etcd etcd(/*nodes=*/3);
     const auto store = Require(OpenStore(etcd.uri()));
     test::Await("a write",
                 [&] { return !absl::IsUnavailable(store->CompareAndSwap("a", "", "x").status()); });
@@ -107,7 +107,7 @@ TEST_F(EtcdStoreTest, NamesEtcdsLimitOnSize) {
 TEST_F(EtcdStoreTest, UsesTlsAndAClientCertificate) {
   const test::SelfSigned tls;
   const test::SelfSigned stranger;
-  const test::Etcd etcd(/*members=*/1, &tls);
+  const test::Etcd etcd(/*nodes=*/1, &tls);
   const auto read = [&](const std::string& location) {
     return Require(OpenStore("etcd:" + location))->Read("a");
   };

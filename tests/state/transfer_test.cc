@@ -12,6 +12,7 @@
 
 #include "client/src/state/manifest.h"
 #include "client/src/state/staging.h"
+#include "lib/net/connect.h"
 #include "lib/net/wire.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/tcp_proxy.h"
@@ -91,7 +92,7 @@ class Transfer : public testing::Test {
   // A joiner that reads nothing, once its transfer has begun.
   net::Descriptor Freeze(const std::string& joiner) {
     net::Descriptor socket =
-        Require(net::DataPort::Call(ConnectionKeyOf(joiner), donor_, cancellation_));
+        Require(net::ConnectToPeer(ConnectionKeyOf(joiner), donor_, cancellation_));
     Require(net::WaitFor(socket, POLLIN, cancellation_, Clock::now() + test::kPatience));
     return socket;
   }
@@ -113,7 +114,7 @@ class Transfer : public testing::Test {
   absl::StatusOr<Snapshot> FetchBytes(const std::string& bytes) {
     auto fetch = std::async(std::launch::async, [&] { return Fetch(); });
     Require(
-        net::SendAll(Require(board_->Answer(ConnectionKeyOf("donor"), {"joiner"}, cancellation_)),
+        net::SendAll(Require(board_->Accept(ConnectionKeyOf("donor"), {"joiner"}, cancellation_)),
                      net::BytesOf(bytes), cancellation_));
     return fetch.get();
   }

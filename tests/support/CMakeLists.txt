@@ -18,7 +18,7 @@ lightship_binary(test_trainer SOURCES trainer_main.cc DEPS lightship_test_traine
 
 # Whole jobs and their lighthouses.
 lightship_test_library(lightship_test_job
-  SOURCES job.cc lighthouses.cc team.cc trainer.cc wiretap.cc
+  SOURCES job.cc lighthouses.cc proxied_ports.cc team.cc trainer.cc
   DEPS lightship_lighthouse lightship_test_trainer)
 add_dependencies(lightship_test_job lightship_cli test_trainer)
 set_source_files_properties(lighthouses.cc PROPERTIES

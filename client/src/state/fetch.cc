@@ -13,6 +13,7 @@
 #include "client/src/state/staging.h"
 #include "client/src/state/transfer.h"
 #include "lib/base/status_macros.h"
+#include "lib/net/connect.h"
 #include "lib/net/wire.h"
 
 namespace lightship::client {
@@ -83,8 +84,8 @@ class Download {
 absl::StatusOr<Snapshot> FetchSnapshot(const net::ConnectionKey& key, const net::Peer& donor,
                                        const net::Cancellation& cancellation,
                                        std::atomic<uint64_t>& received) {
-  ASSIGN_OR_RETURN(net::Descriptor socket,
-                   net::DataPort::Call(key, donor, cancellation, net::Patience::kUntilCancelled));
+  ASSIGN_OR_RETURN(net::Descriptor socket, net::ConnectToPeer(key, donor, cancellation,
+                                                              net::AdmissionWait::kUntilCancelled));
   try {
     absl::StatusOr<Snapshot> snapshot = Download(std::move(socket), cancellation, received).Run();
     if (snapshot.ok()) return snapshot;

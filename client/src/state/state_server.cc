@@ -127,7 +127,7 @@ class StateServer::Impl {
     net::Drain(*wake);
     for (Delivery& delivery : deliveries) {
       if (delivery.socket().valid()) continue;
-      if (auto socket = data_port_.TryAnswer(key_, delivery.joiner(), wake)) {
+      if (auto socket = data_port_.TryAccept(key_, delivery.joiner(), wake)) {
         delivery.Start(*std::move(socket));
       }
     }

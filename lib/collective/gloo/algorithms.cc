@@ -48,8 +48,8 @@ GlooAlgorithms::GlooAlgorithms(net::DataPort& data_port, const GroupSpec& spec,
       transport_(data_port, spec, cancellation),
       context_(MakeGlooContext(transport_, spec)) {}
 
-void GlooAlgorithms::Run(const Collective& collective, Place place) {
-  transport_.Begin(place, SignatureOf(collective));
+void GlooAlgorithms::Run(const Collective& collective, CallPosition position) {
+  transport_.Begin(position, SignatureOf(collective));
   const bool all_have_input =
       collective.kind != Kind::kBroadcast && collective.kind != Kind::kBarrier;
   if (all_have_input && collective.input.bytes() <= kGatherBytes / (spec_.size - 1)) {
@@ -59,8 +59,8 @@ void GlooAlgorithms::Run(const Collective& collective, Place place) {
   }
 }
 
-double GlooAlgorithms::Rendezvous(const Collective& collective, Place place) {
-  transport_.Begin(place, SignatureOf(collective));
+double GlooAlgorithms::Rendezvous(const Collective& collective, CallPosition position) {
+  transport_.Begin(position, SignatureOf(collective));
   Gather(Tensor(), collective.weight.value_or(0));
   return Divisor(collective);
 }

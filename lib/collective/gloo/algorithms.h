@@ -25,12 +25,12 @@ class GlooAlgorithms {
                  const net::Cancellation& cancellation);
 
   // Throws TransportError, std::bad_alloc or whatever Gloo does, and is of no use after that.
-  void Run(const Collective& collective, Place place);
+  void Run(const Collective& collective, CallPosition position);
 
   // The next three are for a collective whose data travels by NCCL. They throw as Run does.
 
   // Blocks until all ranks have made the same call. Returns the divisor for the call's sum.
-  double Rendezvous(const Collective& collective, Place place);
+  double Rendezvous(const Collective& collective, CallPosition position);
   // After Rendezvous: returns every rank's value. The result is valid until the next call.
   std::span<const double> Exchange(double value);
   // After Rendezvous: copies rank 0's host tensor to all.

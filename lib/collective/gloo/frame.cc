@@ -39,11 +39,11 @@ EncodedFrame Encode(const Frame& frame) {
       .op = frame.call.op,
       .type = frame.call.type,
       .flags = static_cast<uint8_t>((frame.call.weighted ? kWeighted : 0) |
-                                    (frame.place.between_steps ? kBetweenSteps : 0) |
+                                    (frame.position.between_steps ? kBetweenSteps : 0) |
                                     (frame.call.by_nccl ? kByNccl : 0)),
       .root = frame.call.root,
-      .number = frame.place.number,
-      .step = frame.place.step,
+      .number = frame.position.number,
+      .step = frame.position.step,
       .count = frame.call.count,
       .bytes = frame.bytes,
   });
@@ -59,9 +59,9 @@ absl::StatusOr<Frame> DecodeFrame(std::span<const std::byte> bytes) {
         "received a malformed frame; check that all ranks run the same version of Lightship");
   }
   return Frame{
-      .place = {.step = wire.step,
-                .between_steps = (wire.flags & kBetweenSteps) != 0,
-                .number = wire.number},
+      .position = {.step = wire.step,
+                   .between_steps = (wire.flags & kBetweenSteps) != 0,
+                   .number = wire.number},
       .call = {.kind = wire.kind,
                .op = wire.op,
                .type = wire.type,
@@ -76,13 +76,14 @@ absl::StatusOr<Frame> DecodeFrame(std::span<const std::byte> bytes) {
 absl::Status CompareFrames(const Frame& ours, absl::string_view self, const Frame& theirs,
                            absl::string_view peer) {
   if (ours == theirs) return absl::OkStatus();
-  if (ours.place == theirs.place && ours.call == theirs.call) {
+  if (ours.position == theirs.position && ours.call == theirs.call) {
     return absl::DataLossError(
         absl::StrCat("received a frame of ", theirs.bytes, " bytes in place of ", ours.bytes));
   }
   return absl::FailedPreconditionError(absl::StrCat(
-      Describe(ours.place), ": ", self, " called ", Describe(ours.call), ", but ", peer,
-      ours.place == theirs.place ? "" : absl::StrCat(" is at ", Describe(theirs.place), " and"),
+      Describe(ours.position), ": ", self, " called ", Describe(ours.call), ", but ", peer,
+      ours.position == theirs.position ? ""
+                                       : absl::StrCat(" is at ", Describe(theirs.position), " and"),
       " called ", Describe(theirs.call)));
 }
 

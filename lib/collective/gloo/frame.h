@@ -13,7 +13,7 @@ namespace lightship::collective {
 
 // The header of each message on a connection. The receiver compares it with the one it expects.
 struct Frame {
-  Place place;
+  CallPosition position;
   Signature call;
   uint64_t bytes = 0;  // Of the payload that follows.
 

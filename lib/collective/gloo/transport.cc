@@ -1,4 +1,5 @@
 #include "lib/collective/gloo/transport.h"
+#include "lib/net/connect.h"
 
 #include <sys/socket.h>
 
@@ -40,8 +41,8 @@ Transport::Transport(net::DataPort& data_port, const GroupSpec& spec,
       cancellation_(cancellation),
       incoming_(std::make_shared<net::Descriptor>(ValueOrThrow(net::MakeEvent()))) {}
 
-void Transport::Begin(Place place, const Signature& call) {
-  place_ = place;
+void Transport::Begin(CallPosition position, const Signature& call) {
+  position_ = position;
   call_ = call;
 }
 
@@ -77,16 +78,16 @@ Transport::Link& Transport::Connect(int peer) {
   INVARIANT(remote != spec_.peers.end());
   Link& link = links_.emplace_back(Link{.remote = &*remote});
   if (peer < spec_.rank) {
-    TryAnswer(link);
+    TryAccept(link);
   } else {
-    link.socket = ValueOrThrow(net::DataPort::Call(spec_.key, remote->peer, cancellation_));
+    link.socket = ValueOrThrow(net::ConnectToPeer(spec_.key, remote->peer, cancellation_));
   }
   return link;
 }
 
-void Transport::TryAnswer(Link& link) {
+void Transport::TryAccept(Link& link) {
   std::optional<net::Descriptor> socket =
-      data_port_.TryAnswer(spec_.key, link.remote->peer, incoming_);
+      data_port_.TryAccept(spec_.key, link.remote->peer, incoming_);
   if (socket) link.socket = *std::move(socket);
 }
 
@@ -153,7 +154,7 @@ void Transport::Poll() {
     // An error or a hang-up unblocks both ways, so that the next attempt reports it.
     if ((polled_[i].revents & ~POLLOUT) != 0) link.in.blocked = false;
     if ((polled_[i].revents & ~POLLIN) != 0) link.out.blocked = false;
-    if (incoming && !link.socket.valid()) TryAnswer(link);
+    if (incoming && !link.socket.valid()) TryAccept(link);
   }
 }
 

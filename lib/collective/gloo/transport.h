@@ -44,7 +44,7 @@ class Transport {
   Transport(net::DataPort& data_port, const GroupSpec& spec, const net::Cancellation& cancellation);
 
   // Names the collective that the next messages, either way, must belong to.
-  void Begin(Place place, const Signature& call);
+  void Begin(CallPosition position, const Signature& call);
 
   // Each queues a message, which counts in `done` once `payload` is free again.
   void Send(int peer, std::span<std::byte> payload, Completions& done);
@@ -75,11 +75,11 @@ class Transport {
   };
 
   Link& Connect(int peer);
-  void TryAnswer(Link& link);
+  void TryAccept(Link& link);
   bool Advance(Link& link, Stream& stream);
   void CheckHeader(const Link& link, const Message& message) const;
   void Poll();
-  Frame FrameFor(std::span<std::byte> payload) const { return {place_, call_, payload.size()}; }
+  Frame FrameFor(std::span<std::byte> payload) const { return {position_, call_, payload.size()}; }
 
   net::DataPort& data_port_;
   const GroupSpec& spec_;
@@ -87,7 +87,7 @@ class Transport {
   std::shared_ptr<const net::Descriptor> incoming_;  // An eventfd: a peer has connected.
   std::deque<Link> links_;                           // One for each peer used so far.
   std::vector<pollfd> polled_;
-  Place place_;
+  CallPosition position_;
   Signature call_;
 };
 

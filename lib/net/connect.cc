@@ -1,4 +1,4 @@
-// The caller's side of a data port.
+#include "lib/net/connect.h"
 
 #include <algorithm>
 #include <optional>
@@ -9,7 +9,6 @@
 #include "lib/base/random.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "lib/net/data_port.h"
 #include "lib/net/handshake.h"
 #include "lib/net/tcp.h"
 #include "lib/net/wire.h"
@@ -40,9 +39,11 @@ absl::StatusOr<Reply> ExchangeHello(const Descriptor& socket, const Hello& hello
 }
 
 absl::StatusOr<Descriptor> ConnectWithRetries(const ConnectionKey& key, const Peer& peer,
-                                              const Cancellation& cancellation, Patience patience) {
+                                              const Cancellation& cancellation,
+                                              AdmissionWait wait) {
   ASSIGN_OR_RETURN(const Address address, ParseAddress(peer.address));
-  const Time deadline = patience == Patience::kUntilCancelled ? kNever : After(key.connect_timeout);
+  const Time deadline =
+      wait == AdmissionWait::kUntilCancelled ? kNever : After(key.connect_timeout);
   while (true) {
     const Time connected_by = std::min(deadline, After(key.connect_timeout));
     ASSIGN_OR_RETURN(Descriptor socket, ConnectTcp(address, cancellation, connected_by));
@@ -59,9 +60,9 @@ absl::StatusOr<Descriptor> ConnectWithRetries(const ConnectionKey& key, const Pe
 
 }  // namespace
 
-absl::StatusOr<Descriptor> DataPort::Call(const ConnectionKey& key, const Peer& peer,
-                                          const Cancellation& cancellation, Patience patience) {
-  absl::StatusOr<Descriptor> socket = ConnectWithRetries(key, peer, cancellation, patience);
+absl::StatusOr<Descriptor> ConnectToPeer(const ConnectionKey& key, const Peer& peer,
+                                         const Cancellation& cancellation, AdmissionWait wait) {
+  absl::StatusOr<Descriptor> socket = ConnectWithRetries(key, peer, cancellation, wait);
   if (socket.ok()) return socket;
   if (cancellation.cancelled()) return cancellation.status();
   if (absl::IsResourceExhausted(socket.status())) return socket;

@@ -1,4 +1,4 @@
-#include "tests/support/wiretap.h"
+#include "tests/support/proxied_ports.h"
 
 #include <grpcpp/grpcpp.h>
 
@@ -14,7 +14,7 @@
 
 namespace lightship::test {
 
-class Wiretap::Relay final : public v1::LighthouseService::Service {
+class ProxiedPorts::Relay final : public v1::LighthouseService::Service {
  public:
   explicit Relay(const std::string& lighthouse) {
     grpc::ChannelArguments arguments;
@@ -27,7 +27,7 @@ class Wiretap::Relay final : public v1::LighthouseService::Service {
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     server_ = builder.RegisterService(this).BuildAndStart();
-    if (!server_) throw std::runtime_error("the wiretap cannot listen");
+    if (!server_) throw std::runtime_error("the relay cannot listen");
     address_ = "127.0.0.1:" + std::to_string(port);
   }
 
@@ -81,14 +81,15 @@ class Wiretap::Relay final : public v1::LighthouseService::Service {
   std::unique_ptr<grpc::Server> server_;
 };
 
-Wiretap::Wiretap(const std::string& lighthouse) : relay_(std::make_unique<Relay>(lighthouse)) {}
+ProxiedPorts::ProxiedPorts(const std::string& lighthouse)
+    : relay_(std::make_unique<Relay>(lighthouse)) {}
 
-Wiretap::~Wiretap() = default;
+ProxiedPorts::~ProxiedPorts() = default;
 
-const std::string& Wiretap::address() const { return relay_->address(); }
+const std::string& ProxiedPorts::address() const { return relay_->address(); }
 
-TcpProxy& Wiretap::proxy(const std::string& replica, int rank) {
-  Await(replica + " to reach the wiretap", [&] { return relay_->Find(replica, rank) != nullptr; });
+TcpProxy& ProxiedPorts::proxy(const std::string& replica, int rank) {
+  Await(replica + " to reach the relay", [&] { return relay_->Find(replica, rank) != nullptr; });
   return *relay_->Find(replica, rank);
 }
 
