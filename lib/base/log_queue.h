@@ -1,18 +1,17 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <cstddef>
 #include <deque>
-#include <mutex>
 #include <string>
 
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
+#include "lib/base/mutex.h"
 
 namespace lightship::base {
 
-// Lines on their way to a writer that may block. Thread-safe.
+// A bounded queue of log lines, which one writer thread empties. Thread-safe.
 class LogQueue {
  public:
   struct Line {
@@ -21,22 +20,24 @@ class LogQueue {
     std::string text;
   };
 
-  // Never waits for the writer. True if that had nothing else to write.
+  // Queues a line, or drops it if the queue is full. Never waits for the writer. Returns true if
+  // the writer was idle.
   bool Add(Line line);
 
-  // For the writer. Blocks. The line that it took before counts as written.
+  // Blocks until there is a line for the writer. The line that it took before now counts as
+  // written.
   Line Take();
 
   // Waits until all has been written, or for `limit`.
   void Flush(Duration limit);
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Line> lines_;
-  size_t bytes_ = 0;
-  size_t dropped_ = 0;
-  bool writing_ = false;
+  Mutex mutex_;
+  CondVar changed_;
+  std::deque<Line> lines_ ABSL_GUARDED_BY(mutex_);
+  size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace lightship::base

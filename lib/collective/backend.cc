@@ -1,9 +1,7 @@
 #include "lib/collective/backend.h"
 
 #include <cfenv>
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <new>
 #include <optional>
 #include <thread>
@@ -11,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
+#include "lib/base/mutex.h"
 #include "lib/collective/gloo/algorithms.h"
 #include "lib/collective/gpu_runner.h"
 #include "lib/collective/kernels.h"
@@ -35,70 +34,78 @@ class QueueBackend : public Backend {
   }
 
   ~QueueBackend() override {
-    std::unique_lock lock(mutex_);
-    if (!started_) return;
-    closing_ = true;
-    cancellation_.Cancel(absl::CancelledError("the group was closed"));
-    lock.unlock();
-    changed_.notify_one();
-    thread_.join();
+    std::thread thread;
+    {
+      const base::MutexLock lock(mutex_);
+      if (!started_) return;
+      closing_ = true;
+      cancellation_.Cancel(absl::CancelledError("the group was closed"));
+      thread = std::move(thread_);
+    }
+    changed_.NotifyOne();
+    thread.join();
   }
 
-  void Submit(const Collective& collective, Place place, Done done) override {
+  void Submit(const Collective& collective, CallPosition position, Done done) override {
     {
-      const std::lock_guard lock(mutex_);
-      queue_.push_back({collective, place, std::move(done)});
+      const base::MutexLock lock(mutex_);
+      queue_.push_back({collective, position, std::move(done)});
       if (!std::exchange(started_, true))
         thread_ = StartThread("lightship-gloo", [this] { Run(); });
     }
-    changed_.notify_one();
+    changed_.NotifyOne();
   }
 
   void Cancel(absl::Status why) override {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     cancellation_.Cancel(std::move(why));
-    if (started_) changed_.notify_one();
+    if (started_) changed_.NotifyOne();
   }
 
  private:
-  struct Job {
+  struct Request {
     Collective collective;
-    Place place;
+    CallPosition position;
     Done done;
   };
 
   void Run() {
     // A thread inherits its creator's rounding mode and flush-to-zero, which ranks need not share.
     std::fesetenv(FE_DFL_ENV);
-    while (std::optional<Job> job = Next()) job->done(Execute(*job));
+    while (std::optional<Request> request = Next()) request->done(Execute(*request));
   }
 
-  // Nothing once the backend is closing and all that was queued has been answered.
-  std::optional<Job> Next() {
-    std::unique_lock lock(mutex_);
+  // Blocks for the next request. Returns nothing once the backend is closing and the queue is
+  // empty.
+  std::optional<Request> Next() {
+    const base::MutexLock lock(mutex_);
     if (gpu_) {
-      changed_.wait(lock, [this] { return cancellation_.cancelled() || !queue_.empty(); });
-      // Even an idle communicator goes at once, since peers' aborts may wait for this one.
+      changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+        return cancellation_.cancelled() || !queue_.empty();
+      });
+      // Even an idle communicator is aborted at once, since peers' aborts may wait for this one.
       if (cancellation_.cancelled()) {
-        lock.unlock();
+        const base::MutexUnlock unlock(mutex_);
         gpu_.reset();
-        lock.lock();
       }
     }
-    changed_.wait(lock, [this] { return closing_ || !queue_.empty(); });
+    changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return closing_ || !queue_.empty();
+    });
     if (queue_.empty()) return std::nullopt;
-    Job job = std::move(queue_.front());
+    Request request = std::move(queue_.front());
     queue_.pop_front();
-    return job;
+    return request;
   }
 
-  // A failure is kept as the cancellation's reason, so the first one answers all later jobs.
-  absl::Status Execute(const Job& job) {
+  // A failure is kept as the cancellation's reason, so all later requests fail with the first one.
+  absl::Status Execute(const Request& request) {
     if (cancellation_.cancelled()) return cancellation_.status();
     try {
       if (spec_.size > 1 && !algorithms_) algorithms_.emplace(data_port_, spec_, cancellation_);
-      if (OnGpu(job.collective.input)) return RunOnGpu(job);
-      algorithms_ ? algorithms_->Run(job.collective, job.place) : RunAlone(job.collective);
+      if (OnGpu(request.collective.input)) return RunOnGpu(request);
+      algorithms_ ? algorithms_->Run(request.collective, request.position)
+                  : RunAlone(request.collective);
       return absl::OkStatus();
     } catch (const TransportError& error) {
       Cancel(error.status);
@@ -110,13 +117,13 @@ class QueueBackend : public Backend {
     return cancellation_.status();
   }
 
-  absl::Status RunOnGpu(const Job& job) {
+  absl::Status RunOnGpu(const Request& request) {
     if (!gpu_) gpu_.emplace(spec_, algorithms_ ? &*algorithms_ : nullptr, cancellation_);
-    const absl::Status result = gpu_->Run(job.collective, job.place);
+    const absl::Status result = gpu_->Run(request.collective, request.position);
     if (result.ok()) return result;
-    const bool news = !cancellation_.cancelled() || cuda::IsFinal(result);
+    const bool report = !cancellation_.cancelled() || cuda::IsFinal(result);
     Cancel(result);
-    if (news && spec_.gpu.failed) spec_.gpu.failed(result);
+    if (report && spec_.gpu.failed) spec_.gpu.failed(result);
     gpu_.reset();  // Only then is the GPU done with the tensors.
     return cancellation_.status();
   }
@@ -124,16 +131,16 @@ class QueueBackend : public Backend {
   net::DataPort& data_port_;
   const GroupSpec spec_;
   net::Cancellation cancellation_;
-  // These two are the thread's alone.
-  std::optional<Algorithms> algorithms_;
+  // Only the backend's thread uses these two.
+  std::optional<GlooAlgorithms> algorithms_;
   std::optional<GpuRunner> gpu_;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Job> queue_;
-  bool started_ = false;
-  bool closing_ = false;
-  std::thread thread_;
+  base::Mutex mutex_;
+  base::CondVar changed_;
+  std::deque<Request> queue_ ABSL_GUARDED_BY(mutex_);
+  bool started_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread thread_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

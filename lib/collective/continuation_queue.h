@@ -1,24 +1,24 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
+#include <optional>
 #include <thread>
 
 #include "absl/status/status.h"
-#include "lib/collective/promise.h"
+#include "lib/base/mutex.h"
 
 namespace lightship::collective {
 
 // Runs a user's code, and turns what it throws into Internal.
 absl::Status RunContinuation(const std::function<void()>& continuation);
 
-// The inside of a ContinuationThread. Unfinished Works share it, and may outlive its owner.
-class ContinuationThread::Queue : public std::enable_shared_from_this<Queue> {
+// The tasks and the thread behind a ContinuationThread. It is a separate object because unfinished
+// Works share it, and they may outlive the ContinuationThread. Thread-safe.
+class ContinuationQueue : public std::enable_shared_from_this<ContinuationQueue> {
  public:
-  // After Close, a thread is started that ends once it has nothing left to run.
+  // Queues a task. After Close, this starts a thread that ends once it has nothing left to run.
   void Post(std::function<void()> task);
 
   // Waits for the queued tasks, unless called from one.
@@ -27,12 +27,16 @@ class ContinuationThread::Queue : public std::enable_shared_from_this<Queue> {
  private:
   void Run();
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::function<void()>> tasks_;
-  std::thread thread_;
-  bool running_ = false;
-  bool closed_ = false;
+  // Blocks for the next task. Returns nothing once the queue is closed and empty, and the thread
+  // must then end.
+  std::optional<std::function<void()>> Next();
+
+  base::Mutex mutex_;
+  base::CondVar changed_;
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  std::thread thread_ ABSL_GUARDED_BY(mutex_);
+  bool running_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace lightship::collective

@@ -7,17 +7,18 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "lib/net/data_port.h"
+#include "lib/net/connection_key.h"
 
-// The first bytes on a data connection, as pure functions. It takes one round trip:
+// The handshake that opens a data connection, as pure functions. The initiator, which is the rank
+// that connects, sends a hello, and the acceptor sends a reply:
 //
-//   hello  "LSHI" version:1 purpose:1 epoch:8 job:16 caller:16 callee:16 nonce:16 proof:32
+//   hello  "LSHI" version:1 purpose:1 epoch:8 job:16 initiator:16 acceptor:16 nonce:16 proof:32
 //   reply  "LSRE" version:1 outcome:1 proof:32
 //
-// Names travel as digests. A proof is an HMAC-SHA256 under the epoch's secret: the caller's covers
-// the rest of its hello, and the callee's covers its outcome and the whole hello, so it is fresh.
-// The callee admits each nonce once, which makes a recorded hello useless. What follows the
-// handshake is neither encrypted nor signed.
+// Names travel as digests. A proof is an HMAC-SHA256 under the epoch's secret: the initiator's
+// covers the rest of its hello, and the acceptor's covers its outcome and the whole hello, so it is
+// fresh. The acceptor admits each nonce once, which makes a recorded hello useless. What follows
+// the handshake is neither encrypted nor signed.
 namespace lightship::net {
 
 inline constexpr size_t kNonceBytes = 16;
@@ -28,50 +29,51 @@ struct Hello {
   Purpose purpose = Purpose::kLane;
   uint64_t epoch = 0;
   std::string job;
-  std::string caller;
-  std::string callee;
+  std::string initiator;
+  std::string acceptor;
   std::string nonce;
   std::string proof;
 };
 
 enum class Outcome : uint8_t {
   kAdmitted,
-  kCallAgain,
+  kTryAgain,
   kOtherVersion,
   kOtherJob,
   kOtherRank,
   kPastEpoch,
   kWrongSecret,
   kReplayed,
-  kTooManyCalls,
+  kTooManyConnections,
 };
 
 struct Reply {
-  Outcome outcome = Outcome::kCallAgain;
+  Outcome outcome = Outcome::kTryAgain;
   std::string proof;
 };
 
-// How a name appears in a hello.
+// Returns the fixed-size digest that stands for a name in a hello.
 std::string NameDigest(absl::string_view name);
 
 // `nonce` is kNonceBytes of randomness.
-Hello MakeHello(const ConnectionKey& key, absl::string_view callee, std::string nonce);
+Hello MakeHello(const ConnectionKey& key, absl::string_view acceptor, std::string nonce);
 std::string EncodeHello(const Hello& hello);
 
-// Both take any bytes, and give nothing unless they are exactly one message. A reply of another
+// Both take any bytes, and return nothing unless they are exactly one message. A reply of another
 // version reads as kOtherVersion.
 std::optional<Hello> DecodeHello(absl::string_view bytes);
 std::optional<Reply> DecodeReply(absl::string_view bytes);
 
-// What the first bytes from a caller show, however few they are.
-enum class Opening : uint8_t { kPlausible, kOtherVersion, kStray };
-Opening ClassifyOpening(absl::string_view bytes);
+// Tells whether the bytes received so far, however few, can be the start of a hello.
+enum class HelloPrefix : uint8_t { kPlausible, kOtherVersion, kStray };
+HelloPrefix ClassifyHelloPrefix(absl::string_view bytes);
 
-// The answer of a callee that has opened `open`, leaving replays aside. Nothing if the hello is for
-// a later epoch, whose secret the callee cannot know yet.
-std::optional<Outcome> Judge(const Hello& hello, const ConnectionKey& open);
+// Decides whether a data port that has opened the key `open` admits `hello`. It does not check for
+// replays. Returns nothing if the hello is for a later epoch, whose secret the acceptor cannot know
+// yet.
+std::optional<Outcome> CheckHello(const Hello& hello, const ConnectionKey& open);
 
-// A refusal carries no proof, since the callee may not have the caller's secret.
+// A refusal carries no proof, since the acceptor may not have the initiator's secret.
 std::string EncodeAdmission(const Hello& hello, absl::string_view secret);
 std::string EncodeRefusal(Outcome outcome);
 

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "tests/cases/case.h"
-#include "tests/support/wiretap.h"
+#include "tests/support/proxied_ports.h"
 
 namespace lightship::test {
 namespace {
@@ -19,7 +19,7 @@ class BrokenLink : public ::testing::Test {
 
   BrokenLink() { StartAll(job_, all_); }
 
-  // From one hold to the next.
+  // Resumes the paused replicas, and waits until they have paused at the start of the next step.
   void RunOneStep() {
     for (const std::string& name : all_) job_.Give(name, {Point::kBeforeVote, Action::kNothing});
     for (const std::string& name : all_) job_.Give(name, {Point::kStarted, Action::kPause});
@@ -34,7 +34,8 @@ class BrokenLink : public ::testing::Test {
     std::map<Route, std::vector<uint64_t>> traffic;
     for (const std::string& name : all_) {
       for (const Direction direction : {Direction::kToTarget, Direction::kFromTarget}) {
-        traffic[{&wiretap_.proxy(name), direction}] = wiretap_.proxy(name).passed(direction);
+        traffic[{&proxied_ports_.proxy(name), direction}] =
+            proxied_ports_.proxy(name).passed(direction);
       }
     }
     return traffic;
@@ -62,7 +63,7 @@ class BrokenLink : public ::testing::Test {
   }
 
   void ExpectOneAbortAndTheSameMembers(int64_t step) {
-    const size_t heals = lighthouse_.events(News::kHealed).size();
+    const size_t heals = lighthouse_.events(LighthouseKind::kHealed).size();
     job_.Finish(all_);
     for (const std::string& name : all_) {
       EXPECT_THAT(
@@ -70,16 +71,17 @@ class BrokenLink : public ::testing::Test {
           ElementsAre(AllOf(Field(&Event::step, step), Field(&Event::text, HasSubstr("link")))));
     }
     EXPECT_THAT(job_.events(Kind::kCommitted), Each(Field(&Event::participants, 3)));
-    EXPECT_THAT(lighthouse_.events(News::kAborted), SizeIs(1));
-    EXPECT_THAT(lighthouse_.events(News::kLost), IsEmpty());
-    EXPECT_THAT(lighthouse_.events(News::kHealed), SizeIs(heals));
+    EXPECT_THAT(lighthouse_.events(LighthouseKind::kAborted), SizeIs(1));
+    EXPECT_THAT(lighthouse_.events(LighthouseKind::kLost), IsEmpty());
+    EXPECT_THAT(lighthouse_.events(LighthouseKind::kHealed), SizeIs(heals));
   }
 
   const Names all_ = {"a", "b", "c"};
   LocalLighthouse lighthouse_;
-  Wiretap wiretap_{lighthouse_.address()};
-  Job job_{
-      Job::kThreads, Patient(wiretap_.address(), {.min_replicas = 3}), {.shard_size = 1 << 16}};
+  ProxiedPorts proxied_ports_{lighthouse_.address()};
+  Job job_{Job::kThreads,
+           Patient(proxied_ports_.address(), {.min_replicas = 3}),
+           {.shard_size = 1 << 16}};
 };
 
 TEST_F(BrokenLink, TheLastByteOfAnAllreduceReachesOnlySomeRanksAndAllGetOneVerdict) {
@@ -112,7 +114,7 @@ TEST_F(BrokenLink, AResetInsideAnAllreduceCostsOneAbort) {
 TEST_F(BrokenLink, AResetOfEveryIdleConnectionCostsOneAbort) {
   const int64_t step = job_.Hold(all_);
   int reset = 0;
-  for (const std::string& name : all_) reset += wiretap_.proxy(name).Reset();
+  for (const std::string& name : all_) reset += proxied_ports_.proxy(name).Reset();
   EXPECT_GE(reset, 2);
   job_.Resume(all_);
   ExpectOneAbortAndTheSameMembers(step);

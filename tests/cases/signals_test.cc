@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "tests/cases/case.h"
+#include "tests/support/proxied_ports.h"
 #include "tests/support/training_loop.h"
-#include "tests/support/wiretap.h"
 
 namespace lightship::test {
 namespace {
@@ -31,7 +31,7 @@ TEST_P(Signals, APeerFrozenInAnAllreduceIsDroppedForItsSilenceAndRejoinsWhenThaw
   job.Resume({"a", "b"});
 
   const Event without = job.AwaitCommit({"a", "b"});
-  // Its last heartbeat may have been some way back.
+  // The timeout runs from c's last heartbeat, which may have come well before it froze.
   EXPECT_GE(without.time - job.AwaitCue("c").time, kTimeout / 2);
   EXPECT_THAT(job.events("a", Kind::kAborted),
               Contains(AllOf(AtStep(step), Field(&Event::text, HasSubstr("heartbeat_timeout")))));
@@ -82,7 +82,7 @@ TEST_P(Signals, SigtermToOneRankDrainsItsReplicaWithNoAbortedStep) {
   EXPECT_GT(job.AwaitEvent("a", Kind::kLeft).step, step) << "it completes the step it is in";
   job.Finish({"b", "spare"});
   EXPECT_THAT(job.events(Kind::kAborted), IsEmpty());
-  EXPECT_THAT(lighthouse_.events(News::kAborted), IsEmpty());
+  EXPECT_THAT(lighthouse_.events(LighthouseKind::kAborted), IsEmpty());
 }
 
 class DeathInAHeal : public InBothHealModes {
@@ -91,19 +91,19 @@ class DeathInAHeal : public InBothHealModes {
 
   // Leaves c with half of the state, and returns its donor.
   std::string StallHalfWay() {
-    job_.options.address = wiretap_.address();
+    job_.options.address = proxied_ports_.address();
     StartAll(job_, {"a", "b"});
     for (const char* holder : {"a", "b"}) {
-      wiretap_.proxy(holder).StallAfter(TcpProxy::Direction::kFromTarget, kStateBytes / 2);
+      proxied_ports_.proxy(holder).StallAfter(TcpProxy::Direction::kFromTarget, kStateBytes / 2);
     }
     job_.Start({"c"});
-    const auto stalled = [&](const char* holder) { return wiretap_.proxy(holder).stalled(); };
+    const auto stalled = [&](const char* holder) { return proxied_ports_.proxy(holder).stalled(); };
     Await("the heal to stall", [&] { return stalled("a") || stalled("b"); });
     EXPECT_THAT(job_.events("c", Kind::kBegan), IsEmpty());
     return stalled("a") ? "a" : "b";
   }
 
-  Wiretap wiretap_{lighthouse_.address()};
+  ProxiedPorts proxied_ports_{lighthouse_.address()};
   Job job_{Job::kProcesses, With({}), {.counters = kStateBytes / sizeof(int64_t)}};
 };
 INSTANTIATE_IN_BOTH_HEAL_MODES(DeathInAHeal);
@@ -111,7 +111,7 @@ INSTANTIATE_IN_BOTH_HEAL_MODES(DeathInAHeal);
 TEST_P(DeathInAHeal, OfTheDonorHasAnotherHolderServe) {
   const std::string donor = StallHalfWay();
   const std::string other = donor == "a" ? "b" : "a";
-  wiretap_.proxy(other).Restore();
+  proxied_ports_.proxy(other).Restore();
   job_.Kill(donor);
   job_.Finish({other, "c"});
 }
@@ -120,12 +120,12 @@ TEST_P(DeathInAHeal, OfTheJoinerLetsTheHoldersGoOn) {
   StallHalfWay();
   job_.Kill("c");
   job_.AwaitCommit({"a", "b"});
-  for (const char* holder : {"a", "b"}) wiretap_.proxy(holder).Restore();
+  for (const char* holder : {"a", "b"}) proxied_ports_.proxy(holder).Restore();
   job_.Start({"c"});
   job_.Finish({"a", "b", "c"});
 }
 
-// The parameter is the victim, since the ranks of a lane differ in who calls whom.
+// The parameter is the victim, since the ranks of a lane differ in which connects to which.
 class DeathBeforeConnecting : public ::testing::TestWithParam<std::string> {
  protected:
   // A veto makes a new epoch with no heal. All are left paused with its quorum, and no connection.
@@ -182,11 +182,11 @@ TEST(WaitingForAQuorum, AReplicaThatIsKilledIsNoLongerCounted) {
   job.Start({"c"});
   lighthouse.AwaitRole("c", Role::kWaiting);
   EXPECT_THAT(lighthouse.status().waiting_for, HasSubstr("min_replicas"));
-  EXPECT_THAT(lighthouse.events(News::kFormed), IsEmpty());
+  EXPECT_THAT(lighthouse.events(LighthouseKind::kFormed), IsEmpty());
 
   job.Start({"d"});
   job.Finish({"a", "c", "d"});
-  EXPECT_THAT(lighthouse.events(News::kAborted), IsEmpty());
+  EXPECT_THAT(lighthouse.events(LighthouseKind::kAborted), IsEmpty());
 }
 
 TEST(WaitingForAQuorum, AReplicaLeavesOnSigterm) {

@@ -107,7 +107,7 @@ TEST(GlooMismatch, AnyTwoCallsAreToldApartAndNobodySucceeds) {
   }
 }
 
-TEST(GlooMismatch, NamesThePlaceBothRanksAndBothCallsAndSticks) {
+TEST(GlooMismatch, NamesThePositionBothRanksAndBothCallsAndSticks) {
   LocalGroup group(2);
   for (int i = 0; i < 2; ++i) ASSERT_THAT(group.Run(Barrier), Each(absl::OkStatus()));
   std::vector<float> one(1);
@@ -122,14 +122,14 @@ TEST(GlooMismatch, NamesThePlaceBothRanksAndBothCallsAndSticks) {
   EXPECT_EQ(group.Run(Barrier), results);
 }
 
-TEST(GlooMismatch, LikeCallsFromDifferentPlacesDiffer) {
-  for (const auto& [place, text] :
-       {std::pair(Place{.step = 13}, "step 13, collective 1"),
-        std::pair(Place{.step = 12, .number = 1}, "step 12, collective 2"),
-        std::pair(Place{.step = 12, .between_steps = true},
+TEST(GlooMismatch, LikeCallsFromDifferentPositionsDiffer) {
+  for (const auto& [position, text] :
+       {std::pair(CallPosition{.step = 13}, "step 13, collective 1"),
+        std::pair(CallPosition{.step = 12, .number = 1}, "step 12, collective 2"),
+        std::pair(CallPosition{.step = 12, .between_steps = true},
                   "step 12 (between steps), collective 1")}) {
     LocalGroup group(2);
-    group[1].place = place;
+    group[1].position = position;
     EXPECT_THAT(group.Run(Barrier)[0],
                 Fails(StatusCode::kFailedPrecondition,
                       absl::StrCat("but b/0 is at ", text, " and called barrier")));
@@ -205,7 +205,7 @@ TEST(GlooCancel, WakesARankWhosePeerNeverComes) {
   }
 }
 
-TEST(GlooCancel, WakesACallToAPeerThatHasNotHeardOfTheEpoch) {
+TEST(GlooCancel, WakesAConnectionAttemptToAPeerThatHasNotHeardOfTheEpoch) {
   LocalGroup group(2);
   GroupSpec ahead = group.SpecOf(0);
   ++ahead.key.epoch;
@@ -253,7 +253,8 @@ TEST(GlooCancel, AtRandomPointsGivesTheRightSumOrTheReasonAndLeaksNothing) {
 
     for (size_t i = 0; i < works.size(); ++i) {
       const absl::Status result = works[i].Wait();
-      // A cancelled caller hangs up, and its peer may see that before its own cancellation.
+      // A rank that is cancelled while connecting closes its socket, and its peer may see that
+      // before its own cancellation.
       const bool explained = result == Aborted() || (connecting && absl::IsUnavailable(result));
       ASSERT_TRUE(result.ok() ? data[i] == std::vector(data[i].size(), 7) : explained) << result;
       data[i] = std::vector<int32_t>();  // The sanitizer sees any later use.
@@ -262,11 +263,11 @@ TEST(GlooCancel, AtRandomPointsGivesTheRightSumOrTheReasonAndLeaksNothing) {
   EXPECT_EQ(Entries("/proc/self/fd"), descriptors);
 }
 
-TEST(GlooDeadPeer, IsNamedWhenItNeverAdmitsTheCall) {
+TEST(GlooDeadPeer, IsNamedWhenItNeverAdmitsTheConnection) {
   LocalGroup group(2);
   GroupSpec spec = group.SpecOf(0);
   spec.key.connect_timeout = std::chrono::milliseconds(100);
-  // A port that stays ours and never admits this epoch.
+  // The peer's port keeps listening, but never opens this epoch.
   ++spec.key.epoch;
   const absl::Status result = LocalRank(group.data_port(0), spec).Barrier().Wait();
   EXPECT_THAT(result, Fails(StatusCode::kUnavailable, "b/0"));
@@ -294,7 +295,7 @@ class GlooScriptedPeer : public testing::Test {
   void SetUp() override {
     work_ = group_[0].Broadcast(Tensor(data_));
     ASSERT_OK_AND_ASSIGN(
-        socket_, group_.data_port(1).Answer(group_.ConnectionKeyOf(1), group_.PeerOf(0), never_));
+        socket_, group_.data_port(1).Accept(group_.ConnectionKeyOf(1), group_.PeerOf(0), never_));
     ASSERT_OK(net::ReceiveAll(socket_, opening_, never_));
   }
 

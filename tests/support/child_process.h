@@ -5,12 +5,12 @@
 #include <atomic>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "lib/net/socket.h"
 
 namespace lightship::test {
@@ -23,9 +23,9 @@ class ChildProcess {
  public:
   struct Spec {
     std::vector<std::string> command;  // The first word is a path.
-    // Added to this process's own, of which LIGHTSHIP_ variables are left out.
+    // Added to this process's environment, from which the LIGHTSHIP_ variables are left out.
     Environment environment;
-    std::string label;  // Heads its output. Default: the path.
+    std::string label;  // Printed above its output. Default: the path.
     // Takes a line of output, on a background thread. If it returns true the line is not kept.
     std::function<bool(const std::string&)> consume;
   };
@@ -61,8 +61,8 @@ class ChildProcess {
   pid_t pid_ = -1;
   std::optional<int> exit_;
   net::Descriptor socket_;
-  mutable std::mutex mutex_;
-  std::vector<std::string> lines_;
+  mutable base::Mutex mutex_;
+  std::vector<std::string> lines_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> collected_ = false;
   std::thread collector_;
 };

@@ -30,28 +30,28 @@ Job::Job(Hosting hosting, Options options, Script script)
 
 Job::~Job() {
   if (Failing()) ShowLastEvents();
-  for (auto& [seed, life] : lives_) {
-    for (const auto& rank : life.ranks) rank->Kill();
+  for (auto& [seed, incarnation] : incarnations_) {
+    for (const auto& rank : incarnation.ranks) rank->Kill();
   }
   try {
-    for (auto& [seed, life] : lives_) {
-      for (const auto& rank : life.ranks) rank->Wait();
+    for (auto& [seed, incarnation] : incarnations_) {
+      for (const auto& rank : incarnation.ranks) rank->Wait();
     }
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();
   }
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   for (const std::string& fault : CheckHistory(events_, model_, allowances)) ADD_FAILURE() << fault;
 }
 
 void Job::Start(const Names& replicas, const std::vector<Cue>& cues) {
   const auto report = [this](const Event& event) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     events_.push_back(event);
   };
   for (const std::string& replica : replicas) {
     Script own = script;
-    own.seed = seeds_[replica] = lives_.size() + 1;
+    own.seed = seeds_[replica] = incarnations_.size() + 1;
     own.cues.insert(own.cues.end(), cues.begin(), cues.end());
     Options identity = options;
     identity.replica = replica;
@@ -59,7 +59,7 @@ void Job::Start(const Names& replicas, const std::vector<Cue>& cues) {
     for (int rank = 0; rank < model_.ranks; ++rank) {
       identity.rank = rank;
       if (!script.checkpoint.empty()) own.checkpoint = absl::StrCat(script.checkpoint, ".", rank);
-      const auto& trainer = lives_[own.seed].ranks.emplace_back(
+      const auto& trainer = incarnations_[own.seed].ranks.emplace_back(
           hosting == kThreads ? StartTrainerThread(identity, report)
                               : StartTrainerProcess(identity, report, environment,
                                                     launcher ? launcher(replica, rank) : Names()));
@@ -69,12 +69,12 @@ void Job::Start(const Names& replicas, const std::vector<Cue>& cues) {
 }
 
 void Job::Kill(const std::string& replica) {
-  for (const auto& rank : life(replica).ranks) rank->Kill();
-  for (const auto& rank : life(replica).ranks) rank->Wait();
+  for (const auto& rank : incarnation(replica).ranks) rank->Kill();
+  for (const auto& rank : incarnation(replica).ranks) rank->Wait();
 }
 
 void Job::Signal(const std::string& replica, int signal) {
-  for (const auto& rank : life(replica).ranks) rank->process().Signal(signal);
+  for (const auto& rank : incarnation(replica).ranks) rank->process().Signal(signal);
 }
 
 void Job::Give(const std::string& replica, const Cue& cue) { Send(replica, cue.ToCommand()); }
@@ -84,11 +84,11 @@ void Job::Resume(const Names& replicas) {
 }
 
 Trainer& Job::trainer(const std::string& replica, int rank) {
-  return *life(replica).ranks.at(rank);
+  return *incarnation(replica).ranks.at(rank);
 }
 
 Event Job::AwaitCue(const std::string& replica) {
-  const size_t wanted = ++life(replica).cues_awaited;
+  const size_t wanted = ++incarnation(replica).cues_awaited;
   std::vector<size_t> reached(model_.ranks);
   return Scan(replica + " to reach its cue", {replica}, [&](const Event& event) {
     if (event.kind != Kind::kCued || event.seed != seeds_.at(replica)) return false;
@@ -109,7 +109,7 @@ int64_t Job::Hold(const Names& members) {
   for (int rank = 1; rank < model_.ranks; ++rank) {
     trainer(members.front(), rank).Send(Cue{Point::kStarted, Action::kNothing}.ToCommand());
   }
-  ++life(members.front()).cues_awaited;
+  ++incarnation(members.front()).cues_awaited;
   for (const std::string& member : members) {
     Give(member, {Point::kStarted, Action::kPause, paused.step + 1});
   }
@@ -142,12 +142,12 @@ Event Job::AwaitEvent(const std::string& replica, Kind kind) {
 
 int Job::Wait(const std::string& replica) {
   const int code = trainer(replica).Wait();
-  for (const auto& rank : life(replica).ranks) EXPECT_EQ(rank->Wait(), code) << replica;
+  for (const auto& rank : incarnation(replica).ranks) EXPECT_EQ(rank->Wait(), code) << replica;
   return code;
 }
 
 void Job::Finish(const Names& members) {
-  // One that is not in the quorum yet would finish elsewhere.
+  // A replica that is not in the quorum yet would end with the outcome finished_elsewhere.
   AwaitCommit(members);
   Send(members.front(), "finish");
   std::map<int, uint64_t> lanes;
@@ -167,7 +167,7 @@ std::vector<Event> Job::events(const std::string& replica, Kind kind) const {
 }
 
 std::vector<Event> Job::events(Kind kind) const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   std::vector<Event> found;
   std::ranges::copy_if(events_, std::back_inserter(found),
                        [&](const Event& event) { return event.kind == kind; });
@@ -175,15 +175,17 @@ std::vector<Event> Job::events(Kind kind) const {
 }
 
 std::vector<std::string> Job::CheckUpTo(int64_t step) const {
-  std::unique_lock lock(mutex_);
-  std::vector<Event> settled = events_;
-  lock.unlock();
+  std::vector<Event> settled;
+  {
+    const base::MutexLock lock(mutex_);
+    settled = events_;
+  }
   std::erase_if(settled, [&](const Event& event) { return event.step > step; });
   return CheckHistory(settled, model_, allowances);
 }
 
 void Job::Send(const std::string& replica, const std::string& command) {
-  for (const auto& rank : life(replica).ranks) rank->Send(command);
+  for (const auto& rank : incarnation(replica).ranks) rank->Send(command);
 }
 
 Event Job::Scan(const std::string& what, const Names& needed,
@@ -192,12 +194,12 @@ Event Job::Scan(const std::string& what, const Names& needed,
   Event found;
   Await(what, [&] {
     const auto gone = std::ranges::find_if(needed, [this](const std::string& replica) {
-      return std::ranges::none_of(life(replica).ranks, &Trainer::running);
+      return std::ranges::none_of(incarnation(replica).ranks, &Trainer::running);
     });
     if (gone != needed.end()) {
-      for (const auto& rank : life(*gone).ranks) rank->Wait();  // For its last events.
+      for (const auto& rank : incarnation(*gone).ranks) rank->Wait();  // For its last events.
     }
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     while (next < events_.size()) {
       if (!done(events_[next++])) continue;
       found = events_[next - 1];
@@ -210,7 +212,7 @@ Event Job::Scan(const std::string& what, const Names& needed,
 }
 
 void Job::ShowLastEvents() const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   std::map<std::pair<uint64_t, int>, std::vector<const Event*>> ranks;
   for (const Event& event : events_) ranks[{event.seed, event.rank}].push_back(&event);
   std::cerr << "--- the last events of each rank\n";

@@ -4,10 +4,10 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "lightship/options.h"
 #include "tests/support/event.h"
 #include "tests/support/history.h"
@@ -18,7 +18,7 @@ namespace lightship::test {
 
 using Names = std::vector<std::string>;
 
-// Replicas of the test trainer, and all that they have done.
+// Runs replicas of the test trainer, and records their events.
 //
 //   LocalLighthouse lighthouse;
 //   Job job(Job::kProcesses, Patient(lighthouse.address()));
@@ -77,20 +77,22 @@ class Job {
   // Has the job end after one more step. These replicas must exit with 0 and equal weights.
   void Finish(const Names& members);
 
-  // Those of the replica's latest start, or of all replicas ever.
+  // The events of one kind: those of the replica's latest start, or those of all replicas ever.
   std::vector<Event> events(const std::string& replica, Event::Kind kind) const;
   std::vector<Event> events(Event::Kind kind) const;
 
-  // CheckHistory on the steps up to this one, which every rank that lives must have passed.
+  // Runs CheckHistory on the steps up to this one, which every rank that lives must have passed.
   std::vector<std::string> CheckUpTo(int64_t step) const;
 
  private:
-  struct Life {
+  struct Incarnation {
     std::vector<std::unique_ptr<Trainer>> ranks;
     size_t cues_awaited = 0;
   };
 
-  Life& life(const std::string& replica) { return lives_.at(seeds_.at(replica)); }
+  Incarnation& incarnation(const std::string& replica) {
+    return incarnations_.at(seeds_.at(replica));
+  }
   // Feeds `done` each event, from the first, until it returns true. Gives up early if one of
   // `needed` has exited.
   Event Scan(const std::string& what, const Names& needed,
@@ -98,10 +100,10 @@ class Job {
   void ShowLastEvents() const;
 
   Model model_;
-  mutable std::mutex mutex_;
-  std::vector<Event> events_;
+  mutable base::Mutex mutex_;
+  std::vector<Event> events_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, uint64_t> seeds_;
-  std::map<uint64_t, Life> lives_;  // By seed.
+  std::map<uint64_t, Incarnation> incarnations_;  // By seed.
 };
 
 }  // namespace lightship::test

@@ -14,7 +14,7 @@ namespace lightship::test {
 LocalLighthouse::LocalLighthouse(server::LighthouseOptions options) {
   options.gather = std::chrono::milliseconds(20);
   options.on_event = [this](const protocol::Event& event) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (event.kind != Kind::kCommitted) events_.push_back(event);
   };
   server_ = Require(server::LighthouseServer::Start(std::move(options)));
@@ -22,7 +22,7 @@ LocalLighthouse::LocalLighthouse(server::LighthouseOptions options) {
 }
 
 std::vector<protocol::Event> LocalLighthouse::events(Kind kind) const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   std::vector<protocol::Event> found;
   std::ranges::copy_if(events_, std::back_inserter(found),
                        [&](const protocol::Event& event) { return event.kind == kind; });
@@ -58,7 +58,7 @@ void LocalLighthouse::AwaitRole(const std::string& replica, Role wanted) const {
 }
 
 void LighthouseProcess::Start() {
-  lives_.push_back(std::make_unique<ChildProcess>(
+  processes_.push_back(std::make_unique<ChildProcess>(
       ChildProcess::Spec{.command = LighthouseCommand(address(), store_), .label = "lighthouse"}));
   Await("the lighthouse to listen", [this] {
     if (!process().running()) throw std::runtime_error("the lighthouse exited");

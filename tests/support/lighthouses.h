@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "lib/protocol/common/effects.h"
 #include "server/lighthouse/server.h"
 #include "tests/support/child_process.h"
@@ -24,13 +24,13 @@ class LocalLighthouse {
 
   const std::string& address() const { return server_->address(); }
 
-  // All so far of one kind, other than kCommitted.
+  // The events so far of one kind. Those of kCommitted are not kept.
   std::vector<protocol::Event> events(Kind kind) const;
 
   // Waits for an event whose text contains `text`, and returns the first.
   protocol::Event AwaitEvent(Kind kind, const std::string& text = "") const;
 
-  // That of the only job, or an empty one.
+  // The status of the only job, or an empty status if there is no job.
   protocol::JobStatus status() const;
 
   // kGone for a replica that is not listed.
@@ -38,8 +38,8 @@ class LocalLighthouse {
   void AwaitRole(const std::string& replica, Role role) const;
 
  private:
-  mutable std::mutex mutex_;
-  std::vector<protocol::Event> events_;
+  mutable base::Mutex mutex_;
+  std::vector<protocol::Event> events_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<server::LighthouseServer> server_;
 };
 
@@ -55,12 +55,12 @@ class LighthouseProcess {
 
   std::string address() const { return port_.address(); }
   uint16_t port() const { return port_.port(); }
-  ChildProcess& process() { return *lives_.back(); }
+  ChildProcess& process() { return *processes_.back(); }
 
  private:
   std::string store_;
   ReservedPort port_;
-  std::vector<std::unique_ptr<ChildProcess>> lives_;
+  std::vector<std::unique_ptr<ChildProcess>> processes_;
 };
 
 // The command line of the built `lightship lighthouse`.

@@ -1,15 +1,14 @@
 #pragma once
 
 #include <array>
-#include <condition_variable>
 #include <cstdint>
 #include <limits>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "tests/support/loopback.h"
 
 namespace lightship::test {
@@ -24,8 +23,8 @@ class TcpProxy {
 
   std::string address() const { return listener_.address(); }
 
-  // Each connection, open or yet to come, passes this many more bytes that way. Then it holds
-  // back the rest, or is reset.
+  // Each connection, open or yet to come, passes this many more bytes in that direction. Then
+  // StallAfter holds back the rest, and CutAfter resets the connection.
   void StallAfter(Direction direction, uint64_t bytes);
   void CutAfter(Direction direction, uint64_t bytes);
 
@@ -64,10 +63,10 @@ class TcpProxy {
 
   const uint16_t target_port_;
   ReservedPort listener_;
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  std::array<Rule, 2> rules_;
-  std::vector<std::unique_ptr<Connection>> connections_;
+  mutable base::Mutex mutex_;
+  base::CondVar changed_;
+  std::array<Rule, 2> rules_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::unique_ptr<Connection>> connections_ ABSL_GUARDED_BY(mutex_);
   std::thread acceptor_;
 };
 

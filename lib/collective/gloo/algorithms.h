@@ -18,21 +18,22 @@ namespace lightship::collective {
 // round k, each rank sends to the one 2^k above it. So ranks in different calls always meet each
 // other's frames, and a rank that gets through knows that all made the call that it did. A small
 // tensor travels in those very messages; a large one follows them, round a ring or down a tree.
-class Algorithms {
+class GlooAlgorithms {
  public:
-  // All three must outlive it.
-  Algorithms(net::DataPort& data_port, const GroupSpec& spec,
-             const net::Cancellation& cancellation);
+  // The arguments must outlive it.
+  GlooAlgorithms(net::DataPort& data_port, const GroupSpec& spec,
+                 const net::Cancellation& cancellation);
 
   // Throws TransportError, std::bad_alloc or whatever Gloo does, and is of no use after that.
-  void Run(const Collective& collective, Place place);
+  void Run(const Collective& collective, CallPosition position);
 
-  // For a collective whose data goes another way. These throw as Run does.
-  // Returns once all ranks have made the same call, with what to divide its sum by.
-  double Meet(const Collective& collective, Place place);
-  // After Meet: every rank's value, valid until the next call.
+  // The next three are for a collective whose data travels by NCCL. They throw as Run does.
+
+  // Blocks until all ranks have made the same call. Returns the divisor for the call's sum.
+  double Rendezvous(const Collective& collective, CallPosition position);
+  // After Rendezvous: returns every rank's value. The result is valid until the next call.
   std::span<const double> Exchange(double value);
-  // After Meet: copies rank 0's host tensor to all.
+  // After Rendezvous: copies rank 0's host tensor to all.
   void Share(const Tensor& tensor);
 
  private:
@@ -47,7 +48,7 @@ class Algorithms {
   };
 
   // One segment on its way round the reduce-scatter's ring.
-  struct Strand {
+  struct Segment {
     Tensor outgoing;
     Tensor incoming;
     size_t offset = 0;  // Within each rank's part.
@@ -66,7 +67,7 @@ class Algorithms {
 
   void RingAllreduce(const Collective& collective);
   void RingReduceScatter(const Collective& collective);
-  void AdvanceStrand(const Collective& collective, Strand& strand, int hop);
+  void AdvanceSegment(const Collective& collective, Segment& segment, int hop);
   void RingAllgather(const Collective& collective);
   void TreeBroadcast(const Collective& collective);
 
@@ -78,7 +79,9 @@ class Algorithms {
   Transport transport_;
   std::shared_ptr<gloo::Context> context_;
   Scratch gather_memory_;
-  Tensor gathered_;  // Equal blocks of a weight and a tensor: this rank's, the one's below, ...
+  // One block for each rank, holding its weight and its input. This rank's comes first, then that
+  // of the rank below it, and so on round the ring.
+  Tensor gathered_;
   std::array<Scratch, 4> scratch_;
   std::vector<double> exchanged_;
 };

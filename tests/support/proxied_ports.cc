@@ -1,20 +1,20 @@
-#include "tests/support/wiretap.h"
+#include "tests/support/proxied_ports.h"
 
 #include <grpcpp/grpcpp.h>
 
 #include <map>
-#include <mutex>
 #include <stdexcept>
 #include <thread>
 #include <utility>
 
+#include "lib/base/mutex.h"
 #include "lib/net/address.h"
 #include "lightship/v1/session.grpc.pb.h"
 #include "tests/support/wait.h"
 
 namespace lightship::test {
 
-class Wiretap::Relay final : public v1::LighthouseService::Service {
+class ProxiedPorts::Relay final : public v1::LighthouseService::Service {
  public:
   explicit Relay(const std::string& lighthouse) {
     grpc::ChannelArguments arguments;
@@ -27,7 +27,7 @@ class Wiretap::Relay final : public v1::LighthouseService::Service {
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     server_ = builder.RegisterService(this).BuildAndStart();
-    if (!server_) throw std::runtime_error("the wiretap cannot listen");
+    if (!server_) throw std::runtime_error("the relay cannot listen");
     address_ = "127.0.0.1:" + std::to_string(port);
   }
 
@@ -36,7 +36,7 @@ class Wiretap::Relay final : public v1::LighthouseService::Service {
   const std::string& address() const { return address_; }
 
   TcpProxy* Find(const std::string& replica, int rank) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     const auto found = latest_.find({replica, rank});
     return found == latest_.end() ? nullptr : found->second;
   }
@@ -63,7 +63,7 @@ class Wiretap::Relay final : public v1::LighthouseService::Service {
   }
 
   void Divert(v1::Hello& hello) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     std::unique_ptr<TcpProxy>& proxy = by_incarnation_[hello.endpoint().incarnation()];
     if (!proxy) {
       proxy =
@@ -74,21 +74,22 @@ class Wiretap::Relay final : public v1::LighthouseService::Service {
   }
 
   std::unique_ptr<v1::LighthouseService::Stub> stub_;
-  std::mutex mutex_;
-  std::map<uint64_t, std::unique_ptr<TcpProxy>> by_incarnation_;
-  std::map<std::pair<std::string, int>, TcpProxy*> latest_;
+  base::Mutex mutex_;
+  std::map<uint64_t, std::unique_ptr<TcpProxy>> by_incarnation_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::pair<std::string, int>, TcpProxy*> latest_ ABSL_GUARDED_BY(mutex_);
   std::string address_;
   std::unique_ptr<grpc::Server> server_;
 };
 
-Wiretap::Wiretap(const std::string& lighthouse) : relay_(std::make_unique<Relay>(lighthouse)) {}
+ProxiedPorts::ProxiedPorts(const std::string& lighthouse)
+    : relay_(std::make_unique<Relay>(lighthouse)) {}
 
-Wiretap::~Wiretap() = default;
+ProxiedPorts::~ProxiedPorts() = default;
 
-const std::string& Wiretap::address() const { return relay_->address(); }
+const std::string& ProxiedPorts::address() const { return relay_->address(); }
 
-TcpProxy& Wiretap::proxy(const std::string& replica, int rank) {
-  Await(replica + " to reach the wiretap", [&] { return relay_->Find(replica, rank) != nullptr; });
+TcpProxy& ProxiedPorts::proxy(const std::string& replica, int rank) {
+  Await(replica + " to reach the relay", [&] { return relay_->Find(replica, rank) != nullptr; });
   return *relay_->Find(replica, rank);
 }
 
