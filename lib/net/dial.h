@@ -16,8 +16,8 @@ namespace lightship::net {
 struct Target {
   explicit Target(const Address& configured);
 
-  // Where this one has sent us. A leader known only by number, like a pod behind a service, must
-  // have the same name.
+  // The target for a leader that this server has named. If that has only a numeric address, like a
+  // pod behind a service, its certificate must have this server's name.
   Target RedirectedTo(const Address& leader) const;
 
   Address address;

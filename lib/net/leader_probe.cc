@@ -8,54 +8,44 @@
 #include "lightship/v1/session.grpc.pb.h"
 
 namespace lightship::net {
-namespace {
-constexpr std::chrono::seconds kTimeToAnswerAScout{1};
-}
 
-LeaderProbe::LeaderProbe(const Uplink::Settings& settings, v1::Hello hello,
-                         std::function<void(const std::string&)> found)
-    : settings_(settings) {
-  hello.set_scout(true);
-  hello.set_may_relocate(false);
-  *question_.add_messages()->mutable_hello() = std::move(hello);
-  thread_ = std::thread([this, found = std::move(found)] {
-    for (const Address& address : settings_.addresses) {
-      const std::string leader = Ask(address);
-      if (leader.empty()) continue;
-      found(leader);
-      break;
-    }
-    done_ = true;
-  });
-}
+LeaderProbe::LeaderProbe(const Uplink::Settings& settings, Probe first, OnAnswer on_answer)
+    : settings_(settings),
+      thread_([this, probe = std::optional(std::move(first)),
+               on_answer = std::move(on_answer)]() mutable {
+        while (probe) probe = on_answer(Ask(*probe));
+      }) {}
 
 LeaderProbe::~LeaderProbe() {
   {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     stopping_ = true;
     if (asking_ != nullptr) asking_->TryCancel();
   }
   thread_.join();
 }
 
-std::string LeaderProbe::Ask(const Address& address) {
+std::string LeaderProbe::Ask(const Probe& probe) {
   const absl::StatusOr<TlsKeys> tls = LoadTls(settings_.tls);
   if (!tls.ok()) return "";
   grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + kTimeToAnswerAScout);
-  std::unique_lock lock(mutex_);
-  if (stopping_) return "";
-  asking_ = &context;
-  lock.unlock();
-
-  const auto stub =
-      v1::LighthouseService::NewStub(Dial(Target(address), *tls, settings_.max_message_bytes));
+  context.set_deadline(std::chrono::system_clock::now() + protocol::LeaderSearch::kProbeTimeout);
+  {
+    const base::MutexLock lock(mutex_);
+    if (stopping_) return "";
+    asking_ = &context;
+  }
+  const auto stub = v1::LighthouseService::NewStub(
+      Dial(Target(settings_.addresses[probe.address]), *tls, settings_.max_message_bytes));
   const auto call = stub->Session(&context);
+  v1::SessionRequest question;
+  *question.add_messages()->mutable_hello() = probe.question;
   v1::SessionResponse answer;
-  const bool answered = call->Write(question_) && call->Read(&answer);
+  const bool answered = call->Write(question) && call->Read(&answer);
   context.TryCancel();
   (void)call->Finish();
-  lock.lock();
+
+  const base::MutexLock lock(mutex_);
   asking_ = nullptr;
   if (!answered || answer.deliveries().empty()) return "";
   return answer.deliveries(0).message().redirect().address();

@@ -1,12 +1,13 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
-#include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 
+#include "lib/base/mutex.h"
 #include "lib/net/uplink.h"
+#include "lib/protocol/common/leader_search.h"
 
 namespace grpc {
 class ClientContext;
@@ -14,30 +15,26 @@ class ClientContext;
 
 namespace lightship::net {
 
-// Asks each address once, from a thread of its own, whether it leads in a later term. A leader that
-// is cut off from the store cannot find that out, and its ranks would never look elsewhere.
+// Sends the probes of one search for a later leader, one after another, from a thread of its own.
 class LeaderProbe {
  public:
-  // `hello` is one that was welcomed, with the term of its Welcome. `found` is called at most once,
-  // on the scout's thread, with the later leader's address. `settings` must outlive this.
-  LeaderProbe(const Uplink::Settings& settings, v1::Hello hello,
-              std::function<void(const std::string&)> found);
+  using Probe = protocol::LeaderSearch::Probe;
+  // Takes the address in a probe's answer, or an empty string, and returns the next probe, if any.
+  using OnAnswer = std::function<std::optional<Probe>(const std::string& leader)>;
 
-  // Stops asking, and returns once `found` is no longer being called.
+  // `on_answer` is called on the probe's thread. `settings` must outlive this.
+  LeaderProbe(const Uplink::Settings& settings, Probe first, OnAnswer on_answer);
+
+  // Stops asking, and returns once `on_answer` is no longer being called.
   ~LeaderProbe();
 
-  bool done() const { return done_; }
-
  private:
-  // Empty unless it knows of one.
-  std::string Ask(const Address& address);
+  std::string Ask(const Probe& probe);
 
   const Uplink::Settings& settings_;
-  v1::SessionRequest question_;
-  std::atomic<bool> done_ = false;
-  std::mutex mutex_;
-  bool stopping_ = false;
-  grpc::ClientContext* asking_ = nullptr;
+  base::Mutex mutex_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  grpc::ClientContext* asking_ ABSL_GUARDED_BY(mutex_) = nullptr;
   std::thread thread_;
 };
 

@@ -3,26 +3,23 @@
 #include <grpcpp/channel.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <deque>
-#include <map>
-#include <mutex>
+#include <functional>
 #include <optional>
 #include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/mutex.h"
 #include "lib/net/dial.h"
 #include "lib/net/leader_probe.h"
 #include "lib/net/tls_probe.h"
+#include "lib/protocol/common/leader_search.h"
 #include "lightship/v1/session.grpc.pb.h"
 
 namespace lightship::net {
 namespace {
 
-constexpr Duration kShortestBackOff = std::chrono::milliseconds(5);
-// Short, because a new leader gives ranks only heartbeat_timeout to find it.
-constexpr Duration kLongestBackOff = std::chrono::milliseconds(200);
 // A batch is closed at this size, so that with its last message it stays within the limit.
 constexpr size_t kBatchBytes = 256 << 10;
 constexpr size_t kMostQueuedBatches = 256;
@@ -32,36 +29,40 @@ gpr_timespec ToGrpc(Time deadline) {
   return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(nanoseconds, GPR_TIMESPAN));
 }
 
+// The gRPC objects of one stream. The uplink's thread owns it, and alone reads `incoming`.
 struct Stream {
-  // The addresses of these are the completion queue's tags.
-  struct Operation {
-    bool running = false;
-  };
-
-  bool idle() const { return !start.running && !read.running && !write.running; }
-
   std::shared_ptr<grpc::Channel> channel;
   grpc::ClientContext context;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::SessionRequest, v1::SessionResponse>> call;
-  Operation start, read, write, finish;
+  v1::SessionResponse incoming;
+};
+
+// An asynchronous operation on a stream. Its address is its tag in the completion queue.
+struct Operation {
+  bool running = false;
+};
+
+// The part of the open stream that other threads reach too.
+struct OpenStream {
+  bool idle() const { return !start.running && !read.running && !write.running; }
+
+  Stream* stream = nullptr;  // Null between streams.
+  Operation start, read, write;
   bool writable = false;
   bool abandoned = false;
-  v1::SessionResponse incoming;
   std::deque<v1::SessionRequest> queued;
   size_t last_queued_bytes = 0;
-  // For a scout: the first Hello to be welcomed, and until then those that have no answer yet.
-  std::optional<v1::Hello> welcomed;
-  std::map<uint64_t, v1::Hello> hellos;
-  bool superseded = false;
-  std::optional<LeaderProbe> scout;
 };
+
+// Only an address that can be dialled counts as a redirect.
+std::string IfAddress(const std::string& text) { return ParseAddress(text).ok() ? text : ""; }
 
 }  // namespace
 
 class Uplink::Impl {
  public:
   Impl(Settings settings, Listener& listener)
-      : settings_(std::move(settings)), listener_(listener) {}
+      : settings_(std::move(settings)), listener_(listener), search_(settings_.addresses.size()) {}
 
   ~Impl() {
     Stop();
@@ -77,72 +78,63 @@ class Uplink::Impl {
   }
 
   void Stop() {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     stopping_ = true;
     Abandon();
-    wake_.notify_all();
+    wake_.NotifyAll();
   }
 
   void Send(std::vector<v1::RankMessage> messages) {
-    const std::lock_guard lock(mutex_);
-    if (stream_ == nullptr || stream_->abandoned) return;
+    const base::MutexLock lock(mutex_);
+    if (open_.stream == nullptr || open_.abandoned) return;
     for (v1::RankMessage& message : messages) {
-      if (message.has_hello() && !stream_->welcomed) {
-        stream_->hellos[message.channel()] = message.hello();
+      search_.OnSend(message);
+      if (open_.queued.empty() || open_.last_queued_bytes >= kBatchBytes) {
+        open_.queued.emplace_back();
+        open_.last_queued_bytes = 0;
       }
-      if (message.has_hangup()) stream_->hellos.erase(message.channel());
-      if (stream_->queued.empty() || stream_->last_queued_bytes >= kBatchBytes) {
-        stream_->queued.emplace_back();
-        stream_->last_queued_bytes = 0;
-      }
-      stream_->last_queued_bytes += message.ByteSizeLong();
-      *stream_->queued.back().add_messages() = std::move(message);
+      open_.last_queued_bytes += message.ByteSizeLong();
+      *open_.queued.back().add_messages() = std::move(message);
     }
-    if (stream_->queued.size() > kMostQueuedBatches) {
-      stream_->queued.clear();
-      stream_->writable = false;
-      stream_->context.TryCancel();
+    if (open_.queued.size() > kMostQueuedBatches) {
+      open_.queued.clear();
+      open_.writable = false;
+      open_.stream->context.TryCancel();
     }
     Flush();
   }
 
   void Reconnect(const std::string& redirect, bool silent) {
-    const std::lock_guard lock(mutex_);
-    silent_ = silent;
-    if (const auto address = ParseAddress(redirect); address.ok()) redirect_ = *address;
+    const base::MutexLock lock(mutex_);
+    search_.OnHangUp(IfAddress(redirect), silent);
     Abandon();
   }
 
  private:
+  using Probe = protocol::LeaderSearch::Probe;
+
   void Run() {
     next_tick_ = Clock::now() + settings_.tick;
-    Duration back_off{};
-    size_t next = 0;
     Target target(settings_.addresses.front());
-    for (bool redirected = false, served = false; Rest(back_off);) {
-      std::optional<Address> leader;
+    for (Duration back_off{}; Rest(back_off);) {
+      const base::MutexLock lock(mutex_);
+      const protocol::LeaderSearch::Target next = search_.Open();
       {
-        // Following only one redirect at a time keeps a stale leader's address from trapping us.
-        const std::lock_guard lock(mutex_);
-        if (!redirected || served) leader = redirect_;
-        redirect_.reset();
-        if (!std::exchange(silent_, false) && served) next = 0;
+        const base::MutexUnlock unlock(mutex_);
+        target = next.redirect.empty() ? Target(settings_.addresses[next.address])
+                                       : target.RedirectedTo(*ParseAddress(next.redirect));
+        Serve(target);
       }
-      redirected = leader.has_value();
-      target = leader ? target.RedirectedTo(*leader)
-                      : Target(settings_.addresses[next++ % settings_.addresses.size()]);
-      served = Serve(target);
-      back_off = served ? Duration() : std::clamp(2 * back_off, kShortestBackOff, kLongestBackOff);
+      back_off = search_.OnEnded();
     }
   }
 
-  // False if the uplink is stopping.
+  // Waits between streams, and keeps ticking. False if the uplink is stopping.
   bool Rest(Duration length) {
     for (const Time until = Clock::now() + length;; TickIfDue()) {
-      std::unique_lock lock(mutex_);
-      if (wake_.wait_until(lock, std::min(until, next_tick_), [&] { return stopping_; })) {
-        return false;
-      }
+      const base::MutexLock lock(mutex_);
+      const auto stopping = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_; };
+      if (wake_.WaitUntil(mutex_, std::min(until, next_tick_), stopping)) return false;
       if (Clock::now() >= until) return true;
     }
   }
@@ -153,67 +145,83 @@ class Uplink::Impl {
     next_tick_ = Clock::now() + settings_.tick;
   }
 
-  // Runs one stream to its end. True if it was of use, and not just turned away.
-  bool Serve(const Target& target) {
+  // Runs one stream to its end.
+  void Serve(const Target& target) {
     const absl::StatusOr<TlsKeys> tls = LoadTls(settings_.tls);
-    if (!tls.ok()) {
-      listener_.OnClosed(absl::UnauthenticatedError(tls.status().message()));
-      return false;
-    }
+    if (!tls.ok()) return listener_.OnClosed(absl::UnauthenticatedError(tls.status().message()));
     Stream stream;
     stream.channel = Dial(target, *tls, settings_.max_message_bytes);
     stream.call = v1::LighthouseService::NewStub(stream.channel)
                       ->PrepareAsyncSession(&stream.context, &queue_);
     {
-      const std::lock_guard lock(mutex_);
-      stream_ = &stream;
-      stream.start.running = true;
-      stream.call->StartCall(&stream.start);
+      const base::MutexLock lock(mutex_);
+      open_ = {.stream = &stream, .start = {.running = true}};
+      stream.call->StartCall(&open_.start);
       if (stopping_) Abandon();
     }
     listener_.OnOpening();
-    RelocateIfRemote(stream, target);
-    int responses = 0;
-    for (bool idle = false; !idle;) {
-      const auto [operation, ok] = Next();
-      if (operation == &stream.read && ok) {
-        ++responses;
-        listener_.OnResponse(stream.incoming);
-        for (const v1::Delivery& delivery : stream.incoming.deliveries()) Watch(stream, delivery);
-      }
-      const std::lock_guard lock(mutex_);
-      operation->running = false;
-      stream.writable = ok && (stream.writable || operation == &stream.start);
-      if (ok && operation != &stream.write) {
-        stream.read.running = true;
-        stream.call->Read(&stream.incoming, &stream.read);
-      }
-      Flush();
-      idle = stream.idle();
-    }
-    stream.scout.reset();
+    RelocateIfRemote(target);
+    Exchange(stream);
     grpc::Status status;
-    stream.call->Finish(&status, &stream.finish);
+    Operation finish;
+    stream.call->Finish(&status, &finish);
     Next();
-    bool abandoned = false;
-    {
-      const std::lock_guard lock(mutex_);
-      stream_ = nullptr;
-      abandoned = stream.abandoned;
-    }
-    ever_answered_ = ever_answered_ || responses > 0;
-    if (stream.superseded) status = {grpc::UNAVAILABLE, "another lighthouse has taken over"};
-    if (!abandoned) listener_.OnClosed(Explain(status, target, *tls, responses > 0));
-    return responses > 1;
+
+    const base::MutexLock lock(mutex_);
+    const bool abandoned = std::exchange(open_, {}).abandoned;
+    const bool answered = search_.answered();
+    if (search_.superseded()) status = {grpc::UNAVAILABLE, "another lighthouse has taken over"};
+    const base::MutexUnlock unlock(mutex_);
+    ever_answered_ = ever_answered_ || answered;
+    if (!abandoned) listener_.OnClosed(Explain(status, target, *tls, answered));
   }
 
-  // A new rank that goes round its sidecar would otherwise keep a data port on loopback.
-  void RelocateIfRemote(const Stream& stream, const Target& target) {
+  // Reads and writes until the stream has no operation running.
+  void Exchange(Stream& stream) {
+    std::optional<LeaderProbe> probe;
+    for (bool idle = false; !idle;) {
+      const auto [operation, ok] = Next();
+      std::optional<Probe> first_probe;
+      {
+        const base::MutexLock lock(mutex_);
+        if (operation == &open_.read && ok) {
+          first_probe = search_.OnResponse(stream.incoming);
+          const base::MutexUnlock unlock(mutex_);
+          listener_.OnResponse(stream.incoming);
+        }
+        operation->running = false;
+        open_.writable = ok && (open_.writable || operation == &open_.start);
+        if (ok && operation != &open_.write) {
+          open_.read.running = true;
+          stream.call->Read(&stream.incoming, &open_.read);
+        }
+        Flush();
+        idle = open_.idle();
+      }
+      if (!first_probe) continue;
+      probe.emplace(settings_, *std::move(first_probe),
+                    std::bind_front(&Impl::OnProbeAnswer, this));
+    }
+  }
+
+  std::optional<Probe> OnProbeAnswer(const std::string& leader) {
+    const base::MutexLock lock(mutex_);
+    std::optional<Probe> next = search_.OnProbeAnswer(IfAddress(leader));
+    if (search_.superseded()) open_.stream->context.TryCancel();
+    return next;
+  }
+
+  // A new rank whose sidecar is down connects to the lighthouse itself. Its data port is then on
+  // loopback, where other machines cannot reach it, so it is told to move as a sidecar would tell
+  // it.
+  void RelocateIfRemote(const Target& target) {
     {
-      const std::lock_guard lock(mutex_);
-      if (stream.hellos.empty()) return;
-      const v1::Hello& hello = stream.hellos.begin()->second;
-      if (!hello.may_relocate() || hello.relayed() || hello.endpoint().birth() != 0) return;
+      const base::MutexLock lock(mutex_);
+      const v1::Hello* hello = search_.unanswered_hello();
+      if (hello == nullptr || !hello->may_relocate() || hello->relayed() ||
+          hello->endpoint().birth() != 0) {
+        return;
+      }
     }
     const Address local = {.host = LocalHostFor(target.address).value_or("127.0.0.1")};
     if (local.is_local()) return;
@@ -222,34 +230,10 @@ class Uplink::Impl {
     listener_.OnResponse(response);
   }
 
-  void Watch(Stream& stream, const v1::Delivery& delivery) {
-    if (!stream.welcomed) return NoteAnswer(stream, delivery);
-    if (!delivery.message().pulse().lease_lapsed()) return;
-    if (stream.scout && !stream.scout->done()) return;
-    stream.scout.emplace(settings_, *stream.welcomed, [this, &stream](const std::string& leader) {
-      const absl::StatusOr<Address> address = ParseAddress(leader);
-      if (!address.ok()) return;
-      const std::lock_guard lock(mutex_);
-      redirect_ = *address;
-      stream.superseded = true;
-      stream.context.TryCancel();
-    });
-  }
-
-  void NoteAnswer(Stream& stream, const v1::Delivery& delivery) {
-    const std::lock_guard lock(mutex_);
-    for (const uint64_t channel : delivery.channels()) {
-      auto hello = stream.hellos.extract(channel);
-      if (!hello || !delivery.message().has_welcome()) continue;
-      stream.welcomed = std::move(hello.mapped());
-      stream.welcomed->set_term(delivery.message().welcome().term());
-      stream.hellos.clear();
-    }
-  }
-
   absl::Status Explain(const grpc::Status& status, const Target& target, const TlsKeys& tls,
                        bool answered) const {
-    // Plain text that has worked once needs no probe, which would only slow a failover.
+    // If a stream without TLS has worked before, looking for a TLS fault would only slow a
+    // failover.
     if (!answered && (tls.any() || !ever_answered_) && MayBeTls(status.error_message())) {
       absl::Status fault = FindTlsFault(target.address, tls, target.name);
       if (!fault.ok()) return fault;
@@ -259,41 +243,40 @@ class Uplink::Impl {
     return absl::UnavailableError(absl::StrCat(target.address.ToString(), ": ", why));
   }
 
-  std::pair<Stream::Operation*, bool> Next() {
+  std::pair<Operation*, bool> Next() {
     void* tag = nullptr;
     bool ok = false;
     do {
       TickIfDue();
     } while (queue_.AsyncNext(&tag, &ok, ToGrpc(next_tick_)) != grpc::CompletionQueue::GOT_EVENT);
-    return {static_cast<Stream::Operation*>(tag), ok};
+    return {static_cast<Operation*>(tag), ok};
   }
 
-  // These two need the mutex.
-  void Flush() {
-    if (!stream_->writable || stream_->write.running || stream_->queued.empty()) return;
-    stream_->write.running = true;
-    stream_->call->Write(stream_->queued.front(), &stream_->write);
-    stream_->queued.pop_front();
+  void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!open_.writable || open_.write.running || open_.queued.empty()) return;
+    open_.write.running = true;
+    open_.stream->call->Write(open_.queued.front(), &open_.write);
+    open_.queued.pop_front();
   }
 
-  void Abandon() {
-    if (stream_ == nullptr) return;
-    stream_->abandoned = true;
-    stream_->context.TryCancel();
+  void Abandon() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (open_.stream == nullptr) return;
+    open_.abandoned = true;
+    open_.stream->context.TryCancel();
   }
 
   const Settings settings_;
   Listener& listener_;
+  // Only the uplink's thread uses these three.
   grpc::CompletionQueue queue_;
   Time next_tick_;
   bool ever_answered_ = false;
 
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  bool stopping_ = false;
-  bool silent_ = false;
-  Stream* stream_ = nullptr;
-  std::optional<Address> redirect_;
+  base::Mutex mutex_;
+  base::CondVar wake_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  protocol::LeaderSearch search_ ABSL_GUARDED_BY(mutex_);
+  OpenStream open_ ABSL_GUARDED_BY(mutex_);
 
   std::thread thread_;
 };

@@ -11,10 +11,8 @@
 
 namespace lightship::net {
 
-// Keeps one stream open to one of several lighthouses, from a thread of its own. It tries the
-// addresses in order, with a short back-off, and starts from the first again when a stream that
-// worked has ended. If the lighthouse says that its lease has lapsed, it looks for a later leader,
-// and ends the stream on finding one. Thread-safe.
+// Keeps one stream open to one of several lighthouses, from a thread of its own. It is the driver
+// of protocol::LeaderSearch, which says where each stream goes. Thread-safe.
 class Uplink {
  public:
   // Called on the uplink's thread, one at a time. May call Send and Reconnect.
