@@ -7,7 +7,10 @@
 // Every bound on what the protocol accepts. docs/options.md lists those that users can meet.
 namespace lightship::protocol {
 
+// Every Hello must carry this, or a lighthouse of the first release refuses it. It never changes:
+// what a later release adds is a capability.
 inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr int kMaxCapabilities = 64;
 
 inline constexpr uint16_t kDefaultPort = 29510;
 inline constexpr uint16_t kDefaultSidecarPort = 29511;

@@ -67,6 +67,16 @@ absl::Status Validate(const v1::Join& join) {
                  "list of state hashes");
 }
 
+absl::Status Validate(const v1::Capabilities& capabilities) {
+  const auto bounded = [](const google::protobuf::RepeatedPtrField<std::string>& names) {
+    return names.size() <= kMaxCapabilities && std::ranges::all_of(names, [](const auto& name) {
+             return name.size() <= kMaxNameBytes;
+           });
+  };
+  return Require(bounded(capabilities.offers()) && bounded(capabilities.needs()),
+                 "list of capabilities");
+}
+
 absl::Status ValidateUpTo(const v1::Ledger& ledger, uint64_t most) {
   const auto& returned = ledger.returned();
   return Require(ledger.next() <= most &&
@@ -146,11 +156,7 @@ absl::Status Validate(const v1::Metric& metric) {
 }
 
 absl::Status Validate(const v1::Hello& hello) {
-  if (hello.protocol_version() != kProtocolVersion) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("this rank speaks protocol version ", hello.protocol_version(),
-                     " and the lighthouse version ", kProtocolVersion, "; upgrade the older one"));
-  }
+  RETURN_IF_ERROR(Validate(hello.capabilities()));
   RETURN_IF_ERROR(ValidateName("job", hello.job()));
   if (!hello.run_id().empty()) RETURN_IF_ERROR(ValidateName("run_id", hello.run_id()));
   RETURN_IF_ERROR(ValidateName("replica", hello.replica()));

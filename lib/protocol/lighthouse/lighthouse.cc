@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/protocol/common/awake_clock.h"
+#include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/formats.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
@@ -48,6 +49,12 @@ class Lighthouse::Impl {
   void OnHello(SessionId session, const v1::Hello& hello) {
     if (sessions_.contains(session)) return;
     if (const absl::Status valid = Validate(hello); !valid.ok()) return Refuse(session, valid);
+    if (const absl::Status able = CheckCapabilities(hello.capabilities(), OwnCapabilities());
+        !able.ok()) {
+      // A rank that has been in a job may hold its only state, so it is told to keep trying.
+      if (hello.endpoint().birth() == 0) return Refuse(session, able);
+      return leader_.Redirect(session, TryAgain(std::string(able.message())));
+    }
     if (hello.scout()) return AnswerProbe(session, hello.term());
     if (leader_.term == 0) return leader_.Redirect(session, NotLeader());
     // No real term gets this high, and moving above it would leave no terms for later leaders.

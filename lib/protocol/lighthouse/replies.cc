@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
+#include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/lighthouse/diagnosis.h"
 
@@ -155,6 +156,7 @@ Send WelcomeFor(const JobView& job, const RankState& rank) {
   welcome.set_term(job.leader.term);
   welcome.set_leader(job.leader.leader);
   welcome.set_birth(rank.endpoint.birth());
+  *welcome.mutable_capabilities() = OwnCapabilities();
   return send;
 }
 

@@ -5,7 +5,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
+#include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 
 namespace lightship::protocol {
@@ -27,7 +29,9 @@ LeaderLink::LeaderLink(v1::Hello identity, Duration lighthouse_timeout, Time now
           std::min({heartbeat_timeout_ / 8, lighthouse_timeout / 4, kLongestHeartbeatInterval})),
       clock_(now, 2 * heartbeat_interval_),
       last_served_(now),
-      next_complaint_(now + kFirstComplaint) {}
+      next_complaint_(now + kFirstComplaint) {
+  identity_.mutable_capabilities()->MergeFrom(OwnCapabilities());
+}
 
 void LeaderLink::OnStreamOpened(RankEffects& effects) {
   state_ = State::kOpening;
@@ -45,31 +49,41 @@ void LeaderLink::HangUp(const std::string& why, RankEffects& effects) {
   effects.hang_up = true;
 }
 
-bool LeaderLink::OnMessage(const v1::LighthouseMessage& message, RankEffects& effects) {
+absl::StatusOr<bool> LeaderLink::OnMessage(const v1::LighthouseMessage& message,
+                                           RankEffects& effects) {
   last_heard_ = clock_.now();
   heartbeat_unanswered_ = false;
   if (message.has_redirect()) {
     effects.redirect = message.redirect().address();
     HangUp(message.redirect().reason(), effects);
   }
-  if (message.has_welcome()) OnWelcome(message.welcome(), effects);
+  if (message.has_welcome()) RETURN_IF_ERROR(OnWelcome(message.welcome(), effects));
   if (!welcomed()) return false;
   last_served_ = clock_.now();
   next_complaint_ = clock_.now() + kFirstComplaint;
   return true;
 }
 
-// Rule 4: adopt the term before reporting anything, and never go back to a lower one.
-void LeaderLink::OnWelcome(const v1::Welcome& welcome, RankEffects& effects) {
+absl::Status LeaderLink::OnWelcome(const v1::Welcome& welcome, RankEffects& effects) {
+  // A lighthouse of the first release checks no capabilities, so the rank checks them too. Once it
+  // has been in the job it may hold the only state, and waits for a lighthouse that will do.
+  absl::Status usable = CheckCapabilities(identity_.capabilities(), welcome.capabilities());
+  if (!usable.ok() && !admitted()) return usable;
+  // Rule 4: adopt the term before reporting anything, and never go back to a lower one.
   if (welcome.term() < identity_.term() ||
       (welcome.term() == identity_.term() && welcome.leader() != identity_.leader())) {
-    return HangUp("the lighthouse's term is behind", effects);
+    usable = absl::UnavailableError("the lighthouse's term is behind");
+  }
+  if (!usable.ok()) {
+    HangUp(std::string(usable.message()), effects);
+    return absl::OkStatus();
   }
   identity_.set_term(welcome.term());
   identity_.set_leader(welcome.leader());
   if (!admitted()) identity_.mutable_endpoint()->set_birth(welcome.birth());
   state_ = State::kWelcomed;
   trouble_ = "it has stopped answering";
+  return absl::OkStatus();
 }
 
 bool LeaderLink::Tick(uint32_t members, RankEffects& effects) {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "lib/base/clock.h"
 #include "lib/protocol/common/awake_clock.h"
 #include "lib/protocol/rank/rank_effects.h"
@@ -28,8 +28,8 @@ class LeaderLink {
   void HangUp(const std::string& why, RankEffects& effects);
 
   // Takes any message on an open stream. True if it comes from a leader that has welcomed this
-  // rank, so that the rank may act on it.
-  bool OnMessage(const v1::LighthouseMessage& message, RankEffects& effects);
+  // rank, so that the rank may act on it. An error is final.
+  absl::StatusOr<bool> OnMessage(const v1::LighthouseMessage& message, RankEffects& effects);
 
   // Hangs up on a silent lighthouse, and complains when there is none. Returns whether a heartbeat
   // is due. `members` is the size of the rank's last quorum.
@@ -56,7 +56,7 @@ class LeaderLink {
  private:
   enum class State : uint8_t { kDown, kOpening, kWelcomed };
 
-  void OnWelcome(const v1::Welcome& welcome, RankEffects& effects);
+  absl::Status OnWelcome(const v1::Welcome& welcome, RankEffects& effects);
   Duration HeartbeatGap(uint32_t members) const;
 
   v1::Hello identity_;

@@ -55,7 +55,9 @@ void Rank::OnMessage(const v1::LighthouseMessage& message, Time now) {
   link_.Advance(now);
   if (stopped() || !link_.open()) return;
   if (message.has_dismissal()) return Stop(message.dismissal());
-  if (!link_.OnMessage(message, effects_)) return;
+  const absl::StatusOr<bool> from_leader = link_.OnMessage(message, effects_);
+  if (!from_leader.ok()) return Fail(from_leader.status());
+  if (!*from_leader) return;
   if (message.has_welcome()) SendReport(/*heartbeat=*/false);
   if (message.has_quorum()) OnQuorum(message.quorum());
   if (message.has_verdict()) OnVerdict(message.verdict());

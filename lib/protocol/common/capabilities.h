@@ -1,0 +1,24 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "lightship/v1/session.pb.h"
+
+// What ranks and lighthouses of different releases can do together. Each side says in the handshake
+// what it offers and what it needs, and checks the other's answer.
+//
+// To add a capability, name it here and offer it in OwnCapabilities. A rank that cannot do without
+// it adds it to the needs in its Hello. A lighthouse never needs a new one, since it must serve
+// released trainers: it uses the capability only with ranks that offer it.
+namespace lightship::protocol {
+
+// The protocol of the first release, whose programs say nothing of capabilities.
+inline constexpr const char* kCoreCapability = "core";
+
+// What every rank and lighthouse of this release offers and needs.
+v1::Capabilities OwnCapabilities();
+
+// FailedPrecondition, with what is lacking and which side to upgrade, unless each side offers all
+// that the other needs. A side that lists nothing is of the first release.
+absl::Status CheckCapabilities(const v1::Capabilities& rank, const v1::Capabilities& lighthouse);
+
+}  // namespace lightship::protocol
