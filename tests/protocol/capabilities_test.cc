@@ -6,6 +6,7 @@
 namespace lightship::sim {
 namespace {
 
+using test::Fails;
 using testing::HasSubstr;
 
 // Plays a rank to a real lighthouse, and a lighthouse to a real rank.

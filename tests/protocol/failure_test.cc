@@ -40,11 +40,22 @@ TEST_F(Loss, AFrozenRankIsDroppedAfterHeartbeatTimeoutAndRejoinsByItself) {
 }
 
 TEST_F(Loss, ABrokenRelayIsNoDeath) {
+  cluster_.StartSidecar(0);
   Train({"a", "b"});
-  trainer("b").BreakStream(/*rank_gone=*/false);
+  cluster_.sidecars()[0]->BreakStream();
+  Run(5s);
+  RunUntilCommitBy({"a", "b"});
+  cluster_.StartSidecar(0);
   Run(5s);
   RunUntilCommitBy({"a", "b"});
   EXPECT_EQ(Transcript(), "");
+}
+
+TEST_F(Loss, ASidecarReportsItsRanksDeathAtOnce) {
+  cluster_.StartSidecar(0);
+  Train({"a", "b"});
+  Kill("b");
+  EXPECT_LT(RunUntilSaid("b/0 died or left"), 20ms);
 }
 
 TEST_F(Loss, ABrokenLinkCostsOneAbortAndNoMember) {

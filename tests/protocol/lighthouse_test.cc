@@ -57,6 +57,15 @@ TEST_F(Election, AFrozenLeaderStepsDownWhenItThaws) {
   EXPECT_EQ(plan("a").epoch(), 2);
 }
 
+TEST_F(Election, RanksLeaveALeaderThatIsCutOffFromTheStoreForItsSuccessor) {
+  Train({"a", "b"});
+  world_.Cut(lighthouse(0).machine(), cluster_.store().machine(), 1h);
+  RunUntilSaid("leading, in term 2");
+  Run(10s);
+  EXPECT_TRUE(lighthouse(0).core().leading());
+  EXPECT_EQ(lighthouse(1).core().Status().at(0).quorum, 2);
+}
+
 using Failover = Story;
 
 TEST_F(Failover, AStepInDoubtIsCommittedSinceTheOldLeaderMayHave) {

@@ -124,7 +124,8 @@ TEST_F(Forming, ANewcomerStaysOutOfTheRetryOfAnAbortedStep) {
 TEST_F(Forming, SurvivorsKeepTheirBatchesAndTheLostOnesComeNext) {
   Train({"a", "b", "c"});
   Kill("b");
-  RunUntil([&] { return plan("a").members() == 2 && plan("c").members() == 2; }, "the retry");
+  // The retry computes nothing, so it is over within a few messages.
+  RunUntil([&] { return plan("a").members() == 2 && plan("c").members() == 2; }, "the retry", 50us);
   EXPECT_THAT(trainer("a").rank().batches(), ElementsAre(3));
   EXPECT_THAT(trainer("c").rank().batches(), ElementsAre(5));
   EXPECT_TRUE(trainer("c").rank().quorum().member().kept());

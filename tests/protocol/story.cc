@@ -36,7 +36,8 @@ void Story::Train(const Names& replicas) {
   Transcript();
 }
 
-Duration Story::RunUntil(const std::function<bool()>& done, const std::string& what) {
+Duration Story::RunUntil(const std::function<bool()>& done, const std::string& what,
+                         Duration poll) {
   const Time start = world_.now();
   while (!done()) {
     if (world_.now() - start > 5min) {
@@ -44,7 +45,7 @@ Duration Story::RunUntil(const std::function<bool()>& done, const std::string& w
                     << transcript_.substr(0, 2000);
       break;
     }
-    Run(5ms);
+    Run(poll);
   }
   return world_.now() - start;
 }

@@ -32,7 +32,8 @@ class Story : public testing::Test {
 
   void Run(Duration length) { world_.RunFor(length); }
   // These return how long it took, and fail the test after some minutes.
-  Duration RunUntil(const std::function<bool()>& done, const std::string& what);
+  Duration RunUntil(const std::function<bool()>& done, const std::string& what,
+                    Duration poll = 5ms);
   Duration RunUntilSaid(const std::string& text);
   Duration RunUntilCommitBy(const Names& replicas);
   Duration RunUntilExit(const Names& replicas);

@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "lib/protocol/common/formats.h"
+#include "lib/protocol/common/limits.h"
 
 namespace lightship::sim {
 namespace {
@@ -17,8 +18,8 @@ uint64_t FinalStep(const History::Epoch& epoch) {
   return epoch.plan.step() + (epoch.plan.heal_only() ? 0 : epoch.ending->commits());
 }
 
-// The name of a replica all of whose ranks have told this lighthouse that they hold `epoch`'s last
-// commit, and may go on.
+// Finds a replica that may go on training, and whose ranks have all told this lighthouse that they
+// hold the epoch's last commit.
 std::optional<std::string> FindHolder(const Sessions& sessions, const v1::JobRecord& record,
                                       const History::Epoch& epoch) {
   std::map<std::string, uint32_t> holding;
@@ -47,7 +48,7 @@ bool SizeIsRight(const v1::JobRecord& record) {
          std::ranges::all_of(record.members(), whole);
 }
 
-// As a straggler, or to be held back.
+// Whether the epoch's ending drops every holder, as a straggler or to be held back.
 bool SendsLastHolderAway(const History::Epoch& epoch) {
   const v1::Cause::Kind cause = epoch.ending->ending().cause().kind();
   if (cause != v1::Cause::KIND_STRAGGLER && cause != v1::Cause::KIND_VETO) return false;
@@ -238,6 +239,7 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
       job.Breach(kHolderKeepsLineage, "epoch ", plan.epoch(), " rolls back in silence");
     }
   }
+  if (plan.members() > protocol::kFullMeshLimit) world_.Reach(Path::kLargeQuorum);
   if (!plan.rollback().empty()) world_.Reach(Path::kRollback);
   job.epochs[{plan.history(), plan.epoch()}] = {
       .plan = plan,

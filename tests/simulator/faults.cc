@@ -40,7 +40,14 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
       {&Faults::DozeThroughFailover, 20},
       {&Faults::ChangeWeather, 40},
   }};
-  while (kinds_.empty()) {
+  if (!cluster_.sidecars().empty()) {
+    for (const Fault fault :
+         {&Faults::CrashSidecar, &Faults::FreezeSidecar, &Faults::BreakSidecarStream}) {
+      if (random_.Percent(50)) kinds_.push_back(fault);
+    }
+  }
+  const size_t sidecar_kinds = kinds_.size();
+  while (kinds_.size() == sidecar_kinds) {
     for (const Kind& kind : kKinds) {
       if (random_.Percent(kind.percent_of_runs)) kinds_.push_back(kind.fault);
     }
@@ -204,13 +211,14 @@ void Faults::FreezeLighthouse() {
   world_.Freeze(host, PickLength());
 }
 
-// It goes on serving its ranks, and does not learn that it has been replaced.
+// Cuts the leader off from the store. It goes on serving its ranks, and does not learn that it has
+// been replaced.
 void Faults::CutOffLighthouse() {
   const Machines leader = cluster_.lighthouses()[PickSeat()]->machine();
   Cut(leader, cluster_.store().machine(), 1s + PickLength(), 30);
 }
 
-// As above, and then some of its ranks go over to its successor.
+// Cuts the leader off from the store, and makes some of its ranks look for its successor.
 void Faults::SplitLighthouses() {
   const Machines leader = cluster_.lighthouses()[PickSeat()]->machine();
   Cut(leader, cluster_.store().machine(), 3s + PickLength(), 0);
@@ -233,6 +241,27 @@ void Faults::Partition() {
   // Sometimes only the data plane is cut.
   const Machines rest = random_.Percent(25) ? PickTrainerMachines(100) : ~Machines{0};
   Cut(side, rest & ~side, PickLength(), 40);
+}
+
+void Faults::CrashSidecar() {
+  const size_t node = random_.Below(cluster_.sidecars().size());
+  SidecarHost* old = cluster_.sidecars()[node];
+  old->Kill();
+  world_.After(PickLength(), nullptr, [this, node, old] {
+    if (cluster_.sidecars()[node] == old) cluster_.StartSidecar(node);
+  });
+}
+
+void Faults::FreezeSidecar() {
+  SidecarHost& host = *random_.Pick(cluster_.sidecars());
+  world_.Trace("FAULT: ", host.name(), " freezes");
+  world_.Freeze(host, PickLength());
+}
+
+void Faults::BreakSidecarStream() {
+  SidecarHost& host = *random_.Pick(cluster_.sidecars());
+  world_.Trace("FAULT: the stream of ", host.name(), " breaks");
+  host.BreakStream();
 }
 
 void Faults::StoreOutage() { Cut(cluster_.store().machine(), ~Machines{0}, PickLength(), 30); }
@@ -265,7 +294,7 @@ Job::Replica* Faults::ReplicaOf(const Trainer* trainer) {
   return nullptr;
 }
 
-// Mostly the leader's.
+// Picks a lighthouse's seat, mostly the leader's.
 size_t Faults::PickSeat() {
   const std::vector<LighthouseHost*>& hosts = cluster_.lighthouses();
   auto host = std::ranges::find(hosts, victim_);
@@ -276,18 +305,18 @@ size_t Faults::PickSeat() {
                                                     : random_.Below(hosts.size());
 }
 
-// On both sides of heartbeat_timeout and the lease.
+// Picks the length of a fault, which may be shorter or longer than heartbeat_timeout and the lease.
 Duration Faults::PickLength() { return random_.Between(10ms, random_.Percent(70) ? 5s : 1s); }
 
-// Whole replicas or single ranks.
+// Picks about this share of the trainers' machines, either by whole replicas or by single ranks.
 Machines Faults::PickTrainerMachines(int percent) {
   const bool whole = random_.Percent(60);
   Machines machines = 0;
   for (Supervisor& supervisor : supervisors_) {
     for (const auto& [name, replica] : supervisor.job().replicas()) {
       const bool chosen = random_.Percent(percent);
-      for (const Machines machine : replica.machines) {
-        if (whole ? chosen : random_.Percent(percent)) machines |= machine;
+      for (const Placement& placement : replica.placements) {
+        if (whole ? chosen : random_.Percent(percent)) machines |= placement.machine;
       }
     }
   }

@@ -18,6 +18,7 @@ class Faults {
  private:
   using Fault = void (Faults::*)();
 
+  // A fault that waits for its moment.
   struct Ambush {
     Moment moment;
     Fault fault;
@@ -48,11 +49,14 @@ class Faults {
   void CutOffLighthouse();
   void SplitLighthouses();
   void Partition();
+  void CrashSidecar();
+  void FreezeSidecar();
+  void BreakSidecarStream();
   void StoreOutage();
   void WipeStore();
 
   Supervisor& PickJob();
-  // Null if it finds none alive.
+  // Picks a live trainer, or returns null if it finds none.
   Trainer* PickTrainer();
   Job::Replica* ReplicaOf(const Trainer* trainer);
   size_t PickSeat();
@@ -69,7 +73,7 @@ class Faults {
   Duration longest_gap_;
   std::vector<Fault> kinds_;
   std::vector<Ambush> ambushes_;
-  Process* victim_ = nullptr;  // Of the ambush that is being sprung.
+  Process* victim_ = nullptr;  // The process whose action set off the present strike, if any.
 };
 
 }  // namespace lightship::sim

@@ -6,12 +6,14 @@
 
 namespace lightship::sim {
 
-Job::Job(World& world, Network& network, DataPlane& data, History& history, JobSpec spec)
+Job::Job(World& world, Network& network, DataPlane& data, History& history, JobSpec spec,
+         std::function<Placement()> place)
     : world_(world),
       network_(network),
       data_(data),
       history_(history),
       spec_(std::move(spec)),
+      place_(std::move(place)),
       checker_(history, spec_.settings) {}
 
 Job::Replica& Job::Start(const std::string& name, size_t age) {
@@ -19,7 +21,7 @@ Job::Replica& Job::Start(const std::string& name, size_t age) {
   const uint32_t lanes = spec_.settings.ranks_per_replica();
   replica.name = name;
   replica.ranks.resize(lanes);
-  while (replica.machines.size() < lanes) replica.machines.push_back(world_.NewMachine());
+  while (replica.placements.size() < lanes) replica.placements.push_back(place_());
   replica.generation = world_.random.Next();
   replica.checkpoint.clear();
   if (age < checkpoints_.size()) replica.checkpoint = checkpoints_[checkpoints_.size() - 1 - age];
@@ -30,7 +32,7 @@ Job::Replica& Job::Start(const std::string& name, size_t age) {
 void Job::StartRank(Replica& replica, uint32_t rank) {
   Trainer::Launch launch{
       .spec = spec_,
-      .machine = replica.machines[rank],
+      .placement = replica.placements[rank],
       .generation = replica.generation,
       .on_checkpoint = [this](Trainer& trainer) { Save(trainer); },
       .on_exit = [this](Trainer& trainer) { on_exit(trainer); },

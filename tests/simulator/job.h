@@ -15,17 +15,19 @@ class Job {
  public:
   struct Replica {
     std::string name;
-    std::vector<Machines> machines;  // By rank.
-    std::vector<Trainer*> ranks;     // The latest process of each, alive or not.
+    std::vector<Placement> placements;  // By rank.
+    std::vector<Trainer*> ranks;        // The latest process of each, alive or not.
     uint64_t generation = 0;
     std::vector<Checkpoint> checkpoint;  // By rank, or empty for initial weights.
     int launches = 0;                    // Of single processes.
   };
 
-  Job(World& world, Network& network, DataPlane& data, History& history, JobSpec spec);
+  // `place` chooses where each rank of a new replica runs.
+  Job(World& world, Network& network, DataPlane& data, History& history, JobSpec spec,
+      std::function<Placement()> place);
 
-  // Launches all the ranks of a replica from the latest checkpoint but `age`, or from nothing if
-  // there are too few. Processes that already go by the name are left running.
+  // Launches all the ranks of a replica from a checkpoint: the latest if `age` is 0, the one before
+  // if it is 1, and none if there are too few. Processes that already go by the name keep running.
   Replica& Start(const std::string& name, size_t age = kNoCheckpoint);
   // Launches one rank again, from the checkpoint that its siblings had.
   void StartRank(Replica& replica, uint32_t rank);
@@ -49,6 +51,7 @@ class Job {
   DataPlane& data_;
   History& history_;
   JobSpec spec_;
+  std::function<Placement()> place_;
   StepChecker checker_;
   std::map<std::string, Replica> replicas_;
   std::deque<Trainer> trainers_;

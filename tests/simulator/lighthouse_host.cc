@@ -1,6 +1,5 @@
 #include "tests/simulator/lighthouse_host.h"
 
-#include <memory>
 #include <utility>
 
 #include "lib/protocol/common/formats.h"
@@ -9,21 +8,11 @@ namespace lightship::sim {
 
 LighthouseHost::LighthouseHost(const Surroundings& around, const protocol::LighthouseConfig& config,
                                Machines machine)
-    : Server(config.address, machine),
+    : SessionServer(around.world, around.network, config.address, machine),
       around_(around),
-      world_(around.world),
       tick_(config.tick),
       core_(config, world_.now()) {
-  world_.Trace(name(), " starts");
-  around_.network.Listen(*this);
   Tick();
-}
-
-void LighthouseHost::Kill(bool silently) {
-  if (!alive()) return;
-  world_.Trace(name(), " is gone");
-  MarkDead();
-  around_.network.Abandon(*this, silently);
 }
 
 void LighthouseHost::Resign() {
@@ -33,22 +22,19 @@ void LighthouseHost::Resign() {
   });
 }
 
-void LighthouseHost::OnMessage(protocol::SessionId id, v1::RankMessage message) {
-  if (message.has_hello()) {
-    sessions_[id].hello = message.hello();
-    core_.OnHello(id, message.hello(), world_.now());
-  } else if (const auto session = sessions_.find(id); session != sessions_.end()) {
-    around_.checker.OnReport(session->second, message.report());
-    core_.OnReport(id, std::move(*message.mutable_report()), world_.now());
-  }
-  Flush();
+void LighthouseHost::OnHello(protocol::SessionId session, const v1::Hello& hello) {
+  sessions_[session].hello = hello;
+  core_.OnHello(session, hello, world_.now());
 }
 
-void LighthouseHost::OnStreamClosed(protocol::SessionId id, bool rank_gone) {
-  world_.Trace(name(), " sees the stream of ", around_.network.Find(id).client->name(), " close");
-  sessions_.erase(id);
-  core_.OnClose(id, rank_gone, world_.now());
-  Flush();
+void LighthouseHost::OnReport(protocol::SessionId session, v1::Report report) {
+  around_.checker.OnReport(sessions_.at(session), report);
+  core_.OnReport(session, std::move(report), world_.now());
+}
+
+void LighthouseHost::OnClose(protocol::SessionId session, bool rank_gone) {
+  sessions_.erase(session);
+  core_.OnClose(session, rank_gone, world_.now());
 }
 
 void LighthouseHost::Tick() {
@@ -62,26 +48,23 @@ void LighthouseHost::Tick() {
 
 void LighthouseHost::Flush() {
   protocol::Effects effects = core_.TakeEffects();
-  for (protocol::Send& send : effects.sends) Announce(std::move(send));
-  for (const protocol::SessionId id : effects.hangups) {
-    sessions_.erase(id);
-    around_.network.CloseAtServer(around_.network.Find(id));
-  }
+  for (const protocol::Send& send : effects.sends) Announce(send);
+  for (const protocol::SessionId session : effects.hangups) sessions_.erase(session);
+  HangUp(effects.hangups);
   for (protocol::StoreRequest& request : effects.store_requests) Request(std::move(request));
   for (const protocol::Event& event : effects.events) Note(event);
   if (core_.resigned()) Kill();
 }
 
-void LighthouseHost::Announce(protocol::Send send) {
-  const auto message = std::make_shared<const v1::LighthouseMessage>(std::move(send.message));
+void LighthouseHost::Announce(const protocol::Send& send) {
   for (const protocol::SessionId id : send.to) {
     const auto session = sessions_.find(id);
     if (session == sessions_.end()) {
       return world_.Violate(kWellFormed, name() + " sends on a session that is closed");
     }
-    around_.checker.OnAnnounced(session->second, *message);
-    around_.network.Send(around_.network.Find(id), message);
+    around_.checker.OnAnnounced(session->second, send.message);
   }
+  Deliver(send);
 }
 
 void LighthouseHost::Request(protocol::StoreRequest request) {

@@ -5,13 +5,13 @@
 
 #include "lib/protocol/lighthouse/lighthouse.h"
 #include "tests/simulator/checker.h"
-#include "tests/simulator/network.h"
+#include "tests/simulator/session_server.h"
 #include "tests/simulator/store.h"
 
 namespace lightship::sim {
 
 // One lighthouse process: the production state machine, and a driver for it.
-class LighthouseHost : public Server {
+class LighthouseHost : public SessionServer {
  public:
   struct Surroundings {
     World& world;
@@ -24,24 +24,23 @@ class LighthouseHost : public Server {
   LighthouseHost(const Surroundings& around, const protocol::LighthouseConfig& config,
                  Machines machine);
 
-  void Kill(bool silently = false);
   // Hands over, and exits when that is stored.
   void Resign();
 
   const protocol::Lighthouse& core() const { return core_; }
 
-  void OnMessage(protocol::SessionId session, v1::RankMessage message) override;
-  void OnStreamClosed(protocol::SessionId session, bool rank_gone) override;
-
  private:
+  void OnHello(protocol::SessionId session, const v1::Hello& hello) override;
+  void OnReport(protocol::SessionId session, v1::Report report) override;
+  void OnClose(protocol::SessionId session, bool rank_gone) override;
+  void Flush() override;
+
   void Tick();
-  void Flush();
-  void Announce(protocol::Send send);
+  void Announce(const protocol::Send& send);
   void Request(protocol::StoreRequest request);
   void Note(const protocol::Event& event);
 
   Surroundings around_;
-  World& world_;
   Duration tick_;
   protocol::Lighthouse core_;
   Sessions sessions_;

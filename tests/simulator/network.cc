@@ -5,63 +5,66 @@
 
 namespace lightship::sim {
 
-void Network::Listen(Server& server) {
-  const auto seat = std::ranges::find(servers_, server.name(), &Server::name);
-  (seat == servers_.end() ? servers_.emplace_back() : *seat) = &server;
-}
-
-Stream& Network::Open(Client& client, Server& server) {
-  Stream& stream = streams_.emplace_back(Stream{.client = &client, .server = &server});
-  stream.session = protocol::SessionId{streams_.size()};
-  if (!server.alive()) CloseAtServer(stream);
+Stream& Network::Open(Process& client, const std::string& address,
+                      std::function<void(const v1::SessionResponse&)> on_response,
+                      std::function<void()> on_closed) {
+  Stream& stream = streams_.emplace_back(Stream{.id = streams_.size(),
+                                                .client = &client,
+                                                .server = servers_[address],
+                                                .on_response = std::move(on_response),
+                                                .on_closed = std::move(on_closed)});
+  if (stream.server == nullptr || !stream.server->alive()) {
+    stream.at_server.open = false;
+    TellClient(stream);
+  }
   return stream;
 }
 
 void Network::Send(Stream& stream, v1::RankMessage message) {
-  if (Lose(*stream.client, *stream.server, message)) return;
+  if (!stream.at_server.open || Lose(*stream.client, *stream.server, message)) return;
   world_.At(Arrival(*stream.client, *stream.server, stream.at_server), stream.server,
             [&stream, message = std::move(message)]() mutable {
               if (stream.severed || !stream.at_server.open) return;
-              stream.server->OnMessage(stream.session, std::move(message));
+              stream.server->OnMessage(stream, std::move(message));
             });
 }
 
-void Network::Send(Stream& stream, const std::shared_ptr<const v1::LighthouseMessage>& message) {
-  if (Lose(*stream.server, *stream.client, *message)) return;
+void Network::Send(Stream& stream, v1::Delivery delivery) {
+  if (Lose(*stream.server, *stream.client, delivery)) return;
+  v1::SessionResponse response;
+  *response.add_deliveries() = std::move(delivery);
   world_.At(Arrival(*stream.server, *stream.client, stream.at_client), stream.client,
-            [&stream, message] {
-              if (!stream.severed && stream.at_client.open) stream.client->OnMessage(*message);
+            [&stream, response = std::move(response)] {
+              if (!stream.severed && stream.at_client.open) stream.on_response(response);
             });
 }
 
-void Network::CloseAtClient(Stream& stream) {
+void Network::Close(Stream& stream) {
   stream.at_client.open = false;
-  TellServer(stream, /*rank_gone=*/true);
+  TellServer(stream, /*client_gone=*/true);
 }
 
-void Network::CloseAtServer(Stream& stream) {
-  stream.at_server.open = false;
-  TellClient(stream);
-}
-
-void Network::Break(Stream& stream, bool rank_gone) {
+void Network::Break(Stream& stream, bool client_gone) {
   stream.severed = true;
   TellClient(stream);
-  TellServer(stream, rank_gone);
+  TellServer(stream, client_gone);
 }
 
 void Network::Abandon(const Process& process, bool silently) {
   for (Stream& stream : streams_) {
     const bool is_client = stream.client == &process && stream.at_client.open;
     if (!is_client && !(stream.server == &process && stream.at_server.open)) continue;
-    // Its last words may not have left the machine.
+    // Its last messages may not have left the machine.
     if (world_.random.Percent(50)) stream.severed = true;
-    if (!silently) is_client ? CloseAtClient(stream) : CloseAtServer(stream);
+    if (!silently) is_client ? Close(stream) : TellClient(stream);
   }
 }
 
 Time Network::Arrival(const Process& from, const Process& to, Stream::End& end) {
-  const Time arrival = world_.OpenAt(from.machine(), to.machine()) + world_.Latency();
+  // No partition comes between two processes of one machine.
+  const Time arrival = from.machine() == to.machine()
+                           ? world_.now() + 100us
+                           : world_.OpenAt(from.machine(), to.machine()) + world_.Latency();
   return end.last_arrival = std::max(end.last_arrival, arrival);
 }
 
@@ -80,16 +83,20 @@ bool Network::Lose(const Process& from, const Process& to,
 }
 
 void Network::TellClient(Stream& stream) {
-  world_.At(Arrival(*stream.server, *stream.client, stream.at_client), stream.client, [&stream] {
-    if (std::exchange(stream.at_client.open, false)) stream.client->OnStreamClosed();
+  const Time arrival = stream.server == nullptr
+                           ? world_.now() + world_.Latency()
+                           : Arrival(*stream.server, *stream.client, stream.at_client);
+  world_.At(arrival, stream.client, [&stream] {
+    if (std::exchange(stream.at_client.open, false)) stream.on_closed();
   });
 }
 
-void Network::TellServer(Stream& stream, bool rank_gone) {
+void Network::TellServer(Stream& stream, bool client_gone) {
+  if (!stream.at_server.open) return;
   world_.At(Arrival(*stream.client, *stream.server, stream.at_server), stream.server,
-            [&stream, rank_gone] {
+            [&stream, client_gone] {
               if (!std::exchange(stream.at_server.open, false)) return;
-              stream.server->OnStreamClosed(stream.session, rank_gone);
+              stream.server->OnStreamClosed(stream, client_gone);
             });
 }
 

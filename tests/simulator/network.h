@@ -1,31 +1,27 @@
 #pragma once
 
 #include <deque>
-#include <memory>
+#include <functional>
+#include <map>
 #include <string>
-#include <vector>
 
-#include "lib/protocol/common/effects.h"
+#include "lightship/v1/session.pb.h"
 #include "tests/simulator/world.h"
 
-// The streams between ranks and lighthouses. Each keeps its order, and a partition holds messages
-// up as TCP would. Single messages can still be lost, as they can in a relay.
+// The streams from ranks to sidecars and lighthouses, and from sidecars to lighthouses. Each keeps
+// its order, and a partition holds messages up as TCP would. Single messages can still be lost,
+// which is worse than what gRPC does.
 namespace lightship::sim {
 
 struct Stream;
 
-class Client : public Process {
- public:
-  using Process::Process;
-  virtual void OnMessage(const v1::LighthouseMessage& message) = 0;
-  virtual void OnStreamClosed() = 0;
-};
-
+// A process that accepts streams. Its name is its address.
 class Server : public Process {
  public:
   using Process::Process;
-  virtual void OnMessage(protocol::SessionId session, v1::RankMessage message) = 0;
-  virtual void OnStreamClosed(protocol::SessionId session, bool rank_gone) = 0;
+  virtual void OnMessage(Stream& stream, v1::RankMessage message) = 0;
+  // With `client_gone`, it looks as if the client has died.
+  virtual void OnStreamClosed(Stream& stream, bool client_gone) = 0;
 };
 
 struct Stream {
@@ -34,9 +30,11 @@ struct Stream {
     Time last_arrival;
   };
 
-  protocol::SessionId session = protocol::SessionId::kNone;
-  Client* client = nullptr;
-  Server* server = nullptr;
+  uint64_t id = 0;
+  Process* client = nullptr;
+  Server* server = nullptr;  // Null if nothing has ever listened at the address.
+  std::function<void(const v1::SessionResponse&)> on_response;
+  std::function<void()> on_closed;
   End at_client;
   End at_server;
   bool severed = false;  // What is in flight will not arrive.
@@ -47,22 +45,21 @@ class Network {
   explicit Network(World& world) : world_(world) {}
 
   // The server takes the place of any other with its name.
-  void Listen(Server& server);
-  const std::vector<Server*>& servers() const { return servers_; }
+  void Listen(Server& server) { servers_[server.name()] = &server; }
 
-  // If the server is dead, the client soon hears that the stream has closed.
-  Stream& Open(Client& client, Server& server);
-  Stream& Find(protocol::SessionId session) { return streams_[static_cast<size_t>(session) - 1]; }
+  // If no live server has the address, the client soon hears that the stream has closed.
+  Stream& Open(Process& client, const std::string& address,
+               std::function<void(const v1::SessionResponse&)> on_response,
+               std::function<void()> on_closed);
 
   void Send(Stream& stream, v1::RankMessage message);
-  void Send(Stream& stream, const std::shared_ptr<const v1::LighthouseMessage>& message);
+  void Send(Stream& stream, v1::Delivery delivery);
 
-  // The other end hears of it after the messages already sent.
-  void CloseAtClient(Stream& stream);
-  void CloseAtServer(Stream& stream);
+  // The server hears of it after the messages already sent.
+  void Close(Stream& stream);
 
   // Both ends hear of it, each in its own time.
-  void Break(Stream& stream, bool rank_gone);
+  void Break(Stream& stream, bool client_gone);
 
   // For a process that has died. If its machine went with it, its peers hear nothing.
   void Abandon(const Process& process, bool silently);
@@ -71,10 +68,10 @@ class Network {
   Time Arrival(const Process& from, const Process& to, Stream::End& end);
   bool Lose(const Process& from, const Process& to, const google::protobuf::Message& message);
   void TellClient(Stream& stream);
-  void TellServer(Stream& stream, bool rank_gone);
+  void TellServer(Stream& stream, bool client_gone);
 
   World& world_;
-  std::vector<Server*> servers_;
+  std::map<std::string, Server*> servers_;
   std::deque<Stream> streams_;
 };
 

@@ -33,6 +33,10 @@ enum class Path : uint8_t {
   kRetired,
   kJobFailed,
   kFinishedElsewhere,
+  kLaterLeaderFound,
+  kVotesRelayedTogether,
+  kSidecarLostStream,
+  kLargeQuorum,
 };
 
 inline constexpr std::array kPathNames = {
@@ -62,7 +66,11 @@ inline constexpr std::array kPathNames = {
     "an old process is retired",
     "a job fails",
     "a rank is told that the job finished elsewhere",
+    "a probe finds a later leader",
+    "a sidecar sends the votes of several ranks together",
+    "a sidecar with ranks loses its stream",
+    "a quorum of more than 32 replicas",
 };
-static_assert(kPathNames.size() == static_cast<size_t>(Path::kFinishedElsewhere) + 1);
+static_assert(kPathNames.size() == static_cast<size_t>(Path::kLargeQuorum) + 1);
 
 }  // namespace lightship::sim

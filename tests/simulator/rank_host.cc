@@ -1,22 +1,28 @@
 #include "tests/simulator/rank_host.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace lightship::sim {
 
 RankHost::RankHost(World& world, Network& network, const v1::Hello& identity,
-                   Duration lighthouse_timeout, Machines machine)
-    : Client(identity.endpoint().address(), machine),
+                   Duration lighthouse_timeout, const Placement& placement)
+    : Process(identity.endpoint().address(), placement.machine),
       world_(world),
       rank_(identity, lighthouse_timeout, world.now()),
-      network_(network) {}
+      network_(network),
+      uplink_(world, network, *this, placement.addresses, *this) {}
 
-void RankHost::BreakStream(bool rank_gone) {
-  if (stream_ != nullptr) network_.Break(*stream_, rank_gone);
+void RankHost::OnOpening() {
+  rank_.OnStreamOpened(world_.now());
+  Flush();
 }
 
-void RankHost::OnMessage(const v1::LighthouseMessage& message) {
+void RankHost::OnDelivery(const v1::Delivery& delivery) {
+  if (delivery.has_hangup()) {
+    rank_.OnHungUp();
+    return Flush();
+  }
+  const v1::LighthouseMessage& message = delivery.message();
   rank_.OnMessage(message, world_.now());
   if (message.has_welcome()) stream_term_ = message.welcome().term();
   if (birth_ == 0 && rank_.admitted()) birth_ = message.welcome().birth();
@@ -28,25 +34,7 @@ void RankHost::OnMessage(const v1::LighthouseMessage& message) {
   if (!message.has_pulse()) OnNews();
 }
 
-void RankHost::OnStreamClosed() {
-  rank_.OnStreamClosed("the stream broke", world_.now());
-  Reconnect();
-}
-
-void RankHost::Connect() {
-  const std::vector<Server*>& servers = network_.servers();
-  if (rank_.stopped()) return;
-  if (servers.empty()) return Reconnect();
-  const auto named = std::ranges::find(servers, std::exchange(redirect_, ""), &Server::name);
-  stream_ = &network_.Open(*this, named != servers.end() ? **named : *world_.random.Pick(servers));
-  rank_.OnStreamOpened(world_.now());
-  Flush();
-}
-
-void RankHost::Reconnect() {
-  stream_ = nullptr;
-  world_.After(world_.random.Between(10ms, 300ms), this, [this] { Connect(); });
-}
+void RankHost::OnClosed() { rank_.OnStreamClosed("the stream broke", world_.now()); }
 
 void RankHost::Tick() {
   world_.After(rank_.tick_interval(), this, [this] { Tick(); });
@@ -57,23 +45,18 @@ void RankHost::Tick() {
 
 void RankHost::Flush() {
   protocol::RankEffects effects = rank_.TakeEffects();
-  for (v1::RankMessage& message : effects.messages) {
+  for (const v1::RankMessage& message : effects.messages) {
     if (message.has_report()) OnSent(message.report(), stream_term_);
-    network_.Send(*stream_, std::move(message));
   }
-  if (effects.hang_up) {
-    world_.Trace(name(), " hangs up");
-    network_.CloseAtClient(*stream_);
-    redirect_ = effects.redirect;
-    Reconnect();
-  }
+  uplink_.Send(std::move(effects.messages));
+  if (effects.hang_up) uplink_.Reconnect(effects.redirect, effects.silent);
+  if (rank_.stopped()) uplink_.Stop();
   if (!effects.cancel_lane.ok()) OnCancelLane(effects.cancel_lane);
   if (!effects.cancel_replica.ok()) OnCancelReplica(effects.cancel_replica);
 }
 
 void RankHost::Disconnect(bool silently) {
   MarkDead();
-  stream_ = nullptr;
   network_.Abandon(*this, silently);
 }
 

@@ -1,20 +1,26 @@
 #pragma once
 
-#include <functional>
 #include <string>
+#include <vector>
 
 #include "lib/protocol/rank/rank.h"
 #include "tests/simulator/checker.h"
-#include "tests/simulator/network.h"
+#include "tests/simulator/uplink.h"
 
 namespace lightship::sim {
 
+// Where a rank runs, and the addresses of the sidecar and lighthouses that it is given.
+struct Placement {
+  Machines machine = 0;
+  std::vector<std::string> addresses;
+};
+
 // The background thread of a trainer process: it keeps the production state machine connected and
 // ticking, whatever the training thread is doing.
-class RankHost : public Client {
+class RankHost : public Process, private Uplink::Listener {
  public:
   RankHost(World& world, Network& network, const v1::Hello& identity, Duration lighthouse_timeout,
-           Machines machine);
+           const Placement& placement);
 
   const protocol::Rank& rank() const { return rank_; }
   // 0 until the rank has been welcomed.
@@ -22,13 +28,10 @@ class RankHost : public Client {
   // A lighthouse has told it that its epoch was wiped from the store.
   bool forgotten() const { return forgotten_; }
 
-  void BreakStream(bool rank_gone);
-
-  void OnMessage(const v1::LighthouseMessage& message) override;
-  void OnStreamClosed() override;
+  void BreakStream(bool rank_gone) { uplink_.Break(rank_gone); }
 
  protected:
-  void Connect();
+  void Connect() { uplink_.Open(); }
   void Tick();
   // Carries out the rank's effects. Must follow every input.
   void Flush();
@@ -44,11 +47,12 @@ class RankHost : public Client {
   protocol::Rank rank_;
 
  private:
-  void Reconnect();
+  void OnOpening() override;
+  void OnDelivery(const v1::Delivery& delivery) override;
+  void OnClosed() override;
 
   Network& network_;
-  Stream* stream_ = nullptr;
-  std::string redirect_;
+  Uplink uplink_;
   uint64_t stream_term_ = 0;
   uint64_t birth_ = 0;
   bool forgotten_ = false;

@@ -1,5 +1,6 @@
 #include "tests/simulator/simulation.h"
 
+#include <algorithm>
 #include <array>
 #include <deque>
 #include <utility>
@@ -12,6 +13,9 @@ namespace {
 // From the last fault until every job must be over.
 constexpr Duration kTimeToRecover = 2min;
 constexpr Duration kPollInterval = 250ms;
+// Above 32 replicas, quorums form only at ticks and ranks learn only some of their lane.
+constexpr int kReplicasInLargeJob = 40;
+constexpr uint64_t kSeedsPerLargeJob = 50;
 
 v1::Settings DrawSettings(Random& random, int replicas, int lanes) {
   v1::Settings settings;
@@ -49,13 +53,18 @@ JobSpec DrawJob(Random& random, std::string name, int replicas, int lanes) {
           .checkpoint_every = static_cast<uint64_t>(random.Between(1, 5))};
 }
 
-void AddJobs(Cluster& cluster, std::deque<Supervisor>& supervisors) {
+void AddJobs(Cluster& cluster, bool large, std::deque<Supervisor>& supervisors) {
   World& world = cluster.world();
   Random& random = world.random;
-  const int jobs = random.Percent(10) ? 2 : 1;
+  const int jobs = !large && random.Percent(10) ? 2 : 1;
   for (int i = 0; i < jobs; ++i) {
-    const int lanes = random.Percent(45) ? 1 : random.Percent(75) ? 2 : 3;
-    const int replicas = random.Percent(5) ? 1 : random.Between(2, lanes + jobs > 2 ? 3 : 5);
+    int lanes = random.Percent(45) ? 1 : random.Percent(75) ? 2 : 3;
+    int replicas = random.Percent(5) ? 1 : random.Between(2, lanes + jobs > 2 ? 3 : 5);
+    if (large) {
+      replicas = kReplicasInLargeJob;
+      // A run has at most 64 machines, so there is a second lane only where ranks share nodes.
+      lanes = std::min(lanes, cluster.sidecars().empty() ? 1 : 2);
+    }
     JobSpec spec = DrawJob(random, i == 0 ? "x" : "y", replicas, lanes);
     world.Trace("job ", spec.job, ": ", replicas, " replicas, sharding ",
                 static_cast<int>(spec.sharding), ", ", spec.steps, " steps");
@@ -87,8 +96,16 @@ Outcome Simulate(uint64_t seed, std::ostream* trace, Fingerprint* fingerprint) {
   cluster.config.lease = random.Between(800ms, 2s);
   const int seats = random.Percent(25) ? 1 : random.Percent(85) ? 2 : 3;
   for (int seat = 0; seat < seats; ++seat) cluster.StartLighthouse(seat);
+  cluster.known_seats = random.Percent(85) ? seats : 1;
+  cluster.rotate_addresses = random.Percent(50);
+  const bool large = seed % kSeedsPerLargeJob == 0;
+  if (random.Percent(30)) {
+    cluster.bypass_sidecars = random.Percent(50);
+    const int nodes = random.Between(1, large ? 10 : 3);
+    for (int node = 0; node < nodes; ++node) cluster.StartSidecar(node);
+  }
   std::deque<Supervisor> supervisors;
-  AddJobs(cluster, supervisors);
+  AddJobs(cluster, large, supervisors);
 
   const Time calm = world.now() + random.Between(5s, 35s);
   const Faults faults(cluster, supervisors, calm);

@@ -33,14 +33,14 @@ std::vector<uint64_t> LowestUnused(const Model& model, size_t count) {
 
 StepChecker::Round& StepChecker::RoundOf(const Attempt& attempt) {
   Round& round = rounds_[{KeyOf(attempt), attempt.round}];
-  const size_t seats = size_t{attempt.quorum.plan().members()} * settings_.ranks_per_replica();
-  if (round.seats.size() < seats) round.seats.resize(seats);
+  const size_t voters = size_t{attempt.quorum.plan().members()} * settings_.ranks_per_replica();
+  if (round.voters.size() < voters) round.voters.resize(voters);
   return round;
 }
 
-StepChecker::Seat& StepChecker::SeatOf(const Attempt& attempt) {
+StepChecker::Voter& StepChecker::VoterOf(const Attempt& attempt) {
   const uint32_t member = attempt.quorum.member().index();
-  return RoundOf(attempt).seats[member * settings_.ranks_per_replica() + attempt.lane];
+  return RoundOf(attempt).voters[member * settings_.ranks_per_replica() + attempt.lane];
 }
 
 void StepChecker::OnRound(const Attempt& attempt, std::vector<uint64_t> batches) {
@@ -71,10 +71,10 @@ void StepChecker::CheckRetry(const Attempt& attempt, const std::vector<uint64_t>
     return;
   }
   const Work& work = found->second;
-  const auto seats = rounds_[{work.epoch, work.round}].seats.begin() +
-                     static_cast<ptrdiff_t>(work.member) * settings_.ranks_per_replica();
+  const auto voters = rounds_[{work.epoch, work.round}].voters.begin() +
+                      static_cast<ptrdiff_t>(work.member) * settings_.ranks_per_replica();
   const bool spoiled =
-      std::any_of(seats, seats + settings_.ranks_per_replica(), std::mem_fn(&Seat::spoiled));
+      std::any_of(voters, voters + settings_.ranks_per_replica(), std::mem_fn(&Voter::spoiled));
   const bool same_batches = std::ranges::includes(batches, work.batches);
   if (kept) history_.world.Reach(Path::kBatchesKept);
   if (kept && (spoiled || !same_batches)) {
@@ -96,14 +96,14 @@ void StepChecker::OnHealed(const Attempt& attempt) {
   work_.erase(&attempt.rank);
 }
 
-void StepChecker::OnSpoiled(const Attempt& attempt) { SeatOf(attempt).spoiled = true; }
+void StepChecker::OnSpoiled(const Attempt& attempt) { VoterOf(attempt).spoiled = true; }
 
 void StepChecker::OnVoting(const Attempt& attempt, const Model& model) {
-  SeatOf(attempt).flips = model.flips;
+  VoterOf(attempt).flips = model.flips;
 }
 
 void StepChecker::OnVote(const Attempt& attempt, bool yes) {
-  if (std::exchange(SeatOf(attempt).vote, yes) == !yes) {
+  if (std::exchange(VoterOf(attempt).vote, yes) == !yes) {
     history_.Breach(kUnanimous, Where(attempt), attempt.rank.name(), " changes its vote");
   }
 }
@@ -117,7 +117,7 @@ void StepChecker::OnVerdict(const Attempt& attempt, bool commit, bool forgotten)
   if (commit) {
     CheckCommit(attempt, *epoch);
     round.committed = &attempt.rank;
-  } else if (stored_as_commit && SeatOf(attempt).vote != true &&
+  } else if (stored_as_commit && VoterOf(attempt).vote != true &&
              epoch->dropped_in_failover(attempt.quorum.member().replica())) {
     history_.world.Reach(Path::kFalseForDroppedRank);
   } else if (!forgotten) {
@@ -141,10 +141,10 @@ void StepChecker::CheckCommit(const Attempt& attempt, History::Epoch& epoch) {
   const Round& round = RoundOf(attempt);
   if (round.committed != nullptr) return;
   bool unanimous = true;
-  for (size_t seat = 0; seat < epoch.members.size() * settings_.ranks_per_replica(); ++seat) {
-    if (seat < round.seats.size() && round.seats[seat].vote == true) continue;
+  for (size_t voter = 0; voter < epoch.members.size() * settings_.ranks_per_replica(); ++voter) {
+    if (voter < round.voters.size() && round.voters[voter].vote == true) continue;
     unanimous = false;
-    const std::string& replica = epoch.members[seat / settings_.ranks_per_replica()].replica();
+    const std::string& replica = epoch.members[voter / settings_.ranks_per_replica()].replica();
     if (!epoch.dropped_in_failover(replica) || attempt.round + 1 != epoch.ending->commits()) {
       history_.Breach(kUnanimous, Where(attempt), "committed without the yes of ", replica);
     }
@@ -162,9 +162,9 @@ void StepChecker::CheckAudit(const Attempt& attempt) {
       ((plan.step() + attempt.round) % every != 0 && !after_heal)) {
     return;
   }
-  const std::vector<Seat>& seats = RoundOf(attempt).seats;
-  for (size_t seat = 0; seat < seats.size(); ++seat) {
-    if (seats[seat].flips != seats[seat % settings_.ranks_per_replica()].flips) {
+  const std::vector<Voter>& voters = RoundOf(attempt).voters;
+  for (size_t voter = 0; voter < voters.size(); ++voter) {
+    if (voters[voter].flips != voters[voter % settings_.ranks_per_replica()].flips) {
       history_.Breach(kAudited, Where(attempt), "committed although the replicas differ");
     }
   }

@@ -56,14 +56,14 @@ class StepChecker {
   bool wiped() const { return history_.wiped; }
 
  private:
-  struct Seat {
+  struct Voter {
     std::optional<bool> vote;
     std::optional<uint64_t> flips;
     bool spoiled = false;
   };
 
   struct Round {
-    std::vector<Seat> seats;  // By member, and then lane.
+    std::vector<Voter> voters;  // By member, and then lane.
     const Process* committed = nullptr;
     const Process* refused = nullptr;
     const Process* went_on = nullptr;
@@ -86,7 +86,7 @@ class StepChecker {
   };
 
   Round& RoundOf(const Attempt& attempt);
-  Seat& SeatOf(const Attempt& attempt);
+  Voter& VoterOf(const Attempt& attempt);
   void CheckRetry(const Attempt& attempt, const std::vector<uint64_t>& batches);
   void CheckCommit(const Attempt& attempt, History::Epoch& epoch);
   void CheckAudit(const Attempt& attempt);

@@ -22,7 +22,7 @@ Supervisor::Supervisor(World& world, Job& job, int replicas)
     world_.After(delay, nullptr, [this, i] {
       --unstarted_;
       // Names differ between jobs, so that a trace can be read.
-      if (restarts()) job_.Start(job_.spec().job + static_cast<char>('a' + i));
+      if (restarts()) job_.Start(absl::StrCat(job_.spec().job, i));
     });
   }
 }

@@ -18,7 +18,7 @@ bool Spend(int& count) { return count > 0 && count-- > 0; }
 
 Trainer::Trainer(World& world, Network& network, DataPlane& data, StepChecker& checker,
                  Launch launch)
-    : RankHost(world, network, launch.identity, launch.spec.lighthouse_timeout, launch.machine),
+    : RankHost(world, network, launch.identity, launch.spec.lighthouse_timeout, launch.placement),
       data_(data),
       checker_(checker),
       launch_(std::move(launch)),
@@ -85,14 +85,15 @@ void Trainer::EnterEpoch() {
   LeaveGroups(&lane_cancelled_);
   LeaveGroups(&replica_cancelled_);
   lane_cancelled_ = replica_cancelled_ = absl::OkStatus();
-  seats_ = {Join(Use::kLane, lane(), quorum.plan().members(), index),
+  slots_ = {Join(Use::kLane, lane(), quorum.plan().members(), index),
             Join(Use::kReplica, index, lanes, lane()),
             Join(Use::kGradients, lane(), quorum.plan().members(), index)};
   for (const v1::Peer& joiner : quorum.joiners()) {
-    const Seat& seat = seats_.emplace_back(Join(Use::kHeal, joiner.index() * lanes + lane(), 2, 0));
+    const GroupSlot& slot =
+        slots_.emplace_back(Join(Use::kHeal, joiner.index() * lanes + lane(), 2, 0));
     const auto offer = NewCall("a heal");
     offer->model = model_;
-    seat.group->Issue(seat.member, offer);
+    slot.group->Issue(slot.member, offer);
   }
   for (const v1::Endpoint& sibling : quorum.member().ranks()) {
     among_strangers_ |= launch_.generation_of(sibling.incarnation()) != generation();
@@ -102,9 +103,9 @@ void Trainer::EnterEpoch() {
 Task Trainer::Heal() {
   const v1::Member& member = rank_.quorum().member();
   world_.on_moment(Moment::kHeal, *this);
-  seats_.push_back(Join(Use::kHeal, member.index() * member.ranks_size() + lane(), 2, 1));
+  slots_.push_back(Join(Use::kHeal, member.index() * member.ranks_size() + lane(), 2, 1));
   const auto fetch = NewCall("a heal");
-  co_await Await(seats_.back(), fetch);
+  co_await Await(slots_.back(), fetch);
   absl::Status result = *fetch->result;
   for (int chunk = 0; chunk < kHealChunks && result.ok(); ++chunk) {
     co_await Sleep(spec_.heal / kHealChunks);
@@ -246,7 +247,7 @@ Task Trainer::Hang() {
 Task Trainer::Collective(protocol::Group group, std::shared_ptr<Call> call) {
   const uint32_t number = rank_.Issue(group, call->description);
   absl::StrAppend(&call->description, " (", round_, ".", number, ")");
-  co_await Await(seats_[static_cast<int>(group)], call);
+  co_await Await(slots_[static_cast<int>(group)], call);
   const bool spoils =
       group != protocol::Group::kGradients || absl::IsFailedPrecondition(*call->result);
   if (!call->result->ok() && spoils && rank_.phase() == protocol::Rank::Phase::kInRound) {
@@ -261,10 +262,10 @@ Task Trainer::Collective(protocol::Group group, std::shared_ptr<Call> call) {
   Flush();
 }
 
-Task Trainer::Await(Seat seat, std::shared_ptr<Call> call) {
-  if (seat.cancelled->ok()) seat.group->Issue(seat.member, call);
-  while (!call->result && seat.cancelled->ok()) co_await news_;
-  if (!call->result) call->result = *seat.cancelled;
+Task Trainer::Await(GroupSlot slot, std::shared_ptr<Call> call) {
+  if (slot.cancelled->ok()) slot.group->Issue(slot.member, call);
+  while (!call->result && slot.cancelled->ok()) co_await news_;
+  if (!call->result) call->result = *slot.cancelled;
 }
 
 std::shared_ptr<Call> Trainer::NewCall(const char* what) {
@@ -272,7 +273,7 @@ std::shared_ptr<Call> Trainer::NewCall(const char* what) {
       .caller = this, .replica = replica(), .description = what, .on_done = [this] { OnNews(); }});
 }
 
-Trainer::Seat Trainer::Join(Use use, uint64_t place, size_t size, uint32_t member) {
+Trainer::GroupSlot Trainer::Join(Use use, uint64_t place, size_t size, uint32_t member) {
   const v1::Quorum& quorum = rank_.quorum();
   // An epoch that is run late has no secret, and reaches nobody.
   const std::string& secret = quorum.secret().empty() ? name() : quorum.secret();
@@ -281,8 +282,8 @@ Trainer::Seat Trainer::Join(Use use, uint64_t place, size_t size, uint32_t membe
 }
 
 void Trainer::LeaveGroups(const absl::Status* cancelled_by) {
-  for (const Seat& seat : seats_) {
-    if (seat.cancelled == cancelled_by) seat.group->Leave(seat.member, replica());
+  for (const GroupSlot& slot : slots_) {
+    if (slot.cancelled == cancelled_by) slot.group->Leave(slot.member, replica());
   }
 }
 

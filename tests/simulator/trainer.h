@@ -48,7 +48,7 @@ class Trainer : public RankHost {
   struct Launch {
     const JobSpec& spec;
     v1::Hello identity;
-    Machines machine = 0;
+    Placement placement;
     // Shared by the ranks that were launched together.
     uint64_t generation = 0;
     std::optional<Checkpoint> checkpoint;
@@ -76,7 +76,7 @@ class Trainer : public RankHost {
 
  private:
   // This rank's place in a group.
-  struct Seat {
+  struct GroupSlot {
     Group* group = nullptr;
     uint32_t member = 0;
     const absl::Status* cancelled = nullptr;
@@ -97,9 +97,9 @@ class Trainer : public RankHost {
   Task Sleep(Duration length);
   Task Hang();
   Task Collective(protocol::Group group, std::shared_ptr<Call> call);
-  Task Await(Seat seat, std::shared_ptr<Call> call);
+  Task Await(GroupSlot slot, std::shared_ptr<Call> call);
   std::shared_ptr<Call> NewCall(const char* what);
-  Seat Join(DataPlane::Use use, uint64_t place, size_t size, uint32_t member);
+  GroupSlot Join(DataPlane::Use use, uint64_t place, size_t size, uint32_t member);
   void LeaveGroups(const absl::Status* cancelled_by);
   Attempt attempt() const { return {*this, rank_.quorum(), lane(), round_}; }
   void Fail(const absl::Status& error);
@@ -129,7 +129,7 @@ class Trainer : public RankHost {
 
   absl::Status lane_cancelled_;
   absl::Status replica_cancelled_;
-  std::vector<Seat> seats_;  // The first are by protocol::Group, and the rest for heals.
+  std::vector<GroupSlot> slots_;  // The first are by protocol::Group, and the rest for heals.
   Group* own_group_ = nullptr;
   bool among_strangers_ = false;  // A quorum has given it siblings from another launch.
 
