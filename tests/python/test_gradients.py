@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from lightship import PeerError, UsageError
+from lightship._collectives import Group
 from lightship._gradients import Gradient, GradientSync, clip_global_norm
 
 
@@ -121,7 +122,7 @@ def test_a_step_left_half_way_does_not_leak_into_the_next(manager):
 def test_norms_span_the_shards_and_count_a_whole_array_once(job):
     def run(manager, index):
         assert manager.start_step()
-        groups = [manager.replica_group]
+        groups = [Group(manager, "replica")]
         shards = [[np.array([3.0, 9.0, 0.0])[::2]], [np.array([-12.0])], []][index]
         whole = np.array([4.0])
         assert clip_global_norm(shards, math.inf, math.inf, groups) == 12
@@ -138,7 +139,9 @@ def test_a_rank_with_a_bad_array_still_takes_part_in_the_norm(job):
     def run(manager, index):
         assert manager.start_step()
         with pytest.raises([PeerError, UsageError][index]):
-            clip_global_norm([[np.ones(1), "text"][index]], math.inf, 2, [manager.replica_group])
+            clip_global_norm(
+                [[np.ones(1), "text"][index]], math.inf, 2, [Group(manager, "replica")]
+            )
         manager.should_commit()
 
     job.on_threads(run, 1, ranks=2)

@@ -15,6 +15,7 @@ import pytest
 import lightship
 import regression
 from harness import BINARY, ROOT, Lighthouse, wait_until
+from lightship._collectives import Group
 from lightship._gradients import Gradient, GradientSync
 from trainer import emit, pause
 
@@ -196,12 +197,13 @@ def test_only_a_clean_end_marks_the_job_finished(job, way, in_with, finished):
 def exits_with(what):
     manager = lightship.Manager()
     manager.start_step()
-    work = manager.allreduce(np.ones((500, 500)).T)
+    started = Group(manager, "lane").submit("allreduce", np.ones((500, 500)).T)
+    work = started.work
     if what == "a waiting thread":
         for wait in (work.wait, manager.should_commit):
             threading.Thread(target=wait, daemon=True).start()
     if what == "a callback":
-        work._when_done(time.time)
+        started.when_done(time.time)
     assert not work.done()
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from lightship import _gpu, _options
 from lightship._arrays import Loan
+from lightship._collectives import Group
 from lightship._errors import LightshipError, UsageError
 from lightship._extension import native
-from lightship._manager import Manager
-from lightship._process_group import ProcessGroup
+from lightship._session import SessionOwner, session_of
 
 
 class Gradient(NamedTuple):
@@ -30,7 +30,7 @@ class GradientSync:
 
     def __init__(
         self,
-        manager: Manager,
+        manager: SessionOwner,
         *,
         op: str = "avg",
         predivide: float = 1.0,
@@ -43,8 +43,9 @@ class GradientSync:
         if _options.integer("bucket_bytes", bucket_bytes, bits=64) <= 0:
             raise UsageError(f"bucket_bytes is {bucket_bytes}; it must be positive")
         self._manager = manager
+        self._session = session_of(manager)
         self._native = native.GradientSync(
-            manager._session,
+            self._session.native,
             _options.word("op", op, "avg", "sum"),
             factor,
             bucket_bytes,
@@ -52,7 +53,7 @@ class GradientSync:
         )
         self._gradients: dict[str, Gradient] = {}
         self._lock = threading.Lock()
-        self._pass = _Pass(0)
+        self._attempt = _Attempt(0)
         self._received: dict[str, Any] = {}
 
     def close(self) -> None:
@@ -93,10 +94,10 @@ class GradientSync:
             return
         _, count, dtype, gpu = self._gradients[name]
         if gpu is None:
-            spare = _Spare(native.Buffer.empty(count, dtype))
+            spare = _ResultBuffer(native.Buffer.empty(count, dtype))
         else:
             tensor = _gpu.empty(count, dtype, gpu)
-            spare = _Spare(Loan(tensor, writable=True).buffer, tensor)
+            spare = _ResultBuffer(Loan(tensor, writable=True).buffer, tensor)
         self._native.mark(name, current.spare.setdefault(name, spare).buffer, False)
 
     def add_weight(self, weight: object) -> None:
@@ -111,7 +112,7 @@ class GradientSync:
         `take_received` has the rest. False: they have been zeroed.
         """
         current = self._current()
-        if not current.attempt:
+        if not current.number:
             return self._native.commit()  # Raises, saying why there is no step.
         self._received = {}
         for name in self._gradients:
@@ -124,7 +125,7 @@ class GradientSync:
         try:
             committed = self._decide(current)
         finally:
-            self._pass = _Pass(0)
+            self._attempt = _Attempt(0)
             for loan in current.loans.values():
                 loan.write_back()
         if committed:
@@ -144,27 +145,27 @@ class GradientSync:
         received, self._received = self._received, {}
         return received
 
-    def _decide(self, current: "_Pass") -> bool:
-        with self._manager._blocking():
+    def _decide(self, current: "_Attempt") -> bool:
+        with self._session.blocking():
             if current.mistake is None:
                 return self._native.commit()
-            self._manager._session.should_commit()
+            self._session.native.should_commit()
             raise current.mistake
 
-    def _current(self) -> "_Pass":
+    def _current(self) -> "_Attempt":
         """A step may have been vetoed and ended without a word to this class."""
-        attempt = self._manager._session.attempt()
+        attempt = self._session.native.attempt()
         with self._lock:
-            if self._pass.attempt != attempt:
-                self._pass = _Pass(attempt)
-            return self._pass
+            if self._attempt.number != attempt:
+                self._attempt = _Attempt(attempt)
+            return self._attempt
 
-    def _veto(self, current: "_Pass", error: UsageError) -> None:
+    def _veto(self, current: "_Attempt", error: UsageError) -> None:
         current.mistake = current.mistake or error
         self._manager.report_error(str(error))
 
 
-class _Spare(NamedTuple):
+class _ResultBuffer(NamedTuple):
     """Room for the result of a gradient that this rank did not produce."""
 
     buffer: native.Buffer
@@ -174,13 +175,13 @@ class _Spare(NamedTuple):
         return self.buffer.export() if self.tensor is None else self.tensor
 
 
-class _Pass:
+class _Attempt:
     """The memory that the native side may use in one attempt."""
 
-    def __init__(self, attempt: int) -> None:
-        self.attempt = attempt
+    def __init__(self, number: int) -> None:
+        self.number = number  # 0 between steps.
         self.loans: dict[str, Loan] = {}
-        self.spare: dict[str, _Spare] = {}
+        self.spare: dict[str, _ResultBuffer] = {}
         self.mistake: UsageError | None = None
 
 
@@ -188,7 +189,7 @@ def clip_global_norm(
     arrays: Iterable[object],
     max_norm: float,
     p: float = 2.0,
-    groups: Sequence[ProcessGroup] = (),
+    groups: Sequence[Group] = (),
     *,
     uncounted: Iterable[object] = (),
 ) -> float:
@@ -201,7 +202,7 @@ def clip_global_norm(
     Blocks for one collective in each group, so every rank must call it, also one with no arrays.
     Raises PeerError if another rank fails.
     """
-    members = [(group._manager._session, group._name) for group in groups]
+    spanned = [(group.session.native, group.name) for group in groups]
     try:
         limit, power = _options.number("max_norm", max_norm), _options.number("p", p)
         clips = limit != math.inf
@@ -210,9 +211,9 @@ def clip_global_norm(
     except LightshipError:
         # The other ranks are waiting. A bad limit takes part, and tells them that it failed.
         with contextlib.suppress(LightshipError):
-            native.clip_norm([], [], math.nan, _valid_power(p), members)
+            native.clip_norm([], [], math.nan, _valid_power(p), spanned)
         raise
-    norm = native.clip_norm(_buffers(counted), _buffers(scaled), limit, power, members)
+    norm = native.clip_norm(_buffers(counted), _buffers(scaled), limit, power, spanned)
     for loan in scaled:
         loan.write_back()
     return norm

@@ -68,7 +68,14 @@ def flush_logs() -> None:
             log(_LEVELS[level], line)
 
 
-def when_done(work: native.Work, callback: Callable[[], None]) -> None:
+def when_done(work: native.Work | None, callback: Callable[[], None]) -> None:
+    """Calls `callback` once `work` is done: now, or from this module's thread. It must not block.
+
+    None stands for a collective that was refused, which is done already.
+    """
+    if work is None or work.done():
+        callback()
+        return
     _watched[object()] = (work, callback)
     work.wake_when_done()
 

@@ -2,10 +2,7 @@
 
 import base64
 import contextlib
-import os
-import sys
 import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Literal, Self, Unpack, cast, overload
@@ -14,7 +11,8 @@ from lightship import _mailbox, _options, _state
 from lightship._errors import StateError, UsageError
 from lightship._extension import native
 from lightship._process_group import ProcessGroup
-from lightship._work import StagedWorks, Work
+from lightship._session import Session
+from lightship._work import Work
 
 Outcome = Literal["finished", "finished_elsewhere", "drained"]
 
@@ -47,13 +45,10 @@ class Manager:
         """
         checked = _options.check(options)
         _mailbox.start()
-        self._session = native.Session(checked)
-        self._staged = StagedWorks()
+        self._session = Session(native.Session(checked))
+        self._session.belong_to(self)
         self._states: list[_state.State] = []
-        self._abandoned = 0
         self._deadlines: list[float] = []
-        self._close = _Closer(self._session, self._staged)
-        weakref.finalize(self, self._close.unless_crashing)
 
     def __enter__(self) -> Self:
         return self
@@ -64,11 +59,12 @@ class Manager:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(may_finish=error is None or (isinstance(error, SystemExit) and not error.code))
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._session.close(may_finish=clean)
 
     def close(self) -> None:
         """Leaves the job, and after the outcome "finished" marks it complete. May be repeated."""
-        self._close(may_finish=True)
+        self._session.close(may_finish=True)
 
     @overload
     def register_state(self, name: str, array: object, *, replicated: bool = True) -> None: ...
@@ -100,7 +96,7 @@ class Manager:
         changes. It is served from a copy, and is not audited.
         """
         name = _options.text("name", name)
-        self._end_abandoned_step()
+        self._session.end_abandoned_step(self.should_commit)
         state: _state.State
         if array is None and callable(save) and callable(load):
             state = _state.CallbackState(name, save, load)
@@ -111,12 +107,12 @@ class Manager:
                 raise UsageError(f"cannot register state {name!r}: {error}") from None
         else:
             raise UsageError(f"state {name!r} needs either an array, or functions save= and load=")
-        _state.register(self._session, name, state, bool(replicated))
+        _state.register(self._session.native, name, state, bool(replicated))
         self._states.append(state)
 
     def state_dict(self) -> dict[str, str]:
         """The step and the batches used so far, to keep in a checkpoint beside the state."""
-        return {"progress": base64.b64encode(self._session.save_progress()).decode()}
+        return {"progress": base64.b64encode(self._session.native.save_progress()).decode()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes with loading a checkpoint, before the first step. A live job's state wins."""
@@ -124,7 +120,7 @@ class Manager:
             progress = base64.b64decode(state["progress"], validate=True)
         except (LookupError, TypeError, ValueError) as error:
             raise StateError(f"that is not what state_dict() returned: {error!r}") from None
-        self._session.restore_progress(progress)
+        self._session.native.restore_progress(progress)
 
     def steps(self, until: int | None = None) -> Iterator[int]:
         """Starts steps and yields `step`, which repeats after a refusal and jumps after a heal.
@@ -132,11 +128,11 @@ class Manager:
         Leaving the loop in the middle of a step, by `break` or an exception, vetoes that step.
         """
         while self.start_step(until):
-            attempt = self._session.attempt()
+            attempt = self._session.native.attempt()
             try:
                 yield self.step
             except GeneratorExit:
-                self._abandon(attempt)
+                self._session.abandon(attempt, self.report_error)
                 raise
 
     def start_step(self, until: int | None = None) -> bool:
@@ -145,27 +141,27 @@ class Manager:
         False once `until` steps are committed or the rank is to stop; `outcome` says which.
         """
         last = _FOREVER if until is None else _options.integer("until", until, bits=64)
-        self._end_abandoned_step()
-        with self._blocking():
-            return self._session.start_step(last)
+        self._session.end_abandoned_step(self.should_commit)
+        with self._session.blocking():
+            return self._session.native.start_step(last)
 
     def should_commit(self) -> bool:
         """Waits for the collectives, votes, and returns the verdict, which all ranks share.
 
         True: apply the update. False: apply nothing, and start the step again.
         """
-        with self._blocking():
-            return self._session.should_commit()
+        with self._session.blocking():
+            return self._session.native.should_commit()
 
     def report_error(self, reason: object) -> None:
         """Vetoes the step on all ranks. Outside a step it only sets `last_error`."""
         if isinstance(reason, BaseException):
             reason = f"{type(reason).__name__}: {reason}"
-        self._session.report_error(_options.text("reason", str(reason)))
+        self._session.native.report_error(_options.text("reason", str(reason)))
 
     def batches(self) -> list[int]:
         """The global indices of this replica's batches in this step. Empty outside a step."""
-        return self._session.batches()
+        return self._session.native.batches()
 
     @property
     def process_group(self) -> ProcessGroup:
@@ -186,7 +182,7 @@ class Manager:
 
         `op` is "avg", which is weighted by `weight`, or "sum", "max" or "min".
         """
-        self._session.record(
+        self._session.native.record(
             _options.text("name", name),
             _options.number("value", value),
             _options.reduce_op(op),
@@ -196,7 +192,7 @@ class Manager:
     @property
     def metrics(self) -> dict[str, float]:
         """What was recorded in the last committed step, reduced over the contributing ranks."""
-        return self._session.metrics()
+        return self._session.native.metrics()
 
     @contextlib.contextmanager
     def extend_deadline(self, duration: _options.Duration) -> Iterator[None]:
@@ -212,113 +208,67 @@ class Manager:
 
     def request_drain(self) -> None:
         """Asks for this whole replica to leave at a step boundary, so that no step is aborted."""
-        self._session.request_drain()
+        self._session.native.request_drain()
 
     @property
     def drain_requested(self) -> bool:
         """Whether this rank has had a `request_drain` or a SIGTERM."""
-        return self._session.drain_requested()
+        return self._session.native.drain_requested()
 
     def finish(self) -> None:
         """Ends the job early, between steps, with the outcome "finished"."""
-        self._end_abandoned_step()
-        self._session.finish()
+        self._session.end_abandoned_step(self.should_commit)
+        self._session.native.finish()
 
     @property
     def step(self) -> int:
         """The committed steps in this rank's state."""
-        return self._session.step()
+        return self._session.native.step()
 
     @property
     def epoch(self) -> int:
         """The number of the last quorum, or 0."""
-        return self._session.epoch()
+        return self._session.native.epoch()
 
     @property
     def num_participants(self) -> int:
         """The contributors in that quorum."""
-        return self._session.num_participants()
+        return self._session.native.num_participants()
 
     @property
     def contributing(self) -> bool:
         """False in a step in which this replica is healed with heal="overlapped"."""
-        return self._session.contributing()
+        return self._session.native.contributing()
 
     @property
     def is_primary(self) -> bool:
         """True on all ranks of exactly one contributor: the one to write checkpoints."""
-        return self._session.is_primary()
+        return self._session.native.is_primary()
 
     @property
     def rank(self) -> int:
         """This rank's index in its replica."""
-        return self._session.rank()
+        return self._session.native.rank()
 
     @property
     def ranks_per_replica(self) -> int:
         """The number of ranks in every replica of the job."""
-        return self._session.ranks_per_replica()
+        return self._session.native.ranks_per_replica()
 
     @property
     def replica(self) -> str:
         """The replica's name."""
-        return self._session.replica()
+        return self._session.native.replica()
 
     @property
     def last_error(self) -> str | None:
         """Why the last step was refused. None after a commit."""
-        return self._session.last_error() or None
+        return self._session.native.last_error() or None
 
     @property
     def outcome(self) -> Outcome | None:
         """Why the steps have ended, once they have."""
-        return cast(Outcome | None, self._session.outcome())
-
-    @contextlib.contextmanager
-    def _blocking(self) -> Iterator[None]:
-        """Goes around every call that waits for the collectives."""
-        self._session.attempt()  # Raises in a forked child, before any lock is touched.
-        try:
-            yield
-        finally:
-            self._staged.write_back()
-            _mailbox.flush_logs()
-
-    def _abandon(self, attempt: int) -> None:
-        """Tells the peers now. The verdict is collected later, since a finalizer must not block."""
-        if self._close.inherited or self._session.attempt() != attempt:
-            return
-        self._abandoned = attempt
-        self.report_error("the training loop was left in the middle of the step")
-
-    def _end_abandoned_step(self) -> None:
-        if self._abandoned and self._abandoned == self._session.attempt():
-            self.should_commit()
-        self._abandoned = 0
+        return cast(Outcome | None, self._session.native.outcome())
 
     def _send_deadline(self) -> None:
-        self._session.extend_deadline(max(self._deadlines, default=0) - time.monotonic())
-
-
-class _Closer:
-    """Closes a Manager without referring to it, so that it can be its finalizer."""
-
-    def __init__(self, session: native.Session, staged: StagedWorks) -> None:
-        self._session = session
-        self._staged = staged
-        self._pid = os.getpid()
-
-    @property
-    def inherited(self) -> bool:
-        return os.getpid() != self._pid
-
-    def __call__(self, *, may_finish: bool) -> None:
-        if self.inherited:
-            return
-        self._session.close(may_finish)
-        self._staged.write_back()
-        _mailbox.flush_logs()
-
-    def unless_crashing(self) -> None:
-        """Runs when the Manager is collected, or at exit."""
-        self(may_finish=not hasattr(sys, "last_value") or hasattr(sys, "ps1"))
+        self._session.native.extend_deadline(max(self._deadlines, default=0) - time.monotonic())

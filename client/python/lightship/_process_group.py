@@ -1,15 +1,8 @@
 """Collectives over the lane or over the replica."""
 
-import logging
-from typing import TYPE_CHECKING
-
-from lightship import _mailbox, _options
-from lightship._arrays import Loan
-from lightship._errors import LightshipError, UsageError
+from lightship._collectives import Group
+from lightship._session import SessionOwner
 from lightship._work import Work
-
-if TYPE_CHECKING:
-    from lightship._manager import Manager
 
 
 class ProcessGroup:
@@ -26,78 +19,39 @@ class ProcessGroup:
     after the work on the current stream, and once it is done any stream may use the result.
     """
 
-    def __init__(self, manager: "Manager", name: str) -> None:
-        """Not for users."""
-        self._manager = manager
-        self._name = name
+    def __init__(self, manager: SessionOwner, name: str) -> None:
+        """Not for users: a Manager makes these."""
+        self._group = Group(manager, name)
 
     @property
     def rank(self) -> int:
         """This rank's index in the group. It may change in `start_step`."""
-        return self._manager._session.shape(self._name)[0]
+        return self._group.rank
 
     @property
     def size(self) -> int:
         """The number of ranks. It may change in `start_step`."""
-        return self._manager._session.shape(self._name)[1]
+        return self._group.size
 
     def allreduce(self, array: object, op: str = "sum", weight: float | None = None) -> Work:
         """Reduces `array` in place, by "sum", "avg", "max" or "min".
 
         "avg" divides the sum by the number of contributors, or by the sum of their weights.
         """
-        return self._submit("allreduce", array, op=op, weight=weight)
+        return self._group.submit("allreduce", array, op=op, weight=weight).work
 
     def allgather(self, output: object, input: object) -> Work:
         """Fills `output`, which is `size` times as long as `input`, with every rank's in order."""
-        return self._submit("allgather", output, input)
+        return self._group.submit("allgather", output, input).work
 
     def reduce_scatter(self, output: object, input: object, op: str = "sum") -> Work:
         """Reduces `input`, which is `size` times as long as `output`. Each rank gets its part."""
-        return self._submit("reduce_scatter", output, input, op=op)
+        return self._group.submit("reduce_scatter", output, input, op=op).work
 
     def broadcast(self, array: object, root: int = 0) -> Work:
         """Copies the array of rank `root`, which must be a contributor, to all."""
-        return self._submit("broadcast", array, root=root)
+        return self._group.submit("broadcast", array, root=root).work
 
     def barrier(self) -> Work:
         """Completes once every rank has called it."""
-        return self._submit("barrier")
-
-    def _submit(
-        self,
-        kind: str,
-        *arrays: object,
-        op: str = "sum",
-        weight: float | None = None,
-        root: int = 0,
-    ) -> Work:
-        session, staged = self._manager._session, self._manager._staged
-        session.attempt()  # Raises in a forked child, where no Work could complete.
-        try:
-            loans = [
-                Loan(array, writable=index == 0, any_dtype=kind in ("allgather", "broadcast"))
-                for index, array in enumerate(arrays)
-            ]
-            op = _options.reduce_op(op)
-            weight = None if weight is None else _options.number("weight", weight)
-            root = _options.integer("root", root)
-        except LightshipError as error:
-            return self._refuse(type(error)(f"{kind}: {error}"))
-        output, input = (loans[0].buffer, loans[-1].buffer) if loans else (None, None)
-        try:
-            running = session.submit(self._name, kind, output, input, op, weight, root)
-        except LightshipError as error:
-            return self._refuse(error)
-        if loans and loans[0].staged:
-            staged.add(running, loans[0])
-        return Work(running, staged)
-
-    def _refuse(self, error: LightshipError) -> Work:
-        """Peers may be waiting in the collective, and the caller may never look at the Work."""
-        reason = f"a collective was refused: {error}"
-        if self._manager._session.attempt():
-            self._manager.report_error(reason)
-        elif isinstance(error, UsageError):
-            _mailbox.log(logging.WARNING, reason)
-        return Work(None, error=error)
+        return self._group.submit("barrier").work

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 from lightship import _mailbox, _options
@@ -84,16 +84,9 @@ class Work:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(completed.set)
 
-            self._when_done(wake)
+            _mailbox.when_done(self._running, wake)
             yield from completed.wait().__await__()
         return self.wait()
-
-    def _when_done(self, callback: Callable[[], None]) -> None:
-        """Calls it now, or else from the package's thread, where it must not block."""
-        if self._running is None or self._running.done():
-            callback()
-        else:
-            _mailbox.when_done(self._running, callback)
 
 
 class StagedWorks:

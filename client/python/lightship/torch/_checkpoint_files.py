@@ -13,7 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,9 +29,8 @@ from lightship import _codec
 from lightship._errors import StateError
 from lightship._extension import native
 from lightship.torch import _shards
-
-if TYPE_CHECKING:
-    from lightship.torch._member import Member
+from lightship.torch._position import Position
+from lightship.torch._training_state import TrainingState
 
 VERSION = 1
 
@@ -55,9 +54,9 @@ _codec.register(
 )
 
 
-def write(path: Path, member: "Member") -> None:
+def write(path: Path, position: Position, state: TrainingState) -> None:
     tensors: dict[str, torch.Tensor] = {}
-    own = _prefix(member.rank)
+    own = _prefix(position.rank)
 
     def store(value: object, where: str) -> object:
         if not isinstance(value, torch.Tensor):
@@ -70,18 +69,18 @@ def write(path: Path, member: "Member") -> None:
             key, _shards.encode_placements(value) if isinstance(value, DTensor) else None
         )
 
-    state = {name: _map(piece.save(), store, name) for name, piece in member._pieces.items()}
-    tree, buffers = _codec.encode(state, "state")
+    saved = {name: _map(piece.save(), store, name) for name, piece in state.pieces.items()}
+    tree, buffers = _codec.encode(saved, "state")
     tensors[own + _TREE] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
     for index, (_, buffer) in enumerate(buffers):
         tensors[f"{own}{_RAW}{index}"] = torch.utils.dlpack.from_dlpack(buffer.export())
     with _as_os_error():
-        save(tensors, storage_writer=FileSystemWriter(path), no_dist=_alone(member))
+        save(tensors, storage_writer=FileSystemWriter(path), no_dist=_alone(position))
 
 
-def seal(path: Path, member: "Member") -> None:
+def seal(path: Path, position: Position, state: TrainingState) -> None:
     """On one rank, once all have written."""
-    manifest = {"version": VERSION, "step": member.step, **member.state_dict()}
+    manifest = {"version": VERSION, "step": position.step, **state.progress.save()}
     (path / _MANIFEST).write_text(json.dumps(manifest) + "\n")
     sync(path / _MANIFEST)
     sync(path)
@@ -99,11 +98,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def read(path: Path, member: "Member") -> None:
+def read(path: Path, position: Position, state: TrainingState) -> None:
     """Changes nothing unless the files are whole. StateError if they do not fit this trainer."""
-    reader = _Reader(path, member)
+    reader = _Reader(path, position, state.mesh)
     tree = reader.tree()
-    if differ := tree.keys() ^ member._pieces.keys():
+    if differ := tree.keys() ^ state.pieces.keys():
         where = "checkpoint" if min(differ) in tree else "trainer"
         raise StateError(
             f"{path} does not fit: only the {where} has the state {min(differ)!r}; register what "
@@ -111,16 +110,17 @@ def read(path: Path, member: "Member") -> None:
         )
     for name, saved in reader.fill(tree).items():
         try:
-            member._pieces[name].load(saved)
+            state.pieces[name].load(saved)
         except Exception as error:
             raise StateError(f"cannot load state {name!r} from {path}: {error}") from error
-    member.load_state_dict(reader.manifest)
+    state.progress.load(reader.manifest)
 
 
 class _Reader:
-    def __init__(self, path: Path, member: "Member") -> None:
+    def __init__(self, path: Path, position: Position, mesh: DeviceMesh | None) -> None:
         self._path = path
-        self._member = member
+        self._position = position
+        self._mesh = mesh
         with self._together():
             self.manifest = json.loads((path / _MANIFEST).read_text())
             version = self.manifest["version"]
@@ -136,7 +136,7 @@ class _Reader:
 
     def tree(self) -> dict[str, Any]:
         """A rank that the saving replica did not have takes rank 0's."""
-        own = _prefix(self._member.rank)
+        own = _prefix(self._position.rank)
         own = own if own + _TREE in self._entries else ""
         count = sum(key.startswith(own + _RAW) for key in self._entries)
         keys = [own + _TREE, *(f"{own}{_RAW}{index}" for index in range(count))]
@@ -154,7 +154,7 @@ class _Reader:
         def allocate(value: object, _: str) -> object:
             if not isinstance(value, _Stored):
                 return value
-            return tensors.setdefault(value.key, self._allocate(value, self._member._model.mesh))
+            return tensors.setdefault(value.key, self._allocate(value, self._mesh))
 
         with self._together():
             state = _map(tree, allocate, "")
@@ -171,7 +171,9 @@ class _Reader:
 
     def _load(self, tensors: dict[str, torch.Tensor]) -> None:
         with _as_os_error():
-            load(tensors, storage_reader=FileSystemReader(self._path), no_dist=_alone(self._member))
+            load(
+                tensors, storage_reader=FileSystemReader(self._path), no_dist=_alone(self._position)
+            )
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:
@@ -182,7 +184,7 @@ class _Reader:
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
         failures = [failure]
-        if not _alone(self._member):
+        if not _alone(self._position):
             failures *= dist.get_world_size()
             dist.all_gather_object(failures, failure)
         if first := next(filter(None, failures), None):
@@ -194,8 +196,8 @@ def _prefix(rank: int) -> str:
     return f"rank{rank}/" if rank else ""
 
 
-def _alone(member: "Member") -> bool:
-    return member.ranks_per_replica == 1
+def _alone(position: Position) -> bool:
+    return position.ranks_per_replica == 1
 
 
 def _map(value: Any, change: Callable[[object, str], object], where: str) -> Any:

@@ -8,16 +8,15 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from lightship import _mailbox, _options
 from lightship._errors import StateError, UsageError
 from lightship.torch import _checkpoint_files
-
-if TYPE_CHECKING:
-    from lightship.torch._member import Member
+from lightship.torch._position import Position
+from lightship.torch._training_state import TrainingState
 
 T = TypeVar("T")
 
@@ -42,85 +41,80 @@ class Checkpoints:
 
 
 class Checkpointer:
-    """All the ranks of a replica make the same calls."""
+    """Keeps one directory of checkpoints. All the ranks of a replica make the same calls."""
 
     def __init__(self, settings: Checkpoints) -> None:
         if not isinstance(settings, Checkpoints):
             raise UsageError("checkpoints must be given as Checkpoints(directory, every=steps)")
         self._every = _positive("every", settings.every)
         self._keep = _positive("keep", settings.keep)
-        self._timeout = _options.seconds("timeout", settings.timeout)
+        self.timeout = _options.seconds("timeout", settings.timeout)
         self._directory = _writable(settings.directory)
-        self._resumed = False
+        self.resumed = False
         self._saved_step = self._tried_step = 0
 
-    def between_steps(self, member: "Member") -> None:
-        if not self._resumed:
-            self._resume(member)
-            self._resumed = True
-            self._saved_step = self._tried_step = member.step
-        elif (
-            member.is_primary and member.step % self._every == 0 and member.step != self._tried_step
-        ):
-            self._tried_step = member.step
-            # After a failover the ranks may be a step apart. Unlike torch's, this wait then ends.
-            if not member.replica_group.barrier().wait():
-                return
-            try:
-                self._save(member)
-            except StateError as error:
-                _mailbox.log(logging.ERROR, f"{error}; training goes on")
-
-    def at_end(self, member: "Member") -> None:
-        if member.outcome in ("finished", "drained"):
-            self._save(member)
-
-    def _save(self, member: "Member") -> None:
-        if not member.is_primary or member.step == self._saved_step:
-            return
-        # An epoch has one primary, so one that was dropped cannot write into its successor's files.
-        writing = self._directory / f".writing-{member.step}-{member.epoch}"
-        try:
-            with member.extend_deadline(self._timeout):
-                _checkpoint_files.write(writing, member)
-                _on_rank_zero(member, lambda: self._publish(writing, member))
-        except OSError as error:
-            if member.rank == 0:
-                shutil.rmtree(writing, ignore_errors=True)
-            raise StateError(
-                f"cannot save step {member.step} in {self._directory}: {error}"
-            ) from error
-        self._saved_step = member.step
-
-    def _publish(self, writing: Path, member: "Member") -> None:
-        _checkpoint_files.seal(writing, member)
-        final = self._directory / f"step-{member.step:08}"
-        if final.exists():
-            final.rename(self._directory / f".removing-{member.step}-{member.epoch}")
-        writing.rename(final)
-        _checkpoint_files.sync(self._directory)
-        _mailbox.log(logging.INFO, f"{member.replica}: saved {final}")
-        # Later steps are not this history's, and must not push it out.
-        ours = [(step, path) for step, path in self._list(_COMPLETE) if step <= member.step]
-        for step, path in ours[self._keep :]:
-            path.rename(self._directory / f".removing-{step}-{member.epoch}")
-        for step, path in self._list(_SCRAP):
-            if step <= member.step:
-                shutil.rmtree(path, ignore_errors=True)
-
-    def _resume(self, member: "Member") -> None:
+    def resume(self, position: Position, state: TrainingState) -> None:
+        """Loads the newest checkpoint that is whole. Raises StateError if all are damaged."""
         damage = []
-        for _, path in _on_rank_zero(member, lambda: self._list(_COMPLETE)):
+        for _, path in _on_rank_zero(position, lambda: self._list(_COMPLETE)):
             try:
-                _checkpoint_files.read(path, member)
+                _checkpoint_files.read(path, position, state)
             except OSError as error:
                 damage.append(f"cannot read {path}: {error}")
                 _mailbox.log(logging.WARNING, damage[-1])
             else:
-                _mailbox.log(logging.INFO, f"{member.replica}: loaded {path}")
+                _mailbox.log(logging.INFO, f"{position.replica}: loaded {path}")
                 return
         if damage:
             raise StateError(f"{damage[0]}; restore a checkpoint, or remove them to start afresh")
+
+    def count_from(self, step: int) -> None:
+        """Notes the step that `resume` led to, which needs no save."""
+        self.resumed = True
+        self._saved_step = self._tried_step = step
+
+    def claim_turn(self, position: Position) -> bool:
+        """Whether a periodic save is due here. True once for a step, even if the save fails."""
+        step = position.step
+        if not position.is_primary or step % self._every or step == self._tried_step:
+            return False
+        self._tried_step = step
+        return True
+
+    def needs_save(self, position: Position) -> bool:
+        """Whether this is the primary, and has not saved this step."""
+        return position.is_primary and position.step != self._saved_step
+
+    def save(self, position: Position, state: TrainingState) -> None:
+        """Writes a checkpoint and removes the oldest. Raises StateError if it cannot."""
+        # An epoch has one primary, so one that was dropped cannot write into its successor's files.
+        writing = self._directory / f".writing-{position.step}-{position.epoch}"
+        try:
+            _checkpoint_files.write(writing, position, state)
+            _on_rank_zero(position, lambda: self._publish(writing, position, state))
+        except OSError as error:
+            if position.rank == 0:
+                shutil.rmtree(writing, ignore_errors=True)
+            raise StateError(
+                f"cannot save step {position.step} in {self._directory}: {error}"
+            ) from error
+        self._saved_step = position.step
+
+    def _publish(self, writing: Path, position: Position, state: TrainingState) -> None:
+        _checkpoint_files.seal(writing, position, state)
+        final = self._directory / f"step-{position.step:08}"
+        if final.exists():
+            final.rename(self._directory / f".removing-{position.step}-{position.epoch}")
+        writing.rename(final)
+        _checkpoint_files.sync(self._directory)
+        _mailbox.log(logging.INFO, f"{position.replica}: saved {final}")
+        # Later steps are not this history's, and must not push it out.
+        ours = [(step, path) for step, path in self._list(_COMPLETE) if step <= position.step]
+        for step, path in ours[self._keep :]:
+            path.rename(self._directory / f".removing-{step}-{position.epoch}")
+        for step, path in self._list(_SCRAP):
+            if step <= position.step:
+                shutil.rmtree(path, ignore_errors=True)
 
     def _list(self, kind: re.Pattern[str]) -> list[tuple[int, Path]]:
         """The newest first."""
@@ -131,9 +125,9 @@ class Checkpointer:
         return sorted(listed, reverse=True)
 
 
-def _on_rank_zero(member: "Member", task: Callable[[], T]) -> T:
+def _on_rank_zero(position: Position, task: Callable[[], T]) -> T:
     """Every rank of the replica gets the result, or the OSError."""
-    if member.ranks_per_replica == 1:
+    if position.ranks_per_replica == 1:
         return task()
     box: list[Any] = [None]
     if dist.get_rank() == 0:

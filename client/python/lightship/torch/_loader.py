@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from lightship import _options
 from lightship._errors import UsageError
+from lightship._manager import Manager
 from lightship.torch import _random
-from lightship.torch._member import Member
+from lightship.torch._steps import steps_of
 
 _NOT_PASSED_ON = ("sampler", "batch_sampler", "drop_last", "generator", "in_order")
 
@@ -30,7 +31,7 @@ class Loader:
 
     def __init__(
         self,
-        replica: Member,
+        replica: Manager,
         dataset: Dataset[Any] | Sequence[Any],
         batch_size: int,
         *,
@@ -46,17 +47,24 @@ class Loader:
         `shuffle` each pass has a new order, which the replica's `seed` picks. The other keywords
         are DataLoader's, less those that choose a batch's samples. Workers are always persistent.
         """
-        _check(replica, dataset, _options.integer("batch_size", batch_size), options)
-        self._replica = replica
+        size = _options.integer("batch_size", batch_size)
+        try:
+            self.__steps = steps_of(replica)
+        except KeyError:
+            raise UsageError(
+                "a Loader's first argument must be a Replica, a LocalSGD or a DiLoCo"
+            ) from None
+        position = self.__steps.position
+        _check(dataset, size, position.ranks_per_replica, options)
         self._forecast = _Forecast()
         self._ahead: Iterator[Any] = iter(())
-        share = batch_size // replica.ranks_per_replica
+        share = batch_size // position.ranks_per_replica
         slices = _Slices(
             dataset,
             batch_size,
-            range(replica.rank * share, (replica.rank + 1) * share),
+            range(position.rank * share, (position.rank + 1) * share),
             bool(shuffle),
-            replica._seed,
+            self.__steps.seed,
             collate_fn or default_collate,
         )
         generator = torch.Generator()  # Or each restart of the workers would draw from torch's.
@@ -74,19 +82,21 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches to compute now."""
-        return len(self._replica._batches())
+        return len(self.__steps.batches())
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._replica._session.attempt():
+        position = self.__steps.position
+        if not position.in_step:
             raise UsageError(
                 "a Loader has batches only during a step; use it inside "
                 "`for step in replica.steps(n):`, and a DataLoader for evaluation"
             )
-        batches = self._replica._batches()
-        if batches and not self._forecast.accept(batches._indices, self._replica.num_participants):
+        batches = self.__steps.batches()
+        indices = batches[:]  # A slice does not count as taking the batches.
+        if indices and not self._forecast.accept(indices, position.num_participants):
             self._ahead = iter(self._loader)  # The same workers start over.
         taking = iter(batches)
-        for _ in batches._indices:
+        for _ in indices:
             self._forecast.taken += 1
             data = next(self._ahead)
             next(taking)  # Seeds torch, and so comes after the dataset's own use of it.
@@ -152,9 +162,7 @@ class _Slices(Dataset[Any]):
         return _random.shuffled(place, length, _random.derive(self.seed or 0, "pass", passes))
 
 
-def _check(replica: object, dataset: object, batch_size: int, options: dict[str, Any]) -> None:
-    if not isinstance(replica, Member):
-        raise UsageError("a Loader's first argument must be a Replica, a LocalSGD or a DiLoCo")
+def _check(dataset: object, batch_size: int, ranks: int, options: dict[str, Any]) -> None:
     if isinstance(dataset, IterableDataset | DataLoader) or not isinstance(dataset, Sized):
         raise UsageError(
             f"a Loader needs a dataset with len() and indexing, not this {type(dataset).__name__}; "
@@ -162,7 +170,6 @@ def _check(replica: object, dataset: object, batch_size: int, options: dict[str,
         )
     if len(dataset) == 0:
         raise UsageError("the dataset is empty")
-    ranks = replica.ranks_per_replica
     if batch_size <= 0 or batch_size % ranks:
         raise UsageError(
             f"batch_size is {batch_size}; it must be a positive multiple of {ranks}, since the "

@@ -104,10 +104,11 @@ class Model:
 
     def shard_divisor(self, ranks: int) -> float:
         """What fully_shard divides the sum of the ranks' gradients by."""
+        # PyTorch has a public setter for the factor, but no getter.
         divisors = {
             group.gradient_divide_factor or ranks
             for unit in self._sharded
-            for group in unit._get_fsdp_state()._fsdp_param_groups
+            for group in unit._get_fsdp_state()._fsdp_param_groups  # noqa: SLF001
         }
         if len(divisors) > 1:
             raise UsageError(
@@ -129,7 +130,9 @@ class Model:
         """Drops what a forward or backward pass left behind, also one that threw half-way."""
         self.clear_gradients()
         for unit in self._sharded:
-            if unit._get_fsdp_state()._is_root and hasattr(unit, "reset_iter_state"):
+            # Only a root may be reset, and PyTorch has no public way to ask which units are roots.
+            is_root = unit._get_fsdp_state()._is_root  # noqa: SLF001
+            if is_root and hasattr(unit, "reset_iter_state"):
                 unit.reset_iter_state()
 
 

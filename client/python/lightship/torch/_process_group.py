@@ -13,9 +13,9 @@ from torch._C._distributed_c10d import _register_process_group
 from torch.distributed.distributed_c10d import _world
 
 from lightship import _gpu, _mailbox
+from lightship._collectives import Group, Submitted
 from lightship._errors import LightshipError, UsageError
 from lightship._manager import Manager
-from lightship._work import Work
 
 Tensors = list[torch.Tensor]
 
@@ -35,8 +35,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
         if not isinstance(manager, Manager):
             raise UsageError(f"manager must be a lightship.Manager, not a {type(manager).__name__}")
         super().__init__(0, 1)  # type: ignore[call-arg, arg-type]  # The stub lacks this form.
-        self._manager = manager
-        self._lane = manager.process_group
+        self._lane = Group(manager, "lane")
         self._name = f"{_BACKEND}-{next(_numbers)}"
         # Functional collectives find a group by name.
         _register_process_group(cast(Any, self._name), self)
@@ -62,14 +61,16 @@ class ManagedProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
         tensors = _several(tensors)
-        return self._joined([self._lane.allreduce(t, _op(opts)) for t in tensors], tensors)
+        started = [self._lane.submit("allreduce", t, op=_op(opts)) for t in tensors]
+        return self._joined(started, tensors)
 
     def broadcast(self, tensors: Any, opts: Any = 0) -> dist.Work:  # type: ignore[override]
         tensors, root = _several(tensors), getattr(opts, "rootRank", opts)
-        return self._joined([self._lane.broadcast(t, root) for t in tensors], tensors)
+        started = [self._lane.submit("broadcast", t, root=root) for t in tensors]
+        return self._joined(started, tensors)
 
     def barrier(self, opts: Any = None) -> dist.Work:
-        return self._joined([self._lane.barrier()], [])
+        return self._joined([self._lane.submit("barrier")], [])
 
     def allgather(  # type: ignore[override]
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
@@ -82,7 +83,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
                 part.detach().copy_(gathered.view(part.shape))
             _gpu.finish(whole)
 
-        return self._joined([self._lane.allgather(whole, tensor)], parts, hand_out)
+        return self._joined([self._lane.submit("allgather", whole, tensor)], parts, hand_out)
 
     def reduce_scatter(  # type: ignore[override]
         self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
@@ -92,12 +93,13 @@ class ManagedProcessGroup(dist.ProcessGroup):
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> dist.Work:
         pairs = zip(_several(output), _several(input), strict=True)
-        return self._joined([self._lane.allgather(*pair) for pair in pairs], _several(output))
+        started = [self._lane.submit("allgather", *pair) for pair in pairs]
+        return self._joined(started, _several(output))
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> dist.Work:
         pairs = zip(_several(output), _several(input), strict=True)
-        works = [self._lane.reduce_scatter(*pair, _op(opts)) for pair in pairs]
-        return self._joined(works, _several(output))
+        started = [self._lane.submit("reduce_scatter", *pair, op=_op(opts)) for pair in pairs]
+        return self._joined(started, _several(output))
 
     # The forms for several tensors, and the names that earlier releases of PyTorch call.
     allreduce_coalesced: Any = allreduce
@@ -109,9 +111,9 @@ class ManagedProcessGroup(dist.ProcessGroup):
     _reduce_scatter_base: Any = reduce_scatter_single
 
     def _joined(
-        self, works: list[Work], result: Tensors, finish: Callable[[], None] | None = None
+        self, started: list[Submitted], result: Tensors, finish: Callable[[], None] | None = None
     ) -> dist.Work:
-        return _JoinedWork(works, result, finish, in_step=bool(self._manager._session.attempt()))
+        return _JoinedWork(started, result, finish, in_step=self._lane.in_step)
 
 
 class _JoinedWork(dist.Work):
@@ -119,14 +121,15 @@ class _JoinedWork(dist.Work):
 
     def __init__(
         self,
-        works: Sequence[Work],
+        started: Sequence[Submitted],
         result: Tensors,
         finish: Callable[[], None] | None,
         *,
         in_step: bool,
     ) -> None:
         super().__init__()
-        self._works = works
+        self._started = started
+        self._works = [each.work for each in started]
         self._result = result
         self._finish = finish
         self._warns = not in_step  # In a step, the refusal is logged.
@@ -159,8 +162,8 @@ class _JoinedWork(dist.Work):
         future: torch.futures.Future[Any] = torch.futures.Future()
 
         def resolve() -> None:
-            if running := next((work for work in self._works if not work.done()), None):
-                return running._when_done(resolve)
+            if running := next((each for each in self._started if not each.work.done()), None):
+                return running.when_done(resolve)
             try:
                 self.wait()
             except LightshipError as error:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -11,8 +11,14 @@ from torch.utils.hooks import RemovableHandle
 
 from lightship import _mailbox
 from lightship._gradients import GradientSync
+from lightship._session import Veto
 from lightship.torch._model import Model
 from lightship.torch._shards import like, local
+
+
+def _version(tensor: torch.Tensor) -> int:
+    # PyTorch has no public name for its count of a tensor's in-place writes.
+    return tensor._version  # noqa: SLF001
 
 
 class _Stamp(NamedTuple):
@@ -25,10 +31,10 @@ class _Stamp(NamedTuple):
     @staticmethod
     def of(gradient: torch.Tensor) -> "_Stamp":
         total = local(gradient).sum(dtype=torch.promote_types(gradient.dtype, torch.float32))
-        return _Stamp(gradient, gradient._version, total)
+        return _Stamp(gradient, _version(gradient), total)
 
     def is_for(self, gradient: torch.Tensor | None) -> bool:
-        return gradient is self.gradient and gradient._version == self.version
+        return gradient is self.gradient and _version(gradient) == self.version
 
 
 def _changed(stamps: Mapping[str, _Stamp], parameters: Mapping[str, torch.Tensor]) -> set[str]:
@@ -56,7 +62,7 @@ class Reducer:
     commit. If one that was sent changes all the same, the step is vetoed and overlap ends.
     """
 
-    def __init__(self, model: Model, sync: GradientSync, veto: Callable[[str], None]) -> None:
+    def __init__(self, model: Model, sync: GradientSync, veto: Veto) -> None:
         self._model = model
         self._sync = sync
         self._veto = veto

@@ -2,26 +2,26 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
-import torch
 from torch import nn
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightship import _options
-from lightship._errors import UsageError
+from lightship._collectives import Group
 from lightship._gradients import clip_global_norm
 from lightship.torch import _pieces
+from lightship.torch._averaging import GradientAveraging
 from lightship.torch._checkpoints import Checkpoints
-from lightship.torch._member import Batches, Member, with_default
 from lightship.torch._model import Model, listed
-from lightship.torch._reducer import Reducer
+from lightship.torch._model_manager import ModelManager, with_default
 from lightship.torch._shards import counted_here
+from lightship.torch._steps import steps_of
 
 
-class Replica(Member):
+class Replica(ModelManager):
     """Trains a model in step with the job's other replicas. It is a Manager, with all its names.
 
         replica = Replica(model, optimizer, state={"scheduler": scheduler})
@@ -64,19 +64,17 @@ class Replica(Member):
         gradients travel as float32), "native", or "compress" (float32 travels as bfloat16).
         """
         modules = Model(model)
-        self._optimizers = listed("the optimizer", optimizer, Optimizer)
-        self._scaler = scaler
+        optimizers = listed("the optimizer", optimizer, Optimizer)
         pieces = [_pieces.of_model("model", modules), *_pieces.of_user_state(state or {})]
-        for index, each in enumerate(self._optimizers):
+        for index, each in enumerate(optimizers):
             pieces.append({f"optimizer{index or ''}": _pieces.of_optimizer(each, modules)})
         if scaler is not None:
             pieces += _pieces.of_user_state({"scaler": scaler})
-        self._schedulers = {n: s for n, s in (state or {}).items() if isinstance(s, LRScheduler)}
-        self._schedule_at_refusal: dict[str, int] = {}
-        self._committed = False
-        self._unsettled = False  # A step has begun, and none has been committed since.
+        schedulers = {n: s for n, s in (state or {}).items() if isinstance(s, LRScheduler)}
+        self.__averaging = GradientAveraging(modules, optimizers, scaler, schedulers)
         super().__init__(
             modules,
+            self.__averaging,
             pieces,
             seed=seed,
             checkpoints=checkpoints,
@@ -88,23 +86,10 @@ class Replica(Member):
             },
             options=with_default(options, "heal", "overlapped"),
         )
-        self._reducer = Reducer(modules, self._sync, self.report_error)
-        self._undo.append(self._reducer.close)
-        self._undo += [o.register_step_pre_hook(self._guard_step).remove for o in self._optimizers]
 
     def start_step(self, until: int | None = None) -> bool:
         """As Manager's. End the step with `commit`, and not with `should_commit`."""
-        self._check_schedules()
-        self._end_abandoned_step()
-        repeated = self._unsettled
-        if repeated and not self._session.attempt():
-            self._model.forget_pass()
-        self._committed = False
-        if not super().start_step(until):
-            return False
-        self._unsettled = True
-        self._reducer.begin(repeated=repeated)
-        return True
+        return super().start_step(until)
 
     def add_weight(self, weight: object) -> None:
         """Adds to this rank's weight, such as its count of tokens, for a loss that is a sum.
@@ -120,18 +105,7 @@ class Replica(Member):
         True: each `.grad` holds the result, or None if no replica produced one. Apply the update.
         False: the gradients are gone. Apply nothing; the next step lists the batches still missing.
         """
-        self._check_parameters()
-        if not self._reducer.commit():
-            self._model.clear_gradients()
-            self._schedule_at_refusal = {n: s.last_epoch for n, s in self._schedulers.items()}
-            return False
-        self._committed, self._unsettled = True, False
-        self._model.reshard()
-        if self._scaler is not None:
-            # A scaler starts on its first scale(), which a replica with no batches has not called.
-            device = next(iter(self._model.parameters.values())).device
-            self._scaler.scale(torch.zeros((), device=device))
-        return True
+        return steps_of(self).commit()
 
     def grad_norm(self, norm_type: float | str = 2.0) -> float:
         """After a true `commit`: the norm of all the gradients, the same number on every rank.
@@ -145,50 +119,11 @@ class Replica(Member):
 
         If it is not finite, the gradients are left alone.
         """
-        self._require_commit("a norm of the gradients was asked for")
-        self._unscale()
-        gradients = [p.grad for p in self._model.parameters.values() if p.grad is not None]
+        gradients = self.__averaging.gradients_for_norm()
         return clip_global_norm(
             [gradient for gradient in gradients if counted_here(gradient)],
             max_norm,
             _options.number("norm_type", norm_type),
-            [self.replica_group] if self.ranks_per_replica > 1 else [],
+            [Group(self, "replica")] if self.ranks_per_replica > 1 else [],
             uncounted=[gradient for gradient in gradients if not counted_here(gradient)],
         )
-
-    def _batches(self) -> Batches:
-        batches = Batches(self._sync.batches(), self)
-        self._expect_more(len(batches) > 1)
-        return batches
-
-    def _expect_more(self, more: bool) -> None:
-        self._reducer.more_to_come = more
-
-    def _unscale(self) -> None:
-        if self._scaler is None or not self._scaler.is_enabled():
-            return
-        for optimizer in self._optimizers:
-            if self._scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
-                self._scaler.unscale_(optimizer)
-
-    def _guard_step(self, *_: Any) -> None:
-        self._require_commit("optimizer.step() was called")
-
-    def _require_commit(self, what: str) -> None:
-        if not self._committed:
-            raise UsageError(f"{what} without a commit; put it under `if replica.commit():`")
-
-    def _check_parameters(self) -> None:
-        """A step may have unfrozen a parameter, or given an optimizer a new one."""
-        self._model.check_spans(self.ranks_per_replica)
-        for optimizer in self._optimizers:
-            self._model.groups_of(optimizer)
-
-    def _check_schedules(self) -> None:
-        before, self._schedule_at_refusal = self._schedule_at_refusal, {}
-        for name, position in before.items():
-            if self._schedulers[name].last_epoch != position:
-                raise UsageError(
-                    f"state {name!r} was stepped after a refusal, which moves the schedule without "
-                    "an update; put its step() under `if replica.commit():`"
-                )

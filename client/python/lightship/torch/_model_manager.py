@@ -1,7 +1,7 @@
-"""What Replica, LocalSGD and DiLoCo share: a Manager that knows a model."""
+"""The Manager methods that Replica, LocalSGD and DiLoCo share."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, cast
 
@@ -9,37 +9,23 @@ from lightship import _codec, _options
 from lightship._errors import UsageError
 from lightship._gradients import GradientSync
 from lightship._manager import Manager
-from lightship.torch import _pieces, _random
 from lightship.torch._checkpoints import Checkpointer, Checkpoints
 from lightship.torch._model import Model
 from lightship.torch._pieces import Piece
+from lightship.torch._steps import Algorithm, Steps
+from lightship.torch._training_state import TrainingState
 
 
-class Batches(list[int]):
-    """Batch indices that say when the loop takes one, and when it has taken them all."""
+class ModelManager(Manager):
+    """A Manager that trains a model. It puts a `Steps` together, and forwards to it.
 
-    def __init__(self, indices: Iterable[int], member: "Member") -> None:
-        super().__init__(indices)
-        self._indices = tuple(super().__iter__())
-        self._member = member
+    Users subclass its subclasses, so fields that could clash with theirs start with `__`.
+    """
 
-    def __iter__(self) -> Iterator[int]:
-        for position in range(len(self)):
-            yield self[position]
-        self._member._expect_more(len(self) > 1)
-
-    def __getitem__(self, position: Any) -> Any:
-        taken = super().__getitem__(position)
-        if not isinstance(position, slice):
-            self._member._seed_batch(taken)
-            self._member._expect_more(position % len(self) < len(self) - 1)
-        return taken
-
-
-class Member(Manager):
     def __init__(
         self,
         model: Model,
+        algorithm: Algorithm,
         pieces: Iterable[dict[str, Piece]],
         *,
         seed: int | None,
@@ -48,9 +34,8 @@ class Member(Manager):
         options: _options.Options,
     ) -> None:
         self._model = model
-        self._seed = None if seed is None else _options.integer("seed", seed, bits=65)
-        self._pieces: dict[str, Piece] = {}
-        self._checkpointer = None if checkpoints is None else Checkpointer(checkpoints)
+        seed = None if seed is None else _options.integer("seed", seed, bits=65)
+        checkpointer = None if checkpoints is None else Checkpointer(checkpoints)
         self._undo: list[Callable[[], object]] = []
         # Connecting can take minutes, so whatever can be refused without it goes first.
         named = _merged(pieces)
@@ -59,12 +44,23 @@ class Member(Manager):
         for name in model.trainable():
             model.gradient(name)
         super().__init__(**options)
+        progress = Piece(self.state_dict, self.load_state_dict)
+        self.__steps = Steps(
+            self,
+            algorithm,
+            TrainingState(super().register_state, progress, model.mesh),
+            start=super().start_step,
+            seed=seed,
+            checkpointer=checkpointer,
+        )
         try:
             model.check_spans(self.ranks_per_replica)
             self._sync = GradientSync(self, **reduction)
             self._undo.append(self._sync.close)
             for name, (save, load, replicated) in named.items():
                 self.register_state(name, save=save, load=load, replicated=replicated)
+            algorithm.attach(self._sync, self.report_error)
+            self._undo.append(algorithm.close)
         except BaseException:
             self.close()
             raise
@@ -93,46 +89,26 @@ class Member(Manager):
         replicated: bool = True,
     ) -> None:
         """As Manager's. Checkpoints hold this state too."""
-        arguments: dict[str, Any] = {"save": save, "load": load, "replicated": replicated}
-        super().register_state(name, array, **arguments)
-        self._pieces[name] = Piece(save, load) if save and load else _pieces.of_array(name, array)
+        self.__steps.state.register(name, array, save=save, load=load, replicated=replicated)
 
     def start_step(self, until: int | None = None) -> bool:
         """As Manager's. Checkpoints are read and written here, where the state is whole."""
-        self._end_abandoned_step()
-        if self._checkpointer is None or self._session.attempt():
-            return super().start_step(until)
-        self._checkpointer.between_steps(self)
-        started = super().start_step(until)
-        if not started:
-            self._checkpointer.at_end(self)
-        return started
+        return self.__steps.begin(until)
 
     def finish(self) -> None:
         """As Manager's. With `checkpoints`, the primary then saves."""
         super().finish()
-        if self._checkpointer is not None:
-            self._checkpointer.at_end(self)
-
-    def _seed_batch(self, index: int) -> None:
-        if self._seed is not None:
-            _random.seed_torch(self._seed, "step", index, self.rank)
-
-    def _expect_more(self, more: bool) -> None:
-        """Hears whether another micro-batch may follow the backward pass that comes next."""
-
-    def _batches(self) -> Batches:
-        raise NotImplementedError
+        self.__steps.save_final_checkpoint()
 
     def batches(self) -> list[int]:
         """The global indices of the batches to compute now. Empty outside a step.
 
         With `seed`, taking one from the list, by a loop or an index, seeds torch for it.
         """
-        return self._batches()
+        return self.__steps.batches()
 
     def _release(self) -> None:
-        while self._undo and not self._close.inherited:
+        while self._undo and not self._session.inherited:
             self._undo.pop()()
 
 
