@@ -1,1 +1,1 @@
-"""Lightship beside torchft and the machine's floor. scripts/benchmark runs it."""
+"""Compares Lightship with torchft and with bare baselines. scripts/benchmark runs it."""

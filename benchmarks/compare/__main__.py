@@ -13,7 +13,7 @@ from typing import Any
 
 from compare import faults, scale, steps, transfers
 
-# Each takes the share of its full length to run for.
+# Each function's argument is the fraction of the measure's full length to run.
 MEASURES = {
     "coordination": steps.coordination,
     "kills": faults.kills,

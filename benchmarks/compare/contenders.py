@@ -25,8 +25,8 @@ from lightship.torch import Replica
 Compute = Callable[[nn.Module], None]
 
 
-class Seat(NamedTuple):
-    """A replica's place in a job."""
+class ReplicaConfig(NamedTuple):
+    """The settings with which one replica joins a job."""
 
     address: str
     number: int
@@ -56,10 +56,12 @@ class Contender(Protocol):
 
     def lighthouse(self, min_replicas: int) -> contextlib.AbstractContextManager[Server]: ...
 
-    def train(self, seat: Seat, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
+    def train(self, config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
         """Trains with SGD, without end."""
 
-    def idle(self, seat: Seat, state: State, reduced: torch.Tensor | None = None) -> Iterator[bool]:
+    def idle(
+        self, config: ReplicaConfig, state: State, reduced: torch.Tensor | None = None
+    ) -> Iterator[bool]:
         """Takes steps that compute nothing. Yields False once set up, and then each verdict."""
 
 
@@ -80,17 +82,17 @@ class Lightship:
             with serving(BINARIES / "lightship", "lighthouse", *flags) as server:
                 yield server
 
-    def _options(self, seat: Seat) -> dict[str, Any]:
+    def _options(self, config: ReplicaConfig) -> dict[str, Any]:
         return dict(
             self.options,
-            address=seat.address,
-            replica=f"r{seat.number}",
-            min_replicas=seat.min_replicas,
+            address=config.address,
+            replica=f"r{config.number}",
+            min_replicas=config.min_replicas,
         )
 
-    def train(self, seat: Seat, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
+    def train(self, config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
         optimizer = _sgd(model)
-        replica = Replica(model, optimizer, **self._options(seat))
+        replica = Replica(model, optimizer, **self._options(config))
         for _ in replica.steps():
             optimizer.zero_grad()
             batches = replica.batches()
@@ -103,8 +105,10 @@ class Lightship:
                 replica.step, committed, replica.num_participants, len(batches), contributed
             )
 
-    def idle(self, seat: Seat, state: State, reduced: torch.Tensor | None = None) -> Iterator[bool]:
-        manager = lightship.Manager(**self._options(seat))
+    def idle(
+        self, config: ReplicaConfig, state: State, reduced: torch.Tensor | None = None
+    ) -> Iterator[bool]:
+        manager = lightship.Manager(**self._options(config))
         manager.register_state("state", save=state.save, load=state.load)
         yield False
         for _ in manager.steps():
@@ -114,7 +118,7 @@ class Lightship:
 
 
 class _SurvivingDdp(torchft.DistributedDataParallel):  # type: ignore[misc]
-    """In torchft 0.2.0 the hook fails an assertion, and so the survivor dies, when a peer does."""
+    """Replaces torchft 0.2.0's hook, which fails an assertion in a survivor when a peer dies."""
 
     @staticmethod
     def _comm_hook(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -145,16 +149,16 @@ class Torchft:
             yield Server(address, program.pid)
 
     @contextlib.contextmanager
-    def _manager(self, seat: Seat, state: State) -> Iterator[Any]:
-        # torchrun would provide this store.
+    def _manager(self, config: ReplicaConfig, state: State) -> Iterator[Any]:
+        # Under torchrun this store would exist already.
         store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         yield torchft.Manager(
             pg=torchft.ProcessGroupGloo(self.options.get("timeout", timedelta(seconds=60))),
             load_state_dict=state.load,
             state_dict=state.save,
-            min_replica_size=seat.min_replicas,
-            replica_id=f"r{seat.number}",
-            lighthouse_addr=f"http://{seat.address}",
+            min_replica_size=config.min_replicas,
+            replica_id=f"r{config.number}",
+            lighthouse_addr=f"http://{config.address}",
             store_addr="127.0.0.1",
             store_port=store.port,
             rank=0,
@@ -165,7 +169,7 @@ class Torchft:
             **self.options,
         )
 
-    def train(self, seat: Seat, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
+    def train(self, config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
         sgd = _sgd(model)
 
         def save() -> object:
@@ -175,10 +179,10 @@ class Torchft:
             model.load_state_dict(state[0])
             sgd.load_state_dict(state[1])
 
-        with self._manager(seat, State(save, load)) as manager:
+        with self._manager(config, State(save, load)) as manager:
             module = _SurvivingDdp(manager, model)
             while True:
-                # What its optimizer wrapper does, which hides the verdict.
+                # These are the calls of torchft's optimizer wrapper, which would hide the verdict.
                 manager.start_quorum()
                 sgd.zero_grad()
                 compute(module)
@@ -189,8 +193,10 @@ class Torchft:
                     manager.current_step(), committed, manager.num_participants(), 1, contributed
                 )
 
-    def idle(self, seat: Seat, state: State, reduced: torch.Tensor | None = None) -> Iterator[bool]:
-        with self._manager(seat, state) as manager:
+    def idle(
+        self, config: ReplicaConfig, state: State, reduced: torch.Tensor | None = None
+    ) -> Iterator[bool]:
+        with self._manager(config, state) as manager:
             yield False
             while True:
                 manager.start_quorum()
@@ -206,28 +212,28 @@ def _listens(address: str) -> bool:
         return probe.connect_ex((host, int(port))) == 0
 
 
-def train_stock(seat: Seat, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
+def train_stock(config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
     """PyTorch's own DistributedDataParallel on Gloo, which survives nothing."""
-    join_gloo(seat)
+    join_gloo(config)
     module = nn.parallel.DistributedDataParallel(model)
     optimizer = _sgd(model)
     for step in range(1, sys.maxsize):
         optimizer.zero_grad()
         compute(module)
         optimizer.step()
-        yield Attempt(step, True, seat.min_replicas, 1, 1)
+        yield Attempt(step, True, config.min_replicas, 1, 1)
 
 
-def join_gloo(seat: Seat) -> None:
+def join_gloo(config: ReplicaConfig) -> None:
     dist.init_process_group(
-        "gloo", f"tcp://{seat.address}", rank=seat.number, world_size=seat.min_replicas
+        "gloo", f"tcp://{config.address}", rank=config.number, world_size=config.min_replicas
     )
 
 
 SHORT_HEARTBEAT_MS = 200
 SHORT_COLLECTIVE_MS = 500
-# Shorter than a step, it never has all four: the one that was left out has waited so long that the
-# next quorum forms without the last to ask.
+# With a join timeout shorter than a step, torchft never forms a quorum of all four. The replica
+# that was left out has waited so long that the next quorum forms without the last one to ask.
 SHORT_JOIN_MS = 120
 
 LIGHTSHIP = Lightship("Lightship")

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from compare import contenders, timeline
-from compare.contenders import Contender, Seat
+from compare.contenders import Contender, ReplicaConfig
 from compare.processes import Server, Tell, Worker, status
-from compare.timeline import Turn
+from compare.timeline import TimedAttempt
 
 REPLICAS = 4
 MIN_REPLICAS = 2
@@ -36,8 +36,8 @@ def _train(tell: Tell, index: int, contender: Contender, address: str) -> None:
         time.sleep(STEP)
         loss.backward()
 
-    for attempt in contender.train(Seat(address, index, MIN_REPLICAS), model, compute):
-        tell(Turn(time.monotonic(), *attempt))
+    for attempt in contender.train(ReplicaConfig(address, index, MIN_REPLICAS), model, compute):
+        tell(TimedAttempt(time.monotonic(), *attempt))
 
 
 class Job:
@@ -49,7 +49,7 @@ class Job:
     def start(self, index: int) -> None:
         self.live[index] = Worker(_train, index, self._contender, self.lighthouse.address)
 
-    def kill(self, index: int) -> list[Turn]:
+    def kill(self, index: int) -> list[TimedAttempt]:
         worker = self.live.pop(index)
         worker.kill()
         return worker.told
@@ -57,7 +57,7 @@ class Job:
     def settle(self, steps: int) -> float:
         """Waits for that many steps in a row with everybody, and returns how long one takes."""
 
-        def steady(turns: list[Turn]) -> bool:
+        def steady(turns: list[TimedAttempt]) -> bool:
             return (
                 sum(t.contributed and t.contributors == REPLICAS for t in turns[-steps:]) == steps
             )
@@ -67,7 +67,7 @@ class Job:
         return timeline.step_seconds(worker.told[-steps:])
 
     def cost(self, victim: int, since: float, contributors: int, usual: float) -> timeline.Cost:
-        """Waits for the change to be over. The survivors' mean time, and all their waste."""
+        """Waits out a change, and returns the survivors' mean lost time and total waste."""
         costs = []
         for index, worker in self.live.items():
             if index != victim:
@@ -100,7 +100,7 @@ def _strike(contender: Contender, fault: signal.Signals, count: int) -> dict[str
         usual = job.settle(25)
         for _ in range(count):
             victim = schedule.randrange(REPLICAS)
-            # Anywhere in a step, and anywhere between two heartbeats.
+            # The fault then lands anywhere in a step, and anywhere between two heartbeats.
             time.sleep(schedule.uniform(0, 3 * STEP))
             struck = time.monotonic()
             os.kill(job.live[victim].pid, fault)
@@ -137,7 +137,7 @@ def _sleep_until(moment: float) -> None:
 
 def _goodput(contender: Contender, count: int) -> dict[str, Any]:
     schedule = random.Random(SEED)
-    turns: list[Turn] = []
+    turns: list[TimedAttempt] = []
     killed = []
     with running(contender) as job:
         usual = job.settle(25)
@@ -177,7 +177,7 @@ def _footprint(pid: int) -> dict[str, int]:
 
 
 def soak(share: float) -> dict[str, Any]:
-    """Kills a replica other than the first as soon as the last one is back."""
+    """Watches for leaks while killing any replica but the first, each time all are back."""
     schedule = random.Random(SEED)
     samples: dict[str, list[dict[str, int]]] = {"lighthouse": [], "trainer": []}
     seconds = 1800 * share

@@ -66,7 +66,7 @@ class Worker:
             time.sleep(0.02)
 
     def result(self) -> Any:
-        """The first thing that it tells."""
+        """Waits for the worker's first message, and returns it."""
         self.wait_for(len)
         return self.told[0]
 
@@ -146,7 +146,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def loopback_bytes() -> int:
-    """All that this network namespace has carried, with TCP's headers."""
+    """The bytes that this network namespace's loopback has carried, with TCP's headers."""
     found = re.search(r"lo:\s*(\d+)", Path("/proc/net/dev").read_text())
     assert found
     return int(found[1])

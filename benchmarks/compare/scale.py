@@ -23,7 +23,7 @@ GROWTH = [100, 250, 500, 1000]
 
 
 class _Meter:
-    """What the server and the network do between its creation and `read`."""
+    """Measures the server's CPU time and the loopback's bytes, from its creation to `read`."""
 
     def __init__(self, server: Server) -> None:
         self._pid = server.pid
@@ -72,7 +72,7 @@ def _quorum_request(index: int) -> bytes:
 
 
 def _ask_torchft(tell: Tell, server: Server, replicas: int, rounds: int) -> None:
-    """Leaves out the heartbeats and does not parse the answers, both of which favours torchft."""
+    """Times torchft's quorums. It sends no heartbeats and parses no answers, favouring torchft."""
     import grpc  # It cannot be imported before a fork.
 
     async def run() -> None:

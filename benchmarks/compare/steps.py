@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from compare import contenders
-from compare.contenders import Contender, Seat, State
+from compare.contenders import Contender, ReplicaConfig, State
 from compare.processes import BINARIES, Program, Tell, free_address, results, serving
 
 LOAD = BINARIES / "load_benchmark"
@@ -28,7 +28,7 @@ def _durations(steps: Iterable[object], warm_up: int, count: int) -> list[float]
 
 
 def _idle(tell: Tell, index: int, contender: Contender, address: str, count: int) -> None:
-    steps = contender.idle(Seat(address, index, COORDINATED), State(dict, lambda _: None))
+    steps = contender.idle(ReplicaConfig(address, index, COORDINATED), State(dict, lambda _: None))
     tell(_durations(filter(None, steps), count // 10, count))
 
 
@@ -64,7 +64,7 @@ def _train(tell: Tell, index: int, contender: Contender | None, address: str, co
         module(inputs).square().mean().backward()
 
     train = contenders.train_stock if contender is None else contender.train
-    steps = train(Seat(address, index, TRAINING), model, compute)
+    steps = train(ReplicaConfig(address, index, TRAINING), model, compute)
     tell(_durations((attempt for attempt in steps if attempt.committed), 4, count))
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 
-class Turn(NamedTuple):
+class TimedAttempt(NamedTuple):
     """An attempt at a step, and when it ended."""
 
     time: float
@@ -22,11 +22,13 @@ class Cost(NamedTuple):
     wasted_batches: int
 
 
-def step_seconds(turns: Sequence[Turn]) -> float:
+def step_seconds(turns: Sequence[TimedAttempt]) -> float:
     return statistics.median(after.time - before.time for before, after in pairwise(turns))
 
 
-def cost(turns: Sequence[Turn], since: float, contributors: int, usual: float) -> Cost | None:
+def cost(
+    turns: Sequence[TimedAttempt], since: float, contributors: int, usual: float
+) -> Cost | None:
     """What a survivor lost to a change at `since` that leaves that many `contributors`.
 
     It is the time beyond `usual` for each step, from the last commit before the change to the

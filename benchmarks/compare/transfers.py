@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import lightship
 from compare import contenders
-from compare.contenders import Contender, Seat, State
+from compare.contenders import Contender, ReplicaConfig, State
 from compare.processes import Tell, Worker, free_address, results, status
 
 ALLREDUCE_BYTES = [4, 64 << 10, 1 << 20, 64 << 20]
@@ -21,7 +21,7 @@ HEAL_TENSORS = 64
 
 
 def _allreduce(tell: Tell, index: int, size: int, address: str, store: str, share: float) -> None:
-    contenders.join_gloo(Seat(store, index, size))
+    contenders.join_gloo(ReplicaConfig(store, index, size))
     manager = lightship.Manager(address=address, min_replicas=size)
     assert manager.start_step()
     ways: dict[str, Callable[[torch.Tensor], object]] = {
@@ -61,7 +61,7 @@ def _copies_since(pid: int, resident: int) -> float:
 
 
 def _hold(tell: Tell, index: int, contender: Contender, address: str) -> None:
-    """Replica 0 is the donor, and tells its size. A joiner tells its heal's time and memory."""
+    """Replica 0 is the donor, and reports its memory. A joiner reports its heal's cost."""
     state = _state(int(index == 0))
     installed: list[float] = []
 
@@ -70,7 +70,9 @@ def _hold(tell: Tell, index: int, contender: Contender, address: str) -> None:
             mine.copy_(theirs)
         installed.append(time.monotonic())
 
-    steps = contender.idle(Seat(address, index, 1), State(lambda: state, load), torch.zeros(1))
+    steps = contender.idle(
+        ReplicaConfig(address, index, 1), State(lambda: state, load), torch.zeros(1)
+    )
     next(steps)
     resident, start = status(os.getpid(), "VmRSS"), time.monotonic()
     while not next(steps) or (index > 0 and not installed):

@@ -1,7 +1,7 @@
 """Lends an array's elements to the native module as contiguous memory.
 
-The native Buffer deals with strides and alignment. This deals with what DLPack does not say about
-a PyTorch tensor, and never imports torch for it.
+The native Buffer deals with strides and alignment. This module deals with the properties of a
+PyTorch tensor that DLPack leaves out, and does so without importing torch.
 """
 
 import sys
@@ -18,7 +18,7 @@ def is_tensor(value: object) -> bool:
 
 
 def _local_tensor(tensor: Any) -> Any:
-    """A plain tensor on the same memory. A DTensor stands for its local shard."""
+    """Returns a plain tensor on the same memory. A DTensor stands for its local shard."""
     if tensor.layout != sys.modules["torch"].strided:
         raise UsageError(f"the tensor is sparse ({tensor.layout}); make it dense with to_dense()")
     if tensor.device.type not in ("cpu", "cuda"):
@@ -34,14 +34,17 @@ def _local_tensor(tensor: Any) -> Any:
 
 
 class Loan:
-    """What is written to `buffer` is sure to be in the array only after `write_back`."""
+    """An array's elements as a native `buffer`, which may be a copy.
+
+    Call `write_back` before relying on the array to hold what was written to `buffer`.
+    """
 
     __slots__ = ("_lazy", "_resolved", "buffer")
 
     def __init__(self, array: object, *, writable: bool, any_dtype: bool = False) -> None:
         self._lazy: Any = None
         self._resolved: Any = None
-        # DLPack has any other array on a GPU make its contents ready for the default stream.
+        # A GPU array that is not a tensor is asked, through DLPack, to be ready on stream 0.
         stream = 0
         if is_tensor(array):
             array, stream = self._export(array, writable)
@@ -52,7 +55,7 @@ class Loan:
         local = _local_tensor(tensor)
         gpu = _gpu.index(local)
         dense = local
-        # The memory of such a view holds the opposite sign.
+        # A negated or conjugated view only sets a flag, so its memory holds the opposite sign.
         if local.is_neg() or local.is_conj():
             dense = local.resolve_neg().resolve_conj()
         # The native side cannot follow strides on a GPU.
@@ -77,6 +80,7 @@ class Loan:
 
     @property
     def staged(self) -> bool:
+        """Whether `buffer` is a copy, and so needs `write_back`."""
         return self._lazy is not None or self.buffer.staged
 
     def write_back(self) -> None:

@@ -34,7 +34,7 @@ class Raw:
 
 @dataclass(frozen=True)
 class Extension:
-    """Teaches the codec a type, by way of a value that it already takes.
+    """Adds a type to the codec, by converting it to and from a value that the codec takes.
 
     `decode` gets what a peer sent, so it must check it and allocate no more than it was given.
     """
@@ -49,7 +49,7 @@ _extensions: dict[str, Extension] = {}
 
 
 def register(extension: Extension) -> None:
-    """Of several extensions that match a value, the last one registered is used."""
+    """Adds an extension. If several match a value, the last one registered is used."""
     _extensions[extension.tag] = extension
 
 
@@ -71,7 +71,7 @@ def encode(
 
 
 def decode(tree: bytes, buffers: Sequence[native.Buffer]) -> Any:
-    """Takes any input, and uses time and memory in proportion to its length."""
+    """Rebuilds a value. Safe on any input: time and memory are in proportion to its length."""
     try:
         if len(tree) > MAX_TREE_BYTES:
             raise ValueError(f"the tree is longer than {MAX_TREE_BYTES} bytes")
@@ -172,7 +172,7 @@ def _decode(node: Any, unused: dict[int, native.Buffer], depth: int) -> Any:
         return _CONTAINERS[tag](items)
     (item,) = items
     if tag == "raw":
-        # Taken out, so that a short tree cannot multiply a large buffer.
+        # Each buffer can be used once, or a short tree could ask for many copies of a large one.
         return Raw(memoryview(unused.pop(item).export()))
     if tag in _NUMBERS:
         return _NUMBERS[tag](item)

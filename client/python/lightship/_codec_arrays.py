@@ -1,4 +1,4 @@
-"""NumPy's and PyTorch's plain values for the codec. Elements of every type travel as bytes.
+"""The codec's extensions for NumPy's and PyTorch's types. Array elements travel as bytes.
 
 A DTensor needs its mesh to be rebuilt, so lightship.torch adds that.
 """

@@ -1,4 +1,4 @@
-"""The C++ GradientSync and norms, for lightship.torch, whose gradients move from step to step."""
+"""Wraps the C++ GradientSync and norms for gradients whose memory changes from step to step."""
 
 import contextlib
 import math
@@ -16,9 +16,9 @@ from lightship._session import SessionOwner, session_of
 
 class Gradient(NamedTuple):
     name: str
-    numel: int  # On this rank.
+    numel: int  # The number of elements on this rank.
     dtype: str  # "float16", "bfloat16", "float32" or "float64".
-    gpu: int | None = None  # Its index, for a CUDA tensor.
+    gpu: int | None = None  # The GPU's index, for a CUDA tensor.
 
 
 class GradientSync:
@@ -63,8 +63,8 @@ class GradientSync:
     def set_gradients(self, gradients: Iterable[Gradient]) -> None:
         """Replaces the list, before the step's first `ready`. Cheap if it has not changed.
 
-        Give them in the order in which they become ready, the same on every replica. What was kept
-        from a refused attempt stays, for those whose name, size and dtype do.
+        Give them in the order in which they become ready, the same on every replica. A sum kept
+        from a refused attempt survives if its gradient's name, size and dtype are unchanged.
         """
         wanted = list(gradients)
         if wanted != list(self._gradients.values()):
@@ -105,7 +105,7 @@ class GradientSync:
         self._native.add_weight(_options.number("weight", weight))
 
     def commit(self, arrays: Mapping[str, object] | None = None) -> bool:
-        """In place of `should_commit`.
+        """Reduces the gradients and votes. Call it in place of `should_commit`.
 
         `arrays` has the gradients that were not declared ready; those that were are skipped. Any
         that is in neither, or is None, is unused. True: the arrays hold the result, and
@@ -153,7 +153,7 @@ class GradientSync:
             raise current.mistake
 
     def _current(self) -> "_Attempt":
-        """A step may have been vetoed and ended without a word to this class."""
+        """Returns this attempt's record. It checks, since a step can end without `commit`."""
         attempt = self._session.native.attempt()
         with self._lock:
             if self._attempt.number != attempt:
@@ -169,7 +169,7 @@ class _ResultBuffer(NamedTuple):
     """Room for the result of a gradient that this rank did not produce."""
 
     buffer: native.Buffer
-    tensor: Any = None  # On a GPU, its owner.
+    tensor: Any = None  # On a GPU, the tensor that owns the memory of `buffer`.
 
     def array(self) -> Any:
         return self.buffer.export() if self.tensor is None else self.tensor
@@ -195,9 +195,9 @@ def clip_global_norm(
 ) -> float:
     """Scales the arrays so that their p-norm over the ranks of `groups` is at most `max_norm`.
 
-    Returns the norm as it was before. If that is not finite they are left alone. `uncounted` ones
-    are scaled, but another rank counts them: an array that every rank has whole goes there on all
-    ranks but one.
+    Returns the norm as it was before. If that is not finite they are left alone. `uncounted` arrays
+    are scaled but left out of the norm. An array that every rank has whole must count once, so all
+    ranks but one pass it as uncounted.
 
     Blocks for one collective in each group, so every rank must call it, also one with no arrays.
     Raises PeerError if another rank fails.
@@ -209,7 +209,7 @@ def clip_global_norm(
         counted = [Loan(array, writable=clips) for array in arrays]
         scaled = counted + [Loan(array, writable=True) for array in uncounted] if clips else []
     except LightshipError:
-        # The other ranks are waiting. A bad limit takes part, and tells them that it failed.
+        # The other ranks are waiting, so join the collective with a NaN limit, which fails it.
         with contextlib.suppress(LightshipError):
             native.clip_norm([], [], math.nan, _valid_power(p), spanned)
         raise

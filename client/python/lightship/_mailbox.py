@@ -54,7 +54,7 @@ def log(level: int, line: str) -> None:
     if logger.hasHandlers():
         logger.log(level, "%s", line)
     elif level >= (logger.level or logging.INFO) and sys.stderr is not None:
-        # Python's last resort hides INFO, and with it the reason why a trainer is waiting.
+        # Python's fallback handler would hide INFO lines, which say why a trainer is waiting.
         record = logger.makeRecord(logger.name, level, "", 0, "%s", (line,), None)
         handler = logging.StreamHandler()
         handler.setFormatter(_FORMAT)
@@ -62,7 +62,7 @@ def log(level: int, line: str) -> None:
 
 
 def flush_logs() -> None:
-    """Lets a call's lines appear before it returns."""
+    """Logs the queued lines now, so that those of a blocking call appear before it returns."""
     with _logging:
         for level, line in native.read_mailbox():
             log(_LEVELS[level], line)

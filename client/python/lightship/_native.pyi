@@ -1,6 +1,6 @@
-# The module built from client/python/native. A failed status is raised as _errors.from_status
-# says. Blocking calls release the GIL and run signal handlers. In a forked child, calls on a
-# Session, Work or GradientSync raise.
+# The module built from client/python/native. _errors.from_status turns each failed status into
+# an exception. Blocking calls release the GIL and run signal handlers. In a forked child, calls on
+# a Session, Work or GradientSync raise.
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
@@ -34,7 +34,7 @@ class Work:
     def failure(self) -> tuple[str, str] | None:
         """The code and the message, once it has failed."""
     def wake_when_done(self) -> None:
-        """Makes the descriptor of open_mailbox() readable then."""
+        """Makes the descriptor of open_mailbox() readable once the collective is done."""
 
 _Save: TypeAlias = Callable[[bool], tuple[bytes, Sequence[tuple[str, Buffer]]]]
 _Load: TypeAlias = Callable[[bytes, list[Buffer]], None]

@@ -1,4 +1,4 @@
-"""Options and words as people type them, turned into what the native module takes."""
+"""Checks users' options and arguments, and converts them to what the native module takes."""
 
 import difflib
 import math
@@ -77,7 +77,7 @@ def integer(name: str, value: Any, bits: int = 32) -> int:
 
 
 def number(name: str, value: Any) -> float:
-    """Takes an array or tensor of one element too."""
+    """Converts a number, or an array or tensor of one element, to a float."""
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
@@ -99,7 +99,7 @@ def seconds(name: str, value: object) -> float:
 
 
 def word(name: str, value: object, *choices: str) -> str:
-    """The one of `choices` that `value` is, in any case and with any spaces around it."""
+    """Returns the choice that `value` spells, ignoring case and surrounding spaces."""
     plain = value.strip().lower() if isinstance(value, str) else None
     if plain in ("average", "mean") and "avg" in choices:
         return "avg"
@@ -113,7 +113,7 @@ def reduce_op(value: object) -> str:
 
 
 def _name(name: str, value: object) -> str:
-    """Replicas and runs are often numbered."""
+    """Takes an integer as well as a string, since replicas and runs are often numbered."""
     return str(value) if type(value) is int else text(name, value)
 
 

@@ -21,7 +21,7 @@ class SessionOwner(Protocol):
 
 
 class Session:
-    """The native session, with the Python state that every user of it has to keep in step.
+    """The native session, and the Python bookkeeping that all of its users share.
 
     It holds no reference to its Manager, so it can close the connection when that is collected.
     """
@@ -31,6 +31,11 @@ class Session:
         self.staged = StagedWorks()
         self._pid = os.getpid()
         self._abandoned_attempt = 0
+
+    def belong_to(self, owner: SessionOwner) -> None:
+        """Lets `session_of(owner)` find this, and closes it at exit or once `owner` is gone."""
+        _sessions[id(owner)] = self
+        weakref.finalize(owner, self._close_unattended)
 
     @property
     def inherited(self) -> bool:
@@ -76,11 +81,6 @@ class Session:
     def _deliver(self) -> None:
         self.staged.write_back()
         _mailbox.flush_logs()
-
-    def belong_to(self, owner: SessionOwner) -> None:
-        """Has `session_of(owner)` return this, and closes it at exit or with `owner`'s death."""
-        _sessions[id(owner)] = self
-        weakref.finalize(owner, self._close_unattended)
 
 
 # Users hand Managers to other parts of the package, and a Manager has no public name for its

@@ -19,7 +19,7 @@ Saved = tuple[bytes, list[tuple[str, native.Buffer]]]
 class ArrayState:
     """One array, healed in place. On the wire it is the same as a C++ trainer's plain tensor.
 
-    It is looked at afresh each time, since a tensor may be given new memory.
+    Each save and load borrows its memory anew, since a tensor may be given new memory.
     """
 
     def __init__(self, array: object) -> None:
@@ -46,7 +46,7 @@ class ArrayState:
 
 
 class CallbackState:
-    """Whatever `save` returns, by way of the codec."""
+    """State that the user's callbacks save and load, and that the codec encodes."""
 
     def __init__(
         self, name: str, save: Callable[[], object], load: Callable[[Any], object]
@@ -69,10 +69,10 @@ State = ArrayState | CallbackState
 
 
 def register(session: native.Session, name: str, state: State, replicated: bool) -> None:
-    """The caller keeps `state` alive.
+    """Registers `state` with the native session. The caller must keep `state` alive.
 
-    Callbacks often lead back to the Manager, and the garbage collector cannot see a cycle that
-    passes through native code.
+    The session holds it weakly, because callbacks often refer to the Manager, and the garbage
+    collector cannot see a cycle that passes through native code.
     """
     weak: State = weakref.proxy(state)
 
@@ -89,7 +89,7 @@ def register(session: native.Session, name: str, state: State, replicated: bool)
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
-    """Only an exception's text gets through the C++ library, so that has to say where it arose."""
+    """Puts an exception's file and line in its text, which is all that the C++ library keeps."""
     try:
         yield
     except LightshipError:

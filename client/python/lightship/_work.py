@@ -11,7 +11,8 @@ from lightship._arrays import Loan
 from lightship._errors import LightshipError, PeerError, from_status
 from lightship._extension import native
 
-# The ranks disagreeing on a collective counts too, since nobody can say which one is wrong.
+# FAILED_PRECONDITION means that the ranks ran different collectives. It counts as a peer's fault,
+# since nobody can say which rank is wrong.
 _PEER_FAULTS = ("UNAVAILABLE", "ABORTED", "FAILED_PRECONDITION", "DEADLINE_EXCEEDED")
 
 

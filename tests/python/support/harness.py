@@ -32,7 +32,7 @@ def wait_until(condition, what="the condition"):
 
 
 def environment(**options):
-    """This process's, without its own job settings, and with `options` as LIGHTSHIP_ variables."""
+    """Copies this process's environment, with `options` in place of its job settings."""
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -83,7 +83,7 @@ class Process:
         return "".join(self._lines)
 
     def events(self, event, **fields):
-        """Those emitted so far with this name and these values."""
+        """Lists the events emitted so far with this name and these values."""
         wanted = {"event": event, **fields}.items()
         return [found for found in list(self._events) if wanted <= found.items()]
 

@@ -25,7 +25,7 @@ def reference():
 
 
 def train(pause_at=None):
-    import lightship  # The side that checks an installed package has none of its own.
+    import lightship  # Not at the top: check_install.py imports this file without it.
 
     weights, optimizer = np.zeros(4), {}
     with lightship.Manager(global_batches=BATCHES) as manager:

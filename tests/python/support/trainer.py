@@ -9,7 +9,7 @@ MARK = "@event "
 
 
 def emit(event, **fields):
-    """Tells the test, whose Process.wait_for and Process.events see it."""
+    """Sends an event to the test, which reads it with Process.wait_for or Process.events."""
     os.write(1, f"\n{MARK}{json.dumps({'event': event, **fields})}\n".encode())
 
 

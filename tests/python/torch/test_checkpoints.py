@@ -104,7 +104,7 @@ def test_a_checkpoint_that_was_being_written_is_ignored_and_removed(new_cluster)
     cluster = new_cluster(max_replicas=1)
     cluster.start(train, steps=6, die_in=4).died()
     assert listing(cluster) == [".writing-4-1", "step-00000002"]
-    (cluster.scratch / "saved/step-00000090").mkdir()  # As a copy that was cut short leaves it.
+    (cluster.scratch / "saved/step-00000090").mkdir()  # What an interrupted copy would leave.
     assert steps_of(new_cluster().run(train, steps=6)[0]) == [3, 4, 5, 6]
     assert listing(cluster) == ["step-00000004", "step-00000006", "step-00000090"]
 

@@ -40,7 +40,7 @@ def loss(model, *key):
 
 @contextlib.contextmanager
 def busy_side_stream():
-    """What is computed in here is not ready until long after the call that takes it."""
+    """Runs the block on a stream that is kept busy, so that its results are ready late."""
     if not gpu.REAL:
         yield
         return

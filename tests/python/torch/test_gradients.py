@@ -328,7 +328,7 @@ def change_late(how, since):
                 parameter.grad += gradient
 
     refusals = follow(model, small_model(), compute, 5, bucket_bytes=8)
-    # A habit is learned before anything is sent early. A surprise costs one attempt, once.
+    # An edit that the first step sees costs nothing. One that starts later costs one attempt.
     assert len(refusals) == (since > 0)
     assert all("changed after its reduction had begun" in reason for reason in refusals)
 

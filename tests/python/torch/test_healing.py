@@ -67,7 +67,7 @@ def test_twenty_kills_leave_a_model_with_dropout_as_it_is_without_them(new_clust
     alive = [join(cluster, train_with_dropout, index, ranks) for index in range(count)]
     everyone = list(alive)
     for _ in range(20):
-        time.sleep(chance.uniform(0, 0.03))  # To anywhere in a step.
+        time.sleep(chance.uniform(0, 0.03))  # The kill then lands anywhere in a step.
         victim = chance.randrange(count)
         alive[victim].kill(chance.randrange(ranks))
         alive[victim] = join(cluster, train_with_dropout, victim, ranks)

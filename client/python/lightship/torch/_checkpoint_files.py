@@ -1,8 +1,8 @@
 """One checkpoint's files, as docs/pytorch.md lays them out.
 
-torch.distributed.checkpoint holds the tensors. Everything around them is a tree in the heal's
-encoding, itself stored as a tensor of bytes. Files that cannot be written or read are an OSError on
-every rank of the replica.
+torch.distributed.checkpoint holds the tensors. The rest of the state is encoded as for a heal, and
+stored as more tensors of bytes. A file that cannot be written or read raises OSError on every rank
+of the replica.
 """
 
 import contextlib
@@ -40,8 +40,8 @@ _RAW = "lightship/raw/"
 
 
 @dataclass(frozen=True)
-class _Stored:
-    """Stands in the tree for a tensor."""
+class _TensorKey:
+    """Takes a tensor's place in the encoded tree, and gives the key under which it is stored."""
 
     key: str
     placements: list[int | str | None] | None
@@ -49,7 +49,10 @@ class _Stored:
 
 _codec.register(
     _codec.Extension(
-        "checkpoint.tensor", lambda value: type(value) is _Stored, astuple, lambda p: _Stored(*p)
+        "checkpoint.tensor",
+        lambda value: type(value) is _TensorKey,
+        astuple,
+        lambda p: _TensorKey(*p),
     )
 )
 
@@ -65,7 +68,7 @@ def write(path: Path, position: Position, state: TrainingState) -> None:
         while key in tensors:
             key += "'"
         tensors[key] = value.detach()
-        return _Stored(
+        return _TensorKey(
             key, _shards.encode_placements(value) if isinstance(value, DTensor) else None
         )
 
@@ -79,7 +82,7 @@ def write(path: Path, position: Position, state: TrainingState) -> None:
 
 
 def seal(path: Path, position: Position, state: TrainingState) -> None:
-    """On one rank, once all have written."""
+    """Marks the checkpoint as complete. One rank calls it, once all have written."""
     manifest = {"version": VERSION, "step": position.step, **state.progress.save()}
     (path / _MANIFEST).write_text(json.dumps(manifest) + "\n")
     sync(path / _MANIFEST)
@@ -99,8 +102,8 @@ def sync(path: Path) -> None:
 
 
 def read(path: Path, position: Position, state: TrainingState) -> None:
-    """Changes nothing unless the files are whole. StateError if they do not fit this trainer."""
-    reader = _Reader(path, position, state.mesh)
+    """Loads a checkpoint, or nothing if it is damaged. StateError if it does not fit `state`."""
+    reader = _CheckpointReader(path, position, state.mesh)
     tree = reader.tree()
     if differ := tree.keys() ^ state.pieces.keys():
         where = "checkpoint" if min(differ) in tree else "trainer"
@@ -116,7 +119,7 @@ def read(path: Path, position: Position, state: TrainingState) -> None:
     state.progress.load(reader.manifest)
 
 
-class _Reader:
+class _CheckpointReader:
     def __init__(self, path: Path, position: Position, mesh: DeviceMesh | None) -> None:
         self._path = path
         self._position = position
@@ -135,13 +138,13 @@ class _Reader:
             )
 
     def tree(self) -> dict[str, Any]:
-        """A rank that the saving replica did not have takes rank 0's."""
+        """Reads this rank's tree, or rank 0's if the replica that saved it had fewer ranks."""
         own = _prefix(self._position.rank)
         own = own if own + _TREE in self._entries else ""
         count = sum(key.startswith(own + _RAW) for key in self._entries)
         keys = [own + _TREE, *(f"{own}{_RAW}{index}" for index in range(count))]
         with self._together():
-            tensors = {key: self._allocate(_Stored(key, None)) for key in keys}
+            tensors = {key: self._allocate(_TensorKey(key, None)) for key in keys}
         self._load(tensors)
         tree, *buffers = (native.Buffer(tensors[key], True, False) for key in keys)
         with self._together():
@@ -152,7 +155,7 @@ class _Reader:
         tensors: dict[str, torch.Tensor] = {}
 
         def allocate(value: object, _: str) -> object:
-            if not isinstance(value, _Stored):
+            if not isinstance(value, _TensorKey):
                 return value
             return tensors.setdefault(value.key, self._allocate(value, self._mesh))
 
@@ -161,7 +164,7 @@ class _Reader:
         self._load(dict(tensors))
         return state
 
-    def _allocate(self, stored: _Stored, mesh: DeviceMesh | None = None) -> torch.Tensor:
+    def _allocate(self, stored: _TensorKey, mesh: DeviceMesh | None = None) -> torch.Tensor:
         entry = self._entries[stored.key]
         dtype = entry.properties.dtype
         if stored.placements is None or mesh is None:
@@ -192,7 +195,7 @@ class _Reader:
 
 
 def _prefix(rank: int) -> str:
-    """What is not a DTensor may differ between ranks, so each keeps its own."""
+    """The prefix of a rank's own keys. Anything but a DTensor may differ between ranks."""
     return f"rank{rank}/" if rank else ""
 
 

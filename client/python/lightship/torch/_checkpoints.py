@@ -21,7 +21,7 @@ from lightship.torch._training_state import TrainingState
 T = TypeVar("T")
 
 _COMPLETE = re.compile(r"step-([0-9]+)")
-_SCRAP = re.compile(r"\.(?:writing|removing)-([0-9]+)-[0-9]+")
+_LEFTOVER = re.compile(r"\.(?:writing|removing)-([0-9]+)-[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -108,16 +108,16 @@ class Checkpointer:
         writing.rename(final)
         _checkpoint_files.sync(self._directory)
         _mailbox.log(logging.INFO, f"{position.replica}: saved {final}")
-        # Later steps are not this history's, and must not push it out.
+        # A checkpoint of a later step is from another lineage, and must not count towards `keep`.
         ours = [(step, path) for step, path in self._list(_COMPLETE) if step <= position.step]
         for step, path in ours[self._keep :]:
             path.rename(self._directory / f".removing-{step}-{position.epoch}")
-        for step, path in self._list(_SCRAP):
+        for step, path in self._list(_LEFTOVER):
             if step <= position.step:
                 shutil.rmtree(path, ignore_errors=True)
 
     def _list(self, kind: re.Pattern[str]) -> list[tuple[int, Path]]:
-        """The newest first."""
+        """Lists the entries whose names match `kind`, each with its step, newest first."""
         found = ((kind.fullmatch(path.name), path) for path in self._directory.iterdir())
         listed = [(int(match[1]), path) for match, path in found if match]
         if kind is _COMPLETE:
@@ -126,7 +126,7 @@ class Checkpointer:
 
 
 def _on_rank_zero(position: Position, task: Callable[[], T]) -> T:
-    """Every rank of the replica gets the result, or the OSError."""
+    """Runs `task` on rank 0. Every rank of the replica gets its result, or its OSError."""
     if position.ranks_per_replica == 1:
         return task()
     box: list[Any] = [None]
@@ -149,7 +149,7 @@ def _positive(name: str, value: object) -> int:
 
 
 def _writable(directory: str | os.PathLike[str]) -> Path:
-    """Finds out now, and not at the first save."""
+    """Creates the directory and tries a write, so that a bad one fails before the first save."""
     if not isinstance(directory, str | os.PathLike) or "://" in str(directory) or directory == "":
         raise UsageError(f"the checkpoint directory is {directory!r}; it must be a local path")
     path = Path(directory).expanduser().absolute()

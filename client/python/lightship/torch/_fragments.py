@@ -15,7 +15,7 @@ Fragments = int | Sequence[Fragment] | nn.ModuleList
 
 
 def split(model: Model, shared: Collection[str], fragments: Fragments) -> list[list[str]]:
-    """Each of the names in `shared` is in exactly one of the lists."""
+    """Returns each fragment's parameter names. Every name in `shared` is in exactly one."""
     names = [name for name in model.parameters if name in shared]
     if not isinstance(fragments, Iterable):
         return _evenly(model, names, _options.integer("fragments", fragments))
@@ -38,7 +38,7 @@ def _parameters(fragment: Fragment) -> list[torch.Tensor]:
 
 
 def _evenly(model: Model, names: list[str], count: int) -> list[list[str]]:
-    """The largest first, each to the fragment that has the fewest elements so far."""
+    """Deals out the parameters, largest first, each to the smallest fragment so far."""
     if not 1 <= count <= len(names):
         raise UsageError(
             f"fragments is {count}; it must be from 1 to {len(names)}, the number of parameters"

@@ -56,10 +56,10 @@ class Loader:
             ) from None
         position = self.__steps.position
         _check(dataset, size, position.ranks_per_replica, options)
-        self._forecast = _Forecast()
+        self._forecast = _BatchForecast()
         self._ahead: Iterator[Any] = iter(())
         share = batch_size // position.ranks_per_replica
-        slices = _Slices(
+        slices = _BatchSlices(
             dataset,
             batch_size,
             range(position.rank * share, (position.rank + 1) * share),
@@ -67,7 +67,7 @@ class Loader:
             self.__steps.seed,
             collate_fn or default_collate,
         )
-        generator = torch.Generator()  # Or each restart of the workers would draw from torch's.
+        generator = torch.Generator()  # Or restarting the workers would use torch's global one.
         generator.seed()
         self._loader = DataLoader(
             slices,
@@ -104,10 +104,11 @@ class Loader:
         next(taking, None)
 
 
-class _Forecast:
-    """The indices that workers fetch ahead: one step's, and then the same at a fixed stride.
+class _BatchForecast:
+    """Predicts the batch indices of coming steps, so that workers can fetch them ahead.
 
-    That holds for as long as the quorum does. When it fails, what was fetched is thrown away.
+    It takes one step's indices and adds a fixed stride for each later step. That is right while the
+    quorum stays the same. When it is wrong, what was fetched is thrown away.
     """
 
     def __init__(self) -> None:
@@ -124,7 +125,8 @@ class _Forecast:
         seen, self._last_start = wanted[0] - self._last_start, wanted[0]
         if self._first and all(self._at(self.taken + n) == i for n, i in enumerate(wanted)):
             return True
-        # The last stride says something only if the forecast has just failed with another.
+        # Guess that all replicas have equal shares. If the last guess failed after a single step,
+        # use the stride that was seen instead.
         failed_at_once = self.taken == len(self._first) > 0 and seen > 0
         self._stride = seen if failed_at_once else len(wanted) * replicas
         self._first, self.taken = wanted, 0
@@ -136,7 +138,7 @@ class _Forecast:
 
 
 @dataclass
-class _Slices(Dataset[Any]):
+class _BatchSlices(Dataset[Any]):
     """One rank's slice of every batch, by batch index. Workers get a copy."""
 
     dataset: Any
@@ -184,7 +186,10 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_worker(trainer: int, then: Callable[[int], None] | None, worker: int) -> None:
-    """A scheduler's SIGTERM goes to every process, and a draining trainer needs its workers."""
+    """Has a worker ignore any SIGTERM that is not from its trainer, and then calls `then`.
+
+    A scheduler signals every process, and a draining trainer still needs its workers.
+    """
 
     def await_trainer() -> None:
         while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer:

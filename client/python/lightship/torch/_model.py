@@ -25,7 +25,7 @@ _WRAPPER_NAMES = re.compile(r"\b(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def listed(name: str, given: T | Iterable[T], kind: type[T]) -> list[T]:
-    """One `kind`, or several, as a list."""
+    """Returns an argument that may be one `kind` or several as a list."""
     single = isinstance(given, kind) or not isinstance(given, Iterable)
     items: list[Any] = [given] if single else list(given)  # type: ignore[arg-type]
     if not items or not all(isinstance(item, kind) for item in items):
@@ -37,7 +37,10 @@ def listed(name: str, given: T | Iterable[T], kind: type[T]) -> list[T]:
 
 
 class Model:
-    """The parameters are collected once, because fully_shard swaps them out during a forward."""
+    """One or more modules, with their parameters by name.
+
+    The parameters are collected once, because fully_shard swaps them out during a forward pass.
+    """
 
     def __init__(self, modules: nn.Module | Iterable[nn.Module]) -> None:
         given = listed("the model", modules, nn.Module)
@@ -74,7 +77,7 @@ class Model:
         return [list(map(self.name_of, group["params"])) for group in optimizer.param_groups]
 
     def gradient(self, name: str) -> Gradient:
-        """What GradientSync is told of a parameter's gradient."""
+        """Describes a parameter's gradient for GradientSync."""
         parameter = self.parameters[name]
         dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
         if dtype not in _REDUCIBLE:
@@ -86,7 +89,10 @@ class Model:
         return Gradient(name, shard.numel(), str(dtype).removeprefix("torch."), _gpu.index(shard))
 
     def check_spans(self, ranks: int) -> None:
-        """Lightship reduces between replicas only. Within one, fully_shard has to."""
+        """Raises unless every trainable parameter is sharded over all `ranks` of the replica.
+
+        Lightship reduces only between replicas, so fully_shard has to reduce within one.
+        """
         for name in self.trainable():
             parameter = self.parameters[name]
             spans = parameter.device_mesh.size() if isinstance(parameter, DTensor) else 1
@@ -118,7 +124,7 @@ class Model:
         return float(divisors.pop() if divisors else ranks)
 
     def reshard(self) -> None:
-        """A module left unsharded would run its next forward on the weights it had gathered."""
+        """Drops the weights that fully_shard gathered, which would be stale after an update."""
         for unit in self._sharded:
             unit.reshard()
 

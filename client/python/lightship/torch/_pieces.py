@@ -17,13 +17,15 @@ from lightship.torch._shards import local
 
 
 class Piece(NamedTuple):
+    """One named part of the state, as the arguments of `Manager.register_state`."""
+
     save: Callable[[], Any]
     load: Callable[[Any], object]
     replicated: bool = True
 
 
 def of_tensors(tensors: Callable[[], Mapping[str, torch.Tensor]]) -> Piece:
-    """Loads in place, which keeps weights tied and optimizers attached."""
+    """A piece for named tensors. Loading in place keeps weights tied and optimizers attached."""
 
     def load(theirs: Mapping[str, torch.Tensor]) -> None:
         ours = tensors()
@@ -41,12 +43,12 @@ def of_tensors(tensors: Callable[[], Mapping[str, torch.Tensor]]) -> Piece:
 
 
 def of_array(name: str, array: Any) -> Piece:
-    """Anything that Manager.register_state takes as an array."""
+    """A piece for anything that Manager.register_state takes as an array."""
     return of_tensors(lambda: {name: _view(array)})
 
 
 def of_model(name: str, model: Model) -> dict[str, Piece]:
-    """The parameters, and apart from them what may differ between replicas."""
+    """Two pieces: the parameters, and what may differ between replicas, such as buffers."""
 
     def save_rest() -> dict[str, object]:
         entries = model.module.state_dict(keep_vars=True).items()
@@ -56,7 +58,7 @@ def of_model(name: str, model: Model) -> dict[str, Piece]:
     def load_rest(rest: Mapping[str, Any]) -> None:
         model.reshard()
         model.module.load_state_dict(copy.deepcopy(rest["buffers"]), strict=False)
-        # A joiner never ran the step in which a layer was unfrozen.
+        # A joiner may have missed the step in which a layer was frozen or unfrozen.
         trainable = set(rest["trainable"])
         for key, parameter in model.parameters.items():
             parameter.requires_grad_(key in trainable)
@@ -75,7 +77,7 @@ def of_optimizer(optimizer: Optimizer, model: Model) -> Piece:
         return {**saved, "state": state, "names": model.groups_of(optimizer)}
 
     def load(saved: dict[str, Any]) -> None:
-        # The optimizer would adopt the tensors, and with them all the memory of the heal.
+        # Without a copy the optimizer would keep these tensors, and so all the heal's memory.
         saved = copy.deepcopy(saved)
         names = saved.pop("names")
         _regroup(optimizer, model, names)
@@ -145,7 +147,7 @@ def _regroup(optimizer: Optimizer, model: Model, names: list[list[str]]) -> None
 
 
 def _undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """load_state_dict casts state to its parameter's dtype, which rounds what was kept wider."""
+    """Restores the optimizer state that load_state_dict has cast to its parameter's dtype."""
     for ours, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for parameter, index in zip(ours["params"], theirs["params"], strict=True):
             for key, value in saved["state"].get(index, {}).items():

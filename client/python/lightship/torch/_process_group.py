@@ -39,7 +39,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
         self._name = f"{_BACKEND}-{next(_numbers)}"
         # Functional collectives find a group by name.
         _register_process_group(cast(Any, self._name), self)
-        # For a group that it does not know, torch replaces every exception with one of its own.
+        # Enter the group in torch's tables, or torch replaces its exceptions with one of its own.
         world: Any = _world
         world.pg_map[self] = (_BACKEND, None)
         world.pg_names[self] = self._name
@@ -117,7 +117,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
 
 
 class _JoinedWork(dist.Work):
-    """torch's own adapter from a Future would swallow errors."""
+    """Several collectives as one dist.Work. torch's adapter from a Future would lose errors."""
 
     def __init__(
         self,
@@ -179,6 +179,6 @@ def _several(tensors: Any) -> Tensors:
 
 
 def _op(opts: Any) -> str:
-    """From options or a ReduceOp. The lane refuses one that it lacks, and lists those it has."""
+    """Names the reduction in options or a ReduceOp. The lane refuses one that it lacks."""
     op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
     return str(getattr(op, "op", op).name)

@@ -9,7 +9,7 @@ _MASK = 2**64 - 1
 
 
 def derive(*parts: int | str) -> int:
-    """64 bits that differ for different `parts`."""
+    """Hashes `parts` to a 64-bit seed."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 

@@ -21,41 +21,43 @@ def _version(tensor: torch.Tensor) -> int:
     return tensor._version  # noqa: SLF001
 
 
-class _Stamp(NamedTuple):
-    """Tells whether a gradient has changed since."""
+class _Fingerprint(NamedTuple):
+    """A gradient's identity, version and sum at one moment, to detect a later change."""
 
     gradient: torch.Tensor
     version: int
     total: torch.Tensor  # Writes through .data or to_local() leave the version as it is.
 
     @staticmethod
-    def of(gradient: torch.Tensor) -> "_Stamp":
+    def of(gradient: torch.Tensor) -> "_Fingerprint":
         total = local(gradient).sum(dtype=torch.promote_types(gradient.dtype, torch.float32))
-        return _Stamp(gradient, _version(gradient), total)
+        return _Fingerprint(gradient, _version(gradient), total)
 
     def is_for(self, gradient: torch.Tensor | None) -> bool:
         return gradient is self.gradient and _version(gradient) == self.version
 
 
-def _changed(stamps: Mapping[str, _Stamp], parameters: Mapping[str, torch.Tensor]) -> set[str]:
-    """Compares the totals all at once, since each look at a number waits for its GPU."""
+def _changed(
+    fingerprints: Mapping[str, _Fingerprint], parameters: Mapping[str, torch.Tensor]
+) -> set[str]:
+    """Names the gradients that changed. It compares in bulk, since each read waits for a GPU."""
     changed: set[str] = set()
     alike: dict[object, list[str]] = {}
-    for name, stamp in stamps.items():
-        if stamp.is_for(parameters[name].grad):
-            alike.setdefault((stamp.total.device, stamp.total.dtype), []).append(name)
+    for name, fingerprint in fingerprints.items():
+        if fingerprint.is_for(parameters[name].grad):
+            alike.setdefault((fingerprint.total.device, fingerprint.total.dtype), []).append(name)
         else:
             changed.add(name)
     for names in alike.values():
-        then = torch.stack([stamps[name].total for name in names])
-        now = torch.stack([_Stamp.of(stamps[name].gradient).total for name in names])
+        then = torch.stack([fingerprints[name].total for name in names])
+        now = torch.stack([_Fingerprint.of(fingerprints[name].gradient).total for name in names])
         same = torch.isclose(now, then, 0, 0, equal_nan=True).tolist()
         changed.update(name for name, held in zip(names, same, strict=True) if not held)
     return changed
 
 
 class Reducer:
-    """Hooks only make the reduction start sooner. The result never depends on them.
+    """Reduces a model's gradients. Hooks make that start sooner, and never change the result.
 
     Nothing says that a gradient is final when its hook fires: the loop may clip it, or run backward
     again. So the first pass only watches, and gradients that it sees change always wait for the
@@ -71,7 +73,7 @@ class Reducer:
         self._trainable: list[str] = []
         self._watched = False
         self._late: set[str] = set()
-        self._stamps: dict[str, _Stamp] = {}
+        self._fingerprints: dict[str, _Fingerprint] = {}
         self._in_pass = False
         self._sending = False
         self._sent = False
@@ -82,8 +84,11 @@ class Reducer:
             hook.remove()
 
     def begin(self, *, repeated: bool) -> None:
-        """In a `repeated` step GradientSync adds kept gradients to ours, which would look late."""
-        self._stamps = {}
+        """Starts a step. A `repeated` one sends nothing early.
+
+        There GradientSync adds the gradients that it kept to ours, which would look like a change.
+        """
+        self._fingerprints = {}
         self._sent = self.more_to_come = False
         self._sending = self._watched and not repeated
         self._declare()
@@ -91,7 +96,7 @@ class Reducer:
 
     def commit(self) -> bool:
         self._in_pass = False
-        self._check_stamps()
+        self._check_fingerprints()
         if not self._sent:
             self._declare()
         parameters = self._model.parameters
@@ -118,25 +123,25 @@ class Reducer:
             self._hooks[name] = parameter.register_post_accumulate_grad_hook(hook)
 
     def _on_gradient(self, name: str, parameter: torch.Tensor) -> None:
-        """Must not raise, which would leave fully_shard in the middle of an iteration."""
+        """The backward hook. Raising would leave fully_shard in the middle of an iteration."""
         gradient = parameter.grad
         if not self._in_pass or self.more_to_come or gradient is None:
             return
         with self._lock:
-            if name in self._late or name in self._stamps or gradient.layout != torch.strided:
+            if name in self._late or name in self._fingerprints or gradient.layout != torch.strided:
                 return
             if self._sending and not self._sent:
                 # The loop may have frozen or unfrozen something since the step began.
                 self._sending = self._sent = self._model.trainable() == self._trainable
             if self._sending:
                 self._sync.ready(name, gradient)
-            self._stamps[name] = _Stamp.of(gradient)
+            self._fingerprints[name] = _Fingerprint.of(gradient)
 
-    def _check_stamps(self) -> None:
-        stamps, self._stamps = self._stamps, {}
-        self._watched = self._watched or bool(stamps)
+    def _check_fingerprints(self) -> None:
+        fingerprints, self._fingerprints = self._fingerprints, {}
+        self._watched = self._watched or bool(fingerprints)
         parameters = self._model.parameters
-        changed = _changed(stamps, parameters)
+        changed = _changed(fingerprints, parameters)
         if self._sent:
             changed |= set(self._model.trainable()) ^ set(self._trainable)
         if changed and self._sent:

@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from lightship import _codec
 
-# A mesh cannot travel. A peer's DTensor gets the like mesh of this process, which is known by then
-# because registering state encodes it once.
+# A mesh cannot be sent to a peer. A received DTensor gets this process's mesh of the same device
+# type, shape and names. That is in here by then, because registering state encodes it once.
 _meshes: dict[object, DeviceMesh] = {}
 
 
@@ -32,7 +32,7 @@ def like(tensor: torch.Tensor, elements: torch.Tensor) -> torch.Tensor:
 
 
 def counted_here(tensor: torch.Tensor) -> bool:
-    """Of the ranks that hold the same elements, true on one, so that a norm counts them once."""
+    """True on just one of the ranks that hold the same elements, so a norm counts them once."""
     if not isinstance(tensor, DTensor):
         return True
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)

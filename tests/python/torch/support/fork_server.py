@@ -57,7 +57,7 @@ class Forked(harness.Process):
 
 
 def _be_trainer(descriptors, path, name, keywords, env):
-    """Leaves by _exit, since tearing PyTorch down takes longer than most tests."""
+    """Runs a trainer. It ends by _exit, since tearing PyTorch down takes longer than most tests."""
     try:
         for source, target in zip((*descriptors, descriptors[1]), range(3), strict=True):
             os.dup2(source, target)

@@ -21,7 +21,7 @@ _DLPACK_CUDA = 2
 
 
 def start():
-    """In a trainer, before anything else."""
+    """Sets up the real or the pretended GPU. A trainer calls it before anything else."""
     if REAL:
         # Ranks can share a GPU if NCCL takes them to be on different hosts.
         os.environ.update(
@@ -47,7 +47,7 @@ def start():
 
 
 def mesh():
-    """Of this replica's ranks."""
+    """Returns the mesh of this replica's ranks."""
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = dist.FileStore(os.environ["TEST_STORE"], ranks)
     dist.init_process_group("nccl" if REAL else "gloo", store=store, rank=rank, world_size=ranks)
@@ -55,7 +55,7 @@ def mesh():
 
 
 def assert_used(backend):
-    """That the tensors did go the way of a GPU's, which only the stand-in can tell."""
+    """Checks that the tensors took the GPU's code path. Only the stand-in can tell."""
     if not REAL:
         assert _driver().StandInGet(b"allocations") > 0
         assert (_driver().StandInGet(b"collectives") > 0) == (backend == "nccl")
