@@ -1,4 +1,4 @@
-"""The C++ GradientSync and norms, for lightship.torch, whose gradients move from step to step."""
+"""Wraps the C++ GradientSync and norms for gradients whose memory changes from step to step."""
 
 import contextlib
 import math
@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from lightship import _gpu, _options
 from lightship._arrays import Loan
+from lightship._collectives import Group
 from lightship._errors import LightshipError, UsageError
 from lightship._extension import native
-from lightship._manager import Manager
-from lightship._process_group import ProcessGroup
+from lightship._session import SessionOwner, session_of
 
 
 class Gradient(NamedTuple):
     name: str
-    numel: int  # On this rank.
+    numel: int  # The number of elements on this rank.
     dtype: str  # "float16", "bfloat16", "float32" or "float64".
-    gpu: int | None = None  # Its index, for a CUDA tensor.
+    gpu: int | None = None  # The GPU's index, for a CUDA tensor.
 
 
 class GradientSync:
@@ -30,7 +30,7 @@ class GradientSync:
 
     def __init__(
         self,
-        manager: Manager,
+        manager: SessionOwner,
         *,
         op: str = "avg",
         predivide: float = 1.0,
@@ -43,8 +43,9 @@ class GradientSync:
         if _options.integer("bucket_bytes", bucket_bytes, bits=64) <= 0:
             raise UsageError(f"bucket_bytes is {bucket_bytes}; it must be positive")
         self._manager = manager
+        self._session = session_of(manager)
         self._native = native.GradientSync(
-            manager._session,
+            self._session.native,
             _options.word("op", op, "avg", "sum"),
             factor,
             bucket_bytes,
@@ -52,7 +53,7 @@ class GradientSync:
         )
         self._gradients: dict[str, Gradient] = {}
         self._lock = threading.Lock()
-        self._pass = _Pass(0)
+        self._attempt = _Attempt(0)
         self._received: dict[str, Any] = {}
 
     def close(self) -> None:
@@ -62,8 +63,8 @@ class GradientSync:
     def set_gradients(self, gradients: Iterable[Gradient]) -> None:
         """Replaces the list, before the step's first `ready`. Cheap if it has not changed.
 
-        Give them in the order in which they become ready, the same on every replica. What was kept
-        from a refused attempt stays, for those whose name, size and dtype do.
+        Give them in the order in which they become ready, the same on every replica. A sum kept
+        from a refused attempt survives if its gradient's name, size and dtype are unchanged.
         """
         wanted = list(gradients)
         if wanted != list(self._gradients.values()):
@@ -93,10 +94,10 @@ class GradientSync:
             return
         _, count, dtype, gpu = self._gradients[name]
         if gpu is None:
-            spare = _Spare(native.Buffer.empty(count, dtype))
+            spare = _ResultBuffer(native.Buffer.empty(count, dtype))
         else:
             tensor = _gpu.empty(count, dtype, gpu)
-            spare = _Spare(Loan(tensor, writable=True).buffer, tensor)
+            spare = _ResultBuffer(Loan(tensor, writable=True).buffer, tensor)
         self._native.mark(name, current.spare.setdefault(name, spare).buffer, False)
 
     def add_weight(self, weight: object) -> None:
@@ -104,14 +105,14 @@ class GradientSync:
         self._native.add_weight(_options.number("weight", weight))
 
     def commit(self, arrays: Mapping[str, object] | None = None) -> bool:
-        """In place of `should_commit`.
+        """Reduces the gradients and votes. Call it in place of `should_commit`.
 
         `arrays` has the gradients that were not declared ready; those that were are skipped. Any
         that is in neither, or is None, is unused. True: the arrays hold the result, and
         `take_received` has the rest. False: they have been zeroed.
         """
         current = self._current()
-        if not current.attempt:
+        if not current.number:
             return self._native.commit()  # Raises, saying why there is no step.
         self._received = {}
         for name in self._gradients:
@@ -124,7 +125,7 @@ class GradientSync:
         try:
             committed = self._decide(current)
         finally:
-            self._pass = _Pass(0)
+            self._attempt = _Attempt(0)
             for loan in current.loans.values():
                 loan.write_back()
         if committed:
@@ -144,43 +145,43 @@ class GradientSync:
         received, self._received = self._received, {}
         return received
 
-    def _decide(self, current: "_Pass") -> bool:
-        with self._manager._blocking():
+    def _decide(self, current: "_Attempt") -> bool:
+        with self._session.blocking():
             if current.mistake is None:
                 return self._native.commit()
-            self._manager._session.should_commit()
+            self._session.native.should_commit()
             raise current.mistake
 
-    def _current(self) -> "_Pass":
-        """A step may have been vetoed and ended without a word to this class."""
-        attempt = self._manager._session.attempt()
+    def _current(self) -> "_Attempt":
+        """Returns this attempt's record. It checks, since a step can end without `commit`."""
+        attempt = self._session.native.attempt()
         with self._lock:
-            if self._pass.attempt != attempt:
-                self._pass = _Pass(attempt)
-            return self._pass
+            if self._attempt.number != attempt:
+                self._attempt = _Attempt(attempt)
+            return self._attempt
 
-    def _veto(self, current: "_Pass", error: UsageError) -> None:
+    def _veto(self, current: "_Attempt", error: UsageError) -> None:
         current.mistake = current.mistake or error
         self._manager.report_error(str(error))
 
 
-class _Spare(NamedTuple):
+class _ResultBuffer(NamedTuple):
     """Room for the result of a gradient that this rank did not produce."""
 
     buffer: native.Buffer
-    tensor: Any = None  # On a GPU, its owner.
+    tensor: Any = None  # On a GPU, the tensor that owns the memory of `buffer`.
 
     def array(self) -> Any:
         return self.buffer.export() if self.tensor is None else self.tensor
 
 
-class _Pass:
+class _Attempt:
     """The memory that the native side may use in one attempt."""
 
-    def __init__(self, attempt: int) -> None:
-        self.attempt = attempt
+    def __init__(self, number: int) -> None:
+        self.number = number  # 0 between steps.
         self.loans: dict[str, Loan] = {}
-        self.spare: dict[str, _Spare] = {}
+        self.spare: dict[str, _ResultBuffer] = {}
         self.mistake: UsageError | None = None
 
 
@@ -188,31 +189,31 @@ def clip_global_norm(
     arrays: Iterable[object],
     max_norm: float,
     p: float = 2.0,
-    groups: Sequence[ProcessGroup] = (),
+    groups: Sequence[Group] = (),
     *,
     uncounted: Iterable[object] = (),
 ) -> float:
     """Scales the arrays so that their p-norm over the ranks of `groups` is at most `max_norm`.
 
-    Returns the norm as it was before. If that is not finite they are left alone. `uncounted` ones
-    are scaled, but another rank counts them: an array that every rank has whole goes there on all
-    ranks but one.
+    Returns the norm as it was before. If that is not finite they are left alone. `uncounted` arrays
+    are scaled but left out of the norm. An array that every rank has whole must count once, so all
+    ranks but one pass it as uncounted.
 
     Blocks for one collective in each group, so every rank must call it, also one with no arrays.
     Raises PeerError if another rank fails.
     """
-    members = [(group._manager._session, group._name) for group in groups]
+    spanned = [(group.session.native, group.name) for group in groups]
     try:
         limit, power = _options.number("max_norm", max_norm), _options.number("p", p)
         clips = limit != math.inf
         counted = [Loan(array, writable=clips) for array in arrays]
         scaled = counted + [Loan(array, writable=True) for array in uncounted] if clips else []
     except LightshipError:
-        # The other ranks are waiting. A bad limit takes part, and tells them that it failed.
+        # The other ranks are waiting, so join the collective with a NaN limit, which fails it.
         with contextlib.suppress(LightshipError):
-            native.clip_norm([], [], math.nan, _valid_power(p), members)
+            native.clip_norm([], [], math.nan, _valid_power(p), spanned)
         raise
-    norm = native.clip_norm(_buffers(counted), _buffers(scaled), limit, power, members)
+    norm = native.clip_norm(_buffers(counted), _buffers(scaled), limit, power, spanned)
     for loan in scaled:
         loan.write_back()
     return norm

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 from lightship import _mailbox, _options
@@ -11,7 +11,8 @@ from lightship._arrays import Loan
 from lightship._errors import LightshipError, PeerError, from_status
 from lightship._extension import native
 
-# The ranks disagreeing on a collective counts too, since nobody can say which one is wrong.
+# FAILED_PRECONDITION means that the ranks ran different collectives. It counts as a peer's fault,
+# since nobody can say which rank is wrong.
 _PEER_FAULTS = ("UNAVAILABLE", "ABORTED", "FAILED_PRECONDITION", "DEADLINE_EXCEEDED")
 
 
@@ -84,16 +85,9 @@ class Work:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(completed.set)
 
-            self._when_done(wake)
+            _mailbox.when_done(self._running, wake)
             yield from completed.wait().__await__()
         return self.wait()
-
-    def _when_done(self, callback: Callable[[], None]) -> None:
-        """Calls it now, or else from the package's thread, where it must not block."""
-        if self._running is None or self._running.done():
-            callback()
-        else:
-            _mailbox.when_done(self._running, callback)
 
 
 class StagedWorks:

@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from lightship import _options
 from lightship._errors import UsageError
+from lightship._manager import Manager
 from lightship.torch import _random
-from lightship.torch._member import Member
+from lightship.torch._steps import steps_of
 
 _NOT_PASSED_ON = ("sampler", "batch_sampler", "drop_last", "generator", "in_order")
 
@@ -30,7 +31,7 @@ class Loader:
 
     def __init__(
         self,
-        replica: Member,
+        replica: Manager,
         dataset: Dataset[Any] | Sequence[Any],
         batch_size: int,
         *,
@@ -46,20 +47,27 @@ class Loader:
         `shuffle` each pass has a new order, which the replica's `seed` picks. The other keywords
         are DataLoader's, less those that choose a batch's samples. Workers are always persistent.
         """
-        _check(replica, dataset, _options.integer("batch_size", batch_size), options)
-        self._replica = replica
-        self._forecast = _Forecast()
+        size = _options.integer("batch_size", batch_size)
+        try:
+            self.__steps = steps_of(replica)
+        except KeyError:
+            raise UsageError(
+                "a Loader's first argument must be a Replica, a LocalSGD or a DiLoCo"
+            ) from None
+        position = self.__steps.position
+        _check(dataset, size, position.ranks_per_replica, options)
+        self._forecast = _BatchForecast()
         self._ahead: Iterator[Any] = iter(())
-        share = batch_size // replica.ranks_per_replica
-        slices = _Slices(
+        share = batch_size // position.ranks_per_replica
+        slices = _BatchSlices(
             dataset,
             batch_size,
-            range(replica.rank * share, (replica.rank + 1) * share),
+            range(position.rank * share, (position.rank + 1) * share),
             bool(shuffle),
-            replica._seed,
+            self.__steps.seed,
             collate_fn or default_collate,
         )
-        generator = torch.Generator()  # Or each restart of the workers would draw from torch's.
+        generator = torch.Generator()  # Or restarting the workers would use torch's global one.
         generator.seed()
         self._loader = DataLoader(
             slices,
@@ -74,19 +82,21 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches to compute now."""
-        return len(self._replica._batches())
+        return len(self.__steps.batches())
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._replica._session.attempt():
+        position = self.__steps.position
+        if not position.in_step:
             raise UsageError(
                 "a Loader has batches only during a step; use it inside "
                 "`for step in replica.steps(n):`, and a DataLoader for evaluation"
             )
-        batches = self._replica._batches()
-        if batches and not self._forecast.accept(batches._indices, self._replica.num_participants):
+        batches = self.__steps.batches()
+        indices = batches[:]  # A slice does not count as taking the batches.
+        if indices and not self._forecast.accept(indices, position.num_participants):
             self._ahead = iter(self._loader)  # The same workers start over.
         taking = iter(batches)
-        for _ in batches._indices:
+        for _ in indices:
             self._forecast.taken += 1
             data = next(self._ahead)
             next(taking)  # Seeds torch, and so comes after the dataset's own use of it.
@@ -94,10 +104,11 @@ class Loader:
         next(taking, None)
 
 
-class _Forecast:
-    """The indices that workers fetch ahead: one step's, and then the same at a fixed stride.
+class _BatchForecast:
+    """Predicts the batch indices of coming steps, so that workers can fetch them ahead.
 
-    That holds for as long as the quorum does. When it fails, what was fetched is thrown away.
+    It takes one step's indices and adds a fixed stride for each later step. That is right while the
+    quorum stays the same. When it is wrong, what was fetched is thrown away.
     """
 
     def __init__(self) -> None:
@@ -114,7 +125,8 @@ class _Forecast:
         seen, self._last_start = wanted[0] - self._last_start, wanted[0]
         if self._first and all(self._at(self.taken + n) == i for n, i in enumerate(wanted)):
             return True
-        # The last stride says something only if the forecast has just failed with another.
+        # Guess that all replicas have equal shares. If the last guess failed after a single step,
+        # use the stride that was seen instead.
         failed_at_once = self.taken == len(self._first) > 0 and seen > 0
         self._stride = seen if failed_at_once else len(wanted) * replicas
         self._first, self.taken = wanted, 0
@@ -126,7 +138,7 @@ class _Forecast:
 
 
 @dataclass
-class _Slices(Dataset[Any]):
+class _BatchSlices(Dataset[Any]):
     """One rank's slice of every batch, by batch index. Workers get a copy."""
 
     dataset: Any
@@ -152,9 +164,7 @@ class _Slices(Dataset[Any]):
         return _random.shuffled(place, length, _random.derive(self.seed or 0, "pass", passes))
 
 
-def _check(replica: object, dataset: object, batch_size: int, options: dict[str, Any]) -> None:
-    if not isinstance(replica, Member):
-        raise UsageError("a Loader's first argument must be a Replica, a LocalSGD or a DiLoCo")
+def _check(dataset: object, batch_size: int, ranks: int, options: dict[str, Any]) -> None:
     if isinstance(dataset, IterableDataset | DataLoader) or not isinstance(dataset, Sized):
         raise UsageError(
             f"a Loader needs a dataset with len() and indexing, not this {type(dataset).__name__}; "
@@ -162,7 +172,6 @@ def _check(replica: object, dataset: object, batch_size: int, options: dict[str,
         )
     if len(dataset) == 0:
         raise UsageError("the dataset is empty")
-    ranks = replica.ranks_per_replica
     if batch_size <= 0 or batch_size % ranks:
         raise UsageError(
             f"batch_size is {batch_size}; it must be a positive multiple of {ranks}, since the "
@@ -177,7 +186,10 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_worker(trainer: int, then: Callable[[int], None] | None, worker: int) -> None:
-    """A scheduler's SIGTERM goes to every process, and a draining trainer needs its workers."""
+    """Has a worker ignore any SIGTERM that is not from its trainer, and then calls `then`.
+
+    A scheduler signals every process, and a draining trainer still needs its workers.
+    """
 
     def await_trainer() -> None:
         while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer:
