@@ -24,6 +24,7 @@ add_subdirectory(fuzz)
 add_subdirectory(monitoring)
 if(LIGHTSHIP_PYTHON)
   add_subdirectory(python)
+  add_subdirectory(compat)
 endif()
 # A program built with no sanitizer cannot load a library built with one.
 if(NOT LIGHTSHIP_SANITIZE)
