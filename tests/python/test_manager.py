@@ -14,7 +14,6 @@ import pytest
 import lightship
 from harness import ROOT, wait_until
 from lightship import JobError, StateError, UsageError
-from lightship._session import session_of
 
 
 def test_python_has_every_option_of_the_library():
@@ -267,7 +266,7 @@ def test_a_newer_process_under_the_same_name_ends_the_old_one(job):
 def test_a_dropped_manager_leaves_even_if_its_callbacks_refer_to_it(job):
     manager = lightship.Manager(**job.options, drain_on_sigterm=False)
     manager.register_state("cycle", save=lambda held=manager: held.step, load=id)
-    session, alive = session_of(manager).native, weakref.ref(manager)
+    session, alive = manager.__lightship_session__().native, weakref.ref(manager)
     del manager
     gc.collect()
     assert alive() is None

@@ -8,7 +8,7 @@ from lightship import _mailbox, _options
 from lightship._arrays import Loan
 from lightship._errors import LightshipError, UsageError
 from lightship._extension import native
-from lightship._session import SessionOwner, session_of
+from lightship._session import SessionOwner
 from lightship._work import Work
 
 
@@ -28,7 +28,7 @@ class Group:
 
     def __init__(self, manager: SessionOwner, name: str) -> None:
         self._manager = manager
-        self.session = session_of(manager)
+        self.session = manager.__lightship_session__()
         self.name = name
 
     @property

@@ -11,7 +11,7 @@ from lightship._arrays import Loan
 from lightship._collectives import Group
 from lightship._errors import LightshipError, UsageError
 from lightship._extension import native
-from lightship._session import SessionOwner, session_of
+from lightship._session import SessionOwner
 
 
 class Gradient(NamedTuple):
@@ -43,7 +43,7 @@ class GradientSync:
         if _options.integer("bucket_bytes", bucket_bytes, bits=64) <= 0:
             raise UsageError(f"bucket_bytes is {bucket_bytes}; it must be positive")
         self._manager = manager
-        self._session = session_of(manager)
+        self._session = manager.__lightship_session__()
         self._native = native.GradientSync(
             self._session.native,
             _options.word("op", op, "avg", "sum"),

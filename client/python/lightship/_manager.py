@@ -50,6 +50,9 @@ class Manager:
         self._states: list[_state.State] = []
         self._deadlines: list[float] = []
 
+    def __lightship_session__(self) -> Session:
+        return self._session
+
     def __enter__(self) -> Self:
         return self
 

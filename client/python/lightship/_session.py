@@ -17,6 +17,12 @@ Veto = Callable[[str], None]
 class SessionOwner(Protocol):
     """A Manager, as the modules that it imports see it."""
 
+    def __lightship_session__(self) -> "Session":
+        """Gives the session to the rest of the package, with no public name for users to rely on.
+
+        Like `__array__`, it is looked up on the object, so a proxy for a Manager will do too.
+        """
+
     def report_error(self, reason: object) -> None: ...
 
 
@@ -33,8 +39,7 @@ class Session:
         self._abandoned_attempt = 0
 
     def belong_to(self, owner: SessionOwner) -> None:
-        """Lets `session_of(owner)` find this, and closes it at exit or once `owner` is gone."""
-        _sessions[id(owner)] = self
+        """Closes the session at exit, or once `owner` is gone."""
         weakref.finalize(owner, self._close_unattended)
 
     @property
@@ -81,12 +86,3 @@ class Session:
     def _deliver(self) -> None:
         self.staged.write_back()
         _mailbox.flush_logs()
-
-
-# Users hand Managers to other parts of the package, and a Manager has no public name for its
-# session. The key is an id because a subclass need not be hashable.
-_sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
-
-
-def session_of(owner: SessionOwner) -> Session:
-    return _sessions[id(owner)]

@@ -8,7 +8,6 @@ import torch
 from cluster import on_replicas, wait
 from lightship import Manager, UsageError
 from lightship.torch import Checkpoints, Loader, Replica
-from lightship.torch._steps import steps_of
 from trainer import emit, pause
 from training import losses, rows, scratch, sgd, shard, shards, small_model
 
@@ -29,7 +28,7 @@ class Adapter:
     """Trains through the step interface alone, and keeps a counter of its own in the state."""
 
     def __init__(self, replica, optimizer, until, report=lambda position: None):
-        self.steps = steps_of(replica)
+        self.steps = replica.__lightship_steps__()
         self.counters = {"global_step": 0}
         self.steps.state.register("counters", save=self.counters.copy, load=self.counters.update)
         self._optimizer, self._until, self._report = optimizer, until, report
@@ -141,7 +140,7 @@ def test_a_resume_carries_the_frameworks_counter(new_cluster, assert_as_a_loop_w
 def test_the_position_follows_the_attempts():
     model = small_model()
     with Replica(model, sgd(model), batches_per_replica=2) as replica:
-        steps = steps_of(replica)
+        steps = replica.__lightship_steps__()
         assert not steps.position.in_step and steps.batches() == []
         with pytest.raises(UsageError, match="outside a step"):
             steps.commit()
@@ -169,7 +168,7 @@ def test_the_position_follows_the_attempts():
 def test_a_loader_follows_steps_begun_through_the_interface():
     model = small_model()
     with Replica(model, sgd(model), batches_per_replica=2) as replica:
-        steps, loader = steps_of(replica), Loader(replica, range(100), 1, shuffle=False)
+        steps, loader = replica.__lightship_steps__(), Loader(replica, range(100), 1, shuffle=False)
         read = []
         while steps.begin(2):
             read.append(torch.cat(list(loader)).tolist())

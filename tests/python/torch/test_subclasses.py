@@ -1,5 +1,6 @@
 """Subclasses of the public classes: the package calls their overrides and spares their fields."""
 
+import weakref
 from collections import Counter
 
 from cluster import on_replicas
@@ -64,6 +65,18 @@ def test_overrides_see_every_start_and_an_abandoned_step():
                 break
             assert manager.start_step()
             assert manager.calls == {"start_step": 2, "report_error": 1, "should_commit": 1}
+
+
+@on_replicas(1)
+def test_a_proxy_stands_for_a_replica():
+    model = small_model()
+    with Replica(model, sgd(model)) as replica:
+        proxy = weakref.proxy(replica)
+        loader = Loader(proxy, range(4), 1, shuffle=False)
+        assert proxy.start_step()
+        assert [int(batch) for batch in loader] == [0]
+        assert ManagedProcessGroup(proxy).barrier().wait()
+        assert proxy.commit()
 
 
 class ReplicaWithNote(Replica):

@@ -14,9 +14,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from lightship import _options
 from lightship._errors import UsageError
-from lightship._manager import Manager
 from lightship.torch import _random
-from lightship.torch._steps import steps_of
+from lightship.torch._steps import StepsOwner
 
 _NOT_PASSED_ON = ("sampler", "batch_sampler", "drop_last", "generator", "in_order")
 
@@ -31,7 +30,7 @@ class Loader:
 
     def __init__(
         self,
-        replica: Manager,
+        replica: StepsOwner,
         dataset: Dataset[Any] | Sequence[Any],
         batch_size: int,
         *,
@@ -49,8 +48,8 @@ class Loader:
         """
         size = _options.integer("batch_size", batch_size)
         try:
-            self.__steps = steps_of(replica)
-        except KeyError:
+            self.__steps = replica.__lightship_steps__()
+        except AttributeError:
             raise UsageError(
                 "a Loader's first argument must be a Replica, a LocalSGD or a DiLoCo"
             ) from None

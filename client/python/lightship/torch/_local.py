@@ -13,7 +13,6 @@ from lightship.torch._checkpoints import Checkpoints
 from lightship.torch._fragments import Fragments
 from lightship.torch._model import Model, listed
 from lightship.torch._model_manager import ModelManager, setting
-from lightship.torch._steps import steps_of
 from lightship.torch._windows import WindowAveraging
 
 
@@ -84,7 +83,7 @@ class DiLoCo(ModelManager):
         `until` counts inner steps, and is rounded up to a whole window. The numbers jump after a
         heal. Leaving the loop keeps the inner progress, and a later loop goes on from there.
         """
-        steps, window = steps_of(self), self.__window
+        steps, window = self.__lightship_steps__(), self.__window
         last = None if until is None else -(-_options.integer("until", until, 64) // window.length)
         while self.start_step(last):
             attempt, leaving = steps.position.attempt, False

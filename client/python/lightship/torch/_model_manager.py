@@ -65,6 +65,9 @@ class ModelManager(Manager):
             self.close()
             raise
 
+    def __lightship_steps__(self) -> Steps:
+        return self.__steps
+
     def __exit__(
         self,
         kind: type[BaseException] | None,

@@ -18,7 +18,6 @@ from lightship.torch._checkpoints import Checkpoints
 from lightship.torch._model import Model, listed
 from lightship.torch._model_manager import ModelManager, with_default
 from lightship.torch._shards import counted_here
-from lightship.torch._steps import steps_of
 
 
 class Replica(ModelManager):
@@ -105,7 +104,7 @@ class Replica(ModelManager):
         True: each `.grad` holds the result, or None if no replica produced one. Apply the update.
         False: the gradients are gone. Apply nothing; the next step lists the batches still missing.
         """
-        return steps_of(self).commit()
+        return self.__lightship_steps__().commit()
 
     def grad_norm(self, norm_type: float | str = 2.0) -> float:
         """After a true `commit`: the norm of all the gradients, the same number on every rank.

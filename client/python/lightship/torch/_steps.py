@@ -1,11 +1,11 @@
 """The step interface: begin, batches, commit, position and state.
 
 Replica, DiLoCo and Loader work through `Steps`, and checkpoints see only its `Position` and
-`TrainingState`. An adapter for a framework makes a Replica, and drives `steps_of(replica)`.
+`TrainingState`. An adapter for a framework makes a Replica, and drives the `Steps` that
+`replica.__lightship_steps__()` returns.
 """
 
 import logging
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from lightship import _mailbox
 from lightship._errors import StateError
 from lightship._gradients import GradientSync
 from lightship._manager import Manager
-from lightship._session import Veto, session_of
+from lightship._session import Veto
 from lightship.torch import _random
 from lightship.torch._checkpoints import Checkpointer
 from lightship.torch._position import Position
@@ -76,13 +76,12 @@ class Steps:
     ) -> None:
         """`start` is the plain Manager's `start_step`, since a Replica's own leads back here."""
         self._manager = manager
-        self._session = session_of(manager)
+        self._session = manager.__lightship_session__()
         self._algorithm = algorithm
         self._state = state
         self._start = start
         self._seed = seed
         self._checkpointer = checkpointer
-        _steps[id(manager)] = self
 
     def begin(self, until: int | None = None) -> bool:
         """Blocks until a step begins. False if the steps are over; `position.outcome` says why.
@@ -216,11 +215,8 @@ class _Batches(list[int]):
         return taken
 
 
-# A Replica has no public name for its Steps. The key is an id because a subclass need not be
-# hashable.
-_steps: weakref.WeakValueDictionary[int, Steps] = weakref.WeakValueDictionary()
+class StepsOwner(Protocol):
+    """A Replica, a LocalSGD or a DiLoCo, or a proxy for one."""
 
-
-def steps_of(replica: object) -> Steps:
-    """The steps of a Replica, a LocalSGD or a DiLoCo. Raises KeyError for anything else."""
-    return _steps[id(replica)]
+    def __lightship_steps__(self) -> Steps:
+        """Gives the steps to the rest of the package, with no public name for users to rely on."""
