@@ -10,3 +10,7 @@ lightship_binary(lightship_simulate SOURCES main.cc DEPS lightship_simulator)
 lightship_test(simulation_test LABEL simulation SOURCES simulation_test.cc
   DEPS lightship_simulator TIMEOUT 600)
 lightship_test(simulator_test LABEL unit SOURCES simulator_test.cc DEPS lightship_simulator)
+
+add_test(NAME broken_rules_fit_the_code
+  COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/broken_rules.py --check)
+set_tests_properties(broken_rules_fit_the_code PROPERTIES LABELS simulation)
