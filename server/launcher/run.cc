@@ -6,11 +6,11 @@
 
 #include <csignal>
 #include <memory>
-#include <mutex>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "server/launcher/console.h"
@@ -43,18 +43,18 @@ class Inbox {
     constexpr size_t kMostEntries = 1 << 16;
     using Kind = protocol::Event::Kind;
     const bool vital = event.kind == Kind::kFinished || event.kind == Kind::kFailed;
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     if (vital || entries_.size() < kMostEntries) entries_.push_back({event, Clock::now()});
   }
 
   std::vector<Entry> Take() {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     return std::exchange(entries_, {});
   }
 
  private:
-  std::mutex mutex_;
-  std::vector<Entry> entries_;
+  base::Mutex mutex_;
+  std::vector<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Joins the pure pieces to the processes, the lighthouse and the terminal.

@@ -1,14 +1,13 @@
 #include "server/lighthouse/store_pool.h"
 
 #include <algorithm>
-#include <condition_variable>
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/protocol/common/formats.h"
@@ -36,8 +35,8 @@ struct StorePool::Shared {
   };
 
   // The leader record jumps the queue, so that a crowd of jobs cannot cost the lease.
-  std::map<uint64_t, Pending>::iterator Next() {
-    const auto can_start = [&](const auto& entry) {
+  std::map<uint64_t, Pending>::iterator Next() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    const auto can_start = [&](const auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
       return !running.contains(entry.second.request->key);
     };
     const auto urgent = pending.find(leader_request);
@@ -46,23 +45,25 @@ struct StorePool::Shared {
   }
 
   void Work() {
-    std::unique_lock lock(mutex);
-    while (!stopping) {
+    const base::MutexLock lock(mutex);
+    while (true) {
+      changed.Wait(mutex, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+        return stopping || Next() != pending.end();
+      });
+      if (stopping) return;
       const auto next = Next();
-      if (next == pending.end()) {
-        changed.wait(lock);
-        continue;
-      }
       const uint64_t number = next->first;
       const auto request = next->second.request;
       const Time submitted_at = next->second.deadline - timeout;
       running.insert(request->key);
-      lock.unlock();
-      protocol::StoreReply reply = Perform(*store, *request);
-      lock.lock();
+      protocol::StoreReply reply;
+      {
+        const base::MutexUnlock unlock(mutex);
+        reply = Perform(*store, *request);
+      }
       running.erase(request->key);
       if (stopping) {
-        changed.notify_all();
+        changed.NotifyAll();
       } else if (pending.erase(number) == 1) {
         answers.push_back({request->key, std::move(reply), request->value.has_value(),
                            Clock::now() - submitted_at});
@@ -71,18 +72,31 @@ struct StorePool::Shared {
     }
   }
 
+  // Tells the threads to stop. False if a store call is still in progress after kStopWait.
+  bool Stop() {
+    const base::MutexLock lock(mutex);
+    stopping = true;
+    changed.NotifyAll();
+    return changed.WaitUntil(mutex, Clock::now() + kStopWait,
+                             [this]()
+                                 ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) { return running.empty(); });
+  }
+
   const std::shared_ptr<Store> store;
   const Duration timeout;
   const std::function<void()> wake;
 
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::map<uint64_t, Pending> pending;  // Unanswered, oldest first.
-  std::set<std::string> running;        // The keys of calls in progress, answered or not.
-  std::vector<Answer> answers;
-  uint64_t submitted = 0;
-  uint64_t leader_request = 0;  // The number of the latest.
-  bool stopping = false;
+  base::Mutex mutex;
+  base::CondVar changed;
+  // Unanswered requests by their number, so oldest first.
+  std::map<uint64_t, Pending> pending ABSL_GUARDED_BY(mutex);
+  // The keys of the calls in progress, including calls that have timed out.
+  std::set<std::string> running ABSL_GUARDED_BY(mutex);
+  std::vector<Answer> answers ABSL_GUARDED_BY(mutex);
+  uint64_t submitted ABSL_GUARDED_BY(mutex) = 0;
+  // The number of the latest request for the leader record.
+  uint64_t leader_request ABSL_GUARDED_BY(mutex) = 0;
+  bool stopping ABSL_GUARDED_BY(mutex) = false;
 };
 
 StorePool::StorePool(std::shared_ptr<Store> store, Duration timeout, std::function<void()> wake)
@@ -91,26 +105,21 @@ StorePool::StorePool(std::shared_ptr<Store> store, Duration timeout, std::functi
 }
 
 StorePool::~StorePool() {
-  std::unique_lock lock(shared_->mutex);
-  shared_->stopping = true;
-  shared_->changed.notify_all();
-  const bool quiet =
-      shared_->changed.wait_for(lock, kStopWait, [&] { return shared_->running.empty(); });
-  lock.unlock();
+  const bool quiet = shared_->Stop();
   for (std::thread& thread : threads_) quiet ? thread.join() : thread.detach();
 }
 
 void StorePool::Submit(protocol::StoreRequest request, Time now) {
-  const std::lock_guard lock(shared_->mutex);
+  const base::MutexLock lock(shared_->mutex);
   const uint64_t number = ++shared_->submitted;
   if (request.key == protocol::kLeaderKey) shared_->leader_request = number;
   shared_->pending[number] = {std::make_shared<const protocol::StoreRequest>(std::move(request)),
                               now + shared_->timeout};
-  shared_->changed.notify_one();
+  shared_->changed.NotifyOne();
 }
 
 std::vector<StorePool::Answer> StorePool::TakeAnswers(Time now) {
-  const std::lock_guard lock(shared_->mutex);
+  const base::MutexLock lock(shared_->mutex);
   auto& pending = shared_->pending;
   while (!pending.empty() && pending.begin()->second.deadline <= now) {
     const std::string& key = pending.begin()->second.request->key;
@@ -126,7 +135,7 @@ std::vector<StorePool::Answer> StorePool::TakeAnswers(Time now) {
 }
 
 bool StorePool::idle() const {
-  const std::lock_guard lock(shared_->mutex);
+  const base::MutexLock lock(shared_->mutex);
   return shared_->pending.empty() && shared_->answers.empty();
 }
 

@@ -28,10 +28,10 @@ Monitor::Monitor() : history_(base::RandomId()), thread_([this] { Run(); }) {}
 
 Monitor::~Monitor() {
   {
-    const std::lock_guard lock(inbox_mutex_);
+    const base::MutexLock lock(inbox_mutex_);
     stopping_ = true;
   }
-  wake_.notify_one();
+  wake_.NotifyOne();
   thread_.join();
 }
 
@@ -46,7 +46,7 @@ void Monitor::OnTick(Time now, const std::function<Snapshot()>& take) {
   if (now < last_snapshot_ + std::max(least_gap_, news_ ? Duration() : kSnapshotInterval)) return;
   {
     // Snapshots can be large, so only one waits at a time.
-    const std::lock_guard lock(inbox_mutex_);
+    const base::MutexLock lock(inbox_mutex_);
     if (std::exchange(snapshot_waits_, true)) return;
   }
   const Duration before = ThreadCpuTime();
@@ -55,12 +55,12 @@ void Monitor::OnTick(Time now, const std::function<Snapshot()>& take) {
   least_gap_ = kLoopTimePerSnapshotTime * snapshot.cpu_time;
   last_snapshot_ = now;
   news_ = false;
-  const std::lock_guard lock(inbox_mutex_);
+  const base::MutexLock lock(inbox_mutex_);
   inbox_.push_back({std::move(snapshot), now});
 }
 
 void Monitor::Push(Input input) {
-  const std::lock_guard lock(inbox_mutex_);
+  const base::MutexLock lock(inbox_mutex_);
   if (inbox_.size() < kMostInputs) {
     inbox_.push_back(std::move(input));
   } else {
@@ -70,24 +70,31 @@ void Monitor::Push(Input input) {
 
 bool Monitor::Post(std::function<void()> task) {
   {
-    const std::lock_guard lock(inbox_mutex_);
+    const base::MutexLock lock(inbox_mutex_);
     if (tasks_.size() == kMostTasks) return false;
     tasks_.push_back(std::move(task));
   }
-  wake_.notify_one();
+  wake_.NotifyOne();
   return true;
 }
 
 void Monitor::Run() {
   for (bool stop = false; !stop;) {
-    std::unique_lock lock(inbox_mutex_);
-    wake_.wait_for(lock, kInboxInterval, [&] { return stopping_ || !tasks_.empty(); });
-    stop = stopping_;
-    std::vector<Input> inputs = std::exchange(inbox_, {});
-    const std::vector<std::function<void()>> tasks = std::exchange(tasks_, {});
-    const uint64_t dropped = std::exchange(dropped_, 0);
-    snapshot_waits_ = false;
-    lock.unlock();
+    std::vector<Input> inputs;
+    std::vector<std::function<void()>> tasks;
+    uint64_t dropped = 0;
+    {
+      const base::MutexLock lock(inbox_mutex_);
+      wake_.WaitUntil(inbox_mutex_, Clock::now() + kInboxInterval,
+                      [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(inbox_mutex_) {
+                        return stopping_ || !tasks_.empty();
+                      });
+      stop = stopping_;
+      inputs.swap(inbox_);
+      tasks.swap(tasks_);
+      dropped = std::exchange(dropped_, 0);
+      snapshot_waits_ = false;
+    }
     Absorb(std::move(inputs), dropped);
     for (const auto& task : tasks) task();
   }
@@ -97,7 +104,7 @@ void Monitor::Absorb(std::vector<Input> inputs, uint64_t dropped) {
   if (inputs.empty()) return;
   const Time now = Clock::now();
   const absl::Time wall = absl::Now();
-  const std::lock_guard lock(history_mutex_);
+  const base::MutexLock lock(history_mutex_);
   history_.OnDropped(dropped);
   for (Input& input : inputs) {
     if (auto* event = std::get_if<protocol::Event>(&input.what)) {

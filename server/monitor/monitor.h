@@ -1,13 +1,12 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
 #include <functional>
-#include <mutex>
 #include <thread>
 #include <variant>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "server/monitor/history.h"
 
 namespace lightship::monitor {
@@ -30,7 +29,7 @@ class Monitor {
   // Calls `reader` under a lock that the event loop never takes. From any other thread.
   template <typename Reader>
   auto Read(Reader reader) const {
-    const std::lock_guard lock(history_mutex_);
+    const base::MutexLock lock(history_mutex_);
     return reader(history_);
   }
 
@@ -52,16 +51,16 @@ class Monitor {
   Time last_snapshot_ = Time::min();
   Duration least_gap_{};
 
-  std::mutex inbox_mutex_;
-  std::condition_variable wake_;
-  std::vector<Input> inbox_;
-  uint64_t dropped_ = 0;
-  bool snapshot_waits_ = false;
-  std::vector<std::function<void()>> tasks_;
-  bool stopping_ = false;
+  base::Mutex inbox_mutex_;
+  base::CondVar wake_;
+  std::vector<Input> inbox_ ABSL_GUARDED_BY(inbox_mutex_);
+  uint64_t dropped_ ABSL_GUARDED_BY(inbox_mutex_) = 0;
+  bool snapshot_waits_ ABSL_GUARDED_BY(inbox_mutex_) = false;
+  std::vector<std::function<void()>> tasks_ ABSL_GUARDED_BY(inbox_mutex_);
+  bool stopping_ ABSL_GUARDED_BY(inbox_mutex_) = false;
 
-  mutable std::mutex history_mutex_;
-  History history_;
+  mutable base::Mutex history_mutex_;
+  History history_ ABSL_GUARDED_BY(history_mutex_);
   std::thread thread_;
 };
 

@@ -31,7 +31,7 @@ bool EventLoop::RunOne(Time deadline) {
 }
 
 void EventLoop::Post(std::function<void()> task) {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   tasks_.push_back(std::move(task));
   if (tasks_.size() == 1) alarm_->Set(queue_.get(), gpr_inf_past(GPR_CLOCK_MONOTONIC), &on_alarm_);
 }
@@ -39,7 +39,7 @@ void EventLoop::Post(std::function<void()> task) {
 void EventLoop::RunTasks() {
   std::vector<std::function<void()>> tasks;
   {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     tasks.swap(tasks_);
   }
   for (const auto& task : tasks) task();

@@ -2,10 +2,10 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "lib/base/clock.h"
+#include "lib/base/mutex.h"
 
 namespace grpc {
 class Alarm;
@@ -40,8 +40,9 @@ class EventLoop {
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   const std::unique_ptr<grpc::Alarm> alarm_;
   Completion on_alarm_ = [this](bool) { RunTasks(); };
-  std::mutex mutex_;
-  std::vector<std::function<void()>> tasks_;  // The alarm is set while there are any.
+  base::Mutex mutex_;
+  // The alarm is set whenever this is not empty.
+  std::vector<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lightship::server

@@ -4,11 +4,11 @@
 #include <grpc/grpc_security.h>
 #include <grpcpp/security/server_credentials.h>
 
-#include <mutex>
 #include <string>
 #include <utility>
 
 #include "lib/base/log.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 
 namespace lightship::server {
@@ -42,7 +42,7 @@ class RenewedTls final : public grpc::ServerCredentials {
   static grpc_ssl_certificate_config_reload_status Fetch(
       void* self, grpc_ssl_server_certificate_config** config) {
     auto& tls = *static_cast<RenewedTls*>(self);
-    const std::lock_guard lock(tls.mutex_);
+    const base::MutexLock lock(tls.mutex_);
     if (std::exchange(tls.fetched_, true) && !tls.keys_.Renew()) {
       return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     }
@@ -54,9 +54,9 @@ class RenewedTls final : public grpc::ServerCredentials {
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 
-  std::mutex mutex_;
-  RenewableKeys keys_;
-  bool fetched_ = false;
+  base::Mutex mutex_;
+  RenewableKeys keys_ ABSL_GUARDED_BY(mutex_);
+  bool fetched_ ABSL_GUARDED_BY(mutex_) = false;
   grpc_server_credentials* const core_;
 };
 

@@ -1,11 +1,11 @@
 #include "server/sidecar/server.h"
 
 #include <algorithm>
-#include <mutex>
 #include <thread>
 #include <utility>
 
 #include "lib/base/log.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/net/uplink.h"
@@ -67,7 +67,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   void AwaitDrains(Duration limit) const {
     const Time start = Clock::now();
     for (; Clock::now() - start < limit; std::this_thread::sleep_for(Relay::kTick)) {
-      const std::lock_guard lock(mutex_);
+      const base::MutexLock lock(mutex_);
       const bool may_ask = relay_.sessions() > 0 && Clock::now() - start < kTimeToAskForDrain;
       if (!may_ask && !relay_.draining()) break;
     }
@@ -76,10 +76,11 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   }
 
  private:
+  // Calls `input` with the relay locked, then sends what the relay has for the lighthouse.
   template <typename Input>
   void Feed(Input input) {
-    const std::lock_guard lock(mutex_);
-    input(Clock::now());
+    const base::MutexLock lock(mutex_);
+    input(relay_, Clock::now());
     protocol::UpstreamEffects effects = relay_.TakeUpstream();
     counters_.ranks = relay_.sessions();
     if (!effects.messages.empty()) ++counters_.batches;
@@ -91,27 +92,29 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   void OnHello(SessionId session, const v1::Hello& hello, Time) override {
     v1::Hello marked = hello;
     if (exposed_) marked.set_exposed(true);
-    Feed([&](Time now) { relay_.OnHello(session, std::move(marked), now); });
+    Feed([&](Relay& relay, Time now) { relay.OnHello(session, std::move(marked), now); });
   }
 
   void OnReport(SessionId session, v1::Report report, Time) override {
     ++counters_.reports;
-    Feed([&](Time now) { relay_.OnReport(session, std::move(report), now); });
+    Feed([&](Relay& relay, Time now) { relay.OnReport(session, std::move(report), now); });
   }
 
   void OnClose(SessionId session, bool rank_gone, Time) override {
     if (rank_gone) ++counters_.departures;
-    Feed([&](Time now) { relay_.OnClose(session, rank_gone, now); });
+    Feed([&](Relay& relay, Time now) { relay.OnClose(session, rank_gone, now); });
   }
 
   void OnTick(Time) override {
-    Feed([&](Time now) { relay_.Tick(now); });
+    Feed([&](Relay& relay, Time now) { relay.Tick(now); });
   }
 
   void OnTurn(SessionTable& sessions) override {
-    std::unique_lock lock(mutex_);
-    protocol::Effects effects = relay_.TakeDownstream();
-    lock.unlock();
+    protocol::Effects effects;
+    {
+      const base::MutexLock lock(mutex_);
+      effects = relay_.TakeDownstream();
+    }
     for (protocol::Send& send : effects.sends) sessions.Deliver(std::move(send));
     sessions.HangUp(effects.hangups);
   }
@@ -120,21 +123,23 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
     for (size_t i = 0; local_.host.empty() && i < lighthouses_.size(); ++i) {
       local_.host = net::LocalHostFor(lighthouses_[i]).value_or("");
     }
-    Feed([&](Time now) { relay_.OnStreamOpened(local_.is_local() ? "" : local_.host, now); });
+    Feed([&](Relay& relay, Time now) {
+      relay.OnStreamOpened(local_.is_local() ? "" : local_.host, now);
+    });
     WakeLoop();
   }
 
   void OnResponse(const v1::SessionResponse& response) override {
     counters_.connected = true;
-    Feed([&](Time now) {
-      for (const v1::Delivery& delivery : response.deliveries()) relay_.OnDelivery(delivery, now);
+    Feed([&](Relay& relay, Time now) {
+      for (const v1::Delivery& delivery : response.deliveries()) relay.OnDelivery(delivery, now);
     });
     WakeLoop();
   }
 
   void OnClosed(const absl::Status& why) override {
     if (counters_.connected.exchange(false)) ++counters_.disconnects;
-    Feed([&](Time now) { relay_.OnStreamClosed(std::string(why.message()), now); });
+    Feed([&](Relay& relay, Time now) { relay.OnStreamClosed(std::string(why.message()), now); });
     WakeLoop();
   }
 
@@ -149,9 +154,9 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   const bool exposed_;
   net::Address local_;  // This machine, as the lighthouse sees it. For the uplink's thread.
   bool running_ = false;
-  mutable std::mutex mutex_;
   SidecarCounters counters_;
-  Relay relay_;
+  mutable base::Mutex mutex_;
+  Relay relay_ ABSL_GUARDED_BY(mutex_);
   Frontend frontend_;
   net::Uplink uplink_;  // Stops before the loop to which it posts.
 };

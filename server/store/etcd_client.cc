@@ -72,7 +72,7 @@ struct EtcdClient::Connection {
 };
 
 absl::StatusOr<EtcdClient::Link> EtcdClient::Current() {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   if (connection_) return connection_;
   ASSIGN_OR_RETURN(const auto credentials, Credentials(settings_));
   grpc::ChannelArguments arguments;
@@ -88,7 +88,7 @@ absl::StatusOr<EtcdClient::Link> EtcdClient::Current() {
 }
 
 void EtcdClient::MoveOnFrom(const Link& failed) {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   if (connection_ != failed) return;  // Another thread has.
   connection_.reset();
   member_ = (member_ + 1) % settings_.members.size();

@@ -2,12 +2,12 @@
 
 #include <cstddef>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
+#include "lib/base/mutex.h"
 #include "lib/net/address.h"
 #include "server/store/etcd.pb.h"
 
@@ -48,9 +48,9 @@ class EtcdClient {
   absl::Status Call(const Method& method, absl::Status& setback);
 
   const Settings settings_;
-  std::mutex mutex_;
-  size_t member_ = 0;
-  Link connection_;  // To `member_`, or null.
+  base::Mutex mutex_;
+  size_t member_ ABSL_GUARDED_BY(mutex_) = 0;
+  Link connection_ ABSL_GUARDED_BY(mutex_);  // To `member_`, or null.
 };
 
 }  // namespace lightship::server

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -71,7 +72,7 @@ HttpsClient::HttpsClient(Settings settings) : settings_(std::move(settings)) {
 }
 
 HttpsClient::Handle HttpsClient::TakeHandle() {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   if (idle_.empty()) return {curl_easy_init(), curl_easy_cleanup};
   Handle handle = std::move(idle_.back());
   idle_.pop_back();
@@ -101,7 +102,7 @@ absl::StatusOr<HttpsClient::Response> HttpsClient::Send(const Request& request) 
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &code);
   curl_easy_reset(curl);  // Keeps the connection.
 
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   if (result != CURLE_OK) {
     // The others lead to the same place, and each would cost a timeout to find that out.
     idle_.clear();

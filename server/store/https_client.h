@@ -1,12 +1,12 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
+#include "lib/base/mutex.h"
 
 namespace lightship::server {
 
@@ -46,8 +46,9 @@ class HttpsClient {
   Handle TakeHandle();
 
   const Settings settings_;
-  std::mutex mutex_;
-  std::vector<Handle> idle_;  // No more than there have been requests at once.
+  base::Mutex mutex_;
+  // Handles with an open connection. The peak number of concurrent requests bounds it.
+  std::vector<Handle> idle_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lightship::server

@@ -1,9 +1,9 @@
 #include "server/store/memory_store.h"
 
 #include <map>
-#include <mutex>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "server/store/checks.h"
 
@@ -14,13 +14,13 @@ class MemoryStore final : public Store {
  public:
   absl::StatusOr<Versioned> Read(const std::string& key) override {
     RETURN_IF_ERROR(CheckKey(key));
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     const auto found = records_.find(key);
     return found == records_.end() ? Versioned{} : found->second;
   }
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& prefix) override {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     std::vector<std::string> keys;
     for (const auto& [key, record] : records_) {
       if (key.starts_with(prefix)) keys.push_back(key);
@@ -32,14 +32,14 @@ class MemoryStore final : public Store {
                                              const std::string& expected_version,
                                              const std::string& value) override {
     RETURN_IF_ERROR(CheckWrite(key, value));
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     RETURN_IF_ERROR(CheckVersion(key, VersionOf(key), expected_version));
     return (records_[key] = {value, NewVersion()}).version;
   }
 
   absl::Status Delete(const std::string& key, const std::string& expected_version) override {
     RETURN_IF_ERROR(CheckKey(key));
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     RETURN_IF_ERROR(CheckVersion(key, VersionOf(key), expected_version));
     records_.erase(key);
     return absl::OkStatus();
@@ -50,13 +50,13 @@ class MemoryStore final : public Store {
   }
 
  private:
-  std::string VersionOf(const std::string& key) const {
+  std::string VersionOf(const std::string& key) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto found = records_.find(key);
     return found == records_.end() ? "" : found->second.version;
   }
 
-  std::mutex mutex_;
-  std::map<std::string, Versioned> records_;
+  base::Mutex mutex_;
+  std::map<std::string, Versioned> records_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

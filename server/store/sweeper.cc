@@ -1,12 +1,11 @@
 #include "server/store/sweeper.h"
 
 #include <algorithm>
-#include <condition_variable>
-#include <mutex>
 #include <utility>
 
 #include "absl/time/clock.h"
 #include "lib/base/log.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "lib/protocol/common/formats.h"
 
@@ -54,16 +53,18 @@ struct Sweeper::Shared {
   bool Rest() {
     const Duration interval =
         std::clamp(keep / kSweepsPerKeep, kShortestInterval, kLongestInterval);
-    std::unique_lock lock(mutex);
+    const base::MutexLock lock(mutex);
     sweeping = false;
-    changed.notify_all();
-    sweeping = !changed.wait_for(lock, interval, [this] { return stopping; });
+    changed.NotifyAll();
+    sweeping =
+        !changed.WaitUntil(mutex, Clock::now() + interval,
+                           [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) { return stopping; });
     return sweeping;
   }
 
   void Run() {
     const auto guarded = [this] {
-      const std::lock_guard lock(mutex);
+      const base::MutexLock lock(mutex);
       return stopping ? std::nullopt : in_use();
     };
     while (Rest()) {
@@ -73,27 +74,29 @@ struct Sweeper::Shared {
     }
   }
 
+  // Tells the thread to stop. False if a sweep is still in progress after kStopWait.
+  bool Stop() {
+    const base::MutexLock lock(mutex);
+    stopping = true;
+    changed.NotifyAll();
+    return changed.WaitUntil(mutex, Clock::now() + kStopWait,
+                             [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) { return !sweeping; });
+  }
+
   const std::shared_ptr<Store> store;
   const Duration keep;
   const KeysInUse in_use;
 
-  std::mutex mutex;
-  std::condition_variable changed;
-  bool sweeping = false;
-  bool stopping = false;
+  base::Mutex mutex;
+  base::CondVar changed;
+  bool sweeping ABSL_GUARDED_BY(mutex) = false;
+  bool stopping ABSL_GUARDED_BY(mutex) = false;
 };
 
 Sweeper::Sweeper(std::shared_ptr<Store> store, Duration keep, KeysInUse in_use)
     : shared_(new Shared{.store = std::move(store), .keep = keep, .in_use = std::move(in_use)}),
       thread_([shared = shared_] { shared->Run(); }) {}
 
-Sweeper::~Sweeper() {
-  std::unique_lock lock(shared_->mutex);
-  shared_->stopping = true;
-  shared_->changed.notify_all();
-  const bool quiet = shared_->changed.wait_for(lock, kStopWait, [&] { return !shared_->sweeping; });
-  lock.unlock();
-  quiet ? thread_.join() : thread_.detach();
-}
+Sweeper::~Sweeper() { shared_->Stop() ? thread_.join() : thread_.detach(); }
 
 }  // namespace lightship::server

@@ -2,10 +2,10 @@
 
 #include <chrono>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "server/lighthouse/server.h"
 #include "tests/server/raw_client.h"
 #include "tests/support/status_matchers.h"
@@ -24,7 +24,7 @@ class ServerFixture : public testing::Test {
 
   // The replica that each such event has named.
   std::vector<std::string> Heard(Kind kind) {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     std::vector<std::string> replicas;
     for (const protocol::Event& event : events_) {
       if (event.kind == kind) replicas.push_back(event.replica);
@@ -36,12 +36,12 @@ class ServerFixture : public testing::Test {
     test::Await("an event", [&] { return Heard(kind).size() >= count; });
   }
 
-  std::mutex mutex_;
-  std::vector<protocol::Event> events_;
+  base::Mutex mutex_;
+  std::vector<protocol::Event> events_ ABSL_GUARDED_BY(mutex_);
   LighthouseOptions options_ = {.gather = Duration::zero(),
                                 .on_event =
                                     [this](const protocol::Event& event) {
-                                      const std::lock_guard lock(mutex_);
+                                      const base::MutexLock lock(mutex_);
                                       events_.push_back(event);
                                     },
                                 .store_timeout = test::kPatience};
