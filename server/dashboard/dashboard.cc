@@ -22,6 +22,7 @@ constexpr uint32_t kEventsShown = 200;
 
 constexpr std::pair<const char*, const char*> kAssets[] = {
 #include "dashboard_assets.inc"
+#include "server/monitor/lighthouse_metrics.h"
 };
 
 std::optional<HttpResponse> FindAsset(const std::string& path) {
@@ -115,9 +116,10 @@ absl::StatusOr<HttpResponse> Dashboard::operator()(const HttpRequest& request) c
   } else if (request.path == "/api/view" || request.path == "/metrics") {
     ASSIGN_OR_RETURN(const monitor::Scope scope, authorize(request.BearerToken()));
     if (request.path == "/api/view") return ServeView(monitor, scope, request);
-    return HttpResponse{
-        monitor::Exposition::kContentType,
-        monitor.Read([&](const monitor::History& history) { return history.Metrics(scope); })};
+    return HttpResponse{monitor::Exposition::kContentType,
+                        monitor.Read([&](const monitor::History& history) {
+                          return monitor::LighthouseMetrics(history, scope);
+                        })};
   } else if (std::optional<HttpResponse> asset = FindAsset(request.path)) {
     return *std::move(asset);
   }

@@ -52,14 +52,14 @@ void History::OnSnapshot(Snapshot snapshot, Time at) {
   }
   std::erase_if(jobs_, [&](const auto& job) { return !loaded.contains(job.first); });
   events_.Pack();
-  ++snapshots_;
-  snapshot_cpu_time_ += snapshot.cpu_time;
+  ++totals_.snapshots;
+  totals_.snapshot_cpu_time += snapshot.cpu_time;
   latest_ = std::move(snapshot);
 }
 
 void History::OnStoreCall(const StoreCall& call) {
-  store_times_[call.write ? 1 : 0].Observe(call.took);
-  if (call.failed) ++store_errors_;
+  (call.write ? totals_.store_write_times : totals_.store_read_times).Observe(call.took);
+  if (call.failed) ++totals_.store_errors;
 }
 
 absl::StatusOr<v1::GetStatusResponse> History::Status(const v1::GetStatusRequest& request,
@@ -69,10 +69,7 @@ absl::StatusOr<v1::GetStatusResponse> History::Status(const v1::GetStatusRequest
   response.set_term(latest_.term);
   response.set_store_error(base::Printable(latest_.store_error));
   if (latest_.term == 0) *response.mutable_redirect() = NotLeader();
-  std::vector<const JobHistory*> jobs;
-  for (const auto& [id, job] : jobs_) {
-    if (job.described() && wanted.covers(id.job)) jobs.push_back(&job);
-  }
+  const std::vector<const JobHistory*> jobs = Jobs(wanted);
   for (const JobHistory* job : jobs) {
     *response.add_jobs() = job->Status(!request.job().empty() || jobs.size() == 1);
   }
@@ -94,6 +91,14 @@ absl::StatusOr<v1::ListEventsResponse> History::Events(const v1::ListEventsReque
   };
   *response.mutable_events() = events_.List(request.after_id(), limit, shown);
   return response;
+}
+
+std::vector<const JobHistory*> History::Jobs(const Scope& scope) const {
+  std::vector<const JobHistory*> jobs;
+  for (const auto& [id, job] : jobs_) {
+    if (job.described() && scope.covers(id.job)) jobs.push_back(&job);
+  }
+  return jobs;
 }
 
 const JobHistory* History::Find(const protocol::JobId& id) const {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -36,6 +35,16 @@ struct StoreCall {
 // takes its inputs in the order in which they happened.
 class History {
  public:
+  // Counters of the lighthouse itself, as opposed to those of a job.
+  struct Totals {
+    uint64_t snapshots = 0;
+    Duration snapshot_cpu_time{};
+    uint64_t dropped_inputs = 0;
+    Histogram store_read_times;
+    Histogram store_write_times;
+    uint64_t store_errors = 0;
+  };
+
   // `source` tells its event ids from those of other processes.
   explicit History(uint64_t source) : source_(source) {}
 
@@ -43,7 +52,7 @@ class History {
   // Jobs that are not in it are forgotten, but for their events.
   void OnSnapshot(Snapshot snapshot, Time at);
   void OnStoreCall(const StoreCall& call);
-  void OnDropped(uint64_t inputs) { dropped_ += inputs; }
+  void OnDropped(uint64_t inputs) { totals_.dropped_inputs += inputs; }
 
   // Both give PermissionDenied if the request names a job outside the scope.
   absl::StatusOr<v1::GetStatusResponse> Status(const v1::GetStatusRequest& request,
@@ -51,27 +60,25 @@ class History {
   absl::StatusOr<v1::ListEventsResponse> Events(const v1::ListEventsRequest& request,
                                                 const Scope& scope) const;
 
-  // In Prometheus's text format.
-  std::string Metrics(const Scope& scope) const;
-
+  // The jobs in `scope` that have been in a snapshot, ordered by id.
+  std::vector<const JobHistory*> Jobs(const Scope& scope) const;
   // Null if there is no such job.
   const JobHistory* Find(const protocol::JobId& id) const;
 
+  // The latest snapshot, without its jobs.
+  const Snapshot& latest() const { return latest_; }
+  const Totals& totals() const { return totals_; }
+
  private:
   v1::Redirect NotLeader() const;
-  void WriteOwnMetrics(Exposition& out) const;
 
   uint64_t source_;
   EventHistory events_;
   std::map<protocol::JobId, JobHistory> jobs_;
-  Snapshot latest_;  // Without its jobs.
+  Snapshot latest_;
   Time leading_since_;
   Time leaderless_since_;
-  uint64_t snapshots_ = 0;
-  Duration snapshot_cpu_time_{};
-  uint64_t dropped_ = 0;
-  std::array<Histogram, 2> store_times_;  // Reads and writes.
-  uint64_t store_errors_ = 0;
+  Totals totals_;
 };
 
 }  // namespace lightship::monitor

@@ -1,8 +1,10 @@
-// A lighthouse's history as Prometheus metrics. docs/monitoring.md lists them.
+#include "server/monitor/lighthouse_metrics.h"
 
 #include <algorithm>
+#include <array>
+#include <vector>
 
-#include "server/monitor/history.h"
+#include "server/monitor/exposition.h"
 #include "server/monitor/words.h"
 
 namespace lightship::monitor {
@@ -17,6 +19,26 @@ struct Exported {
   const JobHistory* history;
   v1::JobStatus status;
 };
+
+void WriteOwnMetrics(const History& history, Exposition& out) {
+  const Snapshot& latest = history.latest();
+  const History::Totals& totals = history.totals();
+  out.Single("leader", "1 if this lighthouse leads.", latest.term != 0 ? 1 : 0);
+  out.Single("term", "Its term as leader, or 0.", static_cast<double>(latest.term));
+  out.Single("store_up", "1 if the last use of the leader record worked.",
+             latest.store_error.empty() ? 1 : 0);
+  out.Single("store_errors_total", "Store requests that failed or timed out.",
+             static_cast<double>(totals.store_errors));
+  out.HistogramFamily("store_request_seconds", "Time that the store took to answer.");
+  out.Sample(WithLabel("", "operation", "read"), totals.store_read_times);
+  out.Sample(WithLabel("", "operation", "write"), totals.store_write_times);
+  out.Single("monitor_snapshots_total", "Times that the event loop described its jobs.",
+             static_cast<double>(totals.snapshots));
+  out.Single("monitor_snapshot_seconds_total", "The event loop's processor time spent on that.",
+             InSeconds(totals.snapshot_cpu_time));
+  out.Single("monitor_dropped_total", "Events left uncounted because monitoring fell behind.",
+             static_cast<double>(totals.dropped_inputs));
+}
 
 void WriteFigures(const std::vector<Exported>& jobs, Exposition& out) {
   const auto family = [&](const char* name, const char* help, auto value) {
@@ -99,13 +121,10 @@ void WriteReplicas(const std::vector<Exported>& jobs, Exposition& out) {
 
 }  // namespace
 
-std::string History::Metrics(const Scope& scope) const {
-  std::vector<const JobHistory*> visible;
-  for (const auto& [id, job] : jobs_) {
-    if (job.described() && scope.covers(id.job)) visible.push_back(&job);
-  }
+std::string LighthouseMetrics(const History& history, const Scope& scope) {
+  std::vector<const JobHistory*> visible = history.Jobs(scope);
   Exposition out;
-  WriteOwnMetrics(out);
+  WriteOwnMetrics(history, out);
   out.Single("jobs", "Jobs in memory.", static_cast<double>(visible.size()));
 
   std::ranges::stable_partition(visible, [](auto* job) { return !job->latest().finished; });
@@ -121,24 +140,6 @@ std::string History::Metrics(const Scope& scope) const {
   WriteBreakdowns(jobs, out);
   WriteReplicas(jobs, out);
   return out.text();
-}
-
-void History::WriteOwnMetrics(Exposition& out) const {
-  out.Single("leader", "1 if this lighthouse leads.", latest_.term != 0 ? 1 : 0);
-  out.Single("term", "Its term as leader, or 0.", static_cast<double>(latest_.term));
-  out.Single("store_up", "1 if the last use of the leader record worked.",
-             latest_.store_error.empty() ? 1 : 0);
-  out.Single("store_errors_total", "Store requests that failed or timed out.",
-             static_cast<double>(store_errors_));
-  out.HistogramFamily("store_request_seconds", "Time that the store took to answer.");
-  out.Sample(WithLabel("", "operation", "read"), store_times_[0]);
-  out.Sample(WithLabel("", "operation", "write"), store_times_[1]);
-  out.Single("monitor_snapshots_total", "Times that the event loop described its jobs.",
-             static_cast<double>(snapshots_));
-  out.Single("monitor_snapshot_seconds_total", "The event loop's processor time spent on that.",
-             InSeconds(snapshot_cpu_time_));
-  out.Single("monitor_dropped_total", "Events left uncounted because monitoring fell behind.",
-             static_cast<double>(dropped_));
 }
 
 }  // namespace lightship::monitor

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/protocol/lighthouse/diagnosis.h"
+#include "server/monitor/lighthouse_metrics.h"
 
 namespace lightship::monitor {
 namespace {
@@ -57,7 +58,7 @@ TEST_F(HistoryTest, AnAbortCostsItsPauseLessAStep) {
   EXPECT_FALSE(LastEvent().pending());
   EXPECT_DOUBLE_EQ(LastEvent().cost_seconds(), 0.3);
   EXPECT_DOUBLE_EQ(Look().goodput(), 1.2 / 1.5);
-  EXPECT_THAT(history_.Metrics({}), HasSubstr("run_id=\"\",cause=\"lost\"} 0.3\n"));
+  EXPECT_THAT(LighthouseMetrics(history_, {}), HasSubstr("run_id=\"\",cause=\"lost\"} 0.3\n"));
 }
 
 TEST_F(HistoryTest, ALossIsChargedEvenIfTheVictimHadVoted) {
@@ -147,7 +148,7 @@ TEST_F(HistoryTest, OnlyTheLatestVotersGetALabel) {
                              .lateness = i * 1ms});
   }
   Look();
-  const std::string text = history_.Metrics({});
+  const std::string text = LighthouseMetrics(history_, {});
   EXPECT_THAT(text, HasSubstr("replica=\"1984\"} 1.984"));
   EXPECT_THAT(text, Not(HasSubstr("replica=\"1983\"")));
 }
@@ -174,7 +175,7 @@ TEST(MonitorTest, AReaderThatNeverLetsGoDoesNotHoldTheEventLoop) {
   std::promise<void> caught_up;
   ASSERT_TRUE(monitor.Post([&] { caught_up.set_value(); }));
   caught_up.get_future().wait();
-  EXPECT_THAT(monitor.Read([](const History& history) { return history.Metrics({}); }),
+  EXPECT_THAT(monitor.Read([](const History& history) { return LighthouseMetrics(history, {}); }),
               Not(HasSubstr("lightship_monitor_dropped_total 0\n")));
 }
 
