@@ -1,6 +1,8 @@
 #include "server/lighthouse/operator_service.h"
 
+#include <functional>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/match.h"
 #include "lib/base/status_macros.h"
@@ -8,7 +10,6 @@
 #include "lightship/v1/operator.grpc.pb.h"
 #include "lightship/v1/status.grpc.pb.h"
 #include "server/health/standard_services.h"
-#include "server/lighthouse/reading_method.h"
 #include "server/rpc/unary_method.h"
 
 namespace lightship::server {
@@ -35,8 +36,8 @@ struct OperatorService::Impl {
   std::optional<UnaryMethod<v1::DrainRequest, v1::DrainResponse>> drain;
   std::optional<UnaryMethod<v1::EvictRequest, v1::EvictResponse>> evict;
   v1::StatusService::AsyncService reading;
-  std::optional<ReadingMethod<v1::GetStatusRequest, v1::GetStatusResponse>> status;
-  std::optional<ReadingMethod<v1::ListEventsRequest, v1::ListEventsResponse>> events;
+  std::optional<UnaryMethod<v1::GetStatusRequest, v1::GetStatusResponse>> status;
+  std::optional<UnaryMethod<v1::ListEventsRequest, v1::ListEventsResponse>> events;
 };
 
 OperatorService::OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor,
@@ -72,7 +73,6 @@ void OperatorService::Start(EventLoop& loop) {
 
   const auto show = [&](auto& method, auto await, auto read) {
     method.emplace(
-        monitor_,
         [this, await, queue = loop.queue()](auto* context, auto* request, auto* writer, void* tag) {
           (impl_->reading.*await)(context, request, writer, queue, queue, tag);
         },
@@ -81,6 +81,11 @@ void OperatorService::Start(EventLoop& loop) {
           return monitor_.Read([&](const monitor::History& history) {
             return scope.ok() ? (history.*read)(request, *scope) : scope.status();
           });
+        },
+        [this](std::function<void()> task) {
+          return monitor_.Post(std::move(task))
+                     ? absl::OkStatus()
+                     : absl::UnavailableError("too many are reading at once; try again");
         });
   };
   using Reading = v1::StatusService::AsyncService;

@@ -22,21 +22,18 @@ class UnaryMethod {
   using Await = std::function<void(grpc::ServerContext*, Request*, Writer*, void* tag)>;
   using Handle =
       std::function<absl::StatusOr<Response>(const grpc::ServerContext&, const Request&)>;
+  // Queues a task for another thread, or returns the error that the client should get instead.
+  using Executor = std::function<absl::Status(std::function<void()> task)>;
 
-  UnaryMethod(Await await, Handle handle) : await_(std::move(await)), handle_(std::move(handle)) {
+  // With an `executor`, responses are built and serialised on its thread. Without one, that happens
+  // on the loop.
+  UnaryMethod(Await await, Handle handle, Executor executor = nullptr)
+      : await_(std::move(await)), handle_(std::move(handle)), executor_(std::move(executor)) {
     AwaitCall();
   }
 
   // True once the server has been shut down and every call has ended.
   bool drained() const { return calls_.empty(); }
-
-  // Sends the response or its error.
-  static void Finish(Writer& writer, const absl::StatusOr<Response>& response, void* tag) {
-    if (response.ok()) return writer.Finish(*response, grpc::Status::OK, tag);
-    writer.FinishWithError({static_cast<grpc::StatusCode>(response.status().code()),
-                            std::string(response.status().message())},
-                           tag);
-  }
 
  private:
   struct Call {
@@ -57,7 +54,17 @@ class UnaryMethod {
 
   void Answer(Call& call) {
     AwaitCall();
-    Finish(call.writer, handle_(call.context, call.request), &call.on_finished);
+    const auto respond = [this, &call] { Finish(call, handle_(call.context, call.request)); };
+    if (!executor_) return respond();
+    if (const absl::Status queued = executor_(respond); !queued.ok()) Finish(call, queued);
+  }
+
+  // Sends the response or its error.
+  static void Finish(Call& call, const absl::StatusOr<Response>& response) {
+    if (response.ok()) return call.writer.Finish(*response, grpc::Status::OK, &call.on_finished);
+    call.writer.FinishWithError({static_cast<grpc::StatusCode>(response.status().code()),
+                                 std::string(response.status().message())},
+                                &call.on_finished);
   }
 
   // The call's own completion is running, so it is freed when the next one ends.
@@ -68,6 +75,7 @@ class UnaryMethod {
 
   const Await await_;
   const Handle handle_;
+  const Executor executor_;
   Calls calls_;
   Calls ended_;
 };
