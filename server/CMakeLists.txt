@@ -1,4 +1,5 @@
 find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
 
 add_subdirectory(store)
 
@@ -10,7 +11,8 @@ lightship_library(lightship_rpc
 lightship_library(lightship_lighthouse
   SOURCES lighthouse/access.cc lighthouse/event_log.cc lighthouse/operator_service.cc
           lighthouse/server.cc lighthouse/store_pool.cc
-  DEPS lightship_dashboard lightship_health lightship_monitor lightship_rpc lightship_store)
+  DEPS lightship_dashboard lightship_health lightship_monitor lightship_rpc lightship_store
+       nlohmann_json::nlohmann_json)
 
 lightship_library(lightship_sidecar SOURCES sidecar/server.cc DEPS lightship_rpc lightship_uplink)
 

@@ -13,7 +13,7 @@
 #include "server/cli/operator_client.h"
 #include "server/cli/status_text.h"
 #include "server/monitor/event_history.h"
-#include "server/monitor/words.h"
+#include "server/monitor/json.h"
 
 namespace lightship::cli {
 namespace {

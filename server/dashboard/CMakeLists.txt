@@ -15,5 +15,5 @@ file(CONFIGURE OUTPUT dashboard_assets.inc CONTENT "@assets@" @ONLY)
 
 lightship_library(lightship_dashboard
   SOURCES dashboard.cc timeline_json.cc
-  DEPS lightship_http lightship_monitor)
+  DEPS lightship_http lightship_monitor nlohmann_json::nlohmann_json)
 target_include_directories(lightship_dashboard PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -2,6 +2,7 @@
 
 #include <google/protobuf/util/json_util.h>
 
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
 
@@ -12,16 +13,16 @@
 #include "lib/base/text.h"
 #include "lib/protocol/common/validate.h"
 #include "server/dashboard/timeline_json.h"
-#include "server/monitor/words.h"
+#include "server/monitor/json.h"
 
 namespace lightship::server {
 namespace {
 
-constexpr const char* kJson = "application/json";
 constexpr uint32_t kEventsShown = 200;
 
 constexpr std::pair<const char*, const char*> kAssets[] = {
 #include "dashboard_assets.inc"
+#include "lib/base/invariant.h"
 #include "server/monitor/lighthouse_metrics.h"
 };
 
@@ -36,12 +37,24 @@ std::optional<HttpResponse> FindAsset(const std::string& path) {
   return std::nullopt;
 }
 
+HttpResponse JsonResponse(const nlohmann::json& body) {
+  return {"application/json", monitor::DumpJson(body)};
+}
+
+// Protobuf's JSON for `message`, as a value that can be nested in another.
+nlohmann::json MessageJson(const google::protobuf::Message& message) {
+  nlohmann::json value =
+      nlohmann::json::parse(monitor::ToJson(message), /*cb=*/nullptr, /*allow_exceptions=*/false);
+  INVARIANT(!value.is_discarded());
+  return value;
+}
+
 // All that the page shows. Turning messages into JSON is slow, so it is done outside the lock.
 struct View {
   v1::GetStatusResponse status;
   v1::ListEventsResponse events;
   std::optional<v1::JobStatus> job;
-  std::string timeline = "null";
+  nlohmann::json timeline;
 };
 
 // With no job named: the one most in need of a look.
@@ -85,15 +98,14 @@ absl::StatusOr<HttpResponse> ServeView(const monitor::Monitor& monitor, const mo
   const protocol::JobId id = {request.Parameter("job"), request.Parameter("run_id")};
   if (!id.job.empty()) RETURN_IF_ERROR(protocol::ValidateName("job", id.job));
   const bool routine = request.Parameter("routine") == "true";
-  const absl::StatusOr<View> view = monitor.Read([&](const monitor::History& history) {
+  absl::StatusOr<View> view = monitor.Read([&](const monitor::History& history) {
     return Collect(history, scope, id, window, routine);
   });
   RETURN_IF_ERROR(view.status());
-  return HttpResponse{
-      kJson, absl::StrCat(R"({"status":)", monitor::ToJson(view->status), R"(,"events":)",
-                          monitor::ToJson(view->events), R"(,"job":)",
-                          view->job ? monitor::ToJson(*view->job) : "null", R"(,"timeline":)",
-                          view->timeline, "}")};
+  return JsonResponse({{"status", MessageJson(view->status)},
+                       {"events", MessageJson(view->events)},
+                       {"job", view->job ? MessageJson(*view->job) : nlohmann::json()},
+                       {"timeline", std::move(view->timeline)}});
 }
 
 absl::StatusOr<HttpResponse> ServeAction(const Dashboard& dashboard, Dashboard::Action action,
@@ -104,7 +116,7 @@ absl::StatusOr<HttpResponse> ServeAction(const Dashboard& dashboard, Dashboard::
   }
   ASSIGN_OR_RETURN(const int count, dashboard.act(request.BearerToken(), action, selector));
   if (count == 0) return absl::NotFoundError("there is no such live replica");
-  return HttpResponse{kJson, absl::StrCat(R"({"replicas":)", count, "}")};
+  return JsonResponse({{"replicas", count}});
 }
 
 }  // namespace

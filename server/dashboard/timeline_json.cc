@@ -1,10 +1,9 @@
 #include "server/dashboard/timeline_json.h"
 
-#include <cmath>
+#include <chrono>
+#include <deque>
+#include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "server/monitor/words.h"
 
 namespace lightship::server {
@@ -12,52 +11,51 @@ namespace {
 
 using monitor::JobHistory;
 using monitor::Series;
+using nlohmann::json;
 
-std::string Figure(double value) { return std::isfinite(value) ? absl::StrCat(value) : "null"; }
-std::string Figure(const Series::Mean& mean) {
-  return mean.count == 0 ? "null" : Figure(mean.sum / mean.count);
+json MeanOrNull(const Series::Mean& mean) {
+  return mean.count == 0 ? json() : json(mean.sum / mean.count);
 }
 
-std::string Age(Time then, Time now) { return absl::StrFormat("%.3f", InSeconds(now - then)); }
-
-std::string BucketJson(const Series::Bucket& bucket, Time now) {
-  std::string json =
-      absl::StrCat("[", Age(bucket.start, now), ",", bucket.commits, ",", bucket.aborts, ",",
-                   Figure(bucket.step_seconds), ",",
-                   bucket.step_seconds.count == 0 ? "null" : Figure(bucket.longest_step_seconds));
-  for (const Series::Mean& metric : bucket.metrics) absl::StrAppend(&json, ",", Figure(metric));
-  return json + "]";
+// In seconds, rounded to a millisecond to keep the response short.
+double Age(Time then, Time now) {
+  return InSeconds(std::chrono::round<std::chrono::milliseconds>(now - then));
 }
 
-std::string SpansJson(const std::deque<JobHistory::Span>& spans, Time start, Time now) {
-  std::vector<std::string> shown;
+json BucketJson(const Series::Bucket& bucket, Time now) {
+  json columns = json::array(
+      {Age(bucket.start, now), bucket.commits, bucket.aborts, MeanOrNull(bucket.step_seconds),
+       bucket.step_seconds.count == 0 ? json() : json(bucket.longest_step_seconds)});
+  for (const Series::Mean& metric : bucket.metrics) columns.push_back(MeanOrNull(metric));
+  return columns;
+}
+
+json SpansJson(const std::deque<JobHistory::Span>& spans, Time start, Time now) {
+  json shown = json::array();
   for (size_t i = 0; i < spans.size(); ++i) {
     if (i + 1 < spans.size() && spans[i + 1].from < start) continue;
-    shown.push_back(
-        absl::StrCat("[", Age(spans[i].from, now), ",\"", monitor::Word(spans[i].role), "\"]"));
+    shown.push_back(json::array({Age(spans[i].from, now), monitor::Word(spans[i].role)}));
   }
-  return absl::StrCat("[", absl::StrJoin(shown, ","), "]");
+  return shown;
 }
 
 }  // namespace
 
-std::string TimelineJson(const JobHistory& job, size_t window, Time now) {
+json TimelineJson(const JobHistory& job, size_t window, Time now) {
   const Duration length = Series::kWindows.at(window);
-  std::vector<std::string> names;
-  for (const std::string& name : job.series().names()) names.push_back(monitor::JsonString(name));
-  std::vector<std::string> buckets;
+  json buckets = json::array();
   for (const Series::Bucket& bucket : job.series().buckets(window)) {
     if (bucket.start >= now - length) buckets.push_back(BucketJson(bucket, now));
   }
-  std::vector<std::string> rows;
+  json rows = json::array();
   for (const auto& [name, spans] : job.rows()) {
-    rows.push_back(absl::StrCat("[", monitor::JsonString(name), ",",
-                                SpansJson(spans, now - length, now), "]"));
+    rows.push_back(json::array({name, SpansJson(spans, now - length, now)}));
   }
-  return absl::StrCat(R"({"window":)", InSeconds(length), R"(,"width":)",
-                      InSeconds(length / Series::kBuckets), R"(,"names":[)",
-                      absl::StrJoin(names, ","), R"(],"buckets":[)", absl::StrJoin(buckets, ","),
-                      R"(],"rows":[)", absl::StrJoin(rows, ","), "]}");
+  return {{"window", length / std::chrono::seconds(1)},
+          {"width", InSeconds(length / Series::kBuckets)},
+          {"names", job.series().names()},
+          {"buckets", std::move(buckets)},
+          {"rows", std::move(rows)}};
 }
 
 }  // namespace lightship::server

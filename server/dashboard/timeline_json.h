@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
+#include <nlohmann/json.hpp>
 
 #include "server/monitor/job_history.h"
 
@@ -13,7 +13,7 @@ namespace lightship::server {
 //    "buckets": [[AGE, COMMITS, ABORTS, MEAN_STEP, LONGEST_STEP, METRIC...], ...],
 //    "rows": [["a", [[AGE, "contributing"], ...]], ...]}
 //
-// A figure that is unknown or not finite is null.
-std::string TimelineJson(const monitor::JobHistory& job, size_t window, Time now);
+// A figure that is unknown is null. One that is not finite becomes null when it is serialised.
+nlohmann::json TimelineJson(const monitor::JobHistory& job, size_t window, Time now);
 
 }  // namespace lightship::server

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <thread>
 
@@ -13,6 +14,7 @@
 #include "lib/base/log_queue.h"
 #include "lib/protocol/common/formats.h"
 #include "server/monitor/event_history.h"
+#include "server/monitor/json.h"
 #include "server/monitor/words.h"
 
 namespace lightship::server {
@@ -57,12 +59,11 @@ thread_local const protocol::Event* event_being_logged = nullptr;
 
 std::string JsonLine(LogLevel level, absl::string_view message) {
   constexpr std::array kLevels = {"debug", "info", "warning", "error"};
-  std::string line = absl::StrCat(
-      R"({"time":")", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone()),
-      "\"");
+  nlohmann::ordered_json line;
   const auto add = [&](const char* name, absl::string_view text) {
-    if (!text.empty()) absl::StrAppend(&line, ",\"", name, "\":", monitor::JsonString(text));
+    if (!text.empty()) line[name] = std::string(text);
   };
+  add("time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone()));
   add("level", kLevels.at(static_cast<size_t>(level)));
   add("message", message);
   if (const protocol::Event* event = event_being_logged) {
@@ -72,10 +73,11 @@ std::string JsonLine(LogLevel level, absl::string_view message) {
     add("replica", event->replica);
     if (event->kind == Kind::kAborted) add("cause", monitor::Word(event->cause));
     if (!event->job.job.empty()) {
-      absl::StrAppend(&line, R"(,"epoch":)", event->epoch, R"(,"step":)", event->step);
+      line["epoch"] = event->epoch;
+      line["step"] = event->step;
     }
   }
-  return line + "}\n";
+  return monitor::DumpJson(line) + "\n";
 }
 
 }  // namespace

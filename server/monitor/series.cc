@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "server/monitor/words.h"
-
 namespace lightship::monitor {
 
 void Series::Mean::Add(double value) {

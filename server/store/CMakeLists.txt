@@ -1,5 +1,4 @@
 find_package(CURL 7.80 REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
 
 lightship_foreign_api(lightship_etcd_api etcd.proto)
 
