@@ -5,8 +5,9 @@ add_subdirectory(store)
 
 lightship_library(lightship_rpc
   SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/inbox.cc rpc/listener.cc rpc/outbox.cc
-          rpc/rpc_server.cc rpc/server_tls.cc rpc/session_table.cc rpc/stream_service.cc
-  DEPS lightship_grpc lightship_net lightship_protocol absl::synchronization)
+          rpc/reflection.cc rpc/rpc_server.cc rpc/server_tls.cc rpc/session_table.cc
+          rpc/stream_service.cc
+  DEPS lightship_grpc lightship_net lightship_protocol absl::synchronization gRPC::grpc++_reflection)
 
 lightship_library(lightship_lighthouse
   SOURCES lighthouse/access.cc lighthouse/event_log.cc lighthouse/operator_service.cc

@@ -11,6 +11,7 @@
 #include "lib/net/address.h"
 #include "server/health/health.grpc.pb.h"
 #include "server/rpc/listener.h"
+#include "server/rpc/reflection.h"
 
 namespace lightship::server {
 namespace {
@@ -47,7 +48,9 @@ class HealthService final : public health::Health::CallbackService {
 
 void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-  builder.SetResourceQuota(grpc::ResourceQuota("health").Resize(kMaxBufferBytes));
+  grpc::ResourceQuota quota("health");
+  builder.SetResourceQuota(quota.Resize(kMaxBufferBytes));
+  ConfigureReflection(Reflection::kOff, builder, quota);
   builder.AddChannelArgument(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET,
                              1 << GRPC_COMPRESS_NONE);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxStreams);

@@ -16,6 +16,9 @@ inline constexpr std::chrono::seconds kStuckAfter{5};
 
 // Answers grpc.health.v1.Health/Check and nothing else. It speaks plain text, since a kubelet's
 // probes cannot do TLS, and has its own threads, so that it can answer for a loop that is stuck.
+//
+// gRPC's default health service does not fit. It repeats the last status that was set, so another
+// thread would have to watch the loop, and it always adds Watch to a port that anyone may reach.
 class HealthServer {
  public:
   // `last_turn` says when the event loop last came round. It is called on any thread, until the

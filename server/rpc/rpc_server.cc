@@ -48,9 +48,11 @@ void RedirectLibraryLogs() {
       });
 }
 
-void Configure(grpc::ServerBuilder& builder) {
+void Configure(grpc::ServerBuilder& builder, Reflection reflection) {
   builder.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);
-  builder.SetResourceQuota(grpc::ResourceQuota("lightship").Resize(kMaxReadBufferBytes));
+  grpc::ResourceQuota quota("lightship");
+  builder.SetResourceQuota(quota.Resize(kMaxReadBufferBytes));
+  ConfigureReflection(reflection, builder, quota);
   // A compressed message would be unpacked before its size is checked.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
@@ -70,7 +72,7 @@ RpcServer::RpcServer() = default;
 RpcServer::~RpcServer() = default;
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
-    const std::vector<grpc::Service*>& services, const net::TlsFiles& tls) {
+    const std::vector<grpc::Service*>& services, const net::TlsFiles& tls, Reflection reflection) {
   static std::once_flag redirected;
   std::call_once(redirected, RedirectLibraryLogs);
   // Debian's Abseil has this on, and it takes time in the square of the number of connections.
@@ -78,7 +80,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
 
   ASSIGN_OR_RETURN(const auto credentials, ServerTls(tls));
   grpc::ServerBuilder builder;
-  Configure(builder);
+  Configure(builder, reflection);
   for (grpc::Service* service : services) builder.RegisterService(service);
   std::unique_ptr<RpcServer> server(new RpcServer);
   server->credentials_ = credentials;

@@ -54,7 +54,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   }
 
   absl::Status Start(const net::TlsFiles& tls) {
-    RETURN_IF_ERROR(frontend_.Open({}, tls));
+    RETURN_IF_ERROR(frontend_.Open({}, tls, Reflection::kOff));
     frontend_.Run(/*accept=*/true);
     running_ = true;
     uplink_.Start();

@@ -18,8 +18,8 @@ lightship_test(lighthouse_server_test LABEL in-process
   DEPS lightship_lighthouse lightship_test_support)
 
 lightship_test(health_test LABEL in-process
-  SOURCES health_test.cc
-  DEPS lightship_test_probe lightship_health lightship_lighthouse)
+  SOURCES health_test.cc reflection_test.cc
+  DEPS lightship_test_probe lightship_health lightship_lighthouse lightship_sidecar)
 
 lightship_test(lighthouse_command_test LABEL process
   SOURCES lighthouse_command_test.cc raw_client.cc
