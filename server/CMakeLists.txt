@@ -4,8 +4,8 @@ find_package(nlohmann_json CONFIG REQUIRED)
 add_subdirectory(store)
 
 lightship_library(lightship_rpc
-  SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/inbox.cc rpc/listener.cc rpc/outbox.cc
-          rpc/reflection.cc rpc/rpc_server.cc rpc/server_tls.cc rpc/session_table.cc
+  SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/listener.cc rpc/outbox.cc rpc/reflection.cc
+          rpc/request_reader.cc rpc/rpc_server.cc rpc/server_tls.cc rpc/session_table.cc
           rpc/stream_service.cc
   DEPS lightship_grpc lightship_net lightship_protocol absl::synchronization gRPC::grpc++_reflection)
 

@@ -12,7 +12,7 @@
 namespace lightship::load {
 namespace {
 
-struct Party {
+struct BarrierCall {
   grpc::ServerContext context;
   grpc::ServerAsyncReaderWriter<v1::SessionResponse, v1::SessionRequest> wire{&context};
   v1::SessionRequest incoming;
@@ -35,7 +35,7 @@ void ServeBarrier(size_t streams) {
   INVARIANT(server != nullptr);
   std::cout << "listening on 127.0.0.1:" << port << '\n' << std::flush;
 
-  std::vector<Party> parties(streams);
+  std::vector<BarrierCall> calls(streams);
   v1::SessionResponse answer;
   answer.add_deliveries()->add_channels(1);
   size_t arrived = 0;
@@ -44,21 +44,20 @@ void ServeBarrier(size_t streams) {
     if (arrived < streams || writing > 0) return;
     arrived = 0;
     writing = streams;
-    for (Party& party : parties) party.wire.Write(answer, &party.on_written);
+    for (BarrierCall& call : calls) call.wire.Write(answer, &call.on_written);
   };
-  for (Party& party : parties) {
-    party.on_connected = [&] { party.wire.Read(&party.incoming, &party.on_read); };
-    party.on_read = [&] {
+  for (BarrierCall& call : calls) {
+    call.on_connected = [&] { call.wire.Read(&call.incoming, &call.on_read); };
+    call.on_read = [&] {
       ++arrived;
       release_if_due();
-      party.wire.Read(&party.incoming, &party.on_read);
+      call.wire.Read(&call.incoming, &call.on_read);
     };
-    party.on_written = [&] {
+    call.on_written = [&] {
       --writing;
       release_if_due();
     };
-    service.RequestSession(&party.context, &party.wire, queue.get(), queue.get(),
-                           &party.on_connected);
+    service.RequestSession(&call.context, &call.wire, queue.get(), queue.get(), &call.on_connected);
   }
   for (;;) {
     void* tag = nullptr;

@@ -59,12 +59,12 @@ void Swarm::Tick() {
   for (size_t replica = 0; replica < replicas_.size(); ++replica) {
     const Time now = Clock::now();
     for (size_t rank = 0; rank < ranks_per_replica_; ++rank) {
-      Seat& seat = replicas_[replica][rank];
-      if (seat.channel == 0) {
-        seat.channel = ++seat.channels_used * ranks_per_replica_ + rank;
-        seat.rank.OnStreamOpened(now);
+      SimulatedRank& simulated = replicas_[replica][rank];
+      if (simulated.channel == 0) {
+        simulated.channel = ++simulated.channels_used * ranks_per_replica_ + rank;
+        simulated.rank.OnStreamOpened(now);
       }
-      seat.rank.Tick(now);
+      simulated.rank.Tick(now);
     }
     Flush(replica);
   }
@@ -75,19 +75,19 @@ void Swarm::OnResponse(size_t replica, const v1::SessionResponse& response) {
   const Time now = Clock::now();
   for (const v1::Delivery& delivery : response.deliveries()) {
     for (const uint64_t channel : delivery.channels()) {
-      Seat& seat = replicas_[replica][channel % ranks_per_replica_];
-      if (seat.channel != channel) continue;
-      if (delivery.has_message()) seat.rank.OnMessage(delivery.message(), now);
-      if (delivery.has_hangup()) seat.rank.OnHungUp();
-      Advance(seat);
+      SimulatedRank& simulated = replicas_[replica][channel % ranks_per_replica_];
+      if (simulated.channel != channel) continue;
+      if (delivery.has_message()) simulated.rank.OnMessage(delivery.message(), now);
+      if (delivery.has_hangup()) simulated.rank.OnHungUp();
+      Advance(simulated);
     }
   }
   Flush(replica);
 }
 
 // Runs the trainer's loop until it has to wait.
-void Swarm::Advance(Seat& seat) {
-  Rank& rank = seat.rank;
+void Swarm::Advance(SimulatedRank& simulated) {
+  Rank& rank = simulated.rank;
   for (;;) {
     if (rank.phase() == Rank::Phase::kBetween) rank.Begin();
     if (rank.phase() == Rank::Phase::kJoining) {
@@ -101,21 +101,21 @@ void Swarm::Advance(Seat& seat) {
     if (!verdict) return;
     const v1::Plan& plan = rank.quorum().plan();
     if (!verdict->value() || plan.heal_only()) continue;
-    const uint64_t before = std::exchange(seat.committed_with, plan.holders());
+    const uint64_t before = std::exchange(simulated.committed_with, plan.holders());
     if (before != plan.holders() && plan.holders() == replicas_.size()) ++settled_;
     if (before != plan.holders() && before == replicas_.size()) --settled_;
   }
 }
 
 void Swarm::Flush(size_t replica) {
-  for (Seat& seat : replicas_[replica]) {
-    protocol::RankEffects effects = seat.rank.TakeEffects();
+  for (SimulatedRank& simulated : replicas_[replica]) {
+    protocol::RankEffects effects = simulated.rank.TakeEffects();
     if (effects.hang_up) effects.messages.emplace_back().mutable_hangup();
     for (v1::RankMessage& message : effects.messages) {
-      message.set_channel(seat.channel);
+      message.set_channel(simulated.channel);
       streams_.Add(replica) = std::move(message);
     }
-    if (effects.hang_up) seat.channel = 0;
+    if (effects.hang_up) simulated.channel = 0;
   }
   streams_.Flush(replica);
 }

@@ -24,7 +24,7 @@ class Swarm {
   void LoseReplica();
 
  private:
-  struct Seat {
+  struct SimulatedRank {
     protocol::Rank rank;
     uint64_t channel = 0;  // 0 while it has none.
     uint64_t channels_used = 0;
@@ -34,12 +34,12 @@ class Swarm {
   void RunUntil(const std::function<bool()>& done);
   void Tick();
   void OnResponse(size_t replica, const v1::SessionResponse& response);
-  void Advance(Seat& seat);
+  void Advance(SimulatedRank& simulated);
   void Flush(size_t replica);
 
   const size_t ranks_per_replica_;
   Streams streams_;
-  std::vector<std::vector<Seat>> replicas_;
+  std::vector<std::vector<SimulatedRank>> replicas_;
   size_t settled_ = 0;  // Ranks whose last step had every live replica as a contributor.
   Time next_tick_;
 };

@@ -11,7 +11,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "lib/base/text.h"
-#include "server/monitor/words.h"
+#include "server/monitor/short_names.h"
 
 namespace lightship::cli {
 namespace {
@@ -23,7 +23,7 @@ std::string Span(double seconds) {
 }
 std::string Percent(double share) { return absl::StrFormat("%.1f%%", 100 * share); }
 std::string Spoken(auto enumerator) {
-  return absl::StrReplaceAll(monitor::Word(enumerator), {{"_", " "}});
+  return absl::StrReplaceAll(monitor::ShortName(enumerator), {{"_", " "}});
 }
 
 std::string ByteCount(double bytes) {

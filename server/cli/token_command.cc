@@ -13,8 +13,8 @@ absl::Status RunToken(const TokenFlags& flags) {
   const std::string job = base::Trimmed(flags.job);
   if (flags.viewer == !job.empty()) return absl::InvalidArgumentError("give --job or --viewer");
   if (!flags.viewer) RETURN_IF_ERROR(protocol::ValidateName("--job", job));
-  server::Access access;
-  ASSIGN_OR_RETURN(access.token_keys, server::Access::ReadTokenKeys(flags.token_key_file));
+  server::AccessPolicy access;
+  ASSIGN_OR_RETURN(access.token_keys, server::AccessPolicy::ReadTokenKeys(flags.token_key_file));
   std::cout << (flags.viewer ? access.ViewerToken() : access.TokenFor(job)) << std::endl;
   return std::cout ? absl::OkStatus() : absl::UnavailableError("cannot write to standard output");
 }

@@ -4,7 +4,7 @@
 #include <deque>
 #include <utility>
 
-#include "server/monitor/words.h"
+#include "server/monitor/short_names.h"
 
 namespace lightship::server {
 namespace {
@@ -30,11 +30,11 @@ json BucketJson(const Series::Bucket& bucket, Time now) {
   return columns;
 }
 
-json SpansJson(const std::deque<JobHistory::Span>& spans, Time start, Time now) {
+json SpansJson(const std::deque<JobHistory::RoleSpan>& spans, Time start, Time now) {
   json shown = json::array();
   for (size_t i = 0; i < spans.size(); ++i) {
     if (i + 1 < spans.size() && spans[i + 1].from < start) continue;
-    shown.push_back(json::array({Age(spans[i].from, now), monitor::Word(spans[i].role)}));
+    shown.push_back(json::array({Age(spans[i].from, now), monitor::ShortName(spans[i].role)}));
   }
   return shown;
 }
@@ -48,7 +48,7 @@ json TimelineJson(const JobHistory& job, size_t window, Time now) {
     if (bucket.start >= now - length) buckets.push_back(BucketJson(bucket, now));
   }
   json rows = json::array();
-  for (const auto& [name, spans] : job.rows()) {
+  for (const auto& [name, spans] : job.role_spans()) {
     rows.push_back(json::array({name, SpansJson(spans, now - length, now)}));
   }
   return {{"window", length / std::chrono::seconds(1)},

@@ -1,9 +1,9 @@
 # What the launcher decides and says, with no process, clock or gRPC.
 lightship_library(lightship_launcher_core
   SOURCES display.cc environment.cc exit.cc kill_schedule.cc line_splitter.cc options.cc report.cc
-          supervisor.cc timeline.cc
+          run_stats.cc supervisor.cc
   DEPS lightship_base lightship_proto)
 
 lightship_library(lightship_launcher
-  SOURCES console.cc fleet.cc log_file.cc rank_process.cc reaper.cc run.cc signals.cc
+  SOURCES console.cc log_file.cc rank_process.cc reaper.cc replica_processes.cc run.cc signals.cc
   DEPS lightship_launcher_core lightship_lighthouse lightship_net)

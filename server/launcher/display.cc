@@ -14,8 +14,8 @@ namespace {
 constexpr const char* kBold = "1";
 constexpr const char* kDim = "2";
 constexpr const char* kCyan = "36";
-// By ReplicaView::Standing: green, yellow and red.
-constexpr std::array kStandingColours = {"32", "33", "31"};
+// By ReplicaView::Participation: green, yellow and red.
+constexpr std::array kParticipationColours = {"32", "33", "31"};
 
 constexpr const char* kEraseBelow = "\r\x1b[J";
 constexpr const char* kWrapOff = "\x1b[?7l";
@@ -53,10 +53,10 @@ void Display::Update(const Progress& progress, Time now) {
     panel_ = std::move(panel);
     return;
   }
-  const std::string roll = Roll(progress);
+  const std::string roll = ReplicasByActivity(progress);
   const std::string state = absl::StrCat(progress.step, roll);
   if (std::exchange(last_plain_state_, state) != state) {
-    Stamped(absl::StrCat(Figures(progress), "; ", roll), now);
+    Stamped(absl::StrCat(ProgressFigures(progress), "; ", roll), now);
   }
 }
 
@@ -101,16 +101,17 @@ void Display::ReportSkipped(Time now) {
 std::vector<std::string> Display::Panel(const Progress& progress, Time now) const {
   std::string replicas;
   if (progress.replicas.size() > kMostInColumns) {
-    replicas = Roll(progress);
+    replicas = ReplicasByActivity(progress);
   } else {
     for (const ReplicaView& replica : progress.replicas) {
-      replicas += Paint(kStandingColours[static_cast<size_t>(replica.standing)],
+      replicas += Paint(kParticipationColours[static_cast<size_t>(replica.participation)],
                         absl::StrFormat("%s: %-15s", replica.name, replica.activity));
     }
   }
   const std::string latest =
       absl::StrFormat("%.0f s ago: %s", InSeconds(now - last_note_at_), last_note_);
-  return {Paint(kBold, Figures(progress)), replicas, last_note_.empty() ? "" : Paint(kDim, latest)};
+  return {Paint(kBold, ProgressFigures(progress)), replicas,
+          last_note_.empty() ? "" : Paint(kDim, latest)};
 }
 
 std::string Display::Paint(const char* code, const std::string& text) const {

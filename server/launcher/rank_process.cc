@@ -73,7 +73,7 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
 }
 
 // Everything the child needs. After a fork among threads it may not even allocate.
-struct Launch {
+struct ChildSetup {
   const char* program;
   char* const* arguments;
   char* const* variables;
@@ -83,13 +83,13 @@ struct Launch {
   int error;
 };
 
-// The parent-death signal reaches only the rank. So the group also keeps the reading end of a pipe
+// The parent-child signal reaches only the rank. So the group also keeps the reading end of a pipe
 // that only the launcher can write, set to send SIGKILL to the whole group when that end closes.
-bool DieWithLauncher(const Launch& launch) {
-  return prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == launch.launcher &&
-         fcntl(launch.lifeline, F_SETOWN, -getpid()) == 0 &&
-         fcntl(launch.lifeline, F_SETSIG, SIGKILL) == 0 &&
-         fcntl(launch.lifeline, F_SETFL, O_ASYNC) == 0 && fcntl(launch.lifeline, F_SETFD, 0) == 0;
+bool DieWithLauncher(const ChildSetup& setup) {
+  return prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == setup.launcher &&
+         fcntl(setup.lifeline, F_SETOWN, -getpid()) == 0 &&
+         fcntl(setup.lifeline, F_SETSIG, SIGKILL) == 0 &&
+         fcntl(setup.lifeline, F_SETFL, O_ASYNC) == 0 && fcntl(setup.lifeline, F_SETFD, 0) == 0;
 }
 
 bool Redirect(int output) {
@@ -98,15 +98,15 @@ bool Redirect(int output) {
          dup2(output, STDERR_FILENO) >= 0;
 }
 
-[[noreturn]] void BecomeRank(const Launch& launch) {
+[[noreturn]] void BecomeRank(const ChildSetup& setup) {
   sigset_t none;
   sigemptyset(&none);
-  if (setpgid(0, 0) == 0 && DieWithLauncher(launch) && Redirect(launch.output) &&
+  if (setpgid(0, 0) == 0 && DieWithLauncher(setup) && Redirect(setup.output) &&
       sigprocmask(SIG_SETMASK, &none, nullptr) == 0) {
-    execve(launch.program, launch.arguments, launch.variables);
+    execve(setup.program, setup.arguments, setup.variables);
   }
   const int error = errno;
-  [[maybe_unused]] const ssize_t written = write(launch.error, &error, sizeof error);
+  [[maybe_unused]] const ssize_t written = write(setup.error, &error, sizeof error);
   _exit(1);
 }
 
@@ -123,18 +123,18 @@ absl::StatusOr<RankProcess> RankProcess::Start(const std::vector<std::string>& c
   ASSIGN_OR_RETURN(Pipe output, OpenPipe());
   ASSIGN_OR_RETURN(Pipe lifeline, OpenPipe());
   ASSIGN_OR_RETURN(Pipe error, OpenPipe());
-  const Launch launch = {.program = program.c_str(),
-                         .arguments = argument_pointers.data(),
-                         .variables = variable_pointers.data(),
-                         .launcher = getpid(),
-                         .output = output.writer.get(),
-                         .lifeline = lifeline.reader.get(),
-                         .error = error.writer.get()};
+  const ChildSetup setup = {.program = program.c_str(),
+                            .arguments = argument_pointers.data(),
+                            .variables = variable_pointers.data(),
+                            .launcher = getpid(),
+                            .output = output.writer.get(),
+                            .lifeline = lifeline.reader.get(),
+                            .error = error.writer.get()};
 
   RankProcess process;
   process.pid_ = fork();
   if (process.pid_ < 0) return absl::ErrnoToStatus(errno, "no process for it");
-  if (process.pid_ == 0) BecomeRank(launch);
+  if (process.pid_ == 0) BecomeRank(setup);
 
   // The pipe closes with nothing in it if exec succeeds.
   error.writer = {};

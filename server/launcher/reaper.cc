@@ -49,18 +49,18 @@ std::set<pid_t> Children() {
 
 }  // namespace
 
-Reaper::Reaper() : strangers_(Children()) {
+Reaper::Reaper() : inherited_children_(Children()) {
   // If it was inherited as ignored, exit statuses would be thrown away.
   std::signal(SIGCHLD, SIG_DFL);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
 Reaper::~Reaper() {
-  // Each death hands the next generation to us.
+  // Each child hands the next generation to us.
   for (const Time deadline = Clock::now() + kSweepPatience; Clock::now() < deadline;) {
     bool found = false;
     for (const pid_t child : Children()) {
-      found |= !strangers_.contains(child) && kill(child, SIGKILL) == 0;
+      found |= !inherited_children_.contains(child) && kill(child, SIGKILL) == 0;
     }
     if (!found) return;
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
@@ -69,13 +69,13 @@ Reaper::~Reaper() {
   }
 }
 
-std::optional<Reaper::Death> Reaper::Next() {
+std::optional<Reaper::ChildExit> Reaper::Next() {
   int status = 0;
   const pid_t pid = waitpid(-1, &status, WNOHANG);
   if (pid <= 0) return std::nullopt;
-  strangers_.erase(pid);
-  if (WIFSIGNALED(status)) return Death{pid, {.signal = WTERMSIG(status)}};
-  return Death{pid, {.code = WEXITSTATUS(status)}};
+  inherited_children_.erase(pid);
+  if (WIFSIGNALED(status)) return ChildExit{pid, {.signal = WTERMSIG(status)}};
+  return ChildExit{pid, {.code = WEXITSTATUS(status)}};
 }
 
 }  // namespace lightship::launcher

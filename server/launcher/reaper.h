@@ -12,7 +12,7 @@ namespace lightship::launcher {
 // Makes this process the parent of all its orphaned descendants, and collects their exits.
 class Reaper {
  public:
-  struct Death {
+  struct ChildExit {
     pid_t pid = 0;
     Exit exit;
   };
@@ -24,11 +24,11 @@ class Reaper {
   ~Reaper();
 
   // A child that has ended, if there is one. Does not block.
-  std::optional<Death> Next();
+  std::optional<ChildExit> Next();
 
  private:
   // Children from before the launcher's program began, such as the tee in `> >(tee log)`.
-  std::set<pid_t> strangers_;
+  std::set<pid_t> inherited_children_;
 };
 
 }  // namespace lightship::launcher

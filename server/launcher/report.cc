@@ -12,7 +12,7 @@ namespace lightship::launcher {
 namespace {
 
 using Role = protocol::ReplicaStatus::Role;
-using Standing = ReplicaView::Standing;
+using Participation = ReplicaView::Participation;
 
 std::string Spread(const std::vector<Duration>& values) {
   return absl::StrCat("median ", base::FormatDuration(Median(values)), ", worst ",
@@ -28,27 +28,27 @@ std::string Count(uint64_t count, const char* noun) {
 ReplicaView ViewOf(int replica, Supervisor::Phase phase, Role role) {
   using Phase = Supervisor::Phase;
   const std::string name = ReplicaName(replica);
-  if (phase == Phase::kBackingOff) return {name, "restarting", Standing::kOut};
-  if (phase == Phase::kStopping) return {name, "stopping", Standing::kOut};
-  if (phase == Phase::kDone) return {name, "ended", Standing::kOut};
+  if (phase == Phase::kBackingOff) return {name, "restarting", Participation::kOut};
+  if (phase == Phase::kStopping) return {name, "stopping", Participation::kOut};
+  if (phase == Phase::kDone) return {name, "ended", Participation::kOut};
   switch (role) {
     case Role::kContributing:
-      return {name, "training", Standing::kIn};
+      return {name, "training", Participation::kIn};
     case Role::kHealing:
-      return {name, "healing", Standing::kComing};
+      return {name, "healing", Participation::kJoining};
     case Role::kWaiting:
-      return {name, "waiting", Standing::kComing};
+      return {name, "waiting", Participation::kJoining};
     case Role::kHeldBack:
-      return {name, "held back", Standing::kOut};
+      return {name, "held back", Participation::kOut};
     case Role::kStarting:
-      return {name, "starting", Standing::kComing};
+      return {name, "starting", Participation::kJoining};
     case Role::kGone:
       break;
   }
-  return {name, "not connected", Standing::kOut};
+  return {name, "not connected", Participation::kOut};
 }
 
-std::string Figures(const Progress& progress) {
+std::string ProgressFigures(const Progress& progress) {
   std::string text = absl::StrCat("step ", progress.step);
   if (const double speed = progress.steps_per_second; speed >= 100) {
     absl::StrAppendFormat(&text, ", %.0f steps/s", speed);
@@ -60,10 +60,10 @@ std::string Figures(const Progress& progress) {
   return text;
 }
 
-std::string Roll(const Progress& progress) {
-  std::map<std::pair<Standing, std::string>, std::vector<std::string>> groups;
+std::string ReplicasByActivity(const Progress& progress) {
+  std::map<std::pair<Participation, std::string>, std::vector<std::string>> groups;
   for (const ReplicaView& replica : progress.replicas) {
-    groups[{replica.standing, replica.activity}].push_back(replica.name);
+    groups[{replica.participation, replica.activity}].push_back(replica.name);
   }
   return absl::StrJoin(groups, "; ", [](std::string* out, const auto& group) {
     absl::StrAppend(out, group.first.second, ": ", base::ListOf(group.second));

@@ -7,18 +7,18 @@
 
 #include "lib/base/clock.h"
 #include "lib/protocol/common/effects.h"
+#include "server/launcher/run_stats.h"
 #include "server/launcher/supervisor.h"
-#include "server/launcher/timeline.h"
 
 // The words in which the launcher tells how a run is going.
 namespace lightship::launcher {
 
 struct ReplicaView {
-  enum class Standing : uint8_t { kIn, kComing, kOut };
+  enum class Participation : uint8_t { kIn, kJoining, kOut };
 
   std::string name;
   const char* activity = "";
-  Standing standing = Standing::kOut;
+  Participation participation = Participation::kOut;
 };
 
 struct Progress {
@@ -32,10 +32,10 @@ struct Progress {
 ReplicaView ViewOf(int replica, Supervisor::Phase phase, protocol::ReplicaStatus::Role role);
 
 // "step 120, 98.5 steps/s, loss 0.412, 2 kills"
-std::string Figures(const Progress& progress);
+std::string ProgressFigures(const Progress& progress);
 
 // "training: a and b; restarting: c"
-std::string Roll(const Progress& progress);
+std::string ReplicasByActivity(const Progress& progress);
 
 // What to say about an event, unless it is routine.
 std::optional<std::string> NoteFor(const protocol::Event& event);

@@ -15,13 +15,13 @@
 #include "lib/base/text.h"
 #include "server/launcher/console.h"
 #include "server/launcher/display.h"
-#include "server/launcher/fleet.h"
 #include "server/launcher/kill_schedule.h"
 #include "server/launcher/log_file.h"
+#include "server/launcher/replica_processes.h"
 #include "server/launcher/report.h"
+#include "server/launcher/run_stats.h"
 #include "server/launcher/signals.h"
 #include "server/launcher/supervisor.h"
-#include "server/launcher/timeline.h"
 #include "server/lighthouse/server.h"
 
 namespace lightship::launcher {
@@ -31,7 +31,7 @@ namespace {
 constexpr int kTickMilliseconds = 25;
 
 // Carries events from the lighthouse's thread to the loop, with the times at which they happened.
-class Inbox {
+class EventQueue {
  public:
   struct Entry {
     protocol::Event event;
@@ -60,17 +60,17 @@ class Inbox {
 // Joins the pure pieces to the processes, the lighthouse and the terminal.
 class Launcher {
  public:
-  Launcher(const RunOptions& options, Signals& signals, Inbox& inbox,
+  Launcher(const RunOptions& options, Signals& signals, EventQueue& events,
            const server::LighthouseServer& lighthouse, LogFile& log)
       : options_(options),
         signals_(signals),
-        inbox_(inbox),
+        events_(events),
         lighthouse_(lighthouse),
         log_(log),
         supervisor_(options),
         kills_(options),
         display_(Console::Style(), start_),
-        fleet_(options, lighthouse.address(), display_) {}
+        processes_(options, lighthouse.address(), display_) {}
 
   RunResult Run() {
     Introduce();
@@ -79,9 +79,9 @@ class Launcher {
     display_.Finish(SummaryLines({.succeeded = status.ok(),
                                   .steps = job_.step,
                                   .elapsed = Clock::now() - start_,
-                                  .typical_step = timeline_.TypicalStep(),
+                                  .typical_step = stats_.TypicalStep(),
                                   .restarts = supervisor_.restarts(),
-                                  .costs = timeline_.costs()}),
+                                  .costs = stats_.costs()}),
                     Clock::now());
     Flush();
     return {status, stop_signal_};
@@ -103,32 +103,32 @@ class Launcher {
 
   void Turn() {
     HandleSignals();
-    if (!console_.full()) fleet_.ForwardOutput();
-    while (const auto ended = fleet_.NextExit()) {
+    if (!console_.full()) processes_.ForwardOutput();
+    while (const auto ended = processes_.NextExit()) {
       supervisor_.OnExit(ended->replica, ended->rank, ended->exit, Clock::now());
     }
     // After the exits and before judging them, so that all that led up to them is known.
-    HearLighthouse();
+    PollLighthouse();
     supervisor_.Tick(job_, Clock::now());
     MaybeKill();
-    Obey();
+    CarryOutDecisions();
     for (int i = 0; i < options_.replicas; ++i) {
-      if (fleet_.Gone(i)) supervisor_.OnGone(i, Clock::now());
+      if (processes_.Gone(i)) supervisor_.OnGone(i, Clock::now());
     }
-    Obey();
+    CarryOutDecisions();
     Draw();
   }
 
   void Wait() {
     std::vector<pollfd> interests = {{.fd = signals_.fd(), .events = POLLIN}, console_.Interest()};
-    if (!console_.full()) fleet_.AddInterests(interests);
+    if (!console_.full()) processes_.AddInterests(interests);
     poll(interests.data(), interests.size(), kTickMilliseconds);
   }
 
   void HandleSignals() {
     while (const std::optional<int> signal = signals_.NextStop()) {
       if (supervisor_.stopping()) {
-        supervisor_.Hurry(Clock::now());
+        supervisor_.KillStoppingReplicas(Clock::now());
         continue;
       }
       stop_signal_ = *signal;
@@ -138,17 +138,17 @@ class Launcher {
     }
   }
 
-  void HearLighthouse() {
+  void PollLighthouse() {
     std::vector<protocol::JobStatus> jobs = lighthouse_.Status();
-    for (const auto& [event, at] : inbox_.Take()) {
+    for (const auto& [event, at] : events_.Take()) {
       // The trainer may name its job itself, whatever the environment says.
       if (event.kind == protocol::Event::Kind::kFormed) job_.id = event.job;
-      if (const auto note = NoteFor(event); note && !timeline_.FollowsFromKill(event)) {
+      if (const auto note = NoteFor(event); note && !stats_.FollowsFromKill(event)) {
         Note(*note, at);
       }
       supervisor_.OnEvent(event, Clock::now());
-      timeline_.OnEvent(event, at);
-      for (const std::string& note : timeline_.TakeNotes()) Note(note, at);
+      stats_.OnEvent(event, at);
+      for (const std::string& note : stats_.TakeNotes()) Note(note, at);
     }
     for (protocol::JobStatus& job : jobs) {
       if (jobs.size() == 1 || job.id == job_.id) job_ = std::move(job);
@@ -160,29 +160,29 @@ class Launcher {
     const std::optional<int> victim = kills_.Pick(supervisor_.Holders(), job_.step, now);
     if (!victim) return;
     supervisor_.Kill(*victim, now);
-    timeline_.OnKill(ReplicaName(*victim), now);
+    stats_.OnKill(ReplicaName(*victim), now);
     Note(absl::StrCat("killed ", ReplicaName(*victim), " at step ", job_.step));
   }
 
-  void Obey() {
-    const Orders orders = supervisor_.TakeOrders();
-    for (const std::string& note : orders.notes) Note(note);
-    for (const auto& [kind, replica] : orders.actions) {
+  void CarryOutDecisions() {
+    const Decisions decisions = supervisor_.TakeDecisions();
+    for (const std::string& note : decisions.notes) Note(note);
+    for (const auto& [kind, replica] : decisions.actions) {
       if (kind == Action::Kind::kKill) {
-        fleet_.Signal(replica, SIGKILL);
+        processes_.Signal(replica, SIGKILL);
       } else if (kind == Action::Kind::kTerminate) {
-        fleet_.Signal(replica, SIGTERM);
-        fleet_.Signal(replica, SIGCONT);  // A frozen process would not hear it.
+        processes_.Signal(replica, SIGTERM);
+        processes_.Signal(replica, SIGCONT);  // A frozen process would not hear it.
       } else if (!supervisor_.stopping()) {
-        StopIfFailed(fleet_.Start(replica));
+        StopIfFailed(processes_.Start(replica));
       }
     }
   }
 
   void Draw() {
     Progress progress = {.step = job_.step,
-                         .steps_per_second = timeline_.StepsPerSecond(Clock::now()),
-                         .kills = timeline_.costs().kills};
+                         .steps_per_second = stats_.StepsPerSecond(Clock::now()),
+                         .kills = stats_.costs().kills};
     if (const auto loss = job_.metrics.find("loss"); loss != job_.metrics.end()) {
       progress.loss = loss->second;
     }
@@ -220,16 +220,16 @@ class Launcher {
 
   const RunOptions& options_;
   Signals& signals_;
-  Inbox& inbox_;
+  EventQueue& events_;
   const server::LighthouseServer& lighthouse_;
   LogFile& log_;
   const Time start_ = Clock::now();
   Supervisor supervisor_;
   KillSchedule kills_;
-  Timeline timeline_;
+  RunStats stats_;
   Display display_;
   Console console_;
-  Fleet fleet_;
+  ReplicaProcesses processes_;
   protocol::JobStatus job_;
   int stop_signal_ = 0;
 };
@@ -246,13 +246,13 @@ absl::StatusOr<RunResult> Launch(const RunOptions& options) {
   OpenStandardStreams();
   ASSIGN_OR_RETURN(Signals signals, Signals::Capture());
   ASSIGN_OR_RETURN(LogFile log, LogFile::Create(options.log));
-  Inbox inbox;
+  EventQueue events;
   ASSIGN_OR_RETURN(const auto lighthouse,
                    server::LighthouseServer::Start(
                        {.log_events = false,
-                        .on_event = [&](const protocol::Event& event) { inbox.Push(event); },
+                        .on_event = [&](const protocol::Event& event) { events.Push(event); },
                         .http = options.http}));
-  return Launcher(options, signals, inbox, *lighthouse, log).Run();
+  return Launcher(options, signals, events, *lighthouse, log).Run();
 }
 
 }  // namespace

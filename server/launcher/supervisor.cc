@@ -38,10 +38,10 @@ void Supervisor::OnDeadline(int index, Time now) {
     Start(index, now);
   } else if (replica.phase == Phase::kRunning) {
     Terminate(index, kFailureGrace, now);
-  } else if (replica.phase == Phase::kStopping && !replica.life.sent_kill) {
+  } else if (replica.phase == Phase::kStopping && !replica.instance.sent_kill) {
     SendKill(index, now);
   } else if (replica.phase == Phase::kStopping) {
-    orders_.notes.push_back(
+    decisions_.notes.push_back(
         absl::StrCat("a process of ", ReplicaName(index), " outlives SIGKILL; giving up on it"));
     OnGone(index, now);
   }
@@ -59,17 +59,17 @@ void Supervisor::OnEvent(const Event& event, Time now) {
 }
 
 void Supervisor::OnExit(int replica, int rank, Exit exit, Time now) {
-  Life& life = replicas_[replica].life;
-  ++life.exits;
+  Instance& instance = replicas_[replica].instance;
+  ++instance.exits;
   // A rank's fault matters more than the drain of another.
-  const bool first = life.cause.succeeded() || (life.cause.drained() && !exit.succeeded() &&
-                                                phase(replica) == Phase::kRunning);
+  const bool first = instance.cause.succeeded() || (instance.cause.drained() && !exit.succeeded() &&
+                                                    phase(replica) == Phase::kRunning);
   if (first) {
-    life.cause = exit;
-    life.cause_rank = rank;
+    instance.cause = exit;
+    instance.cause_rank = rank;
   }
   const bool broken = !exit.succeeded() && !exit.drained();
-  if (broken || life.exits == options_.ranks_per_replica) {
+  if (broken || instance.exits == options_.ranks_per_replica) {
     Terminate(replica, kFailureGrace, now);
   } else if (exit.drained() && phase(replica) == Phase::kRunning) {
     // The other ranks are leaving too, and may be writing a checkpoint.
@@ -80,12 +80,12 @@ void Supervisor::OnExit(int replica, int rank, Exit exit, Time now) {
 void Supervisor::OnGone(int replica, Time now) {
   if (phase(replica) != Phase::kStopping) return;
   replicas_[replica].phase = Phase::kDone;
-  const Life& life = replicas_[replica].life;
+  const Instance& instance = replicas_[replica].instance;
   if (stopping_) return;
-  if (life.victim) {
+  if (instance.victim) {
     replicas_[replica].back_off = kFirstBackOff;
     if (!job_finished_) BackOff(replica, now);
-  } else if (life.cause.succeeded()) {
+  } else if (instance.cause.succeeded()) {
     any_succeeded_ = true;
   } else {
     OnFailure(replica, now);
@@ -94,17 +94,18 @@ void Supervisor::OnGone(int replica, Time now) {
 
 void Supervisor::OnFailure(int index, Time now) {
   Replica& replica = replicas_[index];
-  const Life& life = replica.life;
-  const std::string what = absl::StrCat(
-      RankName(index, life.cause_rank, options_.ranks_per_replica), " ", life.cause.ToString());
+  const Instance& instance = replica.instance;
+  const std::string what =
+      absl::StrCat(RankName(index, instance.cause_rank, options_.ranks_per_replica), " ",
+                   instance.cause.ToString());
   ++replica.failures;
   ++replica.failures_since_progress;
 
   if (job_finished_) {
     // A restart would hide a fault in saving the model. The others may still be saving theirs.
     const std::string late = absl::StrCat(what, " after the last step");
-    orders_.notes.push_back(late);
-    if (!life.cause.from_outside()) error_.Update(absl::AbortedError(late));
+    decisions_.notes.push_back(late);
+    if (!instance.cause.from_outside()) error_.Update(absl::AbortedError(late));
   } else if (options_.max_restarts && replica.failures > *options_.max_restarts) {
     Stop(absl::AbortedError(absl::StrCat(what, ", and --max-restarts ", *options_.max_restarts,
                                          " allows it no more restarts")),
@@ -115,8 +116,8 @@ void Supervisor::OnFailure(int index, Time now) {
              " times with no new step committed; the last time, ", what, " (see its output)")),
          now);
   } else {
-    if (now - life.began >= kLongestBackOff) replica.back_off = kFirstBackOff;
-    orders_.notes.push_back(
+    if (now - instance.began >= kLongestBackOff) replica.back_off = kFirstBackOff;
+    decisions_.notes.push_back(
         absl::StrCat(what, "; restarting it in ", base::FormatDuration(replica.back_off)));
     BackOff(index, now);
   }
@@ -129,7 +130,7 @@ void Supervisor::Stop(absl::Status why, Time now) {
   for (int i = 0; i < options_.replicas; ++i) Terminate(i, options_.stop_grace, now);
 }
 
-void Supervisor::Hurry(Time now) {
+void Supervisor::KillStoppingReplicas(Time now) {
   for (int i = 0; i < options_.replicas; ++i) {
     if (phase(i) == Phase::kStopping) SendKill(i, now);
   }
@@ -138,9 +139,9 @@ void Supervisor::Hurry(Time now) {
 std::vector<int> Supervisor::Holders() const {
   std::vector<int> holders;
   for (int i = 0; i < options_.replicas; ++i) {
-    const Life& life = replicas_[i].life;
-    // Until the epoch moves on, the lighthouse may be describing the replica's last life.
-    if (phase(i) == Phase::kRunning && life.exits == 0 && job_.epoch > life.epoch &&
+    const Instance& instance = replicas_[i].instance;
+    // Until the epoch moves on, the lighthouse may be describing the replica's last instance.
+    if (phase(i) == Phase::kRunning && instance.exits == 0 && job_.epoch > instance.epoch &&
         RoleOf(job_, i) == Role::kContributing) {
       holders.push_back(i);
     }
@@ -149,11 +150,11 @@ std::vector<int> Supervisor::Holders() const {
 }
 
 void Supervisor::Kill(int replica, Time now) {
-  replicas_[replica].life.victim = true;
+  replicas_[replica].instance.victim = true;
   SendKill(replica, now);
 }
 
-Orders Supervisor::TakeOrders() { return std::exchange(orders_, {}); }
+Decisions Supervisor::TakeDecisions() { return std::exchange(decisions_, {}); }
 
 bool Supervisor::done() const {
   return std::ranges::all_of(replicas_, [](const Replica& r) { return r.phase == Phase::kDone; });
@@ -169,8 +170,8 @@ void Supervisor::Start(int index, Time now) {
   if (replica.starts++ > 0) ++restarts_;
   replica.phase = Phase::kRunning;
   replica.deadline = kNever;
-  replica.life = {.began = now, .epoch = job_.epoch};
-  orders_.actions.push_back({Action::Kind::kStart, index});
+  replica.instance = {.began = now, .epoch = job_.epoch};
+  decisions_.actions.push_back({Action::Kind::kStart, index});
 }
 
 void Supervisor::Terminate(int index, Duration grace, Time now) {
@@ -178,15 +179,15 @@ void Supervisor::Terminate(int index, Duration grace, Time now) {
   if (replica.phase != Phase::kRunning) return;
   replica.phase = Phase::kStopping;
   replica.deadline = now + grace;
-  orders_.actions.push_back({Action::Kind::kTerminate, index});
+  decisions_.actions.push_back({Action::Kind::kTerminate, index});
 }
 
 void Supervisor::SendKill(int index, Time now) {
   Replica& replica = replicas_[index];
-  if (std::exchange(replica.life.sent_kill, true)) return;
+  if (std::exchange(replica.instance.sent_kill, true)) return;
   replica.phase = Phase::kStopping;
-  replica.deadline = now + kKillPatience;
-  orders_.actions.push_back({Action::Kind::kKill, index});
+  replica.deadline = now + kKillTimeout;
+  decisions_.actions.push_back({Action::Kind::kKill, index});
 }
 
 void Supervisor::BackOff(int index, Time now) {

@@ -20,7 +20,7 @@ inline constexpr Duration kLongestBackOff = std::chrono::seconds(10);
 // How long the rest of a replica has to say what went wrong, once one rank has failed.
 inline constexpr Duration kFailureGrace = std::chrono::seconds(1);
 // How long SIGKILL may take. A process that is stuck in a driver never heeds it.
-inline constexpr Duration kKillPatience = std::chrono::seconds(30);
+inline constexpr Duration kKillTimeout = std::chrono::seconds(30);
 // This many failures of one replica, with no new step and nobody training, fail the run.
 inline constexpr int kCrashLoopFailures = 5;
 
@@ -31,13 +31,13 @@ struct Action {
   int replica = 0;
 };
 
-struct Orders {
+struct Decisions {
   std::vector<Action> actions;
   std::vector<std::string> notes;  // For the user, one line each.
 };
 
 // Decides when replicas start and stop, and how the run ends. It has no process or clock: the
-// driver feeds it inputs and carries out the orders.
+// driver feeds it inputs and carries out the decisions.
 class Supervisor {
  public:
   enum class Phase : uint8_t { kBackingOff, kRunning, kStopping, kDone };
@@ -54,14 +54,14 @@ class Supervisor {
   // Ends the run. The first reason stands.
   void Stop(absl::Status why, Time now);
   // Kills what Stop is still waiting for.
-  void Hurry(Time now);
+  void KillStoppingReplicas(Time now);
 
   // The running replicas that have the latest state.
   std::vector<int> Holders() const;
   // Kills a running replica on purpose, which is not held against it.
   void Kill(int replica, Time now);
 
-  Orders TakeOrders();
+  Decisions TakeDecisions();
 
   Phase phase(int replica) const { return replicas_[replica].phase; }
   int restarts() const { return restarts_; }
@@ -72,7 +72,7 @@ class Supervisor {
 
  private:
   // From a start until nothing of it is left.
-  struct Life {
+  struct Instance {
     Time began;
     uint64_t epoch = 0;  // The job's, at the start.
     int exits = 0;
@@ -87,7 +87,7 @@ class Supervisor {
     Phase phase = Phase::kBackingOff;
     // When to start it, or when to stop waiting for it to end.
     Time deadline = Time::min();
-    Life life;
+    Instance instance;
     Duration back_off = kFirstBackOff;
     int starts = 0;
     int failures = 0;
@@ -112,7 +112,7 @@ class Supervisor {
   bool any_succeeded_ = false;
   int restarts_ = 0;
   absl::Status error_;
-  Orders orders_;
+  Decisions decisions_;
 };
 
 // What the lighthouse makes of the launcher's replica with this index.

@@ -62,7 +62,7 @@ bool SameSecret(absl::string_view a, absl::string_view b) {
   return CRYPTO_memcmp(Mac(kPrefix, a).data(), Mac(kPrefix, b).data(), SHA256_DIGEST_LENGTH) == 0;
 }
 
-absl::StatusOr<std::vector<std::string>> Access::ReadTokenKeys(const std::string& path) {
+absl::StatusOr<std::vector<std::string>> AccessPolicy::ReadTokenKeys(const std::string& path) {
   ASSIGN_OR_RETURN(const std::string text, net::ReadSecret(path));
   std::vector<std::string> keys;
   for (const absl::string_view line :
@@ -76,11 +76,13 @@ absl::StatusOr<std::vector<std::string>> Access::ReadTokenKeys(const std::string
   return keys;
 }
 
-std::string Access::TokenFor(absl::string_view job) const { return Sign(token_keys.front(), job); }
+std::string AccessPolicy::TokenFor(absl::string_view job) const {
+  return Sign(token_keys.front(), job);
+}
 
-std::string Access::ViewerToken() const { return SignViewer(token_keys.front()); }
+std::string AccessPolicy::ViewerToken() const { return SignViewer(token_keys.front()); }
 
-absl::Status Access::CheckRank(const v1::Hello& hello) const {
+absl::Status AccessPolicy::CheckRank(const v1::Hello& hello) const {
   if (token_keys.empty()) {
     if (!hello.exposed() || insecure) return absl::OkStatus();
     return absl::PermissionDeniedError(
@@ -104,7 +106,7 @@ absl::Status Access::CheckRank(const v1::Hello& hello) const {
       absl::StrCat("the token is for job ", base::Quoted(*claimed), kRemedy, job));
 }
 
-absl::Status Access::CheckOperator(absl::string_view token) const {
+absl::Status AccessPolicy::CheckOperator(absl::string_view token) const {
   if (operator_token.empty()) {
     if (open_to_operators) return absl::OkStatus();
     return absl::PermissionDeniedError(
@@ -116,7 +118,7 @@ absl::Status Access::CheckOperator(absl::string_view token) const {
       "; give --token-file the lighthouse's --operator-token-file"));
 }
 
-absl::StatusOr<monitor::Scope> Access::CheckReader(absl::string_view token) const {
+absl::StatusOr<monitor::Scope> AccessPolicy::CheckReader(absl::string_view token) const {
   const auto signs_it = [&](const std::string& key) { return SameSecret(SignViewer(key), token); };
   if (token_keys.empty() || (!operator_token.empty() && SameSecret(token, operator_token)) ||
       std::ranges::any_of(token_keys, signs_it)) {

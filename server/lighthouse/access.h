@@ -14,7 +14,7 @@ namespace lightship::server {
 bool SameSecret(absl::string_view a, absl::string_view b);
 
 // Who may do what. No error quotes a token or a key.
-struct Access {
+struct AccessPolicy {
   // Reads one key from each line of the file. The first signs, and all are accepted, so that a key
   // can be replaced while jobs run.
   static absl::StatusOr<std::vector<std::string>> ReadTokenKeys(const std::string& path);

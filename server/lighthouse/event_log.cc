@@ -15,7 +15,7 @@
 #include "lib/protocol/common/formats.h"
 #include "server/monitor/event_history.h"
 #include "server/monitor/json.h"
-#include "server/monitor/words.h"
+#include "server/monitor/short_names.h"
 
 namespace lightship::server {
 namespace {
@@ -47,7 +47,7 @@ std::string Subject(const protocol::JobId& id) {
 }
 
 // The state machine knows a record by its key alone, and an operator needs the file.
-std::string Whereabouts(const protocol::Event& event, const Store& store) {
+std::string RecordLocation(const protocol::Event& event, const Store& store) {
   if (event.kind != Kind::kStoreFailed) return "";
   const std::string place =
       store.Describe(event.job.job.empty() ? protocol::kLeaderKey : protocol::JobKey(event.job));
@@ -67,11 +67,11 @@ std::string JsonLine(LogLevel level, absl::string_view message) {
   add("level", kLevels.at(static_cast<size_t>(level)));
   add("message", message);
   if (const protocol::Event* event = event_being_logged) {
-    add("event", monitor::Word(monitor::KindOf(event->kind)));
+    add("event", monitor::ShortName(monitor::KindOf(event->kind)));
     add("job", event->job.job);
     add("run_id", event->job.run_id);
     add("replica", event->replica);
-    if (event->kind == Kind::kAborted) add("cause", monitor::Word(event->cause));
+    if (event->kind == Kind::kAborted) add("cause", monitor::ShortName(event->cause));
     if (!event->job.job.empty()) {
       line["epoch"] = event->epoch;
       line["step"] = event->step;
@@ -103,7 +103,7 @@ void LogAsJson() {
 void LogEvent(const protocol::Event& event, const Store& store) {
   if (event.text.empty()) return;
   event_being_logged = &event;
-  base::Log(LevelOf(event.kind), Subject(event.job), event.text, Whereabouts(event, store));
+  base::Log(LevelOf(event.kind), Subject(event.job), event.text, RecordLocation(event, store));
   event_being_logged = nullptr;
 }
 

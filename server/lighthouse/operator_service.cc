@@ -41,7 +41,7 @@ struct OperatorService::Impl {
 };
 
 OperatorService::OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor,
-                                 const Access& access)
+                                 const AccessPolicy& access)
     : core_(core), monitor_(monitor), access_(access), impl_(std::make_unique<Impl>(core)) {}
 
 OperatorService::~OperatorService() = default;

@@ -18,7 +18,8 @@ namespace lightship::server {
 // the monitor's thread.
 class OperatorService {
  public:
-  OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor, const Access& access);
+  OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor,
+                  const AccessPolicy& access);
   ~OperatorService();
 
   // To be registered with the gRPC server, which must be running by Start.
@@ -32,7 +33,7 @@ class OperatorService {
   struct Impl;
   protocol::Lighthouse& core_;
   monitor::Monitor& monitor_;
-  const Access& access_;
+  const AccessPolicy& access_;
   const std::unique_ptr<Impl> impl_;
 };
 

@@ -46,10 +46,10 @@ absl::StatusOr<net::Address> Advertised(const std::string& wanted, net::Address 
   return address;
 }
 
-absl::StatusOr<Access> MakeAccess(const LighthouseOptions& options, bool exposed) {
-  Access access{.insecure = options.insecure};
+absl::StatusOr<AccessPolicy> MakeAccess(const LighthouseOptions& options, bool exposed) {
+  AccessPolicy access{.insecure = options.insecure};
   if (!options.token_key_file.empty()) {
-    ASSIGN_OR_RETURN(access.token_keys, Access::ReadTokenKeys(options.token_key_file));
+    ASSIGN_OR_RETURN(access.token_keys, AccessPolicy::ReadTokenKeys(options.token_key_file));
   }
   ASSIGN_OR_RETURN(access.operator_token, net::LoadToken("", options.operator_token_file));
   const bool checks_clients = !access.token_keys.empty() || !options.tls.ca.empty();
@@ -75,7 +75,7 @@ absl::StatusOr<std::unique_ptr<Listener>> BindHttp(const LighthouseOptions& opti
 // of that happens on the frontend's loop.
 class LighthouseServer::Impl final : private Frontend::Driver {
  public:
-  Impl(LighthouseOptions options, Access access, const protocol::LighthouseConfig& config,
+  Impl(LighthouseOptions options, AccessPolicy access, const protocol::LighthouseConfig& config,
        std::unique_ptr<Listener> listener)
       : options_(std::move(options)),
         access_(std::move(access)),
@@ -240,7 +240,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   }
 
   const LighthouseOptions options_;
-  const Access access_;
+  const AccessPolicy access_;
   protocol::Effects refusals_;
   Time refusals_counted_until_;
   int refusals_recorded_ = 0;
@@ -273,7 +273,7 @@ absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
       .unix_ms = [] { return absl::ToUnixMillis(absl::Now()); },
   };
   ASSIGN_OR_RETURN(std::unique_ptr<Listener> http, BindHttp(options));
-  ASSIGN_OR_RETURN(Access access,
+  ASSIGN_OR_RETURN(AccessPolicy access,
                    MakeAccess(options, listener->exposed() || (http && http->exposed())));
   auto impl =
       std::make_unique<Impl>(std::move(options), std::move(access), config, std::move(listener));

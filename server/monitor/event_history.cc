@@ -5,7 +5,7 @@
 
 #include "lib/base/invariant.h"
 #include "lib/base/text.h"
-#include "server/monitor/words.h"
+#include "server/monitor/short_names.h"
 
 namespace lightship::monitor {
 
@@ -71,7 +71,7 @@ v1::Event& EventHistory::Add(const protocol::Event& event, absl::Time time) {
   entry.set_epoch(event.epoch);
   entry.set_step(event.step);
   entry.set_text(base::Printable(event.text, kMostTextBytes));
-  if (event.kind == protocol::Event::Kind::kAborted) entry.set_cause(Word(event.cause));
+  if (event.kind == protocol::Event::Kind::kAborted) entry.set_cause(ShortName(event.cause));
   if (event.kind == protocol::Event::Kind::kHealed) {
     entry.mutable_heal()->set_donor(event.donor);
     entry.mutable_heal()->set_address(event.address);

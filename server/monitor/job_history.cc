@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "lib/base/text.h"
-#include "server/monitor/words.h"
+#include "server/monitor/short_names.h"
 
 namespace lightship::monitor {
 namespace {
@@ -42,7 +42,7 @@ v1::ReplicaStatus::Role RoleOf(const protocol::ReplicaStatus& replica) {
 JobHistory::JobHistory(EventHistory& events, Time now)
     : events_(events), first_seen_(now), status_at_(now) {
   for (int kind = v1::Cause::KIND_LOST; kind <= v1::Cause::Kind_MAX; ++kind) {
-    const std::string cause = Word(static_cast<v1::Cause::Kind>(kind));
+    const std::string cause = ShortName(static_cast<v1::Cause::Kind>(kind));
     totals_.aborts[cause] = 0;
     totals_.lost[cause] = {};
   }
@@ -55,27 +55,27 @@ void JobHistory::OnCommit(const protocol::Event& commit, Time at) {
   if (step_time > Duration()) totals_.step_times.Observe(step_time);
   series_.OnCommit(at, step_time, commit.metrics);
 
-  const Duration cost = last_ ? Charge(commit, at) : Duration();
+  const Duration cost = last_ ? AccountForGap(commit, at) : Duration();
   last_ = Commit{at, commit.epoch, commit.step};
-  disturbance_.clear();
+  pause_cause_.clear();
   replica_lost_ = false;
-  for (Open& open : open_) {
-    if (!open.costing) continue;
-    open.cost += cost;
-    const bool quiet = ++open.commits >= kQuietCommits && at - open.at >= kQuietTime;
-    open.costing = commit.epoch < open.until_epoch && !quiet;
+  for (PendingEvent& pending : pending_) {
+    if (!pending.costing) continue;
+    pending.cost += cost;
+    const bool quiet = ++pending.commits >= kQuietCommits && at - pending.at >= kQuietTime;
+    pending.costing = commit.epoch < pending.until_epoch && !quiet;
   }
   Publish({});
 }
 
 // Accounts for the gap since the last commit, and returns its cost if it was a pause.
-Duration JobHistory::Charge(const protocol::Event& commit, Time at) {
+Duration JobHistory::AccountForGap(const protocol::Event& commit, Time at) {
   const Duration gap = at - last_->at;
   observed_ += gap;
-  if (commit.epoch != last_->epoch) Disturb(kMembership);
-  if (!disturbance_.empty()) {
+  if (commit.epoch != last_->epoch) BlamePause(kMembership);
+  if (!pause_cause_.empty()) {
     const Duration cost = std::max(gap - TypicalStep(), Duration());
-    totals_.lost[disturbance_] += cost;
+    totals_.lost[pause_cause_] += cost;
     return cost;
   }
   if (!steady_gaps_.empty() && Overdue(gap)) totals_.lost[kSlow] += gap - TypicalStep();
@@ -85,21 +85,21 @@ Duration JobHistory::Charge(const protocol::Event& commit, Time at) {
 }
 
 // The first trouble in a pause gets the blame.
-void JobHistory::Disturb(const std::string& cause) {
-  if (disturbance_.empty() || disturbance_ == kMembership) disturbance_ = cause;
+void JobHistory::BlamePause(const std::string& cause) {
+  if (pause_cause_.empty() || pause_cause_ == kMembership) pause_cause_ = cause;
 }
 
 void JobHistory::CountAbort() {
   if (uncounted_abort_ == 0) return;
-  const std::string cause = Word(replica_lost_ ? v1::Cause::KIND_LOST : v1::Cause::KIND_LINK);
+  const std::string cause = ShortName(replica_lost_ ? v1::Cause::KIND_LOST : v1::Cause::KIND_LINK);
   if (v1::Event* entry = events_.Find(std::exchange(uncounted_abort_, 0))) entry->set_cause(cause);
   ++totals_.aborts[cause];
-  Disturb(cause);
+  BlamePause(cause);
 }
 
 void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at) {
   using Kind = protocol::Event::Kind;
-  Open open{.id = entry.id(), .at = at, .until_epoch = event.epoch + 1};
+  PendingEvent pending{.id = entry.id(), .at = at, .until_epoch = event.epoch + 1};
   switch (event.kind) {
     case Kind::kAborted:
       series_.OnAbort(at);
@@ -108,7 +108,7 @@ void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at
         if (replica_lost_) CountAbort();
       } else {
         ++totals_.aborts[entry.cause()];
-        Disturb(entry.cause());
+        BlamePause(entry.cause());
       }
       break;
     case Kind::kLost:
@@ -119,38 +119,38 @@ void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at
       break;
     case Kind::kHealed:
       ++totals_.heals;
-      open.counting_bytes = true;
-      Disturb(kMembership);
+      pending.counting_bytes = true;
+      BlamePause(kMembership);
       // Most heals fit between two snapshots.
       SetRole(event.replica, v1::ReplicaStatus::ROLE_HEALING, at - event.elapsed);
       SetRole(event.replica, v1::ReplicaStatus::ROLE_CONTRIBUTING, at);
       break;
     case Kind::kRolledBack:
       ++totals_.rollbacks;
-      open.until_epoch = event.epoch;
+      pending.until_epoch = event.epoch;
       if (last_ && last_->step > event.step) {
         // The steps that have to be done again. No more can have been lost than was seen.
         const auto steps = static_cast<double>(last_->step - event.step);
         const double share = InSeconds(TypicalStep()) * steps / InSeconds(observed_ + Duration(1));
-        open.cost = std::chrono::duration_cast<Duration>(observed_ * std::min(share, 1.0));
-        totals_.lost[kRollback] += open.cost;
+        pending.cost = std::chrono::duration_cast<Duration>(observed_ * std::min(share, 1.0));
+        totals_.lost[kRollback] += pending.cost;
         last_->step = event.step;
       }
       break;
     case Kind::kInherited:
       last_ = Commit{at - event.elapsed, event.epoch, event.step, /*seen=*/false};
-      Disturb(kFailover);
-      open.until_epoch = event.epoch;
+      BlamePause(kFailover);
+      pending.until_epoch = event.epoch;
       break;
     case Kind::kFormed:
       CountAbort();
       replica_lost_ = false;
-      open.until_epoch = event.epoch;
+      pending.until_epoch = event.epoch;
       break;
     case Kind::kFinished:
     case Kind::kFailed:
       CountAbort();
-      for (Open& earlier : open_) earlier.costing = false;
+      for (PendingEvent& earlier : pending_) earlier.costing = false;
       Publish({});
       last_.reset();
       first_seen_ = at;
@@ -163,11 +163,11 @@ void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at
       break;
   }
   // Before the first commit there is no training to lose.
-  open.costing = last_.has_value();
-  if (!open.costing && !open.counting_bytes) return;
+  pending.costing = last_.has_value();
+  if (!pending.costing && !pending.counting_bytes) return;
   entry.set_pending(true);
-  if (open.costing) entry.set_cost_seconds(InSeconds(open.cost));
-  open_.push_back(open);
+  if (pending.costing) entry.set_cost_seconds(InSeconds(pending.cost));
+  pending_.push_back(pending);
 }
 
 void JobHistory::OnStatus(protocol::JobStatus status, Time at) {
@@ -177,25 +177,25 @@ void JobHistory::OnStatus(protocol::JobStatus status, Time at) {
   for (const protocol::ReplicaStatus& replica : status_.replicas) {
     SetRole(replica.name, RoleOf(replica), at);
   }
-  if (rows_.size() > status_.replicas.size()) {
-    std::erase_if(rows_, [&](const auto& row) {
+  if (role_spans_.size() > status_.replicas.size()) {
+    std::erase_if(role_spans_, [&](const auto& row) {
       return !std::ranges::binary_search(status_.replicas, row.first, {},
                                          &protocol::ReplicaStatus::name);
     });
   }
-  for (Open& open : open_) {
-    v1::Event* entry = open.counting_bytes ? events_.Find(open.id) : nullptr;
-    if (entry != nullptr) CountBytes(open, *entry);
+  for (PendingEvent& pending : pending_) {
+    v1::Event* entry = pending.counting_bytes ? events_.Find(pending.id) : nullptr;
+    if (entry != nullptr) CountBytes(pending, *entry);
   }
   Publish(State() == v1::JobStatus::STATE_STALLED ? std::max(Idle() - TypicalStep(), Duration())
                                                   : Duration());
 }
 
-void JobHistory::CountBytes(Open& open, v1::Event& entry) {
+void JobHistory::CountBytes(PendingEvent& pending, v1::Event& entry) {
   const auto replica = std::ranges::lower_bound(status_.replicas, entry.replica(), {},
                                                 &protocol::ReplicaStatus::name);
   if (replica == status_.replicas.end() || replica->name != entry.replica()) {
-    open.counting_bytes = false;
+    pending.counting_bytes = false;
     return;
   }
   v1::Heal& heal = *entry.mutable_heal();
@@ -206,31 +206,32 @@ void JobHistory::CountBytes(Open& open, v1::Event& entry) {
       heal.set_bytes_per_second(static_cast<double>(heal.bytes()) / heal.seconds());
     }
   }
-  open.counting_bytes =
-      replica->ranks_alive > 0 && status_at_ - replica->silence < open.at + kByteCountLag;
+  pending.counting_bytes =
+      replica->ranks_alive > 0 && status_at_ - replica->silence < pending.at + kByteCountLag;
 }
 
 // Writes the figures so far into the events. `unfinished` is the cost of the pause under way.
 void JobHistory::Publish(Duration unfinished) {
-  std::erase_if(open_, [&](const Open& open) {
-    v1::Event* entry = events_.Find(open.id);
+  std::erase_if(pending_, [&](const PendingEvent& pending) {
+    v1::Event* entry = events_.Find(pending.id);
     if (entry == nullptr) return true;
     if (entry->has_cost_seconds()) {
-      entry->set_cost_seconds(InSeconds(open.cost + (open.costing ? unfinished : Duration())));
+      entry->set_cost_seconds(
+          InSeconds(pending.cost + (pending.costing ? unfinished : Duration())));
     }
-    entry->set_pending(open.costing || open.counting_bytes);
+    entry->set_pending(pending.costing || pending.counting_bytes);
     return !entry->pending();
   });
 }
 
 void JobHistory::SettleAll() {
-  for (const Open& open : open_) {
-    if (v1::Event* entry = events_.Find(open.id)) entry->set_pending(false);
+  for (const PendingEvent& pending : pending_) {
+    if (v1::Event* entry = events_.Find(pending.id)) entry->set_pending(false);
   }
 }
 
 void JobHistory::SetRole(const std::string& replica, Role role, Time from) {
-  std::deque<Span>& spans = rows_[replica];
+  std::deque<RoleSpan>& spans = role_spans_[replica];
   if (!spans.empty()) {
     if (spans.back().role == role) return;
     from = std::max(from, spans.back().from);

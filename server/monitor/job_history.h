@@ -26,7 +26,7 @@ class JobHistory {
 
   static constexpr size_t kMostSpans = 128;
   // A replica's role until its next span.
-  struct Span {
+  struct RoleSpan {
     Time from;
     Role role;
   };
@@ -61,7 +61,7 @@ class JobHistory {
   const protocol::JobStatus& latest() const { return status_; }
   const Totals& totals() const { return totals_; }
   const Series& series() const { return series_; }
-  const std::map<std::string, std::deque<Span>>& rows() const { return rows_; }
+  const std::map<std::string, std::deque<RoleSpan>>& role_spans() const { return role_spans_; }
 
  private:
   struct Commit {
@@ -72,7 +72,7 @@ class JobHistory {
   };
 
   // An event whose figures are not final.
-  struct Open {
+  struct PendingEvent {
     uint64_t id = 0;
     Time at;
     uint64_t until_epoch = 0;  // A commit in this epoch or a later one ends its pause.
@@ -82,10 +82,10 @@ class JobHistory {
     bool counting_bytes = false;
   };
 
-  Duration Charge(const protocol::Event& commit, Time at);
-  void Disturb(const std::string& cause);
+  Duration AccountForGap(const protocol::Event& commit, Time at);
+  void BlamePause(const std::string& cause);
   void CountAbort();
-  void CountBytes(Open& open, v1::Event& entry);
+  void CountBytes(PendingEvent& pending, v1::Event& entry);
   void Publish(Duration unfinished);
   void SettleAll();
   void SetRole(const std::string& replica, Role role, Time from);
@@ -102,9 +102,9 @@ class JobHistory {
 
   std::optional<Commit> last_;
   std::deque<Duration> steady_gaps_;
-  std::string disturbance_;  // The cause of the pause under way, or empty.
+  std::string pause_cause_;  // The cause of the pause under way, or empty.
   Duration observed_{};      // The sum of all gaps.
-  std::vector<Open> open_;
+  std::vector<PendingEvent> pending_;
   // A death breaks links, and the vote that says so often comes first. So an abort for a link is
   // counted only once it is known whether its epoch lost a replica.
   uint64_t uncounted_abort_ = 0;  // Its id.
@@ -112,7 +112,7 @@ class JobHistory {
 
   Totals totals_;
   Series series_;
-  std::map<std::string, std::deque<Span>> rows_;
+  std::map<std::string, std::deque<RoleSpan>> role_spans_;
 };
 
 v1::ReplicaStatus::Role RoleOf(const protocol::ReplicaStatus& replica);

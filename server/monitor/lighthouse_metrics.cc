@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "server/monitor/exposition.h"
-#include "server/monitor/words.h"
+#include "server/monitor/short_names.h"
 
 namespace lightship::monitor {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kMostJobsExported = 256;
 constexpr size_t kMostReplicasExported = 16;
 
-struct Exported {
+struct ExportedJob {
   std::string labels;
   const JobHistory* history;
   v1::JobStatus status;
@@ -40,10 +40,10 @@ void WriteOwnMetrics(const History& history, Exposition& out) {
              static_cast<double>(totals.dropped_inputs));
 }
 
-void WriteFigures(const std::vector<Exported>& jobs, Exposition& out) {
+void WriteFigures(const std::vector<ExportedJob>& jobs, Exposition& out) {
   const auto family = [&](const char* name, const char* help, auto value) {
     out.Family(name, help);
-    for (const Exported& job : jobs) {
+    for (const ExportedJob& job : jobs) {
       out.Sample(job.labels, static_cast<double>(value(job.status, job.history->totals())));
     }
   };
@@ -71,42 +71,43 @@ void WriteFigures(const std::vector<Exported>& jobs, Exposition& out) {
          [](Status s, Totals) { return s.goodput(); });
 }
 
-void WriteBreakdowns(const std::vector<Exported>& jobs, Exposition& out) {
+void WriteBreakdowns(const std::vector<ExportedJob>& jobs, Exposition& out) {
   out.Family("aborts_total", "Steps and heals aborted.");
-  for (const Exported& job : jobs) {
+  for (const ExportedJob& job : jobs) {
     for (const auto& [cause, count] : job.history->totals().aborts) {
       out.Sample(WithLabel(job.labels, "cause", cause), static_cast<double>(count));
     }
   }
   out.Family("lost_seconds_total", "Training time lost, counted when training goes on.");
-  for (const Exported& job : jobs) {
+  for (const ExportedJob& job : jobs) {
     for (const auto& [cause, time] : job.history->totals().lost) {
       out.Sample(WithLabel(job.labels, "cause", cause), InSeconds(time));
     }
   }
   out.HistogramFamily("step_seconds", "Time from one commit to the next.");
-  for (const Exported& job : jobs) out.Sample(job.labels, job.history->totals().step_times);
+  for (const ExportedJob& job : jobs) out.Sample(job.labels, job.history->totals().step_times);
   out.Family("recorded", "What the trainers recorded in the last committed step.");
-  for (const Exported& job : jobs) {
+  for (const ExportedJob& job : jobs) {
     for (const auto& [name, value] : job.history->latest().metrics) {
       out.Sample(WithLabel(job.labels, "name", name), value);
     }
   }
 }
 
-void WriteReplicas(const std::vector<Exported>& jobs, Exposition& out) {
+void WriteReplicas(const std::vector<ExportedJob>& jobs, Exposition& out) {
   out.Family("replicas", "Replicas in each role.");
-  for (const Exported& job : jobs) {
+  for (const ExportedJob& job : jobs) {
     std::array<double, v1::ReplicaStatus::Role_ARRAYSIZE> counts{};
     for (const auto& replica : job.history->latest().replicas) ++counts[RoleOf(replica)];
     for (size_t role = 1; role < counts.size(); ++role) {
-      out.Sample(WithLabel(job.labels, "role", Word(static_cast<v1::ReplicaStatus::Role>(role))),
-                 counts[role]);
+      out.Sample(
+          WithLabel(job.labels, "role", ShortName(static_cast<v1::ReplicaStatus::Role>(role))),
+          counts[role]);
     }
   }
   out.Family("vote_lateness_seconds",
              "How long after a step's first vote the replica's last one comes, smoothed.");
-  for (const Exported& job : jobs) {
+  for (const ExportedJob& job : jobs) {
     std::vector<const protocol::ReplicaStatus*> voters;
     for (const auto& replica : job.history->latest().replicas) {
       if (RoleOf(replica) == v1::ReplicaStatus::ROLE_CONTRIBUTING) voters.push_back(&replica);
@@ -129,7 +130,7 @@ std::string LighthouseMetrics(const History& history, const Scope& scope) {
 
   std::ranges::stable_partition(visible, [](auto* job) { return !job->latest().finished; });
   visible.resize(std::min(visible.size(), kMostJobsExported));
-  std::vector<Exported> jobs;
+  std::vector<ExportedJob> jobs;
   for (const JobHistory* job : visible) {
     // Prometheus keeps "job" for the target.
     const protocol::JobId& id = job->latest().id;

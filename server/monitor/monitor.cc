@@ -36,14 +36,15 @@ Monitor::~Monitor() {
 }
 
 void Monitor::OnEvent(protocol::Event event, Time now) {
-  news_ = news_ || event.kind != protocol::Event::Kind::kCommitted;
+  changed_ = changed_ || event.kind != protocol::Event::Kind::kCommitted;
   Push({std::move(event), now});
 }
 
 void Monitor::OnStoreCall(const StoreCall& call, Time now) { Push({call, now}); }
 
 void Monitor::OnTick(Time now, const std::function<Snapshot()>& take) {
-  if (now < last_snapshot_ + std::max(least_gap_, news_ ? Duration() : kSnapshotInterval)) return;
+  if (now < last_snapshot_ + std::max(least_gap_, changed_ ? Duration() : kSnapshotInterval))
+    return;
   {
     // Snapshots can be large, so only one waits at a time.
     const base::MutexLock lock(inbox_mutex_);
@@ -54,7 +55,7 @@ void Monitor::OnTick(Time now, const std::function<Snapshot()>& take) {
   snapshot.cpu_time = ThreadCpuTime() - before;
   least_gap_ = kLoopTimePerSnapshotTime * snapshot.cpu_time;
   last_snapshot_ = now;
-  news_ = false;
+  changed_ = false;
   const base::MutexLock lock(inbox_mutex_);
   inbox_.push_back({std::move(snapshot), now});
 }
@@ -95,12 +96,12 @@ void Monitor::Run() {
       dropped = std::exchange(dropped_, 0);
       snapshot_waits_ = false;
     }
-    Absorb(std::move(inputs), dropped);
+    ApplyInputs(std::move(inputs), dropped);
     for (const auto& task : tasks) task();
   }
 }
 
-void Monitor::Absorb(std::vector<Input> inputs, uint64_t dropped) {
+void Monitor::ApplyInputs(std::vector<Input> inputs, uint64_t dropped) {
   if (inputs.empty()) return;
   const Time now = Clock::now();
   const absl::Time wall = absl::Now();

@@ -44,10 +44,10 @@ class Monitor {
 
   void Push(Input input);
   void Run();
-  void Absorb(std::vector<Input> inputs, uint64_t dropped);
+  void ApplyInputs(std::vector<Input> inputs, uint64_t dropped);
 
   // The event loop's.
-  bool news_ = true;
+  bool changed_ = true;
   Time last_snapshot_ = Time::min();
   Duration least_gap_{};
 

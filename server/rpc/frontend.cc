@@ -8,7 +8,7 @@
 namespace lightship::server {
 namespace {
 // Streams that have had their turn go on when nothing else waits, or after this long.
-constexpr Duration kLongestPrecedence = std::chrono::milliseconds(5);
+constexpr Duration kLongestResumeDelay = std::chrono::milliseconds(5);
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Frontend::Bind(const std::vector<std::string>& listen,
@@ -60,7 +60,7 @@ void Frontend::RunUntil(const std::function<bool()>& done) {
     const Time now = Clock::now();
     if (now < streams_.next_due()) {
       resumed_at_ = now;
-    } else if (!busy || now - resumed_at_ >= kLongestPrecedence) {
+    } else if (!busy || now - resumed_at_ >= kLongestResumeDelay) {
       streams_.Resume(now);
       resumed_at_ = Clock::now();
     }

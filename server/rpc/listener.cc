@@ -85,7 +85,7 @@ bool IsAbandoned(const sockaddr_un& where) {
 }
 
 // The kernel hands out the lowest free number, so a high one means that few are left.
-bool IsAmongTheLast(int fd) {
+bool FewDescriptorsLeft(int fd) {
   rlimit limit = {};
   return getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
          static_cast<rlim_t>(fd) + kSpareDescriptors >= limit.rlim_cur;
@@ -95,7 +95,7 @@ bool IsAmongTheLast(int fd) {
 bool AcceptOne(int listening, const std::function<void(int)>& adopt) {
   const int fd = accept4(listening, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (fd < 0) return errno != EMFILE && errno != ENFILE && errno != ENOBUFS && errno != ENOMEM;
-  if (IsAmongTheLast(fd)) {
+  if (FewDescriptorsLeft(fd)) {
     close(fd);
     return false;
   }

@@ -18,9 +18,9 @@ constexpr Duration kReadTlsFilesEvery = std::chrono::seconds(1);
 
 // gRPC's own watcher of files serves no TLS at all while a certificate and its key do not match, as
 // happens half-way through a renewal.
-class RenewedTls final : public grpc::ServerCredentials {
+class RenewingTlsCredentials final : public grpc::ServerCredentials {
  public:
-  RenewedTls(const net::TlsFiles& files, net::TlsKeys keys)
+  RenewingTlsCredentials(const net::TlsFiles& files, net::TlsKeys keys)
       : keys_(files, std::move(keys)),
         core_(grpc_ssl_server_credentials_create_with_options(
             grpc_ssl_server_credentials_create_options_using_config_fetcher(
@@ -28,7 +28,7 @@ class RenewedTls final : public grpc::ServerCredentials {
                                  : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY,
                 Fetch, this))) {}
 
-  ~RenewedTls() override { grpc_server_credentials_release(core_); }
+  ~RenewingTlsCredentials() override { grpc_server_credentials_release(core_); }
 
   // Tokens travel in messages, so there is never one.
   void SetAuthMetadataProcessor(const std::shared_ptr<grpc::AuthMetadataProcessor>&) override {}
@@ -41,7 +41,7 @@ class RenewedTls final : public grpc::ServerCredentials {
   // Called when the server starts, and before each handshake.
   static grpc_ssl_certificate_config_reload_status Fetch(
       void* self, grpc_ssl_server_certificate_config** config) {
-    auto& tls = *static_cast<RenewedTls*>(self);
+    auto& tls = *static_cast<RenewingTlsCredentials*>(self);
     const base::MutexLock lock(tls.mutex_);
     if (std::exchange(tls.fetched_, true) && !tls.keys_.Renew()) {
       return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
@@ -66,7 +66,7 @@ bool RenewableKeys::Renew() {
   if (!files_.any() || Clock::now() < next_read_) return false;
   next_read_ = Clock::now() + kReadTlsFilesEvery;
   absl::StatusOr<net::TlsKeys> keys = net::LoadTls(files_);
-  if (std::exchange(trouble_, keys.status()) != keys.status() && !keys.ok()) {
+  if (std::exchange(last_error_, keys.status()) != keys.status() && !keys.ok()) {
     base::Log(base::LogLevel::kWarning,
               "keeping the TLS files that were read before: ", keys.status().message());
   }
@@ -79,7 +79,7 @@ bool RenewableKeys::Renew() {
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerTls(const net::TlsFiles& files) {
   ASSIGN_OR_RETURN(net::TlsKeys keys, net::LoadTls(files));
   if (!keys.any()) return grpc::InsecureServerCredentials();
-  return std::make_shared<RenewedTls>(files, std::move(keys));
+  return std::make_shared<RenewingTlsCredentials>(files, std::move(keys));
 }
 
 }  // namespace lightship::server

@@ -27,7 +27,7 @@ class RenewableKeys {
   net::TlsFiles files_;
   net::TlsKeys keys_;
   Time next_read_;
-  absl::Status trouble_;
+  absl::Status last_error_;
 };
 
 // Plain text if there are no files. Otherwise they must be usable now, and are renewed when a

@@ -9,8 +9,8 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lightship/v1/session.grpc.pb.h"
-#include "server/rpc/inbox.h"
 #include "server/rpc/outbox.h"
+#include "server/rpc/request_reader.h"
 
 namespace lightship::server {
 namespace {
@@ -21,7 +21,7 @@ constexpr std::chrono::seconds kLinger{10};
 // A sweep visits every stream, so it is rarer than a tick.
 constexpr std::chrono::milliseconds kSweepEvery{250};
 
-constexpr Duration kStreamTurn = std::chrono::milliseconds(1);
+constexpr Duration kStreamTimeSlice = std::chrono::milliseconds(1);
 // What gRPC spends on a read, which cannot be timed from here.
 constexpr Duration kCostOfRead = std::chrono::microseconds(10);
 
@@ -110,7 +110,7 @@ class StreamService::Call final : public Stream {
     Touch();
     queued_ = false;
     used_ = {};
-    HandleInbox();
+    HandleMessages();
   }
 
   bool done() const { return state_ == State::kFinished && !reading_ && !writing_ && !queued_; }
@@ -152,19 +152,19 @@ class StreamService::Call final : public Stream {
       return Refuse(absl::InvalidArgumentError("a message is malformed: it cannot be unpacked"));
     }
     incoming_.Clear();
-    inbox_ = Inbox({reinterpret_cast<const char*>(request_.begin()), request_.size()});
+    reader_ = RequestReader({reinterpret_cast<const char*>(request_.begin()), request_.size()});
     used_ += kCostOfRead;
-    HandleInbox();
+    HandleMessages();
   }
 
-  void HandleInbox() {
+  void HandleMessages() {
     for (Time now = Clock::now(); state_ == State::kOpen;) {
-      if (used_ >= kStreamTurn || now < paid_until_) {
+      if (used_ >= kStreamTimeSlice || now < throttled_until_) {
         queued_ = true;
-        owner_.queue_.emplace(std::max(now, paid_until_), this);
+        owner_.queue_.emplace(std::max(now, throttled_until_), this);
         return;
       }
-      if (inbox_.empty()) {
+      if (reader_.empty()) {
         request_ = {};
         return ReadNext();
       }
@@ -176,12 +176,13 @@ class StreamService::Call final : public Stream {
 
   absl::Status HandleOne(Time now) {
     v1::RankMessage message;
-    const size_t before = inbox_.bytes();
-    ASSIGN_OR_RETURN(const bool known, inbox_.Take(message));
+    const size_t before = reader_.bytes();
+    ASSIGN_OR_RETURN(const bool known, reader_.Take(message));
     if (owner_.bytes_per_second_ != 0) {
-      const size_t weight = before - inbox_.bytes() + (message.has_hello() ? kWeightOfHello : 0);
-      paid_until_ = std::max(paid_until_, now - kLongestBurst) +
-                    Duration(Duration(std::chrono::seconds(1)) * weight / owner_.bytes_per_second_);
+      const size_t weight = before - reader_.bytes() + (message.has_hello() ? kWeightOfHello : 0);
+      throttled_until_ =
+          std::max(throttled_until_, now - kLongestBurst) +
+          Duration(Duration(std::chrono::seconds(1)) * weight / owner_.bytes_per_second_);
     }
     return known ? owner_.handler_.OnMessage(*this, std::move(message)) : absl::OkStatus();
   }
@@ -202,9 +203,9 @@ class StreamService::Call final : public Stream {
   EventLoop::Completion on_written_ = [this](bool ok) { OnWritten(ok); };
   grpc::ByteBuffer incoming_;
   grpc::Slice request_;
-  Inbox inbox_;      // Over `request_`.
-  Duration used_{};  // Since it was last in the queue.
-  Time paid_until_ = Time::min();
+  RequestReader reader_;  // Over `request_`.
+  Duration used_{};       // Since it was last in the queue.
+  Time throttled_until_ = Time::min();
   Outbox outbox_;
   absl::Status status_;
   Time deadline_ = kNever;
@@ -249,7 +250,7 @@ bool StreamService::Flush() {
 void StreamService::Resume(Time now) {
   while (next_due() <= now) {
     queue_.extract(queue_.begin()).mapped()->Resume();
-    if (Clock::now() - now >= kStreamTurn) return;
+    if (Clock::now() - now >= kStreamTimeSlice) return;
   }
 }
 

@@ -20,7 +20,7 @@ namespace {
 
 using Stub = etcdserverpb::KV::Stub;
 
-// With many members, each still gets this part of a call's time.
+// With many endpoints, each still gets this part of a call's time.
 constexpr size_t kMostShares = 3;
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(
@@ -39,10 +39,10 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(
   return grpc::SslCredentials(options);
 }
 
-absl::Status Explain(const grpc::Status& status, const net::Address& member) {
+absl::Status Explain(const grpc::Status& status, const net::Address& endpoint) {
   const std::string& said = status.error_message();
   const std::string what =
-      absl::StrCat("etcd at ", member.ToString(), ": ", base::Printable(said, /*limit=*/300));
+      absl::StrCat("etcd at ", endpoint.ToString(), ": ", base::Printable(said, /*limit=*/300));
   if (absl::StrContains(said, "too large") || absl::StrContains(said, "larger than max")) {
     return absl::InvalidArgumentError(
         absl::StrCat(what, "; the record is over etcd's limit, so raise its --max-request-bytes"));
@@ -67,11 +67,11 @@ absl::Status Explain(const grpc::Status& status, const net::Address& member) {
 }  // namespace
 
 struct EtcdClient::Connection {
-  net::Address member;
+  net::Address endpoint;
   std::unique_ptr<Stub> stub;
 };
 
-absl::StatusOr<EtcdClient::Link> EtcdClient::Current() {
+absl::StatusOr<EtcdClient::ConnectionPtr> EtcdClient::Current() {
   const base::MutexLock lock(mutex_);
   if (connection_) return connection_;
   ASSIGN_OR_RETURN(const auto credentials, Credentials(settings_));
@@ -80,40 +80,40 @@ absl::StatusOr<EtcdClient::Link> EtcdClient::Current() {
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetMaxReceiveMessageSize(2 * kMaxValueBytes);
-  const net::Address& member = settings_.members[member_];
-  const std::string target = absl::StrCat(member.is_unix() ? "" : "dns:///", member.ToString());
+  const net::Address& endpoint = settings_.endpoints[endpoint_];
+  const std::string target = absl::StrCat(endpoint.is_unix() ? "" : "dns:///", endpoint.ToString());
   const auto channel = grpc::CreateCustomChannel(target, credentials, arguments);
-  connection_ = std::make_shared<Connection>(Connection{member, std::make_unique<Stub>(channel)});
+  connection_ = std::make_shared<Connection>(Connection{endpoint, std::make_unique<Stub>(channel)});
   return connection_;
 }
 
-void EtcdClient::MoveOnFrom(const Link& failed) {
+void EtcdClient::MoveOnFrom(const ConnectionPtr& failed) {
   const base::MutexLock lock(mutex_);
   if (connection_ != failed) return;  // Another thread has.
   connection_.reset();
-  member_ = (member_ + 1) % settings_.members.size();
+  endpoint_ = (endpoint_ + 1) % settings_.endpoints.size();
 }
 
 template <typename Method>
-absl::Status EtcdClient::Call(const Method& method, absl::Status& setback) {
-  const size_t members = settings_.members.size();
-  const Duration share = settings_.timeout / static_cast<int>(std::min(members, kMostShares));
+absl::Status EtcdClient::Call(const Method& method, absl::Status& earlier_error) {
+  const size_t endpoints = settings_.endpoints.size();
+  const Duration share = settings_.timeout / static_cast<int>(std::min(endpoints, kMostShares));
   const Time deadline = Clock::now() + settings_.timeout;
   for (size_t attempt = 1;; ++attempt) {
-    ASSIGN_OR_RETURN(const Link link, Current());
+    ASSIGN_OR_RETURN(const ConnectionPtr connection, Current());
     grpc::ClientContext context;
     const std::chrono::nanoseconds allowed = std::min(share, deadline - Clock::now());
     context.set_deadline(gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
                                       gpr_time_from_nanos(allowed.count(), GPR_TIMESPAN)));
-    // A member that is cut off from the others then says so at once.
+    // A endpoint that is cut off from the others then says so at once.
     context.AddMetadata("hasleader", "true");
-    const grpc::Status result = method(*link->stub, context);
+    const grpc::Status result = method(*connection->stub, context);
     if (result.ok()) return absl::OkStatus();
-    absl::Status error = Explain(result, link->member);
+    absl::Status error = Explain(result, connection->endpoint);
     if (!absl::IsUnavailable(error)) return error;
-    MoveOnFrom(link);
-    if (attempt == members || Clock::now() >= deadline) return error;
-    setback = std::move(error);
+    MoveOnFrom(connection);
+    if (attempt == endpoints || Clock::now() >= deadline) return error;
+    earlier_error = std::move(error);
   }
 }
 
@@ -123,8 +123,8 @@ absl::StatusOr<etcdserverpb::RangeResponse> EtcdClient::Range(
   const auto range = [&](Stub& stub, grpc::ClientContext& context) {
     return stub.Range(&context, request, &response);
   };
-  absl::Status setback;
-  RETURN_IF_ERROR(Call(range, setback));
+  absl::Status earlier_error;
+  RETURN_IF_ERROR(Call(range, earlier_error));
   return response;
 }
 
@@ -133,10 +133,10 @@ absl::StatusOr<bool> EtcdClient::Txn(const etcdserverpb::TxnRequest& request) {
   const auto txn = [&](Stub& stub, grpc::ClientContext& context) {
     return stub.Txn(&context, request, &response);
   };
-  absl::Status setback;
-  RETURN_IF_ERROR(Call(txn, setback));
+  absl::Status earlier_error;
+  RETURN_IF_ERROR(Call(txn, earlier_error));
   // What made the comparisons fail may be an earlier attempt that landed unheard.
-  if (!response.succeeded()) RETURN_IF_ERROR(setback);
+  if (!response.succeeded()) RETURN_IF_ERROR(earlier_error);
   return response.succeeded();
 }
 

@@ -13,14 +13,15 @@
 
 namespace lightship::server {
 
-// Calls whichever member of an etcd cluster answers, and stays with it until it fails. Thread-safe.
+// Calls whichever endpoint of an etcd cluster answers, and stays with it until it fails.
+// Thread-safe.
 //
 // Errors are PermissionDenied, ResourceExhausted, InvalidArgument or Unavailable: never a code that
 // has a meaning of its own for a Store.
 class EtcdClient {
  public:
   struct Settings {
-    std::vector<net::Address> members;
+    std::vector<net::Address> endpoints;
     bool tls = false;
     // Paths, read for each new connection. With no `ca`, the system's authorities are trusted.
     std::string ca, cert, key;
@@ -39,18 +40,18 @@ class EtcdClient {
 
  private:
   struct Connection;
-  using Link = std::shared_ptr<Connection>;
+  using ConnectionPtr = std::shared_ptr<Connection>;
 
-  absl::StatusOr<Link> Current();
-  void MoveOnFrom(const Link& failed);
-  // `setback` gets the error of the last attempt that was followed by another.
+  absl::StatusOr<ConnectionPtr> Current();
+  void MoveOnFrom(const ConnectionPtr& failed);
+  // `earlier_error` gets the error of the last attempt that was followed by another.
   template <typename Method>
-  absl::Status Call(const Method& method, absl::Status& setback);
+  absl::Status Call(const Method& method, absl::Status& earlier_error);
 
   const Settings settings_;
   base::Mutex mutex_;
-  size_t member_ ABSL_GUARDED_BY(mutex_) = 0;
-  Link connection_ ABSL_GUARDED_BY(mutex_);  // To `member_`, or null.
+  size_t endpoint_ ABSL_GUARDED_BY(mutex_) = 0;
+  ConnectionPtr connection_ ABSL_GUARDED_BY(mutex_);  // To `endpoint_`, or null.
 };
 
 }  // namespace lightship::server

@@ -134,9 +134,9 @@ absl::StatusOr<std::shared_ptr<Store>> OpenEtcdStore(absl::string_view location,
   // As etcdctl takes its endpoints.
   const int secure = absl::StrReplaceAll({{"https://", ""}, {"HTTPS://", ""}}, &parsed.place);
   settings.tls = secure > 0 || !settings.ca.empty() || !settings.cert.empty();
-  auto members = net::ParseAddresses(parsed.place, kEtcdPort);
-  RETURN_IF_ERROR(base::Annotate(members.status(), "etcd:HOST[:PORT],... needs etcd's members"));
-  settings.members = *std::move(members);
+  auto endpoints = net::ParseAddresses(parsed.place, kEtcdPort);
+  RETURN_IF_ERROR(base::Annotate(endpoints.status(), "etcd:HOST[:PORT],... needs etcd's members"));
+  settings.endpoints = *std::move(endpoints);
 
   auto store = std::make_shared<EtcdStore>(
       std::move(settings), absl::StrCat(absl::StripSuffix(parsed.settings["prefix"], "/"), "/"));

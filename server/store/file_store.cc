@@ -45,11 +45,11 @@ constexpr int kMaxAttempts = 12;
 constexpr std::chrono::microseconds kFirstBackoff{250};
 
 // Where a delete puts the record.
-std::string Bin(const std::string& staged) { return absl::StrCat(staged, "/deleted"); }
+std::string TrashPath(const std::string& staged) { return absl::StrCat(staged, "/deleted"); }
 
 // Once this succeeds, the entry's change has either landed or cannot.
 absl::Status Unstage(const std::string& staged) {
-  unlink(Bin(staged).c_str());
+  unlink(TrashPath(staged).c_str());
   if (std::remove(staged.c_str()) == 0 || errno == ENOENT || errno == ENOTEMPTY) {
     return absl::OkStatus();
   }
@@ -156,7 +156,7 @@ class FileStore final : public Store {
     RETURN_IF_ERROR(Compare(key, expected_version));
     const std::string record = PathOf(key);
     const std::string from = contents ? staged : record;
-    const std::string to = contents ? record : Bin(staged);
+    const std::string to = contents ? record : TrashPath(staged);
     if (std::rename(from.c_str(), to.c_str()) != 0) return FileError(errno, "change", record);
     return absl::OkStatus();
   }

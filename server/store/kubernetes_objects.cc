@@ -122,7 +122,7 @@ absl::StatusOr<Page> ParsePage(const std::string& body) {
   return page;
 }
 
-Refusal ParseRefusal(const std::string& body) {
+ApiError ParseApiError(const std::string& body) {
   const Json json = Parse(body);
   return {.reason = TextAt(json, "/reason").value_or(""),
           .message = TextAt(json, "/message").value_or(""),

@@ -56,11 +56,11 @@ struct Page {
 absl::StatusOr<Page> ParsePage(const std::string& body);
 
 // All is empty if the body is no Status.
-struct Refusal {
+struct ApiError {
   std::string reason;
   std::string message;
   std::string name;  // Of the object at fault.
 };
-Refusal ParseRefusal(const std::string& body);
+ApiError ParseApiError(const std::string& body);
 
 }  // namespace lightship::server::kubernetes

@@ -37,12 +37,12 @@ bool Succeeded(const HttpsClient::Response& response) { return response.code / 1
 
 // A missing namespace is NotFound too.
 bool IsMissing(const HttpsClient::Response& response, const Object& object) {
-  const kubernetes::Refusal refusal = kubernetes::ParseRefusal(response.body);
-  return refusal.reason == "NotFound" && refusal.name == object.name();
+  const kubernetes::ApiError error = kubernetes::ParseApiError(response.body);
+  return error.reason == "NotFound" && error.name == object.name();
 }
 
 absl::Status Explain(const HttpsClient::Response& response) {
-  const std::string said = kubernetes::ParseRefusal(response.body).message;
+  const std::string said = kubernetes::ParseApiError(response.body).message;
   const std::string what = absl::StrCat("the Kubernetes API answered ", response.code,
                                         said.empty() ? "" : ": ", base::Printable(said, 400));
   if (response.code == kUnauthorized) {
@@ -159,7 +159,7 @@ class KubernetesStore final : public Store {
   absl::StatusOr<std::string> Change(const Object& object, const HttpsClient::Request& request) {
     ASSIGN_OR_RETURN(HttpsClient::Response response, client_.Send(request));
     if (Succeeded(response)) return std::move(response.body);
-    const std::string reason = kubernetes::ParseRefusal(response.body).reason;
+    const std::string reason = kubernetes::ParseApiError(response.body).reason;
     const bool outdated =
         reason == "Conflict" || reason == "AlreadyExists" || IsMissing(response, object);
     // A request that was sent twice may have lost to itself.

@@ -50,7 +50,7 @@ absl::Status Sweep(Store& store, absl::Time cutoff, const KeysInUse& in_use) {
 // Outlives the sweeper if its thread is left behind.
 struct Sweeper::Shared {
   // False once it is time to stop.
-  bool Rest() {
+  bool SleepUntilNextSweep() {
     const Duration interval =
         std::clamp(keep / kSweepsPerKeep, kShortestInterval, kLongestInterval);
     const base::MutexLock lock(mutex);
@@ -67,7 +67,7 @@ struct Sweeper::Shared {
       const base::MutexLock lock(mutex);
       return stopping ? std::nullopt : in_use();
     };
-    while (Rest()) {
+    while (SleepUntilNextSweep()) {
       const absl::Status status = Sweep(*store, absl::Now() - absl::FromChrono(keep), guarded);
       if (status.ok()) continue;
       base::Log(base::LogLevel::kWarning, "could not clear away finished jobs: ", status.message());

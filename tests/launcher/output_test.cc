@@ -7,7 +7,7 @@
 #include "server/launcher/display.h"
 #include "server/launcher/line_splitter.h"
 #include "server/launcher/report.h"
-#include "server/launcher/timeline.h"
+#include "server/launcher/run_stats.h"
 
 namespace lightship::launcher {
 namespace {
@@ -22,9 +22,9 @@ using Phase = Supervisor::Phase;
 using Role = protocol::ReplicaStatus::Role;
 
 // A job that has run for a while in epoch 1, at 10 ms a step.
-class TimelineTest : public testing::Test {
+class RunStatsTest : public testing::Test {
  protected:
-  TimelineTest() { Steps(20, 1); }
+  RunStatsTest() { Steps(20, 1); }
 
   void Commit(Duration after, uint64_t epoch) {
     timeline.OnEvent({.kind = Kind::kCommitted, .epoch = epoch}, now += after);
@@ -36,12 +36,12 @@ class TimelineTest : public testing::Test {
     timeline.OnEvent({.kind = Kind::kHealed, .replica = replica, .epoch = epoch}, now);
   }
 
-  Timeline timeline;
+  RunStats timeline;
   const KillCosts& costs = timeline.costs();
   Time now;
 };
 
-TEST_F(TimelineTest, AKillAndItsRejoinEachCostTheirPauseLessAStep) {
+TEST_F(RunStatsTest, AKillAndItsRejoinEachCostTheirPauseLessAStep) {
   timeline.OnKill("b", now + 4ms);
   Commit(35ms, 2);
   EXPECT_THAT(costs.pauses, ElementsAre(35ms));
@@ -56,7 +56,7 @@ TEST_F(TimelineTest, AKillAndItsRejoinEachCostTheirPauseLessAStep) {
   EXPECT_THAT(costs.absences, ElementsAre(181ms));
 }
 
-TEST_F(TimelineTest, ACommitThatTheVictimHadVotedForDoesNotHideTheCost) {
+TEST_F(RunStatsTest, ACommitThatTheVictimHadVotedForDoesNotHideTheCost) {
   timeline.OnKill("b", now + 9ms);
   Commit(10ms, 1);
   EXPECT_THAT(costs.losses, IsEmpty());
@@ -64,7 +64,7 @@ TEST_F(TimelineTest, ACommitThatTheVictimHadVotedForDoesNotHideTheCost) {
   EXPECT_THAT(costs.losses, ElementsAre(50ms));
 }
 
-TEST_F(TimelineTest, AnOverlappedHealCountsItsOwnStep) {
+TEST_F(RunStatsTest, AnOverlappedHealCountsItsOwnStep) {
   timeline.OnKill("b", now);
   Steps(5, 2);
   Heal("b", 3);
@@ -73,7 +73,7 @@ TEST_F(TimelineTest, AnOverlappedHealCountsItsOwnStep) {
   EXPECT_THAT(costs.rejoin_losses, ElementsAre(25ms));
 }
 
-TEST_F(TimelineTest, WaitingForTheVictimIsCountedOnce) {
+TEST_F(RunStatsTest, WaitingForTheVictimIsCountedOnce) {
   timeline.OnKill("b", now);
   Heal("b", 2);
   Commit(900ms, 3);
@@ -81,7 +81,7 @@ TEST_F(TimelineTest, WaitingForTheVictimIsCountedOnce) {
   EXPECT_THAT(costs.rejoin_losses, ElementsAre(0ms));
 }
 
-TEST_F(TimelineTest, OnlyAKillsOwnConsequencesAreNoNews) {
+TEST_F(RunStatsTest, OnlyAKillsOwnConsequencesAreNoNews) {
   const protocol::Event lost = {.kind = Kind::kLost, .replica = "b"};
   timeline.OnKill("b", now);
   EXPECT_TRUE(timeline.FollowsFromKill(lost));
@@ -92,7 +92,7 @@ TEST_F(TimelineTest, OnlyAKillsOwnConsequencesAreNoNews) {
   EXPECT_FALSE(timeline.FollowsFromKill(lost));
 }
 
-TEST_F(TimelineTest, SpeedFallsWhileNothingCommits) {
+TEST_F(RunStatsTest, SpeedFallsWhileNothingCommits) {
   EXPECT_DOUBLE_EQ(timeline.StepsPerSecond(now + 9ms), 100);
   EXPECT_LT(timeline.StepsPerSecond(now + 2s), 10);
 }

@@ -25,13 +25,13 @@ constexpr Exit kCrash = {.code = 1};
 constexpr Exit kKilled = {.signal = SIGKILL};
 
 // A supervisor whose replicas have just been started.
-struct Story {
-  explicit Story(const RunOptions& options) : supervisor(options) { Advance(0s); }
+struct Scenario {
+  explicit Scenario(const RunOptions& options) : supervisor(options) { Advance(0s); }
 
   // What it has ordered since the last call, such as "terminate a, start b".
   std::string Actions() {
     static constexpr std::array kVerbs = {"start ", "terminate ", "kill "};
-    return absl::StrJoin(supervisor.TakeOrders().actions, ", ", [](std::string* out, Action a) {
+    return absl::StrJoin(supervisor.TakeDecisions().actions, ", ", [](std::string* out, Action a) {
       absl::StrAppend(out, kVerbs[static_cast<size_t>(a.kind)], ReplicaName(a.replica));
     });
   }
@@ -72,161 +72,161 @@ struct Story {
 TEST(Supervisor, StartsAllAndSucceedsOnceAllHaveExitedWithZero) {
   Supervisor fresh({.replicas = 2});
   fresh.Tick({}, Time());
-  EXPECT_EQ(fresh.TakeOrders().actions.size(), 2);
+  EXPECT_EQ(fresh.TakeDecisions().actions.size(), 2);
 
-  Story story({.replicas = 2});
-  story.End(0, {});
-  EXPECT_EQ(story.Advance(1h), "");
-  EXPECT_FALSE(story.supervisor.done());
-  story.End(1, {});
-  EXPECT_TRUE(story.supervisor.done());
-  EXPECT_OK(story.supervisor.result());
+  Scenario scenario({.replicas = 2});
+  scenario.End(0, {});
+  EXPECT_EQ(scenario.Advance(1h), "");
+  EXPECT_FALSE(scenario.supervisor.done());
+  scenario.End(1, {});
+  EXPECT_TRUE(scenario.supervisor.done());
+  EXPECT_OK(scenario.supervisor.result());
 }
 
 TEST(Supervisor, OneRankTakesItsWholeReplicaDownAndIsNamed) {
-  Story story({.replicas = 2, .ranks_per_replica = 2});
-  story.supervisor.OnExit(1, 1, {.signal = SIGSEGV}, story.now);
-  EXPECT_EQ(story.Actions(), "terminate b");
-  EXPECT_EQ(story.Advance(kFailureGrace), "kill b");
-  story.supervisor.OnExit(1, 0, kKilled, story.now);
-  EXPECT_EQ(story.Advance(1s), "") << "nothing starts while the old processes are there";
-  story.supervisor.OnGone(1, story.now);
-  EXPECT_THAT(story.supervisor.TakeOrders().notes,
+  Scenario scenario({.replicas = 2, .ranks_per_replica = 2});
+  scenario.supervisor.OnExit(1, 1, {.signal = SIGSEGV}, scenario.now);
+  EXPECT_EQ(scenario.Actions(), "terminate b");
+  EXPECT_EQ(scenario.Advance(kFailureGrace), "kill b");
+  scenario.supervisor.OnExit(1, 0, kKilled, scenario.now);
+  EXPECT_EQ(scenario.Advance(1s), "") << "nothing starts while the old processes are there";
+  scenario.supervisor.OnGone(1, scenario.now);
+  EXPECT_THAT(scenario.supervisor.TakeDecisions().notes,
               ElementsAre("b/1 was ended by SIGSEGV; restarting it in 100 ms"));
-  EXPECT_EQ(story.Advance(kFirstBackOff), "start b");
-  EXPECT_EQ(story.supervisor.restarts(), 1);
+  EXPECT_EQ(scenario.Advance(kFirstBackOff), "start b");
+  EXPECT_EQ(scenario.supervisor.restarts(), 1);
 }
 
 TEST(Supervisor, WaitsForTheSlowerRanksOfAReplicaThatSucceeds) {
-  Story story({.ranks_per_replica = 2});
-  story.supervisor.OnExit(0, 1, {}, story.now);
-  EXPECT_EQ(story.Advance(1h), "");
+  Scenario scenario({.ranks_per_replica = 2});
+  scenario.supervisor.OnExit(0, 1, {}, scenario.now);
+  EXPECT_EQ(scenario.Advance(1h), "");
 }
 
 TEST(Supervisor, GivesADrainedReplicaTimeAndThenRestartsIt) {
-  Story story({.ranks_per_replica = 2, .stop_grace = 7s});
-  story.supervisor.OnExit(0, 1, {.code = kDrainedCode}, story.now);
-  EXPECT_EQ(story.Advance(6s), "");
-  EXPECT_EQ(story.Advance(1s), "terminate a");
-  story.End(0, {.signal = SIGTERM});
-  EXPECT_THAT(story.supervisor.TakeOrders().notes,
+  Scenario scenario({.ranks_per_replica = 2, .stop_grace = 7s});
+  scenario.supervisor.OnExit(0, 1, {.code = kDrainedCode}, scenario.now);
+  EXPECT_EQ(scenario.Advance(6s), "");
+  EXPECT_EQ(scenario.Advance(1s), "terminate a");
+  scenario.End(0, {.signal = SIGTERM});
+  EXPECT_THAT(scenario.supervisor.TakeDecisions().notes,
               ElementsAre("a/1 left after a drain; restarting it in 100 ms"));
 }
 
 TEST(Supervisor, BackOffDoublesUpToALimitAndStartsOverAfterALongLife) {
-  Story story({.replicas = 2});
+  Scenario scenario({.replicas = 2});
   std::vector<Duration> waits;
   for (int i = 1; i <= 9; ++i) {
-    story.Train({"b"}, i);
-    waits.push_back(story.EndAndRestart(0, kCrash));
+    scenario.Train({"b"}, i);
+    waits.push_back(scenario.EndAndRestart(0, kCrash));
   }
   EXPECT_THAT(waits, ElementsAre(100ms, 200ms, 400ms, 800ms, 1600ms, 3200ms, 6400ms, 10s, 10s));
-  story.Advance(kLongestBackOff);
-  EXPECT_EQ(story.EndAndRestart(0, kCrash), kFirstBackOff);
+  scenario.Advance(kLongestBackOff);
+  EXPECT_EQ(scenario.EndAndRestart(0, kCrash), kFirstBackOff);
 }
 
 TEST(Supervisor, ACrashLoopFailsTheRunAndStopsTheRest) {
-  Story story({.replicas = 2});
-  for (int i = 1; i < kCrashLoopFailures; ++i) story.EndAndRestart(0, kCrash);
-  EXPECT_FALSE(story.supervisor.stopping());
-  story.End(0, kCrash);
-  EXPECT_EQ(story.Actions(), "terminate b");
-  story.End(1, {.code = kDrainedCode});
-  EXPECT_TRUE(story.supervisor.done());
-  EXPECT_THAT(story.supervisor.result(), Fails(StatusCode::kAborted, "a exited with status 1"));
+  Scenario scenario({.replicas = 2});
+  for (int i = 1; i < kCrashLoopFailures; ++i) scenario.EndAndRestart(0, kCrash);
+  EXPECT_FALSE(scenario.supervisor.stopping());
+  scenario.End(0, kCrash);
+  EXPECT_EQ(scenario.Actions(), "terminate b");
+  scenario.End(1, {.code = kDrainedCode});
+  EXPECT_TRUE(scenario.supervisor.done());
+  EXPECT_THAT(scenario.supervisor.result(), Fails(StatusCode::kAborted, "a exited with status 1"));
 }
 
 TEST(Supervisor, CrashingAtTheSameStepAfterEveryRollbackIsACrashLoop) {
-  Story story({});
+  Scenario scenario({});
   for (int i = 0; i < kCrashLoopFailures; ++i) {
-    story.Train({"a"}, 1);
-    story.Train({"a"}, 100);
-    story.EndAndRestart(0, kCrash);
+    scenario.Train({"a"}, 1);
+    scenario.Train({"a"}, 100);
+    scenario.EndAndRestart(0, kCrash);
   }
-  EXPECT_THAT(story.supervisor.result(), Fails(StatusCode::kAborted, "crash loop"));
+  EXPECT_THAT(scenario.supervisor.result(), Fails(StatusCode::kAborted, "crash loop"));
 }
 
 TEST(Supervisor, ACrashLoopIsBorneDuringAPeersLongStepButNotIfThePeerWaits) {
-  Story story({.replicas = 2});
-  story.Train({"b"}, 1);
-  for (int i = 0; i < 2 * kCrashLoopFailures; ++i) story.EndAndRestart(0, kCrash);
-  EXPECT_FALSE(story.supervisor.stopping());
-  story.job.waiting_for = "one more replica";
-  story.Advance(0s);
-  story.End(0, kCrash);
-  EXPECT_TRUE(story.supervisor.stopping());
+  Scenario scenario({.replicas = 2});
+  scenario.Train({"b"}, 1);
+  for (int i = 0; i < 2 * kCrashLoopFailures; ++i) scenario.EndAndRestart(0, kCrash);
+  EXPECT_FALSE(scenario.supervisor.stopping());
+  scenario.job.waiting_for = "one more replica";
+  scenario.Advance(0s);
+  scenario.End(0, kCrash);
+  EXPECT_TRUE(scenario.supervisor.stopping());
 }
 
 TEST(Supervisor, MaxRestartsCountsFailuresButNotKills) {
-  Story story({.max_restarts = 1});
+  Scenario scenario({.max_restarts = 1});
   for (int i = 0; i < 2 * kCrashLoopFailures; ++i) {
-    story.supervisor.Kill(0, story.now);
-    EXPECT_EQ(story.Actions(), "kill a");
-    EXPECT_EQ(story.EndAndRestart(0, kKilled), kFirstBackOff);
+    scenario.supervisor.Kill(0, scenario.now);
+    EXPECT_EQ(scenario.Actions(), "kill a");
+    EXPECT_EQ(scenario.EndAndRestart(0, kKilled), kFirstBackOff);
   }
-  story.EndAndRestart(0, kCrash);
-  EXPECT_FALSE(story.supervisor.done());
-  story.End(0, kCrash);
-  EXPECT_THAT(story.supervisor.result(), Fails(StatusCode::kAborted, "--max-restarts 1"));
+  scenario.EndAndRestart(0, kCrash);
+  EXPECT_FALSE(scenario.supervisor.done());
+  scenario.End(0, kCrash);
+  EXPECT_THAT(scenario.supervisor.result(), Fails(StatusCode::kAborted, "--max-restarts 1"));
 }
 
 TEST(Supervisor, AFailedJobFailsTheRun) {
-  Story story({});
-  story.supervisor.OnEvent({.kind = Kind::kFailed, .text = "ten vetoes"}, story.now);
-  story.End(0, {});
-  EXPECT_THAT(story.supervisor.result(), Fails(StatusCode::kAborted, "ten vetoes"));
+  Scenario scenario({});
+  scenario.supervisor.OnEvent({.kind = Kind::kFailed, .text = "ten vetoes"}, scenario.now);
+  scenario.End(0, {});
+  EXPECT_THAT(scenario.supervisor.result(), Fails(StatusCode::kAborted, "ten vetoes"));
 }
 
 TEST(Supervisor, NothingIsRestartedOnceTheJobHasFinished) {
-  Story story({.replicas = 3});
-  story.End(0, kCrash);
-  story.supervisor.OnEvent({.kind = Kind::kFinished}, story.now);
-  story.End(1, kKilled);
-  story.End(2, {});
-  EXPECT_EQ(story.Advance(1h), "");
-  EXPECT_TRUE(story.supervisor.done());
-  EXPECT_OK(story.supervisor.result());
+  Scenario scenario({.replicas = 3});
+  scenario.End(0, kCrash);
+  scenario.supervisor.OnEvent({.kind = Kind::kFinished}, scenario.now);
+  scenario.End(1, kKilled);
+  scenario.End(2, {});
+  EXPECT_EQ(scenario.Advance(1h), "");
+  EXPECT_TRUE(scenario.supervisor.done());
+  EXPECT_OK(scenario.supervisor.result());
 }
 
 TEST(Supervisor, AFaultAfterTheLastStepFailsTheRunButLetsTheOthersEnd) {
-  Story story({.replicas = 2});
-  story.supervisor.OnEvent({.kind = Kind::kFinished}, story.now);
-  story.End(0, kCrash);
-  EXPECT_EQ(story.Advance(1h), "");
-  story.End(1, {});
-  EXPECT_THAT(story.supervisor.result(), Fails(StatusCode::kAborted, "after the last step"));
+  Scenario scenario({.replicas = 2});
+  scenario.supervisor.OnEvent({.kind = Kind::kFinished}, scenario.now);
+  scenario.End(0, kCrash);
+  EXPECT_EQ(scenario.Advance(1h), "");
+  scenario.End(1, {});
+  EXPECT_THAT(scenario.supervisor.result(), Fails(StatusCode::kAborted, "after the last step"));
 }
 
 TEST(Supervisor, AFinishedJobIsNoSuccessIfEveryReplicaWasKilled) {
-  Story story({});
-  story.supervisor.OnEvent({.kind = Kind::kFinished}, story.now);
-  story.End(0, kKilled);
-  EXPECT_THAT(story.supervisor.result(), Fails(StatusCode::kAborted, "no replica lived"));
+  Scenario scenario({});
+  scenario.supervisor.OnEvent({.kind = Kind::kFinished}, scenario.now);
+  scenario.End(0, kKilled);
+  EXPECT_THAT(scenario.supervisor.result(), Fails(StatusCode::kAborted, "no replica lived"));
 }
 
 TEST(Supervisor, StopEscalatesAndFinallyGivesUp) {
-  Story story({.replicas = 3, .stop_grace = 3s});
-  story.End(2, kCrash);
-  story.supervisor.Stop(absl::CancelledError("first"), story.now);
-  story.supervisor.Stop(absl::CancelledError("second"), story.now);
-  EXPECT_EQ(story.Actions(), "terminate a, terminate b");
-  story.End(0, {.code = kDrainedCode});
-  EXPECT_EQ(story.Advance(2s), "");
-  EXPECT_EQ(story.Advance(1s), "kill b");
-  EXPECT_FALSE(story.supervisor.done());
-  story.Advance(kKillPatience);
-  EXPECT_TRUE(story.supervisor.done());
-  EXPECT_THAT(story.supervisor.result(), Fails(StatusCode::kCancelled, "first"));
+  Scenario scenario({.replicas = 3, .stop_grace = 3s});
+  scenario.End(2, kCrash);
+  scenario.supervisor.Stop(absl::CancelledError("first"), scenario.now);
+  scenario.supervisor.Stop(absl::CancelledError("second"), scenario.now);
+  EXPECT_EQ(scenario.Actions(), "terminate a, terminate b");
+  scenario.End(0, {.code = kDrainedCode});
+  EXPECT_EQ(scenario.Advance(2s), "");
+  EXPECT_EQ(scenario.Advance(1s), "kill b");
+  EXPECT_FALSE(scenario.supervisor.done());
+  scenario.Advance(kKillTimeout);
+  EXPECT_TRUE(scenario.supervisor.done());
+  EXPECT_THAT(scenario.supervisor.result(), Fails(StatusCode::kCancelled, "first"));
 }
 
 TEST(Supervisor, ARestartedReplicaIsNoHolderOnTheWordOfAnOldEpoch) {
-  Story story({.replicas = 3});
-  story.Train({"a", "b"}, 5);
-  EXPECT_THAT(story.supervisor.Holders(), ElementsAre(0, 1));
-  story.EndAndRestart(0, kKilled);
-  EXPECT_THAT(story.supervisor.Holders(), ElementsAre(1));
-  story.Train({"a", "b"}, 6);
-  EXPECT_THAT(story.supervisor.Holders(), ElementsAre(0, 1));
+  Scenario scenario({.replicas = 3});
+  scenario.Train({"a", "b"}, 5);
+  EXPECT_THAT(scenario.supervisor.Holders(), ElementsAre(0, 1));
+  scenario.EndAndRestart(0, kKilled);
+  EXPECT_THAT(scenario.supervisor.Holders(), ElementsAre(1));
+  scenario.Train({"a", "b"}, 6);
+  EXPECT_THAT(scenario.supervisor.Holders(), ElementsAre(0, 1));
 }
 
 TEST(KillSchedule, WaitsForTheFirstCommitThePeriodASecondHolderAndProgress) {

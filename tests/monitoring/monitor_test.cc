@@ -134,8 +134,8 @@ TEST_F(HistoryTest, MemoryLevelsOff) {
   all.set_limit(1'000'000);
   EXPECT_EQ(history_.Events(all, {})->events_size(), EventHistory::kMostEvents);
   const JobHistory& job = *history_.Find(job_.id);
-  EXPECT_EQ(job.rows().size(), 1);
-  EXPECT_EQ(job.rows().at("a").size(), JobHistory::kMostSpans);
+  EXPECT_EQ(job.role_spans().size(), 1);
+  EXPECT_EQ(job.role_spans().at("a").size(), JobHistory::kMostSpans);
   EXPECT_EQ(job.series().buckets(2).size(), Series::kBuckets);
   EXPECT_EQ(job.series().names().size(), Series::kMostMetrics);
   EXPECT_EQ(job.series().names().back(), "loss");

@@ -22,7 +22,7 @@ constexpr const char* kKey = "0123456789abcdef0123456789abcdef";
 constexpr const char* kOtherKey = "fedcba9876543210fedcba9876543210";
 
 std::string TokenFor(const std::string& job, const std::string& key = kKey) {
-  return server::Access{.token_keys = {key}}.TokenFor(job);
+  return server::AccessPolicy{.token_keys = {key}}.TokenFor(job);
 }
 
 absl::Status Connect(const std::string& address, Options options) {
@@ -79,9 +79,9 @@ TEST_F(AccessControl, TokensOfAnOlderKeyWorkWhileItIsInTheFile) {
       {.token_key_file = File("keys", std::string(kOtherKey) + "\r\n\r\n" + kKey + "\n")});
   EXPECT_OK(Connect(lighthouse.address(), {.token = TokenFor("default", kKey)}));
   EXPECT_OK(Connect(lighthouse.address(), {.token = TokenFor("default", kOtherKey)}));
-  EXPECT_THAT(server::Access::ReadTokenKeys(File("short", "secret")),
+  EXPECT_THAT(server::AccessPolicy::ReadTokenKeys(File("short", "secret")),
               Fails(kInvalidArgument, "at least 16 characters"));
-  EXPECT_THAT(server::Access::ReadTokenKeys(directory_ / "none"),
+  EXPECT_THAT(server::AccessPolicy::ReadTokenKeys(directory_ / "none"),
               Fails(kInvalidArgument, "No such file"));
 }
 
@@ -90,9 +90,9 @@ TEST_F(AccessControl, NothingIsOpenToTheNetworkByAccident) {
               Fails(kFailedPrecondition, "--insecure"));
   v1::Hello through_an_open_sidecar;
   through_an_open_sidecar.set_exposed(true);
-  EXPECT_THAT(server::Access().CheckRank(through_an_open_sidecar),
+  EXPECT_THAT(server::AccessPolicy().CheckRank(through_an_open_sidecar),
               Fails(kPermissionDenied, "--token-key-file"));
-  EXPECT_OK(server::Access{.insecure = true}.CheckRank(through_an_open_sidecar));
+  EXPECT_OK(server::AccessPolicy{.insecure = true}.CheckRank(through_an_open_sidecar));
 }
 
 TEST_F(AccessControl, MutualTlsCoversBothHopsAndEachMistakeIsNamed) {

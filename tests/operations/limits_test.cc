@@ -19,7 +19,7 @@ class Leader : public ::testing::Test {
  protected:
   Leader() { Settle(); }
 
-  uint64_t Say(const std::function<void(v1::Hello&)>& fill = [](v1::Hello&) {}) {
+  uint64_t SendHello(const std::function<void(v1::Hello&)>& fill = [](v1::Hello&) {}) {
     v1::Hello hello;
     hello.set_protocol_version(kProtocolVersion);
     hello.set_job("job");
@@ -39,8 +39,8 @@ class Leader : public ::testing::Test {
     return session;
   }
 
-  uint64_t SayInRun(size_t run) {
-    return Say([&](v1::Hello& hello) { hello.set_run_id(absl::StrCat(run)); });
+  uint64_t SendHelloInRun(size_t run) {
+    return SendHello([&](v1::Hello& hello) { hello.set_run_id(absl::StrCat(run)); });
   }
 
   const v1::LighthouseMessage& Answer(uint64_t session) {
@@ -83,7 +83,7 @@ class Leader : public ::testing::Test {
 };
 
 TEST_F(Leader, WarnsItsRanksOnlyWhileItsLeaseHasLapsed) {
-  const uint64_t rank = Say();
+  const uint64_t rank = SendHello();
   const auto warnings = [&] {
     return std::ranges::count_if(heard_[rank], [](auto& m) { return m.pulse().lease_lapsed(); });
   };
@@ -98,48 +98,50 @@ TEST_F(Leader, WarnsItsRanksOnlyWhileItsLeaseHasLapsed) {
   EXPECT_EQ(warnings(), 3);
 }
 
-TEST_F(Leader, GivesItsAddressOnlyToAScoutFromAnEarlierTermAndLoadsNoJobForIt) {
+TEST_F(Leader, GivesItsAddressOnlyToAProbeFromAnEarlierTermAndLoadsNoJobForIt) {
   for (const uint64_t term : {0, 1, 2}) {
-    const uint64_t scout = Say([&](v1::Hello& hello) {
+    const uint64_t probe = SendHello([&](v1::Hello& hello) {
       hello.set_scout(true);
       hello.set_term(term);
     });
-    EXPECT_EQ(Answer(scout).redirect().address(), term == 0 ? "here:1" : "");
+    EXPECT_EQ(Answer(probe).redirect().address(), term == 0 ? "here:1" : "");
   }
   EXPECT_THAT(lighthouse_.Status(), ::testing::IsEmpty());
-  EXPECT_EQ(Answer(Say()).welcome().term(), 1);
+  EXPECT_EQ(Answer(SendHello()).welcome().term(), 1);
 }
 
 TEST_F(Leader, MovesAboveAClaimedTermOnlyNowAndThen) {
   const auto claim = [&](uint64_t term) {
-    return Answer(Say([&](v1::Hello& hello) { hello.set_term(term); })).redirect().not_leader();
+    return Answer(SendHello([&](v1::Hello& hello) { hello.set_term(term); }))
+        .redirect()
+        .not_leader();
   };
   EXPECT_TRUE(claim(10));
   EXPECT_FALSE(claim(20)) << "that would have a sidecar reconnect all its ranks";
-  EXPECT_EQ(Answer(Say()).welcome().term(), 11);
+  EXPECT_EQ(Answer(SendHello()).welcome().term(), 11);
   Pass(seconds(4));
   EXPECT_TRUE(claim(20));
-  EXPECT_EQ(Answer(Say()).welcome().term(), 21);
+  EXPECT_EQ(Answer(SendHello()).welcome().term(), 21);
 }
 
 TEST_F(Leader, KeepsRoomInTheStoresQueueAndItsOwnTableForOtherJobs) {
   const auto other = [](v1::Hello& hello) { hello.set_job("other"); };
-  for (size_t run = 0; run < kMaxRunsLoadingPerJob; ++run) SayInRun(run);
-  const uint64_t one_too_many = SayInRun(kMaxRunsLoadingPerJob);
-  EXPECT_TRUE(Answer(Say(other)).has_welcome());
+  for (size_t run = 0; run < kMaxRunsLoadingPerJob; ++run) SendHelloInRun(run);
+  const uint64_t one_too_many = SendHelloInRun(kMaxRunsLoadingPerJob);
+  EXPECT_TRUE(Answer(SendHello(other)).has_welcome());
   EXPECT_THAT(Answer(one_too_many).redirect().reason(), ::testing::HasSubstr("being loaded"));
 
   for (size_t run = kMaxRunsLoadingPerJob; run < kMaxRunsPerJob; ++run) {
-    ASSERT_TRUE(Answer(SayInRun(run)).has_welcome());
+    ASSERT_TRUE(Answer(SendHelloInRun(run)).has_welcome());
   }
-  EXPECT_THAT(Answer(SayInRun(kMaxRunsPerJob)).dismissal().text(),
+  EXPECT_THAT(Answer(SendHelloInRun(kMaxRunsPerJob)).dismissal().text(),
               ::testing::HasSubstr("1024 runs"));
-  EXPECT_TRUE(Answer(SayInRun(0)).has_welcome());
-  EXPECT_TRUE(Answer(Say([](v1::Hello& hello) { hello.set_job("third"); })).has_welcome());
+  EXPECT_TRUE(Answer(SendHelloInRun(0)).has_welcome());
+  EXPECT_TRUE(Answer(SendHello([](v1::Hello& hello) { hello.set_job("third"); })).has_welcome());
 }
 
 TEST_F(Leader, StoresAReadableRecordForARankAtTheLastBatchIndex) {
-  const uint64_t rank = Say();
+  const uint64_t rank = SendHello();
   Settle();
   v1::Report report;
   report.mutable_join()->mutable_ledger()->set_next(kMaxBatchIndex);

@@ -57,14 +57,14 @@ TEST_F(EtcdStoreTest, PrefixesKeepStoresApart) {
   EXPECT_EQ(inner->Describe("two"), "etcd key /a/b/two");
 }
 
-TEST_F(EtcdStoreTest, OutlivesAnyOneMember) {
+TEST_F(EtcdStoreTest, OutlivesAnyOneServer) {
   for (const int fault : {SIGKILL, SIGSTOP}) {
     test::Etcd etcd(/*members=*/3);
     const auto store = Require(OpenStore(etcd.uri()));
     test::Await("a write",
                 [&] { return !absl::IsUnavailable(store->CompareAndSwap("a", "", "x").status()); });
     etcd.process(0).Signal(fault);
-    test::Await("a write to another member", [&] {
+    test::Await("a write to another server", [&] {
       const auto found = store->Read("a");
       return found.ok() && found->value.starts_with("x") &&
              store->CompareAndSwap("a", found->version, "xx").ok();
@@ -72,7 +72,7 @@ TEST_F(EtcdStoreTest, OutlivesAnyOneMember) {
   }
 }
 
-TEST_F(EtcdStoreTest, OneCallGetsPastMembersThatAreDown) {
+TEST_F(EtcdStoreTest, OneCallGetsPastServersThatAreDown) {
   const test::Etcd etcd;
   const test::ReservedPort down;
   const auto store =
@@ -120,7 +120,7 @@ TEST_F(EtcdStoreTest, UsesTlsAndAClientCertificate) {
   EXPECT_THAT(read(absl::StrCat(secure, "?ca=", stranger.cert(), identity)), refused);
 }
 
-TEST(EtcdClientTest, GivesUpOnSilentMembers) {
+TEST(EtcdClientTest, GivesUpOnSilentServers) {
   test::ReservedPort silent;
   silent.Listen();
   const auto store =

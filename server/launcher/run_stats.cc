@@ -1,4 +1,4 @@
-#include "server/launcher/timeline.h"
+#include "server/launcher/run_stats.h"
 
 #include <algorithm>
 #include <utility>
@@ -26,14 +26,14 @@ Duration Median(std::vector<Duration> values) {
   return values[values.size() / 2];
 }
 
-void Timeline::OnEvent(const protocol::Event& event, Time at) {
+void RunStats::OnEvent(const protocol::Event& event, Time at) {
   using Kind = protocol::Event::Kind;
   epoch_ = std::max(epoch_, event.epoch);
   if (event.kind == Kind::kCommitted) OnCommit(event.epoch, at);
   if (event.kind == Kind::kHealed) OnHealed(event.replica, event.epoch);
 }
 
-void Timeline::OnKill(const std::string& replica, Time at) {
+void RunStats::OnKill(const std::string& replica, Time at) {
   ++costs_.kills;
   if (recent_.empty()) return;
   std::erase_if(victims_, [&](const Victim& v) { return v.replica == replica && !v.kill; });
@@ -42,7 +42,7 @@ void Timeline::OnKill(const std::string& replica, Time at) {
       {.replica = replica, .killed = at, .kill = Pause{recent_.back(), epoch_, TypicalStep()}});
 }
 
-bool Timeline::FollowsFromKill(const protocol::Event& event) const {
+bool RunStats::FollowsFromKill(const protocol::Event& event) const {
   using Kind = protocol::Event::Kind;
   return std::ranges::any_of(victims_, [&](const Victim& victim) {
     if (!victim.kill) return false;
@@ -51,7 +51,7 @@ bool Timeline::FollowsFromKill(const protocol::Event& event) const {
   });
 }
 
-void Timeline::OnCommit(uint64_t epoch, Time at) {
+void RunStats::OnCommit(uint64_t epoch, Time at) {
   const Commit last = recent_.empty() ? Commit{} : recent_.back();
   if (last.count > 0 && last.epoch == epoch) Remember(steady_gaps_, at - last.at);
   Remember(recent_, {at, epoch, last.count + 1});
@@ -60,7 +60,7 @@ void Timeline::OnCommit(uint64_t epoch, Time at) {
   }
 }
 
-void Timeline::OnHealed(const std::string& replica, uint64_t epoch) {
+void RunStats::OnHealed(const std::string& replica, uint64_t epoch) {
   for (Victim& victim : victims_) {
     if (victim.replica != replica || victim.healed) continue;
     victim.healed = epoch;
@@ -69,7 +69,7 @@ void Timeline::OnHealed(const std::string& replica, uint64_t epoch) {
   }
 }
 
-bool Timeline::Settle(Victim& victim) {
+bool RunStats::Settle(Victim& victim) {
   const Commit& latest = recent_.back();
   if (victim.kill && latest.epoch > victim.kill->epoch) {
     costs_.pauses.push_back(latest.at - victim.kill->from.at);
@@ -84,13 +84,13 @@ bool Timeline::Settle(Victim& victim) {
   return true;
 }
 
-Duration Timeline::Loss(const Pause& pause) const {
+Duration RunStats::Loss(const Pause& pause) const {
   const Commit& latest = recent_.back();
   const auto steps = static_cast<Duration::rep>(latest.count - pause.from.count);
   return std::max(latest.at - pause.from.at - steps * pause.typical_step, Duration::zero());
 }
 
-double Timeline::StepsPerSecond(Time now) const {
+double RunStats::StepsPerSecond(Time now) const {
   if (recent_.size() < 2) return 0;
   // A step that is under way slows the figure only once it is overdue.
   const Time end = std::max(recent_.back().at, now - TypicalStep());
@@ -98,10 +98,10 @@ double Timeline::StepsPerSecond(Time now) const {
   return seconds > 0 ? static_cast<double>(recent_.size() - 1) / seconds : 0;
 }
 
-Duration Timeline::TypicalStep() const {
+Duration RunStats::TypicalStep() const {
   return Median({steady_gaps_.begin(), steady_gaps_.end()});
 }
 
-std::vector<std::string> Timeline::TakeNotes() { return std::exchange(notes_, {}); }
+std::vector<std::string> RunStats::TakeNotes() { return std::exchange(notes_, {}); }
 
 }  // namespace lightship::launcher

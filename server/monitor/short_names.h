@@ -8,9 +8,9 @@
 namespace lightship::monitor {
 
 // The enumerator in lower case and without its prefix, such as "held_back".
-std::string Word(v1::Event::Kind kind);
-std::string Word(v1::Cause::Kind kind);
-std::string Word(v1::JobStatus::State state);
-std::string Word(v1::ReplicaStatus::Role role);
+std::string ShortName(v1::Event::Kind kind);
+std::string ShortName(v1::Cause::Kind kind);
+std::string ShortName(v1::JobStatus::State state);
+std::string ShortName(v1::ReplicaStatus::Role role);
 
 }  // namespace lightship::monitor

@@ -1,11 +1,11 @@
-#include "server/rpc/inbox.h"
+#include "server/rpc/request_reader.h"
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
 
 namespace lightship::server {
 
-absl::StatusOr<bool> Inbox::Take(v1::RankMessage& message) {
+absl::StatusOr<bool> RequestReader::Take(v1::RankMessage& message) {
   using Wire = google::protobuf::internal::WireFormatLite;
   google::protobuf::io::CodedInputStream in(reinterpret_cast<const uint8_t*>(rest_.data()),
                                             static_cast<int>(rest_.size()));

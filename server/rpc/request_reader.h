@@ -7,11 +7,11 @@
 namespace lightship::server {
 
 // A serialised SessionRequest, read one message at a time. A whole one may hold millions.
-class Inbox {
+class RequestReader {
  public:
-  Inbox() = default;
+  RequestReader() = default;
   // The bytes must outlive this.
-  explicit Inbox(absl::string_view bytes) : rest_(bytes) {}
+  explicit RequestReader(absl::string_view bytes) : rest_(bytes) {}
 
   // Reads the next field. False if it is no message but a field of a later release.
   absl::StatusOr<bool> Take(v1::RankMessage& message);

@@ -1,4 +1,4 @@
-#include "server/launcher/fleet.h"
+#include "server/launcher/replica_processes.h"
 
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -14,7 +14,8 @@
 
 namespace lightship::launcher {
 
-Fleet::Fleet(const RunOptions& options, std::string lighthouse, Display& display)
+ReplicaProcesses::ReplicaProcesses(const RunOptions& options, std::string lighthouse,
+                                   Display& display)
     : options_(options),
       lighthouse_(std::move(lighthouse)),
       run_id_(absl::StrCat(absl::Hex(base::RandomId(), absl::kZeroPad16))),
@@ -22,7 +23,7 @@ Fleet::Fleet(const RunOptions& options, std::string lighthouse, Display& display
       display_(display),
       replicas_(options.replicas) {}
 
-absl::Status Fleet::Start(int replica) {
+absl::Status ReplicaProcesses::Start(int replica) {
   ASSIGN_OR_RETURN(const uint16_t port, FreshPort());
   replicas_[replica] = {.master_port = port};
   const int ranks = options_.ranks_per_replica;
@@ -41,25 +42,25 @@ absl::Status Fleet::Start(int replica) {
   return absl::OkStatus();
 }
 
-void Fleet::Signal(int replica, int signal) {
+void ReplicaProcesses::Signal(int replica, int signal) {
   for (Rank& rank : replicas_[replica].ranks) rank.process.Signal(signal);
 }
 
-std::optional<Fleet::RankExit> Fleet::NextExit() {
-  while (const std::optional<Reaper::Death> death = reaper_.Next()) {
+std::optional<ReplicaProcesses::RankExit> ReplicaProcesses::NextExit() {
+  while (const std::optional<Reaper::ChildExit> child = reaper_.Next()) {
     for (int replica = 0; replica < options_.replicas; ++replica) {
       std::vector<Rank>& ranks = replicas_[replica].ranks;
       const auto rank = std::ranges::find_if(
-          ranks, [&](const Rank& r) { return !r.exited && r.process.pid() == death->pid; });
+          ranks, [&](const Rank& r) { return !r.exited && r.process.pid() == child->pid; });
       if (rank == ranks.end()) continue;
       rank->exited = true;
-      return RankExit{replica, static_cast<int>(rank - ranks.begin()), death->exit};
+      return RankExit{replica, static_cast<int>(rank - ranks.begin()), child->exit};
     }
   }
   return std::nullopt;
 }
 
-bool Fleet::Gone(int replica) {
+bool ReplicaProcesses::Gone(int replica) {
   std::vector<Rank>& ranks = replicas_[replica].ranks;
   bool gone = true;
   // Asks every rank, so that each learns early that its group has ended.
@@ -70,7 +71,7 @@ bool Fleet::Gone(int replica) {
   return true;
 }
 
-void Fleet::AddInterests(std::vector<pollfd>& interests) const {
+void ReplicaProcesses::AddInterests(std::vector<pollfd>& interests) const {
   for (const Replica& replica : replicas_) {
     for (const Rank& rank : replica.ranks) {
       interests.push_back({.fd = rank.process.output_fd(), .events = POLLIN});
@@ -78,14 +79,14 @@ void Fleet::AddInterests(std::vector<pollfd>& interests) const {
   }
 }
 
-void Fleet::ForwardOutput() {
+void ReplicaProcesses::ForwardOutput() {
   for (Replica& replica : replicas_) {
     for (Rank& rank : replica.ranks) Show(rank, rank.process.ReadLines());
   }
 }
 
 // A port that is free, and that no replica was last given: it may not have bound its own yet.
-absl::StatusOr<uint16_t> Fleet::FreshPort() const {
+absl::StatusOr<uint16_t> ReplicaProcesses::FreshPort() const {
   std::vector<net::Descriptor> tried;  // Kept open, so that no port comes up twice.
   while (true) {
     const int fd = tried.emplace_back(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)).get();
@@ -100,7 +101,7 @@ absl::StatusOr<uint16_t> Fleet::FreshPort() const {
   }
 }
 
-void Fleet::Show(const Rank& rank, const std::vector<std::string>& lines) {
+void ReplicaProcesses::Show(const Rank& rank, const std::vector<std::string>& lines) {
   for (const std::string& line : lines) display_.Output(rank.name, line);
 }
 

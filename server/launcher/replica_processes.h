@@ -18,7 +18,7 @@
 namespace lightship::launcher {
 
 // The processes of all the replicas. None outlives it. Their output goes to the display.
-class Fleet {
+class ReplicaProcesses {
  public:
   struct RankExit {
     int replica = 0;
@@ -26,7 +26,7 @@ class Fleet {
     Exit exit;
   };
 
-  Fleet(const RunOptions& options, std::string lighthouse, Display& display);
+  ReplicaProcesses(const RunOptions& options, std::string lighthouse, Display& display);
 
   // On failure, the ranks that did start are left running.
   absl::Status Start(int replica);

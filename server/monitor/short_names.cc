@@ -1,4 +1,4 @@
-#include "server/monitor/words.h"
+#include "server/monitor/short_names.h"
 
 #include "absl/strings/ascii.h"
 
@@ -11,14 +11,14 @@ std::string WithoutPrefix(const std::string& name) {
 
 }  // namespace
 
-std::string Word(v1::Event::Kind kind) { return WithoutPrefix(v1::Event::Kind_Name(kind)); }
-std::string Word(v1::Cause::Kind kind) { return WithoutPrefix(v1::Cause::Kind_Name(kind)); }
+std::string ShortName(v1::Event::Kind kind) { return WithoutPrefix(v1::Event::Kind_Name(kind)); }
+std::string ShortName(v1::Cause::Kind kind) { return WithoutPrefix(v1::Cause::Kind_Name(kind)); }
 
-std::string Word(v1::JobStatus::State state) {
+std::string ShortName(v1::JobStatus::State state) {
   return WithoutPrefix(v1::JobStatus::State_Name(state));
 }
 
-std::string Word(v1::ReplicaStatus::Role role) {
+std::string ShortName(v1::ReplicaStatus::Role role) {
   return WithoutPrefix(v1::ReplicaStatus::Role_Name(role));
 }
 

@@ -25,7 +25,7 @@ struct KillCosts {
 };
 
 // Works out the job's speed and the cost of each kill from the times of the lighthouse's events.
-class Timeline {
+class RunStats {
  public:
   void OnEvent(const protocol::Event& event, Time at);
   void OnKill(const std::string& replica, Time at);
