@@ -27,7 +27,7 @@ void ServeBarrier(size_t streams) {
   int port = 0;
   builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
   builder.RegisterService(&service);
-  // As in the lighthouse.
+  // The lighthouse has the same settings.
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   const auto queue = builder.AddCompletionQueue();

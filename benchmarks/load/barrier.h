@@ -5,8 +5,8 @@
 
 #include "benchmarks/load/streams.h"
 
-// The floor for a step's coordination: over the same gRPC streams, each client sends a word, and
-// the server answers them all once it has heard from all.
+// The least that coordinating a step can cost. Over the same kind of gRPC stream, each client sends
+// an empty message, and the server answers them all once it has heard from all.
 namespace lightship::load {
 
 // Prints its address, and serves that many streams until the process is ended.

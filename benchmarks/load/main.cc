@@ -77,7 +77,8 @@ int main(int argc, char** argv) try {
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
-  // As in the lighthouse, so that the floor and the load are not slowed by it.
+  // Abseil's deadlock detection would slow the barrier and the simulated ranks. The lighthouse
+  // turns it off too.
   if (argc > 1 && std::string(argv[1]) != "trainer") {
     absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   }

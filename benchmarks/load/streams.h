@@ -21,11 +21,12 @@ class Streams {
   Streams(const net::Address& server, size_t count, Handler handler);
   ~Streams();
 
-  // What is added before a write can start goes out as one message.
+  // Add queues a message and Flush starts a write. Messages that queue up during a write are sent
+  // together.
   v1::RankMessage& Add(size_t stream);
   void Flush(size_t index);
 
-  // As the death of its process would.
+  // Breaks a stream, as the death of the client's process would.
   void Cut(size_t stream);
 
   // Handles one completion, or returns at the deadline.

@@ -26,9 +26,9 @@ class Swarm {
  private:
   struct SimulatedRank {
     protocol::Rank rank;
-    uint64_t channel = 0;  // 0 while it has none.
+    uint64_t channel = 0;  // 0 while the rank has no open channel.
     uint64_t channels_used = 0;
-    uint64_t committed_with = 0;  // The members in its last committed step.
+    uint64_t committed_with = 0;  // How many members its last committed step had.
   };
 
   void RunUntil(const std::function<bool()>& done);

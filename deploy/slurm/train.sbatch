@@ -26,7 +26,7 @@ export LIGHTSHIP_TOKEN_FILE=$private/token
 od -An -N32 -tx1 /dev/urandom | tr -d ' \n' >"$private/key"
 lightship token --job "$LIGHTSHIP_JOB" --token-key-file "$private/key" >"$LIGHTSHIP_TOKEN_FILE"
 
-# Starts it at the address $1, and sets `lighthouse` and LIGHTSHIP_ADDRESS.
+# Starts the lighthouse at the address $1, and sets `lighthouse` and LIGHTSHIP_ADDRESS.
 start_lighthouse() {
   lightship lighthouse --listen "$1" --store "file:$store" --token-key-file "$private/key" \
     --http 127.0.0.1:0 >"$store/address" &

@@ -31,7 +31,8 @@ absl::StatusOr<std::string> ReadGzip(const std::string& path) {
 }
 
 absl::Status WriteGzip(const std::string& path, const std::string& contents) {
-  // A primary that was dropped may still be writing, so each process has a name of its own.
+  // A primary that was dropped may still be writing, so each process writes a temporary file of its
+  // own.
   const std::string draft = path + "." + std::to_string(getpid());
   const int fd = creat(draft.c_str(), 0666);
   // Weights hardly compress, so level 0: gzip is here for its checksum.

@@ -18,7 +18,7 @@
 
 namespace {
 
-// A peer's failure is never an error, so whatever comes here is final.
+// Exits on an error. A peer's failure is never reported as one, so there is nothing to retry.
 void Check(const absl::Status& status) {
   if (status.ok()) return;
   std::cerr << "fashion_mnist: " << status.message() << '\n';
@@ -45,7 +45,7 @@ int Train(const Settings& settings, Dataset& data, Model& model, lightship::Mana
       manager.Record("loss", model.AddGradients(data.Shuffled(batch, settings.batch_size)));
       if (!computed.insert(batch).second) {
         ++recomputed;
-        std::cerr << "recomputed batch " << batch << '\n';  // Now, in case of a kill later.
+        std::cerr << "recomputed batch " << batch << '\n';  // Printed now, in case of a kill later.
       }
     }
     // Commit averages the gradients. After false, batches() lists only those that a lost peer had.
@@ -70,7 +70,7 @@ int main(int argc, char** argv) {
   // global_batches, a step covers the same images however many replicas are alive.
   const auto manager =
       Check(lightship::Manager::Connect({.global_batches = settings.global_batches}));
-  // Everything that an update changes.
+  // Register everything that an update changes, so that a heal copies it.
   manager->RegisterState("weights", lightship::Tensor(model.weights));
   manager->RegisterState("velocity", lightship::Tensor(model.velocity));
   Check(LoadCheckpoint(settings.checkpoint, model, *manager));
@@ -83,7 +83,7 @@ int main(int argc, char** argv) {
   }
   Check(SaveCheckpoint(settings.checkpoint, model, *manager));
   if (manager->outcome() == lightship::Outcome::kDrained)
-    return EX_TEMPFAIL;  // 75: start me again.
+    return EX_TEMPFAIL;  // Exit code 75 asks to be started again.
   std::printf("test accuracy %.2f%%, weight hash %08x, batches recomputed %d\n",
               100 * model.Accuracy(test.All()), model.Hash(), recomputed);
   return EXIT_SUCCESS;

@@ -16,13 +16,13 @@ struct Model {
   // `progress` runs from 0 to 1 over the training, and lowers the learning rate.
   void Update(double progress);
 
-  // The share of the images that it labels rightly.
+  // The share of the images that the model labels correctly.
   double Accuracy(const Batch& batch) const;
 
   // The CRC-32 of the weights.
   uint32_t Hash() const;
 
-  // Each has all the layers end to end.
+  // Each vector holds all the layers, end to end.
   Eigen::VectorXf weights;
   Eigen::VectorXf velocity;
   Eigen::VectorXf gradients;

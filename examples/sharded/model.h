@@ -19,7 +19,8 @@ struct Sample {
   int label = 0;
 };
 
-// Noise, with a bump on the features that belong to the label. An index always gives the same.
+// A sample is noise, with a bump on the features that belong to its label. The same index always
+// gives the same sample.
 inline Sample MakeSample(int64_t index) {
   std::mt19937_64 random(index);
   std::normal_distribution<float> noise;

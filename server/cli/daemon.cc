@@ -42,7 +42,7 @@ absl::Status PrepareDaemon(const std::string& log_level, const std::string& log_
     ASSIGN_OR_RETURN(const base::LogLevel level, base::ParseLogLevel(log_level));
     base::SetLogLevel(level);
   }
-  // Threads started later inherit the mask, so that only sigwait sees these.
+  // Threads started later inherit the mask, so that only sigwait receives these signals.
   const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   // A log reader that goes away, or a limit on file sizes, must not end the server.

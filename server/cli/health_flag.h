@@ -8,7 +8,7 @@
 
 namespace lightship::cli {
 
-// Carries out --health, and logs where. Null if the flag is blank.
+// Starts the server that --health asks for, and logs its address. Null if the flag is blank.
 absl::StatusOr<std::unique_ptr<server::HealthServer>> ServeHealth(const std::string& flag,
                                                                   std::function<Time()> last_turn);
 

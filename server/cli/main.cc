@@ -168,7 +168,7 @@ CLI::App* AddRemove(CLI::App& app, const char* name, const char* help, RemoveFla
   return command;
 }
 
-// Not through the log, which may be off.
+// Prints an error directly, since logging may be off, and returns the exit code.
 int Report(const CLI::App& command, const absl::Status& status) {
   if (status.ok()) return EXIT_SUCCESS;
   std::cerr << "lightship " + command.get_name() + ": " + base::Printable(status.message()) + "\n";

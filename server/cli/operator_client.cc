@@ -19,7 +19,8 @@ namespace {
 constexpr int kMostResponseBytes = 64 << 20;
 constexpr Duration kRetryInterval = std::chrono::milliseconds(100);
 
-// Another lighthouse may do better. A sidecar does not have the service.
+// True if another address may give a better answer. A sidecar, for one, lacks the operator's
+// services.
 bool WorthRetrying(const grpc::Status& status) {
   const grpc::StatusCode code = status.error_code();
   return code == grpc::StatusCode::UNAVAILABLE || code == grpc::StatusCode::DEADLINE_EXCEEDED ||

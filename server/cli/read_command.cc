@@ -71,7 +71,7 @@ class EventPrinter {
       request_.set_after_id(event.id());
     }
     first_seen_.erase(first_seen_.begin(), first_seen_.upper_bound(request_.after_id()));
-    // --limit is for the past. Of what follows, nothing is left out.
+    // --limit applies only to past events. Every new event is printed.
     if (request_.after_id() > 0) request_.set_limit(monitor::EventHistory::kMostEvents);
     return absl::OkStatus();
   }

@@ -12,14 +12,14 @@ struct ReadFlags {
   std::string job;
   bool json = false;
   bool watch = false;
-  int limit = 100;  // Of events.
+  int limit = 100;  // The most events to show.
   std::string timeout = "5s";
   std::string token_file;
   net::TlsFiles tls;
 };
 
-// With `watch` they go on through failovers, and return only for an error that will not pass.
-// Without, the status of a job that the lighthouse does not have is NotFound.
+// With `watch`, these commands go on through failovers, and return only for a permanent error.
+// Without it, asking for the status of a job that the lighthouse does not have is NotFound.
 absl::Status RunStatus(const ReadFlags& flags);
 absl::Status RunEvents(const ReadFlags& flags);
 

@@ -57,7 +57,8 @@ absl::Status RunDrain(const RemoveFlags& flags) {
   RETURN_IF_ERROR(Print(selector, targets, "draining "));
   if (!flags.wait || targets.empty()) return absl::OkStatus();
 
-  // Asking again for the same processes also tells a leader that has taken over meanwhile.
+  // Poll by draining the same processes again, which also informs a leader that has taken over
+  // meanwhile.
   v1::Selector same = selector;
   for (const v1::Target& target : targets)
     same.mutable_incarnations()->MergeFrom(target.incarnations());

@@ -18,8 +18,8 @@ struct RemoveFlags {
   net::TlsFiles tls;
 };
 
-// Each prints the replicas that it has acted on. A named replica that is not there is NotFound. A
-// node with no replicas is already as it should be.
+// Each prints the replicas that it has acted on. A named replica that is not there is NotFound, but
+// a node with no replicas is a success.
 absl::Status RunDrain(const RemoveFlags& flags);
 absl::Status RunEvict(const RemoveFlags& flags);
 

@@ -6,7 +6,7 @@
 
 namespace lightship::cli {
 
-// As they were typed.
+// The flags of `lightship run`, as they were typed.
 struct RunFlags {
   std::vector<std::string> command;
   std::optional<std::string> replicas;

@@ -8,7 +8,8 @@
 
 namespace lightship::cli {
 
-// Carries out a sidecar's --http, and logs where. Null if the flag is blank.
+// Starts the server that a sidecar's --http asks for, and logs its address. Null if the flag is
+// blank.
 absl::StatusOr<std::unique_ptr<server::HttpServer>> ServeSidecarMetrics(
     const SidecarFlags& flags, const server::SidecarServer& sidecar);
 

@@ -37,7 +37,7 @@ std::string Title(const std::string& job, const std::string& run_id) {
   return run_id.empty() ? job : absl::StrCat(job, " (run ", run_id, ")");
 }
 
-// Counts characters, not the bytes that continue them.
+// The number of UTF-8 characters in `text`.
 size_t Columns(const std::string& text) {
   return std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; });
 }

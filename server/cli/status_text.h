@@ -4,13 +4,13 @@
 
 #include "lightship/v1/status.pb.h"
 
-// The operator API's answers for a terminal. Whatever they quote stays text.
+// Formats the operator API's responses for a terminal. Control characters in them are escaped.
 namespace lightship::cli {
 
 // Whole lines: a table of jobs, or each job with its replicas if those are listed.
 std::string StatusText(const v1::GetStatusResponse& status);
 
-// With no newline.
+// One event as a line, with no newline at the end.
 std::string EventLine(const v1::Event& event, bool with_job);
 
 }  // namespace lightship::cli

@@ -57,7 +57,7 @@ struct View {
   nlohmann::json timeline;
 };
 
-// With no job named: the one most in need of a look.
+// The job to show if the request names none: a stalled one, or else one that is training.
 protocol::JobId MostUrgent(const v1::GetStatusResponse& status) {
   for (const auto state : {v1::JobStatus::STATE_STALLED, v1::JobStatus::STATE_TRAINING}) {
     for (const v1::JobStatus& job : status.jobs()) {

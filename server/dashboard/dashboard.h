@@ -19,9 +19,9 @@ struct Dashboard {
   absl::StatusOr<HttpResponse> operator()(const HttpRequest& request) const;
 
   const monitor::Monitor& monitor;
-  // Both take the request's token, and apply the rules that gRPC calls meet.
+  // Both take the request's token, and apply the same access rules as the gRPC API.
   std::function<absl::StatusOr<monitor::Scope>(const std::string& token)> authorize;
-  // Returns how many replicas it acted on.
+  // Drains or evicts, and returns how many replicas it acted on.
   std::function<absl::StatusOr<int>(const std::string& token, Action, const v1::Selector&)> act;
 };
 

@@ -124,7 +124,8 @@ absl::Status CheckSameSite(const HttpRequest& request) {
   if (!absl::StartsWithIgnoreCase(request.Header("content-type"), "application/json")) {
     return absl::PermissionDeniedError("a POST must have the Content-Type application/json");
   }
-  // Only older browsers leave this out. It is also right behind a proxy that rewrites the Host.
+  // Prefer Sec-Fetch-Site, which only older browsers leave out. Unlike comparing Origin with Host,
+  // it also works behind a proxy that rewrites Host.
   const std::string site = request.Header("sec-fetch-site");
   const std::string origin = request.Header("origin");
   const bool same = site.empty()
@@ -265,7 +266,8 @@ absl::Status HttpServer::StartDaemon() {
 }
 
 void HttpServer::Serve(int fd, RenewableKeys& renewable) {
-  // A daemon's keys are fixed. Readers that are cut off here ask again.
+  // libmicrohttpd cannot change a running daemon's keys, so restart it. Clients that this cuts off
+  // try again.
   if (renewable.Renew() || daemon_ == nullptr) {
     if (daemon_ != nullptr) MHD_stop_daemon(daemon_);
     keys_ = renewable.current();
@@ -277,7 +279,7 @@ void HttpServer::Serve(int fd, RenewableKeys& renewable) {
   sockaddr_storage peer = {};
   socklen_t size = sizeof(peer);
   getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &size);
-  // It closes what it cannot take.
+  // libmicrohttpd closes the socket if it cannot take it.
   MHD_add_connection(daemon_, fd, reinterpret_cast<sockaddr*>(&peer), size);
 }
 

@@ -20,7 +20,7 @@ namespace lightship::server {
 inline constexpr uint16_t kDefaultHttpPort = 29512;
 
 struct HttpRequest {
-  // Empty if there is none.
+  // Each is empty if the request has no such value.
   std::string Parameter(const std::string& name) const;
   std::string Header(const std::string& lower_case_name) const;
   std::string BearerToken() const;
@@ -47,13 +47,13 @@ class HttpServer {
   struct Options {
     // With an authority, clients need a certificate from it. Renewed files are picked up.
     net::TlsFiles tls;
-    // If set, and without TLS, a request must call the server by a number, as localhost, by the
-    // machine's name or by one of these. Otherwise a web page could point a name of its own at a
-    // server that asks for no credentials, and use it through the browser.
+    // If this is set and there is no TLS, a request's Host must be an IP address, localhost, the
+    // machine's name or one of these. That stops DNS rebinding, in which a web page points its own
+    // name at a server that asks for no credentials, and uses it through the browser.
     std::optional<std::vector<std::string>> hosts;
   };
 
-  // `addresses` has one, or several with commas. Null if it is blank or "off".
+  // Listens on one address, or on several with commas. Null if `addresses` is blank or "off".
   static absl::StatusOr<std::unique_ptr<Listener>> Bind(const std::string& addresses);
 
   // `handler` is called on the server's thread until the destructor returns, with GET, HEAD or a
@@ -62,7 +62,7 @@ class HttpServer {
                                                            Options options, Handler handler);
   ~HttpServer();
 
-  // That of the first address, with the real port.
+  // The URL of the first address, with the real port.
   const std::string& url() const { return url_; }
 
  private:
@@ -70,7 +70,7 @@ class HttpServer {
 
   HttpServer() = default;
   absl::Status StartDaemon();
-  // On the listener's thread.
+  // Hands a new connection to libmicrohttpd. Runs on the listener's thread.
   void Serve(int fd, RenewableKeys& renewable);
   absl::Status Admit(const HttpRequest& request) const;
 

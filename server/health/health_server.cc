@@ -18,7 +18,7 @@ namespace {
 
 namespace health = grpc::health::v1;
 
-// Anybody may connect, so it gets little of everything.
+// Anybody may connect to this port, so its limits are tight.
 constexpr int kMaxRequestBytes = 1024;
 constexpr size_t kMaxBufferBytes = size_t{8} << 20;
 constexpr int kMaxStreams = 4;

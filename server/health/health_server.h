@@ -11,7 +11,7 @@
 
 namespace lightship::server {
 
-// A loop that has not turned for this long is stuck.
+// An event loop that has not ticked for this long counts as stuck.
 inline constexpr std::chrono::seconds kStuckAfter{5};
 
 // Answers grpc.health.v1.Health/Check and nothing else. It speaks plain text, since a kubelet's
@@ -21,13 +21,13 @@ inline constexpr std::chrono::seconds kStuckAfter{5};
 // thread would have to watch the loop, and it always adds Watch to a port that anyone may reach.
 class HealthServer {
  public:
-  // `last_turn` says when the event loop last came round. It is called on any thread, until the
-  // destructor returns, and must not block.
+  // `last_turn` returns the time of the event loop's latest tick. It is called on any thread, until
+  // the destructor returns, and must not block.
   static absl::StatusOr<std::unique_ptr<HealthServer>> Start(absl::string_view address,
                                                              std::function<Time()> last_turn);
   ~HealthServer();
 
-  // With the real port.
+  // The address listened on, with the real port.
   std::string address() const;
 
  private:

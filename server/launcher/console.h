@@ -13,16 +13,17 @@ namespace lightship::launcher {
 // launcher from its signals and its replicas.
 class Console {
  public:
-  // Live on a terminal, and in colour unless NO_COLOR is set.
+  // The style that suits standard output: a live panel on a terminal, in colour unless NO_COLOR is
+  // set.
   static DisplayStyle Style();
 
   // Queues `bytes`, and writes what fits without blocking. After an error it drops everything.
   absl::Status Write(const std::string& bytes);
 
   bool empty() const { return pending_.empty(); }
-  // The caller should produce no more for now.
+  // True if so much is queued that the caller should produce no more for now.
   bool full() const;
-  // Ready when Write would get further.
+  // What to poll for, to learn when Write can make progress.
   pollfd Interest() const;
 
  private:

@@ -25,7 +25,7 @@ class Display {
 
   Display(DisplayStyle style, Time start);
 
-  // A line from a rank, already made safe.
+  // A line from a rank, with its control characters already escaped.
   void Output(const std::string& rank, const std::string& line);
   // A line of the launcher's own.
   void Note(const std::string& text, Time now);
@@ -38,7 +38,7 @@ class Display {
     // The same lines with no colour and no panel.
     std::string plain;
   };
-  // All since the last call.
+  // Returns the text produced since the last call.
   Text Take();
 
  private:

@@ -22,7 +22,7 @@ Environment CurrentEnvironment() {
 Environment RankEnvironment(Environment inherited, const Placement& placement) {
   const std::string rank = absl::StrCat(placement.rank);
   const std::string ranks = absl::StrCat(placement.ranks_per_replica);
-  // To torch, the world is one replica.
+  // torch.distributed sees one replica as its whole world.
   Environment environment = {
       {"LIGHTSHIP_ADDRESS", placement.lighthouse},
       {"LIGHTSHIP_REPLICA", placement.replica},

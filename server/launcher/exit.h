@@ -14,7 +14,7 @@ struct Exit {
 
   bool succeeded() const { return signal == 0 && code == 0; }
   bool drained() const { return signal == 0 && code == kDrainedCode; }
-  // Somebody ended it, as opposed to a fault in the program.
+  // True if somebody ended the process, as opposed to a fault in the program.
   bool from_outside() const;
 
   // "exited with status 3" or "was ended by SIGSEGV".

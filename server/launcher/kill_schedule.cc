@@ -15,7 +15,7 @@ std::optional<int> KillSchedule::Pick(const std::vector<int>& holders, uint64_t 
   if (now < *due_ || holders.size() < 2) return std::nullopt;
   due_ = now + *period_;
   last_step_ = step;
-  // Not a distribution, whose results differ between standard libraries.
+  // std::uniform_int_distribution would give different results with different standard libraries.
   return holders[random_() % holders.size()];
 }
 

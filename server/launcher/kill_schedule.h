@@ -10,7 +10,7 @@
 
 namespace lightship::launcher {
 
-// Chooses when --kill-every strikes, and whom.
+// Chooses when --kill-every kills, and which replica.
 class KillSchedule {
  public:
   explicit KillSchedule(const RunOptions& options);

@@ -14,7 +14,7 @@ class LogFile {
   // Replaces the file. An empty path gives one that keeps nothing.
   static absl::StatusOr<LogFile> Create(const std::string& path);
 
-  // Fails at most once, and keeps nothing from then on.
+  // Fails at most once. After that, it discards what it is given.
   absl::Status Append(absl::string_view bytes);
 
  private:

@@ -32,7 +32,7 @@ struct RunOptions {
   std::optional<Duration> kill_every;
   // No kill happens once this many steps are committed.
   std::optional<int64_t> kill_until_step;
-  // Chooses the victims.
+  // Seeds the choice of replicas to kill.
   uint64_t seed = 0;
 
   // InvalidArgument names the flag at fault.

@@ -72,7 +72,8 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
   return pointers;
 }
 
-// Everything the child needs. After a fork among threads it may not even allocate.
+// Everything that the child needs, prepared before the fork. The child of a process with threads
+// may not even allocate memory.
 struct ChildSetup {
   const char* program;
   char* const* arguments;
@@ -83,8 +84,9 @@ struct ChildSetup {
   int error;
 };
 
-// The parent-child signal reaches only the rank. So the group also keeps the reading end of a pipe
-// that only the launcher can write, set to send SIGKILL to the whole group when that end closes.
+// PR_SET_PDEATHSIG reaches only the rank itself. So its process group also keeps the reading end of
+// a pipe that only the launcher can write, set to send SIGKILL to the whole group when the
+// launcher's end closes.
 bool DieWithLauncher(const ChildSetup& setup) {
   return prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == setup.launcher &&
          fcntl(setup.lifeline, F_SETOWN, -getpid()) == 0 &&
@@ -149,7 +151,7 @@ absl::StatusOr<RankProcess> RankProcess::Start(const std::vector<std::string>& c
 }
 
 void RankProcess::Signal(int signal) {
-  // Once a group has ended, its number may go to a stranger.
+  // Once a group has ended, its id may be reused by an unrelated process.
   if (!gone_ && kill(-pid_, signal) != 0) gone_ = true;
 }
 

@@ -23,16 +23,16 @@ class RankProcess {
 
   pid_t pid() const { return pid_; }
 
-  // To the whole group.
+  // Sends `signal` to the whole process group.
   void Signal(int signal);
   // Whether the group has ended, and been reaped.
   bool Gone();
 
-  // For poll. Negative once the output has ended.
+  // The descriptor to poll for output. Negative once the output has ended.
   int output_fd() const { return output_.get(); }
   // The lines that have come so far, up to a pipe's worth. Does not block.
   std::vector<std::string> ReadLines();
-  // The same, with any unfinished line. It ends the output.
+  // Like ReadLines, but includes any unfinished line, and closes the output.
   std::vector<std::string> ReadLastLines();
 
  private:

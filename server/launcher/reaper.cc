@@ -20,7 +20,7 @@ namespace {
 
 constexpr Duration kSweepPatience = std::chrono::seconds(5);
 
-// 0 if the process has gone.
+// The id of the process's parent, or 0 if the process has gone.
 pid_t ParentOf(const std::filesystem::path& process) {
   std::ifstream status(process / "status");
   for (std::string line; std::getline(status, line);) {
@@ -50,13 +50,13 @@ std::set<pid_t> Children() {
 }  // namespace
 
 Reaper::Reaper() : inherited_children_(Children()) {
-  // If it was inherited as ignored, exit statuses would be thrown away.
+  // If SIGCHLD was inherited as ignored, the kernel would discard exit statuses.
   std::signal(SIGCHLD, SIG_DFL);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
 Reaper::~Reaper() {
-  // Each child hands the next generation to us.
+  // Killing a child makes its own children ours, so repeat until none is left.
   for (const Time deadline = Clock::now() + kSweepPatience; Clock::now() < deadline;) {
     bool found = false;
     for (const pid_t child : Children()) {

@@ -85,7 +85,8 @@ void ReplicaProcesses::ForwardOutput() {
   }
 }
 
-// A port that is free, and that no replica was last given: it may not have bound its own yet.
+// Finds a port that is free and is not assigned to any replica, since a replica may not have bound
+// its port yet.
 absl::StatusOr<uint16_t> ReplicaProcesses::FreshPort() const {
   std::vector<net::Descriptor> tried;  // Kept open, so that no port comes up twice.
   while (true) {

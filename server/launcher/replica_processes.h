@@ -17,7 +17,8 @@
 
 namespace lightship::launcher {
 
-// The processes of all the replicas. None outlives it. Their output goes to the display.
+// Owns the processes of all the replicas, and kills any that are left when it is destroyed. Their
+// output goes to the display.
 class ReplicaProcesses {
  public:
   struct RankExit {

@@ -10,7 +10,7 @@
 #include "server/launcher/run_stats.h"
 #include "server/launcher/supervisor.h"
 
-// The words in which the launcher tells how a run is going.
+// Formats the launcher's progress lines, notes and summary.
 namespace lightship::launcher {
 
 struct ReplicaView {

@@ -39,7 +39,8 @@ class EventQueue {
   };
 
   void Push(const protocol::Event& event) {
-    // Reached only if the loop is stuck. The job's end still gets through.
+    // This limit is reached only if the loop is stuck. The event that ends the job is never
+    // dropped.
     constexpr size_t kMostEntries = 1 << 16;
     using Kind = protocol::Event::Kind;
     const bool vital = event.kind == Kind::kFinished || event.kind == Kind::kFailed;
@@ -57,7 +58,8 @@ class EventQueue {
   std::vector<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Joins the pure pieces to the processes, the lighthouse and the terminal.
+// The launcher's main loop. It connects the supervisor and the display, which do no I/O, to the
+// processes, the lighthouse and the terminal.
 class Launcher {
  public:
   Launcher(const RunOptions& options, Signals& signals, EventQueue& events,
@@ -107,7 +109,8 @@ class Launcher {
     while (const auto ended = processes_.NextExit()) {
       supervisor_.OnExit(ended->replica, ended->rank, ended->exit, Clock::now());
     }
-    // After the exits and before judging them, so that all that led up to them is known.
+    // Poll after collecting the exits and before the supervisor judges them, so that it knows of
+    // every event that led up to them.
     PollLighthouse();
     supervisor_.Tick(job_, Clock::now());
     MaybeKill();
@@ -172,7 +175,7 @@ class Launcher {
         processes_.Signal(replica, SIGKILL);
       } else if (kind == Action::Kind::kTerminate) {
         processes_.Signal(replica, SIGTERM);
-        processes_.Signal(replica, SIGCONT);  // A frozen process would not hear it.
+        processes_.Signal(replica, SIGCONT);  // A stopped process would not act on SIGTERM.
       } else if (!supervisor_.stopping()) {
         StopIfFailed(processes_.Start(replica));
       }
@@ -234,7 +237,8 @@ class Launcher {
   int stop_signal_ = 0;
 };
 
-// If one were closed, the next pipe or socket would get its number and be taken for it.
+// Opens /dev/null for each standard stream that is closed. Otherwise the next pipe or socket would
+// get that descriptor, and be mistaken for the stream.
 void OpenStandardStreams() {
   for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
     if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDWR);

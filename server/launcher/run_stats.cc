@@ -9,7 +9,8 @@
 namespace lightship::launcher {
 namespace {
 
-// Enough for a steady figure, and few enough to follow a change in the quorum's size.
+// How many commits the rates cover: enough for a steady figure, and few enough to follow a change
+// in the quorum's size.
 constexpr size_t kWindow = 64;
 
 template <typename T>

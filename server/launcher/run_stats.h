@@ -11,7 +11,7 @@
 
 namespace lightship::launcher {
 
-// What the kills cost the job, with one entry for each that the job got over.
+// What the kills cost the job. Each list has an entry for each kill that the job recovered from.
 struct KillCosts {
   int kills = 0;
   // From the last commit before the kill to the first one of a later epoch.
@@ -33,7 +33,7 @@ class RunStats {
   // Whether the event only repeats what a kill implies: the victim's loss, or the step's abort.
   bool FollowsFromKill(const protocol::Event& event) const;
 
-  // Over the latest commits. It falls while there is none.
+  // The rate over the latest commits. It falls while the next commit is overdue.
   double StepsPerSecond(Time now) const;
   // The median of the latest gaps between commits of one epoch, or 0 if there was none.
   Duration TypicalStep() const;
@@ -49,7 +49,7 @@ class RunStats {
     uint64_t count = 0;  // Unlike the step, it never goes back.
   };
 
-  // Open until an epoch after `epoch` commits.
+  // An interruption of training, which lasts until an epoch after `epoch` commits.
   struct Pause {
     Commit from;
     uint64_t epoch = 0;
@@ -79,7 +79,7 @@ class RunStats {
   std::vector<std::string> notes_;
 };
 
-// The upper one of two in the middle. 0 if there are no values.
+// For an even count, the upper of the two middle values. 0 if there are no values.
 Duration Median(std::vector<Duration> values);
 
 }  // namespace lightship::launcher

@@ -10,8 +10,8 @@ namespace lightship::launcher {
 // SIGINT, SIGTERM, SIGHUP and SIGCHLD as a descriptor to poll.
 class Signals {
  public:
-  // Blocks them for good, and SIGPIPE too. Call it before any other thread starts. SIGHUP stays
-  // ignored if it was, as under nohup.
+  // Blocks these signals permanently, and SIGPIPE too. Call it before any other thread starts.
+  // SIGHUP stays ignored if it was, as under nohup.
   static absl::StatusOr<Signals> Capture();
 
   int fd() const { return descriptor_.get(); }

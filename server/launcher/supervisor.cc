@@ -140,7 +140,7 @@ std::vector<int> Supervisor::Holders() const {
   std::vector<int> holders;
   for (int i = 0; i < options_.replicas; ++i) {
     const Instance& instance = replicas_[i].instance;
-    // Until the epoch moves on, the lighthouse may be describing the replica's last instance.
+    // Until the epoch moves on, the lighthouse may be describing the replica's previous instance.
     if (phase(i) == Phase::kRunning && instance.exits == 0 && job_.epoch > instance.epoch &&
         RoleOf(job_, i) == Role::kContributing) {
       holders.push_back(i);

@@ -19,7 +19,7 @@ inline constexpr Duration kFirstBackOff = std::chrono::milliseconds(100);
 inline constexpr Duration kLongestBackOff = std::chrono::seconds(10);
 // How long the rest of a replica has to say what went wrong, once one rank has failed.
 inline constexpr Duration kFailureGrace = std::chrono::seconds(1);
-// How long SIGKILL may take. A process that is stuck in a driver never heeds it.
+// How long to wait for a process to end after SIGKILL. One that is stuck in a driver never does.
 inline constexpr Duration kKillTimeout = std::chrono::seconds(30);
 // This many failures of one replica, with no new step and nobody training, fail the run.
 inline constexpr int kCrashLoopFailures = 5;
@@ -53,12 +53,12 @@ class Supervisor {
 
   // Ends the run. The first reason stands.
   void Stop(absl::Status why, Time now);
-  // Kills what Stop is still waiting for.
+  // Sends SIGKILL to the replicas that are still in their grace period.
   void KillStoppingReplicas(Time now);
 
   // The running replicas that have the latest state.
   std::vector<int> Holders() const;
-  // Kills a running replica on purpose, which is not held against it.
+  // Kills a running replica on purpose. This does not count as one of its failures.
   void Kill(int replica, Time now);
 
   Decisions TakeDecisions();
@@ -71,12 +71,13 @@ class Supervisor {
   absl::Status result() const;
 
  private:
-  // From a start until nothing of it is left.
+  // One run of a replica, from its start until none of its processes is left.
   struct Instance {
     Time began;
-    uint64_t epoch = 0;  // The job's, at the start.
+    uint64_t epoch = 0;  // The job's epoch at the start.
     int exits = 0;
-    // The exit that explains the end, and whose that was. A success only if they all were.
+    // The exit that explains why it ended, and that rank's index. It is a success only if every
+    // rank succeeded.
     Exit cause;
     int cause_rank = 0;
     bool victim = false;
@@ -115,7 +116,7 @@ class Supervisor {
   Decisions decisions_;
 };
 
-// What the lighthouse makes of the launcher's replica with this index.
+// The role that the lighthouse reports for the launcher's replica with this index.
 protocol::ReplicaStatus::Role RoleOf(const protocol::JobStatus& job, int replica);
 
 }  // namespace lightship::launcher

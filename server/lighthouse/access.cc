@@ -43,7 +43,7 @@ std::string SignViewer(absl::string_view key) {
   return absl::StrCat(kViewerPrefix, ".", absl::WebSafeBase64Escape(Mac(key, kViewerPrefix)));
 }
 
-// The job that `token` opens, if it was made with one of `keys`.
+// The job that `token` is for, if it was signed with one of `keys`.
 std::optional<std::string> JobOf(absl::string_view token, const std::vector<std::string>& keys) {
   const std::vector<absl::string_view> parts = absl::StrSplit(token, absl::MaxSplits('.', 2));
   std::string claimed;

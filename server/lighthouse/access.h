@@ -10,32 +10,34 @@
 
 namespace lightship::server {
 
-// Takes the same time wherever they differ, and whatever their lengths.
+// Compares two secrets in a time that reveals neither where they differ nor whether their lengths
+// do.
 bool SameSecret(absl::string_view a, absl::string_view b);
 
-// Who may do what. No error quotes a token or a key.
+// Decides who may train, read and operate. No error quotes a token or a key.
 struct AccessPolicy {
   // Reads one key from each line of the file. The first signs, and all are accepted, so that a key
   // can be replaced while jobs run.
   static absl::StatusOr<std::vector<std::string>> ReadTokenKeys(const std::string& path);
 
-  // The token that opens `job`, in all its runs, and nothing else. There must be a key.
+  // Makes the token that admits ranks to every run of `job`, and to no other job. There must be a
+  // key.
   std::string TokenFor(absl::string_view job) const;
-  // The token that shows every job, and opens none.
+  // Makes the token that can read about every job and join none.
   std::string ViewerToken() const;
 
-  // Unauthenticated or PermissionDenied, with the remedy.
+  // A refusal is Unauthenticated or PermissionDenied, and its message gives the remedy.
   absl::Status CheckRank(const v1::Hello& hello) const;
   absl::Status CheckOperator(absl::string_view token) const;
-  // Whoever could join a job may read about it.
+  // Returns the jobs that `token` may read about. Whoever could join a job may read about it.
   absl::StatusOr<monitor::Scope> CheckReader(absl::string_view token) const;
 
-  // With none, ranks need no token.
+  // If there are no keys, ranks need no token.
   std::vector<std::string> token_keys;
   std::string operator_token;
-  // With no operator token: whether anyone may drain and evict, or nobody.
+  // If there is no operator token, this says whether anyone may drain and evict, or nobody.
   bool open_to_operators = true;
-  // Anyone who can reach a sidecar may train, although no token is checked.
+  // Admit ranks from a sidecar that listens beyond loopback, even though no token is checked.
   bool insecure = false;
 };
 

@@ -46,7 +46,8 @@ std::string Subject(const protocol::JobId& id) {
   return absl::StrCat("job ", id.job, ", run ", id.run_id, ": ");
 }
 
-// The state machine knows a record by its key alone, and an operator needs the file.
+// Says where the record in a store failure is kept. The state machine knows only its key, and an
+// operator needs the file or object.
 std::string RecordLocation(const protocol::Event& event, const Store& store) {
   if (event.kind != Kind::kStoreFailed) return "";
   const std::string place =
@@ -82,7 +83,8 @@ std::string JsonLine(LogLevel level, absl::string_view message) {
 
 }  // namespace
 
-// As in base::LogInBackground, nobody waits for the reader of standard error.
+// As in base::LogInBackground, a thread writes the lines, so that a slow reader of standard error
+// blocks nobody.
 void LogAsJson() {
   static auto* const queue = new base::LogQueue;
   base::SetLogSink([](LogLevel level, absl::string_view message) {
@@ -92,7 +94,7 @@ void LogAsJson() {
   std::thread([] {
     while (true) {
       base::LogQueue::Line line = queue->Take();
-      // The queue's own note of dropped lines.
+      // The queue's own notice of dropped lines is plain text.
       if (!line.text.starts_with('{')) line.text = JsonLine(line.level, line.text);
       std::fwrite(line.text.data(), 1, line.text.size(), stderr);
     }

@@ -9,8 +9,8 @@ namespace lightship::server {
 // is silent.
 void LogEvent(const protocol::Event& event, const Store& store);
 
-// From now on every line of the log is a JSON object. Those of events have their fields too. Call
-// it once. It starts a thread, which takes the caller's signal mask.
+// From now on every line of the log is a JSON object, which for an event includes the event's
+// fields. Call it once. It starts a thread, which takes the caller's signal mask.
 void LogAsJson();
 
 }  // namespace lightship::server

@@ -88,7 +88,8 @@ class LighthouseServer::Impl final : private Frontend::Driver {
     http_.reset();
     Resign();
     sweeper_.reset();
-    // Only now is the seat free: whoever binds the port next takes over without waiting.
+    // Free the port last. The next lighthouse to bind it has this one's seat, and takes over
+    // without waiting for the lease.
     frontend_.Stop(absl::UnavailableError("the lighthouse is shutting down"));
   }
 
@@ -198,7 +199,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   void OnTurn(SessionTable& sessions) override {
     CarryOut(std::exchange(refusals_, {}), sessions);
     CarryOut(core_.TakeEffects(), sessions);
-    // After the events, so that the monitor hears of things in their order.
+    // This follows CarryOut, so that the monitor gets a snapshot after the events that led to it.
     if (std::exchange(ticked_, false)) {
       monitor_.OnTick(Clock::now(), [this] { return TakeSnapshot(); });
     }
@@ -209,7 +210,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
 
   void FeedStoreAnswers(Time now) {
     for (const StorePool::Answer& answer : store_->TakeAnswers(now)) {
-      // Losing a compare-and-swap is an answer like any other.
+      // A lost compare-and-swap is a normal answer, not a failure of the store.
       const bool failed = !answer.reply.ok() && !absl::IsAborted(answer.reply.status());
       monitor_.OnStoreCall({answer.write, failed, answer.took}, now);
       core_.OnStoreReply(answer.key, answer.reply, now);
@@ -230,7 +231,8 @@ class LighthouseServer::Impl final : private Frontend::Driver {
     }
   }
 
-  // Anyone can cause these, so they must not be able to fill the log or the history.
+  // Anyone can cause a refusal, so they are rate-limited to keep them from filling the log or the
+  // history.
   bool MayRecordRefusal() {
     if (const Time now = Clock::now(); now >= refusals_counted_until_) {
       refusals_counted_until_ = now + std::chrono::seconds(1);
@@ -249,7 +251,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   monitor::Monitor monitor_;
   OperatorService operators_;
   Frontend frontend_;
-  std::optional<StorePool> store_;  // Stops before the loop to which it posts.
+  std::optional<StorePool> store_;  // Declared after `frontend_`, to whose loop it posts.
   std::optional<Sweeper> sweeper_;
   std::optional<std::promise<void>> resigning_;
   std::unique_ptr<HttpServer> http_;

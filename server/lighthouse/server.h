@@ -29,17 +29,17 @@ struct LighthouseOptions {
   Duration gather = std::chrono::milliseconds(500);
   // Whether events go to the log.
   bool log_events = true;
-  // Hears every event, in order, from before Start returns until the destructor does. It runs on
-  // the thread that decides commits, so it must be quick, and must not call the server.
+  // Called with every event, in order, from before Start returns until the destructor does. It runs
+  // on the thread that decides commits, so it must be quick, and must not call the server.
   std::function<void(const protocol::Event&)> on_event;
   // A store call that takes longer counts as failed.
   Duration store_timeout = std::chrono::seconds(5);
   StreamLimits limits;
   // The leader removes the record of a job that finished longer ago than this.
   Duration keep_finished = std::chrono::days(7);
-  // With an authority, clients need a certificate from it.
+  // If this names an authority, clients need a certificate from it.
   net::TlsFiles tls;
-  // Unless they are empty, ranks need their job's token, and operators theirs.
+  // If the first is set, ranks need their job's token. If the second is, operators need that token.
   std::string token_key_file;
   std::string operator_token_file;
   // Allows listening beyond loopback with neither job tokens nor client certificates.
@@ -47,9 +47,9 @@ struct LighthouseOptions {
   // Where to serve the dashboard and /metrics: one address, or several with commas. Empty or "off"
   // means nowhere. The rules above hold there too.
   std::string http;
-  // If that is in use, take a free port on loopback.
+  // If the `http` address is in use, take a free port on loopback.
   bool http_may_move = false;
-  // More names by which it may be called, when it asks for no token.
+  // Further host names that the HTTP server accepts in requests when it asks for no token.
   std::vector<std::string> http_hosts;
 };
 
@@ -63,15 +63,15 @@ class LighthouseServer {
   // leader record is damaged or from a later release. That record is left untouched.
   static absl::StatusOr<std::unique_ptr<LighthouseServer>> Start(LighthouseOptions options);
 
-  // Resigns, waiting up to a second for the store, then closes every stream and frees the ports.
-  // No rank counts as lost for it. A store call that hangs is left behind on its thread, with a
-  // reference to the store.
+  // Resigns, waiting up to a second for the store, then closes every stream and frees the ports. No
+  // rank counts as lost because of that. A store call that hangs is left behind on its thread, with
+  // a reference to the store.
   ~LighthouseServer();
 
   // The first address listened on, with the real port, in a form that ranks accept.
   const std::string& address() const;
 
-  // The dashboard's, or empty.
+  // The dashboard's URL, or empty if there is none.
   std::string url() const;
 
   // Every job, as of now. Blocks for one turn of the server's loop.
@@ -79,7 +79,7 @@ class LighthouseServer {
 
   bool leading() const;
 
-  // When the loop last came round. Does not block.
+  // The time of the event loop's latest tick. Does not block.
   Time last_turn() const;
 
  private:

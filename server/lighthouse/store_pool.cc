@@ -27,14 +27,15 @@ protocol::StoreReply Perform(Store& store, const protocol::StoreRequest& request
 
 }  // namespace
 
-// Outlives the pool if a thread is left behind.
+// The state that the threads use. It outlives the pool if a thread is stuck in the store.
 struct StorePool::Shared {
   struct Pending {
     std::shared_ptr<const protocol::StoreRequest> request;
     Time deadline;
   };
 
-  // The leader record jumps the queue, so that a crowd of jobs cannot cost the lease.
+  // The request to start next, or `pending.end()`. The leader record goes first, so that many jobs'
+  // requests cannot delay the renewal of the lease.
   std::map<uint64_t, Pending>::iterator Next() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     const auto can_start = [&](const auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
       return !running.contains(entry.second.request->key);

@@ -21,7 +21,7 @@ class StorePool {
     std::string key;
     protocol::StoreReply reply;
     bool write = false;
-    Duration took{};  // With the wait for a thread.
+    Duration took{};  // Includes the wait for a thread.
   };
 
   // `wake` is called, on any thread, when the store has answered. It must not call the pool.

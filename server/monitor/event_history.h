@@ -13,7 +13,7 @@
 
 namespace lightship::monitor {
 
-// What the API calls it. A commit has no kind.
+// The API's kind for an event of the protocol. A commit has none, and gives KIND_UNSPECIFIED.
 v1::Event::Kind KindOf(protocol::Event::Kind kind);
 
 // The latest events of a lighthouse, numbered from 1.
@@ -23,12 +23,12 @@ class EventHistory {
 
   using Filter = std::function<bool(const std::string& job, v1::Event::Kind kind)>;
 
-  // The result may be changed until it is packed or forgotten.
+  // Adds an event. The caller may change the result until it is packed or forgotten.
   v1::Event& Add(const protocol::Event& event, absl::Time time);
-  // Null after that.
+  // Null if the event has been packed or forgotten.
   v1::Event* Find(uint64_t id);
 
-  // Packs those that are not pending, which then take a third of the memory.
+  // Serialises the events that are not pending, which cuts their memory to a third.
   void Pack();
 
   // The latest `limit` after `after_id` that pass the filter, oldest first.

@@ -11,7 +11,7 @@
 namespace lightship::monitor {
 
 struct Histogram {
-  // In seconds: from a fast store's answer to a step of minutes.
+  // The buckets' upper bounds in seconds, from a fast store's answer to a step of minutes.
   static constexpr std::array kBounds = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1,  0.25,
                                          0.5,   1.0,    2.5,   5.0,  10.0,  30.0, 60.0, 300.0};
 
@@ -21,9 +21,10 @@ struct Histogram {
   double sum = 0;
 };
 
-// `labels` and then name="value".
+// Returns `labels` with name="value" appended.
 std::string WithLabel(absl::string_view labels, absl::string_view name, absl::string_view value);
 
+// Builds the text of a /metrics response. Samples belong to the family that was begun last.
 class Exposition {
  public:
   static constexpr const char* kContentType = "text/plain; version=0.0.4; charset=utf-8";
@@ -33,7 +34,7 @@ class Exposition {
   void Family(absl::string_view name, absl::string_view help);
   void Sample(absl::string_view labels, double value) { Line("", labels, value); }
 
-  // A family of one sample.
+  // Writes a family that has one sample and no labels.
   void Single(absl::string_view name, absl::string_view help, double value);
 
   void HistogramFamily(absl::string_view name, absl::string_view help);

@@ -11,11 +11,12 @@
 namespace lightship::monitor {
 namespace {
 
-// A job that comes to a new leader later than this was not just waiting for one.
+// If a job reaches a new leader later than this after the election, its pause is not blamed on the
+// failover.
 constexpr Duration kLongestReconnection = std::chrono::seconds(30);
 constexpr uint32_t kUsualEventLimit = 100;
 
-// The jobs that a request asks for.
+// Narrows `scope` to the job that a request names, if it names one.
 absl::StatusOr<Scope> Narrow(const Scope& scope, const std::string& job) {
   if (job.empty()) return scope;
   if (scope.covers(job)) return Scope{job};
@@ -84,7 +85,8 @@ absl::StatusOr<v1::ListEventsResponse> History::Events(const v1::ListEventsReque
   if (latest_.term == 0) *response.mutable_redirect() = NotLeader();
   const uint32_t limit = request.limit() == 0 ? kUsualEventLimit : request.limit();
   const auto shown = [&](const std::string& job, v1::Event::Kind kind) {
-    // A refusal that belongs to no job may still name one.
+    // A refusal that is filed under no job may still name one in its text, so a reader with one
+    // job's token does not see it.
     if (job.empty()) return !scope.only_job || kind != v1::Event::KIND_REFUSAL;
     const bool routine = kind == v1::Event::KIND_JOIN || kind == v1::Event::KIND_QUORUM;
     return wanted.covers(job) && !(routine && request.skip_routine());

@@ -16,13 +16,13 @@
 
 namespace lightship::monitor {
 
-// How a lighthouse stood at one moment.
+// A lighthouse's state at one moment.
 struct Snapshot {
   uint64_t term = 0;
   std::string leader_address;
   std::string store_error;
   std::vector<protocol::JobStatus> jobs;
-  Duration cpu_time{};  // That it took to make.
+  Duration cpu_time{};  // The processor time that taking it cost.
 };
 
 struct StoreCall {
@@ -31,8 +31,8 @@ struct StoreCall {
   Duration took{};
 };
 
-// All that onlookers can learn from a lighthouse, in bounded memory. It has no clock or thread, and
-// takes its inputs in the order in which they happened.
+// Everything that status, events, metrics and the dashboard show, in bounded memory. It has no
+// clock or thread, and takes its inputs in the order in which they happened.
 class History {
  public:
   // Counters of the lighthouse itself, as opposed to those of a job.
@@ -45,11 +45,12 @@ class History {
     uint64_t store_errors = 0;
   };
 
-  // `source` tells its event ids from those of other processes.
+  // `source` identifies this process, so that a reader can tell its event ids from another
+  // lighthouse's.
   explicit History(uint64_t source) : source_(source) {}
 
   void OnEvent(protocol::Event event, Time at, absl::Time wall);
-  // Jobs that are not in it are forgotten, but for their events.
+  // Jobs that are not in the snapshot are forgotten, except for their events.
   void OnSnapshot(Snapshot snapshot, Time at);
   void OnStoreCall(const StoreCall& call);
   void OnDropped(uint64_t inputs) { totals_.dropped_inputs += inputs; }

@@ -12,7 +12,8 @@ namespace {
 using std::chrono::milliseconds;
 using std::chrono::seconds;
 
-// Enough for a steady median, and few enough to follow a change of pace.
+// How many undisturbed gaps between commits give the typical step: enough for a steady median, and
+// few enough to follow a change of pace.
 constexpr size_t kSteadyGaps = 31;
 // Ranks report the bytes of a heal within a tick and a heartbeat of its end.
 constexpr Duration kByteCountLag = milliseconds(500);
@@ -84,7 +85,8 @@ Duration JobHistory::AccountForGap(const protocol::Event& commit, Time at) {
   return {};
 }
 
-// The first trouble in a pause gets the blame.
+// Sets the cause of the pause under way. The first cause stands, except that any other replaces a
+// mere change of membership.
 void JobHistory::BlamePause(const std::string& cause) {
   if (pause_cause_.empty() || pause_cause_ == kMembership) pause_cause_ = cause;
 }
@@ -121,7 +123,7 @@ void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at
       ++totals_.heals;
       pending.counting_bytes = true;
       BlamePause(kMembership);
-      // Most heals fit between two snapshots.
+      // Most heals begin and end between two snapshots, which would never show the role.
       SetRole(event.replica, v1::ReplicaStatus::ROLE_HEALING, at - event.elapsed);
       SetRole(event.replica, v1::ReplicaStatus::ROLE_CONTRIBUTING, at);
       break;
@@ -129,7 +131,7 @@ void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at
       ++totals_.rollbacks;
       pending.until_epoch = event.epoch;
       if (last_ && last_->step > event.step) {
-        // The steps that have to be done again. No more can have been lost than was seen.
+        // Charge for the steps that have to be done again, but never more than the time observed.
         const auto steps = static_cast<double>(last_->step - event.step);
         const double share = InSeconds(TypicalStep()) * steps / InSeconds(observed_ + Duration(1));
         pending.cost = std::chrono::duration_cast<Duration>(observed_ * std::min(share, 1.0));
@@ -258,7 +260,7 @@ bool JobHistory::Overdue(Duration gap) const {
 
 v1::JobStatus::State JobHistory::State() const {
   if (status_.failed) return v1::JobStatus::STATE_FAILED;
-  // With no quorum there is no need to wait for a long step to be overdue.
+  // A job that lacks a quorum is stalled at once, without waiting for its step to be overdue.
   const bool stuck = std::ranges::any_of(status_.replicas, &protocol::ReplicaStatus::blocked);
   if (!status_.diagnosis.empty() &&
       (Overdue(Idle()) || (stuck && status_.quorum < status_.min_replicas))) {

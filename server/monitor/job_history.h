@@ -16,7 +16,8 @@
 
 namespace lightship::monitor {
 
-// What a lighthouse has seen of one job, and what its troubles cost. It has no clock or thread.
+// What a lighthouse has seen of one job, and how much training time its failures cost. It has no
+// clock or thread.
 //
 // A pause is a gap between two commits in which the quorum changed, a replica was healed or the
 // leader was replaced. Its cost is its length less a typical step.
@@ -25,7 +26,7 @@ class JobHistory {
   using Role = v1::ReplicaStatus::Role;
 
   static constexpr size_t kMostSpans = 128;
-  // A replica's role until its next span.
+  // A replica has this role from `from` until its next span begins.
   struct RoleSpan {
     Time from;
     Role role;
@@ -37,7 +38,8 @@ class JobHistory {
     uint64_t heals = 0;
     uint64_t heal_bytes = 0;
     uint64_t rollbacks = 0;
-    // By cause. Every cause is there from the start, so that its first rise is seen as one.
+    // By cause. Every cause starts at 0, so that Prometheus sees its first occurrence as an
+    // increase.
     std::map<std::string, uint64_t> aborts;
     std::map<std::string, Duration> lost;
     Histogram step_times;
@@ -49,8 +51,8 @@ class JobHistory {
   JobHistory(const JobHistory&) = delete;
 
   void OnCommit(const protocol::Event& commit, Time at);
-  // `entry` is the event's in `events`. For kInherited, `event.elapsed` is how long the job may
-  // have been without a leader.
+  // `entry` is the event's record in `events`. For kInherited, `event.elapsed` is how long the job
+  // may have been without a leader.
   void OnEvent(const protocol::Event& event, v1::Event& entry, Time at);
   void OnStatus(protocol::JobStatus status, Time at);
 
@@ -68,10 +70,10 @@ class JobHistory {
     Time at;
     uint64_t epoch = 0;
     uint64_t step = 0;
-    bool seen = true;  // Or else an earlier leader made it, at about this time.
+    bool seen = true;  // False if an earlier leader made the commit, and `at` is an estimate.
   };
 
-  // An event whose figures are not final.
+  // An event whose cost or byte count is not final yet.
   struct PendingEvent {
     uint64_t id = 0;
     Time at;
@@ -103,11 +105,12 @@ class JobHistory {
   std::optional<Commit> last_;
   std::deque<Duration> steady_gaps_;
   std::string pause_cause_;  // The cause of the pause under way, or empty.
-  Duration observed_{};      // The sum of all gaps.
+  Duration observed_{};      // The sum of all gaps between commits.
   std::vector<PendingEvent> pending_;
-  // A death breaks links, and the vote that says so often comes first. So an abort for a link is
-  // counted only once it is known whether its epoch lost a replica.
-  uint64_t uncounted_abort_ = 0;  // Its id.
+  // A replica's death breaks its peers' links, and their votes often arrive before the death is
+  // noticed. So an abort for a broken link is counted only once it is known whether its epoch lost
+  // a replica.
+  uint64_t uncounted_abort_ = 0;  // The abort's event id, or 0.
   bool replica_lost_ = false;
 
   Totals totals_;

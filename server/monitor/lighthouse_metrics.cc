@@ -10,7 +10,8 @@
 namespace lightship::monitor {
 namespace {
 
-// These bound the labels. Jobs that are still going come first, and so do the latest voters.
+// These bound the number of time series. Unfinished jobs are preferred, and so are the replicas
+// that vote latest.
 constexpr size_t kMostJobsExported = 256;
 constexpr size_t kMostReplicasExported = 16;
 
@@ -132,7 +133,7 @@ std::string LighthouseMetrics(const History& history, const Scope& scope) {
   visible.resize(std::min(visible.size(), kMostJobsExported));
   std::vector<ExportedJob> jobs;
   for (const JobHistory* job : visible) {
-    // Prometheus keeps "job" for the target.
+    // The label is not called "job", which Prometheus uses for the scrape target.
     const protocol::JobId& id = job->latest().id;
     jobs.push_back({WithLabel(WithLabel("", "training_job", id.job), "run_id", id.run_id), job,
                     job->Status(/*with_replicas=*/false)});

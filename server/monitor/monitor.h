@@ -11,19 +11,20 @@
 
 namespace lightship::monitor {
 
-// Stands between the thread that decides commits and everyone who watches. That thread only adds to
-// an inbox, and does the same work however many read. A thread of the monitor's keeps the History.
+// Keeps readers of status and metrics away from the event loop, which decides commits. The loop
+// only adds to an inbox, and does the same work however many readers there are. The monitor's own
+// thread applies the inbox to the History.
 class Monitor {
  public:
   Monitor();
   // Runs the tasks that have been posted.
   ~Monitor();
 
-  // For the event loop alone. None of them waits for a reader.
+  // Only the event loop may call these three. None of them waits for a reader.
   void OnEvent(protocol::Event event, Time now);
   void OnStoreCall(const StoreCall& call, Time now);
-  // Calls `take` a few times a second, and sooner after an event, but for no more than a fiftieth
-  // of the loop's time.
+  // Calls `take` for a snapshot a few times a second, and sooner after an event, but spends at most
+  // a fiftieth of the loop's time on that.
   void OnTick(Time now, const std::function<Snapshot()>& take);
 
   // Calls `reader` under a lock that the event loop never takes. From any other thread.
@@ -46,7 +47,7 @@ class Monitor {
   void Run();
   void ApplyInputs(std::vector<Input> inputs, uint64_t dropped);
 
-  // The event loop's.
+  // Only the event loop uses these.
   bool changed_ = true;
   Time last_snapshot_ = Time::min();
   Duration least_gap_{};

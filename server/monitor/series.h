@@ -19,7 +19,7 @@ class Series {
   static constexpr std::array<Duration, 3> kWindows = {
       std::chrono::minutes(1), std::chrono::minutes(15), std::chrono::hours(6)};
   static constexpr int kBuckets = 240;
-  // The first names to come, of which one place is kept for "loss".
+  // Only the first metrics to be recorded are charted. One of these places is kept for "loss".
   static constexpr size_t kMostMetrics = 8;
 
   struct Mean {
@@ -35,7 +35,7 @@ class Series {
     uint32_t aborts = 0;
     Mean step_seconds;
     double longest_step_seconds = 0;
-    std::vector<Mean> metrics;  // In the order of names(), but maybe fewer.
+    std::vector<Mean> metrics;  // In the order of names(). May be shorter.
   };
 
   // `step_time` is 0 if it is not known.
@@ -43,13 +43,13 @@ class Series {
                 const std::vector<std::pair<std::string, double>>& metrics);
   void OnAbort(Time at);
 
-  // Oldest first. Those in which nothing happened are left out.
+  // A window's buckets, oldest first. Buckets in which nothing happened are left out.
   const std::deque<Bucket>& buckets(size_t window) const { return windows_.at(window); }
   const std::vector<std::string>& names() const { return names_; }
 
  private:
   Bucket& BucketAt(size_t window, Time at);
-  // kMostMetrics if there is no room.
+  // The index of `name`, which is added if it is new. kMostMetrics if there is no room.
   size_t IndexOf(const std::string& name);
 
   std::array<std::deque<Bucket>, kWindows.size()> windows_;

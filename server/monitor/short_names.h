@@ -4,7 +4,7 @@
 
 #include "lightship/v1/status.pb.h"
 
-// The words that logs, labels and commands have in common.
+// The names of enum values in logs, metric labels and commands' output.
 namespace lightship::monitor {
 
 // The enumerator in lower case and without its prefix, such as "held_back".

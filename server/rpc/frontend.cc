@@ -7,7 +7,7 @@
 
 namespace lightship::server {
 namespace {
-// Streams that have had their turn go on when nothing else waits, or after this long.
+// Streams that have used up their time slice resume when the loop is idle, or after this long.
 constexpr Duration kLongestResumeDelay = std::chrono::milliseconds(5);
 }  // namespace
 
@@ -48,8 +48,8 @@ void Frontend::RunUntil(const std::function<bool()>& done) {
       last_turn_ = now;
       driver_.OnTick(now);
       streams_.Tick(now);
-      // From its end, or ticks that take as long as their interval would leave no time for
-      // messages.
+      // Count from the end of the tick. Otherwise ticks that take as long as their interval would
+      // leave no time for messages.
       next_tick_ = Clock::now() + tick_;
     }
     do {

@@ -21,13 +21,13 @@ namespace lightship::server {
 // and the one thread that runs them. Call Open, then Run, and at the end Stop.
 class Frontend {
  public:
-  // Called on the loop.
+  // The lighthouse or sidecar behind the frontend. Every method is called on the loop's thread.
   class Driver : public SessionHandler {
    public:
     virtual void OnTick(Time now) = 0;
-    // After each event: the time to deliver what has come of it.
+    // Called after each event, so that the driver can deliver the messages that it caused.
     virtual void OnTurn(SessionTable& sessions) = 0;
-    // The driver's own services have no operation in flight.
+    // True if the driver's own gRPC services have no operation in flight.
     virtual bool drained() const { return true; }
   };
 
@@ -55,7 +55,7 @@ class Frontend {
 
   // The first address listened on, with the real port.
   const std::string& address() const { return address_; }
-  // When the loop last came round. From any thread.
+  // The time of the loop's latest tick. Safe from any thread.
   Time last_turn() const { return last_turn_; }
   EventLoop& loop() { return rpc_->loop(); }
 

@@ -84,7 +84,7 @@ bool IsAbandoned(const sockaddr_un& where) {
          errno == ECONNREFUSED;
 }
 
-// The kernel hands out the lowest free number, so a high one means that few are left.
+// The kernel hands out the lowest free descriptor, so a high one means that few are left.
 bool FewDescriptorsLeft(int fd) {
   rlimit limit = {};
   return getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
@@ -131,7 +131,7 @@ absl::Status Listener::BindTcp(const net::Address& address) {
   absl::Status missing;
   const size_t bound_before = sockets_.size();
   for (auto endpoint = endpoints->begin(); endpoint != endpoints->end(); ++endpoint) {
-    // A hosts file may give the same number twice.
+    // A hosts file may list the same IP address twice.
     if (std::any_of(endpoints->begin(), endpoint, std::bind_front(Same, *endpoint))) continue;
     absl::StatusOr<net::Descriptor> socket = Listen(endpoint->get(), endpoint->length, address);
     // "localhost" often names ::1 on a machine with no IPv6.
@@ -143,7 +143,7 @@ absl::Status Listener::BindTcp(const net::Address& address) {
     ASSIGN_OR_RETURN(net::Address bound, net::LocalAddress(*socket));
     addresses_.push_back(std::move(bound));
     sockets_.push_back(*std::move(socket));
-    // Each further number would get a port of its own.
+    // With port 0, each further IP address would get a different port.
     if (address.port == 0) break;
   }
   return sockets_.size() > bound_before ? absl::OkStatus() : missing;

@@ -27,7 +27,7 @@ class Listener {
   // What is bound, in the order asked for, with numeric hosts, real ports and absolute paths.
   const std::vector<net::Address>& addresses() const { return addresses_; }
 
-  // Other machines may be able to connect.
+  // True if other machines may be able to connect.
   bool exposed() const { return !std::ranges::all_of(addresses_, &net::Address::is_local); }
 
   // Starts the thread. `adopt` takes ownership of each connection, a non-blocking socket.

@@ -6,14 +6,15 @@
 
 namespace lightship::server {
 
-// A serialised SessionRequest, read one message at a time. A whole one may hold millions.
+// Parses a serialised SessionRequest one RankMessage at a time, since a request may hold millions.
 class RequestReader {
  public:
   RequestReader() = default;
   // The bytes must outlive this.
   explicit RequestReader(absl::string_view bytes) : rest_(bytes) {}
 
-  // Reads the next field. False if it is no message but a field of a later release.
+  // Reads the next field into `message`. Returns false if it skipped an unknown field, such as one
+  // from a later release.
   absl::StatusOr<bool> Take(v1::RankMessage& message);
 
   bool empty() const { return rest_.empty(); }

@@ -22,7 +22,7 @@
 namespace lightship::server {
 namespace {
 
-// For a connection that says nothing, and for one that has no stream.
+// How long a connection may take over its handshake, and how long it may have no stream.
 constexpr int kHandshakeTimeoutMs = 20'000;
 constexpr int kIdleConnectionMs = 60'000;
 
@@ -31,8 +31,8 @@ constexpr size_t kMaxReadBufferBytes = size_t{1} << 30;
 
 constexpr std::chrono::milliseconds kShutdownGrace{100};
 
-// What the libraries call an error is mostly a client's bad input, which we report in our own
-// words. Their last words before an abort must still be seen.
+// Most errors that gRPC and protobuf log are a client's bad input, which we report ourselves, so
+// they go to the debug level. A message just before an abort must still be seen.
 void LogFromLibrary(bool fatal, absl::string_view library, absl::string_view message) {
   base::Log(fatal ? base::LogLevel::kError : base::LogLevel::kDebug, library, ": ", message);
 }
@@ -62,7 +62,7 @@ void Configure(grpc::ServerBuilder& builder, Reflection reflection) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
-  // Its pings would add to the small messages, which need no larger window.
+  // The pings that tune the flow-control window are wasted here, since our messages are small.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
 }
 
@@ -75,7 +75,8 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
     const std::vector<grpc::Service*>& services, const net::TlsFiles& tls, Reflection reflection) {
   static std::once_flag redirected;
   std::call_once(redirected, RedirectLibraryLogs);
-  // Debian's Abseil has this on, and it takes time in the square of the number of connections.
+  // Debian's Abseil detects deadlocks by default, which takes time quadratic in the number of
+  // connections.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
   ASSIGN_OR_RETURN(const auto credentials, ServerTls(tls));

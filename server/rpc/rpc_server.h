@@ -30,7 +30,7 @@ class RpcServer {
   // Shutdown must have returned, and the loop must have run every completion.
   ~RpcServer();
 
-  // Whoever owns the server runs it.
+  // The server's owner must run this loop.
   EventLoop& loop() { return *loop_; }
 
   // Takes ownership of a connected, non-blocking socket. Thread-safe; not after Shutdown.

@@ -30,7 +30,7 @@ class RenewingTlsCredentials final : public grpc::ServerCredentials {
 
   ~RenewingTlsCredentials() override { grpc_server_credentials_release(core_); }
 
-  // Tokens travel in messages, so there is never one.
+  // Never called: our tokens travel in messages, not in metadata.
   void SetAuthMetadataProcessor(const std::shared_ptr<grpc::AuthMetadataProcessor>&) override {}
 
  private:

@@ -30,8 +30,9 @@ class RenewableKeys {
   absl::Status last_error_;
 };
 
-// Plain text if there are no files. Otherwise they must be usable now, and are renewed when a
-// client connects. The result must outlive the server that uses it.
+// A gRPC server's credentials, which are plain text if there are no files. Otherwise the files must
+// be usable now, and are checked for renewal when a client connects. The result must outlive the
+// server that uses it.
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerTls(const net::TlsFiles& files);
 
 }  // namespace lightship::server

@@ -50,7 +50,7 @@ absl::Status SessionTable::OnFollowUp(Route route, v1::RankMessage& message, Tim
         absl::StrCat("channel ", route.channel, " has not been opened; send a Hello first"));
   }
   const auto open = channels->second.open.find(route.channel);
-  // The message may have crossed our hangup.
+  // The client may have sent this before it saw that we closed the channel.
   if (open == channels->second.open.end()) return absl::OkStatus();
   const SessionId session = open->second;
   if (message.has_report()) {

@@ -32,13 +32,13 @@ class SessionTable final : public StreamHandler {
   // Queues one delivery on each stream that has any of the sessions.
   void Deliver(protocol::Send send);
 
-  // Closes the sessions' channels, behind whatever has been delivered.
+  // Closes the sessions' channels. Deliveries that are already queued go out first.
   void HangUp(const std::vector<protocol::SessionId>& sessions);
 
  private:
   struct Channels {
     std::map<uint64_t, protocol::SessionId> open;
-    uint64_t highest = 0;  // Of those ever opened.
+    uint64_t highest = 0;  // The highest channel ever opened on the stream.
   };
   struct Route {
     Stream* stream = nullptr;
@@ -53,7 +53,7 @@ class SessionTable final : public StreamHandler {
 
   SessionHandler& core_;
   const size_t max_channels_;
-  std::unordered_map<Stream*, Channels> streams_;  // From their first Hello on.
+  std::unordered_map<Stream*, Channels> streams_;  // A stream is added at its first Hello.
   std::unordered_map<protocol::SessionId, Route> routes_;
   uint64_t last_session_ = 0;
 };

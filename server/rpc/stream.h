@@ -11,7 +11,8 @@ class Stream {
  public:
   virtual ~Stream() = default;
 
-  // Queues the deliveries. They share a message with others that wait. Ignored after End.
+  // Queues the response's deliveries, which may be batched with others that are waiting. Does
+  // nothing after End.
   virtual void Send(const v1::SessionResponse& response) = 0;
 
   // Reads no more, sends what is queued and then `status`. The first call wins.

@@ -15,27 +15,30 @@
 namespace lightship::server {
 namespace {
 
-// How long a stream that has ended waits for its client to take the last messages.
+// How long a stream that has ended waits for its client to read the last messages.
 constexpr std::chrono::seconds kLinger{10};
 
-// A sweep visits every stream, so it is rarer than a tick.
+// Checking deadlines visits every stream, so it is done less often than a tick.
 constexpr std::chrono::milliseconds kSweepEvery{250};
 
 constexpr Duration kStreamTimeSlice = std::chrono::milliseconds(1);
-// What gRPC spends on a read, which cannot be timed from here.
+// An estimate of gRPC's own time for a read, which cannot be measured from here.
 constexpr Duration kCostOfRead = std::chrono::microseconds(10);
 
-// For a limit on the rate: what may be saved up, and what a Hello counts as beyond its size.
+// For the rate limit: how much unused allowance a stream may save up, and how many bytes a Hello is
+// charged on top of its size.
 constexpr Duration kLongestBurst = std::chrono::seconds(1);
 constexpr size_t kWeightOfHello = 4096;
 
 }  // namespace
 
-// It takes bytes, because gRPC reports a message that does not parse as the end of the stream.
+// The service receives raw bytes, because gRPC would report a message that does not parse as the
+// end of the stream.
 class StreamService::RawService final
     : public v1::LighthouseService::WithRawMethod_Session<v1::LighthouseService::Service> {};
 
-// An open call is in the queue, or has a read in flight, which fails when its client goes away.
+// One Session call. While it is open, it either waits in `queue_` or has a read in flight, and that
+// read fails when the client goes away.
 class StreamService::Call final : public Stream {
  public:
   explicit Call(StreamService& owner) : owner_(owner) {
@@ -67,7 +70,7 @@ class StreamService::Call final : public Stream {
     deadline_ = idle ? Clock::now() + owner_.limits_.idle_timeout : kNever;
   }
 
-  // Ends the stream over something that an operator should hear of.
+  // Ends the stream, and logs the reason as a warning.
   void Refuse(const absl::Status& why) {
     if (state_ != State::kOpen) return;
     base::Log(base::LogLevel::kWarning, "closed the stream from ", context_.peer(), ": ",
@@ -87,7 +90,8 @@ class StreamService::Call final : public Stream {
     }
   }
 
-  // Starts the next operation, if one is due. True if the handler has now to hear of the end.
+  // Starts the next write, if one is due. Returns true if the handler must now be told that the
+  // stream has ended.
   bool Advance() {
     touched_ = false;
     const bool ended = state_ == State::kEnded;
@@ -119,7 +123,7 @@ class StreamService::Call final : public Stream {
   enum class State : uint8_t {
     kAwaited,
     kOpen,
-    kEnded,     // The handler has not heard yet.
+    kEnded,     // The handler has not been told yet.
     kDraining,  // The last messages are being sent.
     kFinished,  // Nothing more will be started.
   };
@@ -203,8 +207,8 @@ class StreamService::Call final : public Stream {
   EventLoop::Completion on_written_ = [this](bool ok) { OnWritten(ok); };
   grpc::ByteBuffer incoming_;
   grpc::Slice request_;
-  RequestReader reader_;  // Over `request_`.
-  Duration used_{};       // Since it was last in the queue.
+  RequestReader reader_;  // Points into `request_`.
+  Duration used_{};       // Loop time used since the call was last in the queue.
   Time throttled_until_ = Time::min();
   Outbox outbox_;
   absl::Status status_;
@@ -233,7 +237,7 @@ void StreamService::Start(EventLoop& loop) {
 }
 
 bool StreamService::Flush() {
-  // The handler hears last, since what it does may touch calls again.
+  // Tell the handler after the loop, because it may add calls to `touched_`.
   std::vector<Call*> ended;
   for (Call* call : touched_) {
     if (call->Advance()) {

@@ -20,8 +20,8 @@ namespace lightship::server {
 // Serves LighthouseService.Session on an event loop: takes calls, and moves their messages to and
 // from a handler. For the loop's thread only.
 //
-// A stream that has had a millisecond of the loop goes to the back of a queue, and is not read
-// meanwhile. So a flood slows only its sender, whom gRPC's flow control holds back.
+// A stream that has used a millisecond of the loop's time goes to the back of a queue, and is not
+// read meanwhile. So a flood slows only its sender, whom gRPC's flow control holds back.
 class StreamService {
  public:
   // Unless it is 0, each stream is read no faster than `bytes_per_second`.
@@ -63,8 +63,10 @@ class StreamService {
   StreamHandler& handler_;
   const std::unique_ptr<RawService> service_;
   EventLoop* loop_ = nullptr;
-  std::unordered_map<Call*, std::unique_ptr<Call>> calls_;  // With the one that is awaited.
-  std::vector<Call*> touched_;                              // Those that Flush has to look at.
+  // Includes the call that waits for the next client.
+  std::unordered_map<Call*, std::unique_ptr<Call>> calls_;
+  // The calls that have changed since the last Flush.
+  std::vector<Call*> touched_;
   std::multimap<Time, Call*> queue_;
   absl::Status closing_;
   Time next_sweep_;

@@ -67,7 +67,7 @@ class UnaryMethod {
                                 &call.on_finished);
   }
 
-  // The call's own completion is running, so it is freed when the next one ends.
+  // A call cannot be freed while its own completion runs, so it is kept until the next call ends.
   void End(typename Calls::iterator call) {
     ended_.clear();
     ended_.splice(ended_.end(), calls_, call);

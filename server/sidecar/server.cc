@@ -20,7 +20,8 @@ namespace {
 using protocol::Relay;
 using protocol::SessionId;
 
-// Several of the ranks' heartbeats.
+// How long ranks get to ask for a drain once the sidecar is told to stop. It spans several
+// heartbeats.
 constexpr Duration kTimeToAskForDrain = std::chrono::seconds(1);
 
 // All jobs share the stream to the lighthouse, so no local client may fill it.
@@ -33,8 +34,8 @@ net::TlsFiles UpstreamTls(const SidecarOptions& options) {
 
 }  // namespace
 
-// The relay is fed from two threads, the frontend's and the uplink's. What goes up is sent under
-// the mutex, so that nothing meant for one stream can end up on the next.
+// The relay is fed from two threads, the frontend's and the uplink's. Messages for the lighthouse
+// are sent under the mutex, so that none meant for one stream can end up on the next.
 class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink::Listener {
  public:
   Impl(const SidecarOptions& options, std::vector<net::Address> lighthouses,
@@ -48,7 +49,8 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
                 *this) {}
 
   ~Impl() override {
-    // The uplink goes first, or the lighthouse would hear that each rank has died.
+    // Stop the uplink first. Otherwise closing the ranks' streams would tell the lighthouse that
+    // they have died.
     uplink_.Stop();
     if (running_) frontend_.Stop(absl::UnavailableError("the sidecar is shutting down"));
   }
@@ -71,7 +73,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
       const bool may_ask = relay_.sessions() > 0 && Clock::now() - start < kTimeToAskForDrain;
       if (!may_ask && !relay_.draining()) break;
     }
-    // The last rank's departure is still on its way up.
+    // Leave time for the last rank's departure to reach the lighthouse.
     std::this_thread::sleep_for(Relay::kTick);
   }
 
@@ -143,7 +145,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
     WakeLoop();
   }
 
-  // The frontend's tick is enough.
+  // The frontend's tick already drives the relay.
   void OnTick() override {}
 
   void WakeLoop() {
@@ -152,13 +154,14 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
 
   const std::vector<net::Address> lighthouses_;
   const bool exposed_;
-  net::Address local_;  // This machine, as the lighthouse sees it. For the uplink's thread.
+  // This machine's address as the lighthouse sees it. Only the uplink's thread uses it.
+  net::Address local_;
   bool running_ = false;
   SidecarCounters counters_;
   mutable base::Mutex mutex_;
   Relay relay_ ABSL_GUARDED_BY(mutex_);
   Frontend frontend_;
-  net::Uplink uplink_;  // Stops before the loop to which it posts.
+  net::Uplink uplink_;  // Declared after `frontend_`, to whose loop it posts.
 };
 
 absl::StatusOr<std::unique_ptr<SidecarServer>> SidecarServer::Start(SidecarOptions options) {

@@ -21,17 +21,17 @@ struct SidecarOptions {
   // Empty means this machine's name.
   std::string node;
   StreamLimits limits;
-  // Towards ranks. With an authority, they need a certificate from it.
+  // TLS for the ranks' connections. If it names an authority, ranks need a certificate from it.
   net::TlsFiles tls;
   // The authority of the lighthouse's certificate. If set, the stream to it uses TLS, and offers
   // the sidecar's own certificate.
   std::string lighthouse_ca;
-  // Beyond loopback and without client certificates, ranks are relayed only to a lighthouse that
-  // checks their tokens, unless this is set.
+  // If the sidecar listens beyond loopback and asks for no client certificate, only a lighthouse
+  // that checks tokens accepts its ranks. This lifts that rule.
   bool insecure = false;
 };
 
-// For its metrics. Reading them takes no lock.
+// The sidecar's metrics. Reading them takes no lock.
 struct SidecarCounters {
   std::atomic<uint64_t> ranks = 0;
   std::atomic<bool> connected = false;
@@ -54,7 +54,7 @@ class SidecarServer {
   // The first address listened on, with the real port.
   const std::string& address() const;
 
-  // When its event loop last came round. Does not block.
+  // The time of its event loop's latest tick. Does not block.
   Time last_turn() const;
 
   const SidecarCounters& counters() const;

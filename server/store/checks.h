@@ -5,7 +5,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 
-// What all stores have in common.
+// Validation and errors that all stores share.
 namespace lightship::server {
 
 inline constexpr absl::string_view kKeySpelling =
@@ -23,10 +23,10 @@ absl::Status CheckVersion(const std::string& key, const std::string& found,
 // Aborted, for a store that says only that the version was not the expected one.
 absl::Status Outdated(const std::string& key);
 
-// DataLoss.
+// The DataLoss error for a record that cannot be read.
 absl::Status Damaged(absl::string_view where, absl::string_view how);
 
-// Random, since a counter would start again after a wipe.
+// Versions are random, since a counter would start again after the store is wiped.
 inline constexpr size_t kVersionBytes = 32;
 std::string NewVersion();
 

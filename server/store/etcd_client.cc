@@ -20,7 +20,7 @@ namespace {
 
 using Stub = etcdserverpb::KV::Stub;
 
-// With many endpoints, each still gets this part of a call's time.
+// A call's time is split between the endpoints, but into no more than this many shares.
 constexpr size_t kMostShares = 3;
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(
@@ -76,7 +76,7 @@ absl::StatusOr<EtcdClient::ConnectionPtr> EtcdClient::Current() {
   if (connection_) return connection_;
   ASSIGN_OR_RETURN(const auto credentials, Credentials(settings_));
   grpc::ChannelArguments arguments;
-  // A connection of its own remembers no back-off, and no socket to a machine that has gone.
+  // gRPC's shared pool would keep an old back-off, or a socket to a machine that has gone.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetMaxReceiveMessageSize(2 * kMaxValueBytes);
@@ -89,7 +89,7 @@ absl::StatusOr<EtcdClient::ConnectionPtr> EtcdClient::Current() {
 
 void EtcdClient::MoveOnFrom(const ConnectionPtr& failed) {
   const base::MutexLock lock(mutex_);
-  if (connection_ != failed) return;  // Another thread has.
+  if (connection_ != failed) return;  // Another thread has already moved on.
   connection_.reset();
   endpoint_ = (endpoint_ + 1) % settings_.endpoints.size();
 }
@@ -105,7 +105,7 @@ absl::Status EtcdClient::Call(const Method& method, absl::Status& earlier_error)
     const std::chrono::nanoseconds allowed = std::min(share, deadline - Clock::now());
     context.set_deadline(gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
                                       gpr_time_from_nanos(allowed.count(), GPR_TIMESPAN)));
-    // A endpoint that is cut off from the others then says so at once.
+    // With this, an etcd server that is cut off from the others fails the call at once.
     context.AddMetadata("hasleader", "true");
     const grpc::Status result = method(*connection->stub, context);
     if (result.ok()) return absl::OkStatus();
@@ -135,7 +135,7 @@ absl::StatusOr<bool> EtcdClient::Txn(const etcdserverpb::TxnRequest& request) {
   };
   absl::Status earlier_error;
   RETURN_IF_ERROR(Call(txn, earlier_error));
-  // What made the comparisons fail may be an earlier attempt that landed unheard.
+  // The comparisons may have failed because an earlier attempt was applied and its reply lost.
   if (!response.succeeded()) RETURN_IF_ERROR(earlier_error);
   return response.succeeded();
 }

@@ -13,7 +13,7 @@
 
 namespace lightship::server {
 
-// Calls whichever endpoint of an etcd cluster answers, and stays with it until it fails.
+// Calls whichever server of an etcd cluster answers, and stays with that one until it fails.
 // Thread-safe.
 //
 // Errors are PermissionDenied, ResourceExhausted, InvalidArgument or Unavailable: never a code that
@@ -44,7 +44,8 @@ class EtcdClient {
 
   absl::StatusOr<ConnectionPtr> Current();
   void MoveOnFrom(const ConnectionPtr& failed);
-  // `earlier_error` gets the error of the last attempt that was followed by another.
+  // Tries `method` on each endpoint in turn. If it had to retry, `earlier_error` gets the error
+  // that caused the last retry.
   template <typename Method>
   absl::Status Call(const Method& method, absl::Status& earlier_error);
 

@@ -119,7 +119,7 @@ absl::StatusOr<std::shared_ptr<Store>> OpenEtcdStore(absl::string_view location,
   const Location::Settings defaults = {
       {"prefix", "/lightship"}, {"ca", ""}, {"cert", ""}, {"key", ""}};
   ASSIGN_OR_RETURN(Location parsed, ParseLocation(location, defaults));
-  // Before any error can quote it.
+  // Check for a password first, so that no later error can quote it.
   if (parsed.place.find('@') != std::string::npos) {
     return absl::InvalidArgumentError(
         "etcd's user names and passwords are not supported; authenticate with cert= and key=");
@@ -131,7 +131,7 @@ absl::StatusOr<std::shared_ptr<Store>> OpenEtcdStore(absl::string_view location,
   if (settings.cert.empty() != settings.key.empty()) {
     return absl::InvalidArgumentError("etcd's client certificate needs both cert= and key=");
   }
-  // As etcdctl takes its endpoints.
+  // Accept endpoints written as URLs, as etcdctl does.
   const int secure = absl::StrReplaceAll({{"https://", ""}, {"HTTPS://", ""}}, &parsed.place);
   settings.tls = secure > 0 || !settings.ca.empty() || !settings.cert.empty();
   auto endpoints = net::ParseAddresses(parsed.place, kEtcdPort);

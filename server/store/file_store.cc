@@ -47,7 +47,7 @@ constexpr std::chrono::microseconds kFirstBackoff{250};
 // Where a delete puts the record.
 std::string TrashPath(const std::string& staged) { return absl::StrCat(staged, "/deleted"); }
 
-// Once this succeeds, the entry's change has either landed or cannot.
+// Removes a staged entry. Once this succeeds, the entry's change has either landed or never will.
 absl::Status Unstage(const std::string& staged) {
   unlink(TrashPath(staged).c_str());
   if (std::remove(staged.c_str()) == 0 || errno == ENOENT || errno == ENOTEMPTY) {
@@ -61,8 +61,8 @@ class FileStore final : public Store {
   explicit FileStore(std::string directory)
       : directory_(std::move(directory)), staging_(absl::StrCat(directory_, "/.staging")) {}
 
-  // Shows that the directory can be written, and clears the staged entries of all keys. Those of a
-  // live process cost it one more attempt.
+  // Checks that the directory can be written, and clears the staged entries of all keys. A live
+  // process whose entry is cleared just makes one more attempt.
   absl::Status Prepare() const {
     RETURN_IF_ERROR(MakeDirectories(staging_));
     for (const std::string& path : {directory_, staging_}) {
@@ -150,7 +150,7 @@ class FileStore final : public Store {
                        const std::string& staged) const {
     RETURN_IF_ERROR(MakeDirectories(staging_));
     RETURN_IF_ERROR(contents ? WriteNewFile(staged, *contents) : MakeDirectories(staged));
-    // Nor should one that has itself been fenced while it waited for the disk.
+    // A change that was fenced while it waited for the disk should not fence another.
     if (access(staged.c_str(), F_OK) != 0) return FileError(errno, "find", staged);
     RETURN_IF_ERROR(Fence(absl::StrCat(key, "."), staged));
     RETURN_IF_ERROR(Compare(key, expected_version));

@@ -9,8 +9,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-// File system calls, with errors that name the path and a remedy. What they make is for the owner's
-// eyes only. NotFound always means that a part of the path is missing.
+// File system calls, with errors that name the path and a remedy. Only the owner can read the files
+// and directories that they make. NotFound always means that a part of the path is missing.
 namespace lightship::server {
 
 // "cannot <verb> <path>: <what errno says>; <remedy>".

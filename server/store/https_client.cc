@@ -104,7 +104,8 @@ absl::StatusOr<HttpsClient::Response> HttpsClient::Send(const Request& request) 
 
   const base::MutexLock lock(mutex_);
   if (result != CURLE_OK) {
-    // The others lead to the same place, and each would cost a timeout to find that out.
+    // Drop the idle connections too. They go to the same server, and each would cost a timeout
+    // before it failed.
     idle_.clear();
     return absl::UnavailableError(
         absl::StrCat("no answer from ", settings_.origin, ": ",

@@ -56,14 +56,14 @@ absl::StatusOr<std::string> VersionOf(const Json& json) {
   return absl::StrCat(*uid, ":", *resource_version);
 }
 
-// For people and alerts. Lighthouses read only the record.
+// The Lease's spec is only for people and alerts. Lighthouses read the record in its annotation.
 Json LeaseSpec(const std::string& value) {
   const auto leader = protocol::DecodeLeaderRecord(value);
   Json spec = Json::object();
   if (!leader.ok()) return spec;
   spec["renewTime"] = absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", absl::Now(), absl::UTCTimeZone());
   spec["leaseTransitions"] = std::max<uint64_t>(leader->term(), 1) - 1;
-  if (leader->lease_ms() == 0) return spec;  // It has resigned.
+  if (leader->lease_ms() == 0) return spec;  // The leader has resigned.
   const std::string machine = leader->seat().substr(0, leader->seat().find(' '));
   spec["holderIdentity"] = base::Printable(absl::StrCat(machine, "_", leader->address()));
   spec["leaseDurationSeconds"] = (leader->lease_ms() + 999) / 1000;

@@ -37,12 +37,14 @@ struct Object {
 
 Object ObjectFor(const std::string& prefix, const std::string& key);
 
-// The bodies of requests. Nothing if no object can have `version`. That of a write may be empty.
+// These build the bodies of requests, or give nothing if `version` cannot be that of any object.
+// For WriteBody, an empty `version` creates the object.
 std::optional<std::string> WriteBody(const Object& object, const std::string& version,
                                      const std::string& value);
 std::optional<std::string> DeleteBody(const std::string& version);
 
-// The rest read the bodies of responses. Unavailable if they are not the API's.
+// The functions below parse the bodies of responses. They fail with Unavailable if a body is not
+// from the Kubernetes API.
 absl::StatusOr<std::string> ParseVersion(const std::string& body);
 
 // DataLoss, naming `where`, if the object holds no value.
@@ -51,15 +53,16 @@ absl::StatusOr<Versioned> ParseRecord(const Object& object, const std::string& b
 
 struct Page {
   std::vector<std::string> names;
-  std::string next;  // Asks for the following page, if there is one.
+  std::string next;  // The token that asks for the next page, or empty.
 };
 absl::StatusOr<Page> ParsePage(const std::string& body);
 
-// All is empty if the body is no Status.
+// The API's explanation of a failed request. Every field is empty if the body is not a Status
+// object.
 struct ApiError {
   std::string reason;
   std::string message;
-  std::string name;  // Of the object at fault.
+  std::string name;  // The name of the object at fault.
 };
 ApiError ParseApiError(const std::string& body);
 

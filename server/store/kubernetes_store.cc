@@ -35,7 +35,8 @@ constexpr int kForbidden = 403;
 
 bool Succeeded(const HttpsClient::Response& response) { return response.code / 100 == kOk / 100; }
 
-// A missing namespace is NotFound too.
+// True if the object does not exist. The name is compared because a missing namespace is NotFound
+// too.
 bool IsMissing(const HttpsClient::Response& response, const Object& object) {
   const kubernetes::ApiError error = kubernetes::ParseApiError(response.body);
   return error.reason == "NotFound" && error.name == object.name();
@@ -79,7 +80,7 @@ class KubernetesStore final : public Store {
   absl::StatusOr<std::vector<std::string>> List(const std::string& prefix) override {
     ASSIGN_OR_RETURN(std::vector<std::string> keys, ListConfigMaps());
     std::erase_if(keys, [&](const std::string& key) { return !key.starts_with(prefix); });
-    // The Role names the one Lease, and so cannot allow a list.
+    // The Role allows access to the one Lease by name, which rules out listing Leases.
     if (absl::StartsWith(protocol::kLeaderKey, prefix)) {
       const absl::StatusOr<Versioned> leader = Read(protocol::kLeaderKey);
       if (!leader.ok() && !absl::IsDataLoss(leader.status())) return leader.status();
@@ -155,14 +156,14 @@ class KubernetesStore final : public Store {
     return keys;
   }
 
-  // Gives the body of the response.
+  // Sends a write or a delete, and returns the body of the response.
   absl::StatusOr<std::string> Change(const Object& object, const HttpsClient::Request& request) {
     ASSIGN_OR_RETURN(HttpsClient::Response response, client_.Send(request));
     if (Succeeded(response)) return std::move(response.body);
     const std::string reason = kubernetes::ParseApiError(response.body).reason;
     const bool outdated =
         reason == "Conflict" || reason == "AlreadyExists" || IsMissing(response, object);
-    // A request that was sent twice may have lost to itself.
+    // If the request was sent twice, the conflict may be with its own first copy.
     return outdated && !response.resent ? Outdated(object.key) : Explain(response);
   }
 

@@ -7,7 +7,8 @@
 #include "server/store/checks.h"
 #include "server/store/store.h"
 
-// For stores that keep the version with the value: a line that gives it, and then the value.
+// For stores that keep a record's version with its value. A stamped record is a line that gives the
+// version, and then the value.
 namespace lightship::server {
 
 inline constexpr absl::string_view kStampMagic = "lightship-store ";

@@ -29,8 +29,8 @@ class Store {
  public:
   virtual ~Store() = default;
 
-  // The empty version if there is no such key. What is damaged comes back as it is, or as DataLoss,
-  // and never as missing.
+  // Gives the empty version if there is no such key. A damaged record is returned as it is, or as
+  // DataLoss, and never as missing.
   virtual absl::StatusOr<Versioned> Read(const std::string& key) = 0;
 
   // The keys that start with `prefix`, in ascending order.

@@ -12,7 +12,7 @@
 namespace lightship::server {
 namespace {
 
-// A sweep reads every job's record.
+// A sweep reads every job's record, so it runs only this many times in each retention period.
 constexpr int kSweepsPerKeep = 10;
 constexpr Duration kShortestInterval = std::chrono::seconds(1);
 constexpr Duration kLongestInterval = std::chrono::hours(1);
@@ -35,7 +35,8 @@ absl::Status Sweep(Store& store, absl::Time cutoff, const KeysInUse& in_use) {
     if (absl::IsDataLoss(found.status())) continue;
     RETURN_IF_ERROR(found.status());
     if (!FinishedBefore(found->value, cutoff)) continue;
-    // Asked after the read: a job that loads later still writes its record, and the delete fails.
+    // Ask after the read. A job that is loaded later still will write its record, which makes the
+    // delete fail.
     const auto loaded = in_use();
     if (!loaded) break;
     if (loaded->contains(key)) continue;
@@ -47,9 +48,9 @@ absl::Status Sweep(Store& store, absl::Time cutoff, const KeysInUse& in_use) {
   return absl::OkStatus();
 }
 
-// Outlives the sweeper if its thread is left behind.
+// The state that the thread uses. It outlives the sweeper if the thread is stuck in the store.
 struct Sweeper::Shared {
-  // False once it is time to stop.
+  // Returns false once it is time to stop.
   bool SleepUntilNextSweep() {
     const Duration interval =
         std::clamp(keep / kSweepsPerKeep, kShortestInterval, kLongestInterval);

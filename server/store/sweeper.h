@@ -20,7 +20,7 @@ using KeysInUse = std::function<std::optional<std::set<std::string>>()>;
 // read. Blocks. Stops at the store's first failure, or on finding that it does not lead.
 absl::Status Sweep(Store& store, absl::Time cutoff, const KeysInUse& in_use);
 
-// Sweeps now and then, on a thread of its own.
+// Calls Sweep periodically on a thread of its own, for jobs that finished more than `keep` ago.
 class Sweeper {
  public:
   // `in_use` is called on that thread, and never once the destructor has returned.

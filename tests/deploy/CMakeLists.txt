@@ -7,7 +7,7 @@ target_compile_definitions(deploy_test PRIVATE
   LIGHTSHIP_BINARY="$<TARGET_FILE:lightship_cli>"
   LIGHTSHIP_BIN_FOLDER="$<TARGET_FILE_DIR:lightship_cli>"
   LIGHTSHIP_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
-# It holds failover to a time limit.
+# It checks a time limit on failover, so it runs alone.
 set_tests_properties(deploy_test PROPERTIES RUN_SERIAL TRUE)
 
 add_test(NAME slurm_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/slurm_test

@@ -34,13 +34,14 @@ class KubernetesTest : public testing::Test {
     return server_->Kubectl(arguments);
   }
 
-  // The server warns of a template that breaks the pod security profile.
+  // Warnings are errors here, because the API server only warns of a template that breaks the pod
+  // security profile.
   void Apply(const std::string& folder) const {
     Kubectl(
         {"apply", "--kustomize", kManifests + folder, "--validate=strict", "--warnings-as-errors"});
   }
 
-  // A Job's template cannot change.
+  // Deletes the old Job first, since a Job's template cannot be changed.
   void ApplySample(const std::string& folder) const {
     Kubectl({"delete", "job", "--all", "--namespace=training"});
     Apply(folder);
@@ -115,7 +116,8 @@ TEST_F(KubernetesTest, EveryFolderAppliesAndItsPodsAreRestricted) {
   }
   for (const char* sample : {"samples/job", "samples/job-tls"}) {
     ApplySample(sample);
-    Put("ServiceAccount", "training", "default", Json::object());  // A controller's work.
+    // A real cluster's controller would create this.
+    Put("ServiceAccount", "training", "default", Json::object());
     ExpectRestricted("training", "job/fashion-mnist");
   }
 }
@@ -128,7 +130,7 @@ TEST_F(KubernetesTest, TheAccountsCanDoNoMoreThanTheyNeed) {
     ask.Wait();
     return ask.output();
   };
-  // What expiry needs. Training uses the rest.
+  // Removing finished jobs needs these permissions. The training tests exercise the others.
   EXPECT_EQ(can("lighthouse", "list", "configmaps", "lightship"), "yes");
   EXPECT_EQ(can("lighthouse", "delete", "configmaps", "lightship"), "yes");
   EXPECT_EQ(can("lighthouse", "get", "secrets", "lightship"), "no");
@@ -149,7 +151,8 @@ void KubernetesTest::TrainThroughHandovers() {
   for (const Pod* pod : {&first, &second, &sidecar}) EXPECT_TRUE(pod->Passes("livenessProbe"));
   EXPECT_THAT(Holder(), EndsWith(first.address(kLighthousePort)));
 
-  // The sample's variables, with the trainer whose history can be checked.
+  // Use the sample's environment variables, but with the test trainer, whose history can be
+  // checked.
   const Names members = {"0", "1", "2"};
   Job job(Job::kProcesses, {.min_replicas = 3, .heartbeat_timeout = absl::FromChrono(kPatience)});
   job.environment = node_->Prepare("training", "job/fashion-mnist").spec.environment;

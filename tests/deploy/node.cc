@@ -26,7 +26,7 @@ const Json& Find(const Json& list, const char* field, const Json& wanted) {
   throw std::runtime_error(absl::StrCat("nothing has the ", field, " ", wanted.dump()));
 }
 
-// The downward API.
+// Looks up a field of the pod, as Kubernetes's downward API does.
 std::string Field(const Json& manifest, const std::string& path) {
   std::smatch entry;
   if (std::regex_match(path, entry, std::regex(R"(metadata\.(\w+)\['(.*)'\])"))) {
@@ -37,7 +37,8 @@ std::string Field(const Json& manifest, const std::string& path) {
   return manifest.at(Json::json_pointer("/" + absl::StrReplaceAll(path, {{".", "/"}})));
 }
 
-// Moves the pod's paths into its root, and its ports to those that it holds.
+// The substitutions that move the pod's paths into its temporary root, and its ports to the ones
+// reserved for it.
 Replacements Relocations(const Pod& pod) {
   Replacements moves;
   for (const Json& mount : ContainerOf(pod).value("volumeMounts", Json::array())) {

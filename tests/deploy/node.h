@@ -15,7 +15,7 @@ using Json = nlohmann::json;
 
 // A container of a workload's template, made ready to run as a process on loopback.
 struct Pod {
-  // Where one of its ports really is.
+  // The loopback address that stands for one of the container's ports.
   std::string address(int port) const { return ports.at(port).address(); }
 
   // Starts the process, and waits for its readiness probe to pass.
@@ -35,13 +35,15 @@ class Node {
  public:
   explicit Node(ApiServer& server) : server_(server) {}
 
-  // The pod that a controller would make for `workload`, such as "job/x". `index` is that in a Job.
+  // The pod that a controller would make for `workload`, such as "job/x". `index` is the pod's
+  // completion index in a Job.
   Json PodOf(const std::string& space, const std::string& workload, int index = 0) const;
 
-  // Fills in its variables, volumes and addresses. It lives as long as the node.
+  // Makes that pod ready to start, with its variables, volumes and addresses filled in. It lives as
+  // long as the node.
   Pod& Prepare(const std::string& space, const std::string& workload, int index = 0);
 
-  // `text` with each NAME.NAMESPACE.svc:PORT replaced.
+  // `text` with each NAME.NAMESPACE.svc:PORT replaced by the addresses of that Service's pods.
   std::string ResolveServices(std::string text) const;
 
  private:

@@ -28,7 +28,7 @@ constexpr Exit kKilled = {.signal = SIGKILL};
 struct Scenario {
   explicit Scenario(const RunOptions& options) : supervisor(options) { Advance(0s); }
 
-  // What it has ordered since the last call, such as "terminate a, start b".
+  // The supervisor's actions since the last call, such as "terminate a, start b".
   std::string Actions() {
     static constexpr std::array kVerbs = {"start ", "terminate ", "kill "};
     return absl::StrJoin(supervisor.TakeDecisions().actions, ", ", [](std::string* out, Action a) {

@@ -59,7 +59,7 @@ TEST_F(AccessControl, OnlyAJobsOwnTokenOpensItDirectlyOrThroughASidecar) {
   const std::string saved_on_windows = File("token", "\xef\xbb\xbf " + TokenFor("ours") + "\r\n");
   BesideAJob(sidecar->address(), {.job = "ours", .token_file = saved_on_windows}, [&] {
     for (const std::string& address : {lighthouse.address(), sidecar->address()}) {
-      // Under a member's name, which would retire that member if it got in.
+      // The intruder uses a member's name, so it would displace that member if it were admitted.
       const auto with = [&](const std::string& token) {
         return Connect(address, {.job = "ours", .replica = "a", .min_replicas = 2, .token = token});
       };
@@ -120,7 +120,8 @@ TEST_F(AccessControl, MutualTlsCoversBothHopsAndEachMistakeIsNamed) {
     const std::string& address = lighthouse.address();
     const net::TlsFiles expired = authority_.Issue("DNS:x", std::chrono::seconds(-60));
     EXPECT_THAT(Connect(address, with(ca, expired)), Fails(kInvalidArgument, "has expired"));
-    // That was the client's own check. One whose clock is behind gets as far as the server.
+    // So far the client itself refused its expired certificate. A client whose clock is behind
+    // would not, so check that the servers do.
     for (const std::string& server : {address, sidecar->address()}) {
       EXPECT_THAT(net::FindTlsFault(Require(net::ParseAddress(server)),
                                     {ReadFile(ca), ReadFile(expired.cert), ReadFile(expired.key)},

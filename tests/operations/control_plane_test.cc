@@ -43,7 +43,7 @@ class ControlPlane : public ::testing::Test {
     return {process, process.AwaitLine(marker).substr(marker.size())};
   }
 
-  // All share one store.
+  // Starts a lighthouse. All those of a test share one store.
   Server Lighthouse(Words more = {}) {
     more.insert(more.begin(), {"lighthouse", "--http=off", "--listen", "127.0.0.1:0", "--store",
                                "file:" + directory_ / "store"});
@@ -73,7 +73,7 @@ class ControlPlane : public ::testing::Test {
 
 TEST_F(ControlPlane, ASidecarCarriesSeveralJobsAndReportsADeathAtOnce) {
   const Server sidecar = Sidecar(Lighthouse().address);
-  // No timeout could expose the death within the test's time.
+  // The heartbeat timeout is so long that only the sidecar's report can reveal the death.
   const Options patient = Patient(sidecar.address, {.heartbeat_timeout = absl::Hours(1)});
   Options sharded = patient;
   sharded.ranks_per_replica = 2;
@@ -121,7 +121,7 @@ TEST_F(ControlPlane, ASidecarFollowsTheLeaderThroughAFreezeAKillAndAHandover) {
   const Server& first = all[0];
   const Server& second = all[1];
   second.process.AwaitLine("standing by");
-  // The standby comes first, and has to point the way.
+  // The standby is listed first, so it has to redirect the sidecar to the leader.
   const Server sidecar = Sidecar(second.address + "," + first.address);
   Job job(Job::kThreads, Patient(sidecar.address, {.heartbeat_timeout = absl::Seconds(5)}));
   StartBoth(job);
@@ -224,7 +224,8 @@ TEST_F(ControlPlane, NoSecretReachesALogEvenAtLevelDebugOrInTheWrongSetting) {
   const std::string key_flag = "--token-key-file=" + directory_ / "key";
   const std::string token = Command({"token", "--job=default", key_flag}).second;
   const std::string other_token = Command({"token", "--job=other", key_flag}).second;
-  processes_.clear();  // Those two were asked for theirs.
+  // Those two commands were asked to print a token, so their output is not checked.
+  processes_.clear();
   Authority authority;
   const net::TlsFiles tls = authority.Issue();
   const Words common = {"--tls-cert=" + tls.cert, "--tls-key=" + tls.key, "--log-level=debug"};

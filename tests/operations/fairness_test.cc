@@ -16,7 +16,7 @@ namespace {
 
 using Batch = std::vector<v1::RankMessage>;
 
-// It is refused, which makes an event.
+// A Hello that the lighthouse refuses, and records an event for.
 v1::RankMessage BadHello(uint64_t channel) { return Hello(channel, std::string(200, 'x')); }
 
 using Turns = server::ServerFixture;
@@ -78,7 +78,7 @@ Batch HugeReports(uint64_t) {
   return batch;
 }
 
-// The flag is whether the job and the flood share a sidecar.
+// The bool parameter says whether the job and the flood share a sidecar.
 class Floods : public testing::TestWithParam<std::tuple<Flood, bool>> {};
 INSTANTIATE_TEST_SUITE_P(, Floods,
                          testing::Combine(testing::Values(Flood{"Heartbeats", Heartbeats},
@@ -103,7 +103,7 @@ TEST_P(Floods, CostAnotherJobNoRankAndNoStep) {
 
   std::atomic<bool> stop = false;
   std::atomic<uint64_t> sent = 0;
-  // It reads nothing after its Welcome, so it is a slow reader too.
+  // The flooding client reads nothing after its Welcome, so it is a slow reader too.
   const auto flooding = std::async(std::launch::async, [&, flood = flood] {
     RawClient client(address);
     client.Send({Hello(1, "flooder")});

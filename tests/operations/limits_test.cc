@@ -48,7 +48,8 @@ class Leader : public ::testing::Test {
     return heard_.at(session).front();
   }
 
-  // The store is empty at first, and no write is refused.
+  // Carries out the lighthouse's effects until it has none left. The store starts empty, and never
+  // finds a write's version outdated.
   void Settle() {
     for (bool busy = true; std::exchange(busy, false);) {
       const Effects effects = lighthouse_.TakeEffects();

@@ -40,7 +40,7 @@ TEST_F(EtcdStoreTest, AVersionFromBeforeAWipeMatchesNothing) {
   const std::string before = Require(store->CompareAndSwap("a", "", "x"));
   etcd.Wipe();
   test::Await("a new connection", [&] { return store->Read("a").ok(); });
-  // The same write, at the same revision.
+  // After the wipe, the same write gets the same etcd revision, but must get another version.
   EXPECT_NE(Require(store->CompareAndSwap("a", "", "x")), before);
   EXPECT_THAT(store->CompareAndSwap("a", before, "y"), Fails(StatusCode::kAborted, ""));
 }
@@ -97,7 +97,7 @@ TEST_F(EtcdStoreTest, AWriteThatLandedUnheardIsNotCalledAborted) {
 TEST_F(EtcdStoreTest, NamesEtcdsLimitOnSize) {
   const test::Etcd etcd;
   const auto store = Require(OpenStore(etcd.uri(), kPatience));
-  // It has one limit for requests, and a higher one for gRPC messages.
+  // etcd has one size limit for requests, and a higher one for gRPC messages.
   for (const size_t size : {1'700'000, 3'000'000}) {
     EXPECT_THAT(store->CompareAndSwap("a", "", std::string(size, 'x')),
                 Fails(StatusCode::kInvalidArgument, "--max-request-bytes"));

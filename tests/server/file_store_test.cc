@@ -19,8 +19,8 @@ namespace {
 thread_local std::function<void()> before_rename;
 }
 
-// Takes the C library's place, so that a test can hold a change at its worst moment: after it has
-// compared the version, and before it commits.
+// Replaces the C library's rename, so that a test can pause a change at its worst moment: after it
+// has compared the version, and before it commits.
 extern "C" int rename(const char* from, const char* to) noexcept {
   if (before_rename) std::exchange(before_rename, nullptr)();
   return renameat(AT_FDCWD, from, AT_FDCWD, to);

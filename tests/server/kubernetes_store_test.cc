@@ -19,7 +19,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Not;
 
-// A namespace of its own, and the administrator's token.
+// A store in a namespace of its own, opened with the administrator's token.
 struct KubernetesBackend final : Backend {
   KubernetesBackend() { server.MountAccount(account.path(), space, ""); }
 
@@ -88,7 +88,8 @@ TEST_F(KubernetesStoreTest, AResourceVersionThatComesBackMatchesNothing) {
     const std::string old = Require(store_->CompareAndSwap(key, "", "x"));
     ASSERT_OK(store_->Delete(key, old));
     const std::string now = Require(store_->CompareAndSwap(key, "", "x"));
-    // What a writer from before a wipe would hold, had the counter come round to the same number.
+    // The version that a writer from before a wipe would hold, if the resourceVersion had reached
+    // the same number again.
     const std::string held = old.substr(0, old.find(':')) + now.substr(now.find(':'));
     EXPECT_THAT(store_->CompareAndSwap(key, held, "y"), Fails(StatusCode::kAborted, ""));
     EXPECT_THAT(store_->Delete(key, held), Fails(StatusCode::kAborted, ""));

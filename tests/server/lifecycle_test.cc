@@ -26,7 +26,7 @@ v1::LighthouseMessage Greet(const std::string& address, const std::string& job =
   return client.Next().message();
 }
 
-// Its writes can be made to hang.
+// A store whose writes can be made to hang.
 class StallingStore final : public Store {
  public:
   void Stall(bool stalled) {
@@ -95,7 +95,7 @@ TEST_F(LifecycleTest, LoopbackMeansThatAddressAlone) {
   options_.listen = {" HTTP://LocalHost:" + std::to_string(port.port()) + "/\n"};
   Start();
   EXPECT_TRUE(Greet(port.address()).has_welcome());
-  // This would be in use if the first had taken every interface.
+  // This address would be in use if the first server had bound every interface.
   EXPECT_OK(LighthouseServer::Start({.listen = {other}}));
 }
 

@@ -16,7 +16,7 @@ class RawClient {
  public:
   explicit RawClient(const std::string& address);
 
-  // Breaks the stream, as a death does.
+  // Breaks the stream, as the death of the client's process would.
   ~RawClient();
 
   // A stream that has ended takes the request and drops it.
@@ -41,7 +41,7 @@ class RawClient {
   std::unique_ptr<Impl> impl_;
 };
 
-// From the replica "r<channel>". Its heartbeats need not be sent.
+// A Hello from the replica "r<channel>". Its timeout is so long that it needs no heartbeats.
 v1::RankMessage Hello(uint64_t channel, const std::string& job = "job", uint32_t min_replicas = 1);
 v1::RankMessage Heartbeat(uint64_t channel);
 v1::RankMessage Hangup(uint64_t channel);

@@ -22,7 +22,7 @@ class ServerFixture : public testing::Test {
   void Start() { server_ = test::Require(LighthouseServer::Start(options_)); }
   const std::string& address() const { return server_->address(); }
 
-  // The replica that each such event has named.
+  // The replica named by each event of this kind so far.
   std::vector<std::string> Heard(Kind kind) {
     const base::MutexLock lock(mutex_);
     std::vector<std::string> replicas;

@@ -66,7 +66,7 @@ TEST_P(StoreTest, AVersionNeverComesBack) {
   EXPECT_EQ(versions.size(), 7);
 }
 
-// One store keeps this key in another kind of object.
+// The Kubernetes store keeps this key in a Lease, and the others in ConfigMaps.
 TEST_P(StoreTest, TheLeadersKeyIsLikeAnyOther) {
   const std::string value("\0\xff", 2);
   const std::string first = Put("leader", "", value);

@@ -16,7 +16,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Another client of the same records.
+  // Opens another client of the same records.
   virtual std::shared_ptr<Store> Open() = 0;
 };
 

@@ -65,7 +65,8 @@ TEST_F(StreamsTest, AChannelIsHungUpAfterItsLastMessageAndTheStreamGoesOn) {
   EXPECT_TRUE(hangup.has_hangup());
   EXPECT_THAT(hangup.channels(), ElementsAre(7));
 
-  // The first two might have been sent before the hangup was read.
+  // The heartbeat and the hangup are for a closed channel. They are ignored, since a client may
+  // send them before it reads our hangup.
   client.Send({Heartbeat(7), Hangup(7), Hello(8)});
   const v1::Delivery welcome = client.Next();
   EXPECT_TRUE(welcome.message().has_welcome());
@@ -191,7 +192,7 @@ TEST_F(BadStreamTest, TooManyStreams) {
               [&] { return absl::IsFailedPrecondition(Outcome({Hangup(1)})); });
 }
 
-// The bystander says nothing for as long, and pings all the while.
+// The healthy job's stream is silent for just as long, apart from its pings, and must not time out.
 TEST_F(BadStreamTest, AStreamWithNoRankTimesOut) {
   options_.limits.idle_timeout = std::chrono::seconds(2);
   StartWithBystander();

@@ -21,7 +21,8 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 10
       affinity:
-        # Preferred, so that a small cluster can still run and upgrade it.
+        # Spreading over nodes is preferred but not required, so that a small cluster can still run
+        # and upgrade the lighthouses.
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
             - weight: 100
@@ -78,7 +79,7 @@ spec:
               port: 29513
             periodSeconds: 10
             timeoutSeconds: 5
-          # No CPU limit: every step of every job would wait out the throttling.
+          # There is no CPU limit, because throttling would delay every step of every job.
           resources:
             requests:
               cpu: 500m

@@ -1,4 +1,5 @@
-# Keep other work out of it: its ConfigMaps hold the secrets of jobs' data connections.
+# Keep other workloads out of this namespace: its ConfigMaps hold the secrets of jobs' data
+# connections.
 apiVersion: v1
 kind: Namespace
 metadata:

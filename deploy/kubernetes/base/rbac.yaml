@@ -14,7 +14,7 @@ kind: Role
 metadata:
   name: lighthouse
 rules:
-  # One for each job.
+  # The store keeps one ConfigMap for each job.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, create, update, delete]

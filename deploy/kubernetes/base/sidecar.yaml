@@ -18,7 +18,7 @@ spec:
     spec:
       serviceAccountName: sidecar
       enableServiceLinks: false
-      # It stays for up to 25 s while local trainers drain.
+      # The sidecar waits up to 25 s for local trainers to drain.
       terminationGracePeriodSeconds: 30
       # Accelerator nodes are often tainted.
       tolerations:
@@ -79,7 +79,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-          # Components add to these.
+          # These lists are empty so that the kustomize components can append to them.
           volumeMounts: []
       volumes: []
 ---

@@ -63,7 +63,7 @@ export function drawSteps(holder, timeline, span) {
   }
 }
 
-// `lines` maps a class to a column of the buckets.
+// Draws a line chart. `lines` maps each line's CSS class to a column of the buckets.
 export function drawChart(holder, timeline, span, { lines, format, fromZero }) {
   const { svg, width, height } = canvas(holder);
   const [left, top, bottom] = [58, 6, height - 18];

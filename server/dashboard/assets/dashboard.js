@@ -10,13 +10,14 @@ const TROUBLE = ["lost", "abort", "rollback", "failover", "divergence", "hold_ba
 
 const $ = (id) => document.getElementById(id);
 const collator = new Intl.Collator(undefined, { numeric: true });
-const rows = new Map(); // By name. They are kept, so that a refresh does not swallow a click.
+// The table's rows by replica name. They are reused, so that a refresh does not swallow a click.
+const rows = new Map();
 let view = null;
 let rowLimit = ROWS_AT_A_TIME;
 let requests = 0;
 let timer = 0;
 
-// "ROLE_HELD_BACK" is "held_back".
+// Turns "ROLE_HELD_BACK" into "held_back".
 const word = (enumerator) => enumerator.slice(enumerator.indexOf("_") + 1).toLowerCase();
 const spoken = (text) => text.replace("_", " ");
 const printable = (text) =>
@@ -93,7 +94,7 @@ function cost(event) {
   return duration(event.cost_seconds) + (event.pending && !event.heal ? " so far" : "");
 }
 
-// The server gives those of all the job's runs.
+// The events of the run being shown. The server sends those of all the job's runs.
 function events() {
   const run = view.job?.run_id ?? "";
   return view.events.events.filter((event) => !view.job || !event.job || (event.run_id ?? "") === run);
@@ -192,7 +193,8 @@ function fillRow(row, replica, spans, span) {
   );
 }
 
-// When not all fit: the troubled first, then those that have changed lately, then the late.
+// Ranks a replica for when not all fit on the page: those in trouble come first, then those whose
+// role changed lately, then those that vote late.
 function urgency(replica, spans) {
   const role = word(replica.role);
   if (blamed(replica)) return 8;
@@ -297,7 +299,7 @@ function render() {
   $("history").hidden = false;
   showEvents(events());
   if (!job) return;
-  // A young job fills the width.
+  // A job younger than the window is stretched to fill the width.
   const oldest = Math.max(10, ...timeline.rows.map(([, spans]) => spans[0][0]));
   const span = Math.min(timeline.window, oldest);
   showSummary(job);
@@ -336,7 +338,7 @@ $("set-token").onclick = async () => {
   $("token").placeholder = "";
   const token = await ask("A job's token shows that job. The viewer's and the operator's show all. It is kept until this tab is closed.", "Use");
   if (token === null) return;
-  // Anything else could not be sent in a header.
+  // Only printable ASCII can be sent in a header.
   sessionStorage.setItem("token", token.replace(/[^ -~]/g, ""));
   refresh();
 };

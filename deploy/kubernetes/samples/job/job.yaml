@@ -10,7 +10,7 @@ spec:
   backoffLimitPerIndex: 10
   podFailurePolicy:
     rules:
-      # 75 is a drained replica that asks to be started again.
+      # Exit code 75 means that a drained replica asks to be started again.
       - action: Ignore
         onExitCodes:
           operator: In
@@ -42,7 +42,8 @@ spec:
               value: sidecar.lightship.svc:29511,lighthouse.lightship.svc:29510
             - name: LIGHTSHIP_JOB
               value: fashion-mnist
-            # New with each Job. A replica that restarts after the end then exits with 0.
+            # The run id is new with each Job. A replica that restarts after its run has finished
+            # then exits with 0.
             - name: LIGHTSHIP_RUN_ID
               valueFrom:
                 fieldRef:
