@@ -9,11 +9,13 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "lib/base/invariant.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/protocol/common/validate.h"
 #include "server/dashboard/timeline_json.h"
 #include "server/monitor/json.h"
+#include "server/monitor/lighthouse_metrics.h"
 
 namespace lightship::server {
 namespace {
@@ -22,8 +24,6 @@ constexpr uint32_t kEventsShown = 200;
 
 constexpr std::pair<const char*, const char*> kAssets[] = {
 #include "dashboard_assets.inc"
-#include "lib/base/invariant.h"
-#include "server/monitor/lighthouse_metrics.h"
 };
 
 std::optional<HttpResponse> FindAsset(const std::string& path) {
