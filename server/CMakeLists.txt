@@ -1,16 +1,20 @@
 find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
 
 add_subdirectory(store)
 
 lightship_library(lightship_rpc
-  SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/inbox.cc rpc/listener.cc rpc/outbox.cc
-          rpc/rpc_server.cc rpc/server_tls.cc rpc/session_table.cc rpc/stream_service.cc
-  DEPS lightship_grpc lightship_net lightship_protocol absl::synchronization)
+  SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/listener.cc rpc/outbox.cc rpc/reflection.cc
+          rpc/request_reader.cc rpc/rpc_server.cc rpc/server_tls.cc rpc/session_table.cc
+          rpc/stream_service.cc
+  DEPS lightship_grpc lightship_net lightship_protocol absl::synchronization
+       gRPC::grpc++_reflection)
 
 lightship_library(lightship_lighthouse
   SOURCES lighthouse/access.cc lighthouse/event_log.cc lighthouse/operator_service.cc
           lighthouse/server.cc lighthouse/store_pool.cc
-  DEPS lightship_dashboard lightship_health lightship_monitor lightship_rpc lightship_store)
+  DEPS lightship_dashboard lightship_health lightship_monitor lightship_rpc lightship_store
+       nlohmann_json::nlohmann_json)
 
 lightship_library(lightship_sidecar SOURCES sidecar/server.cc DEPS lightship_rpc lightship_uplink)
 

@@ -11,7 +11,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "lib/base/text.h"
-#include "server/monitor/words.h"
+#include "server/monitor/short_names.h"
 
 namespace lightship::cli {
 namespace {
@@ -23,7 +23,7 @@ std::string Span(double seconds) {
 }
 std::string Percent(double share) { return absl::StrFormat("%.1f%%", 100 * share); }
 std::string Spoken(auto enumerator) {
-  return absl::StrReplaceAll(monitor::Word(enumerator), {{"_", " "}});
+  return absl::StrReplaceAll(monitor::ShortName(enumerator), {{"_", " "}});
 }
 
 std::string ByteCount(double bytes) {
@@ -37,7 +37,7 @@ std::string Title(const std::string& job, const std::string& run_id) {
   return run_id.empty() ? job : absl::StrCat(job, " (run ", run_id, ")");
 }
 
-// Counts characters, not the bytes that continue them.
+// The number of UTF-8 characters in `text`.
 size_t Columns(const std::string& text) {
   return std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; });
 }

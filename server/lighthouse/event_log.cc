@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <thread>
 
@@ -13,7 +14,8 @@
 #include "lib/base/log_queue.h"
 #include "lib/protocol/common/formats.h"
 #include "server/monitor/event_history.h"
-#include "server/monitor/words.h"
+#include "server/monitor/json.h"
+#include "server/monitor/short_names.h"
 
 namespace lightship::server {
 namespace {
@@ -44,8 +46,9 @@ std::string Subject(const protocol::JobId& id) {
   return absl::StrCat("job ", id.job, ", run ", id.run_id, ": ");
 }
 
-// The state machine knows a record by its key alone, and an operator needs the file.
-std::string Whereabouts(const protocol::Event& event, const Store& store) {
+// Says where the record in a store failure is kept. The state machine knows only its key, and an
+// operator needs the file or object.
+std::string RecordLocation(const protocol::Event& event, const Store& store) {
   if (event.kind != Kind::kStoreFailed) return "";
   const std::string place =
       store.Describe(event.job.job.empty() ? protocol::kLeaderKey : protocol::JobKey(event.job));
@@ -57,30 +60,31 @@ thread_local const protocol::Event* event_being_logged = nullptr;
 
 std::string JsonLine(LogLevel level, absl::string_view message) {
   constexpr std::array kLevels = {"debug", "info", "warning", "error"};
-  std::string line = absl::StrCat(
-      R"({"time":")", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone()),
-      "\"");
+  nlohmann::ordered_json line;
   const auto add = [&](const char* name, absl::string_view text) {
-    if (!text.empty()) absl::StrAppend(&line, ",\"", name, "\":", monitor::JsonString(text));
+    if (!text.empty()) line[name] = std::string(text);
   };
+  add("time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone()));
   add("level", kLevels.at(static_cast<size_t>(level)));
   add("message", message);
   if (const protocol::Event* event = event_being_logged) {
-    add("event", monitor::Word(monitor::KindOf(event->kind)));
+    add("event", monitor::ShortName(monitor::KindOf(event->kind)));
     add("job", event->job.job);
     add("run_id", event->job.run_id);
     add("replica", event->replica);
-    if (event->kind == Kind::kAborted) add("cause", monitor::Word(event->cause));
+    if (event->kind == Kind::kAborted) add("cause", monitor::ShortName(event->cause));
     if (!event->job.job.empty()) {
-      absl::StrAppend(&line, R"(,"epoch":)", event->epoch, R"(,"step":)", event->step);
+      line["epoch"] = event->epoch;
+      line["step"] = event->step;
     }
   }
-  return line + "}\n";
+  return monitor::DumpJson(line) + "\n";
 }
 
 }  // namespace
 
-// As in base::LogInBackground, nobody waits for the reader of standard error.
+// As in base::LogInBackground, a thread writes the lines, so that a slow reader of standard error
+// blocks nobody.
 void LogAsJson() {
   static auto* const queue = new base::LogQueue;
   base::SetLogSink([](LogLevel level, absl::string_view message) {
@@ -90,7 +94,7 @@ void LogAsJson() {
   std::thread([] {
     while (true) {
       base::LogQueue::Line line = queue->Take();
-      // The queue's own note of dropped lines.
+      // The queue's own notice of dropped lines is plain text.
       if (!line.text.starts_with('{')) line.text = JsonLine(line.level, line.text);
       std::fwrite(line.text.data(), 1, line.text.size(), stderr);
     }
@@ -101,7 +105,7 @@ void LogAsJson() {
 void LogEvent(const protocol::Event& event, const Store& store) {
   if (event.text.empty()) return;
   event_being_logged = &event;
-  base::Log(LevelOf(event.kind), Subject(event.job), event.text, Whereabouts(event, store));
+  base::Log(LevelOf(event.kind), Subject(event.job), event.text, RecordLocation(event, store));
   event_being_logged = nullptr;
 }
 

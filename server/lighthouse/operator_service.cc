@@ -1,14 +1,15 @@
 #include "server/lighthouse/operator_service.h"
 
+#include <functional>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/match.h"
 #include "lib/base/status_macros.h"
 #include "lib/protocol/common/validate.h"
 #include "lightship/v1/operator.grpc.pb.h"
 #include "lightship/v1/status.grpc.pb.h"
-#include "server/health/standard_services.h"
-#include "server/lighthouse/reading_method.h"
+#include "server/health/loop_health_service.h"
 #include "server/rpc/unary_method.h"
 
 namespace lightship::server {
@@ -26,29 +27,27 @@ absl::string_view BearerToken(const grpc::ServerContext& context) {
 
 struct OperatorService::Impl {
   explicit Impl(const protocol::Lighthouse& core)
-      : standard({"lightship.v1.LighthouseService", v1::OperatorService::service_full_name(),
-                  v1::StatusService::service_full_name()},
-                 [&core] { return core.leading(); }) {}
+      : health({"lightship.v1.LighthouseService", v1::OperatorService::service_full_name(),
+                v1::StatusService::service_full_name()},
+               [&core] { return core.leading(); }) {}
 
-  StandardServices standard;
+  LoopHealthService health;
   v1::OperatorService::AsyncService service;
   std::optional<UnaryMethod<v1::DrainRequest, v1::DrainResponse>> drain;
   std::optional<UnaryMethod<v1::EvictRequest, v1::EvictResponse>> evict;
   v1::StatusService::AsyncService reading;
-  std::optional<ReadingMethod<v1::GetStatusRequest, v1::GetStatusResponse>> status;
-  std::optional<ReadingMethod<v1::ListEventsRequest, v1::ListEventsResponse>> events;
+  std::optional<UnaryMethod<v1::GetStatusRequest, v1::GetStatusResponse>> status;
+  std::optional<UnaryMethod<v1::ListEventsRequest, v1::ListEventsResponse>> events;
 };
 
 OperatorService::OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor,
-                                 const Access& access)
+                                 const AccessPolicy& access)
     : core_(core), monitor_(monitor), access_(access), impl_(std::make_unique<Impl>(core)) {}
 
 OperatorService::~OperatorService() = default;
 
 std::vector<grpc::Service*> OperatorService::services() const {
-  std::vector<grpc::Service*> services = impl_->standard.services();
-  services.insert(services.end(), {&impl_->service, &impl_->reading});
-  return services;
+  return {impl_->health.service(), &impl_->service, &impl_->reading};
 }
 
 void OperatorService::Start(EventLoop& loop) {
@@ -72,7 +71,6 @@ void OperatorService::Start(EventLoop& loop) {
 
   const auto show = [&](auto& method, auto await, auto read) {
     method.emplace(
-        monitor_,
         [this, await, queue = loop.queue()](auto* context, auto* request, auto* writer, void* tag) {
           (impl_->reading.*await)(context, request, writer, queue, queue, tag);
         },
@@ -81,17 +79,22 @@ void OperatorService::Start(EventLoop& loop) {
           return monitor_.Read([&](const monitor::History& history) {
             return scope.ok() ? (history.*read)(request, *scope) : scope.status();
           });
+        },
+        [this](std::function<void()> task) {
+          return monitor_.Post(std::move(task))
+                     ? absl::OkStatus()
+                     : absl::UnavailableError("too many are reading at once; try again");
         });
   };
   using Reading = v1::StatusService::AsyncService;
   show(impl_->status, &Reading::RequestGetStatus, &monitor::History::Status);
   show(impl_->events, &Reading::RequestListEvents, &monitor::History::Events);
-  impl_->standard.Start(loop);
+  impl_->health.Start(loop);
 }
 
 bool OperatorService::drained() const {
   return impl_->drain->drained() && impl_->evict->drained() && impl_->status->drained() &&
-         impl_->events->drained() && impl_->standard.drained();
+         impl_->events->drained() && impl_->health.drained();
 }
 
 }  // namespace lightship::server

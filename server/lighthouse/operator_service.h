@@ -14,11 +14,12 @@ class Service;
 
 namespace lightship::server {
 
-// Serves v1.OperatorService, health and reflection on the loop that runs `core`, and
-// v1.StatusService from the monitor.
+// Serves v1.OperatorService and health checks on the loop that runs `core`, and v1.StatusService on
+// the monitor's thread.
 class OperatorService {
  public:
-  OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor, const Access& access);
+  OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor,
+                  const AccessPolicy& access);
   ~OperatorService();
 
   // To be registered with the gRPC server, which must be running by Start.
@@ -32,7 +33,7 @@ class OperatorService {
   struct Impl;
   protocol::Lighthouse& core_;
   monitor::Monitor& monitor_;
-  const Access& access_;
+  const AccessPolicy& access_;
   const std::unique_ptr<Impl> impl_;
 };
 

@@ -46,10 +46,10 @@ absl::StatusOr<net::Address> Advertised(const std::string& wanted, net::Address 
   return address;
 }
 
-absl::StatusOr<Access> MakeAccess(const LighthouseOptions& options, bool exposed) {
-  Access access{.insecure = options.insecure};
+absl::StatusOr<AccessPolicy> MakeAccess(const LighthouseOptions& options, bool exposed) {
+  AccessPolicy access{.insecure = options.insecure};
   if (!options.token_key_file.empty()) {
-    ASSIGN_OR_RETURN(access.token_keys, Access::ReadTokenKeys(options.token_key_file));
+    ASSIGN_OR_RETURN(access.token_keys, AccessPolicy::ReadTokenKeys(options.token_key_file));
   }
   ASSIGN_OR_RETURN(access.operator_token, net::LoadToken("", options.operator_token_file));
   const bool checks_clients = !access.token_keys.empty() || !options.tls.ca.empty();
@@ -75,7 +75,7 @@ absl::StatusOr<std::unique_ptr<Listener>> BindHttp(const LighthouseOptions& opti
 // of that happens on the frontend's loop.
 class LighthouseServer::Impl final : private Frontend::Driver {
  public:
-  Impl(LighthouseOptions options, Access access, const protocol::LighthouseConfig& config,
+  Impl(LighthouseOptions options, AccessPolicy access, const protocol::LighthouseConfig& config,
        std::unique_ptr<Listener> listener)
       : options_(std::move(options)),
         access_(std::move(access)),
@@ -88,12 +88,13 @@ class LighthouseServer::Impl final : private Frontend::Driver {
     http_.reset();
     Resign();
     sweeper_.reset();
-    // Only now is the seat free: whoever binds the port next takes over without waiting.
+    // Free the port last. The next lighthouse to bind it has this one's seat, and takes over
+    // without waiting for the lease.
     frontend_.Stop(absl::UnavailableError("the lighthouse is shutting down"));
   }
 
   absl::Status Start() {
-    RETURN_IF_ERROR(frontend_.Open(operators_.services(), options_.tls));
+    RETURN_IF_ERROR(frontend_.Open(operators_.services(), options_.tls, Reflection::kOn));
     operators_.Start(frontend_.loop());
     store_.emplace(options_.store, options_.store_timeout,
                    [this] { frontend_.loop().Post([this] { FeedStoreAnswers(Clock::now()); }); });
@@ -198,7 +199,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   void OnTurn(SessionTable& sessions) override {
     CarryOut(std::exchange(refusals_, {}), sessions);
     CarryOut(core_.TakeEffects(), sessions);
-    // After the events, so that the monitor hears of things in their order.
+    // This follows CarryOut, so that the monitor gets a snapshot after the events that led to it.
     if (std::exchange(ticked_, false)) {
       monitor_.OnTick(Clock::now(), [this] { return TakeSnapshot(); });
     }
@@ -209,7 +210,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
 
   void FeedStoreAnswers(Time now) {
     for (const StorePool::Answer& answer : store_->TakeAnswers(now)) {
-      // Losing a compare-and-swap is an answer like any other.
+      // A lost compare-and-swap is a normal answer, not a failure of the store.
       const bool failed = !answer.reply.ok() && !absl::IsAborted(answer.reply.status());
       monitor_.OnStoreCall({answer.write, failed, answer.took}, now);
       core_.OnStoreReply(answer.key, answer.reply, now);
@@ -230,7 +231,8 @@ class LighthouseServer::Impl final : private Frontend::Driver {
     }
   }
 
-  // Anyone can cause these, so they must not be able to fill the log or the history.
+  // Anyone can cause a refusal, so they are rate-limited to keep them from filling the log or the
+  // history.
   bool MayRecordRefusal() {
     if (const Time now = Clock::now(); now >= refusals_counted_until_) {
       refusals_counted_until_ = now + std::chrono::seconds(1);
@@ -240,7 +242,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   }
 
   const LighthouseOptions options_;
-  const Access access_;
+  const AccessPolicy access_;
   protocol::Effects refusals_;
   Time refusals_counted_until_;
   int refusals_recorded_ = 0;
@@ -249,7 +251,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   monitor::Monitor monitor_;
   OperatorService operators_;
   Frontend frontend_;
-  std::optional<StorePool> store_;  // Stops before the loop to which it posts.
+  std::optional<StorePool> store_;  // Declared after `frontend_`, to whose loop it posts.
   std::optional<Sweeper> sweeper_;
   std::optional<std::promise<void>> resigning_;
   std::unique_ptr<HttpServer> http_;
@@ -273,7 +275,7 @@ absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
       .unix_ms = [] { return absl::ToUnixMillis(absl::Now()); },
   };
   ASSIGN_OR_RETURN(std::unique_ptr<Listener> http, BindHttp(options));
-  ASSIGN_OR_RETURN(Access access,
+  ASSIGN_OR_RETURN(AccessPolicy access,
                    MakeAccess(options, listener->exposed() || (http && http->exposed())));
   auto impl =
       std::make_unique<Impl>(std::move(options), std::move(access), config, std::move(listener));

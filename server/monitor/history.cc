@@ -11,11 +11,12 @@
 namespace lightship::monitor {
 namespace {
 
-// A job that comes to a new leader later than this was not just waiting for one.
+// If a job reaches a new leader later than this after the election, its pause is not blamed on the
+// failover.
 constexpr Duration kLongestReconnection = std::chrono::seconds(30);
 constexpr uint32_t kUsualEventLimit = 100;
 
-// The jobs that a request asks for.
+// Narrows `scope` to the job that a request names, if it names one.
 absl::StatusOr<Scope> Narrow(const Scope& scope, const std::string& job) {
   if (job.empty()) return scope;
   if (scope.covers(job)) return Scope{job};
@@ -52,14 +53,14 @@ void History::OnSnapshot(Snapshot snapshot, Time at) {
   }
   std::erase_if(jobs_, [&](const auto& job) { return !loaded.contains(job.first); });
   events_.Pack();
-  ++snapshots_;
-  snapshot_cpu_time_ += snapshot.cpu_time;
+  ++totals_.snapshots;
+  totals_.snapshot_cpu_time += snapshot.cpu_time;
   latest_ = std::move(snapshot);
 }
 
 void History::OnStoreCall(const StoreCall& call) {
-  store_times_[call.write ? 1 : 0].Observe(call.took);
-  if (call.failed) ++store_errors_;
+  (call.write ? totals_.store_write_times : totals_.store_read_times).Observe(call.took);
+  if (call.failed) ++totals_.store_errors;
 }
 
 absl::StatusOr<v1::GetStatusResponse> History::Status(const v1::GetStatusRequest& request,
@@ -69,10 +70,7 @@ absl::StatusOr<v1::GetStatusResponse> History::Status(const v1::GetStatusRequest
   response.set_term(latest_.term);
   response.set_store_error(base::Printable(latest_.store_error));
   if (latest_.term == 0) *response.mutable_redirect() = NotLeader();
-  std::vector<const JobHistory*> jobs;
-  for (const auto& [id, job] : jobs_) {
-    if (job.described() && wanted.covers(id.job)) jobs.push_back(&job);
-  }
+  const std::vector<const JobHistory*> jobs = Jobs(wanted);
   for (const JobHistory* job : jobs) {
     *response.add_jobs() = job->Status(!request.job().empty() || jobs.size() == 1);
   }
@@ -87,13 +85,22 @@ absl::StatusOr<v1::ListEventsResponse> History::Events(const v1::ListEventsReque
   if (latest_.term == 0) *response.mutable_redirect() = NotLeader();
   const uint32_t limit = request.limit() == 0 ? kUsualEventLimit : request.limit();
   const auto shown = [&](const std::string& job, v1::Event::Kind kind) {
-    // A refusal that belongs to no job may still name one.
+    // A refusal that is filed under no job may still name one in its text, so a reader with one
+    // job's token does not see it.
     if (job.empty()) return !scope.only_job || kind != v1::Event::KIND_REFUSAL;
     const bool routine = kind == v1::Event::KIND_JOIN || kind == v1::Event::KIND_QUORUM;
     return wanted.covers(job) && !(routine && request.skip_routine());
   };
   *response.mutable_events() = events_.List(request.after_id(), limit, shown);
   return response;
+}
+
+std::vector<const JobHistory*> History::Jobs(const Scope& scope) const {
+  std::vector<const JobHistory*> jobs;
+  for (const auto& [id, job] : jobs_) {
+    if (job.described() && scope.covers(id.job)) jobs.push_back(&job);
+  }
+  return jobs;
 }
 
 const JobHistory* History::Find(const protocol::JobId& id) const {

@@ -1,27 +1,50 @@
-// A lighthouse's history as Prometheus metrics. docs/monitoring.md lists them.
+#include "server/monitor/lighthouse_metrics.h"
 
 #include <algorithm>
+#include <array>
+#include <vector>
 
-#include "server/monitor/history.h"
-#include "server/monitor/words.h"
+#include "server/monitor/exposition.h"
+#include "server/monitor/short_names.h"
 
 namespace lightship::monitor {
 namespace {
 
-// These bound the labels. Jobs that are still going come first, and so do the latest voters.
+// These bound the number of time series. Unfinished jobs are preferred, and so are the replicas
+// that vote latest.
 constexpr size_t kMostJobsExported = 256;
 constexpr size_t kMostReplicasExported = 16;
 
-struct Exported {
+struct ExportedJob {
   std::string labels;
   const JobHistory* history;
   v1::JobStatus status;
 };
 
-void WriteFigures(const std::vector<Exported>& jobs, Exposition& out) {
+void WriteOwnMetrics(const History& history, Exposition& out) {
+  const Snapshot& latest = history.latest();
+  const History::Totals& totals = history.totals();
+  out.Single("leader", "1 if this lighthouse leads.", latest.term != 0 ? 1 : 0);
+  out.Single("term", "Its term as leader, or 0.", static_cast<double>(latest.term));
+  out.Single("store_up", "1 if the last use of the leader record worked.",
+             latest.store_error.empty() ? 1 : 0);
+  out.Single("store_errors_total", "Store requests that failed or timed out.",
+             static_cast<double>(totals.store_errors));
+  out.HistogramFamily("store_request_seconds", "Time that the store took to answer.");
+  out.Sample(WithLabel("", "operation", "read"), totals.store_read_times);
+  out.Sample(WithLabel("", "operation", "write"), totals.store_write_times);
+  out.Single("monitor_snapshots_total", "Times that the event loop described its jobs.",
+             static_cast<double>(totals.snapshots));
+  out.Single("monitor_snapshot_seconds_total", "The event loop's processor time spent on that.",
+             InSeconds(totals.snapshot_cpu_time));
+  out.Single("monitor_dropped_total", "Events left uncounted because monitoring fell behind.",
+             static_cast<double>(totals.dropped_inputs));
+}
+
+void WriteFigures(const std::vector<ExportedJob>& jobs, Exposition& out) {
   const auto family = [&](const char* name, const char* help, auto value) {
     out.Family(name, help);
-    for (const Exported& job : jobs) {
+    for (const ExportedJob& job : jobs) {
       out.Sample(job.labels, static_cast<double>(value(job.status, job.history->totals())));
     }
   };
@@ -49,42 +72,43 @@ void WriteFigures(const std::vector<Exported>& jobs, Exposition& out) {
          [](Status s, Totals) { return s.goodput(); });
 }
 
-void WriteBreakdowns(const std::vector<Exported>& jobs, Exposition& out) {
+void WriteBreakdowns(const std::vector<ExportedJob>& jobs, Exposition& out) {
   out.Family("aborts_total", "Steps and heals aborted.");
-  for (const Exported& job : jobs) {
+  for (const ExportedJob& job : jobs) {
     for (const auto& [cause, count] : job.history->totals().aborts) {
       out.Sample(WithLabel(job.labels, "cause", cause), static_cast<double>(count));
     }
   }
   out.Family("lost_seconds_total", "Training time lost, counted when training goes on.");
-  for (const Exported& job : jobs) {
+  for (const ExportedJob& job : jobs) {
     for (const auto& [cause, time] : job.history->totals().lost) {
       out.Sample(WithLabel(job.labels, "cause", cause), InSeconds(time));
     }
   }
   out.HistogramFamily("step_seconds", "Time from one commit to the next.");
-  for (const Exported& job : jobs) out.Sample(job.labels, job.history->totals().step_times);
+  for (const ExportedJob& job : jobs) out.Sample(job.labels, job.history->totals().step_times);
   out.Family("recorded", "What the trainers recorded in the last committed step.");
-  for (const Exported& job : jobs) {
+  for (const ExportedJob& job : jobs) {
     for (const auto& [name, value] : job.history->latest().metrics) {
       out.Sample(WithLabel(job.labels, "name", name), value);
     }
   }
 }
 
-void WriteReplicas(const std::vector<Exported>& jobs, Exposition& out) {
+void WriteReplicas(const std::vector<ExportedJob>& jobs, Exposition& out) {
   out.Family("replicas", "Replicas in each role.");
-  for (const Exported& job : jobs) {
+  for (const ExportedJob& job : jobs) {
     std::array<double, v1::ReplicaStatus::Role_ARRAYSIZE> counts{};
     for (const auto& replica : job.history->latest().replicas) ++counts[RoleOf(replica)];
     for (size_t role = 1; role < counts.size(); ++role) {
-      out.Sample(WithLabel(job.labels, "role", Word(static_cast<v1::ReplicaStatus::Role>(role))),
-                 counts[role]);
+      out.Sample(
+          WithLabel(job.labels, "role", ShortName(static_cast<v1::ReplicaStatus::Role>(role))),
+          counts[role]);
     }
   }
   out.Family("vote_lateness_seconds",
              "How long after a step's first vote the replica's last one comes, smoothed.");
-  for (const Exported& job : jobs) {
+  for (const ExportedJob& job : jobs) {
     std::vector<const protocol::ReplicaStatus*> voters;
     for (const auto& replica : job.history->latest().replicas) {
       if (RoleOf(replica) == v1::ReplicaStatus::ROLE_CONTRIBUTING) voters.push_back(&replica);
@@ -99,20 +123,17 @@ void WriteReplicas(const std::vector<Exported>& jobs, Exposition& out) {
 
 }  // namespace
 
-std::string History::Metrics(const Scope& scope) const {
-  std::vector<const JobHistory*> visible;
-  for (const auto& [id, job] : jobs_) {
-    if (job.described() && scope.covers(id.job)) visible.push_back(&job);
-  }
+std::string LighthouseMetrics(const History& history, const Scope& scope) {
+  std::vector<const JobHistory*> visible = history.Jobs(scope);
   Exposition out;
-  WriteOwnMetrics(out);
+  WriteOwnMetrics(history, out);
   out.Single("jobs", "Jobs in memory.", static_cast<double>(visible.size()));
 
   std::ranges::stable_partition(visible, [](auto* job) { return !job->latest().finished; });
   visible.resize(std::min(visible.size(), kMostJobsExported));
-  std::vector<Exported> jobs;
+  std::vector<ExportedJob> jobs;
   for (const JobHistory* job : visible) {
-    // Prometheus keeps "job" for the target.
+    // The label is not called "job", which Prometheus uses for the scrape target.
     const protocol::JobId& id = job->latest().id;
     jobs.push_back({WithLabel(WithLabel("", "training_job", id.job), "run_id", id.run_id), job,
                     job->Status(/*with_replicas=*/false)});
@@ -121,24 +142,6 @@ std::string History::Metrics(const Scope& scope) const {
   WriteBreakdowns(jobs, out);
   WriteReplicas(jobs, out);
   return out.text();
-}
-
-void History::WriteOwnMetrics(Exposition& out) const {
-  out.Single("leader", "1 if this lighthouse leads.", latest_.term != 0 ? 1 : 0);
-  out.Single("term", "Its term as leader, or 0.", static_cast<double>(latest_.term));
-  out.Single("store_up", "1 if the last use of the leader record worked.",
-             latest_.store_error.empty() ? 1 : 0);
-  out.Single("store_errors_total", "Store requests that failed or timed out.",
-             static_cast<double>(store_errors_));
-  out.HistogramFamily("store_request_seconds", "Time that the store took to answer.");
-  out.Sample(WithLabel("", "operation", "read"), store_times_[0]);
-  out.Sample(WithLabel("", "operation", "write"), store_times_[1]);
-  out.Single("monitor_snapshots_total", "Times that the event loop described its jobs.",
-             static_cast<double>(snapshots_));
-  out.Single("monitor_snapshot_seconds_total", "The event loop's processor time spent on that.",
-             InSeconds(snapshot_cpu_time_));
-  out.Single("monitor_dropped_total", "Events left uncounted because monitoring fell behind.",
-             static_cast<double>(dropped_));
 }
 
 }  // namespace lightship::monitor

@@ -1,36 +1,36 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
 #include <functional>
-#include <mutex>
 #include <thread>
 #include <variant>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "server/monitor/history.h"
 
 namespace lightship::monitor {
 
-// Stands between the thread that decides commits and everyone who watches. That thread only adds to
-// an inbox, and does the same work however many read. A thread of the monitor's keeps the History.
+// Keeps readers of status and metrics away from the event loop, which decides commits. The loop
+// only adds to an inbox, and does the same work however many readers there are. The monitor's own
+// thread applies the inbox to the History.
 class Monitor {
  public:
   Monitor();
   // Runs the tasks that have been posted.
   ~Monitor();
 
-  // For the event loop alone. None of them waits for a reader.
+  // Only the event loop may call these three. None of them waits for a reader.
   void OnEvent(protocol::Event event, Time now);
   void OnStoreCall(const StoreCall& call, Time now);
-  // Calls `take` a few times a second, and sooner after an event, but for no more than a fiftieth
-  // of the loop's time.
+  // Calls `take` for a snapshot a few times a second, and sooner after an event, but spends at most
+  // a fiftieth of the loop's time on that.
   void OnTick(Time now, const std::function<Snapshot()>& take);
 
   // Calls `reader` under a lock that the event loop never takes. From any other thread.
   template <typename Reader>
   auto Read(Reader reader) const {
-    const std::lock_guard lock(history_mutex_);
+    const base::MutexLock lock(history_mutex_);
     return reader(history_);
   }
 
@@ -45,23 +45,23 @@ class Monitor {
 
   void Push(Input input);
   void Run();
-  void Absorb(std::vector<Input> inputs, uint64_t dropped);
+  void ApplyInputs(std::vector<Input> inputs, uint64_t dropped);
 
-  // The event loop's.
-  bool news_ = true;
+  // Only the event loop uses these.
+  bool changed_ = true;
   Time last_snapshot_ = Time::min();
   Duration least_gap_{};
 
-  std::mutex inbox_mutex_;
-  std::condition_variable wake_;
-  std::vector<Input> inbox_;
-  uint64_t dropped_ = 0;
-  bool snapshot_waits_ = false;
-  std::vector<std::function<void()>> tasks_;
-  bool stopping_ = false;
+  base::Mutex inbox_mutex_;
+  base::CondVar wake_;
+  std::vector<Input> inbox_ ABSL_GUARDED_BY(inbox_mutex_);
+  uint64_t dropped_ ABSL_GUARDED_BY(inbox_mutex_) = 0;
+  bool snapshot_waits_ ABSL_GUARDED_BY(inbox_mutex_) = false;
+  std::vector<std::function<void()>> tasks_ ABSL_GUARDED_BY(inbox_mutex_);
+  bool stopping_ ABSL_GUARDED_BY(inbox_mutex_) = false;
 
-  mutable std::mutex history_mutex_;
-  History history_;
+  mutable base::Mutex history_mutex_;
+  History history_ ABSL_GUARDED_BY(history_mutex_);
   std::thread thread_;
 };
 

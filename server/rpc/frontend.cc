@@ -7,8 +7,8 @@
 
 namespace lightship::server {
 namespace {
-// Streams that have had their turn go on when nothing else waits, or after this long.
-constexpr Duration kLongestPrecedence = std::chrono::milliseconds(5);
+// Streams that have used up their time slice resume when the loop is idle, or after this long.
+constexpr Duration kLongestResumeDelay = std::chrono::milliseconds(5);
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Frontend::Bind(const std::vector<std::string>& listen,
@@ -31,12 +31,13 @@ Frontend::Frontend(std::unique_ptr<Listener> listener, const StreamLimits& limit
       sessions_(driver, limits.max_channels),
       streams_(limits, bytes_per_second, sessions_) {}
 
-absl::Status Frontend::Open(std::vector<grpc::Service*> services, const net::TlsFiles& tls) {
+absl::Status Frontend::Open(std::vector<grpc::Service*> services, const net::TlsFiles& tls,
+                            Reflection reflection) {
   if (!tls.ca.empty() && tls.cert.empty()) {
     return absl::InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key");
   }
   services.push_back(streams_.service());
-  ASSIGN_OR_RETURN(rpc_, RpcServer::Start(services, tls));
+  ASSIGN_OR_RETURN(rpc_, RpcServer::Start(services, tls, reflection));
   streams_.Start(loop());
   return absl::OkStatus();
 }
@@ -47,8 +48,8 @@ void Frontend::RunUntil(const std::function<bool()>& done) {
       last_turn_ = now;
       driver_.OnTick(now);
       streams_.Tick(now);
-      // From its end, or ticks that take as long as their interval would leave no time for
-      // messages.
+      // Count from the end of the tick. Otherwise ticks that take as long as their interval would
+      // leave no time for messages.
       next_tick_ = Clock::now() + tick_;
     }
     do {
@@ -59,7 +60,7 @@ void Frontend::RunUntil(const std::function<bool()>& done) {
     const Time now = Clock::now();
     if (now < streams_.next_due()) {
       resumed_at_ = now;
-    } else if (!busy || now - resumed_at_ >= kLongestPrecedence) {
+    } else if (!busy || now - resumed_at_ >= kLongestResumeDelay) {
       streams_.Resume(now);
       resumed_at_ = Clock::now();
     }

@@ -9,33 +9,36 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lightship/v1/session.grpc.pb.h"
-#include "server/rpc/inbox.h"
 #include "server/rpc/outbox.h"
+#include "server/rpc/request_reader.h"
 
 namespace lightship::server {
 namespace {
 
-// How long a stream that has ended waits for its client to take the last messages.
+// How long a stream that has ended waits for its client to read the last messages.
 constexpr std::chrono::seconds kLinger{10};
 
-// A sweep visits every stream, so it is rarer than a tick.
+// Checking deadlines visits every stream, so it is done less often than a tick.
 constexpr std::chrono::milliseconds kSweepEvery{250};
 
-constexpr Duration kStreamTurn = std::chrono::milliseconds(1);
-// What gRPC spends on a read, which cannot be timed from here.
+constexpr Duration kStreamTimeSlice = std::chrono::milliseconds(1);
+// An estimate of gRPC's own time for a read, which cannot be measured from here.
 constexpr Duration kCostOfRead = std::chrono::microseconds(10);
 
-// For a limit on the rate: what may be saved up, and what a Hello counts as beyond its size.
+// For the rate limit: how much unused allowance a stream may save up, and how many bytes a Hello is
+// charged on top of its size.
 constexpr Duration kLongestBurst = std::chrono::seconds(1);
 constexpr size_t kWeightOfHello = 4096;
 
 }  // namespace
 
-// It takes bytes, because gRPC reports a message that does not parse as the end of the stream.
+// The service receives raw bytes, because gRPC would report a message that does not parse as the
+// end of the stream.
 class StreamService::RawService final
     : public v1::LighthouseService::WithRawMethod_Session<v1::LighthouseService::Service> {};
 
-// An open call is in the queue, or has a read in flight, which fails when its client goes away.
+// One Session call. While it is open, it either waits in `queue_` or has a read in flight, and that
+// read fails when the client goes away.
 class StreamService::Call final : public Stream {
  public:
   explicit Call(StreamService& owner) : owner_(owner) {
@@ -67,7 +70,7 @@ class StreamService::Call final : public Stream {
     deadline_ = idle ? Clock::now() + owner_.limits_.idle_timeout : kNever;
   }
 
-  // Ends the stream over something that an operator should hear of.
+  // Ends the stream, and logs the reason as a warning.
   void Refuse(const absl::Status& why) {
     if (state_ != State::kOpen) return;
     base::Log(base::LogLevel::kWarning, "closed the stream from ", context_.peer(), ": ",
@@ -87,7 +90,8 @@ class StreamService::Call final : public Stream {
     }
   }
 
-  // Starts the next operation, if one is due. True if the handler has now to hear of the end.
+  // Starts the next write, if one is due. Returns true if the handler must now be told that the
+  // stream has ended.
   bool Advance() {
     touched_ = false;
     const bool ended = state_ == State::kEnded;
@@ -110,7 +114,7 @@ class StreamService::Call final : public Stream {
     Touch();
     queued_ = false;
     used_ = {};
-    HandleInbox();
+    HandleMessages();
   }
 
   bool done() const { return state_ == State::kFinished && !reading_ && !writing_ && !queued_; }
@@ -119,7 +123,7 @@ class StreamService::Call final : public Stream {
   enum class State : uint8_t {
     kAwaited,
     kOpen,
-    kEnded,     // The handler has not heard yet.
+    kEnded,     // The handler has not been told yet.
     kDraining,  // The last messages are being sent.
     kFinished,  // Nothing more will be started.
   };
@@ -152,19 +156,19 @@ class StreamService::Call final : public Stream {
       return Refuse(absl::InvalidArgumentError("a message is malformed: it cannot be unpacked"));
     }
     incoming_.Clear();
-    inbox_ = Inbox({reinterpret_cast<const char*>(request_.begin()), request_.size()});
+    reader_ = RequestReader({reinterpret_cast<const char*>(request_.begin()), request_.size()});
     used_ += kCostOfRead;
-    HandleInbox();
+    HandleMessages();
   }
 
-  void HandleInbox() {
+  void HandleMessages() {
     for (Time now = Clock::now(); state_ == State::kOpen;) {
-      if (used_ >= kStreamTurn || now < paid_until_) {
+      if (used_ >= kStreamTimeSlice || now < throttled_until_) {
         queued_ = true;
-        owner_.queue_.emplace(std::max(now, paid_until_), this);
+        owner_.queue_.emplace(std::max(now, throttled_until_), this);
         return;
       }
-      if (inbox_.empty()) {
+      if (reader_.empty()) {
         request_ = {};
         return ReadNext();
       }
@@ -176,12 +180,13 @@ class StreamService::Call final : public Stream {
 
   absl::Status HandleOne(Time now) {
     v1::RankMessage message;
-    const size_t before = inbox_.bytes();
-    ASSIGN_OR_RETURN(const bool known, inbox_.Take(message));
+    const size_t before = reader_.bytes();
+    ASSIGN_OR_RETURN(const bool known, reader_.Take(message));
     if (owner_.bytes_per_second_ != 0) {
-      const size_t weight = before - inbox_.bytes() + (message.has_hello() ? kWeightOfHello : 0);
-      paid_until_ = std::max(paid_until_, now - kLongestBurst) +
-                    Duration(Duration(std::chrono::seconds(1)) * weight / owner_.bytes_per_second_);
+      const size_t weight = before - reader_.bytes() + (message.has_hello() ? kWeightOfHello : 0);
+      throttled_until_ =
+          std::max(throttled_until_, now - kLongestBurst) +
+          Duration(Duration(std::chrono::seconds(1)) * weight / owner_.bytes_per_second_);
     }
     return known ? owner_.handler_.OnMessage(*this, std::move(message)) : absl::OkStatus();
   }
@@ -202,9 +207,9 @@ class StreamService::Call final : public Stream {
   EventLoop::Completion on_written_ = [this](bool ok) { OnWritten(ok); };
   grpc::ByteBuffer incoming_;
   grpc::Slice request_;
-  Inbox inbox_;      // Over `request_`.
-  Duration used_{};  // Since it was last in the queue.
-  Time paid_until_ = Time::min();
+  RequestReader reader_;  // Points into `request_`.
+  Duration used_{};       // Loop time used since the call was last in the queue.
+  Time throttled_until_ = Time::min();
   Outbox outbox_;
   absl::Status status_;
   Time deadline_ = kNever;
@@ -232,7 +237,7 @@ void StreamService::Start(EventLoop& loop) {
 }
 
 bool StreamService::Flush() {
-  // The handler hears last, since what it does may touch calls again.
+  // Tell the handler after the loop, because it may add calls to `touched_`.
   std::vector<Call*> ended;
   for (Call* call : touched_) {
     if (call->Advance()) {
@@ -249,7 +254,7 @@ bool StreamService::Flush() {
 void StreamService::Resume(Time now) {
   while (next_due() <= now) {
     queue_.extract(queue_.begin()).mapped()->Resume();
-    if (Clock::now() - now >= kStreamTurn) return;
+    if (Clock::now() - now >= kStreamTimeSlice) return;
   }
 }
 

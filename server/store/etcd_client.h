@@ -2,25 +2,26 @@
 
 #include <cstddef>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
+#include "lib/base/mutex.h"
 #include "lib/net/address.h"
 #include "server/store/etcd.pb.h"
 
 namespace lightship::server {
 
-// Calls whichever member of an etcd cluster answers, and stays with it until it fails. Thread-safe.
+// Calls whichever server of an etcd cluster answers, and stays with that one until it fails.
+// Thread-safe.
 //
 // Errors are PermissionDenied, ResourceExhausted, InvalidArgument or Unavailable: never a code that
 // has a meaning of its own for a Store.
 class EtcdClient {
  public:
   struct Settings {
-    std::vector<net::Address> members;
+    std::vector<net::Address> endpoints;
     bool tls = false;
     // Paths, read for each new connection. With no `ca`, the system's authorities are trusted.
     std::string ca, cert, key;
@@ -39,18 +40,19 @@ class EtcdClient {
 
  private:
   struct Connection;
-  using Link = std::shared_ptr<Connection>;
+  using ConnectionPtr = std::shared_ptr<Connection>;
 
-  absl::StatusOr<Link> Current();
-  void MoveOnFrom(const Link& failed);
-  // `setback` gets the error of the last attempt that was followed by another.
+  absl::StatusOr<ConnectionPtr> Current();
+  void MoveOnFrom(const ConnectionPtr& failed);
+  // Tries `method` on each endpoint in turn. If it had to retry, `earlier_error` gets the error
+  // that caused the last retry.
   template <typename Method>
-  absl::Status Call(const Method& method, absl::Status& setback);
+  absl::Status Call(const Method& method, absl::Status& earlier_error);
 
   const Settings settings_;
-  std::mutex mutex_;
-  size_t member_ = 0;
-  Link connection_;  // To `member_`, or null.
+  base::Mutex mutex_;
+  size_t endpoint_ ABSL_GUARDED_BY(mutex_) = 0;
+  ConnectionPtr connection_ ABSL_GUARDED_BY(mutex_);  // To `endpoint_`, or null.
 };
 
 }  // namespace lightship::server

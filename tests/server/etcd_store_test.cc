@@ -40,7 +40,7 @@ TEST_F(EtcdStoreTest, AVersionFromBeforeAWipeMatchesNothing) {
   const std::string before = Require(store->CompareAndSwap("a", "", "x"));
   etcd.Wipe();
   test::Await("a new connection", [&] { return store->Read("a").ok(); });
-  // The same write, at the same revision.
+  // After the wipe, the same write gets the same etcd revision, but must get another version.
   EXPECT_NE(Require(store->CompareAndSwap("a", "", "x")), before);
   EXPECT_THAT(store->CompareAndSwap("a", before, "y"), Fails(StatusCode::kAborted, ""));
 }
@@ -57,14 +57,14 @@ TEST_F(EtcdStoreTest, PrefixesKeepStoresApart) {
   EXPECT_EQ(inner->Describe("two"), "etcd key /a/b/two");
 }
 
-TEST_F(EtcdStoreTest, OutlivesAnyOneMember) {
+TEST_F(EtcdStoreTest, OutlivesAnyOneServer) {
   for (const int fault : {SIGKILL, SIGSTOP}) {
     test::Etcd etcd(/*nodes=*/3);
     const auto store = Require(OpenStore(etcd.uri()));
     test::Await("a write",
                 [&] { return !absl::IsUnavailable(store->CompareAndSwap("a", "", "x").status()); });
     etcd.process(0).Signal(fault);
-    test::Await("a write to another member", [&] {
+    test::Await("a write to another server", [&] {
       const auto found = store->Read("a");
       return found.ok() && found->value.starts_with("x") &&
              store->CompareAndSwap("a", found->version, "xx").ok();
@@ -72,7 +72,7 @@ TEST_F(EtcdStoreTest, OutlivesAnyOneMember) {
   }
 }
 
-TEST_F(EtcdStoreTest, OneCallGetsPastMembersThatAreDown) {
+TEST_F(EtcdStoreTest, OneCallGetsPastServersThatAreDown) {
   const test::Etcd etcd;
   const test::ReservedPort down;
   const auto store =
@@ -97,7 +97,7 @@ TEST_F(EtcdStoreTest, AWriteThatLandedUnheardIsNotCalledAborted) {
 TEST_F(EtcdStoreTest, NamesEtcdsLimitOnSize) {
   const test::Etcd etcd;
   const auto store = Require(OpenStore(etcd.uri(), kPatience));
-  // It has one limit for requests, and a higher one for gRPC messages.
+  // etcd has one size limit for requests, and a higher one for gRPC messages.
   for (const size_t size : {1'700'000, 3'000'000}) {
     EXPECT_THAT(store->CompareAndSwap("a", "", std::string(size, 'x')),
                 Fails(StatusCode::kInvalidArgument, "--max-request-bytes"));
@@ -120,7 +120,7 @@ TEST_F(EtcdStoreTest, UsesTlsAndAClientCertificate) {
   EXPECT_THAT(read(absl::StrCat(secure, "?ca=", stranger.cert(), identity)), refused);
 }
 
-TEST(EtcdClientTest, GivesUpOnSilentMembers) {
+TEST(EtcdClientTest, GivesUpOnSilentServers) {
   test::ReservedPort silent;
   silent.Listen();
   const auto store =

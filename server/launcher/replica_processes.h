@@ -17,8 +17,9 @@
 
 namespace lightship::launcher {
 
-// The processes of all the replicas. None outlives it. Their output goes to the display.
-class Fleet {
+// Owns the processes of all the replicas, and kills any that are left when it is destroyed. Their
+// output goes to the display.
+class ReplicaProcesses {
  public:
   struct RankExit {
     int replica = 0;
@@ -26,7 +27,7 @@ class Fleet {
     Exit exit;
   };
 
-  Fleet(const RunOptions& options, std::string lighthouse, Display& display);
+  ReplicaProcesses(const RunOptions& options, std::string lighthouse, Display& display);
 
   // On failure, the ranks that did start are left running.
   absl::Status Start(int replica);
