@@ -89,7 +89,7 @@ absl::Status ReadEnvironment(Options& o) {
   environment.FillFrom(o.ranks_per_replica, "WORLD_SIZE");
   environment.Fill(o.min_replicas, "min_replicas");
   environment.Fill(o.max_replicas, "max_replicas");
-  // The two are one choice, so either of them in the program wins over both variables.
+  // These two exclude each other, so if the program sets either, both variables are ignored.
   if (!o.batches_per_replica && !o.global_batches) {
     environment.Fill(o.batches_per_replica, "batches_per_replica");
     environment.Fill(o.global_batches, "global_batches");
@@ -124,7 +124,7 @@ absl::StatusOr<uint32_t> Count(const char* name, std::optional<int> value, int l
       absl::StrCat(name, " is ", *value, "; it must be at least ", least));
 }
 
-// Anything longer than the limit is as good as for ever.
+// Rounds a timeout to milliseconds. One above the limit is cut to it, which is as good as for ever.
 absl::StatusOr<uint64_t> Milliseconds(const char* name, absl::Duration value) {
   if (value < absl::ZeroDuration()) {
     return absl::InvalidArgumentError(absl::StrCat(name, " must not be negative"));

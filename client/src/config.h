@@ -14,12 +14,12 @@
 
 namespace lightship::client {
 
-// Options once the environment and the defaults have been applied, and all is checked.
+// The checked options, after the environment and the defaults have been applied.
 struct Config {
   std::vector<net::Address> lighthouses;
-  // Complete, but for the data address.
+  // The rank's Hello. Resolve fills in all but the data port's address.
   v1::Hello identity;
-  // With an empty host if that is to be found from the route to the lighthouse.
+  // Where the data port listens. An empty host means the one that reaches the lighthouse.
   net::Address data;
   net::TlsFiles tls;
   Duration lighthouse_timeout{};
@@ -28,7 +28,8 @@ struct Config {
   bool drain_on_sigterm = true;
 };
 
-// The one place that reads the environment. InvalidArgument names the option or variable.
+// Builds the Config. Nothing else in the client reads the environment. InvalidArgument names the
+// option or variable that is wrong.
 absl::StatusOr<Config> Resolve(const Options& options);
 
 }  // namespace lightship::client

@@ -9,8 +9,7 @@ namespace lightship::client {
 
 using protocol::Group;
 
-EpochGroups::Shape EpochGroups::ShapeOf(Group group, const v1::Hello& identity,
-                                        const v1::Quorum& quorum) {
+GroupShape ShapeOf(Group group, const v1::Hello& identity, const v1::Quorum& quorum) {
   if (group == Group::kReplica) {
     const auto ranks = static_cast<int>(identity.settings().ranks_per_replica());
     return {static_cast<int>(identity.rank()), ranks, ranks};
@@ -20,25 +19,28 @@ EpochGroups::Shape EpochGroups::ShapeOf(Group group, const v1::Hello& identity,
           static_cast<int>(quorum.plan().holders())};
 }
 
-EpochGroups::EpochGroups(net::DataPort& data_port, const v1::Hello& identity,
-                         const v1::Quorum& quorum, const collective::GpuSpec& gpu) {
+EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hello& identity,
+                         const v1::Quorum& quorum, const collective::GpuSpec& gpu)
+    : data_port_(std::move(data_port)) {
   const auto lane = static_cast<int>(identity.rank());
   const auto peer_of = [&](const v1::Peer& peer) {
     return net::Peer{peer.replica(), lane, peer.address()};
   };
   const std::chrono::milliseconds heartbeat_timeout(identity.settings().heartbeat_timeout_ms());
-  heal_key_ = {
+  heal_route_.key = {
       .job = identity.job(),
       .epoch = quorum.plan().epoch(),
       .secret = quorum.secret(),
       .purpose = net::Purpose::kHeal,
       .self = protocol::RankName(identity.replica(), identity.rank()),
-      // Longer than the lighthouse takes to drop a frozen peer, so that no link is blamed for one.
+      // The lighthouse drops a frozen peer before this runs out, so the link is not blamed.
       .connect_timeout = std::max<Duration>(2 * heartbeat_timeout, std::chrono::seconds(2))};
-  // Without a secret the epoch is long over, and its groups are cancelled before they are used.
-  if (!quorum.secret().empty()) data_port.Open(heal_key_);
-  donor_ = peer_of(quorum.donor());
-  for (const v1::Peer& joiner : quorum.joiners()) joiners_.push_back(peer_of(joiner));
+  // A quorum has no secret if its epoch ended before this rank heard of it. Its groups are then
+  // cancelled before they are used.
+  if (!quorum.secret().empty()) data_port_->Open(heal_route_.key);
+  heal_route_.donor = peer_of(quorum.donor());
+  for (const v1::Peer& joiner : quorum.joiners()) heal_route_.joiners.push_back(peer_of(joiner));
+  heal_route_.cancellation = heal_cancellation_;
 
   std::vector<collective::GroupPeer> across;
   for (const v1::Peer& peer : quorum.lane()) {
@@ -52,15 +54,15 @@ EpochGroups::EpochGroups(net::DataPort& data_port, const v1::Hello& identity,
   for (const auto& [group, purpose] : {std::pair(Group::kLane, net::Purpose::kLane),
                                        std::pair(Group::kReplica, net::Purpose::kReplica),
                                        std::pair(Group::kGradients, net::Purpose::kGradients)}) {
-    const Shape shape = ShapeOf(group, identity, quorum);
-    collective::GroupSpec spec{heal_key_,
+    const GroupShape shape = ShapeOf(group, identity, quorum);
+    collective::GroupSpec spec{heal_route_.key,
                                shape.rank,
                                shape.size,
                                shape.contributors,
                                group == Group::kReplica ? siblings : across,
                                gpu};
     spec.key.purpose = purpose;
-    backends_[static_cast<int>(group)] = collective::MakeGlooBackend(data_port, std::move(spec));
+    backends_[static_cast<int>(group)] = collective::MakeGlooBackend(*data_port_, std::move(spec));
   }
 }
 
@@ -71,8 +73,9 @@ void EpochGroups::CancelLane(const absl::Status& why) {
 }
 
 void EpochGroups::CancelAll() {
-  for (const auto& backend : backends_)
+  for (const auto& backend : backends_) {
     backend->Cancel(absl::CancelledError("the group was closed"));
+  }
 }
 
 }  // namespace lightship::client

@@ -2,8 +2,8 @@
 
 #include <array>
 #include <memory>
-#include <vector>
 
+#include "client/src/heal_route.h"
 #include "lib/collective/backend.h"
 #include "lib/net/data_port.h"
 #include "lib/protocol/common/group.h"
@@ -11,44 +11,42 @@
 
 namespace lightship::client {
 
-// A rank's data plane in one epoch. Thread-safe.
+// A rank's place in a process group.
+struct GroupShape {
+  int rank = 0;
+  int size = 1;
+  int contributors = 1;
+};
+
+// Before the first quorum, a lane group has only this rank.
+GroupShape ShapeOf(protocol::Group group, const v1::Hello& identity, const v1::Quorum& quorum);
+
+// The backends of a rank's process groups in one epoch. Thread-safe.
 class EpochGroups {
  public:
-  struct Shape {
-    int rank = 0;
-    int size = 1;
-    int contributors = 1;
-  };
-
-  // Opens `data_port`, which must outlive this, for the epoch. Connects nothing yet.
-  EpochGroups(net::DataPort& data_port, const v1::Hello& identity, const v1::Quorum& quorum,
-              const collective::GpuSpec& gpu);
+  // Opens `data_port` for the epoch. Connects nothing yet.
+  EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hello& identity,
+              const v1::Quorum& quorum, const collective::GpuSpec& gpu);
+  // Joins the backends' threads, so the caller must hold no mutex that their callbacks take.
   ~EpochGroups() { CancelAll(); }
-
-  static Shape ShapeOf(protocol::Group group, const v1::Hello& identity, const v1::Quorum& quorum);
 
   collective::Backend& backend(protocol::Group group) {
     return *backends_[static_cast<int>(group)];
   }
+  const HealRoute& heal_route() const { return heal_route_; }
 
-  // Both lane groups, and a heal that is being fetched.
+  // Cancels both lane groups, and any heal that is being fetched.
   void CancelLane(const absl::Status& why);
 
-  // When the epoch is over for this rank. NCCL's aborts then run side by side.
+  // Cancels every group without waiting for any, so that NCCL's aborts run side by side.
   void CancelAll();
 
-  const net::ConnectionKey& heal_key() const { return heal_key_; }
-  const net::Peer& donor() const { return donor_; }
-  const std::vector<net::Peer>& joiners() const { return joiners_; }
-  // Outlives this object if need be, since a fetch runs without any lock.
-  std::shared_ptr<const net::Cancellation> heal_cancellation() const { return heal_cancellation_; }
-
  private:
+  const std::shared_ptr<net::DataPort> data_port_;  // Must outlive the backends.
   std::array<std::unique_ptr<collective::Backend>, protocol::kGroupCount> backends_;
-  net::ConnectionKey heal_key_;
-  net::Peer donor_;
-  std::vector<net::Peer> joiners_;
-  std::shared_ptr<net::Cancellation> heal_cancellation_ = std::make_shared<net::Cancellation>();
+  const std::shared_ptr<net::Cancellation> heal_cancellation_ =
+      std::make_shared<net::Cancellation>();
+  HealRoute heal_route_;
 };
 
 }  // namespace lightship::client

@@ -3,7 +3,7 @@
 #include <exception>
 #include <utility>
 
-#include "client/src/trainer.h"
+#include "client/src/step_loop.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/collective/memory.h"
@@ -32,27 +32,28 @@ v1::Metric::Op ToWire(ReduceOp op) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Manager>> Manager::Connect(const Options& options) {
-  ASSIGN_OR_RETURN(auto trainer, client::Trainer::Connect(options));
-  return std::unique_ptr<Manager>(new Manager(std::move(trainer)));
+  ASSIGN_OR_RETURN(auto loop, client::StepLoop::Connect(options));
+  return std::unique_ptr<Manager>(new Manager(std::move(loop)));
 }
 
-Manager::Manager(std::shared_ptr<client::Trainer> trainer) : trainer_(std::move(trainer)) {}
+Manager::Manager(std::shared_ptr<client::StepLoop> loop) : loop_(std::move(loop)) {}
 
 Manager::~Manager() {
-  // A program that is dying of an exception may have had more steps to run.
+  // A program that is dying of an exception may have had more steps to run, so Close must not
+  // report the job complete.
   if (std::uncaught_exceptions() > 0 && !net::InForkedChild()) {
-    trainer_->Fail(absl::CancelledError("an exception has destroyed the Manager"));
+    loop_->Fail(absl::CancelledError("an exception has destroyed the Manager"));
   }
 
   Close();
-  // Its threads are the parent's, and joining them would never end.
-  if (net::InForkedChild()) new std::shared_ptr(std::move(trainer_));
+  // A forked child leaks the loop, because it would wait for ever to join the parent's threads.
+  if (net::InForkedChild()) new std::shared_ptr(std::move(loop_));
 }
 
 void Manager::RegisterState(std::string name, Tensor tensor, StateOptions options) {
-  // Out here, since Register holds the mutex and CUDA may block.
+  // CUDA may block, so the device is checked before Register takes the mutex.
   const absl::Status placed = collective::CheckDevice(tensor);
-  trainer_->Register([&](client::StateRegistry& registry) {
+  loop_->Register([&](client::StateRegistry& registry) {
     if (!placed.ok()) return base::Annotate(placed, "cannot register state " + base::Quoted(name));
     return registry.Add(std::move(name), tensor, options);
   });
@@ -60,23 +61,23 @@ void Manager::RegisterState(std::string name, Tensor tensor, StateOptions option
 
 void Manager::RegisterState(std::string name, SaveState save, LoadState load,
                             StateOptions options) {
-  trainer_->Register([&](client::StateRegistry& registry) {
+  loop_->Register([&](client::StateRegistry& registry) {
     return registry.Add(std::move(name), std::move(save), std::move(load), options);
   });
 }
 
 std::string Manager::SaveProgress() const {
-  return protocol::Encode(trainer_->Inspect([](const Rank& rank) { return rank.Save(); }));
+  return protocol::Encode(loop_->Inspect([](const Rank& rank) { return rank.Save(); }));
 }
 
-absl::Status Manager::RestoreProgress(const std::string& bytes) { return trainer_->Restore(bytes); }
-absl::StatusOr<bool> Manager::StartStep(int64_t until) { return trainer_->StartStep(until); }
-absl::StatusOr<bool> Manager::ShouldCommit() { return trainer_->ShouldCommit(); }
-void Manager::ReportError(const std::string& reason) { trainer_->ReportError(reason); }
-std::vector<int64_t> Manager::batches() const { return trainer_->ReadBatches(); }
+absl::Status Manager::RestoreProgress(const std::string& bytes) { return loop_->Restore(bytes); }
+absl::StatusOr<bool> Manager::StartStep(int64_t until) { return loop_->StartStep(until); }
+absl::StatusOr<bool> Manager::ShouldCommit() { return loop_->ShouldCommit(); }
+void Manager::ReportError(const std::string& reason) { loop_->ReportError(reason); }
+std::vector<int64_t> Manager::batches() const { return loop_->ReadBatches(); }
 
-ProcessGroup& Manager::process_group() { return trainer_->group(protocol::Group::kLane); }
-ProcessGroup& Manager::replica_group() { return trainer_->group(protocol::Group::kReplica); }
+ProcessGroup& Manager::process_group() { return loop_->group(protocol::Group::kLane); }
+ProcessGroup& Manager::replica_group() { return loop_->group(protocol::Group::kReplica); }
 
 Work Manager::Allreduce(Tensor tensor, ReduceOp op) {
   return process_group().Allreduce(tensor, op);
@@ -92,55 +93,55 @@ void Manager::Record(const std::string& name, double value, ReduceOp op, double 
   metric.set_op(ToWire(op));
   metric.set_value(value);
   metric.set_weight(weight);
-  trainer_->Record(metric);
+  loop_->Record(metric);
 }
 
 std::map<std::string, double> Manager::metrics() const {
-  return trainer_->Inspect([](const Rank& rank) {
+  return loop_->Inspect([](const Rank& rank) {
     std::map<std::string, double> values;
     for (const v1::Metric& metric : rank.metrics()) values[metric.name()] = metric.value();
     return values;
   });
 }
 
-void Manager::ExtendDeadline(absl::Duration duration) { trainer_->ExtendDeadline(duration); }
-void Manager::RequestDrain() { trainer_->RequestDrain(); }
-bool Manager::drain_requested() const { return trainer_->DrainRequested(); }
-absl::Status Manager::Finish() { return trainer_->Finish(); }
-void Manager::Close() { trainer_->Close(); }
+void Manager::ExtendDeadline(absl::Duration duration) { loop_->ExtendDeadline(duration); }
+void Manager::RequestDrain() { loop_->RequestDrain(); }
+bool Manager::drain_requested() const { return loop_->DrainRequested(); }
+absl::Status Manager::Finish() { return loop_->Finish(); }
+void Manager::Close() { loop_->Close(); }
 
 int64_t Manager::step() const {
-  return trainer_->Inspect(
+  return loop_->Inspect(
       [](const Rank& rank) { return static_cast<int64_t>(rank.position().step()); });
 }
 
 int64_t Manager::epoch() const {
-  return trainer_->Inspect(
+  return loop_->Inspect(
       [](const Rank& rank) { return static_cast<int64_t>(rank.quorum().plan().epoch()); });
 }
 
 int Manager::num_participants() const {
-  return trainer_->Inspect(
+  return loop_->Inspect(
       [](const Rank& rank) { return static_cast<int>(rank.quorum().plan().holders()); });
 }
 
 bool Manager::contributing() const {
-  return trainer_->Inspect([](const Rank& rank) { return rank.contributing(); });
+  return loop_->Inspect([](const Rank& rank) { return rank.contributing(); });
 }
 
 bool Manager::is_primary() const {
-  return trainer_->Inspect(
+  return loop_->Inspect(
       [](const Rank& rank) { return rank.contributing() && rank.quorum().member().index() == 0; });
 }
 
-int Manager::rank() const { return static_cast<int>(trainer_->identity().rank()); }
+int Manager::rank() const { return static_cast<int>(loop_->identity().rank()); }
 
 int Manager::ranks_per_replica() const {
-  return static_cast<int>(trainer_->identity().settings().ranks_per_replica());
+  return static_cast<int>(loop_->identity().settings().ranks_per_replica());
 }
 
-const std::string& Manager::replica() const { return trainer_->identity().replica(); }
-std::string Manager::last_error() const { return trainer_->last_error(); }
-std::optional<Outcome> Manager::outcome() const { return trainer_->outcome(); }
+const std::string& Manager::replica() const { return loop_->identity().replica(); }
+std::string Manager::last_error() const { return loop_->last_error(); }
+std::optional<Outcome> Manager::outcome() const { return loop_->outcome(); }
 
 }  // namespace lightship

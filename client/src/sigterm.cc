@@ -4,15 +4,16 @@
 
 #include <atomic>
 #include <csignal>
-#include <mutex>
+
+#include "lib/base/mutex.h"
 
 namespace lightship::client {
 namespace {
 
 std::atomic<unsigned> signals = 0;
 std::atomic<pid_t> watcher = 0;
-std::mutex mutex;
-int watches = 0;
+base::Mutex watches_mutex;
+int watches ABSL_GUARDED_BY(watches_mutex) = 0;
 
 void OnSigterm(int signal) {
   if (getpid() == watcher) {
@@ -24,7 +25,8 @@ void OnSigterm(int signal) {
   std::raise(signal);
 }
 
-void Swap(sighandler_t from, sighandler_t to) {
+// Installs the handler `to`, unless the present one is something other than `from`.
+void ReplaceHandler(sighandler_t from, sighandler_t to) {
   struct sigaction action = {};
   sigaction(SIGTERM, nullptr, &action);
   if ((action.sa_flags & SA_SIGINFO) != 0 || action.sa_handler != from) return;
@@ -36,14 +38,14 @@ void Swap(sighandler_t from, sighandler_t to) {
 }  // namespace
 
 SigtermWatch::SigtermWatch() : seen_(signals) {
-  const std::lock_guard lock(mutex);
+  const base::MutexLock lock(watches_mutex);
   watcher = getpid();
-  if (watches++ == 0) Swap(SIG_DFL, OnSigterm);
+  if (watches++ == 0) ReplaceHandler(SIG_DFL, OnSigterm);
 }
 
 SigtermWatch::~SigtermWatch() {
-  const std::lock_guard lock(mutex);
-  if (--watches == 0) Swap(OnSigterm, SIG_DFL);
+  const base::MutexLock lock(watches_mutex);
+  if (--watches == 0) ReplaceHandler(OnSigterm, SIG_DFL);
 }
 
 bool SigtermWatch::signalled() const { return signals != seen_; }

@@ -11,7 +11,7 @@ class SigtermWatch {
   SigtermWatch& operator=(const SigtermWatch&) = delete;
   ~SigtermWatch();
 
-  // A SIGTERM has come since this was made.
+  // Whether a SIGTERM has arrived since this object was made.
   bool signalled() const;
 
  private:

@@ -231,6 +231,25 @@ TEST(Veto, ByOneRankHasItsWholeReplicaComputeAgain) {
   journal.Check();
 }
 
+// Replica a keeps its gradients for the second attempt, which ends with no call to GradientSync.
+TEST(Veto, KeptGradientsEndWithTheAttemptThatTheyWereKeptFor) {
+  Journal journal;
+  Lab(2, {.batches_per_replica = 3}).Run([&](Manager& manager, int replica) {
+    Learner learner(manager, journal);
+    Begin(manager);
+    learner.Compute();
+    if (replica == 1) manager.ReportError("bad data");
+    EXPECT_FALSE(learner.Commit());
+    Begin(manager);
+    manager.ReportError("given up at once");
+    EXPECT_FALSE(Require(manager.ShouldCommit()));
+    Begin(manager);
+    EXPECT_EQ(learner.sync().batches().size(), 3);
+    learner.FinishStep();
+  });
+  journal.Check();
+}
+
 TEST(Veto, OfAStepThatHealsLeavesOutWhatTheJoinerRecordedMeanwhile) {
   Lab lab(2, {.min_replicas = 1, .heal = HealMode::kOverlapped});
   std::atomic<bool> healed = false;

@@ -20,7 +20,7 @@
 namespace lightship {
 
 namespace client {
-class Trainer;
+class StepLoop;
 }
 
 // Why StartStep returned false.
@@ -175,10 +175,10 @@ class Manager {
 
  private:
   friend class GradientSync;
-  friend class client::Trainer;
-  explicit Manager(std::shared_ptr<client::Trainer> trainer);
+  friend class client::StepLoop;
+  explicit Manager(std::shared_ptr<client::StepLoop> loop);
 
-  std::shared_ptr<client::Trainer> trainer_;
+  std::shared_ptr<client::StepLoop> loop_;
 };
 
 }  // namespace lightship

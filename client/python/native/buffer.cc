@@ -54,7 +54,7 @@ template <typename... Parts>
          "; use float16, bfloat16, float32, float64, int32, int64, uint8 or bool");
 }
 
-// Never with conversion, which would write to a temporary copy.
+// Views an object as an array. Conversion is off, because results would go to a temporary copy.
 Array Import(nb::handle object, bool writable) {
   if (nb::ndarray<> array; writable && nb::try_cast(object, array, /*convert=*/false)) {
     if (array.is_valid()) return Array(array);
@@ -74,7 +74,8 @@ struct Axis {
   int64_t stride;  // In bytes.
 };
 
-// From the outermost in, and as few as describe the array. Empty if it has one element.
+// Returns the array's axes from the outermost in, with contiguous ones merged. An array of one
+// element has none.
 std::vector<Axis> AxesOf(const Array& array) {
   std::vector<Axis> axes;
   for (size_t i = 0; i < array.ndim(); ++i) {
@@ -90,7 +91,8 @@ std::vector<Axis> AxesOf(const Array& array) {
   return axes;
 }
 
-// Errs towards true, but never for a slice or transpose of a dense array.
+// Whether two elements may share memory. It can say true wrongly, but never for a slice or a
+// transpose of a dense array.
 bool MayOverlapItself(std::vector<Axis> axes, int64_t element_bytes) {
   std::ranges::sort(axes, {}, [](const Axis& axis) { return std::abs(axis.stride); });
   int64_t extent = element_bytes;
@@ -115,7 +117,8 @@ void Walk(char* at, const Axis* axis, const Axis* end, Visit& visit) {
 
 enum class Direction : uint8_t { kFromArray, kToArray };
 
-// A size that is known here lets the compiler turn each memcpy into a move. 0 stands for any.
+// kBytes is the size of an element, which lets the compiler turn each memcpy into a move. With 0,
+// the size is read from the array.
 template <size_t kBytes>
 void CopyElements(const Array& array, char* dense, Direction direction) {
   const std::vector<Axis> axes = AxesOf(array);
@@ -138,7 +141,7 @@ void Copy(const Array& array, void* dense, Direction direction) {
   copy(array, static_cast<char*>(dense), direction);
 }
 
-// Untouched, so that pages cost nothing until they are written.
+// The memory is left uninitialised, so that its pages cost nothing until they are written.
 std::shared_ptr<void> Allocate(size_t count, DataType type) {
   size_t bytes = 0;
   const bool overflow = __builtin_mul_overflow(count, SizeOf(type), &bytes);

@@ -26,7 +26,7 @@ class Buffer {
   const Tensor& tensor() const { return tensor_; }
   bool staged() const { return array_.is_valid() && owner_ != nullptr; }
 
-  // Copies the copy, if there is one, back to the array.
+  // If this buffer is a copy of a writable array, copies its contents back to the array.
   void WriteBack() const;
 
  private:

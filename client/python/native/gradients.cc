@@ -13,37 +13,39 @@
 #include <vector>
 
 #include "client/python/native/buffer.h"
+#include "client/python/native/enums.h"
 #include "client/python/native/session.h"
-#include "client/python/native/words.h"
 #include "client/src/gradients/clip.h"
 #include "lightship/gradient_sync.h"
 
 namespace lightship::python {
 namespace {
 
-// GradientSync's mutex is held while signal handlers run, so every call lets go of the GIL first.
-class Gradients {
+// Python's view of a GradientSync. A thread that holds that object's mutex may take the GIL to run
+// signal handlers, so every call here lets go of the GIL first.
+class GradientSyncBinding {
  public:
-  Gradients(nb::pointer_and_handle<Session> session, const std::string& op, double predivide,
-            size_t bucket_bytes, const std::string& wire)
+  GradientSyncBinding(nb::pointer_and_handle<Session> session, const std::string& op,
+                      double predivide, size_t bucket_bytes, const std::string& wire)
       : owner_(nb::borrow(session.h)),
         session_(*session.p),
         sync_(std::make_shared<GradientSync>(
             session_.manager(),
-            GradientSyncOptions{OpNamed(op), predivide, bucket_bytes,
-                                Choose<WireFormat>(wire, {{"widen", WireFormat::kWiden},
-                                                          {"native", WireFormat::kNative},
-                                                          {"compress", WireFormat::kCompress}})})) {
-  }
+            GradientSyncOptions{
+                OpNamed(op), predivide, bucket_bytes,
+                ParseEnum<WireFormat>(wire, {{"widen", WireFormat::kWiden},
+                                             {"native", WireFormat::kNative},
+                                             {"compress", WireFormat::kCompress}})})) {}
 
-  ~Gradients() { Close(); }
+  ~GradientSyncBinding() { Close(); }
 
   void Close() {
     std::shared_ptr<GradientSync> sync = std::move(sync_);
     if (sync != nullptr) WithoutGil([&] { sync.reset(); });
   }
 
-  // Each has a name, a count, a type, and the index of its GPU if it is on one.
+  // Replaces the list of gradients. Each has a name, a count, a type, and the index of its GPU if
+  // it is on one.
   void Replace(const std::vector<std::tuple<std::string, size_t, std::string, std::optional<int>>>&
                    gradients) {
     std::vector<DataType> types;
@@ -138,16 +140,16 @@ double ClipNorm(const nb::list& counted, const nb::list& scaled, double max_norm
 }  // namespace
 
 void BindGradients(nb::module_& module) {
-  nb::class_<Gradients>(module, "GradientSync")
+  nb::class_<GradientSyncBinding>(module, "GradientSync")
       .def(nb::init<nb::pointer_and_handle<Session>, const std::string&, double, size_t,
                     const std::string&>())
-      .def("close", &Gradients::Close)
-      .def("replace", &Gradients::Replace)
-      .def("batches", &Gradients::Batches)
-      .def("mark", &Gradients::Mark)
-      .def("add_weight", &Gradients::AddWeight)
-      .def("commit", &Gradients::Commit)
-      .def("used", &Gradients::Used);
+      .def("close", &GradientSyncBinding::Close)
+      .def("replace", &GradientSyncBinding::Replace)
+      .def("batches", &GradientSyncBinding::Batches)
+      .def("mark", &GradientSyncBinding::Mark)
+      .def("add_weight", &GradientSyncBinding::AddWeight)
+      .def("commit", &GradientSyncBinding::Commit)
+      .def("used", &GradientSyncBinding::Used);
   module.def("clip_norm", ClipNorm);
 }
 

@@ -3,34 +3,35 @@
 #include <unistd.h>
 
 #include <exception>
-#include <mutex>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "lib/base/invariant.h"
+#include "lib/base/mutex.h"
 #include "lib/base/wait_hook.h"
 #include "lib/net/fork.h"
 
 namespace lightship::python {
 namespace {
 
-// One WithoutGil in progress.
-struct Absence {
+// The state of one call to WithoutGil that is in progress.
+struct GilRelease {
   const std::function<void()>& give_up;
   PyThreadState* thread = nullptr;
   std::exception_ptr interruption;
 };
 
-thread_local Absence* absence = nullptr;
+thread_local GilRelease* innermost_release = nullptr;
 
-struct Dropped {
-  std::mutex mutex;
-  std::vector<nb::object*> objects;
+// References from Share that have been dropped, and wait for a thread with the GIL to release them.
+struct DroppedReferences {
+  base::Mutex mutex;
+  std::vector<nb::object*> objects ABSL_GUARDED_BY(mutex);
 };
 
 // Never destroyed, since that would be after the interpreter has gone.
-Dropped& TheDropped() {
-  static auto* const dropped = new Dropped;
+DroppedReferences& Dropped() {
+  static auto* const dropped = new DroppedReferences;
   return *dropped;
 }
 
@@ -38,8 +39,8 @@ void ReleaseDropped() {
   if (net::InForkedChild()) return;
   std::vector<nb::object*> objects;
   {
-    const std::lock_guard lock(TheDropped().mutex);
-    objects.swap(TheDropped().objects);
+    const base::MutexLock lock(Dropped().mutex);
+    objects.swap(Dropped().objects);
   }
   for (const nb::object* object : objects) delete object;
 }
@@ -49,12 +50,13 @@ void TakeGil(PyThreadState* thread) {
     PyEval_RestoreThread(thread);
   } catch (...) {
     // An exiting Python ends its daemon threads by unwinding them, which would abort the process.
+    // So this thread sleeps until the process has gone.
     for (;;) pause();
   }
 }
 
 bool RunSignalHandlers() {
-  Absence& current = *absence;
+  GilRelease& current = *innermost_release;
   TakeGil(current.thread);
   if (!current.interruption && PyErr_CheckSignals() != 0) {
     current.interruption = std::make_exception_ptr(nb::python_error());
@@ -83,10 +85,10 @@ void Check(const absl::Status& status) {
 }
 
 void WithoutGil(const std::function<void()>& body, const std::function<void()>& give_up) {
-  Absence current{.give_up = give_up, .thread = PyEval_SaveThread()};
+  GilRelease current{.give_up = give_up, .thread = PyEval_SaveThread()};
   {
-    const absl::Cleanup back = [&current, outer = std::exchange(absence, &current)] {
-      absence = outer;
+    const absl::Cleanup back = [&current, outer = std::exchange(innermost_release, &current)] {
+      innermost_release = outer;
       TakeGil(current.thread);
     };
     // Python runs signal handlers on the main thread alone.
@@ -98,8 +100,8 @@ void WithoutGil(const std::function<void()>& body, const std::function<void()>& 
 }
 
 absl::Status WithGil(const std::function<void()>& callback) {
-  INVARIANT(absence != nullptr);
-  Absence& current = *absence;
+  INVARIANT(innermost_release != nullptr);
+  GilRelease& current = *innermost_release;
   const base::WaitHook none(nullptr);
   absl::Status status;
   TakeGil(current.thread);
@@ -122,8 +124,8 @@ absl::Status WithGil(const std::function<void()>& callback) {
 
 std::shared_ptr<nb::object> Share(nb::object object) {
   return {new nb::object(std::move(object)), [](nb::object* dropped) {
-            const std::lock_guard lock(TheDropped().mutex);
-            TheDropped().objects.push_back(dropped);
+            const base::MutexLock lock(Dropped().mutex);
+            Dropped().objects.push_back(dropped);
           }};
 }
 

@@ -25,7 +25,7 @@ T Checked(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// Any bytes as a str.
+// Converts bytes to a str, replacing any that are not valid UTF-8.
 nb::str Text(absl::string_view bytes);
 
 // Runs `body` without the GIL. Given `give_up`, the waits in it run Python's signal handlers. If
@@ -37,8 +37,8 @@ void WithoutGil(const std::function<void()>& body, const std::function<void()>& 
 // likes of KeyboardInterrupt are treated as if a signal handler had raised them.
 absl::Status WithGil(const std::function<void()>& callback);
 
-// A reference that any thread may drop, under any lock. It is really released when a WithoutGil
-// next returns.
+// Returns a reference that any thread may drop, under any lock. Python's own reference is released
+// later, when a WithoutGil next returns.
 std::shared_ptr<nb::object> Share(nb::object object);
 
 // Each adds its part of the module.

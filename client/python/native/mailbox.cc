@@ -3,12 +3,12 @@
 #include "client/python/native/mailbox.h"
 
 #include <atomic>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "client/python/native/interpreter.h"
 #include "lib/base/log.h"
+#include "lib/base/mutex.h"
 #include "lib/net/fork.h"
 #include "lib/net/socket.h"
 
@@ -17,7 +17,7 @@ namespace {
 
 using base::LogLevel;
 
-// Reached only if the GIL is held for very long, or a log handler is stuck.
+// This limit is reached only if the GIL is held for very long, or a log handler is stuck.
 constexpr size_t kMaxLines = 10'000;
 
 struct Line {
@@ -26,10 +26,10 @@ struct Line {
 };
 
 struct Mailbox {
-  net::Descriptor bell;
-  std::mutex mutex;
-  std::vector<Line> lines;
-  size_t lost = 0;
+  net::Descriptor wake;  // An eventfd, on which the Python thread waits.
+  base::Mutex mutex;
+  std::vector<Line> lines ABSL_GUARDED_BY(mutex);
+  size_t lost ABSL_GUARDED_BY(mutex) = 0;
 };
 
 // Never destroyed, since background threads may log while the process exits.
@@ -37,8 +37,8 @@ std::atomic<Mailbox*> mailbox = nullptr;
 
 void Post(LogLevel level, absl::string_view text) {
   Mailbox& box = *mailbox;
-  const std::lock_guard lock(box.mutex);
-  if (box.lines.empty()) net::Signal(box.bell);
+  const base::MutexLock lock(box.mutex);
+  if (box.lines.empty()) net::Signal(box.wake);
   if (box.lines.size() < kMaxLines) {
     box.lines.push_back({level, std::string(text)});
   } else {
@@ -48,10 +48,10 @@ void Post(LogLevel level, absl::string_view text) {
 
 int Open() {
   Check(net::RefuseForkedChild());
-  mailbox = new Mailbox{.bell = Checked(net::MakeEvent())};
-  base::SetLogLevel(LogLevel::kDebug);  // The logger's level decides.
+  mailbox = new Mailbox{.wake = Checked(net::MakeEvent())};
+  base::SetLogLevel(LogLevel::kDebug);  // Python's logger does the filtering.
   base::SetLogSink(Post);
-  return mailbox.load()->bell.get();
+  return mailbox.load()->wake.get();
 }
 
 const char* NameOf(LogLevel level) {
@@ -63,7 +63,7 @@ const char* NameOf(LogLevel level) {
 nb::list Read() {
   std::vector<Line> lines;
   if (Mailbox* box = mailbox; box != nullptr) {
-    const std::lock_guard lock(box->mutex);
+    const base::MutexLock lock(box->mutex);
     lines.swap(box->lines);
     if (const size_t lost = std::exchange(box->lost, 0); lost > 0) {
       lines.push_back({LogLevel::kWarning, absl::StrCat(lost, " log lines were lost")});
@@ -76,7 +76,7 @@ nb::list Read() {
 
 }  // namespace
 
-void RingMailbox() { net::Signal(mailbox.load()->bell); }
+void WakeMailboxReader() { net::Signal(mailbox.load()->wake); }
 
 void BindMailbox(nb::module_& module) {
   module.def("open_mailbox", Open);

@@ -2,7 +2,7 @@
 
 namespace lightship::python {
 
-// Wakes the Python thread that reads the mailbox. For any thread, under any lock.
-void RingMailbox();
+// Wakes the Python thread that reads the mailbox. Any thread may call it, under any lock.
+void WakeMailboxReader();
 
 }  // namespace lightship::python

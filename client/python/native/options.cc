@@ -2,7 +2,7 @@
 
 #include <nanobind/stl/string.h>
 
-#include "client/python/native/words.h"
+#include "client/python/native/enums.h"
 #include "lib/base/invariant.h"
 
 namespace lightship::python {
@@ -18,12 +18,13 @@ void Convert(nb::handle value, std::optional<absl::Duration>& option) {
 }
 
 void Convert(nb::handle value, std::optional<HealMode>& option) {
-  option = Choose<HealMode>(nb::cast<std::string>(value), {{"blocking", HealMode::kBlocking},
-                                                           {"overlapped", HealMode::kOverlapped}});
+  option = ParseEnum<HealMode>(
+      nb::cast<std::string>(value),
+      {{"blocking", HealMode::kBlocking}, {"overlapped", HealMode::kOverlapped}});
 }
 
 void Convert(nb::handle value, std::optional<Backend>& option) {
-  option = Choose<Backend>(
+  option = ParseEnum<Backend>(
       nb::cast<std::string>(value),
       {{"auto", Backend::kAuto}, {"gloo", Backend::kGloo}, {"nccl", Backend::kNccl}});
 }

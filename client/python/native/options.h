@@ -5,7 +5,7 @@
 
 namespace lightship::python {
 
-// From what lightship._options.check returns.
+// Converts the dictionary that lightship._options.check returns.
 Options OptionsFrom(const nb::dict& given);
 
 }  // namespace lightship::python

@@ -7,10 +7,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "client/python/native/buffer.h"
+#include "client/python/native/enums.h"
 #include "client/python/native/options.h"
-#include "client/python/native/words.h"
 #include "client/python/native/work.h"
-#include "client/src/trainer.h"
+#include "client/src/step_loop.h"
 #include "lib/base/status_macros.h"
 #include "lib/collective/collective.h"
 #include "lib/collective/memory.h"
@@ -19,20 +19,20 @@
 namespace lightship::python {
 namespace {
 
-using client::Trainer;
+using client::StepLoop;
 using collective::Kind;
 
 protocol::Group GroupNamed(const std::string& name) {
-  return Choose<protocol::Group>(
+  return ParseEnum<protocol::Group>(
       name, {{"lane", protocol::Group::kLane}, {"replica", protocol::Group::kReplica}});
 }
 
 Kind KindNamed(const std::string& name) {
-  return Choose<Kind>(name, {{"allreduce", Kind::kAllreduce},
-                             {"allgather", Kind::kAllgather},
-                             {"reduce_scatter", Kind::kReduceScatter},
-                             {"broadcast", Kind::kBroadcast},
-                             {"barrier", Kind::kBarrier}});
+  return ParseEnum<Kind>(name, {{"allreduce", Kind::kAllreduce},
+                                {"allgather", Kind::kAllgather},
+                                {"reduce_scatter", Kind::kReduceScatter},
+                                {"broadcast", Kind::kBroadcast},
+                                {"barrier", Kind::kBarrier}});
 }
 
 Tensor TensorOf(nb::handle buffer) {
@@ -74,7 +74,7 @@ const char* NameOf(Outcome outcome) {
   return outcome == Outcome::kDrained ? "drained" : "finished_elsewhere";
 }
 
-// A method of the Manager that does not block, as one of the Session.
+// Exposes a method of the Manager that does not block as a method of the Session.
 template <auto kMethod>
 auto Forward(Session& self) {
   return (self.manager().*kMethod)();
@@ -89,7 +89,7 @@ Session::Session(const nb::dict& options) {
   manager_ = Checked(std::move(manager));
 }
 
-// The collectives end before their memory goes.
+// The Manager goes first, so that the collectives end before their memory is released.
 Session::~Session() { manager_.reset(); }
 
 Manager& Session::manager() {
@@ -98,37 +98,37 @@ Manager& Session::manager() {
 }
 
 ProcessGroup& Session::group(const std::string& name) {
-  return Trainer::Of(manager()).group(GroupNamed(name));
+  return StepLoop::Of(manager()).group(GroupNamed(name));
 }
 
 uint64_t Session::attempt() {
-  const absl::StatusOr<Trainer::Attempt> attempt = Trainer::Of(manager()).attempt();
-  return attempt.ok() ? attempt->serial : 0;
+  const auto attempt = StepLoop::Of(manager()).attempt();
+  return attempt.ok() ? (*attempt)->serial : 0;
 }
 
 absl::StatusOr<bool> Session::Block(const std::function<absl::StatusOr<bool>()>& call) {
   Check(net::RefuseForkedChild());
   absl::StatusOr<bool> result;
   WithoutGil([&] { result = call(); }, [this] { Interrupt(); });
-  ForgetDoneFlights();
+  ForgetDoneWork();
   return result;
 }
 
 void Session::Interrupt() {
-  Trainer::Of(*manager_).Fail(absl::CancelledError(
+  StepLoop::Of(*manager_).Fail(absl::CancelledError(
       "this rank left the job when it was interrupted; make a new Manager to join again"));
 }
 
 void Session::Close(bool may_finish) {
   Manager& open = manager();
   WithoutGil([&] {
-    if (!may_finish) Trainer::Of(open).Fail(absl::CancelledError("the Manager has been closed"));
+    if (!may_finish) StepLoop::Of(open).Fail(absl::CancelledError("the Manager has been closed"));
     open.Close();
   });
-  ForgetDoneFlights();
+  ForgetDoneWork();
 }
 
-// Python has exceptions, so a mistake here need not be final as it is in C++.
+// A mistake here raises, so it need not end the rank as one in Manager::RegisterState does.
 void Session::RegisterState(std::string name, nb::object save, nb::object load, bool replicated) {
   if (attempt() != 0) {
     Raise("FAILED_PRECONDITION", "RegisterState was called inside a step; call it between steps");
@@ -137,7 +137,7 @@ void Session::RegisterState(std::string name, nb::object save, nb::object load, 
   const LoadState loader = Loader(Share(std::move(load)));
   absl::Status status = absl::FailedPreconditionError(
       "RegisterState was called during a heal, or after this rank had left the job");
-  Trainer::Of(manager()).Register([&](client::StateRegistry& registry) {
+  StepLoop::Of(manager()).Register([&](client::StateRegistry& registry) {
     status = registry.Add(std::move(name), Saver(saver, /*for_audit=*/false), loader,
                           {.replicated = replicated}, Saver(saver, /*for_audit=*/true));
     return absl::OkStatus();
@@ -148,31 +148,32 @@ void Session::RegisterState(std::string name, nb::object save, nb::object load, 
 nb::object Session::Submit(const std::string& group, const std::string& kind, nb::handle output,
                            nb::handle input, const std::string& op, std::optional<double> weight,
                            int root) {
-  Trainer& trainer = Trainer::Of(manager());
+  StepLoop& loop = StepLoop::Of(manager());
   const collective::Collective collective = {.kind = KindNamed(kind),
                                              .input = TensorOf(input),
                                              .output = TensorOf(output),
                                              .op = OpNamed(op),
                                              .root = root,
                                              .weight = weight};
-  ForgetDoneFlights();
-  nb::object flight = nb::cast(Flight{Work(), nb::make_tuple(output, input)});
+  ForgetDoneWork();
+  nb::object pending = nb::cast(PendingWork{Work(), nb::make_tuple(output, input)});
   const protocol::Group chosen = GroupNamed(group);
   absl::StatusOr<Work> work;
-  const auto submit = [&] { work = trainer.Submit(chosen, collective); };
+  const auto submit = [&] { work = loop.Submit(chosen, collective); };
   // A call to CUDA can block.
   collective::OnGpu(collective.input) ? WithoutGil(submit) : submit();
-  nb::cast<Flight&>(flight).work = Checked(std::move(work));
-  flights_.push_back(flight);
-  return flight;
+  nb::cast<PendingWork&>(pending).work = Checked(std::move(work));
+  pending_.push_back(pending);
+  return pending;
 }
 
-void Session::ForgetDoneFlights() {
-  // Releasing an array can run any Python code, so the queue is in order by then.
-  while (!flights_.empty() && nb::cast<Flight&>(flights_.front()).work.done()) {
-    const nb::object flight = std::move(flights_.front());
-    flights_.pop_front();
-    nb::cast<Flight&>(flight).Done();
+void Session::ForgetDoneWork() {
+  // Releasing an array can run any Python code, which may come back here. So each entry leaves the
+  // queue before its arrays are released.
+  while (!pending_.empty() && nb::cast<PendingWork&>(pending_.front()).work.done()) {
+    const nb::object pending = std::move(pending_.front());
+    pending_.pop_front();
+    nb::cast<PendingWork&>(pending).Done();
   }
 }
 

@@ -19,14 +19,14 @@ class Session {
 
   // Raises in a forked child.
   Manager& manager();
-  // "lane" or "replica".
+  // `name` is "lane" or "replica".
   ProcessGroup& group(const std::string& name);
   // The serial of the attempt in progress, or 0.
   uint64_t attempt();
 
   // Runs a call of the Manager's that may wait for long. Ctrl-C takes the rank out of the job.
   absl::StatusOr<bool> Block(const std::function<absl::StatusOr<bool>()>& call);
-  // Ends such a call. Needs no GIL.
+  // Ends a call that Block is running, by failing the rank. Needs no GIL.
   void Interrupt();
 
   void Close(bool may_finish);
@@ -36,10 +36,10 @@ class Session {
                     int root);
 
  private:
-  void ForgetDoneFlights();
+  void ForgetDoneWork();
 
   std::unique_ptr<Manager> manager_;
-  std::deque<nb::object> flights_;
+  std::deque<nb::object> pending_;  // Each is a PendingWork, oldest first.
 };
 
 }  // namespace lightship::python

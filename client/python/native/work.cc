@@ -12,34 +12,34 @@ namespace {
 
 using base::WaitHook;
 
-bool Wait(Flight& flight, double seconds) {
-  if (flight.Done()) return true;
+bool Wait(PendingWork& pending, double seconds) {
+  if (pending.Done()) return true;
   const Time start = Clock::now();
   const auto wait = [&] {
     for (; !WaitHook::interrupted(); WaitHook::Poll()) {
       const absl::Duration left = absl::Seconds(seconds) - absl::FromChrono(Clock::now() - start);
       if (left <= absl::ZeroDuration()) return;
-      if (flight.work.WaitFor(std::min(left, absl::FromChrono(WaitHook::kInterval)))) return;
+      if (pending.work.WaitFor(std::min(left, absl::FromChrono(WaitHook::kInterval)))) return;
     }
   };
   WithoutGil(wait, /*give_up=*/[] {});
-  return flight.Done();
+  return pending.Done();
 }
 
-nb::object Failure(Flight& flight) {
-  const absl::Status status = flight.Done() ? flight.work.Wait() : absl::OkStatus();
+nb::object Failure(PendingWork& pending) {
+  const absl::Status status = pending.Done() ? pending.work.Wait() : absl::OkStatus();
   if (status.ok()) return nb::none();
   return nb::make_tuple(Text(absl::StatusCodeToString(status.code())), Text(status.message()));
 }
 
-void WakeWhenDone(const Flight& flight) {
+void WakeWhenDone(const PendingWork& pending) {
   Check(net::RefuseForkedChild());
-  static_cast<void>(flight.work.Then([](const absl::Status&) { RingMailbox(); }));
+  static_cast<void>(pending.work.Then([](const absl::Status&) { WakeMailboxReader(); }));
 }
 
 }  // namespace
 
-bool Flight::Done() {
+bool PendingWork::Done() {
   Check(net::RefuseForkedChild());
   if (!work.done()) return false;
   const nb::object released = std::move(operands);
@@ -47,8 +47,8 @@ bool Flight::Done() {
 }
 
 void BindWork(nb::module_& module) {
-  nb::class_<Flight>(module, "Work")
-      .def("done", &Flight::Done)
+  nb::class_<PendingWork>(module, "Work")
+      .def("done", &PendingWork::Done)
       .def("wait", Wait)
       .def("failure", Failure)
       .def("wake_when_done", WakeWhenDone);

@@ -5,10 +5,10 @@
 
 namespace lightship::python {
 
-// A collective and the memory that it uses. Its Session has a reference until it is seen to be
-// done.
-struct Flight {
-  // Lets go of the memory if it is.
+// A collective and the memory that it uses. Its Session keeps it alive until the collective is
+// seen to be done.
+struct PendingWork {
+  // Returns whether the collective has ended, and if so releases its memory.
   bool Done();
 
   Work work;

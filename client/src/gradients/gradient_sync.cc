@@ -4,14 +4,15 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <mutex>
+#include <memory>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "client/src/gradients/buckets.h"
 #include "client/src/gradients/clip.h"
 #include "client/src/gradients/layout_check.h"
-#include "client/src/trainer.h"
+#include "client/src/step_loop.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/net/fork.h"
@@ -19,9 +20,10 @@
 namespace lightship {
 namespace {
 
+using base::MutexLock;
+using client::Attempt;
 using client::Buckets;
 using protocol::Group;
-using Attempt = client::Trainer::Attempt;
 
 absl::Status Validate(const GradientSyncOptions& options) {
   if (options.op != ReduceOp::kSum && options.op != ReduceOp::kAverage) {
@@ -35,10 +37,10 @@ absl::Status Validate(const GradientSyncOptions& options) {
   return absl::OkStatus();
 }
 
-// What a rank's local gradients are the sum of.
+// The batches that a rank's local gradients are summed over, and their weight.
 struct Contribution {
   std::vector<int64_t> batches;  // Ascending.
-  double default_weight = 0;
+  double default_weight = 0;     // Counts if no rank of the replica has called AddWeight.
   double added_weight = 0;
   bool weight_added = false;
 
@@ -51,19 +53,43 @@ struct Contribution {
   }
 };
 
+// Returns the attempt's batches that `have` does not cover.
 std::vector<int64_t> Missing(const Attempt& attempt, const Contribution& have) {
   std::vector<int64_t> missing;
   std::ranges::set_difference(attempt.batches, have.batches, std::back_inserter(missing));
   return missing;
 }
 
+// What a GradientSync knows of the caller's backward pass in one attempt. The attempt owns it, so
+// nothing in it can be seen in another.
+struct Pass {
+  std::shared_ptr<const Attempt> attempt;
+  Contribution kept;          // Computed in the attempt before, and held in the buckets.
+  bool asked = false;         // The caller has called GradientSync::batches.
+  bool knew_batches = false;  // By Commit, it had called that or Manager::batches.
+  bool marked = false;        // Ready, Unused or Commit has fixed the layout and `computes`.
+  bool computes = false;      // What the caller leaves in the gradients counts.
+  size_t launched = 0;        // How many buckets have begun to be reduced.
+  double added_weight = 0;
+  bool weight_added = false;
+};
+
+// Returns what the caller has computed in a pass that has reached Commit, without what was kept.
+Contribution Computed(const Pass& pass) {
+  if (!pass.computes) return {};
+  Contribution computed{Missing(*pass.attempt, pass.kept), 1, pass.added_weight, pass.weight_added};
+  if (pass.knew_batches) computed.default_weight = static_cast<double>(computed.batches.size());
+  return computed;
+}
+
 }  // namespace
 
+// Its mutex is taken before the StepLoop's, and is not held while the user's callbacks run.
 class [[gnu::visibility("hidden")]] GradientSync::Impl {
  public:
-  Impl(std::shared_ptr<client::Trainer> trainer, const GradientSyncOptions& options)
-      : trainer_(std::move(trainer)),
-        attached_(trainer_->AttachGradientSync()),
+  Impl(std::shared_ptr<client::StepLoop> loop, const GradientSyncOptions& options)
+      : loop_(std::move(loop)),
+        attached_(loop_->AttachGradientSync()),
         average_(options.op == ReduceOp::kAverage),
         broken_(Validate(options)),
         buckets_(options) {
@@ -74,87 +100,92 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   }
 
   ~Impl() {
-    if (Current() && pass_.launched > 0) {
-      trainer_->ReportError("GradientSync was destroyed in the middle of a step");
+    const MutexLock lock(mutex_);
+    if (const auto pass = PassInProgress(); pass != nullptr && pass->launched > 0) {
+      loop_->ReportError("GradientSync was destroyed in the middle of a step");
     }
     AwaitReductions();
-    if (attached_) trainer_->DetachGradientSync();
+    if (attached_) loop_->DetachGradientSync();
   }
 
   void Add(std::string name, Tensor gradient, GradientOptions options, bool moves) {
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!ChangeLayout(absl::StrCat("gradient ", base::Quoted(name), " was added"))) return;
     broken_.Update(buckets_.Add(std::move(name), gradient, options, moves));
   }
 
   void Clear() {
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!ChangeLayout("Clear was called")) return;
     buckets_.Clear();
     totals_.clear();
   }
 
   void Rebind(const std::string& name, Tensor gradient) {
-    const Lock lock(mutex_);
-    if (Check(Enter())) Check(buckets_.Rebind(name, gradient));
+    const MutexLock lock(mutex_);
+    if (Check(Enter().status())) Check(buckets_.Rebind(name, gradient));
   }
 
   std::vector<int64_t> batches() {
-    const Lock lock(mutex_);
-    if (!Enter().ok()) return {};
-    pass_.asked = true;
-    return Missing(attempt_, kept_);
+    const MutexLock lock(mutex_);
+    const auto entered = Enter();
+    if (!entered.ok()) return {};
+    Pass& pass = **entered;
+    pass.asked = true;
+    return Missing(*pass.attempt, pass.kept);
   }
 
   void Mark(const std::string& name, Buckets::Mark mark) {
-    const Lock lock(mutex_);
-    if (!Check(Enter()) || !Prepare()) return;
-    if (!Check(buckets_.SetMark(name, mark))) return;
-    while (pass_.launched < buckets_.size() && buckets_.full(pass_.launched)) GatherAndLaunch();
+    const MutexLock lock(mutex_);
+    const auto entered = Enter();
+    if (!Check(entered.status())) return;
+    Pass& pass = **entered;
+    if (!Prepare(pass) || !Check(buckets_.SetMark(name, mark))) return;
+    while (pass.launched < buckets_.size() && buckets_.full(pass.launched)) GatherAndLaunch(pass);
   }
 
   void AddWeight(double weight) {
-    const Lock lock(mutex_);
-    if (!Check(Enter())) return;
+    const MutexLock lock(mutex_);
+    const auto entered = Enter();
+    if (!Check(entered.status())) return;
     if (!std::isfinite(weight) || weight < 0) {
       Check(absl::InvalidArgumentError(
           absl::StrCat("a weight is ", weight, "; it must be finite and not negative")));
       return;
     }
-    pass_.added_weight += weight;
-    pass_.weight_added = true;
+    Pass& pass = **entered;
+    pass.added_weight += weight;
+    pass.weight_added = true;
   }
 
   absl::StatusOr<bool> Commit() {
-    Lock lock(mutex_);
-    RETURN_IF_ERROR(Enter());
-    trainer_->CloseGroup(Group::kLane);
+    const MutexLock lock(mutex_);
+    ASSIGN_OR_RETURN(std::shared_ptr<Pass> pass, Enter());
+    loop_->CloseGroup(Group::kLane);
     // A reduce-scatter that nobody waited for may still be writing the gradients.
-    trainer_->AwaitGroup(Group::kReplica);
-    if (Prepare() && Check(buckets_.CheckMemory())) {
-      while (pass_.launched < buckets_.size()) GatherAndLaunch();
+    loop_->AwaitGroup(Group::kReplica);
+    if (Prepare(*pass) && Check(buckets_.CheckMemory())) {
+      while (pass->launched < buckets_.size()) GatherAndLaunch(*pass);
     }
-    pass_.knew_batches = knows_batches();
-    Contribution local = Computed();
-    local.Add(std::exchange(kept_, {}));
+    pass->knew_batches = KnowsBatches(*pass);
+    Contribution local = Computed(*pass);
+    local.Add(std::exchange(pass->kept, {}));
     for (;;) {
-      const absl::StatusOr<bool> committed = ReduceAndVote(local);
+      const absl::StatusOr<bool> committed = ReduceAndVote(*pass, local);
       if (committed.value_or(false)) return true;
       absl::Status error = std::exchange(mistake_, {});
       error.Update(committed.status());
       if (!error.ok()) return GiveUp(error);
 
-      // Heals may run in here, and call the user's code.
-      lock.unlock();
-      const absl::StatusOr<std::optional<Attempt>> next = trainer_->Rejoin();
-      lock.lock();
-      if (!next.ok() || !next->has_value()) return GiveUp(next.status());
-      if (!Retry(next->value_or(Attempt()), local)) return false;
+      const absl::StatusOr<std::shared_ptr<const Attempt>> next = Rejoin();
+      if (!next.ok() || *next == nullptr) return GiveUp(next.status());
+      pass = Retry(*pass, *next, local);
+      if (pass == nullptr) return false;
     }
   }
 
   bool used(const std::string& name) const {
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const Buckets::Gradient* gradient = buckets_.Find(name);
     if (gradient == nullptr || !Committed()) return false;
     const size_t index = gradient - buckets_.gradients().data();
@@ -162,12 +193,12 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   }
 
   absl::StatusOr<double> ClipNorm(double max_norm, double p) {
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!Committed()) {
       return absl::FailedPreconditionError(
           "a norm is of the reduced gradients; take it after a true Commit, before StartStep");
     }
-    const client::EpochGroups::Shape replica = trainer_->shape(Group::kReplica);
+    const client::GroupShape replica = loop_->shape(Group::kReplica);
     std::vector<Tensor> counted;
     std::vector<Tensor> all;
     for (const Buckets::Gradient& gradient : buckets_.gradients()) {
@@ -175,31 +206,46 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
       if (gradient.options.sharded || replica.rank == 0) counted.push_back(gradient.tensor);
     }
     std::vector<ProcessGroup*> groups;
-    if (replica.size > 1) groups.push_back(&trainer_->group(Group::kReplica));
+    if (replica.size > 1) groups.push_back(&loop_->group(Group::kReplica));
     return client::Clip(counted, all, max_norm, p, groups);
   }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
-  // The trainer's code at work, from StartStep to Commit.
-  struct Pass {
-    bool asked = false;         // It called batches().
-    bool knew_batches = false;  // It called that or the Manager's.
-    bool marked = false;        // The layout is fixed, and so is `computes`.
-    bool computes = false;      // What it leaves in the gradients counts.
-    size_t launched = 0;
-    double added_weight = 0;
-    bool weight_added = false;
-  };
-
-  bool Current() const {
-    const absl::StatusOr<Attempt> attempt = trainer_->attempt();
-    return attempt.ok() && attempt->serial == attempt_.serial;
+  // Returns the pass of the step in progress, and begins it on the first call in an attempt. Fails
+  // outside a step.
+  absl::StatusOr<std::shared_ptr<Pass>> Enter() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    ASSIGN_OR_RETURN(std::shared_ptr<const Attempt> attempt, loop_->attempt());
+    if (std::shared_ptr<Pass> pass = pass_.lock()) return pass;
+    // The last pass may have been given up with ShouldCommit, which leaves the buckets as they are.
+    AwaitReductions();
+    buckets_.ClearMarks();
+    buckets_.DiscardKept();
+    return Install({.attempt = std::move(attempt)});
   }
 
-  bool ChangeLayout(const std::string& change) {
-    if (Current() && pass_.marked) {
+  // Hands a pass to its attempt, and makes it the one that Enter returns.
+  std::shared_ptr<Pass> Install(Pass value) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    auto pass = std::make_shared<Pass>(std::move(value));
+    loop_->KeepDuring(*pass->attempt, pass);
+    pass_ = pass;
+    return pass;
+  }
+
+  // Null outside a step, and in a step that has not used this object yet.
+  std::shared_ptr<const Pass> PassInProgress() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return loop_->attempt().ok() ? pass_.lock() : nullptr;
+  }
+
+  // Whether the gradients hold the result of a commit.
+  bool Committed() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return loop_->committed() && !pass_.expired();
+  }
+
+  bool KnowsBatches(const Pass& pass) const { return pass.asked || loop_->batches_read(); }
+
+  // Prepares for a change to the list of gradients. Returns false if it is too late for one.
+  bool ChangeLayout(const std::string& change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (const auto pass = PassInProgress(); pass != nullptr && pass->marked) {
       broken_.Update(absl::FailedPreconditionError(
           change + " after the step's first Ready; do that before the backward pass"));
       return false;
@@ -209,80 +255,62 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     return true;
   }
 
-  bool knows_batches() const { return pass_.asked || attempt_.batches_read; }
-
-  bool Committed() const {
-    return attempt_.serial != 0 && trainer_->committed_serial() == attempt_.serial;
-  }
-
-  // Catches up with the Manager, whose steps begin and may end without a word to this class.
-  absl::Status Enter() {
-    ASSIGN_OR_RETURN(Attempt attempt, trainer_->attempt());
-    const bool begun = attempt.serial != attempt_.serial;
-    attempt_ = std::move(attempt);
-    if (!begun) return absl::OkStatus();
-    AwaitReductions();
-    pass_ = {};
-    buckets_.ClearMarks();
-    if (attempt_.serial != kept_for_) DiscardKept();
-    return absl::OkStatus();
-  }
-
-  // False, after a veto, for a mistake of the caller's.
-  bool Check(const absl::Status& status) {
+  // Returns whether `status` is OK. If not, vetoes the step and saves the error for Commit.
+  bool Check(const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (status.ok()) return true;
     mistake_.Update(status);
-    trainer_->ReportError(std::string(status.message()));
+    loop_->ReportError(std::string(status.message()));
     return false;
   }
 
-  // Before the first bucket of a pass is touched.
-  bool Prepare() {
+  // Must be called before a pass touches a bucket. Returns false if the step has been vetoed for a
+  // mistake of the caller's.
+  bool Prepare(Pass& pass) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (broken_.ok()) broken_ = buckets_.Build();
     if (!Check(broken_) || !Check(mistake_)) return false;
-    if (std::exchange(pass_.marked, true)) return true;
+    if (std::exchange(pass.marked, true)) return true;
     // A loop that does not ask what is missing computes its whole share again.
-    if (!pass_.asked) DiscardKept();
-    pass_.computes =
-        attempt_.contributing && !(knows_batches() && Missing(attempt_, kept_).empty());
-    CheckLayout();
+    if (!pass.asked) {
+      buckets_.DiscardKept();
+      pass.kept = {};
+    }
+    const Attempt& attempt = *pass.attempt;
+    pass.computes =
+        attempt.contributing && !(KnowsBatches(pass) && Missing(attempt, pass.kept).empty());
+    CheckLayout(attempt);
     return true;
   }
 
-  void CheckLayout() {
-    if (std::exchange(checked_epoch_, attempt_.epoch) == attempt_.epoch) return;
-    layout_check_.Start(trainer_->group(Group::kGradients), buckets_.Describe());
+  // Starts to compare the layout with the primary's, once for each epoch and layout.
+  void CheckLayout(const Attempt& attempt) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (std::exchange(checked_epoch_, attempt.epoch) == attempt.epoch) return;
+    layout_check_.Start(loop_->group(Group::kGradients), buckets_.Describe());
   }
 
-  Contribution Computed() const {
-    if (!pass_.computes) return {};
-    Contribution computed{Missing(attempt_, kept_), 1, pass_.added_weight, pass_.weight_added};
-    if (knows_batches()) computed.default_weight = static_cast<double>(computed.batches.size());
-    return computed;
+  void GatherAndLaunch(Pass& pass) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    buckets_.Gather(pass.launched, pass.computes);
+    Launch(pass.launched++);
   }
 
-  void GatherAndLaunch() {
-    buckets_.Gather(pass_.launched, pass_.computes);
-    Launch(pass_.launched++);
+  void Launch(size_t bucket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    running_.push_back(loop_->group(Group::kGradients).Allreduce(buckets_.Pack(bucket)));
   }
 
-  void Launch(size_t bucket) {
-    running_.push_back(trainer_->group(Group::kGradients).Allreduce(buckets_.Pack(bucket)));
-  }
-
-  // The weight of the whole replica, which every lane must divide by.
-  double ReplicaWeight(const Contribution& local) {
-    const bool vetoed = !mistake_.ok() || trainer_->vetoed();
+  // Sums the weight over the replica's ranks, since every lane must divide by the same number.
+  double ReplicaWeight(const Pass& pass, const Contribution& local)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const bool vetoed = !mistake_.ok() || loop_->vetoed();
     std::array<double, 5> sums = {local.added_weight, local.weight_added ? 1.0 : 0.0,
-                                  pass_.asked ? 1.0 : 0.0, pass_.knew_batches ? 1.0 : 0.0,
+                                  pass.asked ? 1.0 : 0.0, pass.knew_batches ? 1.0 : 0.0,
                                   vetoed ? 1.0 : 0.0};
     const auto& [added, adders, askers, knowers, vetoes] = sums;
-    ProcessGroup& replica = trainer_->group(Group::kReplica);
-    // A failure refuses the step.
+    ProcessGroup& replica = loop_->group(Group::kReplica);
     const int ranks = replica.size();
+    // If this collective fails, it refuses the step, and the weight no longer matters.
     const bool shared = ranks > 1 && replica.Allreduce(Tensor(sums)).Wait().ok();
     const auto split = [ranks](double count) { return count > 0 && count < ranks; };
-    // The lanes would divide by different weights, and keep different batches.
+    // If only some ranks know their batches, the lanes would divide by different weights, and keep
+    // different batches for a retry.
     if (shared && vetoes == 0 && (split(askers) || split(knowers))) {
       Check(absl::FailedPreconditionError(
           "only some of the replica's ranks called batches() in this step; call it on all"));
@@ -290,120 +318,131 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     return adders > 0 ? added : local.default_weight;
   }
 
-  // With all the buckets launched.
-  absl::StatusOr<bool> ReduceAndVote(const Contribution& local) {
-    const double weight = ReplicaWeight(local);
-    trainer_->CloseGroup(Group::kReplica);
-    // One made while Commit was rejoining has not vetoed this attempt yet.
+  // Once all the buckets have been launched, reduces the totals and votes. After a commit it moves
+  // the result into the caller's gradients.
+  absl::StatusOr<bool> ReduceAndVote(const Pass& pass, const Contribution& local)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const double weight = ReplicaWeight(pass, local);
+    loop_->CloseGroup(Group::kReplica);
+    // A mistake that was made while Commit was rejoining has not vetoed this attempt yet.
     if (Check(mistake_)) {
       totals_.clear();
       for (const Buckets::Gradient& gradient : buckets_.gradients()) {
         totals_.push_back(gradient.present ? 1 : 0);
       }
       totals_.push_back(weight);
-      running_.push_back(trainer_->group(Group::kGradients).Allreduce(Tensor(totals_)));
+      running_.push_back(loop_->group(Group::kGradients).Allreduce(Tensor(totals_)));
     }
-    trainer_->CloseGroup(Group::kGradients);
+    loop_->CloseGroup(Group::kGradients);
     AwaitReductions();
-    ASSIGN_OR_RETURN(const bool committed, trainer_->Decide());
+    ASSIGN_OR_RETURN(const bool committed, loop_->Decide());
     if (committed) buckets_.Unpack(average_ && totals_.back() > 0 ? totals_.back() : 1);
     RETURN_IF_ERROR(AwaitGpu());
     return committed;
   }
 
-  // After a failure the gradients are unknown, perhaps in a committed step, so the rank must leave.
-  absl::Status AwaitGpu() {
+  // Waits for the buckets' work on the GPU. If that failed, the gradients are unknown, perhaps in a
+  // committed step, so the rank leaves the job.
+  absl::Status AwaitGpu() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     absl::Status status = buckets_.Finish();
-    if (!status.ok()) trainer_->Fail(status);
+    if (!status.ok()) loop_->Fail(status);
     return status;
   }
 
-  void AwaitReductions() {
-    if (const absl::Status differs = layout_check_.Finish(); !Check(differs)) {
-      trainer_->Fail(differs);
-    }
-    // One that fails has refused the step by itself.
+  void AwaitReductions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (const absl::Status differs = layout_check_.Finish(); !Check(differs)) loop_->Fail(differs);
+    // A reduction that fails has already refused the step.
     for (const Work& work : std::exchange(running_, {})) work.Wait().IgnoreError();
     AwaitGpu().IgnoreError();
   }
 
-  // Whether this pass's gradients and metrics may count in the next attempt.
-  bool StillGood(const Attempt& next, const Contribution& local) const {
-    const bool same_step = next.lineage == attempt_.lineage && next.step == attempt_.step;
-    const bool idle = local.batches.empty() && !pass_.computes;
+  // Lets go of the mutex, because a heal may run the user's callbacks, which may call this object.
+  absl::StatusOr<std::shared_ptr<const Attempt>> Rejoin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const base::MutexUnlock unlock(mutex_);
+    return loop_->Rejoin();
+  }
+
+  // Whether a refused pass's gradients and metrics may count in the next attempt.
+  bool CanCarryOver(const Pass& pass, const Attempt& next, const Contribution& local) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const Attempt& last = *pass.attempt;
+    const bool same_step = next.lineage == last.lineage && next.step == last.step;
+    const bool idle = local.batches.empty() && !pass.computes;
     // A load callback may have added a gradient.
-    const bool same_layout = checked_epoch_ == attempt_.epoch;
-    return attempt_.contributing && same_step && same_layout && (next.kept || idle) &&
+    const bool same_layout = checked_epoch_ == last.epoch;
+    return last.contributing && same_step && same_layout && (next.kept || idle) &&
            std::ranges::includes(next.batches, local.batches);
   }
 
-  // Reduces `local` again in the next attempt, or else sets it aside for the caller's next pass.
-  bool Retry(const Attempt& next, const Contribution& local) {
-    const bool another_pass = next.recompute || !Missing(next, local).empty();
+  // Decides what becomes of `local` after a refusal. If it is all that the next attempt needs, this
+  // launches the buckets again and returns that attempt's pass. Otherwise the caller has more to
+  // compute: this keeps `local` for that pass or drops it, and returns null.
+  std::shared_ptr<Pass> Retry(const Pass& refused, const std::shared_ptr<const Attempt>& next,
+                              const Contribution& local) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const bool another_pass = next->recompute || !Missing(*next, local).empty();
     // A loop that does not ask what is missing will compute and record its whole share again.
-    if (!StillGood(next, local) || (another_pass && !pass_.asked)) {
+    if (!CanCarryOver(refused, *next, local) || (another_pass && !refused.asked)) {
       Forget();
-      return false;
+      return nullptr;
     }
     if (another_pass) {
       buckets_.Keep();
       buckets_.ZeroGradients();
       AwaitGpu().IgnoreError();
-      kept_ = local;
-      kept_for_ = next.serial;
-      return false;
+      buckets_.ClearMarks();
+      Install({.attempt = next, .kept = local});
+      return nullptr;
     }
-    attempt_ = next;
-    trainer_->Resume();
-    trainer_->CloseGroup(Group::kLane);
-    CheckLayout();
+    Pass repeated = refused;
+    repeated.attempt = next;
+    std::shared_ptr<Pass> pass = Install(std::move(repeated));
+    loop_->Resume();
+    loop_->CloseGroup(Group::kLane);
+    CheckLayout(*next);
     for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) Launch(bucket);
-    return true;
+    return pass;
   }
 
-  void Forget() {
+  // Drops the gradients and the metrics of a refused pass.
+  void Forget() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     buckets_.DiscardKept();
     buckets_.ZeroGradients();
     AwaitGpu().IgnoreError();
-    trainer_->DropMetrics();
+    loop_->DropMetrics();
   }
 
-  absl::StatusOr<bool> GiveUp(const absl::Status& error) {
+  absl::StatusOr<bool> GiveUp(const absl::Status& error) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Forget();
     RETURN_IF_ERROR(error);
     return false;
   }
 
-  void DiscardKept() {
-    buckets_.DiscardKept();
-    kept_ = {};
-  }
-
-  const std::shared_ptr<client::Trainer> trainer_;
+  const std::shared_ptr<client::StepLoop> loop_;
   const bool attached_;
   const bool average_;
 
-  mutable std::mutex mutex_;
-  absl::Status broken_;   // Fails every step.
-  absl::Status mistake_;  // Fails the next Commit.
-  Buckets buckets_;
-  client::LayoutCheck layout_check_;
-  uint64_t checked_epoch_ = 0;
+  mutable base::Mutex mutex_;
+  absl::Status broken_ ABSL_GUARDED_BY(mutex_);   // Fails every step.
+  absl::Status mistake_ ABSL_GUARDED_BY(mutex_);  // Fails the next Commit.
+  // Expires when its attempt is replaced. Nothing else keeps a pass beyond one call to this object.
+  std::weak_ptr<Pass> pass_ ABSL_GUARDED_BY(mutex_);
 
-  Attempt attempt_;
-  Pass pass_;
-  Contribution kept_;
-  uint64_t kept_for_ = 0;  // The serial of the one attempt that may use it.
-  std::vector<Work> running_;
+  // Collectives write to these, so they stay until AwaitReductions, whatever the attempt.
+  Buckets buckets_ ABSL_GUARDED_BY(mutex_);
+  client::LayoutCheck layout_check_ ABSL_GUARDED_BY(mutex_);
   // Summed over the lane: for each gradient whether it is present, and then the weight.
-  std::vector<double> totals_;
+  std::vector<double> totals_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Work> running_ ABSL_GUARDED_BY(mutex_);
+
+  // The epoch in which the layout was last compared, or 0 if it has changed since.
+  uint64_t checked_epoch_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 GradientSync::GradientSync(Manager& manager, GradientSyncOptions options)
-    : impl_(std::make_unique<Impl>(manager.trainer_, options)) {}
+    : impl_(std::make_unique<Impl>(manager.loop_, options)) {}
 
 GradientSync::~GradientSync() {
-  // Its reductions are the parent's, and would never end here.
+  // A forked child leaks the object, because it would wait for ever for the parent's reductions.
   if (net::InForkedChild()) static_cast<void>(impl_.release());
 }
 

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "client/src/config.h"
+#include "client/src/epoch_groups.h"
+#include "client/src/heal_route.h"
+#include "lib/base/mutex.h"
+#include "lib/collective/backend.h"
+#include "lib/collective/promise.h"
+#include "lib/net/data_port.h"
+
+namespace lightship::client {
+
+// Checks that the configured backend can be loaded, listens on the data port, and fills in the
+// port's address in `config`. If the host is not configured, it is the one that reaches a
+// lighthouse, and this blocks until a lighthouse's name resolves.
+absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config);
+
+// Owns a rank's data port and the process groups that run over it. It knows nothing of steps or
+// votes: it runs the collectives that it is given, and cancels groups when told to.
+//
+// Thread-safe. It calls no callback and joins no thread while it holds its mutex, so its methods
+// may be called under RankDriver's mutex unless they say otherwise.
+class DataPlane {
+ public:
+  using GpuFailed = std::function<void(const absl::Status&)>;
+
+  // `config` must outlive this. A group's thread calls `gpu_failed` when CUDA or NCCL fails,
+  // before it completes the collective.
+  DataPlane(const Config& config, std::unique_ptr<net::DataPort> port, GpuFailed gpu_failed);
+
+  // Sets up the groups for a new quorum, and returns those that are no longer needed, if any.
+  // Destroying them joins their threads, so the caller does that with no mutex held.
+  [[nodiscard]] std::unique_ptr<EpochGroups> StartEpoch(const v1::Quorum& quorum)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // True from the first StartEpoch until Close.
+  bool has_groups() const ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Readies a valid collective on a GPU for Submit. All of a rank's must be on the same GPU. CUDA
+  // may block, so no mutex may be held.
+  absl::Status PrepareForGpu(collective::Collective& collective);
+
+  // Makes a promise whose continuations run on the group's continuation thread, which is the same
+  // in every epoch.
+  collective::Promise MakePromise(protocol::Group group) const;
+
+  // Queues a collective as Backend::Submit does. Requires has_groups().
+  void Submit(protocol::Group group, const collective::Collective& collective,
+              collective::Place place, collective::Backend::Done done) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // What a heal in the current epoch needs. These require has_groups().
+  HealRoute heal_route() const ABSL_LOCKS_EXCLUDED(mutex_);
+  std::shared_ptr<net::DataPort> port() const ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // These fail the running collectives and all later ones of the epoch, and do not block.
+  // CancelLane covers both lane groups, and any heal that is being fetched.
+  void CancelLane(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mutex_);
+  void CancelReplica(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mutex_);
+  void CancelAll() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Destroys the groups and then closes the port. It joins threads, so no mutex may be held.
+  void Close() ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  const Config& config_;
+  const GpuFailed gpu_failed_;
+  std::atomic<int> gpu_index_ = -1;  // The GPU of the first collective that was on one.
+
+  mutable base::Mutex mutex_;
+  // Shared with the groups and the state server, which another thread may still be destroying when
+  // Close runs.
+  std::shared_ptr<net::DataPort> port_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<EpochGroups> groups_ ABSL_GUARDED_BY(mutex_);
+
+  // Destroying these runs the continuations that are still queued, so they go first.
+  std::array<std::shared_ptr<collective::ContinuationThread>, protocol::kGroupCount> continuations_;
+};
+
+}  // namespace lightship::client

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "lib/net/data_port.h"
+
+namespace lightship::client {
+
+// The peers with which a rank exchanges state in one epoch, and how it connects to them.
+struct HealRoute {
+  net::ConnectionKey key;
+  net::Peer donor;                 // Set if this rank is to be healed.
+  std::vector<net::Peer> joiners;  // The ranks that this one is to heal.
+  // Fires when the epoch's lane groups are cancelled. It is shared because a fetch runs without a
+  // lock, and so may outlive the groups.
+  std::shared_ptr<const net::Cancellation> cancellation;
+};
+
+}  // namespace lightship::client

@@ -1,0 +1,525 @@
+#include "client/src/step_loop.h"
+
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "lib/base/invariant.h"
+#include "lib/base/log.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/collective/cuda/api.h"
+#include "lib/collective/memory.h"
+#include "lib/net/fork.h"
+#include "lib/protocol/common/formats.h"
+#include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/validate.h"
+
+namespace lightship::client {
+namespace {
+
+using base::Log;
+using base::LogLevel;
+using base::MutexLock;
+using base::MutexUnlock;
+using protocol::Group;
+using protocol::Rank;
+
+// Limits a group's running collectives, since each pins the caller's memory. GradientSync's group
+// is exempt, because the number of buckets bounds it.
+constexpr size_t kMaxRunning = 1024;
+
+// The ProcessGroup that user code holds.
+class ManagedGroup final : public ProcessGroup {
+ public:
+  ManagedGroup(StepLoop& loop, Group group) : loop_(loop), group_(group) {}
+
+  int rank() const override { return loop_.shape(group_).rank; }
+  int size() const override { return loop_.shape(group_).size; }
+
+ private:
+  Work Submit(const collective::Collective& collective) override {
+    const absl::StatusOr<Work> work = loop_.Submit(group_, collective);
+    return work.ok() ? *work : Work(work.status());
+  }
+
+  StepLoop& loop_;
+  Group group_;
+};
+
+absl::Status Reentered(const char* call) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      call,
+      " was called while StartStep or a commit is running; use one training thread, and "
+      "do not call it from a save or load callback"));
+}
+
+// Describes the attempt in the round that `rank` has just entered.
+Attempt AttemptAfter(const Attempt& previous, const Rank& rank) {
+  const v1::Quorum& quorum = rank.quorum();
+  const bool first_of_epoch = previous.epoch != quorum.plan().epoch();
+  const std::vector<uint64_t> batches = rank.batches();
+  return {.serial = previous.serial + 1,
+          .epoch = quorum.plan().epoch(),
+          .lineage = quorum.plan().lineage(),
+          .step = rank.attempted_step(),
+          .batches = {batches.begin(), batches.end()},
+          .contributing = rank.contributing(),
+          .kept = first_of_epoch && quorum.member().kept(),
+          .recompute = first_of_epoch && quorum.plan().recompute()};
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<StepLoop>> StepLoop::Connect(const Options& options) {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
+  ASSIGN_OR_RETURN(Config config, Resolve(options));
+  ASSIGN_OR_RETURN(auto data_port, OpenDataPort(config));
+  auto loop = std::make_shared<StepLoop>(std::move(config), std::move(data_port));
+  const RankDriver::Admission admission = loop->driver_.AwaitAdmission();
+  if (admission.relocate_to) {
+    loop.reset();
+    Options relocated = options;
+    relocated.advertise = admission.relocate_to;
+    return Connect(relocated);
+  }
+  RETURN_IF_ERROR(admission.status);
+  return loop;
+}
+
+StepLoop::StepLoop(Config config, std::unique_ptr<net::DataPort> data_port)
+    : config_(std::move(config)),
+      driver_(config_, {.cancel_lane = std::bind_front(&DataPlane::CancelLane, &data_plane_),
+                        .cancel_replica = std::bind_front(&DataPlane::CancelReplica, &data_plane_),
+                        .heal_bytes = std::bind_front(&Healer::bytes_fetched, &healer_)}),
+      data_plane_(config_, std::move(data_port),
+                  std::bind_front(&RankDriver::OnGpuFailure, &driver_)) {
+  for (int group = 0; group < protocol::kGroupCount; ++group) {
+    groups_[group] = std::make_unique<ManagedGroup>(*this, static_cast<Group>(group));
+  }
+  driver_.Start();
+}
+
+StepLoop::~StepLoop() { Close(); }
+
+void StepLoop::Close() {
+  if (net::InForkedChild()) return;
+  std::call_once(closed_, [this] {
+    {
+      const MutexLock lock(mutex());
+      driver_.Leave(/*finished=*/outcome_ == Outcome::kFinished && !busy());
+    }
+    // The rank has stopped, so no other thread can start an epoch, a collective or a heal now.
+    // These join threads that take the mutex.
+    driver_.Disconnect();
+    healer_.StopServing();
+    data_plane_.Close();
+  });
+}
+
+std::string StepLoop::last_error() const {
+  const MutexLock lock(mutex());
+  return last_error_;
+}
+
+std::optional<Outcome> StepLoop::outcome() const {
+  const MutexLock lock(mutex());
+  return outcome_;
+}
+
+void StepLoop::Register(const std::function<absl::Status(StateRegistry&)>& add) {
+  absl::Status status;
+  {
+    const MutexLock lock(mutex());
+    status = RequireBetweenSteps("RegisterState");
+    if (status.ok()) status = base::Annotate(add(healer_.registry()), "RegisterState");
+  }
+  if (status.ok()) return;
+  Log(LogLevel::kError, driver_.name(), ": ", status.message());
+  Fail(status);
+}
+
+absl::Status StepLoop::Restore(const std::string& bytes) {
+  const auto progress = protocol::DecodeSavedProgress(bytes);
+  if (!progress.ok()) {
+    return base::Annotate(progress.status(), "cannot restore what should be SaveProgress's bytes");
+  }
+  const MutexLock lock(mutex());
+  RETURN_IF_ERROR(driver_.final_error());
+  if (busy() || driver_.rank().quorum().has_plan()) {
+    return absl::FailedPreconditionError(
+        "RestoreProgress was called after StartStep; load a checkpoint before the first step");
+  }
+  driver_.Restore(*progress);
+  return absl::OkStatus();
+}
+
+// Starting a step, with any heal that comes first.
+
+absl::StatusOr<bool> StepLoop::StartStep(int64_t until) {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
+  const MutexLock lock(mutex());
+  RETURN_IF_ERROR(RequireBetweenSteps("StartStep"));
+  outcome_.reset();
+  for (;;) {
+    const v1::Position& position = driver_.rank().position();
+    if (finished_early_ ||
+        (std::cmp_greater_equal(position.step(), until) && !position.damaged())) {
+      outcome_ = Outcome::kFinished;
+      return false;
+    }
+    // The rank is already in a round if Rejoin began an attempt, or if an earlier StartStep began
+    // one and then found that a heal had taken it past `until`.
+    if (driver_.rank().phase() != Rank::Phase::kInRound) {
+      ASSIGN_OR_RETURN(const bool begun, BeginAttempt());
+      if (!begun) return false;
+    } else if (std::cmp_less(attempt_.terms->step, until)) {
+      stage_ = Stage::kInStep;
+      return true;
+    } else {
+      // The job is past `until` and this rank lacks its state, so it votes no and asks for a heal.
+      stage_ = Stage::kStarting;
+      RETURN_IF_ERROR(EndAttempt().status());
+    }
+  }
+}
+
+absl::StatusOr<std::shared_ptr<const Attempt>> StepLoop::Rejoin() {
+  const MutexLock lock(mutex());
+  RETURN_IF_ERROR(RequireBetweenSteps("Commit"));
+  ASSIGN_OR_RETURN(const bool begun, BeginAttempt());
+  outcome_.reset();
+  return begun ? attempt_.terms : nullptr;
+}
+
+void StepLoop::Resume() {
+  const MutexLock lock(mutex());
+  stage_ = Stage::kInStep;
+}
+
+// Blocks until the rank is in a round that attempts a step, passing through any epochs that only
+// heal. Returns false if the rank is to stop.
+absl::StatusOr<bool> StepLoop::BeginAttempt() {
+  stage_ = Stage::kStarting;
+  const absl::Cleanup done = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex()) {
+    stage_ = Stage::kBetweenSteps;
+  };
+  const Rank& rank = driver_.rank();
+  driver_.AwaitCollectives();
+  for (;;) {
+    ASSIGN_OR_RETURN(const Rank::Start start, BeginRound());
+    if (start == Rank::Start::kDrained || start == Rank::Start::kFinishedElsewhere) {
+      outcome_ = start == Rank::Start::kDrained ? Outcome::kDrained : Outcome::kFinishedElsewhere;
+      data_plane_.CancelAll();
+      return false;
+    }
+    // A quorum has no secret if its epoch ended before this rank heard of it.
+    if (start == Rank::Start::kNewEpoch && !rank.quorum().secret().empty()) {
+      rank.contributing() ? ServeJoiners() : FetchState();
+    }
+    if (!rank.quorum().plan().heal_only()) break;
+    RETURN_IF_ERROR(EndRound({}).status());
+  }
+  if (rank.audit_due()) HashState();
+  RETURN_IF_ERROR(driver_.final_error());
+  attempt_ = {.terms = std::make_shared<Attempt>(AttemptAfter(*attempt_.terms, rank))};
+  return true;
+}
+
+absl::StatusOr<Rank::Start> StepLoop::BeginRound() {
+  std::unique_ptr<EpochGroups> retired;
+  absl::StatusOr<Rank::Start> start = driver_.AwaitRound(
+      [&](const v1::Quorum& quorum) { retired = data_plane_.StartEpoch(quorum); });
+  if (retired != nullptr) {
+    const MutexUnlock unlock(mutex());
+    retired.reset();
+  }
+  return start;
+}
+
+void StepLoop::ServeJoiners() {
+  const Rank& rank = driver_.rank();
+  if (rank.quorum().joiners().empty()) return;
+  absl::StatusOr<Snapshot> snapshot;
+  {
+    const MutexUnlock unlock(mutex());
+    snapshot = healer_.Capture();
+  }
+  if (rank.stopped()) return;
+  if (!snapshot.ok()) {
+    const std::string text =
+        absl::StrCat("cannot save the state for a heal: ", snapshot.status().message());
+    Log(LogLevel::kError, driver_.name(), ": ", text);
+    // Naming the joiner as a suspect makes it back off, so that the rest can train meanwhile.
+    return driver_.Refuse(v1::Cause::KIND_LINK, text, rank.quorum().joiners(0).replica());
+  }
+  healer_.Serve(data_plane_.port(), data_plane_.heal_route(), *std::move(snapshot),
+                std::bind_front(&RankDriver::OnServeFailure, &driver_));
+}
+
+void StepLoop::FetchState() {
+  if (driver_.rank().stopped()) return;
+  const HealRoute route = data_plane_.heal_route();
+  Healer::FetchResult result;
+  {
+    const MutexUnlock unlock(mutex());
+    result = healer_.Fetch(route);
+  }
+  switch (result.kind) {
+    case Healer::FetchResult::Kind::kHealed:
+      driver_.Healed();
+      Log(LogLevel::kDebug, driver_.name(), ": healed to step ", driver_.rank().position().step(),
+          " by ", route.donor.name());
+      break;
+    case Healer::FetchResult::Kind::kTransferFailed:
+      driver_.Refuse(v1::Cause::KIND_LINK,
+                     absl::StrCat("the heal failed: ", result.error.message()),
+                     net::SuspectOf(result.error));
+      break;
+    case Healer::FetchResult::Kind::kCannotInstall:
+      driver_.Stop(base::Annotate(result.error, "cannot take the state of " + route.donor.name()));
+      break;
+  }
+}
+
+void StepLoop::HashState() {
+  absl::StatusOr<std::vector<v1::StateHash>> hashes;
+  {
+    const MutexUnlock unlock(mutex());
+    hashes = healer_.Hash();
+  }
+  if (hashes.ok()) return driver_.SetStateHashes(*std::move(hashes));
+  driver_.Refuse(v1::Cause::KIND_VETO,
+                 absl::StrCat("cannot save the state for an audit: ", hashes.status().message()));
+}
+
+// Inside a step.
+
+void StepLoop::ReportError(const std::string& reason) {
+  const MutexLock lock(mutex());
+  if (in_step()) return Veto(reason);
+  last_error_ = reason;
+}
+
+void StepLoop::Veto(const std::string& reason) {
+  attempt_.vetoed = true;
+  driver_.Refuse(v1::Cause::KIND_VETO, reason);
+}
+
+void StepLoop::Record(const v1::Metric& metric) {
+  const MutexLock lock(mutex());
+  absl::Status status = protocol::Validate(metric);
+  if (status.ok() && !in_step()) status = absl::FailedPreconditionError("no step is in progress");
+  if (status.ok() && !metrics_.Add(metric)) {
+    status = absl::InvalidArgumentError(absl::StrCat("a step takes up to ", protocol::kMaxMetrics,
+                                                     " names, each with one operation"));
+  }
+  if (status.ok()) return;
+  Log(LogLevel::kWarning, driver_.name(), ": ", base::Quoted(metric.name()),
+      " was not recorded: ", status.message());
+}
+
+void StepLoop::DropMetrics() {
+  const MutexLock lock(mutex());
+  metrics_ = {};
+}
+
+std::vector<int64_t> StepLoop::ReadBatches() {
+  const MutexLock lock(mutex());
+  if (!in_step()) return {};
+  attempt_.batches_read = true;
+  return attempt_.terms->batches;
+}
+
+absl::StatusOr<std::shared_ptr<const Attempt>> StepLoop::attempt() const {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
+  const MutexLock lock(mutex());
+  RETURN_IF_ERROR(RequireStep("GradientSync"));
+  return attempt_.terms;
+}
+
+void StepLoop::KeepDuring(const Attempt& attempt, std::shared_ptr<void> value) {
+  const MutexLock lock(mutex());
+  if (&attempt == attempt_.terms.get()) attempt_.kept_alive.push_back(std::move(value));
+}
+
+bool StepLoop::vetoed() const {
+  const MutexLock lock(mutex());
+  return attempt_.vetoed;
+}
+
+bool StepLoop::batches_read() const {
+  const MutexLock lock(mutex());
+  return attempt_.batches_read;
+}
+
+bool StepLoop::AttachGradientSync() {
+  const MutexLock lock(mutex());
+  return !std::exchange(has_gradient_sync_, true);
+}
+
+void StepLoop::DetachGradientSync() {
+  const MutexLock lock(mutex());
+  has_gradient_sync_ = false;
+}
+
+// Collectives.
+
+GroupShape StepLoop::shape(Group group) const {
+  const MutexLock lock(mutex());
+  return ShapeOf(group, config_.identity, driver_.rank().quorum());
+}
+
+absl::StatusOr<Work> StepLoop::Submit(Group group, collective::Collective collective) {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
+  absl::Status refused;
+  if (collective::OnGpu(collective.input)) refused = PrepareForGpu(group, collective);
+  const MutexLock lock(mutex());
+  if (refused.ok()) refused = Admit(group, collective);
+  if (!refused.ok()) {
+    // Peers may be waiting in this collective, and the veto frees them. Between steps there is
+    // nothing to veto, but the lighthouse notices that this rank skipped it.
+    if (in_step()) Veto(absl::StrCat("a collective was refused: ", refused.message()));
+    return refused;
+  }
+  const collective::Promise promise = data_plane_.MakePromise(group);
+  data_plane_.Submit(group, collective, driver_.Issue(group, collective),
+                     [&driver = driver_, group, promise](absl::Status result) {
+                       driver.OnCollectiveDone(group, std::move(result), promise);
+                     });
+  return promise.work();
+}
+
+absl::Status StepLoop::PrepareForGpu(Group group, collective::Collective& collective) {
+  const GroupShape now = shape(group);
+  RETURN_IF_ERROR(collective::Validate(collective, now.rank, now.size, now.contributors));
+  absl::Status prepared = data_plane_.PrepareForGpu(collective);
+  if (collective::cuda::IsFinal(prepared)) Fail(prepared);
+  return prepared;
+}
+
+absl::Status StepLoop::Admit(Group group, const collective::Collective& collective) const {
+  RETURN_IF_ERROR(driver_.final_error());
+  const Rank& rank = driver_.rank();
+  if (rank.stopped()) return absl::FailedPreconditionError("this rank has left the job");
+  const GroupShape shape = ShapeOf(group, config_.identity, rank.quorum());
+  RETURN_IF_ERROR(collective::Validate(collective, shape.rank, shape.size, shape.contributors));
+  if (!data_plane_.has_groups()) {
+    return absl::FailedPreconditionError("there is no quorum yet; call StartStep first");
+  }
+  if (busy() || rank.closed(group)) {
+    return absl::FailedPreconditionError(
+        "a collective was started during StartStep or a commit; start it before or after");
+  }
+  if (group != Group::kGradients && rank.running(group) >= kMaxRunning) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        kMaxRunning, " collectives are already running; wait for some, or join the tensors"));
+  }
+  return absl::OkStatus();
+}
+
+void StepLoop::CloseGroup(Group group) {
+  const MutexLock lock(mutex());
+  if (in_step()) driver_.CloseGroup(group);
+}
+
+void StepLoop::AwaitGroup(Group group) {
+  const MutexLock lock(mutex());
+  driver_.AwaitGroup(group);
+}
+
+// Ending a step.
+
+absl::StatusOr<bool> StepLoop::ShouldCommit() {
+  RETURN_IF_ERROR(net::RefuseForkedChild());
+  const MutexLock lock(mutex());
+  RETURN_IF_ERROR(RequireStep("ShouldCommit"));
+  if (has_gradient_sync_ && !attempt_.vetoed) {
+    return absl::FailedPreconditionError(
+        "ShouldCommit would commit gradients that have not been reduced; call "
+        "GradientSync::Commit in its place");
+  }
+  stage_ = Stage::kDeciding;
+  absl::StatusOr<bool> verdict = EndAttempt();
+  metrics_ = {};
+  return verdict;
+}
+
+absl::StatusOr<bool> StepLoop::Decide() {
+  const MutexLock lock(mutex());
+  RETURN_IF_ERROR(RequireStep("Commit"));
+  stage_ = Stage::kDeciding;
+  return EndAttempt();
+}
+
+// Waits for the collectives, votes, and blocks for the verdict. The stage must be a busy one.
+absl::StatusOr<bool> StepLoop::EndAttempt() {
+  INVARIANT(busy());
+  for (const Group group : {Group::kLane, Group::kReplica, Group::kGradients}) {
+    driver_.CloseGroup(group);
+  }
+  driver_.AwaitCollectives();
+  absl::StatusOr<bool> verdict =
+      EndRound(attempt_.terms->contributing ? metrics_.Result() : std::vector<v1::Metric>());
+  stage_ = verdict.value_or(false) ? Stage::kCommitted : Stage::kBetweenSteps;
+  const Rank& rank = driver_.rank();
+  last_error_ = verdict.ok() ? rank.refusal() : std::string(verdict.status().message());
+  if (stage_ == Stage::kCommitted) {
+    metrics_ = {};
+  } else if (verdict.ok()) {
+    Log(LogLevel::kWarning, driver_.name(), ": step ", attempt_.terms->step,
+        " was not committed: ", last_error_,
+        " (it began with enough replicas: ", rank.quorum().plan().holders(), ", for min_replicas ",
+        config_.identity.settings().min_replicas(), ")");
+  }
+  return verdict;
+}
+
+absl::StatusOr<bool> StepLoop::EndRound(std::vector<v1::Metric> metrics) {
+  absl::StatusOr<bool> verdict = driver_.Vote(std::move(metrics));
+  // The user's code is about to change the state that is being served.
+  if (healer_.serving()) {
+    const MutexUnlock unlock(mutex());
+    healer_.StopServing();
+  }
+  return verdict;
+}
+
+bool StepLoop::committed() const {
+  const MutexLock lock(mutex());
+  return stage_ == Stage::kCommitted;
+}
+
+absl::Status StepLoop::Finish() {
+  const MutexLock lock(mutex());
+  RETURN_IF_ERROR(RequireBetweenSteps("Finish"));
+  finished_early_ = true;
+  if (!driver_.rank().stopped()) outcome_ = Outcome::kFinished;
+  return absl::OkStatus();
+}
+
+// Which calls each stage allows.
+
+bool StepLoop::in_step() const { return stage_ == Stage::kInStep || stage_ == Stage::kDeciding; }
+
+bool StepLoop::busy() const { return stage_ == Stage::kStarting || stage_ == Stage::kDeciding; }
+
+absl::Status StepLoop::RequireStep(const char* call) const {
+  if (busy()) return Reentered(call);
+  if (in_step()) return absl::OkStatus();
+  RETURN_IF_ERROR(driver_.final_error());
+  return absl::FailedPreconditionError(
+      absl::StrCat(call, " was called outside a step; call StartStep first"));
+}
+
+absl::Status StepLoop::RequireBetweenSteps(const char* call) const {
+  RETURN_IF_ERROR(driver_.final_error());
+  if (busy()) return Reentered(call);
+  if (!in_step()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      call,
+      " was called inside a step; end the step with ShouldCommit first, after ReportError "
+      "if it is to be given up"));
+}
+
+}  // namespace lightship::client

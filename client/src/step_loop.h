@@ -1,0 +1,172 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/src/attempt.h"
+#include "client/src/config.h"
+#include "client/src/data_plane.h"
+#include "client/src/healer.h"
+#include "client/src/rank_driver.h"
+#include "lib/base/mutex.h"
+#include "lib/protocol/common/metrics.h"
+#include "lightship/manager.h"
+
+namespace lightship::client {
+
+// Takes one rank through its steps, and owns the attempt in progress. It is all that Manager,
+// GradientSync and the Python module see of the client. Manager states the contract of the methods
+// that the two share.
+//
+// It owns three parts, which do not know one another, and connects them with callbacks:
+//
+//   RankDriver  the protocol's state machine, the stream to the lighthouse, and the mutex
+//   DataPlane   the data port and the process groups
+//   Healer      the registered state, and serving, fetching and hashing it
+//
+// The driver's mutex guards this class too, so a check of the step's stage and the input that it
+// allows are one atomic action. That mutex is never held while user code runs or a thread is
+// joined.
+class StepLoop {
+ public:
+  static absl::StatusOr<std::shared_ptr<StepLoop>> Connect(const Options& options);
+  // For the Python module.
+  static StepLoop& Of(Manager& manager) { return *manager.loop_; }
+
+  StepLoop(Config config, std::unique_ptr<net::DataPort> data_port);
+  ~StepLoop();
+  void Close();
+
+  // Calls `read` with the protocol::Rank, under the mutex.
+  template <typename Read>
+  auto Inspect(Read read) const {
+    const base::MutexLock lock(mutex());
+    return read(driver_.rank());
+  }
+
+  const v1::Hello& identity() const { return config_.identity; }
+  std::string last_error() const;
+  std::optional<Outcome> outcome() const;
+
+  // Calls `add` with the registry, under the mutex. Its error is final, as is a call in a step.
+  void Register(const std::function<absl::Status(StateRegistry&)>& add);
+  absl::Status Restore(const std::string& bytes);
+  void ExtendDeadline(absl::Duration duration) { driver_.ExtendDeadline(duration); }
+  void RequestDrain() { driver_.RequestDrain(); }
+  bool DrainRequested() { return driver_.DrainRequested(); }
+  // Takes the rank out of the job with a final error.
+  void Fail(const absl::Status& why) { driver_.Fail(why); }
+
+  absl::StatusOr<bool> StartStep(int64_t until);
+  absl::StatusOr<bool> ShouldCommit();
+  absl::Status Finish();
+  void ReportError(const std::string& reason);
+  void Record(const v1::Metric& metric);
+  std::vector<int64_t> ReadBatches();
+
+  // The same object in every epoch. It submits to the current epoch's group.
+  ProcessGroup& group(protocol::Group group) { return *groups_[static_cast<int>(group)]; }
+  GroupShape shape(protocol::Group group) const;
+  // Starts a collective. Returns an error if it was refused, and so never started.
+  absl::StatusOr<Work> Submit(protocol::Group group, collective::Collective collective);
+
+  // The attempt in progress. Between steps this is the final error, or else FailedPrecondition.
+  absl::StatusOr<std::shared_ptr<const Attempt>> attempt() const;
+
+  // For GradientSync.
+
+  // Returns false if one is attached already. While one is, ShouldCommit takes only vetoed steps.
+  bool AttachGradientSync();
+  void DetachGradientSync();
+
+  // Keeps `value` alive until `attempt` is replaced by the next, and not at all if it has been. A
+  // caller that keeps only a weak_ptr thus cannot carry the value into another attempt. The value
+  // may be destroyed under the mutex.
+  void KeepDuring(const Attempt& attempt, std::shared_ptr<void> value);
+
+  // Whether this rank has vetoed the latest attempt, and whether ReadBatches was called in it.
+  bool vetoed() const;
+  bool batches_read() const;
+  // Whether the latest attempt was committed, and the rank has not asked for another.
+  bool committed() const;
+
+  // Says that the step has no more collectives for this group.
+  void CloseGroup(protocol::Group group);
+  // Blocks until none of the group's collectives is running.
+  void AwaitGroup(protocol::Group group);
+  // Like ShouldCommit, but the recorded metrics survive a refusal, until DropMetrics.
+  absl::StatusOr<bool> Decide();
+  void DropMetrics();
+  // After a refusal, begins the next attempt and returns it, or null if the rank is to stop. The
+  // caller is still between steps, and enters that attempt with Resume or StartStep.
+  absl::StatusOr<std::shared_ptr<const Attempt>> Rejoin();
+  void Resume();
+
+ private:
+  // Where the training thread is.
+  enum class Stage : uint8_t {
+    kBetweenSteps,  // In the user's code, with no commit to apply.
+    kStarting,      // Inside StartStep or Rejoin, which may run save and load callbacks.
+    kInStep,        // In the user's code, after StartStep has returned true.
+    kDeciding,      // Inside ShouldCommit or Decide.
+    kCommitted,     // In the user's code, between a commit and the next attempt.
+  };
+
+  // An attempt and all that ends with it. It is replaced as a whole when the next one begins.
+  struct AttemptState {
+    std::shared_ptr<const Attempt> terms = std::make_shared<Attempt>();
+    bool vetoed = false;
+    bool batches_read = false;
+    std::vector<std::shared_ptr<void>> kept_alive;
+  };
+
+  base::Mutex& mutex() const ABSL_LOCK_RETURNED(driver_.mutex()) { return driver_.mutex(); }
+
+  // True from StartStep's return until the step's verdict.
+  bool in_step() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  // True while the training thread is inside a blocking call.
+  bool busy() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  absl::Status RequireStep(const char* call) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  absl::Status RequireBetweenSteps(const char* call) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  absl::Status Admit(protocol::Group group, const collective::Collective& collective) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  absl::Status PrepareForGpu(protocol::Group group, collective::Collective& collective)
+      ABSL_LOCKS_EXCLUDED(mutex());
+  void Veto(const std::string& reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+
+  // These may let go of the mutex for a while.
+  absl::StatusOr<bool> BeginAttempt() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  absl::StatusOr<bool> EndAttempt() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  absl::StatusOr<protocol::Rank::Start> BeginRound() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  absl::StatusOr<bool> EndRound(std::vector<v1::Metric> metrics)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  void ServeJoiners() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  void FetchState() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  void HashState() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+
+  const Config config_;
+  Healer healer_;
+  RankDriver driver_;
+  std::array<std::unique_ptr<ProcessGroup>, protocol::kGroupCount> groups_;
+  std::once_flag closed_;
+
+  Stage stage_ ABSL_GUARDED_BY(mutex()) = Stage::kBetweenSteps;
+  AttemptState attempt_ ABSL_GUARDED_BY(mutex());
+  // Not part of the attempt, because GradientSync can carry them over to a retry.
+  protocol::MetricSet metrics_ ABSL_GUARDED_BY(mutex());
+  std::string last_error_ ABSL_GUARDED_BY(mutex());
+  std::optional<Outcome> outcome_ ABSL_GUARDED_BY(mutex());
+  bool finished_early_ ABSL_GUARDED_BY(mutex()) = false;
+  bool has_gradient_sync_ ABSL_GUARDED_BY(mutex()) = false;
+
+  // Destroyed first, because that runs the user's queued continuations, which may call this object.
+  DataPlane data_plane_;
+};
+
+}  // namespace lightship::client
