@@ -35,7 +35,7 @@ class WithLighthouse : public ::testing::Test {
   LocalLighthouse lighthouse_;
 };
 
-// These throw unless the call succeeds with the answer named.
+// These throw unless StartStep and ShouldCommit return true.
 inline void Begin(Manager& manager) {
   if (!Require(manager.StartStep())) Require(absl::InternalError("StartStep returned false"));
 }

@@ -229,7 +229,7 @@ TEST_F(Misuse, ADataPortInUseIsNamedAndIsFreeAgainAfterClose) {
 
 TEST_F(Misuse, StrayBytesOnADataPortAbortNoStep) {
   const ReservedPort port;
-  // Whichever rank of a pair does the calling, the middle one of three is called.
+  // The middle replica of three accepts a connection, whichever rank of a pair is the one to dial.
   std::vector<std::unique_ptr<Manager>> managers;
   for (const std::string name : {"a", "b", "c"}) {
     managers.push_back(

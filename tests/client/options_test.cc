@@ -60,7 +60,7 @@ TEST(UnixSocket, CarriesAJob) {
 }
 
 TEST_F(Settings, TheEnvironmentIsReadWithStraySpacesAndInAnyCase) {
-  // It is let in only if each shared setting comes out equal to this one's.
+  // The rank that reads the environment is admitted only if its shared settings equal this one's.
   const auto reference = Connect({.job = "My Job",
                                   .run_id = "7",
                                   .ranks_per_replica = 1,
@@ -182,9 +182,9 @@ TEST_F(Settings, AMalformedAddressIsRefusedAtOnce) {
 }
 
 TEST_F(Settings, OneThatDiffersFromTheJobsIsRefusedWithBothValuesAndTheJobGoesOn) {
-  const auto member = Connect();
-  RunSteps(*member, 1);
-  const int64_t epoch = member->epoch();
+  const auto manager = Connect();
+  RunSteps(*manager, 1);
+  const int64_t epoch = manager->epoch();
   const std::vector<std::pair<const char*, Options>> cases = {
       {"ranks_per_replica is 2 here and 1", {.replica = "b", .ranks_per_replica = 2}},
       {"min_replicas is 2 here and 1", {.min_replicas = 2}},
@@ -196,13 +196,13 @@ TEST_F(Settings, OneThatDiffersFromTheJobsIsRefusedWithBothValuesAndTheJobGoesOn
       {"restart_grace is 5 s here and 5 min", {.restart_grace = absl::Seconds(5)}},
       {"max_retries is 2 here and 10", {.max_retries = 2}},
       {"audit_every is 0 here and 100", {.audit_every = 0}},
-      {"min_replicas is 2 here and 1", {.replica = member->replica(), .min_replicas = 2}},
+      {"min_replicas is 2 here and 1", {.replica = manager->replica(), .min_replicas = 2}},
   };
   for (const auto& [text, options] : cases) {
     EXPECT_THAT(Manager::Connect(With(options)), Fails(StatusCode::kFailedPrecondition, text));
   }
-  RunSteps(*member, 2);
-  EXPECT_EQ(member->epoch(), epoch);
+  RunSteps(*manager, 2);
+  EXPECT_EQ(manager->epoch(), epoch);
 }
 
 }  // namespace

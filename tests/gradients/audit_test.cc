@@ -34,7 +34,7 @@ class Audit : public ::testing::TestWithParam<HealMode> {
  protected:
   // Flips one bit on one rank of b, and trains until that has been found and b is back.
   static int64_t FlipAndRecover(Manager& manager, Learner& learner, uint8_t& byte) {
-    // Clear of the audits that follow a heal.
+    // Waits until the audits that follow a heal are over.
     const int64_t earliest = manager.step() + 2;
     learner.BeginWhen([&] { return manager.step() >= earliest && manager.step() % kEvery == 1; });
     learner.FinishStep();
@@ -59,7 +59,7 @@ class Audit : public ::testing::TestWithParam<HealMode> {
       Learner learner(manager, journal);
       learner.Assemble(3);
       learner.FinishStep();
-      // With a clean audit in between, a second flip is no repeat.
+      // With a clean audit in between, a second flip does not count as a repeated fault.
       for (int64_t& audit : audits) {
         const int64_t step = FlipAndRecover(manager, learner, table[7'777]);
         if (replica == 0 && manager.rank() == 0) audit = step;

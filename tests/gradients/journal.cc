@@ -54,22 +54,22 @@ std::optional<Note> Note::Parse(const std::string& line) {
 }
 
 void Journal::Add(Note note) {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   notes_.push_back(std::move(note));
 }
 
 void Journal::RollBack(int64_t step) {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   std::erase_if(notes_, [&](const Note& note) { return note.step >= step; });
 }
 
 int Journal::Count(Kind kind) const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   return static_cast<int>(std::ranges::count(notes_, kind, &Note::kind));
 }
 
 int64_t Journal::steps() const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   int64_t steps = 0;
   for (const Note& note : notes_) {
     if (note.kind == Kind::kCommitted) steps = std::max(steps, note.step + 1);
@@ -78,7 +78,7 @@ int64_t Journal::steps() const {
 }
 
 int64_t Journal::steps(const std::string& replica) const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   const auto last = std::find_if(notes_.rbegin(), notes_.rend(), [&](const Note& note) {
     return note.kind == Kind::kCommitted && note.rank == 0 && note.replica == replica;
   });
@@ -86,13 +86,13 @@ int64_t Journal::steps(const std::string& replica) const {
 }
 
 std::vector<int64_t> Journal::batches(int64_t step) const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   return CommitsByStep(notes_).at(step).front()->batches;
 }
 
 int Journal::Wasted(const std::string& replica) const {
   const int64_t outlived = steps(replica);
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   const auto commits = CommitsByStep(notes_);
   std::set<std::pair<int, int64_t>> computed;
   int wasted = 0;
@@ -108,7 +108,7 @@ int Journal::Wasted(const std::string& replica) const {
 }
 
 double Journal::Check() const {
-  const std::lock_guard lock(mutex_);
+  const base::MutexLock lock(mutex_);
   std::vector<double> weights = model_.InitialWeights(0);
   std::set<int64_t> used;
   int64_t next_step = 0;

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "lib/base/mutex.h"
 #include "tests/support/model.h"
 
 namespace lightship::test {
@@ -14,7 +14,7 @@ namespace lightship::test {
 // One thing that a Learner did.
 struct Note {
   enum class Kind : uint8_t {
-    kComputed,   // `batches` has one.
+    kComputed,   // `batches` holds the one batch that was computed.
     kRefused,    // Commit returned false.
     kRetried,    // Commit returned true in another epoch than it was called in.
     kCommitted,  // `batches` has those of all replicas, and `shard` the weights afterwards.
@@ -23,12 +23,12 @@ struct Note {
   Kind kind = Kind::kComputed;
   std::string replica;
   int rank = 0;
-  int64_t step = 0;  // The one attempted.
+  int64_t step = 0;  // The step that was attempted.
   std::vector<int64_t> batches;
   std::vector<double> shard;
 
   std::string ToLine() const;
-  // Nothing for any other line.
+  // Reads what ToLine wrote. Returns nothing for any other line.
   static std::optional<Note> Parse(const std::string& line);
 };
 
@@ -64,8 +64,8 @@ class Journal {
  private:
   const Model model_;
   const int global_batches_;
-  mutable std::mutex mutex_;
-  std::vector<Note> notes_;
+  mutable base::Mutex mutex_;
+  std::vector<Note> notes_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The mean gradient of these batches, as a single process computes it.
@@ -75,7 +75,8 @@ std::vector<double> MeanGradient(const Model& model, const std::vector<double>& 
 // The batches of a step under global_batches.
 std::vector<int64_t> GlobalBatches(int64_t step, int global_batches);
 
-// In the Euclidean norm. Infinite if the sizes differ or a value is NaN.
+// Returns the relative error in the Euclidean norm, or infinity if the sizes differ or a value is
+// NaN.
 double RelativeError(std::span<const double> actual, std::span<const double> expected);
 
 inline constexpr double kTolerance = 1e-9;

@@ -25,7 +25,7 @@ using Kind = Note::Kind;
 
 struct Mode {
   std::string name;
-  int global_batches = 0;  // Or else two for each replica.
+  int global_batches = 0;  // With 0, each replica gets two batches.
   std::string heal;
   int ranks = 1;
   int kills = 50;
@@ -118,7 +118,7 @@ class Fleet {
 
   std::string address_;
   Mode mode_;
-  std::vector<Replica> replicas_;  // By seed.
+  std::vector<Replica> replicas_;  // Indexed by seed.
   std::vector<size_t> alive_;
 };
 

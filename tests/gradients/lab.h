@@ -24,7 +24,7 @@ struct Lab {
 
   void Run(const std::function<void(Manager& manager, int replica)>& body) { team.Run(body); }
 
-  // For a replica that is to join later.
+  // Waits until replica a has committed this many steps, so that another can join late.
   void AwaitStep(int64_t step) {
     Await("replica a to reach a step", [&] { return team.at(0).step() >= step; });
   }

@@ -19,18 +19,18 @@ class Learner {
   Learner(Manager& manager, std::function<void(Note)> report, uint64_t seed = 0);
   Learner(Manager& manager, Journal& journal, uint64_t seed = 0);
 
-  // Starts a step, and trains on until it is in one of which `reached` is true.
+  // Starts a step, and trains on until `reached` is true at the start of one.
   void BeginWhen(const std::function<bool()>& reached);
   // The same, until there are this many contributors.
   void Assemble(int replicas);
 
-  // Inside a step. Calls `after_batch`, if set, after each.
+  // Computes the gradients of the step in progress. Calls `after_batch`, if set, after each batch.
   void Compute(const std::function<void()>& after_batch = {});
-  // Applies the update if it is true.
+  // Commits, and applies the update if that returns true.
   bool Commit();
   // From inside a step, goes on until one has been committed.
   void FinishStep();
-  // From between steps.
+  // Commits this many steps. Call it between steps.
   void Train(int steps);
 
   GradientSync& sync() { return sync_; }

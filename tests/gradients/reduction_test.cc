@@ -1,4 +1,4 @@
-// What a step without faults makes of the gradients.
+// The gradients that a step without faults produces.
 
 #include <algorithm>
 #include <array>
@@ -274,7 +274,7 @@ TEST(Weights, FollowUnevenSharesAndIgnoreAReplicaWithNoBatch) {
 
 class Misuse : public ::testing::Test {
  protected:
-  // What Commit says of a step in which `mistake` is made.
+  // Runs a step in which `mistake` is made, and returns Commit's status.
   absl::Status Try(const std::function<void(GradientSync&)>& mistake,
                    const GradientSyncOptions& options = {}) {
     GradientSync sync(manager_, options);

@@ -13,7 +13,7 @@ namespace lightship::test {
 
 // Replicas a and b, whose connections to each other all pass through proxies that count bytes.
 struct TappedPair {
-  // The replica and rank that accepted it, and its place in their order of arrival.
+  // Names a connection by the replica and rank that accepted it, and its order of arrival there.
   using Connection = std::tuple<char, int, size_t>;
 
   explicit TappedPair(int ranks = 1)
@@ -21,7 +21,7 @@ struct TappedPair {
         wiretap(lighthouse.address()),
         team(2, Patient(wiretap.address(), {.ranks_per_replica = ranks})) {}
 
-  // So far, in both directions.
+  // Returns the bytes that each connection has carried so far, in both directions.
   std::map<Connection, uint64_t> BytesByConnection() {
     std::map<Connection, uint64_t> bytes;
     for (const char replica : {'a', 'b'}) {

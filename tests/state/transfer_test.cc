@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <future>
-#include <mutex>
 #include <optional>
 #include <random>
 #include <string>
@@ -12,6 +11,7 @@
 
 #include "client/src/state/manifest.h"
 #include "client/src/state/staging.h"
+#include "lib/base/mutex.h"
 #include "lib/net/wire.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/tcp_proxy.h"
@@ -73,13 +73,13 @@ Snapshot SnapshotOfSize(size_t bytes) {
 
 class Transfer : public testing::Test {
  protected:
-  Transfer() { board_->Open(ConnectionKeyOf("donor")); }
+  Transfer() { data_port_->Open(ConnectionKeyOf("donor")); }
 
-  void Donate(const Snapshot& snapshot, std::vector<net::Peer> joiners = {{"joiner"}},
-              uint64_t epoch = 1) {
-    state_server_.emplace(*board_, ConnectionKeyOf("donor", epoch), std::move(joiners), snapshot,
-                          [this](absl::Status status) {
-                            const std::lock_guard lock(mutex_);
+  void Serve(const Snapshot& snapshot, std::vector<net::Peer> joiners = {{"joiner"}},
+             uint64_t epoch = 1) {
+    state_server_.emplace(*data_port_, ConnectionKeyOf("donor", epoch), std::move(joiners),
+                          snapshot, [this](absl::Status status) {
+                            const base::MutexLock lock(mutex_);
                             failures_.push_back(std::move(status));
                           });
   }
@@ -88,7 +88,7 @@ class Transfer : public testing::Test {
     return FetchSnapshot(ConnectionKeyOf(joiner), donor_, cancellation_, received_);
   }
 
-  // A joiner that reads nothing, once its transfer has begun.
+  // Connects as a joiner that reads nothing, and returns once its transfer has begun.
   net::Descriptor Freeze(const std::string& joiner) {
     net::Descriptor socket =
         Require(net::DataPort::Call(ConnectionKeyOf(joiner), donor_, cancellation_));
@@ -98,7 +98,7 @@ class Transfer : public testing::Test {
 
   // The bytes that a donor sends for a snapshot.
   std::string Record(const Snapshot& snapshot) {
-    Donate(snapshot);
+    Serve(snapshot);
     const net::Descriptor socket = Freeze("joiner");
     std::string bytes;
     for (std::string byte = "?";
@@ -112,23 +112,24 @@ class Transfer : public testing::Test {
   // Fetches from a donor that sends `bytes` and hangs up.
   absl::StatusOr<Snapshot> FetchBytes(const std::string& bytes) {
     auto fetch = std::async(std::launch::async, [&] { return Fetch(); });
-    Require(
-        net::SendAll(Require(board_->Answer(ConnectionKeyOf("donor"), {"joiner"}, cancellation_)),
-                     net::BytesOf(bytes), cancellation_));
+    Require(net::SendAll(
+        Require(data_port_->Answer(ConnectionKeyOf("donor"), {"joiner"}, cancellation_)),
+        net::BytesOf(bytes), cancellation_));
     return fetch.get();
   }
 
   std::vector<absl::Status> failures() {
-    const std::lock_guard lock(mutex_);
+    const base::MutexLock lock(mutex_);
     return failures_;
   }
 
-  const std::unique_ptr<net::DataPort> board_ = Require(net::DataPort::Listen({"127.0.0.1", 0}));
-  net::Peer donor_ = {"donor", 0, board_->address().ToString()};
+  const std::unique_ptr<net::DataPort> data_port_ =
+      Require(net::DataPort::Listen({"127.0.0.1", 0}));
+  net::Peer donor_ = {"donor", 0, data_port_->address().ToString()};
   net::Cancellation cancellation_;
   std::atomic<uint64_t> received_ = 0;
-  std::mutex mutex_;
-  std::vector<absl::Status> failures_;
+  base::Mutex mutex_;
+  std::vector<absl::Status> failures_ ABSL_GUARDED_BY(mutex_);
   std::optional<StateServer> state_server_;
 };
 
@@ -140,7 +141,7 @@ TEST_F(Transfer, CarriesEveryTypeAndSize) {
     manifest["many"].tensors.push_back({std::to_string(i), static_cast<DataType>(i % 8), i % 37});
   }
   const Snapshot sent = RandomSnapshot(manifest);
-  Donate(sent);
+  Serve(sent);
   ExpectSame(Require(Fetch()), sent);
   EXPECT_EQ(received_, kHeaderBytes + Require(EncodeManifest(manifest)).size() +
                            Require(ContentBytes(manifest)) + kTrailerBytes);
@@ -149,13 +150,13 @@ TEST_F(Transfer, CarriesEveryTypeAndSize) {
 }
 
 TEST_F(Transfer, CarriesNothing) {
-  Donate({});
+  Serve({});
   EXPECT_TRUE(Require(Fetch()).empty());
 }
 
 TEST_F(Transfer, TheDonorReadsLiveMemory) {
   const Snapshot live = SnapshotOfSize(100);
-  Donate(live);
+  Serve(live);
   std::ranges::fill(MemoryOf(live.at("weights").tensors[0].tensor), std::byte{7});
   ExpectSame(Require(Fetch()), live);
 }
@@ -163,7 +164,7 @@ TEST_F(Transfer, TheDonorReadsLiveMemory) {
 TEST_F(Transfer, OneStateOutlivesTheRestThroughItsOwner) {
   const StateLayout layout = {0, {{"w", DataType::kUInt8, (12 << 20) + 1}}};
   const Snapshot sent = RandomSnapshot({{"a", layout}, {"b", layout}, {"c", layout}});
-  Donate(sent);
+  Serve(sent);
   Snapshot got = Require(Fetch());
   ExpectSame(got, sent);
   const State kept = got.at("b");
@@ -179,10 +180,10 @@ TEST_F(Transfer, AJoinerOutwaitsItsConnectTimeout) {
   auto fetch = std::async(std::launch::async,
                           [&] { return FetchSnapshot(key, donor_, cancellation_, received_); });
   EXPECT_EQ(fetch.wait_for(300ms), std::future_status::timeout);
-  board_->Open(ConnectionKeyOf("donor", 2));
+  data_port_->Open(ConnectionKeyOf("donor", 2));
   EXPECT_EQ(fetch.wait_for(300ms), std::future_status::timeout);
   const Snapshot sent = SnapshotOfSize(100);
-  Donate(sent, {{"joiner"}}, 2);
+  Serve(sent, {{"joiner"}}, 2);
   ExpectSame(Require(fetch.get()), sent);
 }
 
@@ -190,8 +191,8 @@ TEST_F(Transfer, FrozenAndAbsentJoinersStarveNobody) {
   const Snapshot sent = SnapshotOfSize(kMoreThanSocketsHold);
   std::vector<net::Peer> joiners(12);
   for (size_t i = 0; i < joiners.size(); ++i) joiners[i].replica = std::to_string(i);
-  Donate(sent, joiners);
-  // More than the donor has threads. Joiner 5 never calls.
+  Serve(sent, joiners);
+  // There are more joiners than the donor has threads. Joiner 5 never calls.
   std::vector<net::Descriptor> frozen(5);
   for (size_t i = 0; i < frozen.size(); ++i) frozen[i] = Freeze(joiners[i].replica);
   std::vector<std::future<absl::StatusOr<Snapshot>>> fetches;
@@ -205,7 +206,7 @@ TEST_F(Transfer, FrozenAndAbsentJoinersStarveNobody) {
 
 TEST_F(Transfer, AJoinerThatVanishesIsReportedAndTheOthersAreServed) {
   const Snapshot sent = SnapshotOfSize(kMoreThanSocketsHold);
-  Donate(sent, {{"gone"}, {"joiner"}});
+  Serve(sent, {{"gone"}, {"joiner"}});
   Freeze("gone");
   test::Await("the donor to notice", [&] { return !failures().empty(); });
   ExpectSame(Require(Fetch()), sent);
@@ -216,10 +217,10 @@ TEST_F(Transfer, AJoinerThatVanishesIsReportedAndTheOthersAreServed) {
 }
 
 TEST_F(Transfer, ADonorThatStopsHalfWayLetsGoOfItsMemory) {
-  test::TcpProxy proxy(board_->address().port);
+  test::TcpProxy proxy(data_port_->address().port);
   proxy.StallAfter(kFromDonor, 1 << 20);
   donor_.address = proxy.address();
-  Donate(SnapshotOfSize(kMoreThanSocketsHold));
+  Serve(SnapshotOfSize(kMoreThanSocketsHold));
   auto fetch = std::async(std::launch::async, [&] { return Fetch(); });
   test::Await("the transfer to stall", [&] { return proxy.stalled(); });
   state_server_.reset();  // This unmaps the snapshot.
@@ -231,10 +232,10 @@ TEST_F(Transfer, ADonorThatStopsHalfWayLetsGoOfItsMemory) {
 }
 
 TEST_F(Transfer, ProgressShowsAndCancellingEndsAStall) {
-  test::TcpProxy proxy(board_->address().port);
+  test::TcpProxy proxy(data_port_->address().port);
   proxy.StallAfter(kFromDonor, 100'000);
   donor_.address = proxy.address();
-  Donate(SnapshotOfSize(1 << 20));
+  Serve(SnapshotOfSize(1 << 20));
   auto fetch = std::async(std::launch::async, [&] { return Fetch(); });
   test::Await("some bytes to arrive", [&] { return received_ > 99'000; });
   cancellation_.Cancel(absl::AbortedError("verdict"));
@@ -266,7 +267,7 @@ TEST_F(Transfer, StateLargerThanMemoryIsRefused) {
 }
 
 TEST_F(Transfer, ASnapshotThatCannotBeSentBlamesNoJoiner) {
-  Donate({{"", {}}});
+  Serve({{"", {}}});
   test::Await("the donor to give up", [&] { return !failures().empty(); });
   EXPECT_THAT(failures()[0], Fails(absl::StatusCode::kInvalidArgument, "cannot serve"));
   EXPECT_EQ(net::SuspectOf(failures()[0]), "");
@@ -279,7 +280,7 @@ TEST_F(Transfer, StateOfAnotherShapeArrivesAndIsNotInstalled) {
   StateRegistry joiner;
   ASSERT_OK(donor.Add("weights", Tensor(theirs), {}));
   ASSERT_OK(joiner.Add("weights", Tensor(ours), {}));
-  Donate(Require(donor.Capture()));
+  Serve(Require(donor.Capture()));
   EXPECT_THAT(joiner.Install(Require(Fetch())),
               Fails(absl::StatusCode::kFailedPrecondition, "6 x fp32 here but 8 x fp32"));
   EXPECT_THAT(ours, testing::Each(2));

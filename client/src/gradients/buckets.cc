@@ -24,7 +24,7 @@ bool Alike(const Tensor& a, const Tensor& b) {
   return a.count() == b.count() && a.type() == b.type() && a.device() == b.device();
 }
 
-// All host tensors are on one device, whatever index they give.
+// Drops a host tensor's device index and stream, so that all host tensors count as on one device.
 Tensor Normalized(const Tensor& tensor) {
   return collective::OnGpu(tensor) ? tensor : Tensor(tensor.data(), tensor.count(), tensor.type());
 }
@@ -133,13 +133,13 @@ absl::Status Buckets::Build() {
     Bucket& bucket = buckets_[filling[key]];
     gradient.offset = bucket.count;
     bucket.count += gradient.tensor.count();
-    bucket.members.push_back(index);
+    bucket.gradients.push_back(index);
     ++bucket.open;
   }
-  std::ranges::sort(buckets_, {}, [](const Bucket& bucket) { return bucket.members.back(); });
+  std::ranges::sort(buckets_, {}, [](const Bucket& bucket) { return bucket.gradients.back(); });
   for (size_t index = 0; index < buckets_.size(); ++index) {
     Bucket& bucket = buckets_[index];
-    for (const size_t member : bucket.members) gradients_[member].bucket = index;
+    for (const size_t position : bucket.gradients) gradients_[position].bucket = index;
     const size_t bytes =
         bucket.count * std::max(SizeOf(bucket.type), SizeOf(WireType(bucket.type)));
     absl::StatusOr<collective::Allocation> buffer = collective::Allocate(bucket.device, bytes);
@@ -195,7 +195,7 @@ void Buckets::ClearMarks() {
     gradient.tensor = {nullptr, gradient.tensor.count(), gradient.tensor.type(),
                        gradient.tensor.device()};
   }
-  for (Bucket& bucket : buckets_) bucket.open = bucket.members.size();
+  for (Bucket& bucket : buckets_) bucket.open = bucket.gradients.size();
 }
 
 absl::Status Buckets::SetMark(const std::string& name, Mark mark) {
@@ -215,8 +215,8 @@ absl::Status Buckets::SetMark(const std::string& name, Mark mark) {
 }
 
 void Buckets::Gather(size_t bucket, bool computed) {
-  for (const size_t member : buckets_[bucket].members) {
-    Gradient& gradient = gradients_[member];
+  for (const size_t position : buckets_[bucket].gradients) {
+    Gradient& gradient = gradients_[position];
     gradient.present = computed && gradient.mark != Mark::kUnused;
     if (gradient.kept_buffer == nullptr) continue;
     if (gradient.present) {
@@ -231,8 +231,8 @@ void Buckets::Gather(size_t bucket, bool computed) {
 
 Tensor Buckets::Pack(size_t bucket) {
   const DataType wire = WireType(buckets_[bucket].type);
-  for (const size_t member : buckets_[bucket].members) {
-    const Gradient& gradient = gradients_[member];
+  for (const size_t position : buckets_[bucket].gradients) {
+    const Gradient& gradient = gradients_[position];
     if (gradient.present) {
       arithmetic_.Divide(Slot(gradient, wire), gradient.tensor, options_.predivide);
     } else {

@@ -16,8 +16,8 @@ namespace lightship::client {
 // The gradients, and one buffer for each group of them that is reduced together.
 //
 // The caller's tensors keep the local gradients until the commit, so a retry just packs them again.
-// Only when the caller has more to compute do they move into the buffers, which are idle then.
-// On a GPU all this is only queued, until Finish.
+// If the caller has more batches to compute first, Keep moves them into the buffers, which are idle
+// then. On a GPU the methods only queue their work, and Finish waits for it.
 class Buckets {
  public:
   enum class Mark : uint8_t { kOpen, kReady, kUnused };
@@ -28,11 +28,12 @@ class Buckets {
     GradientOptions options;
     bool moves = false;  // `tensor` is null at the start of each pass.
     Mark mark = Mark::kOpen;
-    bool present = false;  // As packed: `tensor` holds a local gradient.
+    bool present = false;  // Set by Gather if `tensor` holds a local gradient.
 
     size_t bucket = 0;
     size_t offset = 0;  // In elements.
-    // What was computed in an earlier attempt. Its buffer outlives a change of layout.
+    // The gradient from an earlier attempt, if `kept_buffer` is set. That keeps its memory alive
+    // even if the layout changes.
     Tensor kept;
     std::shared_ptr<void> kept_buffer;
   };
@@ -42,13 +43,14 @@ class Buckets {
   absl::Status Add(std::string name, Tensor tensor, GradientOptions options, bool moves = false);
   void Clear();
   absl::Status Rebind(const std::string& name, Tensor tensor);
-  // Whether every gradient has memory, and its own, after the pass's calls to Rebind.
+  // Checks, after a pass's calls to Rebind, that every gradient has memory and that none overlap.
   absl::Status CheckMemory();
 
   // Lays out the buckets after an Add. They are in the order in which they should fill up.
   absl::Status Build();
 
-  // One line for the options, and one for each gradient. Equal for equal layouts.
+  // Describes the layout, with one line for the options and one for each gradient. Equal layouts
+  // give equal text.
   std::string Describe() const;
 
   size_t size() const { return buckets_.size(); }
@@ -62,7 +64,7 @@ class Buckets {
   bool full(size_t bucket) const { return buckets_[bucket].open == 0; }
 
   // Adds what was kept to what has been computed since, in the caller's tensors. With `computed`
-  // false their contents are ignored. Once in a pass, before Pack.
+  // false their contents are ignored. Call it once for each bucket in a pass, before Pack.
   void Gather(size_t bucket, bool computed);
 
   // Fills the bucket's buffer, and returns it.
@@ -84,8 +86,8 @@ class Buckets {
     DataType type = DataType::kFloat32;
     Device device;
     size_t count = 0;
-    std::vector<size_t> members;
-    size_t open = 0;  // Members with no mark.
+    std::vector<size_t> gradients;  // Positions in `gradients_`.
+    size_t open = 0;                // How many of them have no mark yet.
     collective::Allocation buffer;
   };
 
@@ -100,8 +102,10 @@ class Buckets {
   std::unordered_map<std::string, size_t> by_name_;
   std::vector<Bucket> buckets_;
   bool built_ = true;
-  bool moved_ = false;                                 // Since the last CheckMemory.
-  std::unordered_map<std::string, Gradient> cleared_;  // Those with something kept, until Build.
+  bool moved_ = false;  // Rebind has been called since the last CheckMemory.
+  // The gradients that had something kept when Clear removed them. Add can restore that until
+  // Build.
+  std::unordered_map<std::string, Gradient> cleared_;
 };
 
 }  // namespace lightship::client

@@ -12,7 +12,8 @@
 namespace lightship::client {
 namespace {
 
-// A fixed size needs no round to agree on it. The hash covers what does not fit.
+// The message has a fixed size, so that the ranks need not agree on one first. It starts with a
+// hash of the whole layout, which also covers any part that does not fit.
 constexpr size_t kMessageBytes = 64 << 10;
 constexpr size_t kHashBytes = 16;
 

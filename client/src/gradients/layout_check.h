@@ -13,11 +13,11 @@ namespace lightship::client {
 // add up whatever they hold.
 class LayoutCheck {
  public:
-  // Starts one broadcast. The last one must have been finished.
+  // Starts to broadcast the primary's layout. Finish must be called before the next Start.
   void Start(ProcessGroup& lane, std::string layout);
 
-  // Waits for it, if one was started. FailedPrecondition names the first difference. A broadcast
-  // that failed has aborted the step, and counts as no difference.
+  // Waits for the broadcast, if one was started. FailedPrecondition names the first difference. A
+  // broadcast that failed has aborted the step, and counts as no difference.
   absl::Status Finish();
 
  private:

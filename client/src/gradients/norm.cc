@@ -91,7 +91,8 @@ absl::Status Validate(const std::vector<Tensor>& tensors, double p,
   return absl::OkStatus();
 }
 
-// The one path to a norm. Nothing may return before the collectives, or other ranks would wait.
+// Computes the norm over all the groups. `status` is any error that the caller has already found.
+// Even after an error it must run the collectives, or the other ranks would wait in them.
 absl::StatusOr<double> Norm(const std::vector<Tensor>& tensors, double p,
                             const std::vector<ProcessGroup*>& groups, absl::Status status) {
   status.Update(Validate(tensors, p, groups));

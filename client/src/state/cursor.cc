@@ -9,7 +9,7 @@
 namespace lightship::client {
 namespace {
 
-// Fits in a core's cache beside the kernel's copy of it.
+// The most that one system call moves. This fits in a core's cache beside the kernel's copy of it.
 constexpr size_t kStretchBytes = 256 << 10;
 
 }  // namespace

@@ -13,13 +13,13 @@
 
 namespace lightship::client {
 
-// Stretches of memory that travel one after the other. None is empty.
+// The ranges of memory that a transfer sends or fills, in order. None is empty.
 using Regions = std::vector<std::span<std::byte>>;
 
 // Appends the snapshot's contents, in the order in which a heal carries them.
 void AppendContents(Snapshot& snapshot, Regions& regions);
 
-// Walks through regions as a socket takes or fills them. It checksums each stretch right after the
+// Walks through regions as a socket takes or fills them. It checksums each part right after the
 // kernel has copied it, while it is still in the cache.
 class Cursor {
  public:
@@ -28,10 +28,10 @@ class Cursor {
 
   bool done() const { return region_ == regions_->size(); }
 
-  // The next bytes to move. Valid until the next call.
+  // Returns the next bytes to send or fill. The result is valid until the next call.
   std::span<iovec> Next();
 
-  // Passes the first `bytes` of what Next gave.
+  // Moves past the first `bytes` of what Next returned, and adds them to the checksum.
   void Advance(size_t bytes);
 
   uint64_t checksum() const { return checksum_.value(); }

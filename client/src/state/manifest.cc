@@ -16,7 +16,7 @@ using net::WireReader;
 
 constexpr absl::string_view kMagic = "LSST";
 constexpr uint8_t kVersion = 1;
-// What the manifest spends on each, besides the bytes of its name.
+// The size of a state's and of a tensor's entry in the manifest, without the bytes of its name.
 constexpr size_t kBytesPerState = 2 + 4 + 4;
 constexpr size_t kBytesPerTensor = 2 + 1 + 8;
 
@@ -69,7 +69,8 @@ void AppendName(std::string& out, const std::string& name) {
 
 std::string ReadName(WireReader& in) { return std::string(in.Bytes(in.Number<uint16_t>())); }
 
-// A count is never trusted to size anything: reading stops where the bytes do.
+// The count of tensors is untrusted, so no memory is reserved for it. Reading stops when the bytes
+// run out.
 StateLayout ReadState(WireReader& in) {
   StateLayout state = {.metadata_bytes = in.Number<uint32_t>()};
   for (auto left = in.Number<uint32_t>(); left > 0 && in.ok(); --left) {

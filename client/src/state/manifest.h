@@ -19,7 +19,8 @@
 //   contents  for each state, its metadata and then its tensors, with no padding
 //   trailer   the checksum of all the bytes before it:8
 //
-// The manifest has a checksum of its own so that no memory is set aside on a damaged one's word.
+// The manifest has a checksum of its own, so that a damaged one is refused before any memory is
+// allocated for the sizes that it lists.
 namespace lightship::client {
 
 inline constexpr size_t kHeaderBytes = 17;
@@ -61,7 +62,7 @@ absl::Status CheckStateName(absl::string_view name);
 // The size of the contents, or InvalidArgument for a manifest that is past a limit.
 absl::StatusOr<uint64_t> ContentBytes(const Manifest& manifest);
 
-// Refuses what ContentBytes refuses.
+// Fails if the manifest is past a limit, as ContentBytes does.
 absl::StatusOr<std::string> EncodeManifest(const Manifest& manifest);
 
 // Takes any bytes, and accepts only what EncodeManifest writes. Its memory use is in proportion to

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older C libraries do not name.
 constexpr size_t kWorthAThreadBytes = 32 << 20;
-constexpr size_t kStepBytes = 2 << 20;  // Stopping waits for one step.
+constexpr size_t kStepBytes = 2 << 20;  // A request to stop is seen after this much.
 
 // Works from the end, so that this and the receiver do not fault the same pages side by side.
 void Populate(const std::stop_token& stop, const Regions& regions) {

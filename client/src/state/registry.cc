@@ -49,7 +49,7 @@ bool NeedsCopy(const State& state, const StateOptions& options) {
          std::ranges::any_of(state.tensors, collective::OnGpu, &State::Entry::tensor);
 }
 
-// In host memory.
+// Copies a state into host memory.
 absl::StatusOr<State> CopyOf(const State& state) {
   ASSIGN_OR_RETURN(State copy, Stage(LayoutOf(state)));
   copy.metadata = state.metadata;
@@ -158,7 +158,7 @@ absl::Status StateRegistry::CheckFit(const Snapshot& snapshot) const {
 
 absl::Status StateRegistry::Install(const Snapshot& snapshot) const {
   RETURN_IF_ERROR(CheckFit(snapshot));
-  // Callbacks go first, since only they can still refuse.
+  // Load callbacks go first, so that one that rejects the state leaves the plain tensors unchanged.
   for (const auto& [name, state] : snapshot) {
     const Entry& entry = entries_.at(name);
     if (entry.load) RETURN_IF_ERROR(About("load", name, Guarded(entry.load, state)));

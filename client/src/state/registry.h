@@ -28,7 +28,8 @@ class StateRegistry {
   absl::Status Add(std::string name, SaveState save, LoadState load, StateOptions options,
                    SaveState save_for_hash = {});
 
-  // Views replicated state in host memory, and copies the rest there.
+  // Takes a snapshot. It points at replicated state that is in host memory, and holds a host copy
+  // of all other state.
   absl::StatusOr<Snapshot> Capture() const;
 
   // Installs a peer's state. If its names, or the types or counts of plain tensors, are not those

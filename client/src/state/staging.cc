@@ -91,7 +91,8 @@ absl::StatusOr<State> Stage(const StateLayout& layout) {
 }
 
 absl::StatusOr<Snapshot> Stage(const Manifest& manifest) {
-  // The kernel would promise this much in parts, and kill the process as it filled them.
+  // Refuse a state that is larger than the machine's memory. The kernel would grant each block, and
+  // then kill the process as it filled them.
   ASSIGN_OR_RETURN(const uint64_t bytes, ContentBytes(manifest));
   if (bytes > PhysicalMemory()) return NoRoom(bytes);
   size_t padded = 0;

@@ -15,11 +15,12 @@ inline std::span<std::byte> MemoryOf(const Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data()), tensor.bytes()};
 }
 
-// Room for a state of a layout that is within the manifest's limits, with every tensor aligned to
-// kStagingAlignment and not yet written. ResourceExhausted if there is no such memory.
+// Allocates a state with this layout, which must be within the manifest's limits. Its tensors are
+// uninitialised and aligned to kStagingAlignment. ResourceExhausted if there is no memory for it.
 absl::StatusOr<State> Stage(const StateLayout& layout);
 
-// The same for each state. Keeping one keeps at most 32 MiB of the others alive.
+// Allocates every state of a manifest. Small states share blocks of memory, so a caller that keeps
+// one state also keeps up to 32 MiB of the others.
 absl::StatusOr<Snapshot> Stage(const Manifest& manifest);
 
 }  // namespace lightship::client

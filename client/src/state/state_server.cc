@@ -20,21 +20,20 @@
 namespace lightship::client {
 namespace {
 
-// Enough to fill a fast link, and few enough to leave the cores to training.
+// This many threads can fill a fast link, and still leave most cores to training.
 constexpr size_t kMaxThreads = 4;
 
 // One joiner's transfer. It never blocks, so a thread can take turns among several.
-class Delivery {
+class Upload {
  public:
-  Delivery(net::Peer joiner, const Regions& regions)
-      : joiner_(std::move(joiner)), cursor_(regions) {}
+  Upload(net::Peer joiner, const Regions& regions) : joiner_(std::move(joiner)), cursor_(regions) {}
 
   const net::Peer& joiner() const { return joiner_; }
   const net::Descriptor& socket() const { return socket_; }
   void Start(net::Descriptor socket) { socket_ = std::move(socket); }
 
-  // Sends one stretch. True once the kernel has all the bytes, which it delivers even after a
-  // close.
+  // Sends what the socket will take of the next bytes. Returns true once the kernel has all of
+  // them, which it delivers even after the socket is closed.
   absl::StatusOr<bool> Continue() {
     if (!cursor_.done()) {
       ASSIGN_OR_RETURN(const size_t sent, net::SendPieces(socket_, cursor_.Next()));
@@ -70,7 +69,7 @@ class StateServer::Impl {
     for (size_t i = 0; i < joiners.size(); ++i) {
       shares_[i % shares_.size()].emplace_back(std::move(joiners[i]), regions_);
     }
-    for (std::vector<Delivery>& share : shares_) {
+    for (std::vector<Upload>& share : shares_) {
       threads_.push_back(collective::StartThread("lightship-heal", [this, &share] {
         if (absl::Status served = Serve(std::move(share)); !served.ok()) {
           Report(base::Annotate(served, "cannot serve this rank's state"));
@@ -81,7 +80,7 @@ class StateServer::Impl {
 
   ~Impl() {
     stopping_ = true;
-    stop_.Cancel(absl::CancelledError("the donation is over"));
+    stop_.Cancel(absl::CancelledError("the state server has stopped"));
     for (std::thread& thread : threads_) thread.join();
   }
 
@@ -96,47 +95,46 @@ class StateServer::Impl {
     return absl::OkStatus();
   }
 
-  absl::Status Serve(std::vector<Delivery> deliveries) {
+  absl::Status Serve(std::vector<Upload> uploads) {
     RETURN_IF_ERROR(prepared_);
     ASSIGN_OR_RETURN(net::Descriptor event, net::MakeEvent());
     const Wake wake = std::make_shared<const net::Descriptor>(std::move(event));
-    AnswerCalls(deliveries, wake);
+    AnswerCalls(uploads, wake);
     std::vector<pollfd> fds;
-    while (!deliveries.empty()) {
+    while (!uploads.empty()) {
       if (stop_.cancelled()) return stop_.status();
       fds.clear();
-      for (const Delivery& delivery : deliveries) {
-        fds.push_back({delivery.socket().get(), POLLOUT, 0});
+      for (const Upload& upload : uploads) {
+        fds.push_back({upload.socket().get(), POLLOUT, 0});
       }
       fds.push_back({stop_.fd(), POLLIN, 0});
       fds.push_back({wake->get(), POLLIN, 0});
       if (poll(fds.data(), fds.size(), -1) < 0 && errno != EINTR) {
         return net::SystemError("cannot poll", errno);
       }
-      // Backwards, so that erasing one leaves the rest lined up with `fds`.
-      for (auto i = std::ssize(deliveries) - 1; i >= 0; --i) {
-        if (fds[i].revents != 0 && TakeTurn(deliveries[i]))
-          deliveries.erase(deliveries.begin() + i);
+      // This goes backwards, so that erasing one leaves the rest lined up with `fds`.
+      for (auto i = std::ssize(uploads) - 1; i >= 0; --i) {
+        if (fds[i].revents != 0 && TakeTurn(uploads[i])) uploads.erase(uploads.begin() + i);
       }
-      if (fds.back().revents != 0) AnswerCalls(deliveries, wake);
+      if (fds.back().revents != 0) AnswerCalls(uploads, wake);
     }
     return absl::OkStatus();
   }
 
-  void AnswerCalls(std::vector<Delivery>& deliveries, const Wake& wake) {
+  void AnswerCalls(std::vector<Upload>& uploads, const Wake& wake) {
     net::Drain(*wake);
-    for (Delivery& delivery : deliveries) {
-      if (delivery.socket().valid()) continue;
-      if (auto socket = data_port_.TryAnswer(key_, delivery.joiner(), wake)) {
-        delivery.Start(*std::move(socket));
+    for (Upload& upload : uploads) {
+      if (upload.socket().valid()) continue;
+      if (auto socket = data_port_.TryAnswer(key_, upload.joiner(), wake)) {
+        upload.Start(*std::move(socket));
       }
     }
   }
 
-  // True if the delivery is over, for better or worse.
-  bool TakeTurn(Delivery& delivery) {
-    const absl::StatusOr<bool> finished = delivery.Continue();
-    if (!finished.ok()) Report(net::LinkError(delivery.joiner(), finished.status()));
+  // Advances one upload. Returns true if it has finished or failed.
+  bool TakeTurn(Upload& upload) {
+    const absl::StatusOr<bool> finished = upload.Continue();
+    if (!finished.ok()) Report(net::LinkError(upload.joiner(), finished.status()));
     return finished.value_or(true);
   }
 
@@ -151,8 +149,9 @@ class StateServer::Impl {
   std::string preamble_;
   Regions regions_;
   const absl::Status prepared_;
-  std::vector<std::vector<Delivery>> shares_;  // One for each thread.
-  // Apart from `stop_`, which also starts out cancelled when it has no descriptor.
+  std::vector<std::vector<Upload>> shares_;  // The uploads of each thread.
+  // Set by the destructor. `stop_` cannot stand in for it, because that starts out cancelled if it
+  // could not get a descriptor, and such a failure must be reported.
   std::atomic<bool> stopping_ = false;
   net::Cancellation stop_;
   std::vector<std::thread> threads_;
