@@ -32,24 +32,21 @@ absl::StatusOr<std::vector<v1::StateHash>> Healer::Hash() const {
 void Healer::Serve(std::shared_ptr<net::DataPort> port, const HealRoute& route, Snapshot snapshot,
                    std::function<void(absl::Status)> failed) {
   const base::MutexLock lock(mutex_);
-  INVARIANT(server_ == nullptr);
-  port_ = std::move(port);
-  server_ = std::make_unique<StateServer>(*port_, route.key, route.joiners, std::move(snapshot),
-                                          std::move(failed));
+  INVARIANT(serving_ == nullptr);
+  auto server = std::make_unique<StateServer>(*port, route.key, route.joiners, std::move(snapshot),
+                                              std::move(failed));
+  serving_ = std::make_unique<Serving>(Serving{std::move(port), std::move(server)});
 }
 
 bool Healer::serving() const {
   const base::MutexLock lock(mutex_);
-  return server_ != nullptr;
+  return serving_ != nullptr;
 }
 
 void Healer::StopServing() {
-  // These outlive the lock, and are destroyed from the last to the first.
-  std::shared_ptr<net::DataPort> port;
-  std::unique_ptr<StateServer> server;
+  std::unique_ptr<Serving> stopped;  // Outlives the lock, since destroying it joins threads.
   const base::MutexLock lock(mutex_);
-  port = std::move(port_);
-  server = std::move(server_);
+  stopped = std::move(serving_);
 }
 
 }  // namespace lightship::client

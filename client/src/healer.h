@@ -58,12 +58,17 @@ class Healer {
   uint64_t bytes_fetched() const { return bytes_fetched_; }
 
  private:
+  // A server, and the port that must outlive it.
+  struct Serving {
+    std::shared_ptr<net::DataPort> port;
+    std::unique_ptr<StateServer> server;
+  };
+
   StateRegistry registry_;
   std::atomic<uint64_t> bytes_fetched_ = 0;
 
   mutable base::Mutex mutex_;
-  std::shared_ptr<net::DataPort> port_ ABSL_GUARDED_BY(mutex_);  // Must outlive `server_`.
-  std::unique_ptr<StateServer> server_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Serving> serving_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lightship::client
