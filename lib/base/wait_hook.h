@@ -1,8 +1,6 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
-#include <mutex>
 
 #include "lib/base/clock.h"
 #include "lib/base/mutex.h"
@@ -46,18 +44,6 @@ void Await(CondVar& changed, Mutex& mutex, Predicate done) ABSL_EXCLUSIVE_LOCKS_
     WaitHook::Poll();
   }
   changed.Wait(mutex, done);
-}
-
-// changed.wait(lock, done), but it lets go of the lock to poll the thread's hook.
-template <typename Predicate>
-void Await(std::condition_variable& changed, std::unique_lock<std::mutex>& lock, Predicate done) {
-  while (WaitHook::due() != kNever) {
-    if (changed.wait_until(lock, WaitHook::due(), done)) return;
-    lock.unlock();
-    WaitHook::Poll();
-    lock.lock();
-  }
-  changed.wait(lock, done);
 }
 
 }  // namespace lightship::base
