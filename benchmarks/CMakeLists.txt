@@ -1,4 +1,5 @@
 find_package(benchmark CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
 
 lightship_binary(collective_benchmark
   SOURCES collective_benchmark.cc
@@ -14,7 +15,7 @@ lightship_binary(accumulation_benchmark
 
 lightship_binary(load_benchmark
   SOURCES load/barrier.cc load/main.cc load/streams.cc load/swarm.cc
-  DEPS lightship_client_core lightship_uplink absl::synchronization)
+  DEPS lightship_client_core lightship_uplink absl::synchronization nlohmann_json::nlohmann_json)
 
 if(LIGHTSHIP_BUILD_TESTS)
   lightship_binary(recovery_benchmark SOURCES recovery_benchmark.cc DEPS lightship_test_job)

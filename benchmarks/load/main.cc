@@ -13,11 +13,11 @@
 #include <exception>
 #include <functional>
 #include <iostream>
+#include <nlohmann/json.hpp>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
 #include "benchmarks/load/barrier.h"
 #include "benchmarks/load/swarm.h"
@@ -34,7 +34,7 @@ void PrintTimes(size_t count, const std::function<void()>& action) {
     action();
     seconds = InSeconds(Clock::now() - start);
   }
-  std::cout << '[' << absl::StrJoin(times, ",") << "]\n" << std::flush;
+  std::cout << nlohmann::json(times) << '\n' << std::flush;
 }
 
 void TimeRounds(size_t rounds, const std::function<void()>& round) {
