@@ -4,11 +4,10 @@ find_package(nlohmann_json CONFIG REQUIRED)
 add_subdirectory(store)
 
 lightship_library(lightship_rpc
-  SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/listener.cc rpc/outbox.cc rpc/reflection.cc
+  SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/listener.cc rpc/outbox.cc
           rpc/request_reader.cc rpc/rpc_server.cc rpc/server_tls.cc rpc/session_table.cc
           rpc/stream_service.cc
-  DEPS lightship_grpc lightship_net lightship_protocol absl::synchronization
-       gRPC::grpc++_reflection)
+  DEPS lightship_grpc lightship_net lightship_protocol absl::synchronization)
 
 lightship_library(lightship_lighthouse
   SOURCES lighthouse/access.cc lighthouse/event_log.cc lighthouse/operator_service.cc

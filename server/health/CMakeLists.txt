@@ -1,5 +1,6 @@
 lightship_foreign_api(lightship_health_api health.proto)
+lightship_foreign_api(lightship_reflection_api reflection.proto)
 
 lightship_library(lightship_health
-  SOURCES health_server.cc loop_health_service.cc
-  DEPS lightship_health_api lightship_rpc)
+  SOURCES health_server.cc standard_services.cc
+  DEPS lightship_health_api lightship_reflection_api lightship_rpc)

@@ -11,7 +11,6 @@
 #include "lib/net/address.h"
 #include "server/health/health.grpc.pb.h"
 #include "server/rpc/listener.h"
-#include "server/rpc/reflection.h"
 
 namespace lightship::server {
 namespace {
@@ -48,9 +47,7 @@ class HealthService final : public health::Health::CallbackService {
 
 void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-  grpc::ResourceQuota quota("health");
-  builder.SetResourceQuota(quota.Resize(kMaxBufferBytes));
-  ConfigureReflection(Reflection::kOff, builder, quota);
+  builder.SetResourceQuota(grpc::ResourceQuota("health").Resize(kMaxBufferBytes));
   builder.AddChannelArgument(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET,
                              1 << GRPC_COMPRESS_NONE);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxStreams);

@@ -9,7 +9,7 @@
 #include "lib/protocol/common/validate.h"
 #include "lightship/v1/operator.grpc.pb.h"
 #include "lightship/v1/status.grpc.pb.h"
-#include "server/health/loop_health_service.h"
+#include "server/health/standard_services.h"
 #include "server/rpc/unary_method.h"
 
 namespace lightship::server {
@@ -27,11 +27,11 @@ absl::string_view BearerToken(const grpc::ServerContext& context) {
 
 struct OperatorService::Impl {
   explicit Impl(const protocol::Lighthouse& core)
-      : health({"lightship.v1.LighthouseService", v1::OperatorService::service_full_name(),
-                v1::StatusService::service_full_name()},
-               [&core] { return core.leading(); }) {}
+      : standard({"lightship.v1.LighthouseService", v1::OperatorService::service_full_name(),
+                  v1::StatusService::service_full_name()},
+                 [&core] { return core.leading(); }) {}
 
-  LoopHealthService health;
+  StandardServices standard;
   v1::OperatorService::AsyncService service;
   std::optional<UnaryMethod<v1::DrainRequest, v1::DrainResponse>> drain;
   std::optional<UnaryMethod<v1::EvictRequest, v1::EvictResponse>> evict;
@@ -47,7 +47,9 @@ OperatorService::OperatorService(protocol::Lighthouse& core, monitor::Monitor& m
 OperatorService::~OperatorService() = default;
 
 std::vector<grpc::Service*> OperatorService::services() const {
-  return {impl_->health.service(), &impl_->service, &impl_->reading};
+  std::vector<grpc::Service*> services = impl_->standard.services();
+  services.insert(services.end(), {&impl_->service, &impl_->reading});
+  return services;
 }
 
 void OperatorService::Start(EventLoop& loop) {
@@ -89,12 +91,12 @@ void OperatorService::Start(EventLoop& loop) {
   using Reading = v1::StatusService::AsyncService;
   show(impl_->status, &Reading::RequestGetStatus, &monitor::History::Status);
   show(impl_->events, &Reading::RequestListEvents, &monitor::History::Events);
-  impl_->health.Start(loop);
+  impl_->standard.Start(loop);
 }
 
 bool OperatorService::drained() const {
   return impl_->drain->drained() && impl_->evict->drained() && impl_->status->drained() &&
-         impl_->events->drained() && impl_->health.drained();
+         impl_->events->drained() && impl_->standard.drained();
 }
 
 }  // namespace lightship::server

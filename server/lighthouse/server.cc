@@ -94,7 +94,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   }
 
   absl::Status Start() {
-    RETURN_IF_ERROR(frontend_.Open(operators_.services(), options_.tls, Reflection::kOn));
+    RETURN_IF_ERROR(frontend_.Open(operators_.services(), options_.tls));
     operators_.Start(frontend_.loop());
     store_.emplace(options_.store, options_.store_timeout,
                    [this] { frontend_.loop().Post([this] { FeedStoreAnswers(Clock::now()); }); });

@@ -31,13 +31,12 @@ Frontend::Frontend(std::unique_ptr<Listener> listener, const StreamLimits& limit
       sessions_(driver, limits.max_channels),
       streams_(limits, bytes_per_second, sessions_) {}
 
-absl::Status Frontend::Open(std::vector<grpc::Service*> services, const net::TlsFiles& tls,
-                            Reflection reflection) {
+absl::Status Frontend::Open(std::vector<grpc::Service*> services, const net::TlsFiles& tls) {
   if (!tls.ca.empty() && tls.cert.empty()) {
     return absl::InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key");
   }
   services.push_back(streams_.service());
-  ASSIGN_OR_RETURN(rpc_, RpcServer::Start(services, tls, reflection));
+  ASSIGN_OR_RETURN(rpc_, RpcServer::Start(services, tls));
   streams_.Start(loop());
   return absl::OkStatus();
 }

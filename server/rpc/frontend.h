@@ -41,8 +41,7 @@ class Frontend {
 
   // Starts gRPC, with the driver's own asynchronous services beside the sessions. With an
   // authority in `tls`, clients need a certificate from it.
-  absl::Status Open(std::vector<grpc::Service*> services, const net::TlsFiles& tls,
-                    Reflection reflection);
+  absl::Status Open(std::vector<grpc::Service*> services, const net::TlsFiles& tls);
 
   // Runs the loop on the caller's thread. Before Run only.
   void RunUntil(const std::function<bool()>& done);

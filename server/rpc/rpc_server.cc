@@ -48,11 +48,9 @@ void RedirectLibraryLogs() {
       });
 }
 
-void Configure(grpc::ServerBuilder& builder, Reflection reflection) {
+void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);
-  grpc::ResourceQuota quota("lightship");
-  builder.SetResourceQuota(quota.Resize(kMaxReadBufferBytes));
-  ConfigureReflection(reflection, builder, quota);
+  builder.SetResourceQuota(grpc::ResourceQuota("lightship").Resize(kMaxReadBufferBytes));
   // A compressed message would be unpacked before its size is checked.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
@@ -72,7 +70,7 @@ RpcServer::RpcServer() = default;
 RpcServer::~RpcServer() = default;
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
-    const std::vector<grpc::Service*>& services, const net::TlsFiles& tls, Reflection reflection) {
+    const std::vector<grpc::Service*>& services, const net::TlsFiles& tls) {
   static std::once_flag redirected;
   std::call_once(redirected, RedirectLibraryLogs);
   // Debian's Abseil detects deadlocks by default, which takes time quadratic in the number of
@@ -81,7 +79,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
 
   ASSIGN_OR_RETURN(const auto credentials, ServerTls(tls));
   grpc::ServerBuilder builder;
-  Configure(builder, reflection);
+  Configure(builder);
   for (grpc::Service* service : services) builder.RegisterService(service);
   std::unique_ptr<RpcServer> server(new RpcServer);
   server->credentials_ = credentials;

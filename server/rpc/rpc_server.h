@@ -6,7 +6,6 @@
 #include "absl/status/statusor.h"
 #include "lib/net/credentials.h"
 #include "server/rpc/event_loop.h"
-#include "server/rpc/reflection.h"
 
 namespace grpc {
 class Server;
@@ -25,7 +24,7 @@ class RpcServer {
   // The services are asynchronous, and outlive the server. From here on, gRPC's and protobuf's own
   // messages go to our log at level debug, unless GRPC_VERBOSITY is set.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(
-      const std::vector<grpc::Service*>& services, const net::TlsFiles& tls, Reflection reflection);
+      const std::vector<grpc::Service*>& services, const net::TlsFiles& tls);
 
   // Shutdown must have returned, and the loop must have run every completion.
   ~RpcServer();

@@ -56,7 +56,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   }
 
   absl::Status Start(const net::TlsFiles& tls) {
-    RETURN_IF_ERROR(frontend_.Open({}, tls, Reflection::kOff));
+    RETURN_IF_ERROR(frontend_.Open({}, tls));
     frontend_.Run(/*accept=*/true);
     running_ = true;
     uplink_.Start();

@@ -1,4 +1,4 @@
-// Which servers offer gRPC's reflection service, and its limit.
+// Which servers offer reflection, and its limits.
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
@@ -17,8 +17,8 @@
 namespace lightship::server {
 namespace {
 
-// One reflection stream, which stays open until it is destroyed. gRPC installs no header for the
-// service's messages, so they are bytes here.
+// One reflection stream, which stays open until it is destroyed. Its messages are plain bytes here,
+// so that the test does not share the server's copy of the protocol.
 class ReflectionStream {
  public:
   explicit ReflectionStream(const std::string& address) {
@@ -35,7 +35,11 @@ class ReflectionStream {
 
   // The serialised response, in which the services' names are plain text.
   absl::StatusOr<std::string> ListServices() {
-    grpc::Slice bytes(std::string{0x3a, 0});  // Field 7, list_services, set to "".
+    return Ask({0x3a, 0});  // Field 7, list_services, set to "".
+  }
+
+  absl::StatusOr<std::string> Ask(const std::string& request) {
+    grpc::Slice bytes(request);
     grpc::ByteBuffer message(&bytes, 1);
     call_->Write(message, this);
     Await();
@@ -77,6 +81,14 @@ TEST(ReflectionTest, ALighthouseServes64StreamsAndStopsWithThemOpen) {
               [&] { return ReflectionStream(address).ListServices().ok(); });
   lighthouse.reset();
   EXPECT_FALSE(streams.front().ListServices().ok());
+}
+
+TEST(ReflectionTest, ALongRequestIsNotEchoed) {
+  const auto lighthouse = test::Require(LighthouseServer::Start({}));
+  // Field 7 again, with 2,048 bytes.
+  const std::string request = std::string("\x3a\x80\x10") + std::string(2048, 'x');
+  EXPECT_THAT(ReflectionStream(lighthouse->address()).Ask(request),
+              test::Fails(absl::StatusCode::kInvalidArgument, "too long"));
 }
 
 TEST(ReflectionTest, TheHealthPortAndTheSidecarHaveNone) {
