@@ -23,6 +23,10 @@ class ProcessGroup:
         """Not for users: a Manager makes these."""
         self._group = Group(manager, name)
 
+    def __lightship_group__(self) -> Group:
+        """Gives the group to the rest of the package, with no public name for users to rely on."""
+        return self._group
+
     @property
     def rank(self) -> int:
         """This rank's index in the group. It may change in `start_step`."""

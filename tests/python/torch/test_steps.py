@@ -36,8 +36,8 @@ class Adapter:
     def on_step_begin(self):
         if not self.steps.begin(self._until):
             return False
-        self.began = self.steps.position
-        assert self.began.step == self.counters["global_step"]
+        self._attempt = self.steps.position.attempt
+        assert self.steps.position.step == self.counters["global_step"]
         self._batches = iter(self.steps.batches())
         self._optimizer.zero_grad()
         return True
@@ -52,7 +52,7 @@ class Adapter:
             self._report(self.steps.position)
 
     def on_exception(self):
-        self.steps.abandon(self.began.attempt)
+        self.steps.abandon(self._attempt)
 
 
 def train(until, pause_at=None, fail_at=None, saving=False):
@@ -146,19 +146,18 @@ def test_the_position_follows_the_attempts():
             steps.commit()
 
         assert steps.begin(1)
-        first = steps.position
-        assert (first.step, first.in_step, first.is_primary, first.replica) == (0, True, True, "r0")
+        now, first = steps.position, steps.position.attempt
+        assert (now.step, now.in_step, now.is_primary, now.replica) == (0, True, True, "r0")
         with pytest.raises(UsageError):
             steps.begin(1)
-        steps.abandon(first.attempt)
+        steps.abandon(first)
 
         assert steps.begin(1)
-        assert steps.position.step == 0 and steps.position.attempt not in (0, first.attempt)
+        assert steps.position.step == 0 and steps.position.attempt not in (0, first)
         assert steps.batches() == [0, 1]
-        steps.abandon(first.attempt)  # It is over, so the new attempt is not harmed.
+        steps.abandon(first)  # It is over, so the new attempt is not harmed.
         assert steps.commit()
-        assert (steps.position.step, steps.position.in_step) == (1, False)
-        assert (first.step, first.in_step) == (0, True)
+        assert (now.step, now.in_step) == (1, False)
 
         assert steps.position.outcome is None
         assert not steps.begin(1) and steps.position.outcome == "finished"

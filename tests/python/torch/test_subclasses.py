@@ -79,6 +79,27 @@ def test_a_proxy_stands_for_a_replica():
         assert proxy.commit()
 
 
+class ReplicaWithItsOwnEpochs(Replica):
+    @property
+    def epoch(self):
+        return self.step // self.steps_per_pass
+
+    @property
+    def process_group(self):
+        return self.replica_group
+
+
+@on_replicas(2)
+def test_an_overridden_property_is_read_where_it_is_needed_and_nowhere_else():
+    model = small_model()
+    with ReplicaWithItsOwnEpochs(model, sgd(model)) as replica:
+        loader = Loader(replica, range(4), 1)
+        for _ in replica.steps(1):
+            assert len(list(loader)) == 1
+            assert (replica.num_participants, ManagedProcessGroup(replica).size()) == (2, 1)
+            assert replica.commit()
+
+
 class ReplicaWithNote(Replica):
     note = None
 

@@ -44,7 +44,8 @@ class ModelManager(Manager):
         for name in model.trainable():
             model.gradient(name)
         super().__init__(**options)
-        progress = Piece(self.state_dict, self.load_state_dict)
+        # These look the methods up at each call, so that one replaced on the instance counts.
+        progress = Piece(lambda: self.state_dict(), lambda saved: self.load_state_dict(saved))
         self.__steps = Steps(
             self,
             algorithm,

@@ -1,23 +1,55 @@
 """The position of the step interface."""
 
-from typing import NamedTuple
-
-from lightship._manager import Outcome
+from lightship._manager import Manager, Outcome
 
 
-class Position(NamedTuple):
-    """Where a rank was in its job at one moment. The fields mean what a Manager's do."""
+class Position:
+    """Where a rank is in its job. The properties mean what a Manager's do.
 
-    step: int
-    attempt: int  # No other attempt of this rank has the same number. 0 between steps.
-    epoch: int
-    outcome: Outcome | None
-    replica: str
-    rank: int
-    ranks_per_replica: int
-    num_participants: int
-    is_primary: bool  # The primary can change at every step.
+    Each is read from the Manager when it is asked for, so a subclass's override of one runs only
+    where its value is needed.
+    """
+
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
+
+    @property
+    def attempt(self) -> int:
+        """A number that no other attempt of this rank has, or 0 between steps."""
+        return self._manager.__lightship_session__().native.attempt()
 
     @property
     def in_step(self) -> bool:
         return self.attempt != 0
+
+    @property
+    def step(self) -> int:
+        return self._manager.step
+
+    @property
+    def epoch(self) -> int:
+        return self._manager.epoch
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self._manager.outcome
+
+    @property
+    def replica(self) -> str:
+        return self._manager.replica
+
+    @property
+    def rank(self) -> int:
+        return self._manager.rank
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self._manager.ranks_per_replica
+
+    @property
+    def num_participants(self) -> int:
+        return self._manager.num_participants
+
+    @property
+    def is_primary(self) -> bool:
+        return self._manager.is_primary

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import _register_process_group
 from torch.distributed.distributed_c10d import _world
 
 from lightship import _gpu, _mailbox
-from lightship._collectives import Group, Submitted
+from lightship._collectives import Submitted
 from lightship._errors import LightshipError, UsageError
 from lightship._manager import Manager
 
@@ -35,7 +35,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
         if not isinstance(manager, Manager):
             raise UsageError(f"manager must be a lightship.Manager, not a {type(manager).__name__}")
         super().__init__(0, 1)  # type: ignore[call-arg, arg-type]  # The stub lacks this form.
-        self._lane = Group(manager, "lane")
+        self._lane = manager.process_group.__lightship_group__()
         self._name = f"{_BACKEND}-{next(_numbers)}"
         # Functional collectives find a group by name.
         _register_process_group(cast(Any, self._name), self)

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightship import _options
-from lightship._collectives import Group
 from lightship._gradients import clip_global_norm
 from lightship.torch import _pieces
 from lightship.torch._averaging import GradientAveraging
@@ -123,6 +122,6 @@ class Replica(ModelManager):
             [gradient for gradient in gradients if counted_here(gradient)],
             max_norm,
             _options.number("norm_type", norm_type),
-            [Group(self, "replica")] if self.ranks_per_replica > 1 else [],
+            [self.replica_group.__lightship_group__()] if self.ranks_per_replica > 1 else [],
             uncounted=[gradient for gradient in gradients if not counted_here(gradient)],
         )

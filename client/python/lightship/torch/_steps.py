@@ -125,26 +125,15 @@ class Steps:
     def abandon(self, attempt: int) -> None:
         """Vetoes an attempt that will not reach `commit`, as after an exception. Does not block.
 
-        `attempt` is from `position`. If that attempt is over, nothing happens, so a late callback
-        cannot harm a later step. The next `begin` waits for the verdict.
+        `attempt` is what `position.attempt` was. If that attempt is over, nothing happens, so a
+        late callback cannot harm a later step. The next `begin` waits for the verdict.
         """
         self._session.abandon(attempt, self._manager.report_error)
 
     @property
     def position(self) -> Position:
-        """Where this rank is now. The result is a snapshot, which later calls do not change."""
-        manager = self._manager
-        return Position(
-            step=manager.step,
-            attempt=self._session.native.attempt(),
-            epoch=manager.epoch,
-            outcome=manager.outcome,
-            replica=manager.replica,
-            rank=manager.rank,
-            ranks_per_replica=manager.ranks_per_replica,
-            num_participants=manager.num_participants,
-            is_primary=manager.is_primary,
-        )
+        """Where this rank is. It stays current as the steps go on."""
+        return Position(self._manager)
 
     @property
     def state(self) -> TrainingState:
