@@ -30,6 +30,7 @@ def test_it_trains_through_a_join_and_a_kill(today, deployment, lighthouse, prog
 
 def test_it_resumes_a_released_checkpoint(today, deployment, lighthouse, program):
     """Each sample is what the program left after 10 steps alone, as replica a."""
+    # The PyTorch samples lack the folder's name in .metadata, which only Python 3.13 can unpickle.
     sample = COMPAT / "fixtures/checkpoints-v1" / program.split(".")[0]
     shutil.copytree(sample, deployment.checkpoints(program, "a"))
     a = deployment.train(today, program, "a", lighthouse.address, steps=15).wait()

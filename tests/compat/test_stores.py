@@ -4,6 +4,7 @@ fixtures/store-v1 is a released file store. Its last leader had term 3, and its 
 plain.py, whose last replica died at step 36, in epoch 4. A finished job's record would expire.
 """
 
+import atexit
 import base64
 import contextlib
 import os
@@ -34,9 +35,16 @@ def start(deployment, name, *flags):
 
 
 def free_port():
-    """Neither etcd nor the API server can be told to pick one."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Neither etcd nor the API server can be told to pick one.
+
+    A socket stays bound to the port without listening. That keeps it from being handed to anyone
+    else, and still lets a server with SO_REUSEADDR listen on it.
+    """
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def encoded(data):

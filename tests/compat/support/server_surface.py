@@ -100,6 +100,8 @@ def _declared_methods(tree):
 def _methods(port, address, tree):
     """Sends each method an empty message. Any answer but UNIMPLEMENTED shows that it is served."""
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        # Or the errors of a port that nobody listens on would count as answers.
+        grpc.channel_ready_future(channel).result(timeout=PATIENCE)
         for method in [*STANDARD_METHODS, *_declared_methods(tree)]:
             call = channel.stream_stream(f"/{method}")(iter([b""]), timeout=PATIENCE)
             try:
