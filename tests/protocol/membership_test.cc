@@ -221,6 +221,20 @@ TEST_F(Drain, OneRanksRequestTakesItsWholeReplicaOutWithNoAbort) {
   EXPECT_EQ(Transcript(), "b was drained\nepoch 3 starts at step 2 with a\n");
 }
 
+TEST_F(Drain, ARankWhoseSiblingComesBackLateToANewLeaderStillLeavesAsDrained) {
+  settings().set_ranks_per_replica(2);
+  Train({"a", "b"});
+  trainer("b", 1).quirks() = {.hang = 1min, .hang_between_steps = true};
+  Run(1s);
+  world_.Freeze(trainer("b", 0), 20s);
+  RunUntilCommitBy({"a"});
+  // The new leader grants the drain before it has heard of b/0, and takes that for a new process.
+  cluster_.StartLighthouse();
+  trainer("b", 1).RequestDrain();
+  RunUntil([&] { return !trainer("b", 1).alive(); }, "b/1 to exit");
+  EXPECT_EQ(trainer("b", 1).fate(), Fate::kDrained);
+}
+
 TEST_F(Drain, ASpareLeavesAtOnce) {
   settings().set_max_replicas(1);
   Train({"a"});

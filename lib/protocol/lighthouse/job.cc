@@ -253,8 +253,9 @@ void Job::Admit(SessionId session, v1::Hello hello) {
   const Roster::Arrival arrival = Roster::Classify(replica, hello.rank(), endpoint);
   if (arrival == Roster::Arrival::kRetired) return Refuse(session, hello, Replaced(replica.name));
   if (arrival == Roster::Arrival::kReplaces) {
+    // Ranks whose drain has been granted were leaving anyway, and have done nothing wrong.
     SendAway(replica, replica.name + " was replaced by a new process",
-             MakeDismissal(Replaced(replica.name)));
+             replica.dismissal.value_or(MakeDismissal(Replaced(replica.name))));
     roster_.Retire(replica, endpoint.birth());
   }
   const RankRef rank{&replica, hello.rank()};
