@@ -28,6 +28,8 @@ class Handshake : public testing::Test {
     return Settle().at(0).message;
   }
 
+  void Resign() { lighthouse_.Resign(Time()); }
+
   // Returns what the rank does about a Welcome that offers these.
   static protocol::RankEffects Welcome(protocol::Rank& rank,
                                        const std::vector<std::string>& offers) {
@@ -92,6 +94,15 @@ TEST_F(Handshake, ALighthouseThatLacksSomethingDoesNotDismissARankThatMayHoldSta
   hello_.mutable_capabilities()->add_needs("teleport");
   hello_.mutable_endpoint()->set_birth(1);
   EXPECT_THAT(Greet().redirect().reason(), HasSubstr("upgrade the lighthouse"));
+}
+
+TEST_F(Handshake, OnlyALeaderJudgesCapabilitiesAndNotThoseOfAProbe) {
+  hello_.mutable_capabilities()->add_needs("teleport");
+  hello_.set_scout(true);
+  EXPECT_EQ(Greet().redirect().reason(), "it leads in a later term");
+  hello_.set_scout(false);
+  Resign();
+  EXPECT_TRUE(Greet().redirect().not_leader());
 }
 
 TEST_F(Handshake, AListOfCapabilitiesIsBounded) {

@@ -1,6 +1,7 @@
 // Stories of lighthouses and stores that fail.
 
 #include "lib/protocol/common/formats.h"
+#include "lib/protocol/common/limits.h"
 #include "tests/protocol/story.h"
 
 namespace lightship::sim {
@@ -196,6 +197,31 @@ TEST_F(StoreFaults, ADamagedJobRecordIsLeftUntouchedAndTrainersWaitForItsRepair)
   EXPECT_EQ(cluster_.store().Peek(job_key()), cut_short);
   cluster_.store().Poke(job_key(), whole);
   RunUntilCommitBy({"a"});
+}
+
+TEST_F(StoreFaults, ARecordWithMoreMembersThanTheRosterHoldsLosesOnlyTheExtraOnes) {
+  // The roster has room for 64 replicas of this size, and remembers 128 more names.
+  constexpr int kRoom = 192;
+  v1::JobRecord record;
+  record.set_job(spec().job);
+  record.set_history(1);
+  *record.mutable_settings() = settings();
+  record.mutable_settings()->set_ranks_per_replica(protocol::kMaxRanksPerReplica);
+  v1::Plan& plan = *record.mutable_plan();
+  plan.set_history(1);
+  plan.set_epoch(1);
+  plan.set_members(kRoom + 1);
+  plan.set_holders(kRoom + 1);
+  for (int index = 0; index <= kRoom; ++index) {
+    v1::Member& member = *record.add_members();
+    member.set_replica(absl::StrCat(index));
+    member.set_index(index);
+    while (member.ranks_size() < int{protocol::kMaxRanksPerReplica}) member.add_ranks();
+  }
+  cluster_.store().Poke(job_key(), protocol::Encode(record));
+  Start({"a"});
+  RunUntil([&] { return !lighthouse().core().Status().empty(); }, "the job to load");
+  EXPECT_EQ(lighthouse().core().Status().at(0).replicas.size(), kRoom);
 }
 
 TEST_F(StoreFaults, ADamagedLeaderRecordIsLeftUntouched) {

@@ -49,14 +49,15 @@ class Lighthouse::Impl {
   void OnHello(SessionId session, const v1::Hello& hello) {
     if (sessions_.contains(session)) return;
     if (const absl::Status valid = Validate(hello); !valid.ok()) return Refuse(session, valid);
+    if (hello.scout()) return AnswerProbe(session, hello.term());
+    if (leader_.term == 0) return leader_.Redirect(session, NotLeader());
+    // Only the leader judges, since a standby may be of another release.
     if (const absl::Status able = CheckCapabilities(hello.capabilities(), OwnCapabilities());
         !able.ok()) {
       // A rank that has been in a job may hold its only state, so it is told to keep trying.
       if (hello.endpoint().birth() == 0) return Refuse(session, able);
       return leader_.Redirect(session, TryAgain(std::string(able.message())));
     }
-    if (hello.scout()) return AnswerProbe(session, hello.term());
-    if (leader_.term == 0) return leader_.Redirect(session, NotLeader());
     // No real term gets this high, and moving above it would leave no terms for later leaders.
     if (hello.term() > std::max(leader_.term, kMaxTerm / 2)) {
       return Refuse(session, absl::InvalidArgumentError("bad term"));

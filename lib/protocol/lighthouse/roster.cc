@@ -16,6 +16,10 @@ namespace {
 // Names are remembered after their processes have gone, to turn those away if they come back.
 constexpr size_t kNamesRemembered = 128;
 
+size_t MostReplicas(const v1::JobRecord& record) {
+  return std::min(kMaxReplicas, kMaxRanksPerJob / record.settings().ranks_per_replica());
+}
+
 bool Taken(const RankState& rank) { return rank.endpoint.incarnation() != 0; }
 
 // A rank has made progress if any of this differs from its last report.
@@ -39,8 +43,7 @@ std::vector<Replica*> Roster::Load() {
   std::vector<Replica*> members;
   for (const v1::Member& member : record_.members()) {
     const bool fits = std::cmp_equal(member.ranks_size(), record_.settings().ranks_per_replica());
-    Replica* replica =
-        members.emplace_back(fits ? Entry(member.replica()).value_or(nullptr) : nullptr);
+    Replica* replica = members.emplace_back(fits && !full() ? &Add(member.replica()) : nullptr);
     if (replica == nullptr) continue;
     replica->introduced = true;
     for (int rank = 0; rank < member.ranks_size(); ++rank) {
@@ -52,18 +55,22 @@ std::vector<Replica*> Roster::Load() {
 
 absl::StatusOr<Replica*> Roster::Entry(const std::string& name) {
   if (Replica* known = Find(name)) return known;
-  const uint32_t ranks = record_.settings().ranks_per_replica();
-  const size_t limit = std::min(kMaxReplicas, kMaxRanksPerJob / ranks);
-  if (replicas_.size() >= limit + kNamesRemembered) Prune();
-  if (replicas_.size() >= limit + kNamesRemembered) {
+  if (full()) Prune();
+  if (full()) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("the job already has the limit of ", limit, " replicas"));
+        absl::StrCat("the job already has the limit of ", MostReplicas(record_), " replicas"));
   }
+  return &Add(name);
+}
+
+Replica& Roster::Add(const std::string& name) {
   Replica& replica = replicas_[name];
   replica.name = name;
-  replica.ranks.assign(ranks, {.heard = leader_.now});
-  return &replica;
+  replica.ranks.assign(record_.settings().ranks_per_replica(), {.heard = leader_.now});
+  return replica;
 }
+
+bool Roster::full() const { return replicas_.size() >= MostReplicas(record_) + kNamesRemembered; }
 
 Roster::Arrival Roster::Classify(const Replica& replica, uint32_t rank,
                                  const v1::Endpoint& endpoint) {

@@ -43,7 +43,7 @@ class Roster {
       : record_(record), leader_(leader) {}
 
   // Enters the members of a record that has just been loaded, and returns them by index. An entry
-  // is null if that member does not fit the record's settings.
+  // is null if that member does not fit the record's settings, or the roster's limit.
   std::vector<Replica*> Load();
 
   // Returns the members of the epoch that has just been recorded, by index, and ends their wait.
@@ -118,6 +118,8 @@ class Roster {
 
  private:
   static RankState& StateOf(RankRef rank) { return rank.replica->ranks[rank.rank]; }
+  Replica& Add(const std::string& name);
+  bool full() const;
   bool AllAskToJoin(const Replica& replica) const;
 
   const v1::JobRecord& record_;
