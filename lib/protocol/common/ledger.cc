@@ -70,7 +70,8 @@ void AssignBatches(const v1::Settings& settings, const std::vector<std::vector<u
   const bool global = settings.global_batches() > 0;
   const uint32_t total =
       global ? settings.global_batches() : settings.batches_per_replica() * holders;
-  // With global_batches the step's indices are fixed. Otherwise any earlier quorum's will do.
+  // With global_batches, a holder may keep only batches from this step's fixed range. Otherwise it
+  // may keep any unused batch that an earlier quorum gave it.
   const uint64_t last = Nth(ledger, (global ? total : kMaxBatchesPerStep) - 1);
 
   std::set<uint64_t> taken;

@@ -17,7 +17,8 @@ double Combine(const v1::Metric& total, const v1::Metric& more) {
     case v1::Metric::OP_MIN:
       return a < b || std::isnan(a) ? a : b;
     case v1::Metric::OP_AVERAGE:
-      // A mean over no tokens is often 0/0, and must not spread. Equal values stay exact.
+      // A value of weight 0 is often NaN, so it must not enter the average. The average of equal
+      // values must be exactly that value.
       if (more.weight() == 0 || a == b) return a;
       if (total.weight() == 0) return b;
       return (a * total.weight() + b * more.weight()) / (total.weight() + more.weight());

@@ -57,7 +57,7 @@ std::vector<std::string> DifferingNames(const v1::Join& a, const v1::Join& b) {
 AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot) {
   AuditResult result;
   for (uint32_t lane = 0; lane < ballot.lanes(); ++lane) AuditLane(record, ballot, lane, result);
-  // Each lane may have a majority while no replica is right in all of them.
+  // If every replica is outvoted in some lane, none has the right state as a whole.
   if (result.minority.size() == record.plan().members()) result.no_majority = true;
   if (result.no_majority) result.minority.clear();
   return result;

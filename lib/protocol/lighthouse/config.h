@@ -12,10 +12,11 @@ namespace lightship::protocol {
 struct LighthouseConfig {
   // Where ranks can reach this lighthouse. Standbys pass it on.
   std::string address;
-  // Names what only one live process can hold, such as a machine and a port. A lighthouse that
-  // starts in the leader's seat takes over at once. Empty means none.
+  // This lighthouse's machine and port, or empty. If the leader record has the same seat, that
+  // leader must be dead, so this lighthouse takes over without waiting for the lease.
   std::string seat;
-  // How often the driver calls Tick. Longer gaps are pauses, which count against nobody.
+  // How often the driver calls Tick. A much longer gap means that this process was frozen, and
+  // that time counts towards no rank's timeout.
   Duration tick = std::chrono::milliseconds(20);
   // How long a standby waits for a silent leader.
   Duration lease = std::chrono::seconds(2);

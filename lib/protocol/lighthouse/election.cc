@@ -39,7 +39,8 @@ void Election::OnFound(const Versioned& found, Time now) {
     leader = *std::move(decoded);
   }
   highest_ = std::max(highest_, leader.term());
-  // A lower term than a sitting leader's is what a newcomer writes into a wiped store.
+  // If the stored term is below the one that this lighthouse leads in, the store was wiped and
+  // another lighthouse has started counting again. That record may be replaced.
   const bool free = found.version.empty() || leader.leader() == id_ || leader.term() < term_;
   if (!free) {
     term_ = 0;

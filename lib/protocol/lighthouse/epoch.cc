@@ -60,7 +60,8 @@ std::optional<EpochEnd> Epoch::GiveUpRecovery(const Roster& roster, Time now) {
   if (end.dropped.empty()) return std::nullopt;
 
   if (end.dropped.size() == record_.plan().members()) {
-    // Nobody knows how far the epoch came. That is given up only for others who want to start.
+    // No member has reported with all its ranks, so the number of commits is unknown. The epoch is
+    // abandoned only if another replica is waiting to start.
     const bool wanted = std::ranges::any_of(roster.replicas(), [&](const auto& entry) {
       return entry.second.ready && roster.eligible(entry.second);
     });

@@ -54,7 +54,7 @@ void Job::OnHello(SessionId session, v1::Hello hello) {
   last_hello_ = leader_.now;
   if (auto* loading = std::get_if<Loading>(&phase_)) {
     loading->hellos.emplace(session, std::move(hello));
-    // The last read claimed nothing if its ranks had all left by the time it came back.
+    // Read again, since the record was not claimed if no rank was waiting when the last read ended.
     return log_.Read();
   }
   Admit(session, std::move(hello));
@@ -440,7 +440,8 @@ void Job::End(EpochEnd end) {
   v1::PastEpoch ending = epoch.End(end);
   if (!finishing_) admission_.GrantDrains(epoch.members(), ending);
   log_.RecordEnding(std::move(ending));
-  // An ending is unknown only after the job has waited for a holder since it was loaded.
+  // An unknown ending means that no holder has reported since the job was loaded, so that time
+  // counts towards restart_grace.
   const bool unknown = end.kind == v1::Ending::KIND_UNKNOWN;
   Forming next{std::move(epoch.members()), Gathering(unknown ? *epoch.inherited_at() : kNever)};
   phase_.emplace<Forming>(std::move(next));

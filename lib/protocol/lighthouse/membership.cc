@@ -28,7 +28,7 @@ bool Membership::Lose(uint32_t index, const std::string& why) {
 void Membership::Remove(Replica& replica) {
   if (!replica.member) return;
   const uint32_t index = *std::exchange(replica.member, std::nullopt);
-  // So while nobody is lost, no entry is null.
+  // Callers rely on this: if losses() is empty, replicas() has no null entry.
   INVARIANT(replicas_[index] == &replica && losses_.contains(index));
   replicas_[index] = nullptr;
 }

@@ -81,7 +81,8 @@ bool Overdue(const JobView& job, const RankState& rank) {
   return blocked && job.now() - since >= StragglerTimeout(job.record());
 }
 
-// Only a holder's patience counts, so dropping those that it waits for never drops the last holder.
+// Only a waiting holder starts the straggler timeout. If a waiting healer could, the last replica
+// with the state might be dropped.
 bool AnyHolderOverdue(const JobView& job) {
   const bool all_hold = !job.running() && job.commits() > 0;
   return std::ranges::any_of(job.members.replicas(), [&](const Replica* member) {

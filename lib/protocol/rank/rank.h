@@ -38,7 +38,7 @@ class Rank {
   enum class Start : uint8_t { kPending, kNewEpoch, kSameEpoch, kDrained, kFinishedElsewhere };
 
   // `identity` must be valid. Its term, leader, epoch and birth are filled in here, and so are the
-  // capabilities that every rank has. It lists only those that this rank's options need.
+  // capabilities that every rank has. The caller lists only the extra ones that its options need.
   Rank(v1::Hello identity, Duration lighthouse_timeout, Time now);
 
   // Inputs from the stream.
