@@ -221,17 +221,18 @@ TEST_F(Drain, OneRanksRequestTakesItsWholeReplicaOutWithNoAbort) {
   EXPECT_EQ(Transcript(), "b was drained\nepoch 3 starts at step 2 with a\n");
 }
 
-TEST_F(Drain, ARankWhoseSiblingComesBackLateToANewLeaderStillLeavesAsDrained) {
+TEST_F(Drain, ARankThatComesBackLateToANewLeaderLeavesWithItsSibling) {
   settings().set_ranks_per_replica(2);
   Train({"a", "b"});
   trainer("b", 1).quirks() = {.hang = 1min, .hang_between_steps = true};
   Run(1s);
   world_.Freeze(trainer("b", 0), 20s);
   RunUntilCommitBy({"a"});
-  // The new leader grants the drain before it has heard of b/0, and takes that for a new process.
+  // The new leader grants the drain before it has heard of b/0.
   cluster_.StartLighthouse();
   trainer("b", 1).RequestDrain();
-  RunUntil([&] { return !trainer("b", 1).alive(); }, "b/1 to exit");
+  RunUntilExit({"b"});
+  EXPECT_EQ(trainer("b", 0).fate(), Fate::kDrained);
   EXPECT_EQ(trainer("b", 1).fate(), Fate::kDrained);
 }
 

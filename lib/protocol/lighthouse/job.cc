@@ -236,7 +236,8 @@ void Job::OnStoreFailed(bool first) {
 
 void Job::Admit(SessionId session, v1::Hello hello) {
   v1::Endpoint& endpoint = *hello.mutable_endpoint();
-  if (endpoint.birth() == 0) {
+  const bool fresh = endpoint.birth() == 0;
+  if (fresh) {
     endpoint.set_birth(leader_.next_birth());
     ++leader_.births;
     // Only a new process is turned away here. One that comes back may be owed a verdict.
@@ -250,12 +251,11 @@ void Job::Admit(SessionId session, v1::Hello hello) {
   if (!entry.ok()) return Refuse(session, hello, entry.status());
   Replica& replica = **entry;
 
-  const Roster::Arrival arrival = Roster::Classify(replica, hello.rank(), endpoint);
+  const Roster::Arrival arrival = Roster::Classify(replica, hello.rank(), endpoint, fresh);
   if (arrival == Roster::Arrival::kRetired) return Refuse(session, hello, Replaced(replica.name));
   if (arrival == Roster::Arrival::kReplaces) {
-    // Ranks whose drain has been granted were leaving anyway, and have done nothing wrong.
     SendAway(replica, replica.name + " was replaced by a new process",
-             replica.dismissal.value_or(MakeDismissal(Replaced(replica.name))));
+             MakeDismissal(Replaced(replica.name)));
     roster_.Retire(replica, endpoint.birth());
   }
   const RankRef rank{&replica, hello.rank()};

@@ -73,14 +73,16 @@ Replica& Roster::Add(const std::string& name) {
 bool Roster::full() const { return replicas_.size() >= MostReplicas(record_) + kNamesRemembered; }
 
 Roster::Arrival Roster::Classify(const Replica& replica, uint32_t rank,
-                                 const v1::Endpoint& endpoint) {
+                                 const v1::Endpoint& endpoint, bool fresh) {
   INVARIANT(rank < replica.ranks.size());
   const RankState& current = replica.ranks[rank];
   if (current.endpoint.incarnation() == endpoint.incarnation()) return Arrival::kFits;
   if (endpoint.birth() < std::max(replica.least_birth, current.endpoint.birth())) {
     return Arrival::kRetired;
   }
-  return Taken(current) || replica.dismissal ? Arrival::kReplaces : Arrival::kFits;
+  // A new process starts a drained replica afresh. One that comes back to a free rank is a sibling
+  // that this leader had not heard from, and leaves with the rest.
+  return Taken(current) || (fresh && replica.dismissal) ? Arrival::kReplaces : Arrival::kFits;
 }
 
 void Roster::Retire(Replica& replica, uint64_t birth) {

@@ -52,7 +52,9 @@ class Roster {
   // Finds or makes the entry for a name. Its address does not change until Prune or Clear.
   absl::StatusOr<Replica*> Entry(const std::string& name);
 
-  static Arrival Classify(const Replica& replica, uint32_t rank, const v1::Endpoint& endpoint);
+  // `fresh` says that no lighthouse has welcomed the process before.
+  static Arrival Classify(const Replica& replica, uint32_t rank, const v1::Endpoint& endpoint,
+                          bool fresh);
 
   // Forgets the replica's processes, and turns away those born before `birth` if they come back.
   // They must have been detached.
