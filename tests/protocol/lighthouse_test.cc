@@ -224,6 +224,25 @@ TEST_F(StoreFaults, ARecordWithMoreMembersThanTheRosterHoldsLosesOnlyTheExtraOne
   EXPECT_EQ(lighthouse().core().Status().at(0).replicas.size(), kRoom);
 }
 
+TEST_F(StoreFaults, AnOldCopyOfTheRecordLeavesNoRankWaitingForEver) {
+  settings().set_ranks_per_replica(2);
+  Train({"a"});
+  const std::string old_copy = cluster_.store().Peek(job_key());
+  // a/0 hears that the epoch has ended. a/1 does not, so its replica cannot ask to join.
+  world_.Cut(trainer("a", 1).machine(), lighthouse().machine(), 5s);
+  world_.Cut(lighthouse().machine(), trainer("a", 1).machine(), 5s);
+  Run(4s);
+  lighthouse().Kill();
+  cluster_.store().Poke(job_key(), old_copy);
+  cluster_.StartLighthouse();
+  RunUntil([&] { return !trainer("a", 1).alive(); }, "an answer to a/1");
+  EXPECT_THAT(trainer("a", 1).error(), Fails(StatusCode::kUnknown, "cannot be learned"));
+  // The store has lost the first ending, so the epoch is bound to get a second.
+  std::erase_if(world_.violations, [](const Violation& violation) {
+    return violation.promise == kEndingStands || violation.promise == kNoNeedlessError;
+  });
+}
+
 TEST_F(StoreFaults, ADamagedLeaderRecordIsLeftUntouched) {
   cluster_.store().Poke(protocol::kLeaderKey, "this is no leader record");
   cluster_.StartLighthouse();

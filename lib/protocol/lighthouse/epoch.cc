@@ -40,6 +40,7 @@ bool Epoch::Count(RankRef rank) {
                 (plan.heal_only() && report->round() > 0)))) {
     // Only a store that went back to an old copy lets a rank be ahead of the record.
     members_.Lose(*rank.replica->member, rank.replica->name + " has left the epoch");
+    known_to_be_over_ = true;
     return false;
   }
   ballot_.Record(*rank.replica->member, rank.rank, report);
@@ -61,10 +62,11 @@ std::optional<EpochEnd> Epoch::GiveUpRecovery(const Roster& roster, Time now) {
 
   if (end.dropped.size() == record_.plan().members()) {
     // No member has reported with all its ranks, so the number of commits is unknown. The epoch is
-    // abandoned only if another replica is waiting to start.
-    const bool wanted = std::ranges::any_of(roster.replicas(), [&](const auto& entry) {
-      return entry.second.ready && roster.eligible(entry.second);
-    });
+    // abandoned only if some rank is already past it, or another replica is waiting to start.
+    const bool wanted =
+        known_to_be_over_ || std::ranges::any_of(roster.replicas(), [&](const auto& entry) {
+          return entry.second.ready && roster.eligible(entry.second);
+        });
     const Duration grace = std::max(RestartGrace(record_), HeartbeatTimeout(record_));
     if (!wanted || now - *inherited_at_ < grace) return std::nullopt;
     end.kind = v1::Ending::KIND_UNKNOWN;

@@ -75,6 +75,7 @@ class Epoch {
   Ballot ballot_;
   std::optional<Time> inherited_at_;
   bool recovering_;
+  bool known_to_be_over_ = false;     // A rank has shown that the record is out of date.
   Time first_whole_report_ = kNever;  // When all the ranks of some member had reported.
 };
 
