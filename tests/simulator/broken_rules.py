@@ -33,9 +33,9 @@ BREAKS = [
     ),
     Break(
         "2",
-        "Go on waiting after a no",
+        "Go on waiting for a rank that is lost",
         "progress",
-        [("lighthouse/epoch.cc", "if (ballot_.first_no()) return", "if (false) return")],
+        [("lighthouse/epoch.cc", "if (!members_.losses().empty()) {", "if (false) {")],
     ),
     Break(
         "3",
