@@ -23,6 +23,15 @@ struct Attempt {
   std::vector<const Event*> aborted;
 };
 
+// Whether the rank of `event` has already been refused in this attempt. One that was dropped in a
+// failover can hear false for a commit, and then still runs the epoch's last, aborted round. It
+// logs that under the same epoch and step, since its state has not moved.
+bool HeardFalse(const Attempt& attempt, const Event& event) {
+  return std::ranges::any_of(attempt.aborted, [&](const Event* aborted) {
+    return aborted->replica == event.replica && aborted->rank == event.rank;
+  });
+}
+
 // The state of the single process after some chain of commits.
 struct Reference {
   std::vector<double> weights;
@@ -45,7 +54,9 @@ class Checker {
       CheckCounters(event);
       if (event.kind == Kind::kConnected && event.step == 0) AddInitialState(event);
       const std::pair key(event.epoch, event.step);
-      if (event.kind == Kind::kBegan) attempts[key].began.push_back(&event);
+      if (event.kind == Kind::kBegan && !HeardFalse(attempts[key], event)) {
+        attempts[key].began.push_back(&event);
+      }
       if (event.kind == Kind::kCommitted) attempts[key].committed.push_back(&event);
       if (event.kind == Kind::kAborted) attempts[key].aborted.push_back(&event);
     }

@@ -67,6 +67,16 @@ TEST_F(HistoryChecker, FindsTwoVerdicts) {
   EXPECT_THAT(Faults(), Contains(HasSubstr("heard false")));
 }
 
+TEST_F(HistoryChecker, DoesNotTakeADroppedRanksNextRoundForTheCommittedOne) {
+  Commit(0, 1);
+  events_.back().kind = Kind::kAborted;
+  Event next_round = events_[2];
+  next_round.batches = {3};
+  events_.push_back(next_round);
+  EXPECT_THAT(Faults({.failover = true}), IsEmpty());
+  EXPECT_THAT(Faults(), Contains(HasSubstr("heard false")));
+}
+
 TEST_F(HistoryChecker, FindsUnequalWeights) {
   Commit(0, 1);
   ++events_.back().hash;
