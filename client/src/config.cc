@@ -1,5 +1,6 @@
 #include "client/src/config.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <utility>
 
@@ -48,6 +49,13 @@ absl::Status Parse(const std::string& text, HealMode& value) {
   return NotA(text, "a way to heal; use blocking or overlapped");
 }
 
+absl::Status Parse(const std::string& text, Balance& value) {
+  const std::string word = base::Keyword(text);
+  value = word == "speed" ? Balance::kSpeed : Balance::kEven;
+  if (word == "speed" || word == "even") return absl::OkStatus();
+  return NotA(text, "a way to divide batches; use even or speed");
+}
+
 absl::Status Parse(const std::string& text, Backend& value) {
   const std::string word = base::Keyword(text);
   value = word == "gloo" ? Backend::kGloo : word == "nccl" ? Backend::kNccl : Backend::kAuto;
@@ -94,6 +102,7 @@ absl::Status ReadEnvironment(Options& o) {
     environment.Fill(o.batches_per_replica, "batches_per_replica");
     environment.Fill(o.global_batches, "global_batches");
   }
+  environment.Fill(o.balance, "balance");
   environment.Fill(o.heal, "heal");
   environment.Fill(o.backend, "backend");
   environment.Fill(o.abort_timeout, "abort_timeout");
@@ -110,6 +119,7 @@ absl::Status ReadEnvironment(Options& o) {
   environment.Fill(o.straggler_timeout, "straggler_timeout");
   environment.Fill(o.restart_grace, "restart_grace");
   environment.Fill(o.lighthouse_timeout, "lighthouse_timeout");
+  environment.Fill(o.retry_timeout, "retry_timeout");
   environment.Fill(o.max_retries, "max_retries");
   environment.Fill(o.audit_every, "audit_every");
   environment.Fill(o.drain_on_sigterm, "drain_on_sigterm");
@@ -152,7 +162,11 @@ absl::StatusOr<v1::Settings> MakeSettings(const Options& o) {
   settings.set_heartbeat_timeout_ms(time("heartbeat_timeout", o.heartbeat_timeout, 2));
   settings.set_straggler_timeout_ms(time("straggler_timeout", o.straggler_timeout, 60));
   settings.set_restart_grace_ms(time("restart_grace", o.restart_grace, 30));
+  settings.set_balance_by_speed(o.balance == Balance::kSpeed);
+  // On the wire, 0 means a trainer that has no such option.
+  settings.set_retry_timeout_ms(std::max<uint64_t>(time("retry_timeout", o.retry_timeout, 600), 1));
   settings.set_max_retries(take(Count("max_retries", o.max_retries, 1, 10)));
+  settings.set_max_retries_unset(!o.max_retries);
   settings.set_audit_every(take(Count("audit_every", o.audit_every, 0, 100)));
   RETURN_IF_ERROR(status);
   RETURN_IF_ERROR(protocol::Validate(settings));
@@ -181,6 +195,7 @@ absl::StatusOr<v1::Hello> MakeIdentity(const Options& o) {
   hello.set_run_id(base::Trimmed(o.run_id.value_or("")));
   hello.set_replica(
       base::Trimmed(o.replica.value_or(GeneratedName(hello.endpoint().incarnation()))));
+  hello.set_generated_name(!o.replica);
   ASSIGN_OR_RETURN(*hello.mutable_token(),
                    net::LoadToken(o.token.value_or(""), o.token_file.value_or("")));
   hello.set_node(net::HostName());

@@ -17,6 +17,12 @@ enum class HealMode : uint8_t {
   kOverlapped,
 };
 
+// How the contributors divide global_batches.
+enum class Balance : uint8_t {
+  kEven,
+  kSpeed,  // By each replica's measured speed. A step has the same batches either way.
+};
+
 // How tensors on a GPU travel. Those on the host always go by Gloo.
 enum class Backend : uint8_t {
   kAuto,  // By NCCL, which is loaded when the first one comes.
@@ -87,7 +93,7 @@ struct Options {
   // How long to go without a lighthouse before giving up. Default 10 min.
   std::optional<absl::Duration> lighthouse_timeout = {};
 
-  // Shared. After this many aborts in a row with no death, the job fails. Default 10.
+  // Shared. If set, the job also fails after this many aborts in a row with no death.
   std::optional<int> max_retries = {};
   // Shared. Compare the replicas' state after a heal and every this many steps. 0 turns that off.
   // Default 100.
@@ -95,6 +101,13 @@ struct Options {
 
   // Take SIGTERM as RequestDrain, unless the program has its own handler. Default true.
   std::optional<bool> drain_on_sigterm = {};
+
+  // Shared. How long aborts in a row may go on before the job fails, and how long one replica may
+  // keep failing before it gets a final error. Default 10 min.
+  std::optional<absl::Duration> retry_timeout = {};
+
+  // Shared. Speed needs global_batches. Default even.
+  std::optional<Balance> balance = {};
 };
 
 }  // namespace lightship

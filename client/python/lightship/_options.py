@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     max_replicas: int | None
     batches_per_replica: int | None
     global_batches: int | None
+    balance: str | None
     heal: str | None
     backend: str | None
     abort_timeout: Duration | None
@@ -49,6 +50,7 @@ class Options(TypedDict, total=False):
     straggler_timeout: Duration | None
     restart_grace: Duration | None
     lighthouse_timeout: Duration | None
+    retry_timeout: Duration | None
     max_retries: int | None
     audit_every: int | None
     drain_on_sigterm: bool | None
@@ -147,6 +149,8 @@ def check(options: Mapping[str, object]) -> dict[str, object]:
             raise UsageError(f"there is no option {name}; {hint}")
         if value is not None:
             checked[name] = _BY_TYPE[known[name]](name, value)
+    if "balance" in checked:
+        checked["balance"] = word("balance", checked["balance"], "even", "speed")
     if "heal" in checked:
         checked["heal"] = word("heal", checked["heal"], "blocking", "overlapped")
     if "backend" in checked:

@@ -23,6 +23,11 @@ void Convert(nb::handle value, std::optional<HealMode>& option) {
       {{"blocking", HealMode::kBlocking}, {"overlapped", HealMode::kOverlapped}});
 }
 
+void Convert(nb::handle value, std::optional<Balance>& option) {
+  option = ParseEnum<Balance>(nb::cast<std::string>(value),
+                              {{"even", Balance::kEven}, {"speed", Balance::kSpeed}});
+}
+
 void Convert(nb::handle value, std::optional<Backend>& option) {
   option = ParseEnum<Backend>(
       nb::cast<std::string>(value),
@@ -49,6 +54,7 @@ Options OptionsFrom(const nb::dict& given) {
   take("max_replicas", o.max_replicas);
   take("batches_per_replica", o.batches_per_replica);
   take("global_batches", o.global_batches);
+  take("balance", o.balance);
   take("heal", o.heal);
   take("backend", o.backend);
   take("abort_timeout", o.abort_timeout);
@@ -58,6 +64,7 @@ Options OptionsFrom(const nb::dict& given) {
   take("straggler_timeout", o.straggler_timeout);
   take("restart_grace", o.restart_grace);
   take("lighthouse_timeout", o.lighthouse_timeout);
+  take("retry_timeout", o.retry_timeout);
   take("max_retries", o.max_retries);
   take("audit_every", o.audit_every);
   take("token", o.token);

@@ -143,6 +143,11 @@ absl::Status Validate(const v1::Settings& s) {
       TimeoutInRange("heartbeat_timeout", s.heartbeat_timeout_ms(), kMinHeartbeatTimeout));
   RETURN_IF_ERROR(TimeoutInRange("straggler_timeout", s.straggler_timeout_ms(), milliseconds(1)));
   RETURN_IF_ERROR(TimeoutInRange("restart_grace", s.restart_grace_ms(), milliseconds(0)));
+  RETURN_IF_ERROR(TimeoutInRange("retry_timeout", s.retry_timeout_ms(), milliseconds(0)));
+  if (s.balance_by_speed() && s.global_batches() == 0) {
+    return absl::InvalidArgumentError(
+        "balance is speed, which divides global_batches; set that too, or use balance even");
+  }
   return InRange("max_retries", s.max_retries(), 1, INT32_MAX);
 }
 
@@ -249,6 +254,16 @@ std::string Difference(const v1::Settings& here, const v1::Settings& job) {
   compare("straggler_timeout", &v1::Settings::straggler_timeout_ms, time);
   compare("restart_grace", &v1::Settings::restart_grace_ms, time);
   compare("max_retries", &v1::Settings::max_retries, number);
+  // A trainer of the first release has no retry_timeout, and cannot leave max_retries unset.
+  if (here.retry_timeout_ms() != 0 && job.retry_timeout_ms() != 0) {
+    compare("retry_timeout", &v1::Settings::retry_timeout_ms, time);
+    if (here.max_retries() == job.max_retries()) {
+      compare("max_retries", &v1::Settings::max_retries_unset,
+              [](bool unset) { return unset ? "unset" : "set"; });
+    }
+  }
+  compare("balance", &v1::Settings::balance_by_speed,
+          [](bool by_speed) { return by_speed ? "speed" : "even"; });
   compare("audit_every", &v1::Settings::audit_every, number);
   return absl::StrJoin(differences, ", ");
 }
