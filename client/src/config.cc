@@ -10,6 +10,7 @@
 #include "lib/base/random.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/base/variables.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/validate.h"
 
@@ -224,6 +225,7 @@ absl::StatusOr<net::Address> DataAddress(const Options& o) {
 }  // namespace
 
 absl::StatusOr<Config> Resolve(const Options& options) {
+  base::WarnOfUnknownVariables();
   Options o = options;
   RETURN_IF_ERROR(ReadEnvironment(o));
   Config config;

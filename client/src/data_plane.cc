@@ -92,11 +92,11 @@ collective::Promise DataPlane::MakePromise(protocol::Group group) const {
   return collective::Promise(continuations_[static_cast<int>(group)]);
 }
 
-void DataPlane::Submit(protocol::Group group, const collective::Collective& collective,
-                       collective::CallPosition position, collective::Backend::Done done) {
+absl::Status DataPlane::Submit(protocol::Group group, const collective::Collective& collective,
+                               collective::CallPosition position, collective::Backend::Done done) {
   const base::MutexLock lock(mutex_);
   INVARIANT(groups_ != nullptr);
-  groups_->backend(group).Submit(collective, position, std::move(done));
+  return groups_->backend(group).Submit(collective, position, std::move(done));
 }
 
 HealRoute DataPlane::heal_route() const {

@@ -51,8 +51,8 @@ class DataPlane {
   collective::Promise MakePromise(protocol::Group group) const;
 
   // Queues a collective as Backend::Submit does. Requires has_groups().
-  void Submit(protocol::Group group, const collective::Collective& collective,
-              collective::CallPosition position, collective::Backend::Done done)
+  absl::Status Submit(protocol::Group group, const collective::Collective& collective,
+                      collective::CallPosition position, collective::Backend::Done done)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
   // What a heal in the current epoch needs. These require has_groups().

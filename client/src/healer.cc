@@ -29,13 +29,14 @@ absl::StatusOr<std::vector<v1::StateHash>> Healer::Hash() const {
   return list;
 }
 
-void Healer::Serve(std::shared_ptr<net::DataPort> port, const HealRoute& route, Snapshot snapshot,
-                   std::function<void(absl::Status)> failed) {
+absl::Status Healer::Serve(std::shared_ptr<net::DataPort> port, const HealRoute& route,
+                           Snapshot snapshot, std::function<void(absl::Status)> failed) {
   const base::MutexLock lock(mutex_);
   INVARIANT(serving_ == nullptr);
   auto server = std::make_unique<StateServer>(*port, route.key, route.joiners, std::move(snapshot),
                                               std::move(failed));
   serving_ = std::make_unique<Serving>(Serving{std::move(port), std::move(server)});
+  return serving_->server->status();
 }
 
 bool Healer::serving() const {

@@ -48,8 +48,9 @@ class Healer {
 
   // Sends `snapshot` to the route's joiners in the background, until StopServing. The registered
   // state must not change meanwhile. `failed` is called as StateServer describes. Does not block.
-  void Serve(std::shared_ptr<net::DataPort> port, const HealRoute& route, Snapshot snapshot,
-             std::function<void(absl::Status)> failed) ABSL_LOCKS_EXCLUDED(mutex_);
+  // After an error, too, StopServing must follow.
+  absl::Status Serve(std::shared_ptr<net::DataPort> port, const HealRoute& route, Snapshot snapshot,
+                     std::function<void(absl::Status)> failed) ABSL_LOCKS_EXCLUDED(mutex_);
   bool serving() const ABSL_LOCKS_EXCLUDED(mutex_);
   // Joins the serving threads, so the caller must hold no mutex that `failed` takes.
   void StopServing() ABSL_LOCKS_EXCLUDED(mutex_);

@@ -1,9 +1,13 @@
 #include "lightship/manager.h"
 
+#include <algorithm>
 #include <exception>
+#include <thread>
 #include <utility>
 
+#include "client/src/shield.h"
 #include "client/src/step_loop.h"
+#include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/collective/memory.h"
@@ -13,7 +17,14 @@
 namespace lightship {
 namespace {
 
+using client::Shielded;
 using protocol::Rank;
+
+// How many threads a rank needs to train. Half of the fixed number are its own, and half gRPC's,
+// which also has a pool as large as the machine.
+int ThreadsOfARank() {
+  return 12 + std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 2, 32);
+}
 
 v1::Metric::Op ToWire(ReduceOp op) {
   switch (op) {
@@ -32,8 +43,12 @@ v1::Metric::Op ToWire(ReduceOp op) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Manager>> Manager::Connect(const Options& options) {
-  ASSIGN_OR_RETURN(auto loop, client::StepLoop::Connect(options));
-  return std::unique_ptr<Manager>(new Manager(std::move(loop)));
+  return base::CatchAsStatus([&]() -> absl::StatusOr<std::unique_ptr<Manager>> {
+    RETURN_IF_ERROR(net::RefuseForkedChild());
+    RETURN_IF_ERROR(base::CheckRoomForThreads(ThreadsOfARank()));
+    ASSIGN_OR_RETURN(auto loop, client::StepLoop::Connect(options));
+    return std::unique_ptr<Manager>(new Manager(std::move(loop)));
+  });
 }
 
 Manager::Manager(std::shared_ptr<client::StepLoop> loop) : loop_(std::move(loop)) {}
@@ -51,30 +66,47 @@ Manager::~Manager() {
 }
 
 void Manager::RegisterState(std::string name, Tensor tensor, StateOptions options) {
-  // CUDA may block, so the device is checked before Register takes the mutex.
-  const absl::Status placed = collective::CheckDevice(tensor);
-  loop_->Register([&](client::StateRegistry& registry) {
-    if (!placed.ok()) return base::Annotate(placed, "cannot register state " + base::Quoted(name));
-    return registry.Add(std::move(name), tensor, options);
+  Shielded(*loop_, [&] {
+    // CUDA may block, so the device is checked before Register takes the mutex.
+    const absl::Status placed = collective::CheckDevice(tensor);
+    loop_->Register([&](client::StateRegistry& registry) {
+      if (!placed.ok())
+        return base::Annotate(placed, "cannot register state " + base::Quoted(name));
+      return registry.Add(std::move(name), tensor, options);
+    });
   });
 }
 
 void Manager::RegisterState(std::string name, SaveState save, LoadState load,
                             StateOptions options) {
-  loop_->Register([&](client::StateRegistry& registry) {
-    return registry.Add(std::move(name), std::move(save), std::move(load), options);
+  Shielded(*loop_, [&] {
+    loop_->Register([&](client::StateRegistry& registry) {
+      return registry.Add(std::move(name), std::move(save), std::move(load), options);
+    });
   });
 }
 
 std::string Manager::SaveProgress() const {
-  return protocol::Encode(loop_->Inspect([](const Rank& rank) { return rank.Save(); }));
+  return Shielded(*loop_, [&] {
+    return protocol::Encode(loop_->Inspect([](const Rank& rank) { return rank.Save(); }));
+  });
 }
 
-absl::Status Manager::RestoreProgress(const std::string& bytes) { return loop_->Restore(bytes); }
-absl::StatusOr<bool> Manager::StartStep(int64_t until) { return loop_->StartStep(until); }
-absl::StatusOr<bool> Manager::ShouldCommit() { return loop_->ShouldCommit(); }
-void Manager::ReportError(const std::string& reason) { loop_->ReportError(reason); }
-std::vector<int64_t> Manager::batches() const { return loop_->ReadBatches(); }
+absl::Status Manager::RestoreProgress(const std::string& bytes) {
+  return Shielded(*loop_, [&] { return loop_->Restore(bytes); });
+}
+absl::StatusOr<bool> Manager::StartStep(int64_t until) {
+  return Shielded(*loop_, [&] { return loop_->StartStep(until); });
+}
+absl::StatusOr<bool> Manager::ShouldCommit() {
+  return Shielded(*loop_, [&] { return loop_->ShouldCommit(); });
+}
+void Manager::ReportError(const std::string& reason) {
+  Shielded(*loop_, [&] { loop_->ReportError(reason); });
+}
+std::vector<int64_t> Manager::batches() const {
+  return Shielded(*loop_, [&] { return loop_->ReadBatches(); });
+}
 
 ProcessGroup& Manager::process_group() { return loop_->group(protocol::Group::kLane); }
 ProcessGroup& Manager::replica_group() { return loop_->group(protocol::Group::kReplica); }
@@ -88,27 +120,35 @@ Work Manager::Allreduce(Tensor tensor, ReduceOp op, double weight) {
 }
 
 void Manager::Record(const std::string& name, double value, ReduceOp op, double weight) {
-  v1::Metric metric;
-  metric.set_name(name);
-  metric.set_op(ToWire(op));
-  metric.set_value(value);
-  metric.set_weight(weight);
-  loop_->Record(metric);
+  Shielded(*loop_, [&] {
+    v1::Metric metric;
+    metric.set_name(name);
+    metric.set_op(ToWire(op));
+    metric.set_value(value);
+    metric.set_weight(weight);
+    loop_->Record(metric);
+  });
 }
 
 std::map<std::string, double> Manager::metrics() const {
-  return loop_->Inspect([](const Rank& rank) {
-    std::map<std::string, double> values;
-    for (const v1::Metric& metric : rank.metrics()) values[metric.name()] = metric.value();
-    return values;
+  return Shielded(*loop_, [&] {
+    return loop_->Inspect([](const Rank& rank) {
+      std::map<std::string, double> values;
+      for (const v1::Metric& metric : rank.metrics()) values[metric.name()] = metric.value();
+      return values;
+    });
   });
 }
 
 void Manager::ExtendDeadline(absl::Duration duration) { loop_->ExtendDeadline(duration); }
 void Manager::RequestDrain() { loop_->RequestDrain(); }
 bool Manager::drain_requested() const { return loop_->DrainRequested(); }
-absl::Status Manager::Finish() { return loop_->Finish(); }
-void Manager::Close() { loop_->Close(); }
+absl::Status Manager::Finish() {
+  return Shielded(*loop_, [&] { return loop_->Finish(); });
+}
+void Manager::Close() {
+  Shielded(*loop_, [&] { loop_->Close(); });
+}
 
 int64_t Manager::step() const {
   return loop_->Inspect(
@@ -141,7 +181,9 @@ int Manager::ranks_per_replica() const {
 }
 
 const std::string& Manager::replica() const { return loop_->identity().replica(); }
-std::string Manager::last_error() const { return loop_->last_error(); }
+std::string Manager::last_error() const {
+  return Shielded(*loop_, [&] { return loop_->last_error(); });
+}
 std::optional<Outcome> Manager::outcome() const { return loop_->outcome(); }
 
 }  // namespace lightship

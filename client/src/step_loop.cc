@@ -4,8 +4,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "client/src/shield.h"
 #include "lib/base/invariant.h"
 #include "lib/base/log.h"
+#include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/collective/cuda/api.h"
@@ -39,7 +41,8 @@ class ManagedGroup final : public ProcessGroup {
 
  private:
   Work Submit(const collective::Collective& collective) override {
-    const absl::StatusOr<Work> work = loop_.Submit(group_, collective);
+    const absl::StatusOr<Work> work =
+        Shielded(loop_, [&] { return loop_.Submit(group_, collective); });
     return work.ok() ? *work : Work(work.status());
   }
 
@@ -253,8 +256,10 @@ void StepLoop::ServeJoiners() {
     // Naming the joiner as a suspect makes it back off, so that the rest can train meanwhile.
     return driver_.Refuse(v1::Cause::KIND_LINK, text, rank.quorum().joiners(0).replica());
   }
-  healer_.Serve(data_plane_.port(), data_plane_.heal_route(), *std::move(snapshot),
-                std::bind_front(&RankDriver::OnServeFailure, &driver_));
+  const absl::Status serving =
+      healer_.Serve(data_plane_.port(), data_plane_.heal_route(), *std::move(snapshot),
+                    std::bind_front(&RankDriver::OnServeFailure, &driver_));
+  if (!serving.ok()) driver_.Refuse(v1::Cause::KIND_LINK, std::string(serving.message()));
 }
 
 void StepLoop::FetchState() {
@@ -383,11 +388,19 @@ absl::StatusOr<Work> StepLoop::Submit(Group group, collective::Collective collec
     return refused;
   }
   const collective::Promise promise = data_plane_.MakePromise(group);
-  data_plane_.Submit(group, collective, driver_.Issue(group, collective),
-                     [&driver = driver_, group, promise](absl::Status result) {
-                       driver.OnCollectiveDone(group, std::move(result), promise);
-                     });
-  return promise.work();
+  const collective::CallPosition position = driver_.Issue(group, collective);
+  const absl::Status queued = base::CatchAsStatus([&] {
+    return data_plane_.Submit(group, collective, position,
+                              [&driver = driver_, group, promise](absl::Status result) {
+                                driver.OnCollectiveDone(group, std::move(result), promise);
+                              });
+  });
+  if (queued.ok()) return promise.work();
+  // A rank with no thread or memory for a collective cannot train.
+  driver_.Stop(queued);
+  const MutexUnlock unlock(mutex());
+  driver_.OnCollectiveDone(group, queued, promise);
+  return queued;
 }
 
 absl::Status StepLoop::PrepareForGpu(Group group, collective::Collective& collective) {

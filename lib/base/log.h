@@ -21,14 +21,20 @@ void SetLogLevel(LogLevel level);
 // Sends lines to `sink` and not to standard error. An empty function undoes that.
 void SetLogSink(std::function<void(LogLevel, absl::string_view)> sink);
 
-// Has a background thread write all later lines, so that a server never waits for whoever reads its
-// standard error. When the queue is full, lines are dropped and counted. At exit, the process waits
-// up to a second for the queue to empty. The thread takes the caller's signal mask, and a forked
-// child must not log.
+// A thread of the log's own writes to standard error, so that a reader who has stopped holds up
+// nobody, whatever locks they have. When a mebibyte is queued, lines are dropped and counted.
+//
+// If that thread is idle, this waits up to 10 ms for the line to be written. Lines thus stay in
+// order with the program's own, and survive a crash. At exit, the process calls FlushLog.
+//
+// Control characters are escaped, because lines quote users' text.
+void LogLine(LogLevel level, absl::string_view line);
+
+// For a server: from now on only an error is waited for, and FlushLog waits for just a second.
 void LogInBackground();
 
-// Writes one line. Control characters are escaped, because lines quote users' text.
-void LogLine(LogLevel level, absl::string_view line);
+// Waits up to five seconds for the queued lines to be written.
+void FlushLog();
 
 template <typename... Parts>
 void Log(LogLevel level, const Parts&... parts) {

@@ -12,8 +12,10 @@ constexpr size_t kMostQueuedLogBytes = 1 << 20;
 bool LogQueue::Add(Line line) {
   const MutexLock lock(mutex_);
   // Dropping goes on until the queue has emptied, so that the warning about dropped lines appears
-  // in their place.
-  if (dropped_ > 0 || bytes_ >= kMostQueuedLogBytes) {
+  // in their place. Errors have room of their own, since the last may say why the process ended.
+  const bool full = line.level == LogLevel::kError ? bytes_ >= 2 * kMostQueuedLogBytes
+                                                   : dropped_ > 0 || bytes_ >= kMostQueuedLogBytes;
+  if (full) {
     ++dropped_;
     return false;
   }

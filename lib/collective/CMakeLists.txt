@@ -1,6 +1,6 @@
 lightship_library(lightship_collective
   SOURCES collective.cc continuation_queue.cc kernels.cc kernels/avx2.cc kernels/portable.cc
-          process_group.cc promise.cc tensor.cc thread.cc work.cc work_state.cc
+          process_group.cc promise.cc tensor.cc work.cc work_state.cc
           gloo/algorithms.cc gloo/context.cc gloo/frame.cc gloo/transport.cc
           backend.cc gpu_input.cc gpu_runner.cc memory.cc cuda/api.cc cuda/gpu.cc cuda/stream.cc
           nccl/algorithms.cc nccl/communicator.cc nccl/watchdog.cc

@@ -10,11 +10,12 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
 #include "lib/base/mutex.h"
+#include "lib/base/resources.h"
+#include "lib/base/status_macros.h"
 #include "lib/collective/gloo/algorithms.h"
 #include "lib/collective/gpu_runner.h"
 #include "lib/collective/kernels.h"
 #include "lib/collective/memory.h"
-#include "lib/collective/thread.h"
 
 namespace lightship::collective {
 namespace {
@@ -46,14 +47,17 @@ class QueueBackend : public Backend {
     thread.join();
   }
 
-  void Submit(const Collective& collective, CallPosition position, Done done) override {
+  absl::Status Submit(const Collective& collective, CallPosition position, Done done) override {
     {
       const base::MutexLock lock(mutex_);
+      if (!started_) {
+        ASSIGN_OR_RETURN(thread_, base::StartThread("lightship-gloo", [this] { Run(); }));
+        started_ = true;
+      }
       queue_.push_back({collective, position, std::move(done)});
-      if (!std::exchange(started_, true))
-        thread_ = StartThread("lightship-gloo", [this] { Run(); });
     }
     changed_.NotifyOne();
+    return absl::OkStatus();
   }
 
   void Cancel(absl::Status why) override {
@@ -110,7 +114,7 @@ class QueueBackend : public Backend {
     } catch (const TransportError& error) {
       Cancel(error.status);
     } catch (const std::bad_alloc&) {
-      Cancel(absl::ResourceExhaustedError("memory ran out during a collective"));
+      Cancel(base::NoMemoryFor("a collective's buffers"));
     } catch (const std::exception& error) {
       Cancel(absl::InternalError(absl::StrCat("Gloo failed: ", error.what())));
     }

@@ -58,7 +58,9 @@ class Backend {
   //   Unavailable          A link broke. net::SuspectOf names the peer.
   //   FailedPrecondition   A peer is in another collective; the message names both ranks and
   //                        calls. If all ranks submit and any two differ, at least one finds out.
-  virtual void Submit(const Collective& collective, CallPosition position, Done done) = 0;
+  //
+  // If the thread cannot start, this returns ResourceExhausted and `done` is never called.
+  virtual absl::Status Submit(const Collective& collective, CallPosition position, Done done) = 0;
 
   // Makes the running collective and all later ones fail with `why`. Does not block. A connection
   // that is still being made is dropped, which that peer may see as a broken link.

@@ -7,8 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/log.h"
+#include "lib/base/resources.h"
+#include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "lib/collective/thread.h"
 
 namespace lightship::collective {
 
@@ -28,13 +29,25 @@ absl::Status RunContinuation(const std::function<void()>& continuation) {
   }
 }
 
+absl::Status ContinuationQueue::Start() {
+  const base::MutexLock lock(mutex_);
+  return StartLocked();
+}
+
+absl::Status ContinuationQueue::StartLocked() {
+  if (running_) return absl::OkStatus();
+  ASSIGN_OR_RETURN(
+      thread_, base::StartThread("lightship-then", [self = shared_from_this()] { self->Run(); }));
+  running_ = true;
+  if (closed_) thread_.detach();
+  return absl::OkStatus();
+}
+
 void ContinuationQueue::Post(std::function<void()> task) {
   const base::MutexLock lock(mutex_);
   tasks_.push_back(std::move(task));
   changed_.NotifyOne();
-  if (std::exchange(running_, true)) return;
-  thread_ = StartThread("lightship-then", [self = shared_from_this()] { self->Run(); });
-  if (closed_) thread_.detach();
+  if (const absl::Status started = StartLocked(); !started.ok()) base::ExitBecause(started);
 }
 
 void ContinuationQueue::Close() {

@@ -18,6 +18,9 @@ absl::Status RunContinuation(const std::function<void()>& continuation);
 // Works share it, and they may outlive the ContinuationThread. Thread-safe.
 class ContinuationQueue : public std::enable_shared_from_this<ContinuationQueue> {
  public:
+  // Starts the thread ahead of Post, which has to end the process if it cannot.
+  absl::Status Start();
+
   // Queues a task. After Close, this starts a thread that ends once it has nothing left to run.
   void Post(std::function<void()> task);
 
@@ -25,6 +28,7 @@ class ContinuationQueue : public std::enable_shared_from_this<ContinuationQueue>
   void Close();
 
  private:
+  absl::Status StartLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Run();
 
   // Blocks for the next task. Returns nothing once the queue is closed and empty, and the thread

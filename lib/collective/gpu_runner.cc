@@ -101,8 +101,9 @@ void GpuRunner::AcquireNcclLock() {
 absl::Status GpuRunner::Connect() {
   ASSIGN_OR_RETURN(const cuda::Nccl* nccl, cuda::LoadNccl());
   RETURN_IF_ERROR(CompareVersions(gloo_->Exchange(nccl->version), spec_.rank));
+  RETURN_IF_ERROR(
+      watchdog_.emplace(cancellation_, spec_.gpu.abort_timeout, spec_.key.self).status());
   gloo_->Exchange(0);  // No rank begins NCCL's set-up unless all have passed the checks.
-  watchdog_.emplace(cancellation_, spec_.gpu.abort_timeout, spec_.key.self);
   communicator_.emplace(*nccl, *stream_, cancellation_);
   nccl_.emplace(*communicator_, *stream_, spec_);
   cuda::NcclId id{};

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
 #include "lib/base/mutex.h"
+#include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/collective/cuda/stream.h"
 #include "lib/collective/kernels.h"
@@ -89,7 +90,7 @@ absl::Status CheckDevice(const Tensor& tensor) {
 absl::StatusOr<Allocation> Allocate(Device device, size_t bytes) {
   if (device.kind == Device::Kind::kCpu) {
     void* memory = std::malloc(std::max<size_t>(bytes, 1));
-    if (memory == nullptr) return absl::ResourceExhaustedError("the host has no more");
+    if (memory == nullptr) return base::NoMemoryFor("it on the host");
     return Allocation{{memory, bytes, DataType::kUInt8}, {memory, std::free}};
   }
   ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::Get(device.index));

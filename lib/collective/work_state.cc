@@ -17,6 +17,7 @@ void Work::State::Complete(absl::Status result) {
 }
 
 bool Work::State::Defer(std::function<void()> task) {
+  if (!done() && !queue_->Start().ok()) Wait().IgnoreError();
   const base::MutexLock lock(mutex_);
   if (!result_) continuations_.push_back(std::move(task));
   return !result_;

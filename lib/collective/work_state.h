@@ -32,6 +32,7 @@ struct [[gnu::visibility("hidden")]] Work::State : std::enable_shared_from_this<
   void Complete(absl::Status result);
 
   // Keeps `task` to be posted on completion. Returns false, and keeps nothing, if that is past.
+  // If no thread can be had for the task, this waits until it is.
   bool Defer(std::function<void()> task);
 
   bool done();

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/mutex.h"
+#include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/net/handshake.h"
 #include "lib/net/pending_connections.h"
@@ -42,7 +43,7 @@ class DataPort::Impl {
       : address_(std::move(address)),
         pending_(std::move(listener), std::move(event), limits,
                  [this](const Hello& hello, Descriptor& socket) { OnHello(hello, socket); }),
-        thread_([this] { pending_.Run(); }) {}
+        thread_([this] { base::RunThread("lightship-port", [this] { pending_.Run(); }); }) {}
 
   ~Impl() {
     pending_.Stop();
@@ -127,7 +128,7 @@ absl::StatusOr<std::unique_ptr<DataPort>> DataPort::Listen(const Address& addres
     return std::unique_ptr<DataPort>(new DataPort(
         std::make_unique<Impl>(std::move(bound), std::move(listener), std::move(event), limits)));
   } catch (const std::system_error& error) {
-    return absl::ResourceExhaustedError(absl::StrCat("cannot start a thread: ", error.what()));
+    return base::StatusOfException(error);
   }
 }
 

@@ -9,6 +9,7 @@
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/base/variables.h"
 #include "server/lighthouse/event_log.h"
 
 namespace lightship::cli {
@@ -49,6 +50,7 @@ absl::Status PrepareDaemon(const std::string& log_level, const std::string& log_
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   format == "json" ? server::LogAsJson() : base::LogInBackground();
+  base::WarnOfUnknownVariables();
   RaiseDescriptorLimit();
   return absl::OkStatus();
 }

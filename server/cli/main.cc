@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "lib/base/text.h"
+#include "lib/base/variables.h"
 #include "server/cli/lighthouse_command.h"
 #include "server/cli/read_command.h"
 #include "server/cli/remove_command.h"
@@ -246,6 +247,8 @@ int Main(int argc, char** argv) {
   }
   if (lighthouse->parsed()) return Report(*lighthouse, RunLighthouse(lighthouse_flags));
   if (sidecar->parsed()) return Report(*sidecar, RunSidecar(sidecar_flags));
+  // A server warns once its log is set up, and `run` leaves it to the trainers.
+  if (!run->parsed()) base::WarnOfUnknownVariables();
   if (token->parsed()) return Report(*token, RunToken(token_flags));
   if (status->parsed()) return Report(*status, RunStatus(read_flags));
   if (events->parsed()) return Report(*events, RunEvents(read_flags));

@@ -123,6 +123,7 @@ TEST_F(Logging, GoesToStandardErrorWithoutASink) {
   SetLogSink({});
   testing::internal::CaptureStderr();
   Log(LogLevel::kWarning, "braces {} and %s stay");
+  FlushLog();
   EXPECT_THAT(testing::internal::GetCapturedStderr(),
               testing::EndsWith("lightship: braces {} and %s stay\n"));
   EXPECT_TRUE(lines_.empty());

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tests/client/fixture.h"
+#include "tests/support/log_capture.h"
 #include "tests/support/loopback.h"
 #include "tests/support/temp_dir.h"
 
@@ -71,7 +72,9 @@ TEST_F(Settings, TheEnvironmentIsReadWithStraySpacesAndInAnyCase) {
                                   .straggler_timeout = absl::Minutes(10),
                                   .restart_grace = absl::Milliseconds(1500),
                                   .max_retries = 3,
-                                  .audit_every = 0});
+                                  .audit_every = 0,
+                                  .retry_timeout = absl::Minutes(90),
+                                  .balance = Balance::kSpeed});
   const ScopedEnvironment environment({{"LIGHTSHIP_ADDRESS", " http://" + lighthouse_.address()},
                                        {"LIGHTSHIP_JOB", " My Job\n"},
                                        {"LIGHTSHIP_RUN_ID", "7\r\n"},
@@ -87,11 +90,44 @@ TEST_F(Settings, TheEnvironmentIsReadWithStraySpacesAndInAnyCase) {
                                        {"LIGHTSHIP_RESTART_GRACE", "1500MS"},
                                        {"LIGHTSHIP_LIGHTHOUSE_TIMEOUT", "45s"},
                                        {"LIGHTSHIP_MAX_RETRIES", "3"},
+                                       {"LIGHTSHIP_RETRY_TIMEOUT", "1h30m"},
+                                       {"LIGHTSHIP_BALANCE", " Speed\n"},
                                        {"LIGHTSHIP_AUDIT_EVERY", "0"},
                                        {"LIGHTSHIP_DRAIN_ON_SIGTERM", "No"}});
   ASSERT_OK_AND_ASSIGN(const auto manager, Manager::Connect());
   EXPECT_EQ(manager->replica(), "node-3");
   EXPECT_THAT(lighthouse_.status().replicas, SizeIs(2));
+}
+
+TEST_F(Settings, AMisspeltVariableGetsOneWarningWithTheNearestName) {
+  const LogCapture log;
+  const Environment nearest = {{"LIGHTSHIP_MIN_REPLICA", "LIGHTSHIP_MIN_REPLICAS"},
+                               {"LIGHTSHIP_HEARTBEAT", "LIGHTSHIP_HEARTBEAT_TIMEOUT"},
+                               {"LIGHTSHIP_ADRESS", "LIGHTSHIP_ADDRESS"},
+                               {"LIGHTSHIP_PORT", "LIGHTSHIP_DATA_PORT"},
+                               {"LIGHTSHIP_TOKNE", "LIGHTSHIP_TOKEN"},
+                               {"lightship_job", "LIGHTSHIP_JOB"}};
+  for (const auto& [typed, meant] : nearest) {
+    const ScopedEnvironment environment(Environment{{typed, "a secret"}});
+    Connect();
+    Connect();
+    EXPECT_THAT(log.Lines(typed + " is unknown"), ElementsAre(testing::EndsWith(meant)));
+  }
+  EXPECT_THAT(log.Lines("a secret"), IsEmpty());
+}
+
+TEST_F(Settings, VariablesOfKubernetesServicesAndOfOurScriptsGetNoWarning) {
+  const LogCapture log;
+  const Environment variables = {{"LIGHTSHIP_SERVICE_HOST", "10.0.0.1"},
+                                 {"LIGHTSHIP_SERVICE_PORT_GRPC", "29510"},
+                                 {"LIGHTSHIP_SIDECAR_PORT", "tcp://10.0.0.1:29511"},
+                                 {"LIGHTSHIP_PORT_29510_TCP_ADDR", "10.0.0.1"},
+                                 {"LIGHTSHIP_PYTHON_ENV", "/env"},
+                                 {"LIGHTSHIP_TEST_BINARY", "/bin/lightship"},
+                                 {"LIGHTSHIP_LOG_LEVEL", "info"}};
+  const ScopedEnvironment environment(variables);
+  Connect();
+  for (const auto& [name, value] : variables) EXPECT_THAT(log.Lines(name + " is"), IsEmpty());
 }
 
 TEST_F(Settings, AnExplicitOptionBeatsTheEnvironment) {
@@ -136,6 +172,8 @@ TEST_F(Settings, ABadVariableIsNamedWithItsValue) {
                                                {"LIGHTSHIP_MAX_REPLICAS", "99999999999"},
                                                {"LIGHTSHIP_MAX_RETRIES", "1.5"},
                                                {"LIGHTSHIP_HEAL", "eager"},
+                                               {"LIGHTSHIP_BALANCE", "fair"},
+                                               {"LIGHTSHIP_RETRY_TIMEOUT", "for ever"},
                                                {"LIGHTSHIP_HEARTBEAT_TIMEOUT", "2 fortnights"},
                                                {"LIGHTSHIP_RESTART_GRACE", "-1s"},
                                                {"WORLD_SIZE", "many"}}) {
@@ -167,6 +205,8 @@ TEST_F(Settings, ABadOptionIsNamed) {
       {"lighthouse_timeout", {.lighthouse_timeout = absl::Seconds(-1)}},
       {"max_retries", {.max_retries = 0}},
       {"audit_every", {.audit_every = -1}},
+      {"retry_timeout", {.retry_timeout = absl::Seconds(-1)}},
+      {"balance is speed, which divides global_batches", {.balance = Balance::kSpeed}},
   };
   for (const auto& [name, options] : cases) {
     EXPECT_THAT(Manager::Connect(With(options)), Fails(StatusCode::kInvalidArgument, name));
@@ -195,6 +235,9 @@ TEST_F(Settings, OneThatDiffersFromTheJobsIsRefusedWithBothValuesAndTheJobGoesOn
       {"straggler_timeout is 5 s here and 5 min", {.straggler_timeout = absl::Seconds(5)}},
       {"restart_grace is 5 s here and 5 min", {.restart_grace = absl::Seconds(5)}},
       {"max_retries is 2 here and 10", {.max_retries = 2}},
+      {"max_retries is set here and unset", {.max_retries = 10}},
+      {"retry_timeout is 5 s here and 10 min", {.retry_timeout = absl::Seconds(5)}},
+      {"balance is speed here and even", {.global_batches = 8, .balance = Balance::kSpeed}},
       {"audit_every is 0 here and 100", {.audit_every = 0}},
       {"min_replicas is 2 here and 1", {.replica = manager->replica(), .min_replicas = 2}},
   };

@@ -221,8 +221,8 @@ TEST(GlooCancel, DestructionAnswersEveryCallEvenOneMadeMeanwhile) {
   Backend& backend = group[1].backend();
   std::vector<absl::Status> results;
   const Backend::Done note = [&](absl::Status result) { results.push_back(std::move(result)); };
-  backend.Submit({}, {}, [&](absl::Status) { backend.Submit({}, {}, note); });
-  backend.Submit({}, {}, note);
+  EXPECT_OK(backend.Submit({}, {}, [&](absl::Status) { EXPECT_OK(backend.Submit({}, {}, note)); }));
+  EXPECT_OK(backend.Submit({}, {}, note));
   group[1].Close();
   EXPECT_THAT(results, testing::ElementsAre(Fails(StatusCode::kCancelled, "closed"),
                                             Fails(StatusCode::kCancelled, "closed")));

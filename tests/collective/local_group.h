@@ -34,9 +34,9 @@ class LocalRank : public ProcessGroup {
     }
     const collective::Promise promise(continuations_);
     ++position.number;
-    backend_->Submit(call, position,
-                     [promise](absl::Status result) { promise.Complete(std::move(result)); });
-    return promise.work();
+    const absl::Status queued = backend_->Submit(
+        call, position, [promise](absl::Status result) { promise.Complete(std::move(result)); });
+    return queued.ok() ? promise.work() : Work(queued);
   }
 
   collective::GroupSpec spec_;

@@ -36,6 +36,13 @@ def test_options_work_as_people_type_them(job, monkeypatch):
     assert first.batches() == [0, 1, 2]
 
 
+def test_retry_timeout_and_balance_are_shared(job):
+    job.manager(global_batches=4, balance="SPEED", retry_timeout=timedelta(hours=1))
+    job.manager(global_batches=4, balance="speed", retry_timeout="60 min")
+    with pytest.raises(UsageError, match=r"retry_timeout is 10 min here.*balance is even here"):
+        job.manager(global_batches=4)
+
+
 @pytest.mark.parametrize(
     ("options", "why"),
     [
@@ -44,6 +51,9 @@ def test_options_work_as_people_type_them(job, monkeypatch):
         ({"min_replicas": 2**40}, "min_replicas"),
         ({"min_replicas": 0}, "at least 1"),
         ({"heal": "fast"}, "one of 'blocking', 'overlapped'"),
+        ({"balance": "fair"}, "one of 'even', 'speed'"),
+        ({"balance": " Speed"}, "divides global_batches"),
+        ({"retry_timeout": "a while"}, "retry_timeout"),
         ({"restart_grace": float("nan")}, "seconds or a timedelta"),
         ({"restart_grace": -1}, "restart_grace"),
         ({"restart_grace": "soon"}, "restart_grace"),

@@ -52,11 +52,12 @@ enum class Outcome : uint8_t {
 // are final, and every later step returns the same:
 //
 //   DeadlineExceeded     No lighthouse answered for lighthouse_timeout.
-//   Aborted              A newer process took this replica's name, an operator evicted it, or
-//                        max_retries steps in a row were aborted.
+//   Aborted              A newer process took this replica's name, an operator evicted it, or steps
+//                        kept being aborted for retry_timeout, or max_retries times.
 //   FailedPrecondition   A peer's state does not fit the state registered here.
 //   DataLoss             The replicas' state differs and cannot be mended, or none has any.
-//   ResourceExhausted    There is no memory to receive a peer's state.
+//   ResourceExhausted    Memory or threads ran out, as in receiving a peer's state. A call that
+//                        cannot return an error then returns an empty value.
 //   Cancelled            Close was called.
 //
 // So are an error from a load callback, and a GPU failure that no retry in this process can mend.
@@ -68,7 +69,8 @@ class Manager {
   // Opens the data port, and blocks until a lighthouse has accepted this rank. The lighthouse may
   // start later, within lighthouse_timeout. InvalidArgument names a bad option, and
   // FailedPrecondition a shared one that differs from the job's. Unauthenticated and
-  // PermissionDenied say what is wrong with a token or with TLS.
+  // PermissionDenied say what is wrong with a token or with TLS. ResourceExhausted means that
+  // the process has no room for a rank's threads.
   static absl::StatusOr<std::unique_ptr<Manager>> Connect(const Options& options = {});
 
   Manager(const Manager&) = delete;

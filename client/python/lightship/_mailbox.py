@@ -36,10 +36,11 @@ def start() -> None:
         if _thread is not None:
             return
         _read_level()
-        _thread = threading.Thread(
+        thread = threading.Thread(
             target=_run, args=(native.open_mailbox(),), name="lightship", daemon=True
         )
-        _thread.start()
+        thread.start()
+        _thread = thread
 
 
 def _forget_thread() -> None:

@@ -9,6 +9,7 @@
 #include "client/python/native/interpreter.h"
 #include "lib/base/log.h"
 #include "lib/base/mutex.h"
+#include "lib/base/resources.h"
 #include "lib/net/fork.h"
 #include "lib/net/socket.h"
 
@@ -48,6 +49,7 @@ void Post(LogLevel level, absl::string_view text) {
 
 int Open() {
   Check(net::RefuseForkedChild());
+  Check(base::CheckRoomForThreads(1));  // Python can hang in starting one that gets no memory.
   mailbox = new Mailbox{.wake = Checked(net::MakeEvent())};
   base::SetLogLevel(LogLevel::kDebug);  // Python's logger does the filtering.
   base::SetLogSink(Post);

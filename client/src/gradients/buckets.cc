@@ -145,7 +145,7 @@ absl::Status Buckets::Build() {
     absl::StatusOr<collective::Allocation> buffer = collective::Allocate(bucket.device, bytes);
     if (!buffer.ok()) {
       return base::Annotate(buffer.status(),
-                            absl::StrCat("no memory for a bucket of ", bytes, " bytes"));
+                            absl::StrCat("cannot make a bucket of ", bytes, " bytes"));
     }
     bucket.buffer = *std::move(buffer);
   }

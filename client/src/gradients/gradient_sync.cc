@@ -11,8 +11,10 @@
 #include "client/src/gradients/buckets.h"
 #include "client/src/gradients/clip.h"
 #include "client/src/gradients/layout_check.h"
+#include "client/src/shield.h"
 #include "client/src/step_loop.h"
 #include "lib/base/mutex.h"
+#include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/net/fork.h"
@@ -97,6 +99,13 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
       broken_ = absl::FailedPreconditionError(
           "this Manager already has a GradientSync; add all the gradients to that one");
     }
+  }
+
+  // Runs a call of the public API. `impl` is null if there was no memory for it.
+  template <typename Body>
+  static auto Call(const std::unique_ptr<Impl>& impl, Body body) -> decltype(body()) {
+    if (impl != nullptr) return client::Shielded(*impl->loop_, body);
+    return client::FailedWith<decltype(body())>(base::NoMemoryFor("a GradientSync"));
   }
 
   ~Impl() {
@@ -439,7 +448,8 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
 };
 
 GradientSync::GradientSync(Manager& manager, GradientSyncOptions options)
-    : impl_(std::make_unique<Impl>(manager.loop_, options)) {}
+    : impl_(client::Shielded(*manager.loop_,
+                             [&] { return std::make_unique<Impl>(manager.loop_, options); })) {}
 
 GradientSync::~GradientSync() {
   // A forked child leaks the object, because it would wait for ever for the parent's reductions.
@@ -447,31 +457,48 @@ GradientSync::~GradientSync() {
 }
 
 void GradientSync::Add(std::string name, Tensor gradient, GradientOptions options) {
-  impl_->Add(std::move(name), gradient, options, /*moves=*/false);
+  Impl::Call(impl_, [&] { impl_->Add(std::move(name), gradient, options, /*moves=*/false); });
 }
 
 void GradientSync::Add(std::string name, size_t count, DataType type, GradientOptions options,
                        Device device) {
-  impl_->Add(std::move(name), Tensor(nullptr, count, type, device), options, /*moves=*/true);
+  Impl::Call(impl_, [&] {
+    impl_->Add(std::move(name), Tensor(nullptr, count, type, device), options, /*moves=*/true);
+  });
 }
 
 void GradientSync::Rebind(const std::string& name, Tensor gradient) {
-  impl_->Rebind(name, gradient);
+  Impl::Call(impl_, [&] { impl_->Rebind(name, gradient); });
 }
-void GradientSync::Clear() { impl_->Clear(); }
-std::vector<int64_t> GradientSync::batches() { return impl_->batches(); }
-void GradientSync::Ready(const std::string& name) { impl_->Mark(name, Buckets::Mark::kReady); }
-void GradientSync::Unused(const std::string& name) { impl_->Mark(name, Buckets::Mark::kUnused); }
-void GradientSync::AddWeight(double weight) { impl_->AddWeight(weight); }
-absl::StatusOr<bool> GradientSync::Commit() { return impl_->Commit(); }
-bool GradientSync::used(const std::string& name) const { return impl_->used(name); }
+void GradientSync::Clear() {
+  Impl::Call(impl_, [&] { impl_->Clear(); });
+}
+std::vector<int64_t> GradientSync::batches() {
+  return Impl::Call(impl_, [&] { return impl_->batches(); });
+}
+void GradientSync::Ready(const std::string& name) {
+  Impl::Call(impl_, [&] { impl_->Mark(name, Buckets::Mark::kReady); });
+}
+void GradientSync::Unused(const std::string& name) {
+  Impl::Call(impl_, [&] { impl_->Mark(name, Buckets::Mark::kUnused); });
+}
+void GradientSync::AddWeight(double weight) {
+  Impl::Call(impl_, [&] { impl_->AddWeight(weight); });
+}
+absl::StatusOr<bool> GradientSync::Commit() {
+  return Impl::Call(impl_, [&] { return impl_->Commit(); });
+}
+bool GradientSync::used(const std::string& name) const {
+  return Impl::Call(impl_, [&] { return impl_->used(name); });
+}
 
 absl::StatusOr<double> GradientSync::Norm(double p) {
-  return impl_->ClipNorm(std::numeric_limits<double>::infinity(), p);
+  return Impl::Call(impl_,
+                    [&] { return impl_->ClipNorm(std::numeric_limits<double>::infinity(), p); });
 }
 
 absl::StatusOr<double> GradientSync::ClipNorm(double max_norm, double p) {
-  return impl_->ClipNorm(max_norm, p);
+  return Impl::Call(impl_, [&] { return impl_->ClipNorm(max_norm, p); });
 }
 
 }  // namespace lightship

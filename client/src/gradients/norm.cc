@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/src/gradients/clip.h"
 #include "client/src/gradients/floats.h"
+#include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/collective/kernels.h"
@@ -134,12 +135,12 @@ absl::StatusOr<double> client::Clip(const std::vector<Tensor>& counted,
 
 absl::StatusOr<double> GlobalNorm(const std::vector<Tensor>& tensors, double p,
                                   const std::vector<ProcessGroup*>& groups) {
-  return Norm(tensors, p, groups, absl::OkStatus());
+  return base::CatchAsStatus([&] { return Norm(tensors, p, groups, absl::OkStatus()); });
 }
 
 absl::StatusOr<double> ClipGlobalNorm(const std::vector<Tensor>& tensors, double max_norm, double p,
                                       const std::vector<ProcessGroup*>& groups) {
-  return client::Clip(tensors, tensors, max_norm, p, groups);
+  return base::CatchAsStatus([&] { return client::Clip(tensors, tensors, max_norm, p, groups); });
 }
 
 }  // namespace lightship

@@ -12,6 +12,7 @@
 #include "client/src/state/prefault.h"
 #include "client/src/state/staging.h"
 #include "client/src/state/transfer.h"
+#include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/net/connect.h"
 #include "lib/net/wire.h"
@@ -93,7 +94,7 @@ absl::StatusOr<Snapshot> FetchSnapshot(const net::ConnectionKey& key, const net:
     if (absl::IsResourceExhausted(snapshot.status())) return snapshot;
     return net::LinkError(donor, snapshot.status());
   } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("no memory for the list of the donor's state");
+    return base::NoMemoryFor("the list of the donor's state");
   }
 }
 

@@ -9,6 +9,7 @@
 #include <new>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 
 namespace lightship::client {
@@ -23,9 +24,9 @@ size_t Padded(size_t bytes) {
 }
 
 absl::Status NoRoom(uint64_t bytes) {
-  return absl::ResourceExhaustedError(
-      absl::StrCat("no memory for a copy of ", bytes,
-                   " bytes of state; a rank needs room for its state twice over to be healed"));
+  return base::NoMemoryFor(
+      absl::StrCat("a copy of ", bytes,
+                   " bytes of state (a rank needs room for its state twice over to be healed)"));
 }
 
 // Null if the memory cannot be had.

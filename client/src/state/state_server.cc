@@ -12,9 +12,9 @@
 #include "client/src/state/cursor.h"
 #include "client/src/state/manifest.h"
 #include "client/src/state/transfer.h"
+#include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "lib/collective/thread.h"
 #include "lib/net/wire.h"
 
 namespace lightship::client {
@@ -69,13 +69,19 @@ class StateServer::Impl {
     for (size_t i = 0; i < joiners.size(); ++i) {
       shares_[i % shares_.size()].emplace_back(std::move(joiners[i]), regions_);
     }
+  }
+
+  absl::Status Start() {
+    threads_.reserve(shares_.size());
     for (std::vector<Upload>& share : shares_) {
-      threads_.push_back(collective::StartThread("lightship-heal", [this, &share] {
-        if (absl::Status served = Serve(std::move(share)); !served.ok()) {
-          Report(base::Annotate(served, "cannot serve this rank's state"));
-        }
-      }));
+      const auto serve = [this, &share] {
+        const absl::Status served = base::CatchAsStatus([&] { return Serve(std::move(share)); });
+        if (!served.ok()) Report(base::Annotate(served, "cannot serve this rank's state"));
+      };
+      ASSIGN_OR_RETURN(std::thread thread, base::StartThread("lightship-heal", serve));
+      threads_.push_back(std::move(thread));
     }
+    return absl::OkStatus();
   }
 
   ~Impl() {
@@ -161,7 +167,8 @@ StateServer::StateServer(net::DataPort& data_port, net::ConnectionKey key,
                          std::vector<net::Peer> joiners, Snapshot snapshot,
                          std::function<void(absl::Status)> failed)
     : impl_(std::make_unique<Impl>(data_port, std::move(key), std::move(joiners),
-                                   std::move(snapshot), std::move(failed))) {}
+                                   std::move(snapshot), std::move(failed))),
+      status_(impl_->Start()) {}
 
 StateServer::~StateServer() = default;
 

@@ -25,9 +25,13 @@ class StateServer {
   // cuts short are not reported to `failed`.
   ~StateServer();
 
+  // An error if its threads could not start. `failed` is not called for that.
+  const absl::Status& status() const { return status_; }
+
  private:
   class Impl;
   std::unique_ptr<Impl> impl_;
+  absl::Status status_;
 };
 
 // Blocks until the donor's whole snapshot is staged in memory that the result owns, with its

@@ -8,8 +8,8 @@
 #include <cstdio>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/resources.h"
 #include "lib/base/text.h"
-#include "lib/collective/thread.h"
 
 namespace lightship::collective {
 namespace {
@@ -31,8 +31,8 @@ bool Overruns(const net::Cancellation& start, const net::Cancellation& stop, Dur
 
 AbortWatchdog::AbortWatchdog(const net::Cancellation& cancellation, Duration timeout,
                              std::string name)
-    : thread_(StartThread("lightship-watch", [this, &cancellation, timeout,
-                                              name = std::move(name)] {
+    : thread_(base::StartThread("lightship-watch", [this, &cancellation, timeout,
+                                                    name = std::move(name)] {
         if (!Overruns(cancellation, stop_, timeout)) return;
         // This bypasses the log, whose sink may only queue the line.
         const std::string line = absl::StrCat(
@@ -45,7 +45,7 @@ AbortWatchdog::AbortWatchdog(const net::Cancellation& cancellation, Duration tim
 
 AbortWatchdog::~AbortWatchdog() {
   stop_.Cancel(absl::CancelledError("the abort is over"));
-  thread_.join();
+  if (thread_.ok()) thread_->join();
 }
 
 }  // namespace lightship::collective

@@ -3,6 +3,7 @@
 #include <string>
 #include <thread>
 
+#include "absl/status/statusor.h"
 #include "lib/base/clock.h"
 #include "lib/net/socket.h"
 
@@ -21,9 +22,12 @@ class AbortWatchdog {
   AbortWatchdog& operator=(const AbortWatchdog&) = delete;
   ~AbortWatchdog();
 
+  // An error if its thread could not start, so that it watches nothing.
+  absl::Status status() const { return thread_.status(); }
+
  private:
   net::Cancellation stop_;
-  std::thread thread_;
+  absl::StatusOr<std::thread> thread_;
 };
 
 }  // namespace lightship::collective

@@ -23,7 +23,7 @@ class Promise;
 //   Unavailable, Aborted   A peer failed, or the step was aborted. Go on to ShouldCommit.
 //   FailedPrecondition     The ranks disagree on the collective, or there is no quorum to run it.
 //   InvalidArgument        The caller passed a bad tensor or argument.
-//   ResourceExhausted      Too many collectives are in flight, or memory ran out.
+//   ResourceExhausted      Too many collectives are in flight, or memory or threads ran out.
 //   Cancelled              The Manager was closed.
 class [[nodiscard]] Work {
  public:
@@ -46,6 +46,9 @@ class [[nodiscard]] Work {
   // done. Otherwise it runs on the group's continuation thread, one at a time, in order of
   // completion. It may start and wait for collectives and call any method of the Manager except
   // Close, but while it blocks, later continuations of the group wait.
+  //
+  // If that thread cannot start, this call waits and runs `next` itself. With no memory to keep
+  // `next`, it waits and returns ResourceExhausted.
   Work Then(std::function<void(const absl::Status&)> next) const;
 
   // `co_await work` gives the result. The coroutine resumes where a continuation would run.
