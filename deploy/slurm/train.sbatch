@@ -53,6 +53,9 @@ replica() {
 
 : >"$store/address"
 start_lighthouse "$SLURMD_NODENAME:0"
+# Slurm ends a job by sending SIGTERM to all its processes. The lighthouse then stays for up to 25 s
+# while the trainers drain, and the signal from the trap above would cut that short.
+trap 'timeout 26 tail --pid="$lighthouse" --sleep-interval=0.1 -f /dev/null || true; exit 143' TERM
 replicas=()
 for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
   replica "$node" "$@" &

@@ -5,5 +5,6 @@ lightship_library(lightship_net
 
 # Apart, so that the data plane links no gRPC.
 lightship_library(lightship_uplink
-  SOURCES dial.cc grpc_fork.cc leader_probe.cc tls_probe.cc uplink.cc
+  SOURCES dial.cc dial_schedule.cc dialer.cc grpc_fork.cc leader_probe.cc name_cache.cc
+          tls_probe.cc uplink.cc
   DEPS lightship_net lightship_protocol lightship_grpc OpenSSL::SSL)

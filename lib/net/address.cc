@@ -132,6 +132,10 @@ bool Address::is_local() const {
   return loopback || is_unix() || host == "::1" || host == "localhost";
 }
 
+bool Address::is_name() const {
+  return !is_unix() && !absl::StrContains(host, ':') && !IsNumber(AF_INET, host);
+}
+
 std::string HostName() {
   std::array<char, HOST_NAME_MAX + 1> name = {};
   gethostname(name.data(), name.size() - 1);

@@ -20,6 +20,8 @@ struct Address {
 
   // True for a Unix socket, a loopback address or "localhost".
   bool is_local() const;
+  // True for a host that is no IP address, and so has to be resolved.
+  bool is_name() const;
   // 0.0.0.0 or [::].
   bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
 

@@ -4,16 +4,22 @@
 
 #include <utility>
 
-#include "lib/net/dial.h"
 #include "lightship/v1/session.grpc.pb.h"
 
 namespace lightship::net {
 
-LeaderProbe::LeaderProbe(const Uplink::Settings& settings, Probe first, OnAnswer on_answer)
+LeaderProbe::LeaderProbe(const Uplink::Settings& settings, Probe first, Locate locate,
+                         OnAnswer on_answer)
     : settings_(settings),
-      thread_([this, probe = std::optional(std::move(first)),
+      thread_([this, probe = std::optional(std::move(first)), locate = std::move(locate),
                on_answer = std::move(on_answer)]() mutable {
-        while (probe) probe = on_answer(Ask(*probe));
+        while (probe) {
+          std::string leader;
+          for (const Target& target : locate(*probe)) {
+            if (leader.empty()) leader = Ask(target, probe->question);
+          }
+          probe = on_answer(leader);
+        }
       }) {}
 
 LeaderProbe::~LeaderProbe() {
@@ -25,7 +31,7 @@ LeaderProbe::~LeaderProbe() {
   thread_.join();
 }
 
-std::string LeaderProbe::Ask(const Probe& probe) {
+std::string LeaderProbe::Ask(const Target& target, const v1::Hello& hello) {
   const absl::StatusOr<TlsKeys> tls = LoadTls(settings_.tls);
   if (!tls.ok()) return "";
   grpc::ClientContext context;
@@ -36,10 +42,10 @@ std::string LeaderProbe::Ask(const Probe& probe) {
     asking_ = &context;
   }
   const auto stub = v1::LighthouseService::NewStub(
-      Dial(Target(settings_.addresses[probe.address]), *tls, settings_.max_message_bytes));
+      Dial(target, *tls, settings_.max_message_bytes, protocol::LeaderSearch::kProbeTimeout));
   const auto call = stub->Session(&context);
   v1::SessionRequest question;
-  *question.add_messages()->mutable_hello() = probe.question;
+  *question.add_messages()->mutable_hello() = hello;
   v1::SessionResponse answer;
   const bool answered = call->Write(question) && call->Read(&answer);
   context.TryCancel();

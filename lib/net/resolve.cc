@@ -82,10 +82,14 @@ absl::StatusOr<Address> LocalAddress(const Descriptor& socket) {
   if (getsockname(socket.get(), reinterpret_cast<sockaddr*>(&local.storage), &local.length) != 0) {
     return SystemError("cannot read a socket's address", errno);
   }
+  return ToAddress(local);
+}
+
+absl::StatusOr<Address> ToAddress(const Endpoint& endpoint) {
   std::array<char, NI_MAXHOST> host = {};
   std::array<char, NI_MAXSERV> port = {};
-  const int code = getnameinfo(local.get(), local.length, host.data(), host.size(), port.data(),
-                               port.size(), NI_NUMERICHOST | NI_NUMERICSERV);
+  const int code = getnameinfo(endpoint.get(), endpoint.length, host.data(), host.size(),
+                               port.data(), port.size(), NI_NUMERICHOST | NI_NUMERICSERV);
   if (code != 0) return absl::UnavailableError(gai_strerror(code));
   return Address{.host = host.data(), .port = static_cast<uint16_t>(std::stoi(port.data()))};
 }

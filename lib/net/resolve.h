@@ -28,6 +28,9 @@ absl::StatusOr<std::vector<Endpoint>> Resolve(const Address& address);
 absl::StatusOr<std::vector<Endpoint>> Resolve(const Address& address,
                                               const Cancellation& cancellation, Time deadline);
 
+// The endpoint with its host written as a number.
+absl::StatusOr<Address> ToAddress(const Endpoint& endpoint);
+
 // The numeric address to which an IP socket is bound.
 absl::StatusOr<Address> LocalAddress(const Descriptor& socket);
 

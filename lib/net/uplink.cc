@@ -11,9 +11,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/mutex.h"
-#include "lib/net/dial.h"
+#include "lib/net/dial_schedule.h"
+#include "lib/net/dialer.h"
+#include "lib/net/grpc_time.h"
 #include "lib/net/leader_probe.h"
-#include "lib/net/tls_probe.h"
 #include "lib/protocol/common/leader_search.h"
 #include "lightship/v1/session.grpc.pb.h"
 
@@ -23,11 +24,6 @@ namespace {
 // A batch is closed at this size, so that with its last message it stays within the limit.
 constexpr size_t kBatchBytes = 256 << 10;
 constexpr size_t kMostQueuedBatches = 256;
-
-gpr_timespec ToGrpc(Time deadline) {
-  const int64_t nanoseconds = std::max<int64_t>((deadline - Clock::now()).count(), 0);
-  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(nanoseconds, GPR_TIMESPAN));
-}
 
 // The gRPC objects of one stream. The uplink's thread owns it, and alone reads `incoming`.
 struct Stream {
@@ -62,7 +58,12 @@ std::string IfAddress(const std::string& text) { return ParseAddress(text).ok() 
 class Uplink::Impl {
  public:
   Impl(Settings settings, Listener& listener)
-      : settings_(std::move(settings)), listener_(listener), search_(settings_.addresses.size()) {}
+      : settings_(std::move(settings)),
+        listener_(listener),
+        server_(settings_.addresses.front()),
+        dialer_(settings_.tls, settings_.max_message_bytes, names_),
+        leader_(server_),
+        search_(settings_.addresses.size()) {}
 
   ~Impl() {
     Stop();
@@ -81,7 +82,6 @@ class Uplink::Impl {
     const base::MutexLock lock(mutex_);
     stopping_ = true;
     Abandon();
-    wake_.NotifyAll();
   }
 
   void Send(std::vector<v1::RankMessage> messages) {
@@ -110,32 +110,78 @@ class Uplink::Impl {
     Abandon();
   }
 
+  std::string local_host() const {
+    const Address local = {.host = LocalHostFor(server_.address).value_or("127.0.0.1")};
+    return local.is_local() ? "" : local.host;
+  }
+
  private:
+  using Candidate = protocol::LeaderSearch::Target;
   using Probe = protocol::LeaderSearch::Probe;
 
   void Run() {
     next_tick_ = Clock::now() + settings_.tick;
-    Target target(settings_.addresses.front());
-    for (Duration back_off{}; Rest(back_off);) {
+    for (Duration back_off{}; std::optional<Dialer::Connection> found = Connect(back_off);) {
+      Serve(*std::move(found));
       const base::MutexLock lock(mutex_);
-      const protocol::LeaderSearch::Target next = search_.Open();
-      {
-        const base::MutexUnlock unlock(mutex_);
-        target = next.redirect.empty() ? Target(settings_.addresses[next.address])
-                                       : target.RedirectedTo(*ParseAddress(next.redirect));
-        Serve(target);
-      }
       back_off = search_.OnEnded();
     }
   }
 
-  // Waits between streams, and keeps ticking. False if the uplink is stopping.
-  bool Rest(Duration length) {
-    for (const Time until = Clock::now() + length;; TickIfDue()) {
-      const base::MutexLock lock(mutex_);
-      const auto stopping = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_; };
-      if (wake_.WaitUntil(mutex_, std::min(until, next_tick_), stopping)) return false;
-      if (Clock::now() >= until) return true;
+  // Searches for a server that answers, and keeps ticking. Gives nothing if the uplink is stopping.
+  std::optional<Dialer::Connection> Connect(Duration back_off) {
+    const base::MutexLock lock(mutex_);
+    if (stopping_) return std::nullopt;
+    std::vector<Target> targets;
+    for (const Candidate& candidate : search_.Open()) {
+      if (const std::optional<Target> target = Locate(candidate)) targets.push_back(*target);
+    }
+    const Duration retry_gap = search_.retry_gap();
+    {
+      const base::MutexUnlock unlock(mutex_);
+      dialer_.Begin(std::move(targets), Clock::now() + back_off, retry_gap);
+    }
+    while (!stopping_) {
+      const base::MutexUnlock unlock(mutex_);
+      TickIfDue();
+      std::optional<absl::StatusOr<Dialer::Connection>> news = dialer_.Poll(next_tick_);
+      if (news && news->ok()) return **std::move(news);
+      if (news) listener_.OnClosed(news->status());
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Target> Locate(const Candidate& candidate) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (candidate.given.empty()) return Target(settings_.addresses[candidate.address]);
+    const absl::StatusOr<Address> address = ParseAddress(candidate.given);
+    if (!address.ok()) return std::nullopt;
+    if (std::ranges::count(search_.standbys(), candidate.given) == 0) {
+      return server_.RedirectedTo(*address);
+    }
+    // Another machine's loopback address would lead to some other server on this one.
+    if (address->is_local() && !leader_.address.is_local()) return std::nullopt;
+    return leader_.RedirectedTo(*address);
+  }
+
+  std::vector<Target> LocateProbe(const Probe& probe) {
+    std::vector<Target> servers;
+    const base::MutexLock lock(mutex_);
+    const std::optional<Target> target = Locate(probe.target);
+    if (!target) return servers;
+    const base::MutexUnlock unlock(mutex_);
+    names_.Refresh({target->address}, DialSchedule::kHeadStart);
+    for (const Address& number : names_.Find(target->address).value_or(std::vector<Address>())) {
+      servers.push_back(target->At(number));
+    }
+    return servers;
+  }
+
+  // Resolves the standbys' names now, since DNS may be down by the time that they are needed.
+  void NoteStandbys() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    leader_ = server_;
+    for (const std::string& standby : search_.standbys()) {
+      if (const auto target = Locate({.given = standby})) names_.Refresh({target->address});
     }
   }
 
@@ -146,11 +192,10 @@ class Uplink::Impl {
   }
 
   // Runs one stream to its end.
-  void Serve(const Target& target) {
-    const absl::StatusOr<TlsKeys> tls = LoadTls(settings_.tls);
-    if (!tls.ok()) return listener_.OnClosed(absl::UnauthenticatedError(tls.status().message()));
+  void Serve(Dialer::Connection connection) {
+    server_ = std::move(connection.target);
     Stream stream;
-    stream.channel = Dial(target, *tls, settings_.max_message_bytes);
+    stream.channel = std::move(connection.channel);
     stream.call = v1::LighthouseService::NewStub(stream.channel)
                       ->PrepareAsyncSession(&stream.context, &queue_);
     {
@@ -160,7 +205,7 @@ class Uplink::Impl {
       if (stopping_) Abandon();
     }
     listener_.OnOpening();
-    RelocateIfRemote(target);
+    RelocateIfRemote();
     Exchange(stream);
     grpc::Status status;
     Operation finish;
@@ -169,11 +214,11 @@ class Uplink::Impl {
 
     const base::MutexLock lock(mutex_);
     const bool abandoned = std::exchange(open_, {}).abandoned;
-    const bool answered = search_.answered();
     if (search_.superseded()) status = {grpc::UNAVAILABLE, "another lighthouse has taken over"};
     const base::MutexUnlock unlock(mutex_);
-    ever_answered_ = ever_answered_ || answered;
-    if (!abandoned) listener_.OnClosed(Explain(status, target, *tls, answered));
+    if (abandoned) return;
+    listener_.OnClosed(absl::UnavailableError(absl::StrCat(
+        server_.ToString(), ": ", status.ok() ? "it closed the stream" : status.error_message())));
   }
 
   // Reads and writes until the stream has no operation running.
@@ -185,9 +230,13 @@ class Uplink::Impl {
       {
         const base::MutexLock lock(mutex_);
         if (operation == &open_.read && ok) {
+          const bool was_settled = search_.settled();
           first_probe = search_.OnResponse(stream.incoming);
+          if (!stream.incoming.lighthouses().empty()) NoteStandbys();
+          const bool settled = search_.settled() && !was_settled;
           const base::MutexUnlock unlock(mutex_);
           listener_.OnResponse(stream.incoming);
+          if (settled) dialer_.Reset();
         }
         operation->running = false;
         open_.writable = ok && (open_.writable || operation == &open_.start);
@@ -199,7 +248,7 @@ class Uplink::Impl {
         idle = open_.idle();
       }
       if (!first_probe) continue;
-      probe.emplace(settings_, *std::move(first_probe),
+      probe.emplace(settings_, *std::move(first_probe), std::bind_front(&Impl::LocateProbe, this),
                     std::bind_front(&Impl::OnProbeAnswer, this));
     }
   }
@@ -214,7 +263,7 @@ class Uplink::Impl {
   // A new rank whose sidecar is down connects to the lighthouse itself. Its data port is then on
   // loopback, where other machines cannot reach it, so it is told to move as a sidecar would tell
   // it.
-  void RelocateIfRemote(const Target& target) {
+  void RelocateIfRemote() {
     {
       const base::MutexLock lock(mutex_);
       const v1::Hello* hello = search_.unanswered_hello();
@@ -223,24 +272,11 @@ class Uplink::Impl {
         return;
       }
     }
-    const Address local = {.host = LocalHostFor(target.address).value_or("127.0.0.1")};
-    if (local.is_local()) return;
+    const std::string host = local_host();
+    if (host.empty()) return;
     v1::SessionResponse response;
-    response.add_deliveries()->mutable_message()->mutable_redirect()->set_relocate_to(local.host);
+    response.add_deliveries()->mutable_message()->mutable_redirect()->set_relocate_to(host);
     listener_.OnResponse(response);
-  }
-
-  absl::Status Explain(const grpc::Status& status, const Target& target, const TlsKeys& tls,
-                       bool answered) const {
-    // If a stream without TLS has worked before, looking for a TLS fault would only slow a
-    // failover.
-    if (!answered && (tls.any() || !ever_answered_) && MayBeTls(status.error_message())) {
-      absl::Status fault = FindTlsFault(target.address, tls, target.name);
-      if (!fault.ok()) return fault;
-    }
-    std::string why = status.ok() ? "it closed the stream" : status.error_message();
-    if (status.error_code() == grpc::StatusCode::UNIMPLEMENTED) why = "that is no lighthouse";
-    return absl::UnavailableError(absl::StrCat(target.address.ToString(), ": ", why));
   }
 
   std::pair<Operation*, bool> Next() {
@@ -267,14 +303,16 @@ class Uplink::Impl {
 
   const Settings settings_;
   Listener& listener_;
+  NameCache names_;
+  Target server_;  // That of the latest stream. It changes only between streams.
   // Only the uplink's thread uses these three.
+  Dialer dialer_;
   grpc::CompletionQueue queue_;
   Time next_tick_;
-  bool ever_answered_ = false;
 
   base::Mutex mutex_;
-  base::CondVar wake_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  Target leader_ ABSL_GUARDED_BY(mutex_);  // The server that named the standbys.
   protocol::LeaderSearch search_ ABSL_GUARDED_BY(mutex_);
   OpenStream open_ ABSL_GUARDED_BY(mutex_);
 
@@ -287,6 +325,7 @@ Uplink::Uplink(Settings settings, Listener& listener)
 Uplink::~Uplink() = default;
 
 void Uplink::Start() { impl_->Start(); }
+std::string Uplink::local_host() const { return impl_->local_host(); }
 void Uplink::Stop() { impl_->Stop(); }
 void Uplink::Send(std::vector<v1::RankMessage> messages) { impl_->Send(std::move(messages)); }
 void Uplink::Reconnect(const std::string& redirect, bool silent) {

@@ -12,17 +12,19 @@
 namespace lightship::net {
 
 // Keeps one stream open to one of several lighthouses, from a thread of its own. It is the driver
-// of protocol::LeaderSearch, which says where each stream goes. Thread-safe.
+// of protocol::LeaderSearch, which says where each stream may go. A Dialer picks the one of those
+// that answers first, and nothing is sent to any other. Thread-safe.
 class Uplink {
  public:
   // Called on the uplink's thread, one at a time. May call Send and Reconnect.
   class Listener {
    public:
     virtual ~Listener() = default;
-    // What is sent from now on goes to a new stream, once that has connected.
+    // A server has answered, and what is sent from now on goes to a new stream to it.
     virtual void OnOpening() = 0;
     virtual void OnResponse(const v1::SessionResponse& response) = 0;
-    // Not called for a stream that Reconnect or the destructor has ended.
+    // The stream has ended, or a try to open one has failed. Not called for a stream that Reconnect
+    // or the destructor has ended.
     // Unauthenticated if the two sides disagree about TLS, and otherwise Unavailable.
     virtual void OnClosed(const absl::Status& why) = 0;
     virtual void OnTick() = 0;
@@ -50,6 +52,10 @@ class Uplink {
   // Ends the stream. The next one goes to `redirect` if that is an address, and past this address
   // if it has gone `silent`. Does not block.
   void Reconnect(const std::string& redirect, bool silent);
+
+  // This machine's address on the way to the latest stream's server, or empty if that is loopback.
+  // For the listener only.
+  std::string local_host() const;
 
   // Ends the stream, and opens no other. Does not block.
   void Stop();

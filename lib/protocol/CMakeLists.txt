@@ -8,4 +8,5 @@ lightship_library(lightship_protocol
           lighthouse/roster.cc lighthouse/status_view.cc lighthouse/stored_key.cc
           lighthouse/watchdog.cc rank/collective_log.cc rank/leader_link.cc rank/rank.cc
           rank/rank_epoch.cc relay/relay.cc
+          lighthouse/standby_list.cc
   DEPS lightship_base lightship_proto PkgConfig::xxhash)

@@ -5,11 +5,13 @@
 
 #include <csignal>
 #include <iostream>
+#include <utility>
 
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/base/variables.h"
+#include "lib/protocol/common/limits.h"
 #include "server/lighthouse/event_log.h"
 
 namespace lightship::cli {
@@ -61,6 +63,28 @@ void ServeUntilSignalled(const std::string& address) {
   int signal = 0;
   sigwait(&signals, &signal);
   base::Log(base::LogLevel::kInfo, "stopping on ", signal == SIGINT ? "SIGINT" : "SIGTERM");
+}
+
+void StayForDrains(Duration grace, const std::function<bool()>& needed) {
+  constexpr timespec kPoll = {.tv_nsec = 20'000'000};
+  const sigset_t signals = StopSignals();
+  const Time start = Clock::now();
+  bool explained = false;
+  // One more wait follows the last drain, in which the last messages go out.
+  for (bool stay = true; stay;) {
+    stay = needed();
+    const Duration waited = Clock::now() - start;
+    if (stay && waited >= grace) {
+      return base::Log(base::LogLevel::kInfo, "stopping now, as --stop-grace is over");
+    }
+    if (stay && waited > 2 * protocol::kTimeToAskForDrain && !std::exchange(explained, true)) {
+      base::Log(base::LogLevel::kInfo, "staying for up to ", base::FormatDuration(grace),
+                " while ranks drain; a second signal stops at once");
+    }
+    if (sigtimedwait(&signals, nullptr, &kPoll) > 0) {
+      return base::Log(base::LogLevel::kInfo, "stopping now, on a second signal");
+    }
+  }
 }
 
 }  // namespace lightship::cli

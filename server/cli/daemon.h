@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "absl/status/status.h"
+#include "lib/base/clock.h"
 
 // What the commands that run a server have in common.
 namespace lightship::cli {
@@ -13,5 +15,8 @@ absl::Status PrepareDaemon(const std::string& log_level, const std::string& log_
 
 // Prints "listening on ADDRESS" to standard output, and blocks until SIGTERM or SIGINT.
 void ServeUntilSignalled(const std::string& address);
+
+// Blocks while `needed` holds, for up to `grace`, or until a second signal comes.
+void StayForDrains(Duration grace, const std::function<bool()>& needed);
 
 }  // namespace lightship::cli

@@ -15,6 +15,10 @@
 namespace lightship::cli {
 namespace {
 
+// The leader renews its lease four times within it, each at one of its ticks.
+constexpr Duration kShortestLease = std::chrono::milliseconds(100);
+constexpr Duration kLongestLease = std::chrono::hours(1);
+
 absl::StatusOr<std::string> StoreUri(const std::string& flag) {
   if (!base::Trimmed(flag).empty()) return flag;
   // The XDG specification says to ignore a path that is not absolute.
@@ -26,6 +30,14 @@ absl::StatusOr<std::string> StoreUri(const std::string& flag) {
   }
   return absl::FailedPreconditionError(
       "neither XDG_STATE_HOME nor HOME says where to keep records; give --store file:DIRECTORY");
+}
+
+absl::StatusOr<Duration> ParseLease(const std::string& flag) {
+  ASSIGN_OR_RETURN(const Duration lease, base::ParseDuration(flag));
+  if (lease >= kShortestLease && lease <= kLongestLease) return lease;
+  return absl::InvalidArgumentError(absl::StrCat(base::Quoted(flag), " is out of range; give from ",
+                                                 base::FormatDuration(kShortestLease), " to ",
+                                                 base::FormatDuration(kLongestLease)));
 }
 
 }  // namespace
@@ -46,6 +58,13 @@ absl::Status RunLighthouse(const LighthouseFlags& flags) {
     RETURN_IF_ERROR(base::Annotate(keep.status(), "--keep-finished"));
     options.keep_finished = *keep;
   }
+  if (!flags.lease.empty()) {
+    const absl::StatusOr<Duration> lease = ParseLease(flags.lease);
+    RETURN_IF_ERROR(base::Annotate(lease.status(), "--lease"));
+    options.lease = *lease;
+  }
+  const absl::StatusOr<Duration> stop_grace = base::ParseDuration(flags.stop_grace);
+  RETURN_IF_ERROR(base::Annotate(stop_grace.status(), "--stop-grace"));
   ASSIGN_OR_RETURN(const std::string uri, StoreUri(flags.store));
   ASSIGN_OR_RETURN(options.store, server::OpenStore(uri));
   ASSIGN_OR_RETURN(const auto lighthouse, server::LighthouseServer::Start(std::move(options)));
@@ -56,6 +75,8 @@ absl::Status RunLighthouse(const LighthouseFlags& flags) {
     base::Log(base::LogLevel::kInfo, "the dashboard is at ", lighthouse->url());
   }
   ServeUntilSignalled(lighthouse->address());
+  lighthouse->GiveWay();
+  StayForDrains(*stop_grace, [&] { return lighthouse->StillNeeded(); });
   return absl::OkStatus();
 }
 

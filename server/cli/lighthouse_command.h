@@ -17,6 +17,8 @@ struct LighthouseFlags {
   std::string token_key_file;
   std::string operator_token_file;
   bool insecure = false;
+  std::string lease;  // Empty means the store's default.
+  std::string stop_grace = "25s";
   std::string keep_finished;  // Empty means the server's default.
   std::string health;         // Empty means no health checks.
   std::string log_level;      // Empty leaves it to LIGHTSHIP_LOG_LEVEL.

@@ -35,6 +35,14 @@ void AddListen(CLI::App& command, std::vector<std::string>& listen) {
       ->default_str(listen.front());
 }
 
+void AddStopGrace(CLI::App& command, std::string& grace) {
+  command
+      .add_option("--stop-grace", grace,
+                  "After SIGTERM, the longest to stay for trainers that are draining")
+      ->type_name("DURATION")
+      ->default_str(grace);
+}
+
 void AddHttpHosts(CLI::App& command, std::vector<std::string>& hosts) {
   command.add_option("--http-host", hosts, "A DNS name by which --http is called with no token")
       ->type_name("NAME")
@@ -77,6 +85,12 @@ CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
                    "Where standbys on the same store send ranks. Default: the first --listen")
       ->type_name("ADDRESS");
   command
+      ->add_option("--lease", flags.lease,
+                   "How long standbys wait for this leader when it is silent. Default: 2s, or 10s "
+                   "with the kubernetes: store")
+      ->type_name("DURATION");
+  AddStopGrace(*command, flags.stop_grace);
+  command
       ->add_option("--keep-finished", flags.keep_finished,
                    "How long a finished job's record is kept. Default: 7d")
       ->type_name("DURATION");
@@ -116,11 +130,7 @@ CLI::App* AddSidecar(CLI::App& app, SidecarFlags& flags) {
   command
       ->add_option("--node", flags.node, "The name that drain and evict know. Default: the host's")
       ->type_name("NAME");
-  command
-      ->add_option("--stop-grace", flags.stop_grace,
-                   "After SIGTERM, the longest to stay for trainers that are draining")
-      ->type_name("DURATION")
-      ->default_str(flags.stop_grace);
+  AddStopGrace(*command, flags.stop_grace);
   AddHealth(*command, flags.health);
   command->add_option("--http", flags.http, "Serve /metrics here")->type_name("ADDRESS");
   AddFile(*command, "--http-token-file", flags.http_token_file, "The token that /metrics needs");

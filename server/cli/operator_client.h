@@ -1,11 +1,13 @@
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
-#include "lib/net/dial.h"
+#include "lib/net/dialer.h"
 #include "lightship/v1/operator.pb.h"
 #include "lightship/v1/status.pb.h"
 
@@ -35,7 +37,10 @@ class OperatorClient {
   bool expired() const { return Clock::now() >= deadline_; }
 
  private:
-  OperatorClient(std::vector<net::Address> addresses, Time deadline);
+  OperatorClient(std::vector<net::Address> addresses, const net::TlsFiles& tls, Time deadline);
+
+  // Searches, from `start` on, for a server that answers.
+  absl::StatusOr<net::Dialer::Connection> Connect(Time start);
 
   template <typename Response, typename Request, typename Stub>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
@@ -43,9 +48,10 @@ class OperatorClient {
                                 const Request& request);
 
   std::vector<net::Address> addresses_;
-  size_t next_ = 1;
-  net::Target current_;
-  net::TlsKeys tls_;
+  size_t next_ = 0;                    // The address that is first in the next search.
+  std::optional<net::Target> leader_;  // If this is known, it comes before them all.
+  std::unique_ptr<net::NameCache> names_;
+  std::unique_ptr<net::Dialer> dialer_;
   std::string token_;
   Time deadline_;
 };

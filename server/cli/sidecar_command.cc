@@ -24,7 +24,7 @@ absl::Status RunSidecar(const SidecarFlags& flags) {
                    ServeHealth(flags.health, [&] { return sidecar->last_turn(); }));
   ASSIGN_OR_RETURN(const auto metrics, ServeSidecarMetrics(flags, *sidecar));
   ServeUntilSignalled(sidecar->address());
-  sidecar->AwaitDrains(*stop_grace);
+  StayForDrains(*stop_grace, [&, since = Clock::now()] { return sidecar->StillNeeded(since); });
   return absl::OkStatus();
 }
 

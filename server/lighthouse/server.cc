@@ -16,6 +16,7 @@
 #include "lib/protocol/common/messages.h"
 #include "lib/protocol/common/validate.h"
 #include "lib/protocol/lighthouse/lighthouse.h"
+#include "lib/protocol/lighthouse/standby_list.h"
 #include "server/dashboard/dashboard.h"
 #include "server/lighthouse/access.h"
 #include "server/lighthouse/event_log.h"
@@ -80,6 +81,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
       : options_(std::move(options)),
         access_(std::move(access)),
         core_(config, Clock::now()),
+        standbys_(config.address, config.lease),
         operators_(core_, monitor_, access_),
         frontend_(std::move(listener), options_.limits, config.tick, *this) {}
 
@@ -121,7 +123,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
 
   std::string url() const { return http_ ? http_->url() : ""; }
   Frontend& frontend() { return frontend_; }
-  const protocol::Lighthouse& core() const { return core_; }
+  protocol::Lighthouse& core() { return core_; }
 
  private:
   absl::StatusOr<int> Act(const std::string& token, Dashboard::Action action,
@@ -193,10 +195,16 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   void OnTick(Time now) override {
     FeedStoreAnswers(now);
     core_.Tick(now);
+    // A lighthouse that knows no leader yet may be about to lead, and is no standby.
+    if (core_.leading() || !core_.leader_address().empty()) {
+      if (auto request = standbys_.Tick(core_.leading(), now))
+        store_->Submit(*std::move(request), now);
+    }
     ticked_ = true;
   }
 
   void OnTurn(SessionTable& sessions) override {
+    if (ticked_) sessions.SetLighthouses(standbys_.lighthouses());
     CarryOut(std::exchange(refusals_, {}), sessions);
     CarryOut(core_.TakeEffects(), sessions);
     // This follows CarryOut, so that the monitor gets a snapshot after the events that led to it.
@@ -213,7 +221,11 @@ class LighthouseServer::Impl final : private Frontend::Driver {
       // A lost compare-and-swap is a normal answer, not a failure of the store.
       const bool failed = !answer.reply.ok() && !absl::IsAborted(answer.reply.status());
       monitor_.OnStoreCall({answer.write, failed, answer.took}, now);
-      core_.OnStoreReply(answer.key, answer.reply, now);
+      if (answer.key == protocol::kStandbysKey) {
+        standbys_.OnStoreReply(answer.reply, now);
+      } else {
+        core_.OnStoreReply(answer.key, answer.reply, now);
+      }
     }
   }
 
@@ -247,6 +259,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   Time refusals_counted_until_;
   int refusals_recorded_ = 0;
   protocol::Lighthouse core_;
+  protocol::StandbyList standbys_;
   bool ticked_ = false;
   monitor::Monitor monitor_;
   OperatorService operators_;
@@ -269,8 +282,9 @@ absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
   const protocol::LighthouseConfig config = {
       .address = advertised.ToString(),
       .seat = absl::StrCat(net::HostName(), " ", base::Printable(bound.ToString())),
-      .lease = options.lease,
+      .lease = options.lease.value_or(options.store->default_lease()),
       .gather = options.gather,
+      .max_record_bytes = options.store->max_record_bytes(),
       .random = base::RandomId,
       .unix_ms = [] { return absl::ToUnixMillis(absl::Now()); },
   };
@@ -293,6 +307,14 @@ std::string LighthouseServer::url() const { return impl_->url(); }
 
 std::vector<protocol::JobStatus> LighthouseServer::Status() const {
   return impl_->frontend().OnLoop([&] { return impl_->core().Status(); });
+}
+
+void LighthouseServer::GiveWay() {
+  impl_->frontend().OnLoop([&] { impl_->core().GiveWay(Clock::now()); });
+}
+
+bool LighthouseServer::StillNeeded() {
+  return impl_->frontend().OnLoop([&] { return impl_->core().StillNeeded(Clock::now()); });
 }
 
 Time LighthouseServer::last_turn() const { return impl_->frontend().last_turn(); }

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,8 +25,8 @@ struct LighthouseOptions {
   // Where standbys send ranks while this one leads. Empty means the first address listened on, with
   // the machine's name in place of 0.0.0.0 or [::].
   std::string advertise;
-  // As in protocol::LighthouseConfig.
-  Duration lease = std::chrono::seconds(2);
+  // As in protocol::LighthouseConfig. Without a lease, it is the store's default.
+  std::optional<Duration> lease;
   Duration gather = std::chrono::milliseconds(500);
   // Whether events go to the log.
   bool log_events = true;
@@ -78,6 +79,10 @@ class LighthouseServer {
   std::vector<protocol::JobStatus> Status() const;
 
   bool leading() const;
+
+  // As in protocol::Lighthouse. Each blocks for one turn of the server's loop.
+  void GiveWay();
+  bool StillNeeded();
 
   // The time of the event loop's latest tick. Does not block.
   Time last_turn() const;

@@ -86,6 +86,12 @@ void SessionTable::HangUp(const std::vector<SessionId>& sessions) {
   for (const SessionId session : sessions) Forget(session);
 }
 
+void SessionTable::SetLighthouses(std::vector<std::string> addresses) {
+  if (addresses == lighthouses_) return;
+  lighthouses_ = std::move(addresses);
+  ++lighthouses_version_;
+}
+
 void SessionTable::Multicast(const std::vector<SessionId>& sessions, v1::Delivery delivery) {
   std::vector<Route> routes;
   routes.reserve(sessions.size());
@@ -100,7 +106,13 @@ void SessionTable::Multicast(const std::vector<SessionId>& sessions, v1::Deliver
   for (size_t i = 0; i < routes.size(); ++i) {
     addressed.add_channels(routes[i].channel);
     if (i + 1 < routes.size() && routes[i + 1].stream == routes[i].stream) continue;
+    uint64_t& told = streams_[routes[i].stream].lighthouses_told;
+    if (told != lighthouses_version_ && (told != 0 || addressed.message().has_welcome())) {
+      told = lighthouses_version_;
+      response.mutable_lighthouses()->Add(lighthouses_.begin(), lighthouses_.end());
+    }
     routes[i].stream->Send(response);
+    response.clear_lighthouses();
     addressed.clear_channels();
   }
 }

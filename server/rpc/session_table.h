@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -35,10 +36,14 @@ class SessionTable final : public StreamHandler {
   // Closes the sessions' channels. Deliveries that are already queued go out first.
   void HangUp(const std::vector<protocol::SessionId>& sessions);
 
+  // Each stream that has had a Welcome is told this list, together with its next delivery.
+  void SetLighthouses(std::vector<std::string> addresses);
+
  private:
   struct Channels {
     std::map<uint64_t, protocol::SessionId> open;
-    uint64_t highest = 0;  // The highest channel ever opened on the stream.
+    uint64_t highest = 0;           // The highest channel ever opened on the stream.
+    uint64_t lighthouses_told = 0;  // The version of the list that it last got, or 0.
   };
   struct Route {
     Stream* stream = nullptr;
@@ -56,6 +61,8 @@ class SessionTable final : public StreamHandler {
   std::unordered_map<Stream*, Channels> streams_;  // A stream is added at its first Hello.
   std::unordered_map<protocol::SessionId, Route> routes_;
   uint64_t last_session_ = 0;
+  std::vector<std::string> lighthouses_;
+  uint64_t lighthouses_version_ = 1;
 };
 
 }  // namespace lightship::server

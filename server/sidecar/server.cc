@@ -1,7 +1,6 @@
 #include "server/sidecar/server.h"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "lib/base/log.h"
@@ -20,10 +19,6 @@ namespace {
 using protocol::Relay;
 using protocol::SessionId;
 
-// How long ranks get to ask for a drain once the sidecar is told to stop. It spans several
-// heartbeats.
-constexpr Duration kTimeToAskForDrain = std::chrono::seconds(1);
-
 // All jobs share the stream to the lighthouse, so no local client may fill it.
 constexpr size_t kBytesPerSecondFromOneClient = 16 << 20;
 
@@ -40,12 +35,12 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
  public:
   Impl(const SidecarOptions& options, std::vector<net::Address> lighthouses,
        std::unique_ptr<server::Listener> listener)
-      : lighthouses_(std::move(lighthouses)),
-        exposed_(listener->exposed() && options.tls.ca.empty() && !options.insecure),
+      : exposed_(listener->exposed() && options.tls.ca.empty() && !options.insecure),
         relay_(options.node, Clock::now()),
         frontend_(std::move(listener), options.limits, Relay::kTick, *this,
                   kBytesPerSecondFromOneClient),
-        uplink_({lighthouses_, Relay::kTick, protocol::kMaxMessageBytes, UpstreamTls(options)},
+        uplink_({std::move(lighthouses), Relay::kTick, protocol::kMaxMessageBytes,
+                 UpstreamTls(options)},
                 *this) {}
 
   ~Impl() override {
@@ -66,15 +61,10 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   const Frontend& frontend() const { return frontend_; }
   const SidecarCounters& counters() const { return counters_; }
 
-  void AwaitDrains(Duration limit) const {
-    const Time start = Clock::now();
-    for (; Clock::now() - start < limit; std::this_thread::sleep_for(Relay::kTick)) {
-      const base::MutexLock lock(mutex_);
-      const bool may_ask = relay_.sessions() > 0 && Clock::now() - start < kTimeToAskForDrain;
-      if (!may_ask && !relay_.draining()) break;
-    }
-    // Leave time for the last rank's departure to reach the lighthouse.
-    std::this_thread::sleep_for(Relay::kTick);
+  bool StillNeeded(Time stopping_since) const {
+    const base::MutexLock lock(mutex_);
+    const bool may_ask = Clock::now() - stopping_since < protocol::kTimeToAskForDrain;
+    return relay_.draining() || (may_ask && relay_.sessions() > 0);
   }
 
  private:
@@ -122,12 +112,8 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
   }
 
   void OnOpening() override {
-    for (size_t i = 0; local_.host.empty() && i < lighthouses_.size(); ++i) {
-      local_.host = net::LocalHostFor(lighthouses_[i]).value_or("");
-    }
-    Feed([&](Relay& relay, Time now) {
-      relay.OnStreamOpened(local_.is_local() ? "" : local_.host, now);
-    });
+    const std::string local_host = uplink_.local_host();
+    Feed([&](Relay& relay, Time now) { relay.OnStreamOpened(local_host, now); });
     WakeLoop();
   }
 
@@ -152,10 +138,7 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
     frontend_.loop().Post([] {});
   }
 
-  const std::vector<net::Address> lighthouses_;
   const bool exposed_;
-  // This machine's address as the lighthouse sees it. Only the uplink's thread uses it.
-  net::Address local_;
   bool running_ = false;
   SidecarCounters counters_;
   mutable base::Mutex mutex_;
@@ -188,6 +171,8 @@ SidecarServer::~SidecarServer() = default;
 const std::string& SidecarServer::address() const { return impl_->frontend().address(); }
 Time SidecarServer::last_turn() const { return impl_->frontend().last_turn(); }
 const SidecarCounters& SidecarServer::counters() const { return impl_->counters(); }
-void SidecarServer::AwaitDrains(Duration limit) const { impl_->AwaitDrains(limit); }
+bool SidecarServer::StillNeeded(Time stopping_since) const {
+  return impl_->StillNeeded(stopping_since);
+}
 
 }  // namespace lightship::server

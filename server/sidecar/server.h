@@ -59,9 +59,8 @@ class SidecarServer {
 
   const SidecarCounters& counters() const;
 
-  // For a node that is shutting down: blocks, for up to `limit`, while a local rank is draining.
-  // Ranks that are told to stop at the same moment get a second to say so.
-  void AwaitDrains(Duration limit) const;
+  // For a node that is shutting down: whether a local rank is draining, or may be about to say so.
+  bool StillNeeded(Time stopping_since) const;
 
  private:
   class Impl;

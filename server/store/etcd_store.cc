@@ -2,9 +2,11 @@
 // stamped with a random one instead, and a change compares the stamp.
 #include "server/store/etcd_store.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
@@ -22,6 +24,10 @@ using etcdserverpb::Compare;
 
 constexpr uint16_t kEtcdPort = 2379;
 constexpr int kKeysPerPage = 500;
+// etcd's own default. A client has no way to ask for the value in force.
+constexpr const char* kDefaultMaxRequestBytes = "1572864";
+// More than a write needs for its stamps and framing.
+constexpr size_t kRequestOverheadBytes = 1024;
 
 // A transaction that does nothing unless `path` is at `version`.
 etcdserverpb::TxnRequest IfAt(const std::string& path, const std::string& version) {
@@ -48,8 +54,10 @@ etcdserverpb::TxnRequest IfAt(const std::string& path, const std::string& versio
 
 class EtcdStore final : public Store {
  public:
-  EtcdStore(EtcdClient::Settings settings, std::string prefix)
-      : client_(std::move(settings)), prefix_(std::move(prefix)) {}
+  EtcdStore(EtcdClient::Settings settings, std::string prefix, size_t max_request_bytes)
+      : client_(std::move(settings)),
+        prefix_(std::move(prefix)),
+        max_request_bytes_(max_request_bytes) {}
 
   absl::Status Prepare() { return client_.Prepare(); }
 
@@ -103,6 +111,12 @@ class EtcdStore final : public Store {
     return absl::StrCat("etcd key ", prefix_, key);
   }
 
+  size_t max_record_bytes() const override {
+    // A write names its key three times.
+    const size_t overhead = kRequestOverheadBytes + 3 * (prefix_.size() + kMaxKeyBytes);
+    return std::min(kMaxValueBytes, max_request_bytes_ - std::min(overhead, max_request_bytes_ / 2));
+  }
+
  private:
   absl::Status Change(const std::string& key, const etcdserverpb::TxnRequest& request) {
     ASSIGN_OR_RETURN(const bool changed, client_.Txn(request));
@@ -111,13 +125,14 @@ class EtcdStore final : public Store {
 
   EtcdClient client_;
   const std::string prefix_;  // Ends with a slash.
+  const size_t max_request_bytes_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Store>> OpenEtcdStore(absl::string_view location, Duration timeout) {
   const Location::Settings defaults = {
-      {"prefix", "/lightship"}, {"ca", ""}, {"cert", ""}, {"key", ""}};
+      {"prefix", "/lightship"}, {"ca", ""}, {"cert", ""}, {"key", ""}, {"max_request_bytes", kDefaultMaxRequestBytes}};
   ASSIGN_OR_RETURN(Location parsed, ParseLocation(location, defaults));
   // Check for a password first, so that no later error can quote it.
   if (parsed.place.find('@') != std::string::npos) {
@@ -137,9 +152,16 @@ absl::StatusOr<std::shared_ptr<Store>> OpenEtcdStore(absl::string_view location,
   auto endpoints = net::ParseAddresses(parsed.place, kEtcdPort);
   RETURN_IF_ERROR(base::Annotate(endpoints.status(), "etcd:HOST[:PORT],... needs etcd's members"));
   settings.endpoints = *std::move(endpoints);
+  size_t max_request_bytes = 0;
+  if (!absl::SimpleAtoi(parsed.settings["max_request_bytes"], &max_request_bytes) ||
+      max_request_bytes <= kRequestOverheadBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("max_request_bytes must be a number above ", kRequestOverheadBytes,
+                     "; give the value of etcd's --max-request-bytes"));
+  }
 
   auto store = std::make_shared<EtcdStore>(
-      std::move(settings), absl::StrCat(absl::StripSuffix(parsed.settings["prefix"], "/"), "/"));
+      std::move(settings), absl::StrCat(absl::StripSuffix(parsed.settings["prefix"], "/"), "/"), max_request_bytes);
   RETURN_IF_ERROR(store->Prepare());
   return store;
 }

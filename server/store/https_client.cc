@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -17,6 +18,8 @@ namespace lightship::server {
 namespace {
 
 constexpr size_t kMaxResponseBytes = size_t{16} << 20;
+// An API server asks for at most 32 s. A mistaken proxy must not shut the store for hours.
+constexpr curl_off_t kLongestRetryAfterSeconds = 60;
 
 using Headers = std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)>;
 
@@ -71,6 +74,21 @@ HttpsClient::HttpsClient(Settings settings) : settings_(std::move(settings)) {
   std::call_once(initialised, curl_global_init, CURL_GLOBAL_DEFAULT);
 }
 
+absl::Status HttpsClient::AwaitRetryTime(const Request& request) {
+  const Time give_up = Clock::now() + settings_.timeout / 2;
+  const base::MutexLock lock(mutex_);
+  while (true) {
+    const Time until = request.urgent ? urgent_retry_at_ : retry_at_;
+    if (Clock::now() >= until) return absl::OkStatus();
+    if (until > give_up) {
+      return absl::UnavailableError(absl::StrCat(
+          settings_.origin, " is overloaded, and has asked for a pause (Retry-After)"));
+    }
+    const base::MutexUnlock unlock(mutex_);
+    std::this_thread::sleep_until(until);
+  }
+}
+
 HttpsClient::Handle HttpsClient::TakeHandle() {
   const base::MutexLock lock(mutex_);
   if (idle_.empty()) return {curl_easy_init(), curl_easy_cleanup};
@@ -80,6 +98,7 @@ HttpsClient::Handle HttpsClient::TakeHandle() {
 }
 
 absl::StatusOr<HttpsClient::Response> HttpsClient::Send(const Request& request) {
+  RETURN_IF_ERROR(AwaitRetryTime(request));
   ASSIGN_OR_RETURN(const std::string token, ReadToken(settings_.token_file));
   const Headers headers = MakeHeaders(request, token);
   Response response;
@@ -100,6 +119,8 @@ absl::StatusOr<HttpsClient::Response> HttpsClient::Send(const Request& request) 
   const CURLcode result = curl_easy_perform(curl);
   long code = 0;
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &code);
+  curl_off_t pause_seconds = 0;
+  curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &pause_seconds);
   curl_easy_reset(curl);  // Keeps the connection.
 
   const base::MutexLock lock(mutex_);
@@ -112,6 +133,12 @@ absl::StatusOr<HttpsClient::Response> HttpsClient::Send(const Request& request) 
                      error[0] != '\0' ? error.data() : curl_easy_strerror(result)));
   }
   idle_.push_back(std::move(handle));
+  if (pause_seconds > 0) {
+    const Time until =
+        Clock::now() + std::chrono::seconds(std::min(pause_seconds, kLongestRetryAfterSeconds));
+    retry_at_ = std::max(retry_at_, until);
+    if (request.urgent) urgent_retry_at_ = std::max(urgent_retry_at_, until);
+  }
   response.code = static_cast<int>(code);
   response.resent = sends > 1;
   return response;

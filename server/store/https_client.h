@@ -26,6 +26,8 @@ class HttpsClient {
     std::string path;
     std::string json;  // The body, if any.
     const char* accept = "application/json";
+    // It is held back only by a Retry-After that was the answer to an urgent request.
+    bool urgent = false;
   };
 
   struct Response {
@@ -37,18 +39,22 @@ class HttpsClient {
 
   explicit HttpsClient(Settings settings);
 
-  // Any answer is a Response, whatever its code. No error holds the token.
+  // Any answer is a Response, whatever its code. No error holds the token. After an answer with
+  // Retry-After, a request waits for that time to pass, or fails unsent if that would take long.
   absl::StatusOr<Response> Send(const Request& request);
 
  private:
   using Handle = std::unique_ptr<void, void (*)(void*)>;
 
+  absl::Status AwaitRetryTime(const Request& request);
   Handle TakeHandle();
 
   const Settings settings_;
   base::Mutex mutex_;
   // Handles with an open connection. The peak number of concurrent requests bounds it.
   std::vector<Handle> idle_ ABSL_GUARDED_BY(mutex_);
+  Time retry_at_ ABSL_GUARDED_BY(mutex_);
+  Time urgent_retry_at_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lightship::server

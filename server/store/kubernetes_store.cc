@@ -71,7 +71,7 @@ class KubernetesStore final : public Store {
   absl::StatusOr<Versioned> Read(const std::string& key) override {
     RETURN_IF_ERROR(CheckKey(key));
     const Object object = kubernetes::ObjectFor(prefix_, key);
-    ASSIGN_OR_RETURN(const auto response, client_.Send({.path = PathOf(object)}));
+    ASSIGN_OR_RETURN(const auto response, Send(object, {.path = PathOf(object)}));
     if (Succeeded(response)) return kubernetes::ParseRecord(object, response.body, Describe(key));
     if (IsMissing(response, object)) return Versioned{};
     return Explain(response);
@@ -128,6 +128,12 @@ class KubernetesStore final : public Store {
     return absl::StrCat(object.kind->name, " ", namespace_, "/", object.name());
   }
 
+  size_t max_record_bytes() const override { return kubernetes::kConfigMap.max_value_bytes; }
+
+  // A managed API server stalls for seconds now and then. A renewal begins after a quarter of the
+  // lease. The rest leaves time for it to be given up, and for a slow read and a slow write.
+  Duration default_lease() const override { return std::chrono::seconds(10); }
+
  private:
   std::string PathOf(const kubernetes::Kind& kind) const {
     return absl::StrCat(kind.api_root, kind.api_version, "/namespaces/", namespace_, "/",
@@ -156,9 +162,15 @@ class KubernetesStore final : public Store {
     return keys;
   }
 
+  // A pause that the server asks of some job's request must not cost the leader its lease.
+  absl::StatusOr<HttpsClient::Response> Send(const Object& object, HttpsClient::Request request) {
+    request.urgent = object.key == protocol::kLeaderKey;
+    return client_.Send(request);
+  }
+
   // Sends a write or a delete, and returns the body of the response.
-  absl::StatusOr<std::string> Change(const Object& object, const HttpsClient::Request& request) {
-    ASSIGN_OR_RETURN(HttpsClient::Response response, client_.Send(request));
+  absl::StatusOr<std::string> Change(const Object& object, HttpsClient::Request request) {
+    ASSIGN_OR_RETURN(HttpsClient::Response response, Send(object, std::move(request)));
     if (Succeeded(response)) return std::move(response.body);
     const std::string reason = kubernetes::ParseApiError(response.body).reason;
     const bool outdated =

@@ -48,6 +48,12 @@ class Store {
 
   // Where a person would look for `key`, such as its file. For messages; does not block.
   virtual std::string Describe(const std::string& key) const = 0;
+
+  // The longest value that a job's key can hold.
+  virtual size_t max_record_bytes() const { return kMaxValueBytes; }
+
+  // A lease that outlasts the delays which are normal for this kind of store.
+  virtual Duration default_lease() const { return std::chrono::seconds(2); }
 };
 
 // Opens "memory:", which lasts as long as the object, or one that any number of processes can

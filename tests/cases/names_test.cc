@@ -1,6 +1,9 @@
 // The lighthouse's name resolves late, or changes. This program moves into namespaces of its own,
 // with its own /etc/hosts and no network but loopback, so that no query can leave the machine.
 
+#include <netinet/in.h>
+#include <sys/socket.h>
+
 #include <csignal>
 #include <filesystem>
 
@@ -25,7 +28,7 @@ class LighthouseName : public ::testing::Test {
   void SetUp() override {
     if (!EnterNamespaces()) return;
     for (const auto& [name, text] : {std::pair("hosts", ""),  //
-                                     std::pair("nsswitch.conf", "hosts: files\n"),
+                                     std::pair("nsswitch.conf", "hosts: files dns\n"),
                                      std::pair("resolv.conf", "nameserver 127.0.0.1\n")}) {
       WriteFile(files() / name, text);
       BindIfPresent(absl::StrCat("/etc/", name), files() / name);
@@ -68,6 +71,39 @@ TEST_F(LighthouseName, MayMoveToAnotherAddressWhileTheJobRuns) {
   const ChildProcess next(
       {.command = LighthouseCommand("127.0.0.3:29510", "file:" + store.path())});
   SetHosts("127.0.0.3 lighthouse.test\n");
+  job.Finish({"a", "b"});
+}
+
+TEST_F(LighthouseName, MayLeadFirstToAnAddressThatIsSilent) {
+  SetHosts("127.0.0.1 lighthouse.test\n127.0.0.2 lighthouse.test\n");
+  ChildProcess frozen({.command = LighthouseCommand("127.0.0.1:29510", "memory:")});
+  frozen.AwaitLine("leading");
+  frozen.Signal(SIGSTOP);
+  const ChildProcess live({.command = LighthouseCommand("127.0.0.2:29510", "memory:")});
+  Job job(Job::kProcesses, Patient(kAddress));
+  StartAll(job, {"a", "b"});
+  const std::string program = LighthouseCommand("", "").front();
+  EXPECT_EQ(ChildProcess({.command = {program, "status", "--address", kAddress}}).Wait(), 0);
+  job.Finish({"a", "b"});
+}
+
+TEST_F(LighthouseName, IsRememberedWhileTheResolverIsSilent) {
+  const TempDir store;
+  const ChildProcess::Spec lighthouse = {
+      .command = LighthouseCommand("127.0.0.2:29510", "file:" + store.path())};
+  SetHosts("127.0.0.2 lighthouse.test\n");
+  ChildProcess first(lighthouse);
+  Job job(Job::kProcesses, Patient(kAddress));
+  StartAll(job, {"a", "b"});
+
+  const net::Descriptor resolver(RequireCall("socket", socket(AF_INET, SOCK_DGRAM, 0)));
+  const sockaddr_in dns = {
+      .sin_family = AF_INET, .sin_port = htons(53), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  RequireCall("bind", bind(resolver.get(), reinterpret_cast<const sockaddr*>(&dns), sizeof dns));
+  SetHosts("");
+  first.Signal(SIGKILL);
+  first.Wait();
+  const ChildProcess next(lighthouse);
   job.Finish({"a", "b"});
 }
 

@@ -48,10 +48,10 @@ TEST_F(EtcdDeploymentTest, TrainingOutlivesItsLeaders) {
   Job job(Job::kProcesses, Patient(AwaitAddress(sidecar), {.min_replicas = 3}));
   job.Start(members);
 
-  ExpectHandover(job, members, first, SIGKILL);
+  ExpectHandover(job, members, first, SIGKILL, /*lease=*/std::chrono::seconds(2));
   const ChildProcess third({.command = LighthouseCommand(third_port.address(), etcd_->uri())});
   third.AwaitLine("standing by");
-  ExpectHandover(job, members, second, SIGTERM);
+  ExpectHandover(job, members, second, SIGTERM, /*lease=*/std::chrono::seconds(2));
   job.Finish(members);
 }
 

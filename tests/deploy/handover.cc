@@ -6,11 +6,11 @@
 #include <iostream>
 
 #include "lib/base/text.h"
-#include "server/lighthouse/server.h"
 
 namespace lightship::test {
 
-void ExpectHandover(Job& job, const Names& members, ChildProcess& leader, int signal) {
+void ExpectHandover(Job& job, const Names& members, ChildProcess& leader, int signal,
+                    Duration lease) {
   job.AwaitCommit(members);
   const Time signalled = Clock::now();
   leader.Signal(signal);
@@ -18,9 +18,9 @@ void ExpectHandover(Job& job, const Names& members, ChildProcess& leader, int si
   const Duration pause = job.AwaitCommit(members).time - signalled;
   std::cout << "training resumed " << base::FormatDuration(pause) << " after signal " << signal
             << "\n";
-  // A lease is renewed every quarter of its length, so no standby could have waited one out.
-  const Duration at_once = server::LighthouseOptions().lease * 3 / 4;
-  EXPECT_LT(pause, signal == SIGTERM ? at_once : std::chrono::seconds(5));
+  // Even a lease of 2 s is renewed twice a second, so no standby could have waited one out.
+  constexpr Duration kAtOnce = std::chrono::milliseconds(1500);
+  EXPECT_LT(pause, signal == SIGTERM ? kAtOnce : lease + std::chrono::seconds(3));
 
   for (const std::string& member : members) {
     const std::vector<Event> commits = job.events(member, Event::Kind::kCommitted);

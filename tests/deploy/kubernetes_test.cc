@@ -158,10 +158,10 @@ void KubernetesTest::TrainThroughHandovers() {
   job.environment = node_->Prepare("training", "job/fashion-mnist").spec.environment;
   job.Start(members);
 
-  ExpectHandover(job, members, *first.process, SIGKILL);
+  ExpectHandover(job, members, *first.process, SIGKILL, /*lease=*/std::chrono::seconds(10));
   EXPECT_THAT(Holder(), EndsWith(second.address(kLighthousePort)));
   third.Start();
-  ExpectHandover(job, members, *second.process, SIGTERM);
+  ExpectHandover(job, members, *second.process, SIGTERM, /*lease=*/std::chrono::seconds(10));
 
   // With no sidecar, trainers go on to the second address.
   sidecar.process->Signal(SIGTERM);

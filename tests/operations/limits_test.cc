@@ -99,6 +99,19 @@ TEST_F(Leader, WarnsItsRanksOnlyWhileItsLeaseHasLapsed) {
   EXPECT_EQ(warnings(), 3);
 }
 
+TEST_F(Leader, WarnsTheRestOftenOnceARankHasLeftWhileItsLeaseHasLapsed) {
+  const uint64_t stays = SendHello();
+  const uint64_t leaves = SendHello([](v1::Hello& hello) { hello.set_replica("b"); });
+  Pass(seconds(1));
+  store_works_ = false;
+  Pass(seconds(24));
+  heard_.clear();
+  lighthouse_.OnClose(SessionId{leaves}, /*rank_gone=*/true, now_);
+  Pass(seconds(2));
+  EXPECT_GE(std::ranges::count_if(heard_[stays], [](auto& m) { return m.pulse().lease_lapsed(); }),
+            3);
+}
+
 TEST_F(Leader, GivesItsAddressOnlyToAProbeFromAnEarlierTermAndLoadsNoJobForIt) {
   for (const uint64_t term : {0, 1, 2}) {
     const uint64_t probe = SendHello([&](v1::Hello& hello) {

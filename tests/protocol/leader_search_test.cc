@@ -13,10 +13,25 @@ using std::chrono::milliseconds;
 
 class LeaderSearchTest : public testing::Test {
  protected:
-  // Opens a stream, and returns its redirect or else the index of its address.
-  std::string Open() {
-    const LeaderSearch::Target target = search_.Open();
-    return target.redirect.empty() ? absl::StrCat(target.address) : target.redirect;
+  static std::string Name(const LeaderSearch::Target& target) {
+    return target.given.empty() ? absl::StrCat(target.address) : target.given;
+  }
+
+  // Opens a stream, and returns its first choice: a given address, or the index of a configured
+  // one.
+  std::string Open() { return Name(search_.Open().front()); }
+
+  // The same, for all its candidates.
+  std::string OpenAll() {
+    std::string names;
+    for (const LeaderSearch::Target& target : search_.Open()) names += Name(target);
+    return names;
+  }
+
+  void Learn(const std::vector<std::string>& lighthouses) {
+    v1::SessionResponse response;
+    response.mutable_lighthouses()->Add(lighthouses.begin(), lighthouses.end());
+    search_.OnResponse(response);
   }
 
   std::optional<LeaderSearch::Probe> Receive(const v1::LighthouseMessage& message) {
@@ -90,15 +105,45 @@ TEST_F(LeaderSearchTest, DoesNotFollowTwoRedirectsInARow) {
   EXPECT_EQ(Open(), "1");
 }
 
+TEST_F(LeaderSearchTest, OffersTheStandbysOfTheLatestLeaderAfterTheConfiguredAddresses) {
+  EXPECT_EQ(OpenAll(), "012");
+  BeServed();
+  Learn({"leader", "x", "y"});
+  EXPECT_EQ(Name(BeWarned().value().target), "x");
+  search_.OnEnded();
+  EXPECT_EQ(OpenAll(), "012xy");
+  BeRedirected("r");
+  EXPECT_EQ(OpenAll(), "r12xy0");
+  BeServed();
+  Learn({"x"});
+  EXPECT_EQ(OpenAll(), "012");
+  std::vector<std::string> crowd(100, "s");
+  crowd[0] = "leader";
+  Learn(crowd);
+  EXPECT_EQ(OpenAll(), "12ssssssss0");
+}
+
+TEST_F(LeaderSearchTest, TriesASilentAddressLessOftenInALargeJob) {
+  Open();
+  v1::LighthouseMessage message;
+  message.mutable_quorum()->mutable_member()->add_ranks();
+  message.mutable_quorum()->mutable_plan()->set_members(8);
+  Receive(message);
+  EXPECT_EQ(search_.retry_gap(), milliseconds(100));
+  message.mutable_quorum()->mutable_plan()->set_members(4096);
+  Receive(message);
+  EXPECT_EQ(search_.retry_gap(), milliseconds(1000));
+}
+
 TEST_F(LeaderSearchTest, ProbesEachAddressOnceWhenTheLeaseLapses) {
   Open();
   BeServed();
   const LeaderSearch::Probe first = BeWarned().value();
-  EXPECT_EQ(first.address, 0);
+  EXPECT_EQ(first.target.address, 0);
   EXPECT_EQ(first.question.ShortDebugString(), R"(job: "j" term: 7 scout: true)");
   EXPECT_FALSE(BeWarned().has_value());
-  EXPECT_EQ(search_.OnProbeAnswer("").value().address, 1);
-  EXPECT_EQ(search_.OnProbeAnswer("").value().address, 2);
+  EXPECT_EQ(search_.OnProbeAnswer("").value().target.address, 1);
+  EXPECT_EQ(search_.OnProbeAnswer("").value().target.address, 2);
   EXPECT_FALSE(search_.OnProbeAnswer("").has_value());
   EXPECT_FALSE(search_.superseded());
   EXPECT_TRUE(BeWarned().has_value());

@@ -10,8 +10,8 @@ lightship_test(store_test LABEL unit
 
 # The clients run in the test's process, so the sanitizers see them.
 lightship_test(remote_store_test LABEL in-process ONE_PROCESS TIMEOUT 400
-  SOURCES etcd_store_test.cc kubernetes_store_test.cc
-  DEPS store_suite lightship_test_servers)
+  SOURCES etcd_store_test.cc kubernetes_store_test.cc slow_store_test.cc
+  DEPS store_suite lightship_lighthouse lightship_test_servers OpenSSL::SSL)
 
 lightship_test(lighthouse_server_test LABEL in-process
   SOURCES lifecycle_test.cc raw_client.cc streams_test.cc

@@ -97,6 +97,9 @@ TEST_F(EtcdStoreTest, AWriteThatLandedUnheardIsNotCalledAborted) {
 TEST_F(EtcdStoreTest, NamesEtcdsLimitOnSize) {
   const test::Etcd etcd;
   const auto store = Require(OpenStore(etcd.uri(), kPatience));
+  EXPECT_GT(store->max_record_bytes(), 1'570'000);
+  EXPECT_OK(store->CompareAndSwap("most", "", std::string(store->max_record_bytes(), 'x')));
+  EXPECT_GT(Require(OpenStore(etcd.uri() + "?max_request_bytes=8000000"))->max_record_bytes(), 7'990'000);
   // etcd has one size limit for requests, and a higher one for gRPC messages.
   for (const size_t size : {1'700'000, 3'000'000}) {
     EXPECT_THAT(store->CompareAndSwap("a", "", std::string(size, 'x')),
@@ -137,7 +140,8 @@ TEST(EtcdClientTest, RefusesBadSettings) {
   const std::string uri = "etcd:" + down.address();
   const auto invalid = [](const char* text) { return Fails(StatusCode::kInvalidArgument, text); };
   EXPECT_THAT(OpenStore("etcd:"), invalid("needs etcd's members"));
-  EXPECT_THAT(OpenStore(uri + "?cacert=x"), invalid("it has ca, cert, key and prefix"));
+  EXPECT_THAT(OpenStore(uri + "?cacert=x"), invalid("it has ca, cert, key, max_request_bytes"));
+  EXPECT_THAT(OpenStore(uri + "?max_request_bytes=8MB"), invalid("must be a number"));
   EXPECT_THAT(OpenStore(uri + "?ca="), invalid("ca is empty"));
   EXPECT_THAT(OpenStore(uri + "?cert=x"), invalid("both cert= and key="));
   EXPECT_THAT(OpenStore(uri + "?ca=" + (directory / "der")), invalid("PEM"));

@@ -108,7 +108,7 @@ TEST_F(KubernetesStoreTest, LeavesOtherObjectsAlone) {
 }
 
 TEST_F(KubernetesStoreTest, NamesTheLimitOnSize) {
-  const std::string most(1 << 20, 'x');
+  const std::string most(store_->max_record_bytes(), 'x');
   EXPECT_OK(store_->CompareAndSwap("a", "", most));
   EXPECT_THAT(store_->CompareAndSwap("b", "", most + "x"),
               Fails(StatusCode::kInvalidArgument, "the limit for a ConfigMap is 1048576"));

@@ -98,6 +98,8 @@ TEST_F(LighthouseCommandTest, MisuseIsExplained) {
   ExpectExit({"lighthouse", taken, "--store", "redis:x"}, 1, "use file:DIRECTORY");
   ExpectExit({"lighthouse", taken, "--log-level", "loud"}, 1, "is not a log level");
   ExpectExit({"lighthouse", taken, "--keep-finished", "ever"}, 1, "--keep-finished: \"ever\"");
+  ExpectExit({"lighthouse", taken, "--lease", "1ms"}, 1, "--lease: \"1ms\" is out of range");
+  ExpectExit({"lighthouse", taken, "--stop-grace", "soon"}, 1, "--stop-grace: \"soon\"");
   ExpectExit({"lighthouse", taken, "--bogus"}, 2, "--bogus");
   ExpectExit({}, 2, "lighthouse");
   ExpectExit({"--version"}, 0, "lightship ");

@@ -17,9 +17,9 @@ Uplink::Uplink(World& world, Network& network, Process& owner, std::vector<std::
 
 void Uplink::Open() {
   if (stopped_) return;
-  const LeaderSearch::Target target = search_.Open();
+  const LeaderSearch::Target target = search_.Open().front();
   stream_ = &network_.Open(
-      owner_, target.redirect.empty() ? addresses_[target.address] : target.redirect,
+      owner_, target.given.empty() ? addresses_[target.address] : target.given,
       [this](const v1::SessionResponse& response) { OnResponse(response); },
       [this] {
         OnEnded();
@@ -63,7 +63,7 @@ void Uplink::OnEnded() {
 void Uplink::StartProbe(std::optional<LeaderSearch::Probe> probe) {
   if (!probe) return;
   probe_ = &network_.Open(
-      owner_, addresses_[probe->address],
+      owner_, addresses_[probe->target.address],
       [this](const v1::SessionResponse& answer) {
         FinishProbe(answer.deliveries(0).message().redirect().address());
       },

@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <chrono>
 #include <span>
+#include <utility>
 
 #include "lib/net/socket.h"
 
@@ -63,7 +64,9 @@ ssize_t Receive(const net::Descriptor& socket, std::span<std::byte> buffer,
 
 }  // namespace
 
-TcpProxy::TcpProxy(uint16_t target_port) : target_port_(target_port) {
+TcpProxy::TcpProxy(uint16_t target_port) : TcpProxy([target_port] { return target_port; }) {}
+
+TcpProxy::TcpProxy(std::function<uint16_t()> pick) : pick_(std::move(pick)) {
   listener_.Listen();
   acceptor_ = std::thread([this] { Accept(); });
 }
@@ -132,7 +135,7 @@ void TcpProxy::Accept() {
     net::Descriptor caller(accept4(listener_.socket().get(), nullptr, nullptr, SOCK_CLOEXEC));
     if (!caller.valid() && errno == EINVAL) return;  // The listener was shut down.
     if (!caller.valid()) continue;
-    net::Descriptor target = ConnectToLoopback(target_port_);
+    net::Descriptor target = ConnectToLoopback(pick_());
     if (!target.valid()) {
       Close(caller, /*reset=*/true);
       continue;

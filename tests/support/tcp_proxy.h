@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <string>
@@ -19,6 +20,8 @@ class TcpProxy {
   enum class Direction : uint8_t { kToTarget, kFromTarget };
 
   explicit TcpProxy(uint16_t target_port);
+  // `pick` gives the port for each new connection, and is called on a background thread.
+  explicit TcpProxy(std::function<uint16_t()> pick);
   ~TcpProxy();
 
   std::string address() const { return listener_.address(); }
@@ -61,7 +64,7 @@ class TcpProxy {
   size_t Admit(Connection& connection, Direction direction, size_t wanted);
   void Allow(Direction direction, uint64_t bytes, bool cut);
 
-  const uint16_t target_port_;
+  const std::function<uint16_t()> pick_;
   ReservedPort listener_;
   mutable base::Mutex mutex_;
   base::CondVar changed_;

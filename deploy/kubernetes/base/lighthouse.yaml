@@ -19,7 +19,8 @@ spec:
     spec:
       serviceAccountName: lighthouse
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 10
+      # With no standby to take over, the lighthouse waits up to 25 s for trainers to drain.
+      terminationGracePeriodSeconds: 30
       affinity:
         # Spreading over nodes is preferred but not required, so that a small cluster can still run
         # and upgrade the lighthouses.

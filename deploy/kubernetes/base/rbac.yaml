@@ -14,7 +14,7 @@ kind: Role
 metadata:
   name: lighthouse
 rules:
-  # The store keeps one ConfigMap for each job.
+  # The store keeps one ConfigMap for each job, and one that lists the standbys.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, create, update, delete]

@@ -12,6 +12,8 @@
 namespace lightship::protocol {
 
 inline constexpr const char* kLeaderKey = "leader";
+// Holds a LeaderRecord with nothing but `standbys`.
+inline constexpr const char* kStandbysKey = "standbys";
 
 // The store's key for a job: its names, as far as a key can hold them, and their hash.
 std::string JobKey(const JobId& id);

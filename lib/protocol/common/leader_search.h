@@ -5,29 +5,31 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "lib/base/clock.h"
 #include "lightship/v1/session.pb.h"
 
 namespace lightship::protocol {
 
-// How a rank or a sidecar finds the leader among its configured addresses. The driver keeps one
-// stream open, asks this class where each should go, and shows it what passes on the stream.
+// How a rank or a sidecar finds the leader. The driver keeps one stream open, asks this class where
+// each may go, and shows it what passes on the stream.
 //
-// The addresses are tried in order, with a short back-off. After a stream that was served, the
+// The candidates are the configured addresses and the standbys that the latest leader has named.
+// Each in turn is the first choice, with a short back-off. After a stream that was served, the
 // search starts again from the first. If the leader warns that its lease has lapsed, every address
 // is probed for a later leader, because one that is cut off from the store cannot find that out.
 class LeaderSearch {
  public:
   // Where to open a stream.
   struct Target {
-    std::string redirect;  // An address that a lighthouse gave, or empty.
-    size_t address = 0;    // Otherwise, the index of a configured address.
+    std::string given;   // An address that a lighthouse gave, or empty.
+    size_t address = 0;  // Otherwise, the index of a configured address.
   };
 
-  // A question to send to a configured address, on a stream of its own.
+  // A question to send on a stream of its own.
   struct Probe {
-    size_t address = 0;
+    Target target;
     v1::Hello question;
   };
 
@@ -37,8 +39,12 @@ class LeaderSearch {
   // `addresses` is how many are configured, at least one.
   explicit LeaderSearch(size_t addresses) : addresses_(addresses) {}
 
-  // Begins the next stream.
-  Target Open();
+  // Begins the next stream. Returns every candidate, best first. The driver may try them side by
+  // side, but must open the stream to only one.
+  std::vector<Target> Open();
+
+  // How soon to try a silent address again. It may lead to another lighthouse each time.
+  Duration retry_gap() const { return retry_gap_; }
 
   void OnSend(const v1::RankMessage& message);
   // Returns the first probe of a search for a later leader, if the response calls for one.
@@ -55,8 +61,9 @@ class LeaderSearch {
   // The stream is over, and its probes are to be given up. Returns how long to wait before Open.
   Duration OnEnded();
 
-  // The stream has brought some response.
-  bool answered() const { return stream_.responses > 0; }
+  const std::vector<std::string>& standbys() const { return standbys_; }
+  // A leader has welcomed a rank on the stream, and the two have gone on talking.
+  bool settled() const { return served() && stream_.question.has_value(); }
   // A Hello that the stream has yet to answer, or null once any has been welcomed.
   const v1::Hello* unanswered_hello() const;
 
@@ -67,16 +74,22 @@ class LeaderSearch {
     // By channel. They are kept until one is welcomed, which then serves as the probes' question.
     std::map<uint64_t, v1::Hello> unanswered;
     std::optional<v1::Hello> question;
-    std::optional<size_t> probing;  // The address that is being probed.
+    std::optional<size_t> probing;  // How many candidates were probed before this one.
     bool superseded = false;
   };
 
   void NoteAnswer(const v1::Delivery& delivery);
-  std::optional<Probe> StartProbe(size_t address);
+  std::optional<Probe> StartProbe(size_t index);
   // A lighthouse that only turns a client away sends one response.
   bool served() const { return stream_.responses > 1; }
+  void NoteLighthouses(const v1::SessionResponse& response);
+  size_t candidates() const { return addresses_ + standbys_.size(); }
+  Target Candidate(size_t index) const;
 
   size_t addresses_;
+  std::vector<std::string> standbys_;
+  // A client that is in no quorum yet has no deadline to meet.
+  Duration retry_gap_ = std::chrono::milliseconds(500);
   size_t next_address_ = 0;
   Duration back_off_{};
   std::string redirect_;

@@ -18,6 +18,9 @@ inline constexpr uint16_t kDefaultSidecarPort = 29511;
 // The size of one gRPC message, in either direction.
 inline constexpr int kMaxMessageBytes = 8 << 20;
 
+// How many standbys a leader names to its clients.
+inline constexpr size_t kMaxStandbys = 8;
+
 inline constexpr size_t kMaxJobs = 4096;
 // A job's token is good for any run_id, so these keep one token from filling the table of jobs or
 // the store's queue.
@@ -50,6 +53,10 @@ inline constexpr uint32_t kFullMeshLimit = 32;
 
 // Connecting may take longer than a short heartbeat_timeout.
 inline constexpr std::chrono::steady_clock::duration kLeastTimeToOpen = std::chrono::seconds(2);
+
+// How long a server that is told to stop waits for ranks, which may have been told at the same
+// moment, to ask for a drain. It spans several heartbeats.
+inline constexpr std::chrono::seconds kTimeToAskForDrain{1};
 
 // A shorter heartbeat_timeout would span too few of the lighthouse's ticks.
 inline constexpr std::chrono::milliseconds kMinHeartbeatTimeout{100};

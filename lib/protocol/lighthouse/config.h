@@ -25,6 +25,8 @@ struct LighthouseConfig {
   // Each rank gets a Quorum message of its own. Ranks beyond this many get theirs at the next
   // ticks, so that the first messages are on their way meanwhile, and other jobs are not held up.
   size_t answers_at_once = 1024;
+  // The store takes no encoded job record that is longer than this. 0 means that there is no limit.
+  size_t max_record_bytes = 0;
   // Uniform 64-bit numbers, for identifiers and secrets.
   std::function<uint64_t()> random;
   // Milliseconds since 1970, to date a job's finish. No rule depends on it.

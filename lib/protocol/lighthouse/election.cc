@@ -1,20 +1,29 @@
 #include "lib/protocol/lighthouse/election.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "lib/protocol/common/formats.h"
 
 namespace lightship::protocol {
+namespace {
+// However long the lease, a standby soon sees that the leader has given way, and the leader that a
+// standby has taken over.
+constexpr Duration kLongestGapAsStandby = std::chrono::milliseconds(500);
+constexpr Duration kGapWhileGivingWay = std::chrono::milliseconds(100);
+}  // namespace
 
 Election::Election(const LighthouseConfig& config, Effects& effects)
     : config_(config), key_(kLeaderKey, effects), id_(config.random()) {}
 
 void Election::Tick(Time now) {
   key_.Tick(now);
-  const Duration interval = config_.lease / (term_ != 0 ? 4 : 10);
+  Duration interval = std::min(config_.lease / 10, kLongestGapAsStandby);
+  if (term_ != 0)
+    interval = giving_way_ ? std::min(interval, kGapWhileGivingWay) : config_.lease / 4;
   if (resigning_ || key_.writing() || now < last_request_ + interval) return;
   last_request_ = now;
-  if (term_ != 0) {
+  if (term_ != 0 && !giving_way_) {
     Write(term_);
   } else {
     key_.Read();
@@ -22,6 +31,10 @@ void Election::Tick(Time now) {
 }
 
 void Election::OnStoreReply(const StoreReply& reply, Time now) {
+  // The leader may have had no way to renew its lease meanwhile, so that time is not held against
+  // it.
+  if (!reply.ok()) store_down_for_ += now - last_reply_;
+  last_reply_ = now;
   const StoredKey::Outcome outcome = key_.OnReply(reply, now);
   if (outcome == StoredKey::Outcome::kFound) OnFound(*reply, now);
   if (outcome == StoredKey::Outcome::kWritten && !resigning_) {
@@ -48,7 +61,9 @@ void Election::OnFound(const Versioned& found, Time now) {
     Watch(leader, found.version, now);
   } else if (key_.writing()) {
     key_.Retry();
-  } else if (!resigning_) {
+  } else if (giving_way_) {
+    renewed_at_ = now;
+  } else {
     Write(highest_ + 1);
   }
 }
@@ -59,10 +74,12 @@ void Election::Watch(const v1::LeaderRecord& leader, const std::string& version,
   if (version != seen_version_) {
     seen_version_ = version;
     seen_since_ = now;
+    store_down_for_ = {};
   }
-  const bool expired = now - seen_since_ >= std::chrono::milliseconds(leader.lease_ms());
+  const bool expired =
+      now - seen_since_ - store_down_for_ >= std::chrono::milliseconds(leader.lease_ms());
   leader_address_ = expired ? "" : leader.address();
-  if ((expired || successor) && !resigning_) Write(highest_ + 1);
+  if ((expired || successor) && !giving_way_) Write(highest_ + 1);
 }
 
 void Election::Exceed(uint64_t term) {
@@ -70,10 +87,14 @@ void Election::Exceed(uint64_t term) {
   if (term_ != 0 && claimed_ <= term) Write(highest_ + 1);
 }
 
-void Election::Resign() {
-  if (resigning_) return;
-  resigning_ = true;
+void Election::GiveWay() {
+  if (std::exchange(giving_way_, true)) return;
   if (term_ != 0 || key_.writing()) Write(claimed_);
+}
+
+void Election::Resign() {
+  GiveWay();
+  resigning_ = true;
   term_ = 0;
 }
 
@@ -85,7 +106,7 @@ void Election::Write(uint64_t term) {
   record.set_leader(id_);
   record.set_address(config_.address);
   record.set_seat(config_.seat);
-  if (!resigning_) record.set_lease_ms(config_.lease / std::chrono::milliseconds(1));
+  if (!giving_way_) record.set_lease_ms(config_.lease / std::chrono::milliseconds(1));
   record.set_renewals(++renewals_);
   key_.Write(Encode(record));
 }

@@ -21,6 +21,12 @@ class Election {
   // Somebody has seen `term`. Moves above it, if this is still the leader.
   void Exceed(uint64_t term);
 
+  // Lets any other lighthouse take over at once, but goes on leading until one does. A standby
+  // never takes over after this.
+  void GiveWay();
+  // It leads, or a write that would make it the leader is on its way.
+  bool may_lead() const { return !resigning_ && (term_ != 0 || key_.writing()); }
+
   void Resign();
   bool resigned() const { return resigning_ && !key_.writing(); }
 
@@ -53,6 +59,7 @@ class Election {
   uint64_t claimed_ = 0;  // The term in the last write.
   uint64_t highest_ = 0;  // The highest term seen anywhere.
   uint64_t renewals_ = 0;
+  bool giving_way_ = false;
   bool resigning_ = false;
   Time last_request_ = Time::min();
   Time renewed_at_;
@@ -60,6 +67,9 @@ class Election {
   std::string leader_address_;
   std::string seen_version_;
   Time seen_since_;
+  // For how much of the time since then the store was failing, and when it last replied.
+  Duration store_down_for_{};
+  Time last_reply_;
 };
 
 }  // namespace lightship::protocol

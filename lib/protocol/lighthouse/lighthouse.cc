@@ -19,9 +19,15 @@
 namespace lightship::protocol {
 namespace {
 constexpr int kTicksInLongestGap = 3;
+// The waits below are counted in leases, but in none longer than this. A lease is long for the sake
+// of a slow store, and ranks have no more time because of it.
+constexpr Duration kLongestPace = std::chrono::seconds(2);
 // Each warning of a lapsed lease makes every client probe every address, so the gaps between
 // warnings grow, up to this many leases.
 constexpr int kMostLeasesBetweenWarnings = 4;
+// A rank that leaves may have found a later leader, which gives the rest only heartbeat_timeout to
+// follow. So they are then warned this many times within a lease.
+constexpr int kWarningsAfterDeparture = 4;
 // A new term makes the ranks of all jobs reconnect, so one rank must not be able to force one new
 // term after another.
 constexpr int kLeasesBetweenClaimedTerms = 2;
@@ -66,7 +72,7 @@ class Lighthouse::Impl {
         (hello.term() == leader_.term && hello.leader() != leader_.leader)) {
       v1::Redirect behind = TryAgain("this lighthouse's term is behind");
       if (leader_.now >= next_claimed_term_) {
-        next_claimed_term_ = leader_.now + kLeasesBetweenClaimedTerms * leader_.config.lease;
+        next_claimed_term_ = leader_.now + kLeasesBetweenClaimedTerms * pace();
         election_.Exceed(hello.term());
         behind.set_not_leader(true);
       }
@@ -85,7 +91,9 @@ class Lighthouse::Impl {
 
   void OnClose(SessionId session, bool rank_gone) {
     auto closed = sessions_.extract(session);
-    if (closed) closed.mapped()->OnClose(session, rank_gone);
+    if (!closed) return;
+    if (election_.lapsed(leader_.now)) warn_often_until_ = leader_.now + pace();
+    closed.mapped()->OnClose(session, rank_gone);
   }
 
   void OnStoreReply(const std::string& key, const StoreReply& reply) {
@@ -117,10 +125,30 @@ class Lighthouse::Impl {
     for (const auto& [key, job] : jobs_) ((*job).*action)(selector, *response.mutable_targets());
     if (leader_.term == 0) {
       *response.mutable_redirect() = NotLeader();
-    } else if (response.targets().empty() && leader_.now < leading_since_ + leader_.config.lease) {
+    } else if (response.targets().empty() && leader_.now < leading_since_ + pace()) {
       *response.mutable_redirect() = TryAgain("a new leader is still hearing from the ranks");
     }
     return response;
+  }
+
+  void GiveWay() {
+    election_.GiveWay();
+    drains_expected_until_ = leader_.now + kTimeToAskForDrain;
+  }
+
+  bool StillNeeded() {
+    if (!election_.may_lead()) return false;
+    // The ranks of the last leader may be on their way here.
+    if (has_stood_by_ && (leader_.term == 0 || leader_.now < leading_since_ + kTimeToAskForDrain)) {
+      if (leader_.term != 0) drains_expected_until_ = leader_.now + kTimeToAskForDrain;
+      return leader_.now < drains_expected_until_;
+    }
+    for (const JobStatus& job : Status()) {
+      if (std::ranges::any_of(job.replicas, &ReplicaStatus::draining)) {
+        drains_expected_until_ = leader_.now + kTimeToAskForDrain;
+      }
+    }
+    return !sessions_.empty() && leader_.now < drains_expected_until_;
   }
 
   void Resign() {
@@ -147,6 +175,8 @@ class Lighthouse::Impl {
  private:
   using Jobs = std::map<std::string, std::unique_ptr<Job>>;
 
+  Duration pace() const { return std::min(leader_.config.lease, kLongestPace); }
+
   // Stops routing the sessions that the jobs have hung up on since the last call.
   void ForgetHangups() {
     const std::vector<SessionId>& hangups = leader_.effects.hangups;
@@ -169,9 +199,11 @@ class Lighthouse::Impl {
       warnings_ = 0;
       return;
     }
-    if (warnings_ > 0 && leader_.now < next_warning_) return;
+    const Duration gap =
+        leader_.now < warn_often_until_ ? pace() / kWarningsAfterDeparture : warnings_ * pace();
+    if (warnings_ > 0 && leader_.now < last_warning_ + gap) return;
     warnings_ = std::min(warnings_ + 1, kMostLeasesBetweenWarnings);
-    next_warning_ = leader_.now + warnings_ * leader_.config.lease;
+    last_warning_ = leader_.now;
     Send send;
     send.message.mutable_pulse()->set_lease_lapsed(true);
     for (const auto& [session, job] : sessions_) send.to.push_back(session);
@@ -256,6 +288,7 @@ class Lighthouse::Impl {
     }
     const std::string& leader = election_.leader_address();
     if (leader != std::exchange(reported_leader_, leader) && !leader.empty()) {
+      has_stood_by_ = true;
       Emit(Event::Kind::kStandingBy, "standing by: the leader is at " + leader);
     }
   }
@@ -275,7 +308,10 @@ class Lighthouse::Impl {
   Time leading_since_;
   Time next_claimed_term_ = Time::min();
   int warnings_ = 0;
-  Time next_warning_;
+  Time last_warning_;
+  Time warn_often_until_ = Time::min();
+  bool has_stood_by_ = false;
+  Time drains_expected_until_ = Time::min();
   bool store_was_ok_ = true;
   std::string reported_leader_;
 };
@@ -318,6 +354,16 @@ v1::DrainResponse Lighthouse::Drain(const v1::Selector& selector, Time now) {
 v1::EvictResponse Lighthouse::Evict(const v1::Selector& selector, Time now) {
   impl_->Advance(now);
   return impl_->Remove<v1::EvictResponse>(&Job::Evict, selector);
+}
+
+void Lighthouse::GiveWay(Time now) {
+  impl_->Advance(now);
+  impl_->GiveWay();
+}
+
+bool Lighthouse::StillNeeded(Time now) {
+  impl_->Advance(now);
+  return impl_->StillNeeded();
 }
 
 void Lighthouse::Resign(Time now) {

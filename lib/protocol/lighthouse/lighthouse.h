@@ -40,6 +40,12 @@ class Lighthouse {
   v1::DrainResponse Drain(const v1::Selector& selector, Time now);
   v1::EvictResponse Evict(const v1::Selector& selector, Time now);
 
+  // Begins to stop. A standby may take over at once, and until one does, this goes on serving.
+  void GiveWay(Time now);
+  // After GiveWay: no other lighthouse has taken over, and some rank is draining or may be about to
+  // say so. It reads every rank.
+  bool StillNeeded(Time now);
+
   // Stops serving for good, and lets a standby take over at once. resigned() turns true when that
   // has been stored, or if there was nothing to hand over.
   void Resign(Time now);

@@ -37,7 +37,7 @@ spec:
           command: [fashion_mnist]
           args: [--steps=20000]
           env:
-            # Tried in order, so a sidecar that is being replaced drops nobody.
+            # The first that answers is used, so a sidecar that is missing drops nobody.
             - name: LIGHTSHIP_ADDRESS
               value: sidecar.lightship.svc:29511,lighthouse.lightship.svc:29510
             - name: LIGHTSHIP_JOB

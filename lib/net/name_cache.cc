@@ -1,0 +1,102 @@
+#include "lib/net/name_cache.h"
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lib/base/mutex.h"
+#include "lib/base/status_macros.h"
+#include "lib/net/resolve.h"
+
+namespace lightship::net {
+namespace {
+
+using Numbers = absl::StatusOr<std::vector<Address>>;
+
+constexpr Duration kGapBetweenLookups = std::chrono::milliseconds(250);
+constexpr size_t kMostNames = 64;
+constexpr size_t kMostNumbersPerName = 16;
+
+Numbers LookUpNumbers(const Address& name) {
+  ASSIGN_OR_RETURN(const std::vector<Endpoint> endpoints, Resolve(name));
+  std::vector<Address> numbers;
+  for (const Endpoint& endpoint : endpoints) {
+    ASSIGN_OR_RETURN(Address number, ToAddress(endpoint));
+    if (numbers.size() < kMostNumbersPerName) numbers.push_back(std::move(number));
+  }
+  return numbers;
+}
+
+}  // namespace
+
+// getaddrinfo cannot be interrupted, so each lookup has a thread that can be left behind with this.
+struct NameCache::Shared {
+  struct Entry {
+    Numbers numbers = std::vector<Address>();
+    Time next_lookup = Time::min();  // kNever while one is running.
+  };
+
+  void Record(const Address& name, Numbers found) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    Entry& entry = entries[name.ToString()];
+    if (found.ok() || !entry.numbers.ok() || entry.numbers->empty())
+      entry.numbers = std::move(found);
+    entry.next_lookup = Clock::now() + kGapBetweenLookups;
+    changed.NotifyAll();
+  }
+
+  // Forgets the name that was looked up longest ago.
+  void ForgetOldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    entries.erase(std::ranges::min_element(
+        entries, {}, [](const auto& entry) { return entry.second.next_lookup; }));
+  }
+
+  base::Mutex mutex;
+  base::CondVar changed;
+  std::map<std::string, Entry> entries ABSL_GUARDED_BY(mutex);
+};
+
+NameCache::NameCache() : shared_(std::make_shared<Shared>()) {}
+
+void NameCache::Refresh(const std::vector<Address>& addresses, Duration patience) {
+  Shared& shared = *shared_;
+  const base::MutexLock lock(shared.mutex);
+  std::vector<std::string> begun;
+  for (const Address& name : addresses) {
+    if (!name.is_name()) continue;
+    Time& next_lookup = shared.entries[name.ToString()].next_lookup;
+    if (Clock::now() < next_lookup) continue;
+    next_lookup = kNever;
+    begun.push_back(name.ToString());
+    try {
+      std::thread([name, owner = shared_] {
+        Numbers found = LookUpNumbers(name);
+        const base::MutexLock relock(owner->mutex);
+        owner->Record(name, std::move(found));
+      }).detach();
+    } catch (const std::system_error& error) {
+      shared.Record(name, absl::ResourceExhaustedError(
+                              absl::StrCat("cannot start a thread: ", error.what())));
+    }
+  }
+  while (shared.entries.size() > std::max(kMostNames, 2 * addresses.size())) shared.ForgetOldest();
+  const Time deadline = Clock::now() + patience;
+  for (const std::string& name : begun) {
+    shared.changed.WaitUntil(shared.mutex, deadline,
+                             [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(shared.mutex) {
+                               return shared.entries[name].next_lookup != kNever;
+                             });
+  }
+}
+
+Numbers NameCache::Find(const Address& address) const {
+  if (!address.is_name()) return std::vector{address};
+  const base::MutexLock lock(shared_->mutex);
+  const auto found = shared_->entries.find(address.ToString());
+  return found == shared_->entries.end() ? std::vector<Address>() : found->second.numbers;
+}
+
+}  // namespace lightship::net
