@@ -11,6 +11,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/base/variables.h"
+#include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/validate.h"
 
@@ -200,6 +201,9 @@ absl::StatusOr<v1::Hello> MakeIdentity(const Options& o) {
   ASSIGN_OR_RETURN(*hello.mutable_token(),
                    net::LoadToken(o.token.value_or(""), o.token_file.value_or("")));
   hello.set_node(net::HostName());
+  if (hello.settings().balance_by_speed()) {
+    hello.mutable_capabilities()->add_needs(protocol::kBalanceCapability);
+  }
   hello.set_overlapped_heal(o.heal == HealMode::kOverlapped);
   hello.mutable_endpoint()->set_address("unknown");
   RETURN_IF_ERROR(protocol::Validate(hello));

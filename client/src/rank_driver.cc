@@ -119,6 +119,7 @@ absl::StatusOr<protocol::Rank::Start> RankDriver::AwaitRound(
 
 absl::StatusOr<bool> RankDriver::Vote(std::vector<v1::Metric> metrics) {
   DrainIfSignalled();
+  rank_.SetComputeTime(compute_timer_.Lap());
   rank_.Vote(std::move(metrics));
   Flush();
   std::optional<absl::StatusOr<bool>> verdict;

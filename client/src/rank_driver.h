@@ -12,6 +12,7 @@
 #include "absl/time/time.h"
 #include "client/src/config.h"
 #include "client/src/sigterm.h"
+#include "lib/base/compute_timer.h"
 #include "lib/base/mutex.h"
 #include "lib/collective/collective.h"
 #include "lib/collective/promise.h"
@@ -129,6 +130,7 @@ class RankDriver final : private net::Uplink::Listener {
   absl::Status final_error_ ABSL_GUARDED_BY(mutex_);
   std::optional<std::string> relocate_to_ ABSL_GUARDED_BY(mutex_);
   Time excused_until_ ABSL_GUARDED_BY(mutex_) = Time::min();  // Set by ExtendDeadline.
+  base::ComputeTimer compute_timer_ ABSL_GUARDED_BY(mutex_);  // A lap goes from vote to vote.
   std::optional<SigtermWatch> sigterm_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<net::Uplink> uplink_ ABSL_GUARDED_BY(mutex_);  // Null after Disconnect.
 };

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "lib/base/clock.h"
+#include "lib/base/compute_timer.h"
 #include "lib/base/mutex.h"
 
 namespace lightship::base {
@@ -36,8 +37,10 @@ class WaitHook {
 };
 
 // changed.Wait(mutex, done), but it lets go of the mutex now and then to poll the thread's hook.
+// The wait does not count as the thread's own work.
 template <typename Predicate>
 void Await(CondVar& changed, Mutex& mutex, Predicate done) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  const ComputeTimer::Waiting waiting;
   while (WaitHook::due() != kNever) {
     if (changed.WaitUntil(mutex, WaitHook::due(), done)) return;
     const MutexUnlock unlock(mutex);

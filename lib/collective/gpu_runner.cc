@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/compute_timer.h"
 #include "lib/base/invariant.h"
 #include "lib/base/status_macros.h"
 #include "lib/collective/gpu_input.h"
@@ -46,7 +47,9 @@ absl::Status GpuRunner::Run(const Collective& collective, CallPosition position)
   for (const cuda::Event& event : collective.gpu_input->written) {
     RETURN_IF_ERROR(cuda::PollUntil([&]() -> absl::StatusOr<bool> {
       if (cancellation_.cancelled()) return cancellation_.status();
-      return event.Reached();
+      absl::StatusOr<bool> reached = event.Reached();
+      if (!reached.value_or(true)) base::ComputeTimer::NoteGpuBusy();
+      return reached;
     }));
   }
   if (gloo_ == nullptr) {

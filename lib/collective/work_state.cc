@@ -36,6 +36,7 @@ absl::Status Work::State::Wait() {
 }
 
 std::optional<absl::Status> Work::State::WaitUntil(Time deadline) {
+  const base::ComputeTimer::Waiting waiting;
   const base::MutexLock lock(mutex_);
   completed_.WaitUntil(mutex_, deadline, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return result_.has_value();

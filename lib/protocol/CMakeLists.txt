@@ -9,4 +9,5 @@ lightship_library(lightship_protocol
           lighthouse/watchdog.cc rank/collective_log.cc rank/leader_link.cc rank/rank.cc
           rank/rank_epoch.cc relay/relay.cc
           lighthouse/standby_list.cc
+          lighthouse/pace.cc lighthouse/speeds.cc
   DEPS lightship_base lightship_proto PkgConfig::xxhash)

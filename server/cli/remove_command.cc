@@ -1,6 +1,8 @@
 #include "server/cli/remove_command.h"
 
 #include <iostream>
+#include <set>
+#include <string>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -35,6 +37,23 @@ std::string NameOf(const v1::Target& target) {
                       base::Quoted(target.job()));
 }
 
+// Prints each warning once, though several targets and each poll may bring it. A job that goes on
+// training names a later step each time, so a warning is known by its run and not by its text.
+class WarningPrinter {
+ public:
+  void Print(const OperatorClient::Targets& targets) {
+    for (const v1::Target& target : targets) {
+      if (target.warning().empty() || !warned_.emplace(target.job(), target.run_id()).second)
+        continue;
+      std::cerr << "warning: job " << base::Quoted(target.job()) << ": "
+                << base::Printable(target.warning()) << std::endl;
+    }
+  }
+
+ private:
+  std::set<std::pair<std::string, std::string>> warned_;
+};
+
 absl::Status Print(const v1::Selector& selector, const OperatorClient::Targets& targets,
                    const char* action) {
   for (const v1::Target& target : targets) std::cout << action << NameOf(target) << std::endl;
@@ -55,6 +74,8 @@ absl::Status RunDrain(const RemoveFlags& flags) {
   ASSIGN_OR_RETURN(OperatorClient client, Connect(flags));
   ASSIGN_OR_RETURN(OperatorClient::Targets targets, client.Drain(selector));
   RETURN_IF_ERROR(Print(selector, targets, "draining "));
+  WarningPrinter warnings;
+  warnings.Print(targets);
   if (!flags.wait || targets.empty()) return absl::OkStatus();
 
   // Poll by draining the same processes again, which also informs a leader that has taken over
@@ -71,6 +92,7 @@ absl::Status RunDrain(const RemoveFlags& flags) {
                        "when its step ends; `lightship evict` drops it at once"));
     }
     ASSIGN_OR_RETURN(targets, client.Drain(same));
+    warnings.Print(targets);
   }
   std::cout << "all have left" << std::endl;
   return absl::OkStatus();
@@ -80,7 +102,9 @@ absl::Status RunEvict(const RemoveFlags& flags) {
   ASSIGN_OR_RETURN(const v1::Selector selector, MakeSelector(flags));
   ASSIGN_OR_RETURN(OperatorClient client, Connect(flags));
   ASSIGN_OR_RETURN(const OperatorClient::Targets targets, client.Evict(selector));
-  return Print(selector, targets, "evicted ");
+  RETURN_IF_ERROR(Print(selector, targets, "evicted "));
+  WarningPrinter().Print(targets);
+  return absl::OkStatus();
 }
 
 }  // namespace lightship::cli

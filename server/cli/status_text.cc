@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <map>
 #include <vector>
 
@@ -21,7 +22,10 @@ using Row = std::vector<std::string>;
 std::string Span(double seconds) {
   return base::FormatDuration(absl::ToChronoNanoseconds(absl::Seconds(seconds)));
 }
-std::string Percent(double share) { return absl::StrFormat("%.1f%%", 100 * share); }
+// Rounded down, so that only a job that has lost nothing has a goodput of 100%.
+std::string Percent(double share) {
+  return absl::StrFormat("%.1f%%", std::floor(1000 * share) / 10);
+}
 std::string Spoken(auto enumerator) {
   return absl::StrReplaceAll(monitor::ShortName(enumerator), {{"_", " "}});
 }
@@ -67,37 +71,58 @@ std::string StateOf(const v1::JobStatus& job) {
                                                      : state;
 }
 
+// A lighthouse that cannot load a job's record knows neither its settings nor its step.
+bool HasRecord(const v1::JobStatus& job) { return job.ranks_per_replica() > 0; }
+
+// Names the slow replicas and what they cost. Empty if there is none.
+std::string SlowNote(const v1::JobStatus& job) {
+  const auto& slow = job.slow_replicas();
+  if (slow.empty()) return "";
+  return absl::StrFormat("%s %s slow, and the others wait for %.0f%% of each step",
+                         base::ListOf({slow.begin(), slow.end()}), slow.size() == 1 ? "is" : "are",
+                         100 * job.slow_cost());
+}
+
 std::string JobsTable(const v1::GetStatusResponse& status) {
   std::vector<Row> rows = {{"JOB", "STATE", "STEP", "QUORUM", "STEP TIME", "GOODPUT", "CAUSE"}};
   for (const v1::JobStatus& job : status.jobs()) {
-    rows.push_back({Title(job.job(), job.run_id()), StateOf(job), absl::StrCat(job.step()),
-                    absl::StrCat(job.quorum()),
+    rows.push_back({Title(job.job(), job.run_id()), StateOf(job),
+                    HasRecord(job) ? absl::StrCat(job.step()) : "-", absl::StrCat(job.quorum()),
                     job.step_seconds() > 0 ? Span(job.step_seconds()) : "-",
-                    job.commits() > 0 ? Percent(job.goodput()) : "-", job.cause()});
+                    job.commits() > 0 ? Percent(job.goodput()) : "-",
+                    job.cause().empty() ? SlowNote(job) : job.cause()});
   }
   return Table(std::move(rows));
 }
 
 std::string ReplicasTable(const v1::JobStatus& job) {
-  std::vector<Row> rows = {{"REPLICA", "NODE", "ROLE", "RANKS", "STEP", "HEARTBEAT", "VOTES LATE"}};
+  std::vector<Row> rows = {{"REPLICA", "NODE", "ROLE", "RANKS", "STEP", "HEARTBEAT", "VOTES LATE",
+                            "BATCHES", "BATCH TIME"}};
   for (const v1::ReplicaStatus& replica : job.replicas()) {
     const bool votes = replica.role() == v1::ReplicaStatus::ROLE_CONTRIBUTING;
+    std::string pace = replica.batch_seconds() > 0 ? Span(replica.batch_seconds()) : "-";
+    if (replica.slowdown() > 0) absl::StrAppendFormat(&pace, " (slow: %.1fx)", replica.slowdown());
     rows.push_back({replica.name(), replica.node().empty() ? "-" : replica.node(),
                     Spoken(replica.role()) + (replica.draining() ? ", draining" : ""),
                     absl::StrCat(replica.ranks_alive(), "/", job.ranks_per_replica()),
                     replica.ranks_alive() > 0 ? absl::StrCat(replica.step()) : "-",
                     Span(replica.heartbeat_seconds()) + " ago",
-                    votes ? absl::StrFormat("%.1f ms", replica.lateness_seconds() * 1000) : "-"});
+                    votes ? absl::StrFormat("%.1f ms", replica.lateness_seconds() * 1000) : "-",
+                    replica.batches() > 0 ? absl::StrCat(replica.batches()) : "-", pace});
   }
   return Table(std::move(rows));
 }
 
 std::string JobDetails(const v1::JobStatus& job) {
-  std::vector<std::string> lines = {absl::StrCat("job ", Title(job.job(), job.run_id()), ": ",
-                                                 StateOf(job), ", at step ", job.step())};
+  std::vector<std::string> lines = {
+      absl::StrCat("job ", Title(job.job(), job.run_id()), ": ", StateOf(job),
+                   HasRecord(job) ? absl::StrCat(", at step ", job.step()) : "")};
   if (!job.cause().empty()) lines.push_back("cause: " + job.cause());
-  lines.push_back(absl::StrCat("epoch ", job.epoch(), ", quorum of ", job.quorum(), " (at least ",
-                               job.min_replicas(), ")"));
+  if (!job.slow_replicas().empty()) lines.push_back(SlowNote(job));
+  if (HasRecord(job)) {
+    lines.push_back(absl::StrCat("epoch ", job.epoch(), ", quorum of ", job.quorum(), " (at least ",
+                                 job.min_replicas(), ")"));
+  }
   if (job.step_seconds() > 0)
     absl::StrAppend(&lines.back(), ", ", Span(job.step_seconds()), " a step");
   if (job.commits() > 0) {
@@ -113,7 +138,7 @@ std::string JobDetails(const v1::JobStatus& job) {
   if (!metrics.empty()) lines.push_back(metrics);
   std::string text;
   for (const std::string& line : lines) absl::StrAppend(&text, base::Printable(line), "\n");
-  return absl::StrCat(text, "\n", ReplicasTable(job));
+  return HasRecord(job) ? absl::StrCat(text, "\n", ReplicasTable(job)) : text;
 }
 
 }  // namespace
@@ -124,7 +149,8 @@ std::string StatusText(const v1::GetStatusResponse& status) {
     text = absl::StrCat("the store is failing: ", base::Printable(status.store_error()), "\n\n");
   }
   if (status.jobs().empty()) return text + "no jobs\n";
-  if (status.jobs(0).replicas().empty()) return text + JobsTable(status);
+  const auto brief = [](const v1::JobStatus& job) { return job.replicas().empty(); };
+  if (std::ranges::all_of(status.jobs(), brief)) return text + JobsTable(status);
   for (const v1::JobStatus& job : status.jobs()) {
     absl::StrAppend(&text, &job == &status.jobs(0) ? "" : "\n", JobDetails(job));
   }

@@ -114,9 +114,14 @@ absl::StatusOr<HttpResponse> ServeAction(const Dashboard& dashboard, Dashboard::
   if (!google::protobuf::util::JsonStringToMessage(request.body, &selector).ok()) {
     return absl::InvalidArgumentError(R"(the body must be like {"job": "llm", "replica": "a"})");
   }
-  ASSIGN_OR_RETURN(const int count, dashboard.act(request.BearerToken(), action, selector));
-  if (count == 0) return absl::NotFoundError("there is no such live replica");
-  return JsonResponse({{"replicas", count}});
+  ASSIGN_OR_RETURN(const Dashboard::Targets targets,
+                   dashboard.act(request.BearerToken(), action, selector));
+  if (targets.empty()) return absl::NotFoundError("there is no such live replica");
+  nlohmann::json answer = {{"replicas", targets.size()}};
+  for (const v1::Target& target : targets) {
+    if (!target.warning().empty()) answer["warning"] = base::Printable(target.warning());
+  }
+  return JsonResponse(answer);
 }
 
 }  // namespace

@@ -34,6 +34,7 @@ LogLevel LevelOf(Kind kind) {
     case Kind::kAborted:
     case Kind::kLost:
     case Kind::kHeldBack:
+    case Kind::kSlow:
       return LogLevel::kWarning;
     default:
       return LogLevel::kInfo;

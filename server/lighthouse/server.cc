@@ -126,17 +126,17 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   protocol::Lighthouse& core() { return core_; }
 
  private:
-  absl::StatusOr<int> Act(const std::string& token, Dashboard::Action action,
-                          const v1::Selector& selector) {
+  absl::StatusOr<Dashboard::Targets> Act(const std::string& token, Dashboard::Action action,
+                                         const v1::Selector& selector) {
     RETURN_IF_ERROR(access_.CheckOperator(token));
     RETURN_IF_ERROR(protocol::Validate(selector));
-    const auto count = [](const auto& response) -> absl::StatusOr<int> {
+    const auto targets = [](const auto& response) -> absl::StatusOr<Dashboard::Targets> {
       if (response.has_redirect()) return absl::UnavailableError(response.redirect().reason());
-      return response.targets_size();
+      return response.targets();
     };
     return frontend_.OnLoop([&] {
-      return action == Dashboard::Action::kDrain ? count(core_.Drain(selector, Clock::now()))
-                                                 : count(core_.Evict(selector, Clock::now()));
+      return action == Dashboard::Action::kDrain ? targets(core_.Drain(selector, Clock::now()))
+                                                 : targets(core_.Evict(selector, Clock::now()));
     });
   }
 

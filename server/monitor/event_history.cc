@@ -32,6 +32,8 @@ v1::Event::Kind KindOf(protocol::Event::Kind kind) {
       return v1::Event::KIND_WAIT;
     case Kind::kHeldBack:
       return v1::Event::KIND_HOLD_BACK;
+    case Kind::kSlow:
+      return v1::Event::KIND_SLOW;
     case Kind::kDiverged:
       return v1::Event::KIND_DIVERGENCE;
     case Kind::kRefused:

@@ -79,7 +79,9 @@ Duration JobHistory::AccountForGap(const protocol::Event& commit, Time at) {
     totals_.lost[pause_cause_] += cost;
     return cost;
   }
-  if (!steady_gaps_.empty() && Overdue(gap)) totals_.lost[kSlow] += gap - TypicalStep();
+  const bool overdue = !steady_gaps_.empty() && Overdue(gap);
+  totals_.lost[kSlow] +=
+      std::clamp(status_.wait_for_slow, overdue ? gap - TypicalStep() : Duration(), gap);
   if (steady_gaps_.size() == kSteadyGaps) steady_gaps_.pop_front();
   steady_gaps_.push_back(gap);
   return {};
@@ -89,6 +91,14 @@ Duration JobHistory::AccountForGap(const protocol::Event& commit, Time at) {
 // mere change of membership.
 void JobHistory::BlamePause(const std::string& cause) {
   if (pause_cause_.empty() || pause_cause_ == kMembership) pause_cause_ = cause;
+}
+
+// Makes the pending events' costs final, when no commit will.
+void JobHistory::EndPause(Duration cost) {
+  for (PendingEvent& pending : pending_) {
+    if (std::exchange(pending.costing, false)) pending.cost += cost;
+  }
+  Publish({});
 }
 
 void JobHistory::CountAbort() {
@@ -150,13 +160,17 @@ void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at
       pending.until_epoch = event.epoch;
       break;
     case Kind::kFinished:
-    case Kind::kFailed:
       CountAbort();
-      for (PendingEvent& earlier : pending_) earlier.costing = false;
-      Publish({});
+      EndPause({});
       last_.reset();
       first_seen_ = at;
       return;
+    case Kind::kFailed:
+      // The last commit is kept, so that a run that follows is charged for the time without one.
+      CountAbort();
+      EndPause(last_ ? at - last_->at : Duration());
+      return;
+    case Kind::kSlow:
     case Kind::kRefused:
     case Kind::kStoreFailed:
     case Kind::kStoreRecovered:
@@ -189,8 +203,7 @@ void JobHistory::OnStatus(protocol::JobStatus status, Time at) {
     v1::Event* entry = pending.counting_bytes ? events_.Find(pending.id) : nullptr;
     if (entry != nullptr) CountBytes(pending, *entry);
   }
-  Publish(State() == v1::JobStatus::STATE_STALLED ? std::max(Idle() - TypicalStep(), Duration())
-                                                  : Duration());
+  Publish(LostSinceCommit());
 }
 
 void JobHistory::CountBytes(PendingEvent& pending, v1::Event& entry) {
@@ -254,12 +267,20 @@ Duration JobHistory::Idle() const {
   return std::max(status_at_ - (last_ ? last_->at : first_seen_), Duration());
 }
 
+// A stalled job may yet commit the step that it is in. A failed one will not.
+Duration JobHistory::LostSinceCommit() const {
+  if (status_.failed) return Idle();
+  if (State() != v1::JobStatus::STATE_STALLED) return {};
+  return std::max(Idle() - TypicalStep(), Duration());
+}
+
 bool JobHistory::Overdue(Duration gap) const {
   return gap > seconds(1) && gap > 2 * TypicalStep() + seconds(1);
 }
 
 v1::JobStatus::State JobHistory::State() const {
   if (status_.failed) return v1::JobStatus::STATE_FAILED;
+  if (!status_.loaded) return v1::JobStatus::STATE_STALLED;
   // A job that lacks a quorum is stalled at once, without waiting for its step to be overdue.
   const bool stuck = std::ranges::any_of(status_.replicas, &protocol::ReplicaStatus::blocked);
   if (!status_.diagnosis.empty() &&
@@ -270,13 +291,27 @@ v1::JobStatus::State JobHistory::State() const {
   return last_ ? v1::JobStatus::STATE_TRAINING : v1::JobStatus::STATE_STARTING;
 }
 
+void JobHistory::DescribeSlow(v1::JobStatus& status) const {
+  std::vector<const protocol::ReplicaStatus*> slow;
+  // The typical step takes a while to follow a replica that has slowed down.
+  double step = InSeconds(TypicalStep());
+  for (const protocol::ReplicaStatus& replica : status_.replicas) {
+    if (replica.slowdown == 0) continue;
+    slow.push_back(&replica);
+    step = std::max(step, InSeconds(replica.batch_time) * replica.batches);
+  }
+  std::ranges::stable_sort(slow, std::greater(), &protocol::ReplicaStatus::slowdown);
+  for (const protocol::ReplicaStatus* replica : slow) status.add_slow_replicas(replica->name);
+  if (step > 0) status.set_slow_cost(InSeconds(status_.wait_for_slow) / step);
+}
+
 v1::JobStatus JobHistory::Status(bool with_replicas) const {
   v1::JobStatus status;
   status.set_job(status_.id.job);
   status.set_run_id(status_.id.run_id);
   status.set_state(State());
-  const bool stalled = status.state() == v1::JobStatus::STATE_STALLED;
-  if (stalled || status_.failed) status.set_cause(base::Printable(status_.diagnosis));
+  const bool stopped = status.state() == v1::JobStatus::STATE_STALLED || status_.failed;
+  if (stopped) status.set_cause(base::Printable(status_.diagnosis));
   status.set_step(last_ && last_->at > status_at_ ? last_->step : status_.step);
   status.set_epoch(status_.epoch);
   status.set_quorum(status_.quorum);
@@ -288,12 +323,13 @@ v1::JobStatus JobHistory::Status(bool with_replicas) const {
   status.set_commits(totals_.commits);
   for (const auto& [cause, count] : totals_.aborts) status.set_aborts(status.aborts() + count);
 
-  const Duration waiting = stalled && last_ ? Idle() : Duration();
-  Duration lost = std::max(waiting - TypicalStep(), Duration());
+  Duration lost = LostSinceCommit();
   for (const auto& [cause, time] : totals_.lost) lost += time;
   status.set_lost_seconds(InSeconds(lost));
-  const double whole = InSeconds(observed_ + waiting);
-  status.set_goodput(whole > 0 ? std::max(1 - status.lost_seconds() / whole, 0.0) : 1);
+  const double whole = InSeconds(observed_ + (stopped ? Idle() : Duration()));
+  const double lost_share = whole > 0 ? status.lost_seconds() / whole : stopped ? 1 : 0;
+  status.set_goodput(std::max(1 - lost_share, 0.0));
+  DescribeSlow(status);
 
   status.mutable_metrics()->insert(status_.metrics.begin(), status_.metrics.end());
   if (!with_replicas) return status;
@@ -307,6 +343,9 @@ v1::JobStatus JobHistory::Status(bool with_replicas) const {
     entry.set_heartbeat_seconds(InSeconds(replica.silence));
     entry.set_lateness_seconds(InSeconds(replica.lateness));
     entry.set_draining(replica.draining);
+    entry.set_batches(replica.batches);
+    entry.set_batch_seconds(InSeconds(replica.batch_time));
+    entry.set_slowdown(replica.slowdown);
   }
   return status;
 }

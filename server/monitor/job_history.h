@@ -20,7 +20,8 @@ namespace lightship::monitor {
 // clock or thread.
 //
 // A pause is a gap between two commits in which the quorum changed, a replica was healed or the
-// leader was replaced. Its cost is its length less a typical step.
+// leader was replaced. Its cost is its length less a typical step. The wait for a slow replica,
+// and the time since the last commit of a job that is stalled or has failed, are lost too.
 class JobHistory {
  public:
   using Role = v1::ReplicaStatus::Role;
@@ -86,6 +87,7 @@ class JobHistory {
 
   Duration AccountForGap(const protocol::Event& commit, Time at);
   void BlamePause(const std::string& cause);
+  void EndPause(Duration cost);
   void CountAbort();
   void CountBytes(PendingEvent& pending, v1::Event& entry);
   void Publish(Duration unfinished);
@@ -93,6 +95,8 @@ class JobHistory {
   void SetRole(const std::string& replica, Role role, Time from);
   Duration TypicalStep() const;
   Duration Idle() const;
+  Duration LostSinceCommit() const;
+  void DescribeSlow(v1::JobStatus& status) const;
   bool Overdue(Duration gap) const;
   v1::JobStatus::State State() const;
 

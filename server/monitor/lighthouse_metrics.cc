@@ -11,7 +11,7 @@ namespace lightship::monitor {
 namespace {
 
 // These bound the number of time series. Unfinished jobs are preferred, and so are the replicas
-// that vote latest.
+// with the highest figures.
 constexpr size_t kMostJobsExported = 256;
 constexpr size_t kMostReplicasExported = 16;
 
@@ -70,6 +70,10 @@ void WriteFigures(const std::vector<ExportedJob>& jobs, Exposition& out) {
          [](Status s, Totals) { return s.state() == v1::JobStatus::STATE_FAILED; });
   family("goodput_ratio", "The share of the time since the first commit that was not lost.",
          [](Status s, Totals) { return s.goodput(); });
+  family("slow_replicas", "Replicas that are much slower than the rest.",
+         [](Status s, Totals) { return s.slow_replicas_size(); });
+  family("slow_cost_ratio", "The share of a step that the others spend waiting for slow replicas.",
+         [](Status s, Totals) { return s.slow_cost(); });
 }
 
 void WriteBreakdowns(const std::vector<ExportedJob>& jobs, Exposition& out) {
@@ -106,19 +110,30 @@ void WriteReplicas(const std::vector<ExportedJob>& jobs, Exposition& out) {
           counts[role]);
     }
   }
-  out.Family("vote_lateness_seconds",
-             "How long after a step's first vote the replica's last one comes, smoothed.");
-  for (const ExportedJob& job : jobs) {
-    std::vector<const protocol::ReplicaStatus*> voters;
-    for (const auto& replica : job.history->latest().replicas) {
-      if (RoleOf(replica) == v1::ReplicaStatus::ROLE_CONTRIBUTING) voters.push_back(&replica);
+  // Writes the contributors with the highest values. Without `zeros`, 0 means that there is none.
+  const auto highest = [&](const char* name, const char* help, bool zeros, auto value) {
+    out.Family(name, help);
+    for (const ExportedJob& job : jobs) {
+      std::vector<const protocol::ReplicaStatus*> shown;
+      for (const auto& replica : job.history->latest().replicas) {
+        if (RoleOf(replica) != v1::ReplicaStatus::ROLE_CONTRIBUTING) continue;
+        if (zeros || value(&replica) > 0) shown.push_back(&replica);
+      }
+      std::ranges::stable_sort(shown, std::greater(), value);
+      shown.resize(std::min(shown.size(), kMostReplicasExported));
+      for (const protocol::ReplicaStatus* replica : shown) {
+        out.Sample(WithLabel(job.labels, "replica", replica->name), value(replica));
+      }
     }
-    std::ranges::stable_sort(voters, std::greater(), &protocol::ReplicaStatus::lateness);
-    voters.resize(std::min(voters.size(), kMostReplicasExported));
-    for (const protocol::ReplicaStatus* voter : voters) {
-      out.Sample(WithLabel(job.labels, "replica", voter->name), InSeconds(voter->lateness));
-    }
-  }
+  };
+  using Replica = const protocol::ReplicaStatus*;
+  highest("vote_lateness_seconds",
+          "How long after a step's first vote the replica's last one comes, smoothed.",
+          /*zeros=*/true, [](Replica r) { return InSeconds(r->lateness); });
+  highest("batch_seconds", "The replica's time to compute one batch.", /*zeros=*/false,
+          [](Replica r) { return InSeconds(r->batch_time); });
+  highest("slowdown_ratio", "A slow replica's time for a batch, over the typical replica's.",
+          /*zeros=*/false, [](Replica r) { return r->slowdown; });
 }
 
 }  // namespace

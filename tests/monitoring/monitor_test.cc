@@ -119,6 +119,50 @@ TEST_F(HistoryTest, ALongStepIsAStallOnlyIfItIsUnusual) {
   EXPECT_EQ(Look().cause(), "");
 }
 
+TEST_F(HistoryTest, AFailedJobLosesAllTheTimeUntilItsNextRunCommits) {
+  Tell({.kind = Kind::kAborted, .cause = v1::Cause::KIND_VETO});
+  now_ += 900ms;
+  Tell({.kind = Kind::kFailed});
+  job_.failed = true;
+  EXPECT_DOUBLE_EQ(Look().goodput(), 0.5);
+  EXPECT_DOUBLE_EQ(history_.Events({}, {})->events(0).cost_seconds(), 0.9);
+  now_ += 1800ms;
+  EXPECT_DOUBLE_EQ(Look().goodput(), 0.25);
+  EXPECT_DOUBLE_EQ(Look().lost_seconds(), 2.7);
+
+  job_.failed = false;
+  ++job_.epoch;
+  Commit(400ms);
+  EXPECT_DOUBLE_EQ(Look().goodput(), 0.25);
+}
+
+TEST_F(HistoryTest, AJobThatStallsOrFailsBeforeItsFirstCommitHasNoGoodput) {
+  job_ = {.id = {"other"}, .diagnosis = "waiting for 1 more replica"};
+  EXPECT_EQ(Look().state(), v1::JobStatus::STATE_STARTING);
+  now_ += 5s;
+  EXPECT_EQ(Look().goodput(), 0);
+  Tell({.kind = Kind::kFailed});
+  job_.failed = true;
+  EXPECT_EQ(Look().goodput(), 0);
+}
+
+TEST_F(HistoryTest, TheWaitForSlowReplicasIsTheirCostAndIsLost) {
+  constexpr auto kRole = protocol::ReplicaStatus::Role::kContributing;
+  job_.replicas = {{.name = "a", .role = kRole, .batches = 2, .batch_time = 50ms},
+                   {.name = "b", .role = kRole, .batches = 2, .batch_time = 100ms, .slowdown = 2},
+                   {.name = "c", .role = kRole, .batches = 2, .batch_time = 200ms, .slowdown = 4}};
+  job_.wait_for_slow = 300ms;
+  Tell({.kind = Kind::kSlow, .replica = "c"});
+  EXPECT_FALSE(LastEvent().pending());
+  EXPECT_THAT(Look().slow_replicas(), testing::ElementsAre("c", "b"));
+  EXPECT_DOUBLE_EQ(Look().slow_cost(), 0.75);
+  Commit(400ms, 5);
+  EXPECT_DOUBLE_EQ(Look().lost_seconds(), 1.5);
+  const std::string text = LighthouseMetrics(history_, {});
+  EXPECT_THAT(text, HasSubstr(R"(slowdown_ratio{training_job="llm",run_id="",replica="c"} 4)"));
+  EXPECT_THAT(text, Not(HasSubstr(R"(slowdown_ratio{training_job="llm",run_id="",replica="a"})")));
+}
+
 TEST_F(HistoryTest, MemoryLevelsOff) {
   job_.replicas = {{.name = "a"}};
   for (int i = 0; i < 12'000; ++i) {

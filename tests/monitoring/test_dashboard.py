@@ -139,3 +139,13 @@ def test_lightship_run_prints_the_address(site):
     code, text = fetch(launcher.wait_for_text("the dashboard is at").split()[-1])
     assert code == 200
     assert "<title>Lightship" in text
+
+
+def test_a_slow_replica_is_marked(site, lighthouse, page):
+    site.start(lighthouse, "a", min_replicas=2)
+    site.start(lighthouse, IMAGE, step_time=0.15, min_replicas=2)
+    page.open(lighthouse.url)
+    page.await_text("#slow", f"{IMAGE} is slow, and the others wait for")
+    page.await_text(".slow .detail", "times slower")
+    assert page.texts(".slow .name") == [IMAGE]
+    assert page.errors() == []

@@ -118,6 +118,8 @@ def test_promtool_accepts_the_rules_and_each_alert_fires(site):
         "lightship_rollbacks_total": ("1x40", "0x35 1x5"),
         'lightship_aborts_total{cause="audit"}': ("1x40", "0x35 1x5"),
         'lightship_lost_seconds_total{cause="lost"}': ("0+1x40", "0+20x40"),
+        'lightship_slowdown_ratio{replica="b"}': ("3x40", "3x40"),
+        "lightship_slow_cost_ratio": ("0x40", "0.6x40"),
         "lightship_leader": ("1x40", "0x40"),
         "lightship_store_up": ("1x40", "0x40"),
         writes % "0.1": ("0+10x40", "0x40"),

@@ -132,7 +132,13 @@ Task Trainer::Compute() {
   if (!quirks_.hang_between_steps) co_await Hang();
   // Gradients that were kept take no time.
   const bool kept = round_ == 0 && rank_.quorum().member().kept();
-  if (!kept) co_await Sleep(world_.random.Between(spec_.compute / 2, spec_.compute));
+  if (quirks_.batch_time && !kept) {
+    const Duration time = quirks_.batch_time() * std::ssize(rank_.batches());
+    rank_.SetComputeTime(time);
+    co_await Sleep(time);
+  }
+  if (!quirks_.batch_time && !kept)
+    co_await Sleep(world_.random.Between(spec_.compute / 2, spec_.compute));
   if (Spend(quirks_.vetoes)) {
     rank_.Refuse(v1::Cause::KIND_VETO, "the loss is not finite");
     checker_.OnSpoiled(attempt());

@@ -29,6 +29,8 @@ struct Quirks {
   bool hang_between_steps = false;
   bool extends_deadline = false;  // While it hangs.
   Duration doze{};                // Once, between its vote and looking for the verdict.
+  // If set, it says at each step how long a batch takes, and the vote carries the step's time.
+  std::function<Duration()> batch_time;
 };
 
 // One trainer process, which goes round the loop that rank.h describes.

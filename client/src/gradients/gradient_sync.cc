@@ -359,10 +359,11 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   }
 
   void AwaitReductions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    // This comes first, so that the rest of the backward pass is not timed as a wait for peers.
+    AwaitGpu().IgnoreError();
     if (const absl::Status differs = layout_check_.Finish(); !Check(differs)) loop_->Fail(differs);
     // A reduction that fails has already refused the step.
     for (const Work& work : std::exchange(running_, {})) work.Wait().IgnoreError();
-    AwaitGpu().IgnoreError();
   }
 
   // Lets go of the mutex, because a heal may run the user's callbacks, which may call this object.

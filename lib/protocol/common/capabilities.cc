@@ -26,6 +26,7 @@ std::string Lacking(const v1::Capabilities& needer, const v1::Capabilities& peer
 v1::Capabilities OwnCapabilities() {
   v1::Capabilities own;
   own.add_offers(kCoreCapability);
+  own.add_offers(kBalanceCapability);
   own.add_needs(kCoreCapability);
   return own;
 }

@@ -13,6 +13,8 @@ namespace lightship::protocol {
 
 // The protocol of the first release, whose programs say nothing of capabilities.
 inline constexpr const char* kCoreCapability = "core";
+// The lighthouse follows Settings.balance_by_speed.
+inline constexpr const char* kBalanceCapability = "balance";
 
 // What every rank and lighthouse of this release offers and needs.
 v1::Capabilities OwnCapabilities();

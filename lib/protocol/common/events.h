@@ -40,6 +40,7 @@ struct Event {
     kFinished,
     kFailed,
     kInherited,  // This leader has taken over an unfinished job. It has no text.
+    kSlow,       // A replica has become much slower than the rest, or has recovered.
   };
 
   Kind kind = Kind::kLeading;
@@ -74,6 +75,9 @@ struct ReplicaStatus {
   Duration lateness{};  // How long after a round's first vote its last one comes, smoothed.
   // The bytes received in its latest heal. Ranks count them at their ticks, so this lags a little.
   uint64_t heal_bytes = 0;
+  uint32_t batches = 0;   // Its share of each step.
+  Duration batch_time{};  // Its time to compute one, or 0 if that is not known.
+  double slowdown = 0;    // If it is slow, that time over the typical replica's. Otherwise 0.
   bool draining = false;
   bool blocked = false;  // It asks for a quorum that cannot form.
   bool spare = false;    // It waits because the quorum is full.
@@ -90,11 +94,13 @@ struct JobStatus {
   std::vector<ReplicaStatus> replicas;    // Sorted by name.
   std::map<std::string, double> metrics;  // The metrics of the last commit.
 
+  bool loaded = true;  // False if its record cannot be had. Only the diagnosis is known then.
   bool failed = false;
   uint32_t ranks_per_replica = 0;
   uint32_t min_replicas = 0;
   uint32_t max_replicas = 0;
-  uint32_t quorum = 0;  // The members that are still in the latest epoch.
+  uint32_t quorum = 0;       // The members that are still in the latest epoch.
+  Duration wait_for_slow{};  // How long the others wait for the slow replicas in each step.
   // One sentence on what the next commit waits for. Empty unless that has taken a second.
   std::string diagnosis;
 };

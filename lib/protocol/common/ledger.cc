@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "lib/protocol/common/limits.h"
@@ -63,8 +64,14 @@ std::vector<uint64_t> BatchesOf(const v1::Plan& plan, const v1::Member& member, 
   return batches;
 }
 
+std::vector<uint32_t> EvenShares(uint32_t total, uint32_t holders) {
+  std::vector<uint32_t> shares(holders, total / holders);
+  for (uint32_t i = 0; i < total % holders; ++i) ++shares[i];
+  return shares;
+}
+
 void AssignBatches(const v1::Settings& settings, const std::vector<std::vector<uint64_t>>& held,
-                   v1::Plan& plan, std::vector<v1::Member>& members) {
+                   v1::Plan& plan, std::vector<v1::Member>& members, std::vector<uint32_t> shares) {
   const v1::Ledger& ledger = plan.ledger();
   const auto holders = static_cast<uint32_t>(held.size());
   const bool global = settings.global_batches() > 0;
@@ -73,21 +80,24 @@ void AssignBatches(const v1::Settings& settings, const std::vector<std::vector<u
   // With global_batches, a holder may keep only batches from this step's fixed range. Otherwise it
   // may keep any unused batch that an earlier quorum gave it.
   const uint64_t last = Nth(ledger, (global ? total : kMaxBatchesPerStep) - 1);
+  if (shares.empty()) shares = EvenShares(total, holders);
 
   std::set<uint64_t> taken;
-  std::set<std::pair<int, uint32_t>> by_load;
+  // The holder that is furthest below its share comes first, and of those the one with the fewest.
+  std::set<std::tuple<int, int, uint32_t>> by_load;
   uint32_t offset = 0;
   for (uint32_t i = 0; i < holders; ++i) {
     v1::Member& member = members[i];
     member.set_batch_offset(offset);
-    member.set_batch_count(total / holders + (i < total % holders ? 1 : 0));
+    member.set_batch_count(shares[i]);
     offset += member.batch_count();
     const bool fits = global ? !held[i].empty() : held[i].size() == member.batch_count();
     if (fits && Claim(ledger, held[i], last, taken)) {
       member.mutable_first_batches()->Add(held[i].begin(), held[i].end());
       member.set_kept(true);
     }
-    by_load.emplace(member.first_batches_size(), i);
+    const int load = member.first_batches_size();
+    by_load.emplace(load - static_cast<int>(shares[i]), load, i);
   }
 
   // First count how many more batches each holder gets, and then hand them out in consecutive runs,
@@ -95,8 +105,10 @@ void AssignBatches(const v1::Settings& settings, const std::vector<std::vector<u
   std::vector<uint32_t> more(holders);
   for (size_t left = total - taken.size(); left > 0; --left) {
     auto lightest = by_load.extract(by_load.begin());
-    ++more[lightest.value().second];
-    ++lightest.value().first;
+    auto& [beyond_share, load, holder] = lightest.value();
+    ++more[holder];
+    ++beyond_share;
+    ++load;
     by_load.insert(std::move(lightest));
   }
   uint64_t n = 0;

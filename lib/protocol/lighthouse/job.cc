@@ -8,6 +8,7 @@
 #include "lib/base/text.h"
 #include "lib/protocol/common/validate.h"
 #include "lib/protocol/lighthouse/replies.h"
+#include "lib/protocol/lighthouse/speeds.h"
 #include "lib/protocol/lighthouse/status_view.h"
 
 namespace lightship::protocol {
@@ -176,7 +177,9 @@ bool Job::expired() const {
   return idle >= (loading ? kUnloadedLife : kIdleLife);
 }
 
-JobStatus Job::Status() const { return DescribeJob(view(), stats_); }
+JobStatus Job::Status() const {
+  return loaded() ? DescribeJob(view(), stats_) : DescribeUnloadedJob(log_);
+}
 
 void Job::OnLoaded() {
   auto hellos = std::move(std::get<Loading>(phase_).hellos);
@@ -395,22 +398,25 @@ void Job::Commit(Running& running, Epoch::Commit commit) {
 
   if (epoch.round() == 0) admission_.ForgiveAborts(job.members);
   JobStats::OnAllVoted(job);
+  TimeRound(job, leader_.effects.events);
   metrics_ = {epoch.ballot().Metrics(), job.plan().epoch(), epoch.round() + 1};
   // An ending cannot be taken back, so none is begun by choice unless the store seems to work.
   const bool probe_passed = running.store_probed && !log_.writing();
   if (job.store_works() &&
-      (admission_.MembersWantChange(job.members) || (probe_passed && admission_.CanGrow()))) {
+      (admission_.MembersWantChange(job.members) || (probe_passed && WantsNewPlan()))) {
     return End(epoch.EndAfterCommit());
   }
   epoch.Advance();
   AnnounceCommit();
 }
 
-// A newcomer is let in only after a write has shown that the epoch's ending could be stored.
+bool Job::WantsNewPlan() const { return admission_.CanGrow() || WantsNewShares(view()); }
+
+// A newcomer is let in, or the shares change, only after a write has shown that the epoch's ending
+// could be stored.
 void Job::ProbeStore() {
   auto* running = std::get_if<Running>(&phase_);
-  if (running == nullptr || running->store_probed || log_.storing() || !admission_.CanGrow())
-    return;
+  if (running == nullptr || running->store_probed || log_.storing() || !WantsNewPlan()) return;
   running->store_probed = true;
   log_.Probe();
 }
@@ -500,7 +506,7 @@ void Job::Start(const Gathering::Start& start) {
       Event::Kind::kFormed, "",
       absl::StrCat("epoch ", job.plan().epoch(), " starts at step ", job.step(), " with ",
                    NamesOf(selection.holders), selection.healers.empty() ? "" : ", healing ",
-                   NamesOf(selection.healers)));
+                   NamesOf(selection.healers), DescribeShares(job)));
   log_.Store();
 }
 

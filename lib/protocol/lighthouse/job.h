@@ -45,6 +45,8 @@ class Job {
 
   const JobId& id() const { return log_.id(); }
   bool loaded() const { return !std::holds_alternative<Loading>(phase_); }
+  // The job is loaded, or the store's failure to give its record is worth showing.
+  bool has_status() const { return loaded() || log_.failing(); }
   bool awaits_store() const { return log_.awaits_reply(); }
   // The job has no more to do, and can be loaded again when a rank comes.
   bool expired() const;
@@ -88,6 +90,7 @@ class Job {
   void Decide();
   void Commit(Running& running, Epoch::Commit commit);
   void ProbeStore();
+  bool WantsNewPlan() const;
   void Apply(Findings findings);
   void End(EpochEnd end);
   void Form(Forming& forming);

@@ -167,7 +167,7 @@ class Lighthouse::Impl {
   std::vector<JobStatus> Status() const {
     std::vector<JobStatus> status;
     for (const auto& [key, job] : jobs_) {
-      if (job->loaded()) status.push_back(job->Status());
+      if (job->has_status()) status.push_back(job->Status());
     }
     return status;
   }

@@ -10,6 +10,7 @@
 #include "lib/protocol/common/ledger.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
+#include "lib/protocol/lighthouse/speeds.h"
 
 namespace lightship::protocol {
 namespace {
@@ -46,11 +47,12 @@ v1::Member MakeMember(const Replica& replica, size_t index) {
   return member;
 }
 
-void ShareBatches(const v1::Settings& settings, const std::vector<const Replica*>& holders,
-                  bool same_lineage, NewEpoch& next) {
+void ShareBatches(const JobView& job, const std::vector<const Replica*>& holders, bool same_lineage,
+                  NewEpoch& next) {
+  const v1::Settings& settings = job.settings();
   std::vector<std::vector<uint64_t>> held(holders.size());
   if (same_lineage) std::ranges::transform(holders, held.begin(), [](auto* h) { return Held(*h); });
-  AssignBatches(settings, held, next.plan, next.members);
+  AssignBatches(settings, held, next.plan, next.members, SharesBySpeed(job, holders));
   // Survivors that have kept their gradients can just wait while a newcomer computes. But with
   // global_batches, or with collectives of the trainer's own, all must go through the step again.
   const bool all_or_none =
@@ -175,7 +177,7 @@ NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t line
   for (const v1::Member& member : next.members) {
     plan.set_audit_until(std::max(plan.audit_until(), member.healed_until()));
   }
-  if (!plan.heal_only()) ShareBatches(record.settings(), selection.holders, same_lineage, next);
+  if (!plan.heal_only()) ShareBatches(job, selection.holders, same_lineage, next);
   plan.set_rollback(base::Printable(DescribeRollback(job, selection, plan), kMaxTextBytes));
   // A lineage is a chain of commits without a break.
   INVARIANT(!same_lineage || plan.step() == job.step());

@@ -11,6 +11,7 @@
 #include "lib/base/text.h"
 #include "lib/protocol/common/effects.h"
 #include "lib/protocol/common/messages.h"
+#include "lib/protocol/lighthouse/pace.h"
 #include "lightship/v1/session.pb.h"
 
 namespace lightship::protocol {
@@ -57,6 +58,9 @@ struct Replica {
     int holds = 0;    // How often it has been held back lately.
     Time held_until = Time::min();
   } reputation;  // This stays with the name.
+
+  // Written by TimeRound, in speeds.h.
+  Pace pace;
 
   // Written by JobStats. No decision depends on these.
   struct Stats {

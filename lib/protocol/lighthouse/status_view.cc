@@ -6,6 +6,7 @@
 #include "lib/base/text.h"
 #include "lib/protocol/lighthouse/diagnosis.h"
 #include "lib/protocol/lighthouse/replies.h"
+#include "lib/protocol/lighthouse/speeds.h"
 
 namespace lightship::protocol {
 namespace {
@@ -32,6 +33,9 @@ ReplicaStatus DescribeReplica(const JobView& job, const Replica& replica) {
     return status;
   }
   status.draining = replica.drain;
+  status.batches = ShareOf(job, replica);
+  status.batch_time = replica.pace.batch_time();
+  status.slowdown = IsSlow(job, replica) ? replica.pace.ratio() : 0;
   status.blocked =
       replica.ready && !job.running() && job.now() - replica.ready_since >= kWorthExplaining;
   if (job.members.survives(&replica)) {
@@ -112,7 +116,8 @@ JobStatus DescribeJob(const JobView& job, const JobStats& stats) {
                    .waiting_for = StallReason(job),
                    .ranks_per_replica = job.settings().ranks_per_replica(),
                    .min_replicas = job.settings().min_replicas(),
-                   .max_replicas = job.settings().max_replicas()};
+                   .max_replicas = job.settings().max_replicas(),
+                   .wait_for_slow = WaitForSlow(job)};
   bool going_on = false;
   status.replicas.reserve(job.roster.replicas().size());
   for (const auto& [name, replica] : job.roster.replicas()) {
@@ -132,6 +137,16 @@ JobStatus DescribeJob(const JobView& job, const JobStats& stats) {
     status.diagnosis = Diagnose(job, stats);
   }
   return status;
+}
+
+JobStatus DescribeUnloadedJob(const JobLog& log) {
+  const absl::Status& why = log.status();
+  const bool unreadable = absl::IsDataLoss(why) || absl::IsFailedPrecondition(why);
+  return {.id = log.id(),
+          .loaded = false,
+          .diagnosis = absl::StrCat(
+              "waiting for the job's record: ", why.ok() ? "the store is slow" : why.message(),
+              unreadable ? ". Restore or remove it, and running trainers carry on" : "")};
 }
 
 }  // namespace lightship::protocol

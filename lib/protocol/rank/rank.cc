@@ -98,6 +98,9 @@ void Rank::SendReport(bool heartbeat) {
   if (!link_.welcomed() || stopped()) return;
   v1::Report& report = link_.NewReport(heartbeat, effects_);
   epoch_.Describe(report);
+  if (report.vote().yes()) {
+    report.mutable_vote()->set_compute_us(compute_time_ / std::chrono::microseconds(1));
+  }
   *report.mutable_position() = position_;
   report.set_parked(phase_ == Phase::kParked);
   report.set_finished(phase_ == Phase::kFinishing);

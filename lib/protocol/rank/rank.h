@@ -98,6 +98,8 @@ class Rank {
   // Votes no at once, unless the rank has voted. A veto or a mismatch spoils what was computed.
   void Refuse(v1::Cause::Kind kind, const std::string& text, const std::string& suspect = "");
 
+  // The trainer's own work since its last vote, for the coming one to carry. 0 means unknown.
+  void SetComputeTime(Duration time) { compute_time_ = time; }
   // Votes yes, unless the round has been refused or aborted, and waits for the verdict.
   void Vote(std::vector<v1::Metric> metrics);
   // Nothing until the verdict is known. Then the rank is between rounds, and must apply the update
@@ -182,6 +184,7 @@ class Rank {
   bool drain_ = false;
   bool excused_ = false;
   uint64_t heal_bytes_ = 0;
+  Duration compute_time_{};
   std::string refusal_;
   std::vector<v1::Metric> metrics_;
 };

@@ -6,7 +6,7 @@ const REFRESH_MS = 1000;
 const TIMEOUT_MS = 10000;
 const ROWS_AT_A_TIME = 40;
 const ROLES = ["contributing", "healing", "spare", "waiting", "starting", "held_back", "lost", "left"];
-const TROUBLE = ["lost", "abort", "rollback", "failover", "divergence", "hold_back", "failure", "store_down"];
+const TROUBLE = ["lost", "abort", "rollback", "failover", "divergence", "hold_back", "failure", "store_down", "slow"];
 
 const $ = (id) => document.getElementById(id);
 const collator = new Intl.Collator(undefined, { numeric: true });
@@ -79,9 +79,10 @@ async function act(action, replica) {
   const token = await ask(question, verb);
   if (token === null) return;
   try {
-    await call(`api/${action}`, { body: { job, run_id, replica }, token });
+    const { warning } = await call(`api/${action}`, { body: { job, run_id, replica }, token });
     if (token) sessionStorage.setItem("token", token);
-    say("outcome", action === "drain" ? `${name} has been asked to leave.` : `${name} was evicted.`);
+    const done = action === "drain" ? `${name} has been asked to leave.` : `${name} was evicted.`;
+    say("outcome", warning ? `${done} Warning: ${warning}` : done);
   } catch (error) {
     const why = error.code === 401 ? "that needs the operator token" : error.message;
     say("outcome", `Could not ${action} ${name}: ${why}.`);
@@ -113,6 +114,13 @@ function showJobs() {
   $("jobs").value = view.job ? keyOf(view.job) : "";
 }
 
+// Names the slow replicas and what they cost. Empty if there is none.
+function slowNote({ slow_replicas: slow, slow_cost: share }) {
+  if (slow.length === 0) return "";
+  const who = printable(slow[0]) + (slow.length > 1 ? ` and ${slow.length - 1} more are` : " is");
+  return `${who} slow, and the others wait for ${Math.round(100 * share)}% of each step.`;
+}
+
 function showSummary(job) {
   const state = word(job.state);
   const headline = state[0].toUpperCase() + state.slice(1);
@@ -121,16 +129,18 @@ function showSummary(job) {
   $("state").textContent =
     state === "stalled" ? `${headline} for ${duration(job.idle_seconds)}` : headline;
   $("cause").textContent = job.cause;
+  say("slow", slowNote(job));
 
   const failure = events().findLast(
     (event) => TROUBLE.includes(word(event.kind)) && event.cost_seconds !== undefined,
   );
   const ago = failure && Math.max(1, Math.round((Date.now() - Date.parse(failure.time)) / 1000));
+  const hasRecord = job.ranks_per_replica > 0;
   const figures = [
-    ["Step", Number(job.step).toLocaleString()],
-    ["Quorum", job.quorum, `needs ${job.min_replicas}`],
+    ["Step", hasRecord ? Number(job.step).toLocaleString() : "–"],
+    ["Quorum", job.quorum, hasRecord ? `needs ${job.min_replicas}` : ""],
     ["Step time", job.step_seconds ? duration(job.step_seconds) : "–"],
-    ["Goodput", job.commits > 0 ? `${(100 * job.goodput).toFixed(1)}%` : "–"],
+    ["Goodput", job.commits > 0 ? `${(Math.floor(1000 * job.goodput) / 10).toFixed(1)}%` : "–"],
     ["Time lost", duration(job.lost_seconds), `${job.aborts} aborted`],
     ["The last failure cost", failure ? cost(failure) : "–", failure && `${duration(ago)} ago`],
   ];
@@ -165,7 +175,9 @@ function detail(replica) {
     return `silent for ${duration(replica.heartbeat_seconds)}`;
   }
   if (blamed(replica)) return "holds up the step";
-  return role === "contributing" ? `votes ${duration(replica.lateness_seconds)} late` : "";
+  if (role !== "contributing") return "";
+  if (replica.slowdown > 0) return `${replica.slowdown.toFixed(1)} times slower`;
+  return `votes ${duration(replica.lateness_seconds)} late`;
 }
 
 function fillRow(row, replica, spans, span) {
@@ -175,10 +187,12 @@ function fillRow(row, replica, spans, span) {
   part("node").textContent = replica.node;
   part("label").title =
     `${printable(replica.name)} on ${replica.node || "no node"}, at step ${replica.step}, ` +
-    `last heard ${duration(replica.heartbeat_seconds)} ago`;
+    `last heard ${duration(replica.heartbeat_seconds)} ago` +
+    (replica.batch_seconds > 0 ? `, batches: ${replica.batches} of ${duration(replica.batch_seconds)} each` : "");
   part("role").textContent = replica.draining ? "draining" : spoken(role);
   part("detail").textContent = detail(replica);
   row.classList.toggle("blamed", blamed(replica));
+  row.classList.toggle("slow", replica.slowdown > 0);
   part("actions").hidden = replica.ranks_alive === 0 || role === "left";
   part("track").replaceChildren(
     ...spans.flatMap(([age, role], index) => {
@@ -200,6 +214,7 @@ function urgency(replica, spans) {
   if (blamed(replica)) return 8;
   if (role === "left") return 0;
   if (!["contributing", "spare"].includes(role)) return 6;
+  if (replica.slowdown > 0) return 5;
   if (spans.some(([, past]) => past === "lost")) return 4;
   return role === "spare" ? 1 : 2 + replica.lateness_seconds / (1 + replica.lateness_seconds);
 }

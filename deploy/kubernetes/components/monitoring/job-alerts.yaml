@@ -47,6 +47,14 @@ spec:
           annotations:
             summary: "Job {{ $labels.training_job }} loses over a tenth of its time."
             description: The metric lightship_lost_seconds_total has the causes.
+        - alert: LightshipSlowReplica
+          expr: lightship_slowdown_ratio and ignoring (replica) lightship_slow_cost_ratio > 0.1
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: 'Replica {{ $labels.replica }} of job {{ $labels.training_job }} is {{ $value | printf "%.1f" }} times slower than the rest.'
+            description: The others wait for over a tenth of each step, as lightship_slow_cost_ratio shows. Drain it, or train with balance="speed".
         - alert: LightshipNoLeader
           expr: max(lightship_leader) == 0
           for: 1m
