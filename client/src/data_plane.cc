@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/src/link_tester.h"
 #include "lib/base/invariant.h"
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
@@ -55,6 +56,7 @@ absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config) {
   }
   ASSIGN_OR_RETURN(auto port, net::DataPort::Listen(config.data));
   config.identity.mutable_endpoint()->set_address(port->address().ToString());
+  LinkTester::Offer(*port, config.identity);
   return port;
 }
 
@@ -68,8 +70,8 @@ std::unique_ptr<EpochGroups> DataPlane::StartEpoch(const v1::Quorum& quorum) {
   const collective::GpuSpec gpu = {.abort_timeout = config_.abort_timeout, .failed = gpu_failed_};
   const base::MutexLock lock(mutex_);
   INVARIANT(port_ != nullptr);
-  return std::exchange(groups_,
-                       std::make_unique<EpochGroups>(port_, config_.identity, quorum, gpu));
+  return std::exchange(
+      groups_, std::make_unique<EpochGroups>(port_, config_.identity, quorum, gpu, lane_bytes_));
 }
 
 bool DataPlane::has_groups() const {

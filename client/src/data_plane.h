@@ -55,6 +55,9 @@ class DataPlane {
                       collective::CallPosition position, collective::Backend::Done done)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // The bytes that collectives have received from other replicas so far, but not by NCCL.
+  uint64_t lane_bytes() const { return lane_bytes_; }
+
   // What a heal in the current epoch needs. These require has_groups().
   HealRoute heal_route() const ABSL_LOCKS_EXCLUDED(mutex_);
   std::shared_ptr<net::DataPort> port() const ABSL_LOCKS_EXCLUDED(mutex_);
@@ -72,6 +75,7 @@ class DataPlane {
   const Config& config_;
   const GpuFailed gpu_failed_;
   std::atomic<int> gpu_index_ = -1;  // The GPU of the first collective that was on one.
+  std::atomic<uint64_t> lane_bytes_ = 0;
 
   mutable base::Mutex mutex_;
   // Shared with the groups and the state server, which another thread may still be destroying when

@@ -1,6 +1,5 @@
 #include "client/src/epoch_groups.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "lib/protocol/common/messages.h"
@@ -20,21 +19,19 @@ GroupShape ShapeOf(Group group, const v1::Hello& identity, const v1::Quorum& quo
 }
 
 EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hello& identity,
-                         const v1::Quorum& quorum, const collective::GpuSpec& gpu)
+                         const v1::Quorum& quorum, const collective::GpuSpec& gpu,
+                         std::atomic<uint64_t>& lane_bytes)
     : data_port_(std::move(data_port)) {
   const auto lane = static_cast<int>(identity.rank());
   const auto peer_of = [&](const v1::Peer& peer) {
     return net::Peer{peer.replica(), lane, peer.address()};
   };
-  const std::chrono::milliseconds heartbeat_timeout(identity.settings().heartbeat_timeout_ms());
-  heal_route_.key = {
-      .job = identity.job(),
-      .epoch = quorum.plan().epoch(),
-      .secret = quorum.secret(),
-      .purpose = net::Purpose::kHeal,
-      .self = protocol::RankName(identity.replica(), identity.rank()),
-      // The lighthouse drops a frozen peer before this runs out, so the link is not blamed.
-      .connect_timeout = std::max<Duration>(2 * heartbeat_timeout, std::chrono::seconds(2))};
+  heal_route_.key = {.job = identity.job(),
+                     .epoch = quorum.plan().epoch(),
+                     .secret = quorum.secret(),
+                     .purpose = net::Purpose::kHeal,
+                     .self = protocol::RankName(identity.replica(), identity.rank()),
+                     .connect_timeout = protocol::ConnectTimeout(identity.settings())};
   // A quorum has no secret if its epoch ended before this rank heard of it. Its groups are then
   // cancelled before they are used.
   if (!quorum.secret().empty()) data_port_->Open(heal_route_.key);
@@ -62,6 +59,7 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
                                group == Group::kReplica ? siblings : across,
                                gpu};
     spec.key.purpose = purpose;
+    if (group != Group::kReplica) spec.bytes_received = &lane_bytes;
     backends_[static_cast<int>(group)] = collective::MakeGlooBackend(*data_port_, std::move(spec));
   }
 }

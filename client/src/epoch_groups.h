@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <atomic>
+#include <cstdint>
 #include <memory>
 
 #include "client/src/heal_route.h"
@@ -24,9 +26,11 @@ GroupShape ShapeOf(protocol::Group group, const v1::Hello& identity, const v1::Q
 // The backends of a rank's process groups in one epoch. Thread-safe.
 class EpochGroups {
  public:
-  // Opens `data_port` for the epoch. Connects nothing yet.
+  // Opens `data_port` for the epoch. Connects nothing yet. What the lane's groups receive is added
+  // to `lane_bytes`, which must outlive this.
   EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hello& identity,
-              const v1::Quorum& quorum, const collective::GpuSpec& gpu);
+              const v1::Quorum& quorum, const collective::GpuSpec& gpu,
+              std::atomic<uint64_t>& lane_bytes);
   // Joins the backends' threads, so the caller must hold no mutex that their callbacks take.
   ~EpochGroups() { CancelAll(); }
 

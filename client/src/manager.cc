@@ -155,6 +155,8 @@ int64_t Manager::step() const {
       [](const Rank& rank) { return static_cast<int64_t>(rank.position().step()); });
 }
 
+std::optional<int64_t> Manager::committed_step() const { return loop_->committed_step(); }
+
 int64_t Manager::epoch() const {
   return loop_->Inspect(
       [](const Rank& rank) { return static_cast<int64_t>(rank.quorum().plan().epoch()); });

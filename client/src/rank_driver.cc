@@ -100,6 +100,12 @@ void RankDriver::OnServeFailure(const absl::Status& why) {
   Refuse(v1::Cause::KIND_LINK, std::string(why.message()), net::SuspectOf(why));
 }
 
+void RankDriver::OnLinksTested(v1::LinkResult result) {
+  const MutexLock lock(mutex_);
+  rank_.OnLinksTested(std::move(result));
+  Flush();
+}
+
 absl::StatusOr<protocol::Rank::Start> RankDriver::AwaitRound(
     absl::FunctionRef<void(const v1::Quorum&)> make_groups) {
   RETURN_IF_ERROR(final_error_);
@@ -149,6 +155,8 @@ void RankDriver::AwaitCollectives() {
 }
 
 void RankDriver::Restore(const v1::SavedProgress& progress) { rank_.Restore(progress); }
+
+void RankDriver::SetUntil(std::optional<uint64_t> until) { rank_.SetUntil(until); }
 
 void RankDriver::CloseGroup(Group group) { rank_.Close(group); }
 
@@ -221,6 +229,7 @@ void RankDriver::OnTick() {
   DrainIfSignalled();
   rank_.SetExcused(now < excused_until_);
   rank_.SetHealBytes(hooks_.heal_bytes());
+  rank_.SetCollectiveBytes(hooks_.collective_bytes());
   rank_.Tick(now);
   Flush();
 }
@@ -235,6 +244,8 @@ void RankDriver::Flush() {
   }
   if (!effects.cancel_lane.ok()) hooks_.cancel_lane(effects.cancel_lane);
   if (!effects.cancel_replica.ok()) hooks_.cancel_replica(effects.cancel_replica);
+  if (effects.link_test) hooks_.test_links(*std::move(effects.link_test));
+  for (const std::string& warning : effects.warnings) Log(LogLevel::kWarning, name_, ": ", warning);
   for (const std::string& notice : effects.notices) {
     Log(notice == rank_.quorum().plan().rollback() ? LogLevel::kError : LogLevel::kInfo, name_,
         ": ", notice);

@@ -33,7 +33,9 @@ class RankDriver final : private net::Uplink::Listener {
   struct Hooks {
     std::function<void(const absl::Status&)> cancel_lane;
     std::function<void(const absl::Status&)> cancel_replica;
+    std::function<void(v1::LinkTest)> test_links;
     std::function<uint64_t()> heal_bytes;
+    std::function<uint64_t()> collective_bytes;
   };
 
   struct Admission {
@@ -74,6 +76,8 @@ class RankDriver final : private net::Uplink::Listener {
   void OnGpuFailure(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mutex_);
   // Called on a serving thread when the state cannot be sent to a joiner. Refuses the round.
   void OnServeFailure(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Called on the link tester's thread.
+  void OnLinksTested(v1::LinkResult result) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // These require the mutex.
 
@@ -98,6 +102,7 @@ class RankDriver final : private net::Uplink::Listener {
 
   // Each passes its input on to the Rank, which states the contract.
   void Restore(const v1::SavedProgress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetUntil(std::optional<uint64_t> until) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CloseGroup(protocol::Group group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Refuse(v1::Cause::Kind kind, const std::string& text, const std::string& suspect = "")
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

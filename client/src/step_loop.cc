@@ -1,5 +1,6 @@
 #include "client/src/step_loop.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -57,6 +58,14 @@ absl::Status Reentered(const char* call) {
       "do not call it from a save or load callback"));
 }
 
+// Returns nothing if the rank goes on.
+std::optional<Outcome> OutcomeOf(Rank::Start start) {
+  if (start == Rank::Start::kDrained) return Outcome::kDrained;
+  if (start == Rank::Start::kFinished) return Outcome::kFinished;
+  if (start == Rank::Start::kFinishedElsewhere) return Outcome::kFinishedElsewhere;
+  return std::nullopt;
+}
+
 // Describes the attempt in the round that `rank` has just entered.
 Attempt AttemptAfter(const Attempt& previous, const Rank& rank) {
   const v1::Quorum& quorum = rank.quorum();
@@ -94,7 +103,10 @@ StepLoop::StepLoop(Config config, std::unique_ptr<net::DataPort> data_port)
     : config_(std::move(config)),
       driver_(config_, {.cancel_lane = std::bind_front(&DataPlane::CancelLane, &data_plane_),
                         .cancel_replica = std::bind_front(&DataPlane::CancelReplica, &data_plane_),
-                        .heal_bytes = std::bind_front(&Healer::bytes_fetched, &healer_)}),
+                        .test_links = std::bind_front(&LinkTester::Start, &link_tester_),
+                        .heal_bytes = std::bind_front(&Healer::bytes_fetched, &healer_),
+                        .collective_bytes = std::bind_front(&DataPlane::lane_bytes, &data_plane_)}),
+      link_tester_(config_.identity, std::bind_front(&RankDriver::OnLinksTested, &driver_)),
       data_plane_(config_, std::move(data_port),
                   std::bind_front(&RankDriver::OnGpuFailure, &driver_)) {
   for (int group = 0; group < protocol::kGroupCount; ++group) {
@@ -115,9 +127,19 @@ void StepLoop::Close() {
     // The rank has stopped, so no other thread can start an epoch, a collective or a heal now.
     // These join threads that take the mutex.
     driver_.Disconnect();
+    link_tester_.Stop();
     healer_.StopServing();
     data_plane_.Close();
   });
+}
+
+void StepLoop::Fail(const absl::Status& why) {
+  {
+    const MutexLock lock(mutex());
+    // The trainer may get this error in place of the verdict, and so never apply the update.
+    torn_ = torn_ || updating_;
+  }
+  driver_.Fail(why);
 }
 
 std::string StepLoop::last_error() const {
@@ -128,6 +150,19 @@ std::string StepLoop::last_error() const {
 std::optional<Outcome> StepLoop::outcome() const {
   const MutexLock lock(mutex());
   return outcome_;
+}
+
+std::optional<int64_t> StepLoop::committed_step() const {
+  const MutexLock lock(mutex());
+  const Rank& rank = driver_.rank();
+  if (updating_ || torn_ || !rank.holds_committed_state()) return std::nullopt;
+  return rank.position().step();
+}
+
+bool StepLoop::stranded() const {
+  const MutexLock lock(mutex());
+  const absl::Status& error = driver_.final_error();
+  return driver_.rank().left_unheard() || !(error.ok() || absl::IsCancelled(error));
 }
 
 void StepLoop::Register(const std::function<absl::Status(StateRegistry&)>& add) {
@@ -162,8 +197,11 @@ absl::Status StepLoop::Restore(const std::string& bytes) {
 absl::StatusOr<bool> StepLoop::StartStep(int64_t until) {
   RETURN_IF_ERROR(net::RefuseForkedChild());
   const MutexLock lock(mutex());
+  updating_ = false;
   RETURN_IF_ERROR(RequireBetweenSteps("StartStep"));
   outcome_.reset();
+  const bool limited = until != Manager::kForever && !finished_early_;
+  driver_.SetUntil(limited ? std::optional<uint64_t>(std::max<int64_t>(until, 0)) : std::nullopt);
   for (;;) {
     const v1::Position& position = driver_.rank().position();
     if (finished_early_ ||
@@ -211,8 +249,8 @@ absl::StatusOr<bool> StepLoop::BeginAttempt() {
   driver_.AwaitCollectives();
   for (;;) {
     ASSIGN_OR_RETURN(const Rank::Start start, BeginRound());
-    if (start == Rank::Start::kDrained || start == Rank::Start::kFinishedElsewhere) {
-      outcome_ = start == Rank::Start::kDrained ? Outcome::kDrained : Outcome::kFinishedElsewhere;
+    if (const std::optional<Outcome> outcome = OutcomeOf(start)) {
+      outcome_ = outcome;
       data_plane_.CancelAll();
       return false;
     }
@@ -266,17 +304,20 @@ void StepLoop::FetchState() {
   if (driver_.rank().stopped()) return;
   const HealRoute route = data_plane_.heal_route();
   Healer::FetchResult result;
+  const bool was_torn = std::exchange(torn_, true);
   {
     const MutexUnlock unlock(mutex());
     result = healer_.Fetch(route);
   }
   switch (result.kind) {
     case Healer::FetchResult::Kind::kHealed:
+      torn_ = false;
       driver_.Healed();
       Log(LogLevel::kDebug, driver_.name(), ": healed to step ", driver_.rank().position().step(),
           " by ", route.donor.name());
       break;
     case Healer::FetchResult::Kind::kTransferFailed:
+      torn_ = was_torn;
       driver_.Refuse(v1::Cause::KIND_LINK,
                      absl::StrCat("the heal failed: ", result.error.message()),
                      net::SuspectOf(result.error));
@@ -385,6 +426,12 @@ absl::StatusOr<Work> StepLoop::Submit(Group group, collective::Collective collec
     // Peers may be waiting in this collective, and the veto frees them. Between steps there is
     // nothing to veto, but the lighthouse notices that this rank skipped it.
     if (in_step()) Veto(absl::StrCat("a collective was refused: ", refused.message()));
+    if (updating_ && group == Group::kReplica &&
+        config_.identity.settings().ranks_per_replica() > 1) {
+      torn_ = true;
+    }
+    // The program has done nothing wrong, and its loop is about to end as drained.
+    if (driver_.rank().left_unheard()) return Work(absl::AbortedError("this rank has drained"));
     return refused;
   }
   const collective::Promise promise = data_plane_.MakePromise(group);
@@ -479,6 +526,8 @@ absl::StatusOr<bool> StepLoop::EndAttempt() {
   last_error_ = verdict.ok() ? rank.refusal() : std::string(verdict.status().message());
   if (stage_ == Stage::kCommitted) {
     metrics_ = {};
+    updating_ = true;
+    torn_ = false;
   } else if (verdict.ok()) {
     Log(LogLevel::kWarning, driver_.name(), ": step ", attempt_.terms->step,
         " was not committed: ", last_error_,
@@ -505,8 +554,10 @@ bool StepLoop::committed() const {
 
 absl::Status StepLoop::Finish() {
   const MutexLock lock(mutex());
+  updating_ = false;
   RETURN_IF_ERROR(RequireBetweenSteps("Finish"));
   finished_early_ = true;
+  driver_.SetUntil(std::nullopt);
   if (!driver_.rank().stopped()) outcome_ = Outcome::kFinished;
   return absl::OkStatus();
 }

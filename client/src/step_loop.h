@@ -13,6 +13,7 @@
 #include "client/src/config.h"
 #include "client/src/data_plane.h"
 #include "client/src/healer.h"
+#include "client/src/link_tester.h"
 #include "client/src/rank_driver.h"
 #include "lib/base/mutex.h"
 #include "lib/protocol/common/metrics.h"
@@ -24,11 +25,12 @@ namespace lightship::client {
 // GradientSync and the Python module see of the client. Manager states the contract of the methods
 // that the two share.
 //
-// It owns three parts, which do not know one another, and connects them with callbacks:
+// It owns four parts, which do not know one another, and connects them with callbacks:
 //
 //   RankDriver  the protocol's state machine, the stream to the lighthouse, and the mutex
 //   DataPlane   the data port and the process groups
 //   Healer      the registered state, and serving, fetching and hashing it
+//   LinkTester  the tests of links to other replicas that the lighthouse asks for
 //
 // The driver's mutex guards this class too, so a check of the step's stage and the input that it
 // allows are one atomic action. That mutex is never held while user code runs or a thread is
@@ -53,6 +55,10 @@ class StepLoop {
   const v1::Hello& identity() const { return config_.identity; }
   std::string last_error() const;
   std::optional<Outcome> outcome() const;
+  std::optional<int64_t> committed_step() const;
+  // The rank is out of the job against the program's will, or has drained with no lighthouse. So
+  // it cannot count on a primary to save the state.
+  bool stranded() const;
 
   // Calls `add` with the registry, under the mutex. Its error is final, as is a call in a step.
   void Register(const std::function<absl::Status(StateRegistry&)>& add);
@@ -61,7 +67,7 @@ class StepLoop {
   void RequestDrain() { driver_.RequestDrain(); }
   bool DrainRequested() { return driver_.DrainRequested(); }
   // Takes the rank out of the job with a final error.
-  void Fail(const absl::Status& why) { driver_.Fail(why); }
+  void Fail(const absl::Status& why);
 
   absl::StatusOr<bool> StartStep(int64_t until);
   absl::StatusOr<bool> ShouldCommit();
@@ -153,6 +159,7 @@ class StepLoop {
   const Config config_;
   Healer healer_;
   RankDriver driver_;
+  LinkTester link_tester_;
   std::array<std::unique_ptr<ProcessGroup>, protocol::kGroupCount> groups_;
   std::once_flag closed_;
 
@@ -162,6 +169,10 @@ class StepLoop {
   protocol::MetricSet metrics_ ABSL_GUARDED_BY(mutex());
   std::string last_error_ ABSL_GUARDED_BY(mutex());
   std::optional<Outcome> outcome_ ABSL_GUARDED_BY(mutex());
+  // From a commit until the trainer shows that it has applied the update.
+  bool updating_ ABSL_GUARDED_BY(mutex()) = false;
+  // A heal or an update may have been left half done. The next heal or commit clears this.
+  bool torn_ ABSL_GUARDED_BY(mutex()) = false;
   bool finished_early_ ABSL_GUARDED_BY(mutex()) = false;
   bool has_gradient_sync_ ABSL_GUARDED_BY(mutex()) = false;
 

@@ -10,7 +10,7 @@
 // A checkpoint is for when every replica is lost at once. While one lives, the others heal from it.
 // Both functions do nothing if the path is empty.
 
-// Call between steps. Only the primary writes.
+// Call while the model is that of a committed step. It never replaces a later step's checkpoint.
 absl::Status SaveCheckpoint(const std::string& path, const Model& model,
                             const lightship::Manager& manager);
 

@@ -31,18 +31,14 @@ absl::StatusOr<std::string> ReadGzip(const std::string& path) {
 }
 
 absl::Status WriteGzip(const std::string& path, const std::string& contents) {
-  // A primary that was dropped may still be writing, so each process writes a temporary file of its
-  // own.
-  const std::string draft = path + "." + std::to_string(getpid());
-  const int fd = creat(draft.c_str(), 0666);
+  const int fd = creat(path.c_str(), 0666);
   // Weights hardly compress, so level 0: gzip is here for its checksum.
   const File file(gzdopen(fd, "wb0"), gzclose);
   if (file && gzfwrite(contents.data(), contents.size(), 1, file.get()) == 1 &&
-      gzflush(file.get(), Z_FINISH) == Z_OK && fsync(fd) == 0 &&
-      std::rename(draft.c_str(), path.c_str()) == 0) {
+      gzflush(file.get(), Z_FINISH) == Z_OK && fsync(fd) == 0) {
     return absl::OkStatus();
   }
   const int error = errno;
-  std::remove(draft.c_str());
+  std::remove(path.c_str());
   return absl::ErrnoToStatus(error, "cannot write " + path);
 }

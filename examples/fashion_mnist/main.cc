@@ -31,15 +31,17 @@ T Check(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// Returns the number of batches that it computed more than once.
-int Train(const Settings& settings, Dataset& data, Model& model, lightship::Manager& manager) {
+// Returns the number of batches that it computed more than once, or a final error.
+absl::StatusOr<int> Train(const Settings& settings, Dataset& data, Model& model,
+                          lightship::Manager& manager) {
   lightship::GradientSync sync(manager);
   sync.Add("gradients", lightship::Tensor(model.gradients));
   std::unordered_set<int64_t> computed;
   int recomputed = 0;
 
   // StartStep waits for a quorum. If this replica is behind, it fetches the state from a peer.
-  while (Check(manager.StartStep(/*until=*/settings.steps))) {
+  absl::StatusOr<bool> more;
+  while ((more = manager.StartStep(/*until=*/settings.steps)).value_or(false)) {
     model.gradients.setZero();
     for (const int64_t batch : sync.batches()) {
       manager.Record("loss", model.AddGradients(data.Shuffled(batch, settings.batch_size)));
@@ -49,12 +51,15 @@ int Train(const Settings& settings, Dataset& data, Model& model, lightship::Mana
       }
     }
     // Commit averages the gradients. After false, batches() lists only those that a lost peer had.
-    if (!Check(sync.Commit())) continue;
+    const absl::StatusOr<bool> committed = sync.Commit();
+    if (!committed.ok()) return committed.status();
+    if (!*committed) continue;
     model.Update(static_cast<double>(manager.step()) / static_cast<double>(settings.steps));
-    if (manager.step() % settings.checkpoint_every == 0) {
+    if (manager.is_primary() && manager.step() % settings.checkpoint_every == 0) {
       Check(SaveCheckpoint(settings.checkpoint, model, manager));
     }
   }
+  if (!more.ok()) return more.status();
   return recomputed;
 }
 
@@ -75,13 +80,18 @@ int main(int argc, char** argv) {
   manager->RegisterState("velocity", lightship::Tensor(model.velocity));
   Check(LoadCheckpoint(settings.checkpoint, model, *manager));
 
-  const int recomputed = Train(settings, training, model, *manager);
+  const absl::StatusOr<int> trained = Train(settings, training, model, *manager);
 
   if (manager->outcome() == lightship::Outcome::kFinishedElsewhere) {
     std::cout << "the job finished without this replica\n";
     return EXIT_SUCCESS;
   }
-  Check(SaveCheckpoint(settings.checkpoint, model, *manager));
+  // After an error or a drain, the primary may be gone, and this may be the only copy of the state.
+  const bool finished = manager->outcome() == lightship::Outcome::kFinished;
+  if ((manager->is_primary() || !finished) && manager->committed_step().value_or(0) > 0) {
+    Check(SaveCheckpoint(settings.checkpoint, model, *manager));
+  }
+  const int recomputed = Check(trained);
   if (manager->outcome() == lightship::Outcome::kDrained)
     return EX_TEMPFAIL;  // Exit code 75 asks to be started again.
   std::printf("test accuracy %.2f%%, weight hash %08x, batches recomputed %d\n",

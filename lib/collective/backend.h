@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -37,6 +39,8 @@ struct GroupSpec {
   // power of two round the ring, either way.
   std::vector<GroupPeer> peers;
   GpuSpec gpu;
+  // If set, the bytes that arrive over the data port are added to this. It must outlive the group.
+  std::atomic<uint64_t>* bytes_received = nullptr;
 };
 
 // Moves and reduces the data of one group. It is never reconfigured: a new quorum makes a new one.

@@ -1,5 +1,7 @@
 #include "lib/net/connect.h"
 
+#include <poll.h>
+
 #include <algorithm>
 #include <optional>
 #include <string>
@@ -70,6 +72,18 @@ absl::StatusOr<Descriptor> ConnectToPeer(const ConnectionKey& key, const Peer& p
   return LinkError(peer, absl::DeadlineExceededError(absl::StrCat(
                              "no answer within ", base::FormatDuration(key.connect_timeout),
                              "; check that ranks can reach each other's data ports")));
+}
+
+absl::Status TestLink(const ConnectionKey& key, const Peer& peer,
+                      const Cancellation& cancellation) {
+  ASSIGN_OR_RETURN(const Descriptor socket, ConnectToPeer(key, peer, cancellation));
+  // The peer closes the connection after its last byte, and that is not seen before the bytes are.
+  const absl::Status closed = WaitFor(socket, POLLRDHUP, cancellation, After(key.connect_timeout));
+  if (!absl::IsDeadlineExceeded(closed)) return closed;
+  return LinkError(peer, absl::DeadlineExceededError(absl::StrCat(
+                             "small packets arrive, but large ones did not within ",
+                             base::FormatDuration(key.connect_timeout),
+                             "; check the MTU of both machines and of the network between them")));
 }
 
 }  // namespace lightship::net

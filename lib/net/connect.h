@@ -19,4 +19,9 @@ absl::StatusOr<Descriptor> ConnectToPeer(const ConnectionKey& key, const Peer& p
                                          const Cancellation& cancellation,
                                          AdmissionWait wait = AdmissionWait::kConnectTimeout);
 
+// Connects to a data port that answers link tests, and blocks until some packets of the largest
+// size have come back. Errors are as for ConnectToPeer, and the packets have a connect_timeout of
+// their own. The other direction takes a test by the peer.
+absl::Status TestLink(const ConnectionKey& key, const Peer& peer, const Cancellation& cancellation);
+
 }  // namespace lightship::net

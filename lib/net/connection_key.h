@@ -9,7 +9,7 @@
 namespace lightship::net {
 
 // What a connection is for.
-enum class Purpose : uint8_t { kLane, kReplica, kGradients, kHeal };
+enum class Purpose : uint8_t { kLane, kReplica, kGradients, kHeal, kLinkTest };
 
 // Identifies and authenticates the connections of one purpose in one epoch.
 struct ConnectionKey {

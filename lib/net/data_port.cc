@@ -9,7 +9,6 @@
 #include <tuple>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "lib/base/mutex.h"
 #include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
@@ -26,6 +25,9 @@ namespace {
 // few for each neighbour.
 constexpr size_t kMaxUnclaimed = 4096;
 constexpr size_t kMaxConnectionsPerEpoch = 65536;
+
+// The answer to a link test. It fills a jumbo frame, and fits into a fresh socket's buffer.
+constexpr size_t kLinkTestBytes = 12 << 10;
 
 // Identifies where a connection comes from: its purpose, and the digest of the peer's name.
 using Origin = std::pair<Purpose, std::string>;
@@ -63,6 +65,11 @@ class DataPort::Impl {
     pending_.OfferAgain();
   }
 
+  void AnswerLinkTests(const ConnectionKey& key) {
+    const base::MutexLock lock(mutex_);
+    link_test_ = key;
+  }
+
   std::optional<Descriptor> Claim(const ConnectionKey& key, const Peer& peer, Wake wake) {
     const Origin origin(key.purpose, NameDigest(peer.name()));
     const base::MutexLock lock(mutex_);
@@ -88,6 +95,7 @@ class DataPort::Impl {
   // sent under the lock, so that the connection can be claimed as soon as the peer has the reply.
   void OnHello(const Hello& hello, Descriptor& socket) {
     const base::MutexLock lock(mutex_);
+    if (hello.purpose == Purpose::kLinkTest) return AnswerLinkTest(hello, std::move(socket));
     if (!open_) return;
     std::optional<Outcome> outcome = CheckHello(hello, *open_);
     if (!outcome) return;
@@ -100,6 +108,16 @@ class DataPort::Impl {
     if (const auto waiters = waiting_.extract(origin)) SignalAll(waiters.mapped());
   }
 
+  // Sends large packets and closes. The end of the stream reaches the peer only after all of them.
+  void AnswerLinkTest(const Hello& hello, Descriptor socket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!link_test_) return Refuse(std::move(socket), Outcome::kTryAgain);
+    const Outcome outcome = CheckHello(hello, *link_test_).value_or(Outcome::kWrongSecret);
+    if (outcome != Outcome::kAdmitted) return Refuse(std::move(socket), outcome);
+    // Apart from the rest, the reply gets through a link that loses only large packets.
+    SendSome(socket, BytesOf(EncodeAdmission(hello, link_test_->secret))).IgnoreError();
+    SendSome(socket, BytesOf(std::string(kLinkTestBytes, '\0'))).IgnoreError();
+  }
+
   Outcome Admit(const std::string& nonce) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (unclaimed_.size() >= kMaxUnclaimed || nonces_.size() >= kMaxConnectionsPerEpoch) {
       return Outcome::kTooManyConnections;
@@ -110,6 +128,7 @@ class DataPort::Impl {
   const Address address_;
   base::Mutex mutex_;
   std::optional<ConnectionKey> open_ ABSL_GUARDED_BY(mutex_);
+  std::optional<ConnectionKey> link_test_ ABSL_GUARDED_BY(mutex_);
   // The nonces of the connections that were admitted in the open epoch.
   std::set<std::string> nonces_ ABSL_GUARDED_BY(mutex_);
   std::multimap<Origin, Descriptor> unclaimed_ ABSL_GUARDED_BY(mutex_);
@@ -139,6 +158,8 @@ DataPort::~DataPort() = default;
 const Address& DataPort::address() const { return impl_->address(); }
 
 void DataPort::Open(const ConnectionKey& key) { impl_->Open(key); }
+
+void DataPort::AnswerLinkTests(const ConnectionKey& key) { impl_->AnswerLinkTests(key); }
 
 absl::StatusOr<Descriptor> DataPort::Accept(const ConnectionKey& key, const Peer& peer,
                                             const Cancellation& cancellation) {

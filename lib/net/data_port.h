@@ -32,6 +32,9 @@ class DataPort {
   // are kept waiting, not refused.
   void Open(const ConnectionKey& key);
 
+  // Starts to answer the peers that call TestLink with this key. It outlasts every Open.
+  void AnswerLinkTests(const ConnectionKey& key);
+
   // Blocks until `peer` has connected with this key, or until cancelled, and returns the
   // connection. Several from one peer are returned in order.
   absl::StatusOr<Descriptor> Accept(const ConnectionKey& key, const Peer& peer,

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "lib/base/resources.h"
 #include "lightship/v1/session.grpc.pb.h"
 
 namespace lightship::net {
@@ -13,13 +14,15 @@ LeaderProbe::LeaderProbe(const Uplink::Settings& settings, Probe first, Locate l
     : settings_(settings),
       thread_([this, probe = std::optional(std::move(first)), locate = std::move(locate),
                on_answer = std::move(on_answer)]() mutable {
-        while (probe) {
-          std::string leader;
-          for (const Target& target : locate(*probe)) {
-            if (leader.empty()) leader = Ask(target, probe->question);
+        base::RunThread("lightship-probe", [&] {
+          while (probe) {
+            std::string leader;
+            for (const Target& target : locate(*probe)) {
+              if (leader.empty()) leader = Ask(target, probe->question);
+            }
+            probe = on_answer(leader);
           }
-          probe = on_answer(leader);
-        }
+        });
       }) {}
 
 LeaderProbe::~LeaderProbe() {

@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <map>
 #include <string>
-#include <system_error>
 #include <thread>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "lib/base/mutex.h"
+#include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/net/resolve.h"
 
@@ -71,16 +70,13 @@ void NameCache::Refresh(const std::vector<Address>& addresses, Duration patience
     if (Clock::now() < next_lookup) continue;
     next_lookup = kNever;
     begun.push_back(name.ToString());
-    try {
-      std::thread([name, owner = shared_] {
-        Numbers found = LookUpNumbers(name);
-        const base::MutexLock relock(owner->mutex);
-        owner->Record(name, std::move(found));
-      }).detach();
-    } catch (const std::system_error& error) {
-      shared.Record(name, absl::ResourceExhaustedError(
-                              absl::StrCat("cannot start a thread: ", error.what())));
-    }
+    absl::StatusOr<std::thread> thread =
+        base::StartThread("lightship-dns", [name, owner = shared_] {
+          Numbers found = LookUpNumbers(name);
+          const base::MutexLock relock(owner->mutex);
+          owner->Record(name, std::move(found));
+        });
+    thread.ok() ? thread->detach() : shared.Record(name, thread.status());
   }
   while (shared.entries.size() > std::max(kMostNames, 2 * addresses.size())) shared.ForgetOldest();
   const Time deadline = Clock::now() + patience;

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/mutex.h"
+#include "lib/base/resources.h"
 #include "lib/net/dial_schedule.h"
 #include "lib/net/dialer.h"
 #include "lib/net/grpc_time.h"
@@ -75,7 +76,7 @@ class Uplink::Impl {
   }
 
   void Start() {
-    thread_ = std::thread([this] { Run(); });
+    thread_ = std::thread([this] { base::RunThread("lightship-link", [this] { Run(); }); });
   }
 
   void Stop() {

@@ -70,7 +70,8 @@ absl::StatusOr<net::Dialer::Connection> OperatorClient::Connect(Time start) {
         dialer_->Poll(Clock::now() + kRetryInterval);
     if (news && (news->ok() || absl::IsUnauthenticated(news->status()))) return *std::move(news);
     if (news) trouble = std::string(news->status().message());
-    if (expired() && (!trouble.empty() || Clock::now() - start >= protocol::kLeastTimeToOpen)) {
+    const Duration least = trouble.empty() ? protocol::kLeastTimeToOpen : kGapAtSilentAddress;
+    if (expired() && Clock::now() - start >= least) {
       return NoLeader(trouble.empty() ? silence : trouble);
     }
   }

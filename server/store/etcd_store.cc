@@ -114,7 +114,8 @@ class EtcdStore final : public Store {
   size_t max_record_bytes() const override {
     // A write names its key three times.
     const size_t overhead = kRequestOverheadBytes + 3 * (prefix_.size() + kMaxKeyBytes);
-    return std::min(kMaxValueBytes, max_request_bytes_ - std::min(overhead, max_request_bytes_ / 2));
+    return std::min(kMaxValueBytes,
+                    max_request_bytes_ - std::min(overhead, max_request_bytes_ / 2));
   }
 
  private:
@@ -131,8 +132,11 @@ class EtcdStore final : public Store {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Store>> OpenEtcdStore(absl::string_view location, Duration timeout) {
-  const Location::Settings defaults = {
-      {"prefix", "/lightship"}, {"ca", ""}, {"cert", ""}, {"key", ""}, {"max_request_bytes", kDefaultMaxRequestBytes}};
+  const Location::Settings defaults = {{"prefix", "/lightship"},
+                                       {"ca", ""},
+                                       {"cert", ""},
+                                       {"key", ""},
+                                       {"max_request_bytes", kDefaultMaxRequestBytes}};
   ASSIGN_OR_RETURN(Location parsed, ParseLocation(location, defaults));
   // Check for a password first, so that no later error can quote it.
   if (parsed.place.find('@') != std::string::npos) {
@@ -161,7 +165,8 @@ absl::StatusOr<std::shared_ptr<Store>> OpenEtcdStore(absl::string_view location,
   }
 
   auto store = std::make_shared<EtcdStore>(
-      std::move(settings), absl::StrCat(absl::StripSuffix(parsed.settings["prefix"], "/"), "/"), max_request_bytes);
+      std::move(settings), absl::StrCat(absl::StripSuffix(parsed.settings["prefix"], "/"), "/"),
+      max_request_bytes);
   RETURN_IF_ERROR(store->Prepare());
   return store;
 }

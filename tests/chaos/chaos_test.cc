@@ -29,7 +29,7 @@ Options WithShortTimeouts(const std::string& address, Options options) {
   options.min_replicas = 2;
   options.heartbeat_timeout = absl::Seconds(1);
   options.straggler_timeout = absl::Milliseconds(2500);
-  options.max_retries = 100;
+  options.lighthouse_timeout = absl::Minutes(10);
   options.audit_every = 10;
   return Patient(address, std::move(options));
 }
@@ -38,7 +38,7 @@ void Play(const std::vector<Fault>& faults) {
   std::multimap<Duration, std::pair<std::string, std::function<void()>>> moves;
   for (const Fault& fault : faults) {
     moves.insert({fault.from, {"begin: " + fault.what, fault.begin}});
-    moves.insert({fault.until, {"end: " + fault.what, fault.end}});
+    moves.insert({fault.until(), {"end: " + fault.what, fault.end}});
   }
   const Time start = Clock::now();
   for (const auto& [when, move] : moves) {
@@ -64,17 +64,20 @@ void ExpectEachFalseForACommitToBeExcused(const Job& job, int64_t last_step) {
 
 class Chaos : public ClusterTest {
  protected:
-  // Returns how long all the replicas took to commit a step together again.
+  // Returns how long both jobs took to commit again. A replica that has failed often may be held
+  // back.
   Duration RecoverAndCheck() {
     const Time mended = Clock::now();
     Time recovered = mended;
     cluster_->AwaitServices();
     for (Job* job : jobs_) {
-      const Event commit = job->AwaitCommit(kReplicas, mended);
+      const Event commit = job->AwaitAnyCommit(mended);
       recovered = std::max(recovered, commit.time);
-      EXPECT_THAT(job->CheckUpTo(commit.step), ::testing::IsEmpty());
+      // The other ranks' logs of the latest step may still be on their way.
+      const int64_t settled = commit.step - 2;
+      EXPECT_THAT(job->CheckUpTo(settled), ::testing::IsEmpty());
       EXPECT_THAT(job->events(Event::Kind::kFailed), ::testing::IsEmpty());
-      ExpectEachFalseForACommitToBeExcused(*job, commit.step);
+      ExpectEachFalseForACommitToBeExcused(*job, settled);
     }
     return recovered - mended;
   }
@@ -88,7 +91,8 @@ class Chaos : public ClusterTest {
                        last.epoch, " epochs, and aborted ", aborts.size()));
     }
     std::ranges::sort(recoveries);
-    Say(absl::StrCat("summary: after ", recoveries.size(), " episodes all replicas were back in ",
+    Say(absl::StrCat("summary: after ", recoveries.size(),
+                     " episodes both jobs had committed within ",
                      base::FormatDuration(recoveries.at(recoveries.size() / 2)),
                      " at the median, and ", base::FormatDuration(recoveries.back()), " at most"));
   }
@@ -98,8 +102,8 @@ class Chaos : public ClusterTest {
 
 TEST_F(Chaos, KillsFreezesAndPartitionsBreakNoPromise) {
   const uint64_t seed = Setting("LIGHTSHIP_CHAOS_SEED", 1);
-  const size_t total = Setting("LIGHTSHIP_CHAOS_FAULTS", 21);
-  const Script script = {.shard_size = 64, .step_time = std::chrono::milliseconds(80)};
+  const size_t total = Setting("LIGHTSHIP_CHAOS_FAULTS", 27);
+  const Script script = {.shard_size = 1024, .step_time = std::chrono::milliseconds(80)};
   // The first job can bypass its sidecars and reach a lighthouse directly, and the second cannot.
   Job sharded(Job::kProcesses,
               WithShortTimeouts(absl::StrCat(Cluster::kSidecar, ",", cluster_->lighthouses()),
@@ -115,7 +119,7 @@ TEST_F(Chaos, KillsFreezesAndPartitionsBreakNoPromise) {
     cluster_->Place(*job);
     job->Start(kReplicas);
   }
-  RecoverAndCheck();
+  for (Job* job : jobs_) job->AwaitCommit(kReplicas);
 
   FaultGenerator generator(seed, *cluster_, jobs_, kReplicas);
   std::vector<Duration> recoveries;
@@ -124,7 +128,7 @@ TEST_F(Chaos, KillsFreezesAndPartitionsBreakNoPromise) {
     std::string episode = absl::StrCat("LIGHTSHIP_CHAOS_SEED=", seed);
     for (const Fault& fault : faults) {
       absl::StrAppend(&episode, "; fault ", ++dealt, ": ", fault.what, " from ", fault.from.count(),
-                      " to ", fault.until.count(), " ms");
+                      " to ", fault.until().count(), " ms");
     }
     Say(episode);
     try {
@@ -135,7 +139,10 @@ TEST_F(Chaos, KillsFreezesAndPartitionsBreakNoPromise) {
     }
     ASSERT_FALSE(HasFailure()) << episode;
   }
-  for (Job* job : jobs_) job->Finish(kReplicas);
+  for (Job* job : jobs_) {
+    job->patience = std::chrono::minutes(3);  // The longest hold is 50 straggler_timeouts.
+    job->Finish(kReplicas);
+  }
   Summarise(recoveries);
 }
 

@@ -26,7 +26,9 @@ int Service::Restart() {
   return exit;
 }
 
-bool Cluster::Possible() { return NeedPrograms({"etcd", "ip", "nsenter"}) && EnterNamespaces(); }
+bool Cluster::Possible() {
+  return NeedPrograms({"etcd", "ip", "nft", "nsenter", "tc"}) && EnterNamespaces();
+}
 
 Cluster::Cluster() : network_({"store", "lh1", "lh2", "n1", "n2", "n3"}) {
   const std::string etcd = network_.ip("store") + ":2379";

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "tests/support/full_length.h"
 
 namespace lightship::test {
 namespace {
@@ -33,8 +34,15 @@ FaultGenerator::FaultGenerator(uint64_t seed, Cluster& cluster, std::vector<Job*
     const Names& partners = hosts == store ? lighthouses : nodes;
     kinds_.emplace_back([=, this] { return Partition(hosts, partners, /*one_way=*/true); });
     kinds_.emplace_back([=, this] { return Partition(hosts, partners, /*one_way=*/false); });
-    kinds_.emplace_back([=, this] { return Isolate(hosts); });
+    kinds_.emplace_back([=, this] { return Isolate(hosts, Network::kDropAll); });
   }
+  const Names& all = cluster_.network().hosts();
+  for (const Names& hosts : {nodes, all}) {
+    kinds_.emplace_back([=, this] { return Isolate(hosts, Network::DropPercent(1 + Below(40))); });
+    kinds_.emplace_back([=, this] { return Isolate(hosts, Network::kDropLarge); });
+  }
+  kinds_.emplace_back([this] { return LimitRate(); });
+  kinds_.emplace_back([this] { return Outage(); });
 }
 
 std::vector<Fault> FaultGenerator::NextEpisode(size_t most) {
@@ -49,7 +57,8 @@ std::vector<Fault> FaultGenerator::NextEpisode(size_t most) {
     unused_kinds_.erase(kind);
     fault->from = milliseconds(faults.empty() ? 0 : Below(2000));
     // Some are shorter than any timeout, and some longer than all.
-    fault->until = fault->from + milliseconds(Below(3) == 0 ? Below(500) : 500 + Below(4000));
+    const milliseconds drawn(Below(3) == 0 ? Below(500) : 500 + Below(4000));
+    if (fault->length == milliseconds()) fault->length = drawn;
     faults.push_back(*std::move(fault));
   }
   return faults;
@@ -97,7 +106,7 @@ std::optional<Fault> FaultGenerator::Partition(const Names& these, const Names& 
   return Cutting(absl::StrCat("cut ", from, " -> ", to), {{from, to}});
 }
 
-Fault FaultGenerator::Isolate(const Names& hosts) {
+Fault FaultGenerator::Isolate(const Names& hosts, const std::string& harm) {
   const std::string& host = AnyOf(hosts);
   const std::string arrow = AnyOf({" <-> ", " -> ", " <- "});
   std::vector<Network::Direction> ways;
@@ -106,12 +115,35 @@ Fault FaultGenerator::Isolate(const Names& hosts) {
     if (arrow != " <- ") ways.emplace_back(host, other);
     if (arrow != " -> ") ways.emplace_back(other, host);
   }
-  return Cutting(absl::StrCat("cut ", host, arrow, "all"), ways);
+  return Cutting(absl::StrCat("cut ", host, arrow, "all"), ways, harm);
 }
 
-Fault FaultGenerator::Cutting(std::string what, const std::vector<Network::Direction>& ways) {
-  return {std::move(what), [this, ways] { cluster_.network().Cut(ways); },
-          [this, ways] { cluster_.network().Mend(ways); }};
+std::optional<Fault> FaultGenerator::LimitRate() {
+  const std::string& host = AnyOf(cluster_.network().hosts());
+  if (!victims_.insert("rate of " + host).second) return std::nullopt;
+  const size_t rate = size_t{32} << Below(6);
+  return Fault{absl::StrCat("limit ", host, " to ", rate, " kbit/s"),
+               [=, this] { cluster_.network().LimitRate(host, rate); },
+               [=, this] { cluster_.network().LimitRate(host, 0); }};
+}
+
+Fault FaultGenerator::Outage() {
+  using std::chrono::seconds;
+  const Names& all = cluster_.network().hosts();
+  const std::string scope = AnyOf({"nodes", "lighthouses", "hosts"});
+  const Names& hosts = scope == "nodes"   ? Cluster::kNodes
+                       : scope == "hosts" ? all
+                                          : Cluster::kLighthouses;
+  Fault fault = Cutting("cut off the " + scope, AllWays(hosts, scope == "nodes" ? hosts : all),
+                        AnyOf({Network::kDropAll, Network::kRefuse}));
+  fault.length = duration_cast<seconds>(Lasting(seconds(60), seconds(8)));
+  return fault;
+}
+
+Fault FaultGenerator::Cutting(const std::string& what, const std::vector<Network::Direction>& ways,
+                              const std::string& harm) {
+  return {absl::StrCat(what, " (", harm, ")"), [=, this] { cluster_.network().Cut(ways, harm); },
+          [=, this] { cluster_.network().Mend(ways, harm); }};
 }
 
 }  // namespace lightship::test

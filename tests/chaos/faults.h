@@ -15,9 +15,10 @@ struct Fault {
   std::string what;
   std::function<void()> begin;
   std::function<void()> end;
-  // From the start of its episode.
-  std::chrono::milliseconds from{};
-  std::chrono::milliseconds until{};
+  std::chrono::milliseconds length{};  // If it is 0, one is drawn.
+  std::chrono::milliseconds from{};    // From the start of its episode.
+
+  std::chrono::milliseconds until() const { return from + length; }
 };
 
 // Generates faults that depend on the seed alone. It goes through all kinds before repeating one.
@@ -38,8 +39,11 @@ class FaultGenerator {
   std::optional<Fault> SignalService(const std::string& kind, const Names& hosts, int signal);
   std::optional<Fault> SignalTrainer(int signal);
   std::optional<Fault> Partition(const Names& these, const Names& those, bool one_way);
-  Fault Isolate(const Names& hosts);
-  Fault Cutting(std::string what, const std::vector<Network::Direction>& ways);
+  Fault Isolate(const Names& hosts, const std::string& harm);
+  std::optional<Fault> LimitRate();
+  Fault Outage();
+  Fault Cutting(const std::string& what, const std::vector<Network::Direction>& ways,
+                const std::string& harm = Network::kDropAll);
 
   // This avoids the standard distributions, whose results differ between libraries.
   size_t Below(size_t limit) { return random_() % limit; }

@@ -58,25 +58,52 @@ std::vector<std::string> Network::On(const std::string& host,
   return command;
 }
 
-std::string Network::Rule(const char* verb, const Direction& way) const {
-  return absl::Substitute("rule $0 iif to-$1 to $2 blackhole priority 1\n", verb, way.first,
-                          ip(way.second));
+std::string Network::DropPercent(size_t percent) {
+  return absl::StrCat("numgen random mod 100 < ", percent, " drop");
 }
 
-void Network::Cut(const std::vector<Direction>& ways) {
-  std::string lines;
-  for (const Direction& way : ways) {
-    if (++cuts_[way] == 1) lines += Rule("add", way);
-  }
-  Ip(lines);
+void Network::Cut(const std::vector<Direction>& ways, const std::string& harm) {
+  for (const Direction& way : ways) cuts_.emplace(way, harm);
+  ApplyCuts();
 }
 
-void Network::Mend(const std::vector<Direction>& ways) {
-  std::string lines;
-  for (const Direction& way : ways) {
-    if (--cuts_.at(way) == 0) lines += Rule("delete", way);
+void Network::Mend(const std::vector<Direction>& ways, const std::string& harm) {
+  for (const Direction& way : ways) cuts_.erase(cuts_.find({way, harm}));
+  ApplyCuts();
+}
+
+void Network::ApplyCuts() const {
+  std::string rules;
+  for (const auto& [way, harm] : cuts_) {
+    absl::StrAppend(&rules, "ip saddr ", ip(way.first), " ip daddr ", ip(way.second), " ", harm,
+                    "\n");
   }
-  Ip(lines);
+  WriteFile("/run/rules",
+            "flush ruleset\ntable ip cuts { chain cuts {\ntype filter hook forward priority 0\n" +
+                rules + "}\n}\n");
+  RunProgram({.command = {FindProgram("nft"), "-f", "/run/rules"}});
+}
+
+void Network::LimitRate(const std::string& host, size_t kilobits_per_second) {
+  std::vector<std::string> command = {FindProgram("tc"), "qdisc", "delete", "dev",
+                                      "to-" + host,      "root"};
+  if (kilobits_per_second > 0) {
+    command[2] = "add";
+    command.insert(command.end(), {"tbf", "rate", absl::StrCat(kilobits_per_second, "kbit"),
+                                   "burst", "4kb", "latency", "200ms"});
+  }
+  RunProgram({.command = std::move(command)});
+}
+
+std::vector<Network::Direction> AllWays(const std::vector<std::string>& these,
+                                        const std::vector<std::string>& those) {
+  std::set<Network::Direction> ways;
+  for (const std::string& one : these) {
+    for (const std::string& other : those) {
+      if (one != other) ways.insert({{one, other}, {other, one}});
+    }
+  }
+  return {ways.begin(), ways.end()};
 }
 
 }  // namespace lightship::test

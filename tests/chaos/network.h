@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -22,17 +22,30 @@ class Network {
   // Wraps `command` so that it runs on the host. It keeps its process id.
   std::vector<std::string> On(const std::string& host, std::vector<std::string> command = {}) const;
 
-  // Drops packets silently, until each Cut of that direction has had its Mend.
-  void Cut(const std::vector<Direction>& ways);
-  void Mend(const std::vector<Direction>& ways);
+  // What a cut does to the packets that it meets, as the end of a rule of nftables.
+  static constexpr const char* kDropAll = "drop";
+  static constexpr const char* kDropLarge = "meta length > 1000 drop";
+  static constexpr const char* kRefuse = "tcp flags & rst == 0 reject with tcp reset";
+  static std::string DropPercent(size_t percent);
+
+  // Harms the packets that go these ways, until each Cut has had its Mend.
+  void Cut(const std::vector<Direction>& ways, const std::string& harm = kDropAll);
+  void Mend(const std::vector<Direction>& ways, const std::string& harm = kDropAll);
+
+  // Queues what is sent to the host, so that it arrives at this rate. 0 lifts the limit.
+  void LimitRate(const std::string& host, size_t kilobits_per_second);
 
  private:
   std::string Subnet(const std::string& host) const;
-  std::string Rule(const char* verb, const Direction& way) const;
+  void ApplyCuts() const;
 
   const std::vector<std::string> hosts_;
-  std::map<Direction, int> cuts_;
+  std::multiset<std::pair<Direction, std::string>> cuts_;
 };
+
+// From each of `these` to each of `those` that is another host, and back.
+std::vector<Network::Direction> AllWays(const std::vector<std::string>& these,
+                                        const std::vector<std::string>& those);
 
 inline std::vector<Network::Direction> BothWays(const std::string& one, const std::string& other) {
   return {{one, other}, {other, one}};

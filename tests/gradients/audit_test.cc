@@ -85,9 +85,10 @@ TEST_P(Audit, FindsNamesAndHealsAFlippedBit) { ExpectFlipsToBeHealed(1, 2); }
 TEST_P(Audit, HealsAFlippedBitInOneShard) { ExpectFlipsToBeHealed(2, 2); }
 TEST_P(Audit, HealsAFlippedBitInAReplicaThatTheJobCannotDoWithout) { ExpectFlipsToBeHealed(1, 3); }
 
-TEST_P(Audit, EndsTheJobIfTheSameReplicaDiffersAgain) {
+TEST_P(Audit, SendsAwayOnlyTheReplicaThatDiffersAgain) {
+  std::atomic<bool> sent_away = false;
   Lab lab(3, {.min_replicas = 2, .heal = GetParam(), .audit_every = kEvery});
-  lab.Run([](Manager& manager, int replica) {
+  lab.Run([&](Manager& manager, int replica) {
     std::array<uint8_t, 2> bytes{};
     manager.RegisterState("sound", Tensor(bytes.data(), 1));
     manager.RegisterState("stuck", Tensor(&bytes[1], 1));
@@ -96,7 +97,13 @@ TEST_P(Audit, EndsTheJobIfTheSameReplicaDiffersAgain) {
     Require(manager.ShouldCommit());
     const absl::Status error = TrainUntilError(manager, [&] {
       if (replica == 1 && manager.step() >= from) bytes[1] = 1;
+      if (sent_away) manager.Close();
     });
+    if (replica != 1) {
+      EXPECT_THAT(error, Fails(StatusCode::kCancelled, "closed"));
+      return;
+    }
+    sent_away = true;
     EXPECT_THAT(error,
                 Fails(StatusCode::kDataLoss,
                       "the state of b differs from the majority's again: \"stuck\" differs"));
@@ -193,13 +200,13 @@ class HealedOptimizer : public ::testing::TestWithParam<HealMode> {
     return gradient;
   }
 
-  // c joins after the scale has backed off. Returns once it has contributed to 20 steps.
+  // c joins after the scale has backed off. Returns once it has contributed to 20 steps, or left.
   absl::Status Train(Manager& manager, int replica, Optimizer& optimizer) {
     std::vector<double> gradient(optimizer.weights.size());
     GradientSync sync(manager, {.op = ReduceOp::kSum});
     sync.Add("weights", Tensor(gradient));
     if (replica == 2) lab_.AwaitStep(5);
-    for (int together = 0; together < 20;) {
+    for (int together = 0; together < 20 && !c_has_left_;) {
       RETURN_IF_ERROR(manager.StartStep().status());
       std::ranges::copy(ScaledGradient(optimizer, sync.batches()), gradient.begin());
       ASSIGN_OR_RETURN(const bool committed, sync.Commit());
@@ -210,6 +217,7 @@ class HealedOptimizer : public ::testing::TestWithParam<HealMode> {
     return absl::OkStatus();
   }
 
+  std::atomic<bool> c_has_left_ = false;
   Lab lab_{3, {.min_replicas = 2, .global_batches = kBatches, .heal = GetParam()}};
   std::array<Optimizer, 3> optimizers_ = {Optimizer{Model().InitialWeights(0)},
                                           Optimizer{Model().InitialWeights(0)},
@@ -238,10 +246,15 @@ TEST_P(HealedOptimizer, ThatHadNeverSteppedEqualsItsPeersTwentyStepsLater) {
 TEST_P(HealedOptimizer, WhoseScheduleIsNotRegisteredFailsTheAudit) {
   lab_.Run([&](Manager& manager, int replica) {
     optimizers_[replica].RegisterAllButTheSchedule(manager);
-    EXPECT_THAT(Train(manager, replica, optimizers_[replica]),
-                AllOf(Fails(StatusCode::kDataLoss, "the state of c differs"),
-                      Fails(StatusCode::kDataLoss, "\"weights\" differs"),
-                      Fails(StatusCode::kDataLoss, "scheduler")));
+    const absl::Status result = Train(manager, replica, optimizers_[replica]);
+    if (replica != 2) {
+      EXPECT_OK(result);
+      return;
+    }
+    EXPECT_THAT(result, AllOf(Fails(StatusCode::kDataLoss, "the state of c differs"),
+                              Fails(StatusCode::kDataLoss, "\"weights\" differs"),
+                              Fails(StatusCode::kDataLoss, "scheduler")));
+    c_has_left_ = true;
   });
 }
 

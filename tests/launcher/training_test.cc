@@ -61,7 +61,8 @@ TEST(RunTraining, RestartsAReplicaThatSomebodyElseDrained) {
 }
 
 TEST(RunTraining, AFailedJobFailsTheRun) {
-  ChildProcess launcher(Launch("--replicas 1", {TINY_TRAINER, "10", "veto"}));
+  ChildProcess launcher(
+      Launch("--replicas 1", {TINY_TRAINER, "10", "veto"}, {{"LIGHTSHIP_RETRY_TIMEOUT", "1s"}}));
   EXPECT_EQ(launcher.Wait(), 1);
   EXPECT_THAT(launcher.output(), ContainsRegex("lightship run: the job has failed.*told to veto"));
 }

@@ -97,6 +97,8 @@ def test_counts_agree_with_the_trainers_through_kills(site, lighthouse):
         run(program("promtool"), "check", "metrics", stdin=text)
         exported += text
     names = set(re.findall(r"^lightship_\w+", exported, re.M))
+    # This has a sample only while a replica is slow.
+    names |= set(re.findall(r"^# TYPE (lightship_slowdown_ratio) ", exported, re.M))
     assert set(re.findall(r"lightship_\w+", (COMPONENT / "job-alerts.yaml").read_text())) <= names
     manual = (ROOT / "docs/monitoring.md").read_text()
     for family in re.findall(r"^# TYPE lightship_(\w+)", exported, re.M):

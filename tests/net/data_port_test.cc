@@ -128,6 +128,17 @@ class DataPortTest : public testing::Test {
   Peer b_ = {"b", 0};
 };
 
+TEST_F(DataPortTest, AnswersALinkTestWithItsOwnKeyWhateverEpochIsOpen) {
+  port_->AnswerLinkTests(ConnectionKeyOf("b/0", 0, Purpose::kLinkTest));
+  ConnectionKey key = ConnectionKeyOf("a/0", 0, Purpose::kLinkTest);
+  EXPECT_OK(TestLink(key, b_, cancellation_));
+  ExpectConnectingWorks();
+  port_->Open(ConnectionKeyOf("b/0", 6));
+  EXPECT_OK(TestLink(key, b_, cancellation_));
+  key.secret = "a guess";
+  EXPECT_FALSE(TestLink(key, b_, cancellation_).ok());
+}
+
 TEST_F(DataPortTest, AConnectionIsAdmittedBeforeAnyoneAcceptsIt) {
   Descriptor connected = Require(Connect());
   Send(connected, "last words");

@@ -14,8 +14,6 @@ using testing::HasSubstr;
 using testing::Lt;
 using testing::Not;
 
-constexpr int kAlways = 1'000'000;
-
 auto Between(Duration low, Duration high) { return AllOf(Ge(low), Lt(high)); }
 
 using Loss = Story;
@@ -124,52 +122,12 @@ TEST_F(Stragglers, AHealWhoseBytesAdvanceIsExempt) {
   EXPECT_THAT(Transcript(), Not(HasSubstr("aborted")));
 }
 
-using Blame = Story;
-
-TEST_F(Blame, AReplicaThatAlwaysVetoesIsHeldBackForLongerAndLonger) {
+TEST_F(Stragglers, SoIsACollectiveWhoseBytesAdvance) {
   Train({"a", "b"});
-  trainer("b").quirks().vetoes = kAlways;
-  for (const std::string back_off : {"1 s", "2 s", "4 s"}) {
-    RunUntilSaid("b was blamed for three aborts in a row, and is held back for " + back_off);
-    EXPECT_EQ(role("b"), protocol::ReplicaStatus::Role::kHeldBack);
-    EXPECT_LT(RunUntilCommitBy({"a"}), 200ms);
-  }
-  EXPECT_THAT(Transcript(), HasSubstr("b/0 vetoed: the loss is not finite"));
-  trainer("b").quirks().vetoes = 0;
-  EXPECT_GT(RunUntilCommitBy({"b"}), 3500ms);
-}
-
-TEST_F(Blame, OfALinksTwoEndsOnlyOneIsHeldBack) {
-  Train({"a", "b"});
-  trainer("a").quirks().broken_links = kAlways;
-  RunUntilSaid("b was blamed");
-  RunUntilCommitBy({"a"});
-  EXPECT_THAT(Transcript(), Not(HasSubstr("a was blamed")));
-}
-
-TEST_F(Blame, AfterMaxRetriesEveryRankGetsTheLastCause) {
-  settings().set_min_replicas(2);
-  settings().set_max_retries(4);
-  Train({"a", "b"});
-  trainer("b").quirks().vetoes = kAlways;
-  RunUntilExit({"a", "b"});
-  for (const char* name : {"a", "b"}) {
-    EXPECT_THAT(trainer(name).error(),
-                Fails(StatusCode::kAborted, "4 times in a row (max_retries), lastly: b/0 vetoed"));
-  }
-  Train({"a", "b"});
-}
-
-TEST_F(Blame, DeathsDoNotCountTowardsMaxRetries) {
-  settings().set_min_replicas(2);
-  settings().set_max_retries(2);
-  Train({"a", "b"});
-  for (int crash = 0; crash < 5; ++crash) {
-    Kill("b");
-    Start({"b"});
-    RunUntilSaid("with a and b");
-  }
-  RunUntilCommitBy({"a", "b"});
+  spec().reduction = 12s;
+  Run(40s);
+  EXPECT_GT(RunUntilCommitBy({"a", "b"}), 1s);
+  EXPECT_EQ(Transcript(), "");
 }
 
 using Mismatch = Story;
@@ -226,13 +184,22 @@ TEST_F(Audit, WithNoMajorityEveryRankIsToldWhichTensorDiffers) {
   }
 }
 
-TEST_F(Audit, ARepeatFailsTheJob) {
+TEST_F(Audit, ARepeatSendsOnlyThatReplicaAway) {
   TrainPastTheFirstHeal({"a", "b", "c"});
   trainer("c").FlipBit();
   RunUntilSaid("c was healed");
   trainer("c").FlipBit();
-  RunUntilExit({"a", "b", "c"});
-  EXPECT_THAT(trainer("a").error(), Fails(StatusCode::kDataLoss, "the majority's again"));
+  RunUntilExit({"c"});
+  EXPECT_THAT(trainer("c").error(), Fails(StatusCode::kDataLoss, "the majority's again"));
+  RunUntilCommitBy({"a", "b"});
+}
+
+TEST_F(Audit, IfHealsDoNotHelpOneOfTwoThatBeganTogetherTheJobFails) {
+  settings().set_audit_every(1);
+  Start({"a", "b"});
+  Spoil("b", Flaw::kBadMemory);
+  RunUntilExit({"a", "b"});
+  EXPECT_THAT(trainer("a").error(), Fails(StatusCode::kDataLoss, "differs"));
 }
 
 TEST_F(Audit, ReplicasJustHealedCannotOutvoteTheirDonor) {

@@ -83,9 +83,9 @@ TEST_F(Failover, AStepInDoubtIsCommittedSinceTheOldLeaderMayHave) {
   EXPECT_THAT(Transcript(), HasSubstr("b did not report to a new lighthouse"));
 }
 
-TEST_F(Failover, ADroppedRanksVetoIsLostAndItIsHealed) {
+TEST_F(Failover, ADroppedRanksRefusalIsLostAndItIsHealed) {
   Train({"a", "b"});
-  trainer("b").quirks().vetoes = 1;
+  trainer("b").quirks().broken_links = 1;
   world_.Cut(trainer("b").machine(), lighthouse().machine(), 10s);
   cluster_.StartLighthouse();
   RunUntilCommitBy({"a", "b"});

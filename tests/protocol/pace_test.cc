@@ -79,7 +79,7 @@ TEST(Paces, ASlowReplicaIsNamedOnceAndItsShareSettlesDespiteJitter) {
     job.balance = true;
     job.Run(100);
     job.batch_ms[2] = 30;
-    job.Run(10);
+    job.Run(20);
     EXPECT_THAT(job.findings, ElementsAre(2)) << seed;
     job.Run(1000);
     EXPECT_THAT(job.findings, ElementsAre(2)) << seed;

@@ -115,7 +115,7 @@ TEST_F(BalanceBySpeed, OutlastsAVetoADeathAndAJoin) {
   EXPECT_THAT(shares(), ElementsAre(12, 12, 4, 12));
   Kill("d");
   RunSteps(3);
-  EXPECT_THAT(shares(), ElementsAre(17, 17, 6, 0)) << Transcript();
+  EXPECT_THAT(shares(), ElementsAre(18, 17, 5, 0));
   Train({"d"});
   EXPECT_THAT(shares(), ElementsAre(12, 12, 4, 12));
 }

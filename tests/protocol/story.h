@@ -48,6 +48,8 @@ class Story : public testing::Test {
     return trainer(replica).rank().quorum().plan();
   }
   void Kill(const std::string& replica);
+  void Spoil(const std::string& replica, Flaw flaw) { job_.replicas().at(replica).flaw = flaw; }
+  Machines machine(const std::string& replica) { return trainer(replica).machine(); }
 
   LighthouseHost& lighthouse(size_t seat = 0) { return *cluster_.lighthouses().at(seat); }
   protocol::ReplicaStatus::Role role(const std::string& replica);

@@ -99,7 +99,8 @@ TEST_F(EtcdStoreTest, NamesEtcdsLimitOnSize) {
   const auto store = Require(OpenStore(etcd.uri(), kPatience));
   EXPECT_GT(store->max_record_bytes(), 1'570'000);
   EXPECT_OK(store->CompareAndSwap("most", "", std::string(store->max_record_bytes(), 'x')));
-  EXPECT_GT(Require(OpenStore(etcd.uri() + "?max_request_bytes=8000000"))->max_record_bytes(), 7'990'000);
+  EXPECT_GT(Require(OpenStore(etcd.uri() + "?max_request_bytes=8000000"))->max_record_bytes(),
+            7'990'000);
   // etcd has one size limit for requests, and a higher one for gRPC messages.
   for (const size_t size : {1'700'000, 3'000'000}) {
     EXPECT_THAT(store->CompareAndSwap("a", "", std::string(size, 'x')),

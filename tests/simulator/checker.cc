@@ -36,6 +36,35 @@ std::optional<std::string> FindHolder(const Sessions& sessions, const v1::JobRec
   return std::nullopt;
 }
 
+// The sessions of the processes that a member of a planned epoch consists of.
+std::vector<const Session*> SessionsOf(const Sessions& sessions, const v1::Member& member) {
+  std::vector<const Session*> found;
+  for (const auto& [id, session] : sessions) {
+    const uint32_t rank = session.hello.rank();
+    if (session.position && std::cmp_less(rank, member.ranks_size()) &&
+        session.hello.endpoint().incarnation() ==
+            member.ranks(static_cast<int>(rank)).incarnation()) {
+      found.push_back(&session);
+    }
+  }
+  return found;
+}
+
+// Finds a member that is to be healed although all its ranks have what its donor has.
+std::optional<std::string> FindNeedlessHeal(const Sessions& sessions, const v1::JobRecord& record) {
+  const std::vector<const Session*> source = SessionsOf(sessions, record.members(0));
+  if (source.empty() || source[0]->position->lineage() == 0) return std::nullopt;
+  const std::string state = source[0]->position->SerializeAsString();
+  for (int index = static_cast<int>(record.plan().holders()); index < record.members_size();
+       ++index) {
+    const auto current = std::ranges::count_if(
+        SessionsOf(sessions, record.members(index)),
+        [&](const Session* rank) { return rank->position->SerializeAsString() == state; });
+    if (current >= record.members(index).ranks_size()) return record.members(index).replica();
+  }
+  return std::nullopt;
+}
+
 bool SizeIsRight(const v1::JobRecord& record) {
   const v1::Plan& plan = record.plan();
   const v1::Settings& settings = record.settings();
@@ -88,8 +117,9 @@ History& Checker::history(const std::string& job) {
 
 void Checker::OnReport(Session& session, const v1::Report& report) {
   session.position = report.position();
-  session.drain = report.drain();
+  session.drain |= report.drain();
   session.joining = report.has_join();
+  session.history = report.history();
   History& job = history(session.hello.job());
   const History::Epoch* epoch = job.Find(report.history(), report.epoch());
   if (epoch == nullptr || epoch->ending || epoch->term >= session.term) return;
@@ -153,8 +183,21 @@ void Checker::OnWriteBegun(const std::string& value, const Sessions& sessions) {
   if (!proposed_.emplace(&job, record->term(), plan.epoch()).second) return;
   const History::Epoch* before = job.Find(plan.history(), job.latest.plan().epoch());
   if (before == nullptr || !before->ending || plan.epoch() <= before->plan.epoch() ||
-      record->term() != job.latest.term() || plan.lineage() == before->plan.lineage() ||
-      job.latest.finished() || before->ending->ending().kind() == v1::Ending::KIND_UNKNOWN) {
+      record->term() != job.latest.term()) {
+    return;
+  }
+  if (const auto healed = FindNeedlessHeal(sessions, *record)) {
+    job.Breach(kNoNeedlessHeal, "epoch ", plan.epoch(), " heals ", *healed);
+  }
+  const std::vector<const Session*> source = SessionsOf(sessions, record->members(0));
+  if (plan.heal_only() && plan.holders() == 1 && std::ranges::any_of(source, &Session::drain)) {
+    handovers_.emplace(plan.history(), plan.epoch());
+  }
+  // State from before a wipe may overrule a lineage that has not come as far.
+  const bool outrun =
+      plan.step() > FinalStep(*before) && !source.empty() && source[0]->history != plan.history();
+  if (plan.lineage() == before->plan.lineage() || job.latest.finished() || outrun ||
+      before->ending->ending().kind() == v1::Ending::KIND_UNKNOWN) {
     return;
   }
   if (const auto holder = FindHolder(sessions, *record, *before)) {
@@ -223,7 +266,9 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
     }
     return;
   }
-  if (!SizeIsRight(record)) job.Breach(kQuorumSize, plan.ShortDebugString());
+  const bool handover = handovers_.contains({plan.history(), plan.epoch()});
+  if (handover) world_.Reach(Path::kStateHandedOver);
+  if (!SizeIsRight(record) && !handover) job.Breach(kQuorumSize, plan.ShortDebugString());
   if (job.finish && !record.run_id().empty() && !job.wiped) {
     job.Breach(kEndingStands, "epoch ", plan.epoch(), " starts after the run has finished");
   }
@@ -232,7 +277,7 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
       job.Breach(kStoredFirst, "epoch ", plan.epoch(), " starts before the last has ended");
     } else if (before->plan.lineage() == plan.lineage() && FinalStep(*before) != plan.step()) {
       job.Breach(kEqualState, "epoch ", plan.epoch(), " does not start where the last ended");
-    } else if (HealsInRetry(*before, record)) {
+    } else if (HealsInRetry(*before, record) && !handover) {
       job.Breach(kQuorumSize, "epoch ", plan.epoch(), " takes a newcomer into a retry");
     } else if (FinalStep(*before) > plan.step() && !job.latest.finished() &&
                plan.rollback().empty()) {
@@ -240,6 +285,11 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
     }
   }
   if (plan.members() > protocol::kFullMeshLimit) world_.Reach(Path::kLargeQuorum);
+  const auto holders = record.members().begin() + plan.holders();
+  if (!std::ranges::is_sorted(record.members().begin(), holders, std::greater(),
+                              &v1::Member::batch_count)) {
+    world_.Reach(Path::kSharesChanged);
+  }
   if (!plan.rollback().empty()) world_.Reach(Path::kRollback);
   job.epochs[{plan.history(), plan.epoch()}] = {
       .plan = plan,

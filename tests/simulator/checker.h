@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "lib/protocol/common/effects.h"
 #include "tests/simulator/history.h"
@@ -20,6 +21,7 @@ struct Session {
   std::optional<v1::Position> position;
   bool drain = false;
   bool joining = false;
+  uint64_t history = 0;  // Of the record that it last had an epoch from.
 };
 using Sessions = std::map<protocol::SessionId, Session>;
 
@@ -55,6 +57,8 @@ class Checker {
   v1::LeaderRecord leader_;
   bool wiped_ = false;
   std::set<View> proposed_;
+  // The epochs, by history and number, that were proposed with one holder, which was draining.
+  std::set<History::Key> handovers_;
   std::map<View, uint64_t> commits_known_;
 };
 

@@ -36,6 +36,16 @@ void Group::Complete() {
                             pending_[0]->caller->name(), " in ", pending_[0]->description);
   }
   const bool may_break = !reliable_ && pending_.size() > 1;
+  // In a ring, a link that carries no data holds everybody up. In a tree, some may get their
+  // result.
+  const bool ring = world_.random.Percent(50);
+  const auto open_at = [&](const Call& call) {
+    const Machines here = call.caller->machine();
+    return reliable_ ? world_.now() : world_.OpenAt(machines & ~here, here, Traffic::kLargeData);
+  };
+  Time all_open = world_.now();
+  for (size_t i = 0; ring && i < pending_.size(); ++i)
+    all_open = std::max(all_open, open_at(*pending_[i]));
   size_t broken = 0;
   for (size_t i = 0; i < pending_.size(); ++i) {
     Call& call = *pending_[i];
@@ -50,8 +60,7 @@ void Group::Complete() {
       call.suspect = pending_[(i + 1) % pending_.size()]->replica;
       ++broken;
     }
-    const Machines here = call.caller->machine();
-    Finish(pending_[i], reliable_ ? world_.now() : world_.OpenAt(machines & ~here, here), result);
+    Finish(pending_[i], ring ? all_open : open_at(call), result);
   }
   if (broken > 0 && broken < pending_.size()) world_.Reach(Path::kPartialCollective);
   std::ranges::fill(pending_, nullptr);

@@ -19,6 +19,7 @@ struct Call {
   std::string replica;
   std::string description;
   bool break_link = false;  // It fails on this rank, whatever it does on the others.
+  Duration transfer{};      // How long its bytes take to move, once all members have come.
   std::function<void()> on_done;
 
   // Going in, the caller's own. Coming out, the sum over the group, and member 0's model.

@@ -16,7 +16,7 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
     Fault fault;
     int percent_of_runs;
   };
-  static constexpr std::array<Kind, 22> kKinds = {{
+  static constexpr std::array<Kind, 24> kKinds = {{
       {&Faults::CrashRank, 30},
       {&Faults::CrashReplica, 25},
       {&Faults::CrashJob, 10},
@@ -34,6 +34,8 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
       {&Faults::CutOffLighthouse, 30},
       {&Faults::SplitLighthouses, 30},
       {&Faults::Partition, 30},
+      {&Faults::CutData, 25},
+      {&Faults::SlowDown, 15},
       {&Faults::StoreOutage, 25},
       {&Faults::WipeStore, 5},
       {&Faults::LoseRefusal, 15},
@@ -155,6 +157,15 @@ void Faults::Hang() {
   quirks.extends_deadline = random_.Percent(20);
 }
 
+// A step of seven batches still takes less than straggler_timeout.
+void Faults::SlowDown() {
+  const Duration usual = random_.Between(20ms, 80ms);
+  const Trainer* slow = PickTrainer();
+  for (Trainer& trainer : PickJob().job().trainers()) {
+    trainer.quirks().batch_time = [time = usual * (&trainer == slow ? 4 : 1)] { return time; };
+  }
+}
+
 void Faults::Drain() {
   Trainer* trainer = PickTrainer();
   if (trainer == nullptr) return;
@@ -241,6 +252,14 @@ void Faults::Partition() {
   // Sometimes only the data plane is cut.
   const Machines rest = random_.Percent(25) ? PickTrainerMachines(100) : ~Machines{0};
   Cut(side, rest & ~side, PickLength(), 40);
+}
+
+// A firewall, or a link that loses only large packets. It may outlast straggler_timeout by far.
+void Faults::CutData() {
+  const Machines side = PickTrainerMachines(35);
+  const Duration length =
+      std::min(PickLength() * random_.Between(1, 4), until_ + 5s - world_.now());
+  Cut(side, ~side, length, 50, random_.Percent(50) ? Traffic::kSmallData : Traffic::kLargeData);
 }
 
 void Faults::CrashSidecar() {
@@ -330,13 +349,14 @@ void Faults::RestartLighthouse(size_t seat) {
   });
 }
 
-void Faults::Cut(Machines a, Machines b, Duration length, int one_way_percent) {
+void Faults::Cut(Machines a, Machines b, Duration length, int one_way_percent, Traffic traffic) {
   const bool one_way = random_.Percent(one_way_percent);
   if (random_.Percent(50)) std::swap(a, b);
   world_.Trace("FAULT: machines ", absl::Hex(a), one_way ? " cannot reach " : " are cut off from ",
-               absl::Hex(b), " for ", length / 1ms, " ms");
-  world_.Cut(a, b, length);
-  if (!one_way) world_.Cut(b, a, length);
+               absl::Hex(b), " for ", length / 1ms, " ms, from traffic ",
+               static_cast<int>(traffic));
+  world_.Cut(a, b, length, traffic);
+  if (!one_way) world_.Cut(b, a, length, traffic);
 }
 
 }  // namespace lightship::sim

@@ -38,6 +38,7 @@ class Faults {
   void BreakStream();
   void Misbehave();
   void Hang();
+  void SlowDown();
   void Drain();
   void FlipBit();
 
@@ -49,6 +50,7 @@ class Faults {
   void CutOffLighthouse();
   void SplitLighthouses();
   void Partition();
+  void CutData();
   void CrashSidecar();
   void FreezeSidecar();
   void BreakSidecarStream();
@@ -63,7 +65,8 @@ class Faults {
   Duration PickLength();
   Machines PickTrainerMachines(int percent);
   void RestartLighthouse(size_t seat);
-  void Cut(Machines a, Machines b, Duration length, int one_way_percent);
+  void Cut(Machines a, Machines b, Duration length, int one_way_percent,
+           Traffic traffic = Traffic::kControl);
 
   Cluster& cluster_;
   World& world_;

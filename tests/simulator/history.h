@@ -30,6 +30,9 @@ inline constexpr const char* kHolderKeepsLineage = "no lineage begins while a ho
 inline constexpr const char* kLastHolderStays = "the last holder is never sent away";
 inline constexpr const char* kQuorumSize = "quorum size";
 inline constexpr const char* kNoNeedlessError = "no trainer fails without cause";
+inline constexpr const char* kNoNeedlessHeal = "no replica is healed whose state was current";
+inline constexpr const char* kHealthyGoOn = "the healthy go on";
+inline constexpr const char* kBoundedCost = "a fault costs little";
 inline constexpr const char* kWellFormed = "effects are well formed";
 inline constexpr const char* kProgress = "progress";
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 
 namespace lightship::sim {
@@ -32,11 +33,12 @@ Job::Replica& Job::Start(const std::string& name, size_t age) {
 void Job::StartRank(Replica& replica, uint32_t rank) {
   Trainer::Launch launch{
       .spec = spec_,
+      .flaw = replica.flaw,
       .placement = replica.placements[rank],
       .generation = replica.generation,
       .on_checkpoint = [this](Trainer& trainer) { Save(trainer); },
       .on_exit = [this](Trainer& trainer) { on_exit(trainer); },
-      .generation_of = [this](uint64_t incarnation) { return generations_.at(incarnation); }};
+      .find = [this](uint64_t id) -> const Trainer& { return *by_incarnation_.at(id); }};
   if (!replica.checkpoint.empty()) launch.checkpoint = replica.checkpoint[rank];
   v1::Hello& hello = launch.identity;
   hello.set_protocol_version(protocol::kProtocolVersion);
@@ -49,9 +51,10 @@ void Job::StartRank(Replica& replica, uint32_t rank) {
       absl::StrCat(replica.name, "/", rank, "#", trainers_.size()));
   *hello.mutable_settings() = spec_.settings;
   hello.set_overlapped_heal(spec_.overlapped_heal);
-  generations_[hello.endpoint().incarnation()] = replica.generation;
+  if (spec_.tests_links) hello.mutable_capabilities()->add_offers(protocol::kLinkTestCapability);
+  const uint64_t incarnation = hello.endpoint().incarnation();
   ++replica.launches;
-  replica.ranks[rank] =
+  replica.ranks[rank] = by_incarnation_[incarnation] =
       &trainers_.emplace_back(world_, network_, data_, checker_, std::move(launch));
 }
 

@@ -19,7 +19,8 @@ class Job {
     std::vector<Trainer*> ranks;        // The latest process of each, alive or not.
     uint64_t generation = 0;
     std::vector<Checkpoint> checkpoint;  // By rank, or empty for initial weights.
-    int launches = 0;                    // Of single processes.
+    Flaw flaw = Flaw::kNone;
+    int launches = 0;  // Of single processes.
   };
 
   // `place` chooses where each rank of a new replica runs.
@@ -55,7 +56,7 @@ class Job {
   StepChecker checker_;
   std::map<std::string, Replica> replicas_;
   std::deque<Trainer> trainers_;
-  std::map<uint64_t, uint64_t> generations_;  // By incarnation.
+  std::map<uint64_t, Trainer*> by_incarnation_;
   // By lineage and step, and then rank.
   std::map<std::pair<uint64_t, uint64_t>, std::map<uint32_t, Checkpoint>> unfinished_;
   std::vector<std::vector<Checkpoint>> checkpoints_;

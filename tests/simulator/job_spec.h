@@ -26,6 +26,9 @@ struct JobSpec {
   uint64_t steps = kEndless;
   Duration compute = std::chrono::milliseconds(100);
   Duration heal = std::chrono::milliseconds(50);
+  Duration reduction{};  // How long the bytes of a step's allreduce take to move.
+  bool steady = false;   // Every step computes for just `compute`, and not for half of it or more.
+  bool tests_links = true;  // Trainers of the first release do not.
   Duration lighthouse_timeout = std::chrono::minutes(10);
   bool overlapped_heal = false;
   bool gradient_group = true;  // Or else it reduces over the lane's ordinary group.
@@ -44,6 +47,8 @@ inline v1::Settings DefaultSettings() {
   settings.set_straggler_timeout_ms(5000);
   settings.set_restart_grace_ms(3000);
   settings.set_max_retries(10);
+  settings.set_max_retries_unset(true);
+  settings.set_retry_timeout_ms(600'000);
   return settings;
 }
 

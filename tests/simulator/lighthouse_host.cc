@@ -22,6 +22,15 @@ void LighthouseHost::Resign() {
   });
 }
 
+std::string LighthouseHost::Drain(const std::string& replica) {
+  v1::Selector selector;
+  selector.set_replica(replica);
+  const v1::DrainResponse response = core_.Drain(selector, world_.now());
+  for (auto& [id, session] : sessions_) session.drain |= session.hello.replica() == replica;
+  Flush();
+  return response.targets().empty() ? "no such replica" : response.targets(0).warning();
+}
+
 void LighthouseHost::OnHello(protocol::SessionId session, const v1::Hello& hello) {
   sessions_[session].hello = hello;
   core_.OnHello(session, hello, world_.now());

@@ -27,6 +27,9 @@ class LighthouseHost : public SessionServer {
   // Hands over, and exits when that is stored.
   void Resign();
 
+  // An operator's request. Returns its warning, if any.
+  std::string Drain(const std::string& replica);
+
   const protocol::Lighthouse& core() const { return core_; }
 
  private:

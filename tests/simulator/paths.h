@@ -36,6 +36,11 @@ enum class Path : uint8_t {
   kLaterLeaderFound,
   kVotesRelayedTogether,
   kSidecarLostStream,
+  kLinkTestFailed,
+  kStateHandedOver,
+  kSentAway,
+  kLeftUnheard,
+  kSharesChanged,
   kLargeQuorum,
 };
 
@@ -69,6 +74,11 @@ inline constexpr std::array kPathNames = {
     "a probe finds a later leader",
     "a sidecar sends the votes of several ranks together",
     "a sidecar with ranks loses its stream",
+    "a link fails its test",
+    "a draining holder hands its state over",
+    "a replica that keeps failing gets a final error",
+    "a rank drains with no lighthouse",
+    "batches are shared by speed",
     "a quorum of more than 32 replicas",
 };
 static_assert(kPathNames.size() == static_cast<size_t>(Path::kLargeQuorum) + 1);

@@ -53,6 +53,7 @@ void RankHost::Flush() {
   if (rank_.stopped()) uplink_.Stop();
   if (!effects.cancel_lane.ok()) OnCancelLane(effects.cancel_lane);
   if (!effects.cancel_replica.ok()) OnCancelReplica(effects.cancel_replica);
+  if (effects.link_test) OnLinkTest(*effects.link_test);
 }
 
 void RankHost::Disconnect(bool silently) {

@@ -40,6 +40,7 @@ class RankHost : public Process, private Uplink::Listener {
   virtual void OnSent(const v1::Report& report, uint64_t term) = 0;
   virtual void OnCancelLane(const absl::Status& why) = 0;
   virtual void OnCancelReplica(const absl::Status& why) = 0;
+  virtual void OnLinkTest(const v1::LinkTest& test) = 0;
   // Something may have changed for the training thread.
   virtual void OnNews() = 0;
 

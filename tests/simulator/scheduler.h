@@ -24,6 +24,7 @@ class Process {
   const std::string& name() const { return name_; }
   Machines machine() const { return machine_; }
   bool alive() const { return alive_; }
+  bool frozen() const { return freezes_ > 0; }
 
  protected:
   void MarkDead() { alive_ = false; }

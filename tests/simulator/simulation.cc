@@ -6,16 +6,19 @@
 #include <utility>
 
 #include "tests/simulator/faults.h"
+#include "tests/simulator/survival.h"
 
 namespace lightship::sim {
 namespace {
 
-// From the last fault until every job must be over.
-constexpr Duration kTimeToRecover = 2min;
+// From the last fault until every job must be over. A replica may be held back for most of it.
+constexpr Duration kTimeToRecover = 6min;
 constexpr Duration kPollInterval = 250ms;
 // Above 32 replicas, quorums form only at ticks and ranks learn only some of their lane.
 constexpr int kReplicasInLargeJob = 40;
 constexpr uint64_t kSeedsPerLargeJob = 50;
+// Of this many seeds, one has a replica that is bad for good, and one has only passing outages.
+constexpr uint64_t kSeedsPerSurvivalRun = 25;
 
 v1::Settings DrawSettings(Random& random, int replicas, int lanes) {
   v1::Settings settings;
@@ -27,11 +30,14 @@ v1::Settings DrawSettings(Random& random, int replicas, int lanes) {
     settings.set_batches_per_replica(random.Between(1, 2));
   } else {
     settings.set_global_batches(random.Between(1, 7));
+    settings.set_balance_by_speed(random.Percent(50));
   }
   settings.set_heartbeat_timeout_ms(random.Percent(20) ? 1000 : 2000);
   settings.set_straggler_timeout_ms(random.Between(2500, 5000));
   settings.set_restart_grace_ms(random.Between(0, 3000));
   settings.set_max_retries(random.Percent(20) ? 4 : 10);
+  settings.set_max_retries_unset(random.Percent(80));
+  settings.set_retry_timeout_ms(600'000);
   settings.set_audit_every(random.Between(0, 4));
   return settings;
 }
@@ -45,7 +51,9 @@ JobSpec DrawJob(Random& random, std::string name, int replicas, int lanes) {
           // Some jobs finish while the faults go on.
           .steps = random.Percent(30) ? static_cast<uint64_t>(random.Between(1, 25)) : kEndless,
           .compute = random.Between(150ms, 700ms),
-          .heal = random.Between(1ms, random.Percent(10) ? 6s : 300ms),
+          .heal = random.Between(1ms, random.Percent(10) ? 12s : 300ms),
+          .reduction = random.Percent(5) ? random.Between(0s, 7s) : 0s,
+          .tests_links = random.Percent(90),
           .overlapped_heal = random.Percent(50),
           .gradient_group = random.Percent(70),
           .logs_between_steps = random.Percent(25),
@@ -98,6 +106,11 @@ Outcome Simulate(uint64_t seed, std::ostream* trace, Fingerprint* fingerprint) {
   for (int seat = 0; seat < seats; ++seat) cluster.StartLighthouse(seat);
   cluster.known_seats = random.Percent(85) ? seats : 1;
   cluster.rotate_addresses = random.Percent(50);
+  if (const uint64_t kind = seed % kSeedsPerSurvivalRun; kind == 7 || kind == 13) {
+    JobSpec spec = DrawJob(random, "x", kHealthyReplicas, random.Between(1, 2));
+    (kind == 7 ? RunWithBadReplica : RunThroughOutages)(cluster, std::move(spec));
+    return {std::move(world.violations), world.reached};
+  }
   const bool large = seed % kSeedsPerLargeJob == 0;
   if (random.Percent(30)) {
     cluster.bypass_sidecars = random.Percent(50);
@@ -106,6 +119,13 @@ Outcome Simulate(uint64_t seed, std::ostream* trace, Fingerprint* fingerprint) {
   }
   std::deque<Supervisor> supervisors;
   AddJobs(cluster, large, supervisors);
+
+  if (random.Percent(90)) {
+    cluster.on_event = [&](const protocol::Event& event) {
+      if (event.kind != protocol::Event::Kind::kHeldBack) return;
+      for (Supervisor& supervisor : supervisors) supervisor.Excuse(event.replica);
+    };
+  }
 
   const Time calm = world.now() + random.Between(5s, 35s);
   const Faults faults(cluster, supervisors, calm);

@@ -52,6 +52,8 @@ class StepChecker {
   void OnBitFlipped() { bit_flipped_ = true; }
   // `restarted` says whether any process of the rank's replica has been replaced.
   void OnError(const Process& rank, const absl::Status& error, bool restarted);
+  // Some rank has run other collectives than its peers.
+  void OnOddCollective() { ++odd_collectives_; }
 
   bool wiped() const { return history_.wiped; }
 
@@ -101,6 +103,7 @@ class StepChecker {
   // By lineage and step, since all lanes must agree.
   std::map<std::pair<uint64_t, uint64_t>, std::vector<uint64_t>> updates_;
   bool bit_flipped_ = false;
+  uint32_t odd_collectives_ = 0;
 };
 
 }  // namespace lightship::sim

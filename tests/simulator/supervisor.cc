@@ -36,7 +36,9 @@ bool Supervisor::restarts() const {
 void Supervisor::OnExit(Trainer& trainer) {
   const Job::Replica& replica = job_.replicas().at(trainer.replica());
   if (trainer.fate() == Fate::kFinishedElsewhere) world_.Reach(Path::kFinishedElsewhere);
-  if (trainer.fate() == Fate::kError) {
+  if (trainer.fate() == Fate::kError && replica.name == bad_replica) {
+    world_.Reach(Path::kSentAway);
+  } else if (trainer.fate() == Fate::kError) {
     const bool restarted = std::cmp_greater(replica.launches, replica.ranks.size());
     job_.checker().OnError(trainer, trainer.error(), restarted);
   }
@@ -71,8 +73,15 @@ void Supervisor::Replace(Job::Replica& replica) {
   job_.Start(replica.name, world_.random.Below(3));
 }
 
+void Supervisor::Calm() {
+  calm_since_ = world_.now();
+  for (Trainer& trainer : job_.trainers())
+    trainer.quirks() = {.batch_time = trainer.quirks().batch_time};
+}
+
 bool Supervisor::EverybodyCommits() {
   const auto commits = [&](const auto& entry) {
+    if (excused_.contains(entry.first)) return true;
     return std::ranges::all_of(entry.second.ranks, [&](const Trainer* trainer) {
       return trainer->alive() && trainer->contributed_at() > calm_since_;
     });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 
 #include "tests/simulator/job.h"
@@ -17,10 +18,15 @@ class Supervisor {
   void Replace(Job::Replica& replica);
 
   // No more faults will come. An endless job is given an end once everybody has committed again.
-  void Calm() { calm_since_ = world_.now(); }
+  void Calm();
+  // The replica need not commit again. That saves simulating the whole of its hold.
+  void Excuse(const std::string& replica) { excused_.insert(replica); }
 
   // To be called regularly. Empty once the job is over, or else what it still waits for.
   std::string Poll();
+
+  // The name of a replica that deserves any error.
+  std::string bad_replica;
 
  private:
   void OnExit(Trainer& trainer);
@@ -32,6 +38,7 @@ class Supervisor {
   Job& job_;
   int unstarted_;
   int restarting_ = 0;
+  std::set<std::string> excused_;
   Time calm_since_ = kNever;
 };
 

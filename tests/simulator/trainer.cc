@@ -1,6 +1,9 @@
 #include "tests/simulator/trainer.h"
 
+#include <algorithm>
 #include <utility>
+
+#include "lib/protocol/common/messages.h"
 
 namespace lightship::sim {
 namespace {
@@ -8,7 +11,8 @@ namespace {
 using Start = protocol::Rank::Start;
 using Use = DataPlane::Use;
 
-constexpr int kHealChunks = 3;
+// A transfer shows progress at least this often.
+constexpr Duration kChunkTime = 500ms;
 // How long the framework's own collective waits for a sibling.
 constexpr Duration kFrameworkTimeout = 3s;
 
@@ -27,6 +31,7 @@ Trainer::Trainer(World& world, Network& network, DataPlane& data, StepChecker& c
       training_(Train()) {
   if (launch_.checkpoint) {
     model_ = launch_.checkpoint->model;
+    first_step_ = model_.step;
     rank_.Restore(launch_.checkpoint->progress);
   }
   if (spec_.sharding == JobSpec::Sharding::kOwn) {
@@ -42,7 +47,10 @@ Trainer::Trainer(World& world, Network& network, DataPlane& data, StepChecker& c
 }
 
 Task Trainer::Train() {
-  while (model_.step < spec_.steps) {
+  if (quirks_.setup > 0s) co_await Sleep(quirks_.setup);
+  for (;;) {
+    rank_.SetUntil(until() == kEndless ? std::nullopt : std::optional(until()));
+    if (model_.step >= until()) break;
     co_await StartRound();
     if (alive() && !rank_.contributing() && round_ == 0) co_await Heal();
     if (alive() && !rank_.quorum().plan().heal_only()) co_await Compute();
@@ -62,7 +70,9 @@ Task Trainer::StartRound() {
   absl::StatusOr<Start> start = rank_.PollBegin();
   for (; start.ok() && *start == Start::kPending; start = rank_.PollBegin()) co_await news_;
   if (!start.ok()) co_return Fail(start.status());
+  if (rank_.left_unheard()) world_.Reach(Path::kLeftUnheard);
   if (*start == Start::kDrained) co_return Exit(Fate::kDrained);
+  if (*start == Start::kFinished) co_return Exit(Fate::kFinished);
   if (*start == Start::kFinishedElsewhere) co_return Exit(Fate::kFinishedElsewhere);
 
   if (committed_ && *start == Start::kSameEpoch) checker_.OnWentOn(attempt(), true);
@@ -96,7 +106,7 @@ void Trainer::EnterEpoch() {
     slot.group->Issue(slot.member, offer);
   }
   for (const v1::Endpoint& sibling : quorum.member().ranks()) {
-    among_strangers_ |= launch_.generation_of(sibling.incarnation()) != generation();
+    among_strangers_ |= launch_.find(sibling.incarnation()).generation() != generation();
   }
 }
 
@@ -106,13 +116,10 @@ Task Trainer::Heal() {
   slots_.push_back(Join(Use::kHeal, member.index() * member.ranks_size() + lane(), 2, 1));
   const auto fetch = NewCall("a heal");
   co_await Await(slots_.back(), fetch);
-  absl::Status result = *fetch->result;
-  for (int chunk = 0; chunk < kHealChunks && result.ok(); ++chunk) {
-    co_await Sleep(spec_.heal / kHealChunks);
-    rank_.SetHealBytes(++heal_bytes_);
-    result = lane_cancelled_;
-  }
-  if (result.ok()) {
+  co_await Transfer(spec_.heal, &protocol::Rank::SetHealBytes, *fetch);
+  if (Has(Flaw::kDiesInHeals)) co_return Kill(/*silently=*/world_.random.Percent(30));
+  if (fetch->result->ok()) {
+    ++heals_;
     model_ = *fetch->model;
     rank_.Healed();
     checker_.OnHealed(attempt());
@@ -129,6 +136,11 @@ Task Trainer::Compute() {
   if (spec_.sharding == JobSpec::Sharding::kManaged) {
     co_await Collective(protocol::Group::kReplica, NewCall("allgather"));
   }
+  if (Has(Flaw::kHangs)) quirks_.hang = 3ms * spec_.settings.straggler_timeout_ms();
+  if (Has(Flaw::kFreezesInSteps) && world_.random.Percent(50)) world_.Freeze(*this, 10s);
+  if (Has(Flaw::kDiesInSteps) && world_.random.Percent(30)) {
+    co_return Kill(/*silently=*/world_.random.Percent(30));
+  }
   if (!quirks_.hang_between_steps) co_await Hang();
   // Gradients that were kept take no time.
   const bool kept = round_ == 0 && rank_.quorum().member().kept();
@@ -136,17 +148,18 @@ Task Trainer::Compute() {
     const Duration time = quirks_.batch_time() * std::ssize(rank_.batches());
     rank_.SetComputeTime(time);
     co_await Sleep(time);
+  } else if (!kept) {
+    co_await Sleep(world_.random.Between(spec_.compute / (spec_.steady ? 1 : 2), spec_.compute));
   }
-  if (!quirks_.batch_time && !kept)
-    co_await Sleep(world_.random.Between(spec_.compute / 2, spec_.compute));
-  if (Spend(quirks_.vetoes)) {
+  if (Spend(quirks_.vetoes) || Has(Flaw::kVetoes)) {
     rank_.Refuse(v1::Cause::KIND_VETO, "the loss is not finite");
     checker_.OnSpoiled(attempt());
     Flush();
   }
   // The primary never skips: if all did, they would agree, and there would be no update to apply.
   skipped_ = rank_.quorum().member().index() > 0 && Spend(quirks_.skipped_collectives);
-  if (!skipped_) co_await Reduce();
+  if (skipped_) co_return checker_.OnOddCollective();
+  co_await Reduce();
 }
 
 // Nothing can cancel this, so siblings must agree on which attempts they run.
@@ -171,8 +184,11 @@ bool Trainer::MayBeOutOfStep() const {
 }
 
 Task Trainer::Reduce() {
-  const auto call = NewCall(Spend(quirks_.other_shapes) ? "allreduce of 9" : "allreduce of 8");
-  call->break_link = Spend(quirks_.broken_links);
+  const bool odd = Spend(quirks_.other_shapes) || Has(Flaw::kOtherCollectives);
+  if (odd) checker_.OnOddCollective();
+  const auto call = NewCall(odd ? "allreduce of 9" : "allreduce of 8");
+  call->break_link = Spend(quirks_.broken_links) || Has(Flaw::kBreaksLinks);
+  call->transfer = spec_.reduction;
   call->gradient.batches = rank_.batches();
   for (const uint64_t batch : call->gradient.batches)
     call->gradient.sum += Mix(model_.chain, batch);
@@ -200,7 +216,7 @@ Task Trainer::Decide() {
   committed_ = **verdict;
   world_.Trace(name(), committed_ ? " commits" : " is refused", " in epoch ",
                rank_.quorum().plan().epoch(), " round ", round_);
-  checker_.OnVerdict(attempt(), committed_, forgotten());
+  checker_.OnVerdict(attempt(), committed_, forgotten() || rank_.left_unheard());
   if (committed_ && step) Apply();
 }
 
@@ -219,6 +235,7 @@ void Trainer::Apply() {
   checker_.OnState(*this, lane(), rank_.position(), model_);
   checker_.OnLedger(*this, rank_.Save().ledger(), model_);
   if (rank_.contributing()) contributed_at_ = world_.now();
+  if (Has(Flaw::kBadMemory)) FlipBit();
 }
 
 Task Trainer::AfterCommit() {
@@ -242,6 +259,15 @@ Task Trainer::Sleep(Duration length) {
   while (world_.now() < end) co_await news_;
 }
 
+// Moves the bytes of a call that has found its peers. A cancellation of the lane fails it.
+Task Trainer::Transfer(Duration length, void (protocol::Rank::*set_bytes)(uint64_t), Call& call) {
+  for (; length > 0s && call.result->ok(); length -= kChunkTime) {
+    co_await Sleep(std::min(length, kChunkTime));
+    (rank_.*set_bytes)(++bytes_);
+    call.result = lane_cancelled_;
+  }
+}
+
 Task Trainer::Hang() {
   if (quirks_.hang == 0s) co_return;
   world_.Trace(name(), " hangs");
@@ -254,6 +280,7 @@ Task Trainer::Collective(protocol::Group group, std::shared_ptr<Call> call) {
   const uint32_t number = rank_.Issue(group, call->description);
   absl::StrAppend(&call->description, " (", round_, ".", number, ")");
   co_await Await(slots_[static_cast<int>(group)], call);
+  co_await Transfer(call->transfer, &protocol::Rank::SetCollectiveBytes, *call);
   const bool spoils =
       group != protocol::Group::kGradients || absl::IsFailedPrecondition(*call->result);
   if (!call->result->ok() && spoils && rank_.phase() == protocol::Rank::Phase::kInRound) {
@@ -335,6 +362,31 @@ void Trainer::OnCancelLane(const absl::Status& why) {
 void Trainer::OnCancelReplica(const absl::Status& why) {
   replica_cancelled_.Update(why);
   LeaveGroups(&replica_cancelled_);
+}
+
+// A partner's answer takes small packets one way and large ones back.
+void Trainer::OnLinkTest(const v1::LinkTest& test) {
+  const Time deadline = world_.now() + protocol::ConnectTimeout(spec_.settings);
+  Time done = world_.now();
+  v1::LinkResult result;
+  result.set_test(test.id());
+  for (int index = 0; index < test.partners_size(); ++index) {
+    const Trainer& partner = launch_.find(test.partners(index).endpoint().incarnation());
+    const Machines there = partner.machine() & ~machine();
+    const Time answered = !partner.alive() || partner.frozen()
+                              ? kNever
+                              : std::max(world_.OpenAt(machine(), there, Traffic::kSmallData),
+                                         world_.OpenAt(there, machine(), Traffic::kLargeData));
+    done = std::max(done, std::min(answered, deadline));
+    if (answered <= deadline) continue;
+    result.add_failed(index);
+    result.set_error("the link carries no data");
+    world_.Reach(Path::kLinkTestFailed);
+  }
+  world_.At(done + world_.Latency(), this, [this, result] {
+    rank_.OnLinksTested(result);
+    Flush();
+  });
 }
 
 // The training thread does not always get to run at once.

@@ -28,9 +28,24 @@ struct Quirks {
   Duration hang{};  // Once, with its heartbeats going on.
   bool hang_between_steps = false;
   bool extends_deadline = false;  // While it hangs.
+  Duration setup{};               // Between connecting and its first step.
   Duration doze{};                // Once, between its vote and looking for the verdict.
   // If set, it says at each step how long a batch takes, and the vote carries the step's time.
   std::function<Duration()> batch_time;
+};
+
+// What is wrong with a replica for good. Every process that runs as its rank 0 has the flaw.
+enum class Flaw : uint8_t {
+  kNone,
+  kOtherCollectives,
+  kVetoes,
+  kBreaksLinks,  // Its collectives fail, though its links pass their tests.
+  kBadMemory,    // A bit flips in every update.
+  kHangs,
+  kDiesInHeals,
+  kDiesInSteps,  // After a few commits, or none.
+  kFreezesInSteps,
+  kShortLoop,  // All its ranks stop one step after the checkpoint that they start from.
 };
 
 // One trainer process, which goes round the loop that rank.h describes.
@@ -49,6 +64,7 @@ class Trainer : public RankHost {
   // What the process needs from whoever launched it.
   struct Launch {
     const JobSpec& spec;
+    const Flaw& flaw;
     v1::Hello identity;
     Placement placement;
     // Shared by the ranks that were launched together.
@@ -56,8 +72,8 @@ class Trainer : public RankHost {
     std::optional<Checkpoint> checkpoint;
     std::function<void(Trainer&)> on_checkpoint;
     std::function<void(Trainer&)> on_exit;
-    // The generation of the process with this incarnation.
-    std::function<uint64_t(uint64_t)> generation_of;
+    // The process with this incarnation.
+    std::function<const Trainer&(uint64_t)> find;
   };
 
   Trainer(World& world, Network& network, DataPlane& data, StepChecker& checker, Launch launch);
@@ -75,6 +91,7 @@ class Trainer : public RankHost {
   const absl::Status& error() const { return error_; }
   // When it last contributed to a commit.
   Time contributed_at() const { return contributed_at_; }
+  int heals() const { return heals_; }
 
  private:
   // This rank's place in a group.
@@ -97,7 +114,12 @@ class Trainer : public RankHost {
   Task AfterCommit();
 
   Task Sleep(Duration length);
+  Task Transfer(Duration length, void (protocol::Rank::*set_bytes)(uint64_t), Call& call);
   Task Hang();
+  bool Has(Flaw flaw) const { return launch_.flaw == flaw && lane() == 0; }
+  uint64_t until() const {
+    return launch_.flaw == Flaw::kShortLoop ? first_step_ + 1 : spec_.steps;
+  }
   Task Collective(protocol::Group group, std::shared_ptr<Call> call);
   Task Await(GroupSlot slot, std::shared_ptr<Call> call);
   std::shared_ptr<Call> NewCall(const char* what);
@@ -110,6 +132,7 @@ class Trainer : public RankHost {
   void OnSent(const v1::Report& report, uint64_t term) override;
   void OnCancelLane(const absl::Status& why) override;
   void OnCancelReplica(const absl::Status& why) override;
+  void OnLinkTest(const v1::LinkTest& test) override;
   void OnNews() override;
 
   DataPlane& data_;
@@ -118,6 +141,7 @@ class Trainer : public RankHost {
   const JobSpec& spec_;
   Quirks quirks_;
   Model model_;
+  uint64_t first_step_ = 0;
   Fate fate_ = Fate::kRunning;
   absl::Status error_;
   Time contributed_at_ = Time::min();
@@ -127,7 +151,8 @@ class Trainer : public RankHost {
   bool skipped_ = false;
   bool committed_ = false;
   std::optional<Gradient> reduced_;
-  uint64_t heal_bytes_ = 0;
+  uint64_t bytes_ = 0;
+  int heals_ = 0;
 
   absl::Status lane_cancelled_;
   absl::Status replica_cancelled_;

@@ -13,15 +13,15 @@ Machines World::NewMachine() {
   return Machines{1} << machines_++;
 }
 
-void World::Cut(Machines from, Machines to, Duration length) {
+void World::Cut(Machines from, Machines to, Duration length, Traffic traffic) {
   std::erase_if(partitions_, [&](const Partition& partition) { return partition.until <= now(); });
-  partitions_.push_back({from, to, now() + length});
+  partitions_.push_back({from, to, now() + length, traffic});
 }
 
-Time World::OpenAt(Machines from, Machines to) const {
+Time World::OpenAt(Machines from, Machines to, Traffic traffic) const {
   Time open = now();
   for (const Partition& partition : partitions_) {
-    if ((partition.from & from) != 0 && (partition.to & to) != 0) {
+    if ((partition.from & from) != 0 && (partition.to & to) != 0 && partition.traffic <= traffic) {
       open = std::max(open, partition.until);
     }
   }

@@ -27,6 +27,9 @@ struct Weather {
 // The instants at which a fault does most harm.
 enum class Moment : uint8_t { kVote, kCommit, kRecordWrite, kTakeover, kHeal };
 
+// What passes between machines. A cut that stops one kind stops the later kinds too.
+enum class Traffic : uint8_t { kControl, kSmallData, kLargeData };
+
 struct Violation {
   std::string promise;
   std::string detail;
@@ -39,10 +42,10 @@ class World : public Scheduler {
 
   Machines NewMachine();
 
-  // Nothing gets from any of `from` to any of `to` for a while.
-  void Cut(Machines from, Machines to, Duration length);
+  // Such traffic does not get from any of `from` to any of `to` for a while.
+  void Cut(Machines from, Machines to, Duration length, Traffic traffic = Traffic::kControl);
   // When the way opens again, or now.
-  Time OpenAt(Machines from, Machines to) const;
+  Time OpenAt(Machines from, Machines to, Traffic traffic = Traffic::kControl) const;
   // How long one message takes.
   Duration Latency();
 
@@ -71,6 +74,7 @@ class World : public Scheduler {
     Machines from = 0;
     Machines to = 0;
     Time until;
+    Traffic traffic = Traffic::kControl;
   };
 
   void WriteTrace(const std::string& line);

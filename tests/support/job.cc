@@ -134,6 +134,15 @@ Event Job::AwaitCommit(const Names& contributors, Time since) {
   });
 }
 
+Event Job::AwaitAnyCommit(Time since) {
+  std::set<std::pair<int64_t, int64_t>> fresh;
+  return Scan("a commit", {}, [&](const Event& event) {
+    const std::pair attempt(event.epoch, event.step);
+    if (event.time >= since && event.kind == Kind::kBegan) fresh.insert(attempt);
+    return event.kind == Kind::kCommitted && fresh.contains(attempt);
+  });
+}
+
 Event Job::AwaitEvent(const std::string& replica, Kind kind) {
   return Scan("an event of " + replica, {replica}, [&](const Event& event) {
     return event.kind == kind && event.seed == seeds_.at(replica);
@@ -192,22 +201,25 @@ Event Job::Scan(const std::string& what, const Names& needed,
                 const std::function<bool(const Event&)>& done) {
   size_t next = 0;
   Event found;
-  Await(what, [&] {
-    const auto gone = std::ranges::find_if(needed, [this](const std::string& replica) {
-      return std::ranges::none_of(incarnation(replica).ranks, &Trainer::running);
-    });
-    if (gone != needed.end()) {
-      for (const auto& rank : incarnation(*gone).ranks) rank->Wait();  // For its last events.
-    }
-    const base::MutexLock lock(mutex_);
-    while (next < events_.size()) {
-      if (!done(events_[next++])) continue;
-      found = events_[next - 1];
-      return true;
-    }
-    if (gone != needed.end()) throw std::runtime_error(*gone + " exited before " + what);
-    return false;
-  });
+  Await(
+      what,
+      [&] {
+        const auto gone = std::ranges::find_if(needed, [this](const std::string& replica) {
+          return std::ranges::none_of(incarnation(replica).ranks, &Trainer::running);
+        });
+        if (gone != needed.end()) {
+          for (const auto& rank : incarnation(*gone).ranks) rank->Wait();  // For its last events.
+        }
+        const base::MutexLock lock(mutex_);
+        while (next < events_.size()) {
+          if (!done(events_[next++])) continue;
+          found = events_[next - 1];
+          return true;
+        }
+        if (gone != needed.end()) throw std::runtime_error(*gone + " exited before " + what);
+        return false;
+      },
+      patience);
   return found;
 }
 

@@ -13,6 +13,7 @@
 #include "tests/support/history.h"
 #include "tests/support/script.h"
 #include "tests/support/trainer.h"
+#include "tests/support/wait.h"
 
 namespace lightship::test {
 
@@ -43,7 +44,8 @@ class Job {
   Options options;
   Script script;
   Allowances allowances;
-  Environment environment;  // For processes. `options` win over it.
+  std::chrono::seconds patience = kPatience;  // For each wait for an event.
+  Environment environment;                    // For processes. `options` win over it.
   // For processes: the words that go before a rank's command.
   std::function<Names(const std::string& replica, int rank)> launcher;
 
@@ -67,6 +69,9 @@ class Job {
   // Waits for a step that begins after `since` and is committed with just these contributors.
   // Returns the commit of the last rank to report it.
   Event AwaitCommit(const Names& contributors, Time since = Clock::now());
+
+  // The same with any contributors. Returns the commit of the first rank to report it.
+  Event AwaitAnyCommit(Time since = Clock::now());
 
   // Waits for an event of the replica, past or future, and returns the first.
   Event AwaitEvent(const std::string& replica, Event::Kind kind);

@@ -45,18 +45,21 @@ class ProxiedPorts::Relay final : public v1::LighthouseService::Service {
   grpc::Status Session(
       grpc::ServerContext* rank_context,
       grpc::ServerReaderWriter<v1::SessionResponse, v1::SessionRequest>* rank) override {
+    // As a lighthouse does, this ends an empty session at once.
+    v1::SessionRequest request;
+    if (!rank->Read(&request) || request.messages().empty()) return grpc::Status::OK;
     grpc::ClientContext context;
     const auto lighthouse = stub_->Session(&context);
     std::thread replies([&] {
       for (v1::SessionResponse response; lighthouse->Read(&response);) rank->Write(response);
       rank_context->TryCancel();
     });
-    for (v1::SessionRequest request; rank->Read(&request);) {
+    do {
       for (v1::RankMessage& message : *request.mutable_messages()) {
         if (message.has_hello()) Divert(*message.mutable_hello());
       }
       lighthouse->Write(request);
-    }
+    } while (rank->Read(&request));
     context.TryCancel();
     replies.join();
     return lighthouse->Finish();

@@ -13,9 +13,10 @@
 
 namespace lightship::test {
 
-void Await(const std::string& what, const std::function<bool()>& condition) {
+void Await(const std::string& what, const std::function<bool()>& condition,
+           std::chrono::seconds patience) {
   constexpr Duration kLongestNap = std::chrono::milliseconds(10);
-  const Time deadline = Clock::now() + kPatience;
+  const Time deadline = Clock::now() + patience;
   Duration nap = std::chrono::microseconds(200);
   while (!condition()) {
     if (Clock::now() > deadline) throw std::runtime_error("gave up waiting for " + what);

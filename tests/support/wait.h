@@ -14,8 +14,9 @@ namespace lightship::test {
 // Long enough for a loaded machine, and shorter than a test's own time limit.
 inline constexpr std::chrono::seconds kPatience{45};
 
-// Polls until `condition` holds. Throws, naming `what`, after kPatience.
-void Await(const std::string& what, const std::function<bool()>& condition);
+// Polls until `condition` holds. Throws, naming `what`, after `patience`.
+void Await(const std::string& what, const std::function<bool()>& condition,
+           std::chrono::seconds patience = kPatience);
 
 // Throws unless `status` is OK.
 void Require(const absl::Status& status);

@@ -108,6 +108,11 @@ class Manager {
   absl::StatusOr<bool> ShouldCommit();
 
   // Vetoes the step on all ranks. Outside a step it only sets last_error().
+  //
+  // One case escapes: the lighthouse fails before it hears the veto, and this rank does not reach
+  // the next one within heartbeat_timeout. The others, having all voted yes, then commit with what
+  // this rank has put into their collectives. This rank gets false, and is healed. A veto that
+  // comes before the step's last collective is started is never lost, since that one then fails.
   void ReportError(const std::string& reason);
 
   // The global indices of the batches that this replica is to compute in this step. Each index is
@@ -157,6 +162,12 @@ class Manager {
 
   // The committed steps in this rank's state.
   int64_t step() const;
+  // step(), if the registered state is exactly that of a committed step, and so may be saved with
+  // SaveProgress. Nothing during a heal or after a failed one, after a lost audit, and from a
+  // commit until the next StartStep or Finish, since the update may be half applied. It still works
+  // after a final error and after Close. The ranks of a replica may then be a step apart.
+  // State that changes before a commit, such as running statistics, includes the refused attempts.
+  std::optional<int64_t> committed_step() const;
   // The number of the last quorum, or 0.
   int64_t epoch() const;
   // The contributors in that quorum.

@@ -228,6 +228,14 @@ class Manager:
         """The committed steps in this rank's state."""
         return self._session.native.step()
 
+    def committed_step(self) -> int | None:
+        """`step`, if the registered state is exactly that of a committed step, and otherwise None.
+
+        It is None after a failed heal or a lost audit, and from a commit until the next step
+        starts, since the update may be half applied. It still works after a final error.
+        """
+        return self._session.native.committed_step()
+
     @property
     def epoch(self) -> int:
         """The number of the last quorum, or 0."""

@@ -211,6 +211,8 @@ void BindSession(nb::module_& module) {
       .def("batches", Forward<&Manager::batches>)
       .def("metrics", Forward<&Manager::metrics>)
       .def("step", Forward<&Manager::step>)
+      .def("committed_step", Forward<&Manager::committed_step>)
+      .def("stranded", [](Session& self) { return StepLoop::Of(self.manager()).stranded(); })
       .def("epoch", Forward<&Manager::epoch>)
       .def("num_participants", Forward<&Manager::num_participants>)
       .def("contributing", Forward<&Manager::contributing>)

@@ -114,6 +114,7 @@ bool Transport::Advance(Link& link, Stream& stream) {
   const auto moved = static_cast<size_t>(result);
   stream.blocked = moved < parts[0].iov_len + parts[1].iov_len;
   message.moved += moved;
+  if (!sending && spec_.bytes_received != nullptr) *spec_.bytes_received += moved;
   if (!sending && parts[0].iov_len > 0 && message.moved >= kFrameSize) CheckHeader(link, message);
   if (message.moved == kFrameSize + message.payload.size()) {
     ++message.done->count;

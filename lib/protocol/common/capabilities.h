@@ -13,6 +13,9 @@ namespace lightship::protocol {
 
 // The protocol of the first release, whose programs say nothing of capabilities.
 inline constexpr const char* kCoreCapability = "core";
+// The rank answers a LinkTest, and its data port answers those of other ranks. Whoever drives a
+// Rank offers this, since it takes sockets.
+inline constexpr const char* kLinkTestCapability = "link_test";
 // The lighthouse follows Settings.balance_by_speed.
 inline constexpr const char* kBalanceCapability = "balance";
 

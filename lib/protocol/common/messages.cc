@@ -1,5 +1,7 @@
 #include "lib/protocol/common/messages.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
 #include "lib/protocol/common/limits.h"
@@ -43,6 +45,12 @@ absl::Status StatusOf(const v1::Cause& cause) {
 
 bool Benign(const v1::Cause& cause) {
   return cause.kind() == v1::Cause::KIND_MEMBERSHIP || cause.kind() == v1::Cause::KIND_FINISHED;
+}
+
+// The lighthouse drops a frozen peer before this runs out, so the link is not blamed.
+Duration ConnectTimeout(const v1::Settings& settings) {
+  const std::chrono::milliseconds heartbeat_timeout(settings.heartbeat_timeout_ms());
+  return std::max<Duration>(2 * heartbeat_timeout, std::chrono::seconds(2));
 }
 
 std::string RankName(const std::string& replica, uint32_t rank) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "lib/base/clock.h"
 #include "lightship/v1/session.pb.h"
 
 // Building and reading the parts of messages that both sides use.
@@ -25,6 +26,9 @@ absl::Status StatusOf(const v1::Cause& cause);
 
 // Whether an epoch that ends for this cause ends with nothing having gone wrong.
 bool Benign(const v1::Cause& cause);
+
+// How long a rank waits for a peer's data port to answer.
+Duration ConnectTimeout(const v1::Settings& settings);
 
 // Names a rank as messages do, such as "b/0".
 std::string RankName(const std::string& replica, uint32_t rank);

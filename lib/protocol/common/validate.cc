@@ -183,6 +183,9 @@ absl::Status Validate(const v1::Report& report) {
       Require(report.round() < kMaxCount && report.position().step() < kMaxCount, "round or step"));
   if (report.has_vote()) RETURN_IF_ERROR(Validate(report.vote()));
   if (report.has_join()) RETURN_IF_ERROR(Validate(report.join()));
+  RETURN_IF_ERROR(Require(std::cmp_less_equal(report.links().failed_size(), kFullMeshLimit) &&
+                              report.links().error().size() <= kMaxTextBytes,
+                          "result of a link test"));
   RETURN_IF_ERROR(Validate(report.lane()));
   RETURN_IF_ERROR(Validate(report.replica()));
   return Validate(report.gradients());

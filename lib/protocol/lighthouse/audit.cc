@@ -80,4 +80,12 @@ std::string DescribeDivergence(const Membership& members) {
   return "";
 }
 
+absl::Status AuditError(const v1::Cause& cause, const Membership& members) {
+  return absl::DataLossError(absl::StrCat(
+      cause.text(), DescribeDivergence(members),
+      ". Check that all the state an update depends on is registered (optimizer, scheduler, "
+      "scaler), that updates are deterministic, and that per-replica state is marked as not "
+      "replicated; otherwise suspect the hardware"));
+}
+
 }  // namespace lightship::protocol

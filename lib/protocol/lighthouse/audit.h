@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "lib/protocol/lighthouse/ballot.h"
 #include "lib/protocol/lighthouse/membership.h"
 
@@ -26,5 +27,8 @@ AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot);
 // for the end of a sentence, such as `: "weights" differs between a/0 and b/0`. It is empty if the
 // replicas that differed are no longer here.
 std::string DescribeDivergence(const Membership& members);
+
+// The final error, for a job or for one replica, after an audit that ended an epoch with `cause`.
+absl::Status AuditError(const v1::Cause& cause, const Membership& members);
 
 }  // namespace lightship::protocol

@@ -1,6 +1,7 @@
 #include "lib/protocol/lighthouse/diagnosis.h"
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 
 #include "absl/strings/str_cat.h"
@@ -81,6 +82,27 @@ std::string Unreached(const RankView& late, const std::vector<RankView>& waiters
   return "";
 }
 
+// Whether some rank waits in a collective that its whole lane has entered.
+bool AnyLinkStalls(const std::vector<const Replica*>& members, uint64_t epoch) {
+  for (size_t lane = 0; lane < members.front()->ranks.size(); ++lane) {
+    for (const auto group : {&v1::Report::lane, &v1::Report::gradients}) {
+      uint64_t entered = std::numeric_limits<uint64_t>::max();
+      uint64_t first_awaited = entered;
+      for (const Replica* member : members) {
+        const v1::Report* report = member->ranks[lane].report.get();
+        const v1::Progress& progress = report != nullptr && report->epoch() == epoch
+                                           ? (report->*group)()
+                                           : v1::Progress::default_instance();
+        entered = std::min(entered, progress.issued());
+        if (progress.waiting_in() != 0)
+          first_awaited = std::min(first_awaited, progress.waiting_in());
+      }
+      if (first_awaited <= entered) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 std::string DescribeHoldup(const std::vector<RankView>& ranks, uint64_t epoch, uint64_t round,
@@ -153,36 +175,45 @@ std::optional<v1::Cause> FindStuck(const std::vector<RankView>& ranks, Group gro
 
 std::vector<const Replica*> FindStragglers(const std::vector<const Replica*>& members,
                                            uint64_t epoch, uint64_t round) {
-  constexpr uint64_t kVoted = std::numeric_limits<uint64_t>::max();
+  const auto in_round = [&](const v1::Report* report) {
+    return report != nullptr && report->epoch() == epoch && report->round() == round;
+  };
+  const auto issued = [&](const RankState& rank) {
+    const v1::Report* report = rank.report.get();
+    return in_round(report) ? report->lane().issued() + report->gradients().issued() : 0;
+  };
+  const auto waits = [&](const RankState& rank) {
+    return rank.report != nullptr && rank.report->epoch() == epoch && WaitsInLane(*rank.report);
+  };
+  const auto works = [&](const RankState& rank) {
+    return !waits(rank) && !(in_round(rank.report.get()) && rank.report->has_vote());
+  };
+
+  // One waiting rank excuses its whole replica, since the others may be waiting for it in a
+  // collective of the framework's own, which no report shows.
   std::vector<const Replica*> idle;
-  std::vector<uint64_t> issued;
-  for (const Replica* member : members) {
-    uint64_t fewest = kVoted;
-    bool waits = false;
-    for (const RankState& rank : member->ranks) {
-      const v1::Report* report = rank.report.get();
-      if (report == nullptr || report->epoch() != epoch || report->round() != round) {
-        fewest = 0;
-      } else if (!report->has_vote()) {
-        fewest = std::min(fewest, report->lane().issued() + report->gradients().issued());
-        waits = waits || WaitsInLane(*report);
-      }
-    }
-    // One waiting rank excuses its whole replica, since the others may be waiting for it in a
-    // collective of the framework's own, which no report shows.
-    if (fewest != kVoted && !waits) idle.push_back(member);
-    issued.push_back(fewest);
-  }
+  std::ranges::copy_if(members, std::back_inserter(idle), [&](const Replica* member) {
+    return std::ranges::any_of(member->ranks, works) && std::ranges::none_of(member->ranks, waits);
+  });
   if (!idle.empty()) return idle;
 
-  // Every replica waits in some lane. The ones at fault have a rank that is furthest behind.
-  const uint64_t least = std::ranges::min(issued);
-  const bool some_ahead =
-      std::ranges::any_of(issued, [&](uint64_t n) { return n > least && n != kVoted; });
-  std::vector<const Replica*> behind;
-  for (size_t i = 0; some_ahead && i < members.size(); ++i) {
-    if (issued[i] == least) behind.push_back(members[i]);
+  if (AnyLinkStalls(members, epoch)) return {};
+
+  // Every replica waits in some lane. The ones at fault have a rank that has yet to enter a
+  // collective which others have.
+  std::vector<uint64_t> most(members.front()->ranks.size());
+  for (const Replica* member : members) {
+    for (size_t lane = 0; lane < most.size(); ++lane) {
+      most[lane] = std::max<uint64_t>(most[lane], issued(member->ranks[lane]));
+    }
   }
+  std::vector<const Replica*> behind;
+  std::ranges::copy_if(members, std::back_inserter(behind), [&](const Replica* member) {
+    for (size_t lane = 0; lane < most.size(); ++lane) {
+      if (works(member->ranks[lane]) && issued(member->ranks[lane]) < most[lane]) return true;
+    }
+    return false;
+  });
   return behind;
 }
 

@@ -33,7 +33,7 @@ std::optional<v1::Cause> FindStuck(const std::vector<RankView>& ranks, Group gro
 std::string DescribeHoldup(const std::vector<RankView>& ranks, uint64_t epoch, uint64_t round,
                            uint64_t step, Duration waited);
 
-// The members of a running round that the others are waiting for. Empty if all wait alike.
+// The members of a running round that the others are waiting for. Empty if a link holds them up.
 std::vector<const Replica*> FindStragglers(const std::vector<const Replica*>& members,
                                            uint64_t epoch, uint64_t round);
 

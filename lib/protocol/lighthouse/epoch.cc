@@ -8,6 +8,7 @@
 #include "lib/base/invariant.h"
 #include "lib/base/text.h"
 #include "lib/protocol/common/messages.h"
+#include "lib/protocol/lighthouse/blame.h"
 #include "lib/protocol/lighthouse/record.h"
 
 namespace lightship::protocol {
@@ -21,6 +22,11 @@ std::string ListMembers(const v1::JobRecord& record, const std::vector<uint32_t>
 }
 
 }  // namespace
+
+Membership::Loss::Kind DroppedFor(const v1::Cause& cause) {
+  return cause.kind() == v1::Cause::KIND_LOST ? Membership::Loss::Kind::kSilent
+                                              : Membership::Loss::Kind::kExcluded;
+}
 
 Epoch::Epoch(const v1::JobRecord& record, Membership members, std::optional<Time> inherited_at)
     : record_(record),
@@ -39,7 +45,7 @@ bool Epoch::Count(RankRef rank) {
       (here && (report->ended() || report->history() != plan.history() ||
                 (plan.heal_only() && report->round() > 0)))) {
     // Only a store that went back to an old copy lets a rank be ahead of the record.
-    members_.Lose(*rank.replica->member, rank.replica->name + " has left the epoch");
+    members_.Lose(*rank.replica->member, {.why = rank.replica->name + " has left the epoch"});
     known_to_be_over_ = true;
     return false;
   }
@@ -99,7 +105,8 @@ Epoch::Decision Epoch::Decide(bool finishing) const {
     return EpochEnd{.cause = MakeCause(v1::Cause::KIND_FINISHED, "the job has finished")};
   }
   if (!members_.losses().empty()) {
-    return EpochEnd{.cause = MakeCause(v1::Cause::KIND_LOST, members_.losses().begin()->second)};
+    return EpochEnd{.cause =
+                        MakeCause(v1::Cause::KIND_LOST, members_.losses().begin()->second.why)};
   }
   if (ballot_.first_no()) return EndForRefusal(*ballot_.first_no());
   return Pending{};
@@ -122,11 +129,14 @@ EpochEnd Epoch::EndForRefusal(const Ballot::Refusal& refusal) const {
 
 EpochEnd Epoch::EndForAudit(const AuditResult& audit) const {
   EpochEnd end{.diverged = {audit.minority.begin(), audit.minority.end()}};
-  const bool again = std::ranges::any_of(end.diverged, [&](uint32_t index) {
-    const Replica* replica = members_.replicas()[index];
-    return replica != nullptr && replica->suspect_state;
-  });
-  end.fatal = audit.no_majority || again;
+  std::vector<Replica*> repeaters;
+  for (const uint32_t index : end.diverged) {
+    Replica* replica = members_.replicas()[index];
+    if (replica != nullptr && replica->failed_audits > 0) repeaters.push_back(replica);
+  }
+  const bool again = !repeaters.empty();
+  // If heals do not help most of those that began together, the fault is in the program.
+  end.fatal = audit.no_majority || !Outvoted(members_, repeaters);
   const std::string finding =
       audit.no_majority ? "the replicas' state differs, and there is no majority"
                         : absl::StrCat("the state of ", ListMembers(record_, end.diverged),
@@ -153,12 +163,14 @@ EpochEnd Epoch::EndAfterCommit() const {
 v1::PastEpoch Epoch::End(const EpochEnd& end) {
   // No round is committed against a vote that this leader has seen.
   INVARIANT(!end.commits_open_round || ballot_.reporters_all_yes());
-  for (const uint32_t index : end.dropped) members_.Lose(index, end.cause.text());
+  for (const uint32_t index : end.dropped) {
+    members_.Lose(index, {DroppedFor(end.cause), end.cause.text()});
+  }
   v1::PastEpoch past;
   past.set_epoch(record_.plan().epoch());
   past.set_commits(round() + (end.commits_open_round ? 1 : 0));
   past.set_fatal(end.fatal);
-  for (const auto& [index, why] : members_.losses()) {
+  for (const auto& [index, loss] : members_.losses()) {
     past.add_dropped(MemberAt(record_, index).replica());
   }
   v1::Ending& ending = *past.mutable_ending();

@@ -23,6 +23,9 @@ struct EpochEnd {
   bool fatal = false;              // The job fails once the survivors have heard of the ending.
 };
 
+// How a member counts as lost if it is dropped by an ending with this cause.
+Membership::Loss::Kind DroppedFor(const v1::Cause& cause);
+
 // The epoch that a job is running. It counts the votes of its members, and says what becomes of
 // the open round. It stores and sends nothing.
 class Epoch {

@@ -22,8 +22,14 @@ class Gathering {
     Selection selection;
     bool new_lineage = false;
   };
+  // The links among these must be tested first. Decide says so until that is done.
+  struct Survey {
+    std::vector<LinkSurvey::Entrant> entrants;
+  };
+  // It is time for Admission::Judge, after which Decide can go on.
+  struct Judge {};
   // An error means that the job has failed.
-  using Decision = std::variant<Wait, Start, absl::Status>;
+  using Decision = std::variant<Wait, Start, Survey, Judge, absl::Status>;
 
   // `no_holder_since` is set if the job is already known to have been without a holder.
   explicit Gathering(Time no_holder_since = kNever) : no_holder_since_(no_holder_since) {}
@@ -35,9 +41,14 @@ class Gathering {
   const std::string& waiting_for() const { return waiting_for_; }
 
  private:
-  Decision DecideWithoutHolder(const JobView& job, std::vector<const Replica*> candidates);
+  Decision Consider(const JobView& job);
+  Decision DecideWithoutHolder(const JobView& job, const std::vector<const Replica*>& candidates);
+  std::vector<const Replica*> AwaitedAfterOutage(const JobView& job);
 
   Time no_holder_since_;
+  Time first_holder_at_ = kNever;  // When a quorum could first have formed, but for its size.
+  // Holds do not run out during surveys, or two bad replicas could take turns at causing the next.
+  Time holds_as_of_ = kNever;
   std::string waiting_for_;
   Time report_wait_at_ = kNever;
 };

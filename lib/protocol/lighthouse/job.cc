@@ -6,13 +6,17 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
 #include "lib/base/text.h"
+#include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/validate.h"
+#include "lib/protocol/lighthouse/leaving.h"
 #include "lib/protocol/lighthouse/replies.h"
 #include "lib/protocol/lighthouse/speeds.h"
 #include "lib/protocol/lighthouse/status_view.h"
 
 namespace lightship::protocol {
 namespace {
+
+using LossKind = Membership::Loss::Kind;
 
 // How long a job with no ranks stays in memory. One that could not be loaded stays for a moment
 // too, so that its trouble is reported once and not for each try.
@@ -33,12 +37,10 @@ absl::Status Replaced(const std::string& replica) {
                    "together, and give each replica a name of its own"));
 }
 
-// Whether the rank reports that it has completed the job, and has the latest state to show for it.
-bool CompletesJob(const JobView& job, const RankState& rank) {
-  const v1::Position& position = rank.report->position();
-  return rank.report->finished() && !job.roster.closed(rank) && !position.damaged() &&
-         job.record().has_plan() && position.lineage() == job.plan().lineage() &&
-         position.step() >= job.step();
+absl::Status RecordTooLarge(size_t limit, size_t fit) {
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the job's record may have ", limit, " bytes in the lighthouse's store, which is room for ",
+      fit, " replicas. Run fewer, or use a store with a higher limit"));
 }
 
 }  // namespace
@@ -68,7 +70,7 @@ void Job::OnReport(SessionId session, v1::Report report) {
   if (const absl::Status valid = Validate(report); !valid.ok()) {
     leader_.Dismiss(roster_.Detach(*rank),
                     MakeDismissal(base::Annotate(valid, "malformed report")));
-    Drop(*rank, "sent a malformed report");
+    Drop(*rank, LossKind::kExcluded, "sent a malformed report");
     return Review();
   }
   const Replica& replica = *rank->replica;
@@ -76,11 +78,18 @@ void Job::OnReport(SessionId session, v1::Report report) {
   if (change.arrived) Emit(Event::Kind::kArrived, replica.name, replica.name + " asks to join");
   auto* running = std::get_if<Running>(&phase_);
   if (running != nullptr && replica.member) Count(running->epoch, *rank);
-  const bool completes = CompletesJob(view(), rank->state());
-  finishing_ = finishing_ || completes;
+  const v1::Report& latest = *rank->state().report;
+  if (survey_ && latest.has_links()) survey_->OnResult(*rank, latest.links());
+  const bool surveyed = FinishSurvey();
+  const bool finished = latest.finished() && OnFinish(*rank);
+  const bool asks = change.readiness && replica.ready;
+  if (running != nullptr && asks && roster_.eligible(replica) && !replica.drain &&
+      IsAheadFromBeforeWipe(view(), replica)) {
+    running->outrun = true;
+  }
   Answer(*rank);
-  if (running != nullptr || completes || change.readiness) Review();
-  if (change.readiness && replica.ready) ProbeStore();
+  if (running != nullptr || finished || surveyed || change.readiness) Review();
+  if (asks || surveyed) PrepareNewPlan();
 }
 
 void Job::OnClose(SessionId session, bool rank_gone) {
@@ -89,7 +98,9 @@ void Job::OnClose(SessionId session, bool rank_gone) {
   if (!rank) return;
   roster_.Detach(*rank);
   if (!rank_gone || leader_.now < lenient_until_) return roster_.AwaitReturn(*rank);
-  Drop(*rank, "died or left");
+  // A rank also closes its stream when it has not heard from its lighthouse for too long.
+  const bool outage = mostly_quiet_ && roster_.WasQuiet(*rank->replica);
+  Drop(*rank, outage ? LossKind::kCutOff : LossKind::kClosed, "died or left");
   Review();
 }
 
@@ -128,9 +139,11 @@ void Job::Tick() {
       static_cast<int64_t>(roster_.replicas().size()) * record().settings().ranks_per_replica();
   next_tick_ = leader_.now + std::min(ranks * kTickPerRank, kCheckInterval);
 
+  mostly_quiet_ = roster_.MostlyQuiet(members().replicas());
   for (const RankRef rank : roster_.Tick()) {
-    Drop(rank, absl::StrCat("was silent for ", base::FormatDuration(HeartbeatTimeout(record())),
-                            " (heartbeat_timeout)"));
+    Drop(rank, mostly_quiet_ ? LossKind::kCutOff : LossKind::kSilent,
+         absl::StrCat("was silent for ", base::FormatDuration(HeartbeatTimeout(record())),
+                      " (heartbeat_timeout)"));
   }
   if (leader_.now >= next_check_) {
     next_check_ = leader_.now + kCheckInterval;
@@ -142,17 +155,18 @@ void Job::Tick() {
   if (view().recovering()) {
     Apply({.end = std::get<Running>(phase_).epoch.GiveUpRecovery(roster_, leader_.now)});
   }
+  FinishSurvey();
   Review(/*on_tick=*/true);
-  ProbeStore();
+  PrepareNewPlan();
   DismissLeavers();
 }
 
 void Job::Drain(const v1::Selector& selector, Targets& targets) {
-  for (Replica* replica : Pick(selector, targets)) Roster::RequestDrain(*replica);
+  Pick(selector, /*drain=*/true, targets);
 }
 
 void Job::Evict(const v1::Selector& selector, Targets& targets) {
-  const std::vector<Replica*> picked = Pick(selector, targets);
+  const std::vector<Replica*> picked = Pick(selector, /*drain=*/false, targets);
   for (Replica* replica : picked) {
     const std::string why = replica->name + " was evicted by an operator";
     SendAway(*replica, why, MakeDismissal(absl::AbortedError(why)));
@@ -188,13 +202,16 @@ void Job::OnLoaded() {
   if (const v1::PastEpoch* past = LatestEnding(record())) {
     for (const std::string& name : past->dropped()) {
       if (Replica* dropped = roster_.Find(name)) {
-        members.Lose(*dropped->member, name + " was dropped");
+        members.Lose(*dropped->member, {DroppedFor(past->ending().cause()), name + " was dropped"});
       }
     }
     for (const std::string& name : past->ending().drained()) {
-      if (Replica* drained = roster_.Find(name)) Admission::Dismiss(*drained);
+      if (Replica* drained = roster_.Find(name)) {
+        Admission::Dismiss(*drained, MakeDismissal(v1::Dismissal::KIND_DRAINED));
+      }
     }
   }
+  admission_.OnLoaded(members);
   if (record().has_plan() && LatestEnding(record()) == nullptr) {
     phase_.emplace<Running>(Running{Epoch(record(), std::move(members), leader_.now)});
   } else {
@@ -250,9 +267,12 @@ void Job::Admit(SessionId session, v1::Hello hello) {
     }
   }
   if (!AgreeOnSettings(session, hello)) return;
+  const bool new_name = roster_.Find(hello.replica()) == nullptr;
   const absl::StatusOr<Replica*> entry = roster_.Entry(hello.replica());
   if (!entry.ok()) return Refuse(session, hello, entry.status());
   Replica& replica = **entry;
+  if (new_name && hello.generated_name()) admission_.OnGeneratedName(replica, hello.node());
+  if (fresh) admission_.OnNewProcess(replica);
 
   const Roster::Arrival arrival = Roster::Classify(replica, hello.rank(), endpoint, fresh);
   if (arrival == Roster::Arrival::kRetired) return Refuse(session, hello, Replaced(replica.name));
@@ -270,7 +290,11 @@ void Job::Admit(SessionId session, v1::Hello hello) {
 // False if the session has been turned away, because its settings are not the job's.
 bool Job::AgreeOnSettings(SessionId session, const v1::Hello& hello) {
   const std::string difference = Difference(hello.settings(), record().settings());
-  if (difference.empty()) return true;
+  if (difference.empty()) {
+    // A job that trainers of the first release began takes on the options that those lack.
+    if (record().settings().retry_timeout_ms() == 0) log_.ChangeSettings(hello.settings());
+    return true;
+  }
   if (roster_.in_use() || hello.endpoint().birth() < record().closure().births_below()) {
     Refuse(session, hello,
            absl::FailedPreconditionError(
@@ -305,55 +329,122 @@ void Job::Refuse(SessionId session, const v1::Hello& hello, const absl::Status& 
 }
 
 // Counts one rank as dead, which loses its replica.
-void Job::Drop(RankRef rank, const std::string& how) {
+void Job::Drop(RankRef rank, LossKind kind, const std::string& how) {
   Replica& replica = *rank.replica;
   const std::string why = absl::StrCat(RankName(replica.name, rank.rank), " ", how);
   leader_.Hangup(roster_.Detach(rank));
-  if (roster_.eligible(replica) && !finishing_) {
+  // A rank that was cut off may still finish an update with its siblings. The watchdog frees them
+  // if it stays away.
+  if (roster_.eligible(replica) && !finishing_ && kind != LossKind::kCutOff) {
     const v1::Cause cause = MakeCause(v1::Cause::KIND_LOST, why);
     for (const RankState& sibling : replica.ranks) {
       leader_.Post(CancelFor(sibling, Group::kReplica, cause));
     }
   }
-  Lose(replica, why);
+  Lose(replica, {kind, why});
+  if (survey_) survey_->OnDeath(rank);
   Roster::MarkDead(rank);
 }
 
-void Job::Lose(Replica& replica, const std::string& why) {
+void Job::Lose(Replica& replica, Membership::Loss loss) {
   if (roster_.eligible(replica) && !finishing_ && replica.introduced && replica.whole()) {
-    Emit(Event::Kind::kLost, replica.name, why);
+    Emit(Event::Kind::kLost, replica.name, loss.why);
   }
   // A death breaks links, and the votes that say so often arrive first and count as aborts.
-  if (replica.member && members().Lose(*replica.member, why)) admission_.ForgiveAborts(members());
+  if (replica.member && members().Lose(*replica.member, std::move(loss))) {
+    admission_.OnLoss(members());
+  }
 }
 
 // Dismisses all the ranks of a replica whose entry in the roster is about to be reset or erased.
 void Job::SendAway(Replica& replica, const std::string& why, const v1::Dismissal& dismissal) {
-  Lose(replica, why);
+  Lose(replica, {.why = why});
+  for (uint32_t rank = 0; survey_ && rank < replica.ranks.size(); ++rank) {
+    survey_->OnDeath({&replica, rank});
+  }
   for (const SessionId session : roster_.DetachAll(replica)) leader_.Dismiss(session, dismissal);
   members().Remove(replica);
 }
 
+// Takes the report of a rank that has closed after its last step. True if that changes anything.
+bool Job::OnFinish(RankRef rank) {
+  const Finish finish = JudgeFinish(view(), rank);
+  if (finish.kind == Finish::Kind::kStale) {
+    Lose(*rank.replica, {.why = finish.text});
+    v1::Dismissal dismissal = MakeDismissal(v1::Dismissal::KIND_FINISHED);
+    dismissal.set_text(base::Printable(finish.text, kMaxTextBytes));
+    Admission::Dismiss(*rank.replica, std::move(dismissal));
+    return true;
+  }
+  if (finish.kind != Finish::Kind::kCompletes) return false;
+  return finishing_ = true;
+}
+
+// Grants the drains that take effect with `ending`, and lists them in it.
+void Job::GrantDrains(v1::PastEpoch& ending) {
+  const JobView job = view();
+  const Replica* keeper = Holders(job, ending).FindKeeper();
+  for (Replica* member : job.members.replicas()) {
+    if (member == nullptr || !member->drain || member == keeper) continue;
+    Admission::Dismiss(*member, MakeDismissal(v1::Dismissal::KIND_DRAINED));
+    ending.mutable_ending()->add_drained(member->name);
+  }
+}
+
+// Sends away the replicas that are to go and need no ending for it, since they wait or are broken.
+// The last holder stays.
 void Job::DismissLeavers() {
   if (log_.storing()) return;
-  for (auto& [name, replica] : roster_.replicas()) {
-    if (!admission_.GrantDrainOutsideEpoch(replica)) continue;
-    if (replica.ready) Emit(Event::Kind::kDrained, name, name + " was drained while it waited");
-    for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
-      if (replica.ranks[rank].report != nullptr) Answer({&replica, rank});
+  const auto leaves = [&](const Replica& replica) {
+    if (replica.dismissal) return false;
+    if (replica.drain) return replica.ready || roster_.any_gone(replica);
+    return replica.ready && !replica.reputation.final_error.ok();
+  };
+  auto& replicas = roster_.replicas();
+  if (std::ranges::none_of(replicas, [&](auto& entry) { return leaves(entry.second); })) return;
+  const JobView job = view();
+  const v1::PastEpoch ending = EndingSoFar(job);
+  const Holders holders(job, ending);
+  const Replica* keeper = holders.FindKeeper();
+  const bool state_stays = std::ranges::any_of(replicas, [&](const auto& entry) {
+    return holders.contains(entry.second) && entry.second.reputation.final_error.ok();
+  });
+  for (auto& [name, replica] : replicas) {
+    if (!leaves(replica) || &replica == keeper) continue;
+    if (replica.drain) {
+      if (replica.ready) Emit(Event::Kind::kDrained, name, name + " was drained while it waited");
+      Admission::Dismiss(replica, MakeDismissal(v1::Dismissal::KIND_DRAINED));
+      AnswerAll(replica);
+    } else if (state_stays) {
+      Expel(replica, absl::Status(replica.reputation.final_error));
     }
   }
 }
 
-std::vector<Replica*> Job::Pick(const v1::Selector& selector, Targets& targets) {
+// Gives a final error to a replica that asks to join.
+void Job::Expel(Replica& replica, const absl::Status& why) {
+  Emit(Event::Kind::kRefused, replica.name,
+       absl::StrCat(replica.name, " was sent away: ", why.message()));
+  Admission::Dismiss(replica, MakeDismissal(why));
+  AnswerAll(replica);
+}
+
+// Finds the replicas that an operator means, and with `drain` asks them to leave.
+std::vector<Replica*> Job::Pick(const v1::Selector& selector, bool drain, Targets& targets) {
   if (!selector.job().empty() && selector.job() != id().job) return {};
   if (selector.has_run_id() && selector.run_id() != id().run_id) return {};
   std::vector<Replica*> picked = roster_.Select(selector);
+  if (picked.empty()) return picked;
+  for (Replica* replica : picked) {
+    if (drain) roster_.RequestDrain(*replica);
+  }
+  const std::string warning = DescribeStateLost(view(), picked, drain);
   for (const Replica* replica : picked) {
     v1::Target& target = *targets.Add();
     target.set_job(id().job);
     target.set_run_id(id().run_id);
     target.set_replica(replica->name);
+    if (replica == picked.back()) target.set_warning(warning);
     for (const RankState& rank : replica->ranks) {
       if (rank.alive) target.add_incarnations(rank.endpoint.incarnation());
     }
@@ -390,20 +481,20 @@ void Job::Decide() {
 void Job::Commit(Running& running, Epoch::Commit commit) {
   Epoch& epoch = running.epoch;
   const JobView job = view();
-  if (commit.passed_regular_audit) Admission::OnRegularAuditPassed(job.members);
+  admission_.OnCommit(job.members, commit.passed_regular_audit);
   if (epoch.round() == 0) {
     std::ranges::move(JobStats::HealEvents(job), std::back_inserter(leader_.effects.events));
   }
   if (job.plan().heal_only()) return End(epoch.EndAfterCommit());
 
-  if (epoch.round() == 0) admission_.ForgiveAborts(job.members);
   JobStats::OnAllVoted(job);
   TimeRound(job, leader_.effects.events);
   metrics_ = {epoch.ballot().Metrics(), job.plan().epoch(), epoch.round() + 1};
   // An ending cannot be taken back, so none is begun by choice unless the store seems to work.
   const bool probe_passed = running.store_probed && !log_.writing();
+  const bool healed = job.plan().holders() < job.plan().members();
   if (job.store_works() &&
-      (admission_.MembersWantChange(job.members) || (probe_passed && WantsNewPlan()))) {
+      (healed || running.outrun || DrainIsDue(job) || (probe_passed && WantsNewPlan()))) {
     return End(epoch.EndAfterCommit());
   }
   epoch.Advance();
@@ -412,13 +503,41 @@ void Job::Commit(Running& running, Epoch::Commit commit) {
 
 bool Job::WantsNewPlan() const { return admission_.CanGrow() || WantsNewShares(view()); }
 
-// A newcomer is let in, or the shares change, only after a write has shown that the epoch's ending
-// could be stored.
-void Job::ProbeStore() {
+// A newcomer is let in only after its links have been tested. Neither that nor a change of shares
+// happens before a write has shown that the epoch's ending could be stored. The members go on
+// training meanwhile.
+void Job::PrepareNewPlan() {
   auto* running = std::get_if<Running>(&phase_);
-  if (running == nullptr || running->store_probed || log_.storing() || !WantsNewPlan()) return;
+  if (running == nullptr || log_.storing()) return;
+  if (!survey_ && !running->epoch.recovering() && admission_.HasRoom()) {
+    if (const auto entrants = NewcomersToTest(view()); !entrants.empty()) StartSurvey(entrants);
+  }
+  if (running->store_probed || !WantsNewPlan()) return;
   running->store_probed = true;
   log_.Probe();
+}
+
+void Job::StartSurvey(const std::vector<LinkSurvey::Entrant>& entrants) {
+  // A rank may take one timeout to connect, and another to wait for the large packets.
+  const Duration longest = 2 * ConnectTimeout(record().settings()) + HeartbeatTimeout(record());
+  survey_.emplace(leader_.config.random() | 1, entrants, leader_.now + longest);
+  const JobView job = view();
+  for (const LinkSurvey::Entrant& entrant : entrants) {
+    for (uint32_t rank = 0; rank < entrant.replica->ranks.size(); ++rank) {
+      leader_.Post(LinkTestFor(job, *entrant.replica, rank));
+    }
+  }
+  FinishSurvey();
+}
+
+// Acts on the running survey if it is complete, and says whether it was.
+bool Job::FinishSurvey() {
+  if (!survey_ || !survey_->done(leader_.now)) return false;
+  admission_.OnSurvey(survey_->Conclude(roster_.replicas()));
+  survey_.reset();
+  if (auto* forming = std::get_if<Forming>(&phase_)) forming->surveying = false;
+  AnnounceHolds();
+  return true;
 }
 
 void Job::Apply(Findings findings) {
@@ -427,7 +546,7 @@ void Job::Apply(Findings findings) {
     if (findings.end) {
       EmitOnceStored(Event::Kind::kLost, replica->name, why);
     } else {
-      members().Lose(*replica->member, why);
+      members().Lose(*replica->member, {.why = why});
       Emit(Event::Kind::kLost, replica->name, why);
     }
   }
@@ -437,14 +556,11 @@ void Job::Apply(Findings findings) {
 // Goes from Running to Forming.
 void Job::End(EpochEnd end) {
   Epoch& epoch = std::get<Running>(phase_).epoch;
-  if (const std::optional<Admission::Hold> hold = admission_.OnEnd(epoch.members(), end)) {
-    EmitOnceStored(Event::Kind::kHeldBack, hold->replica->name,
-                   absl::StrCat(hold->replica->name,
-                                " was blamed for three aborts in a row, and is held back for ",
-                                base::FormatDuration(hold->length)));
-  }
+  admission_.OnEnd(epoch.members(), end);
+  // A newcomer's survey takes the members' links on trust, and they are now in doubt.
+  if (end.cause.kind() == v1::Cause::KIND_LINK) survey_.reset();
   v1::PastEpoch ending = epoch.End(end);
-  if (!finishing_) admission_.GrantDrains(epoch.members(), ending);
+  if (!finishing_) GrantDrains(ending);
   log_.RecordEnding(std::move(ending));
   // An unknown ending means that no holder has reported since the job was loaded, so that time
   // counts towards restart_grace.
@@ -469,37 +585,69 @@ void Job::Form(Forming& forming) {
   // A leader that loads a job between epochs has seen none of its members die.
   for (const Replica* member : forming.members.replicas()) {
     if (forming.members.survives(member) && !member->ready && roster_.any_gone(*member)) {
-      forming.members.Lose(*member->member, member->name + " did not report to a new lighthouse");
+      forming.members.Lose(*member->member, {LossKind::kSilent,
+                                             member->name + " did not report to a new lighthouse"});
     }
   }
-  Gathering::Decision decision = forming.gathering.Decide(view());
-  if (const auto* start = std::get_if<Gathering::Start>(&decision)) return Start(*start);
-  if (const auto* failure = std::get_if<absl::Status>(&decision)) return Close(*failure);
-  if (forming.gathering.NoteWait(std::move(std::get<Gathering::Wait>(decision).reason),
-                                 leader_.now)) {
+  std::string reason = "testing the links between the replicas";
+  while (!forming.surveying) {
+    Gathering::Decision decision = forming.gathering.Decide(view());
+    if (const auto* failure = std::get_if<absl::Status>(&decision)) return Close(*failure);
+    if (const auto* start = std::get_if<Gathering::Start>(&decision)) {
+      if (Start(*start)) return;
+    } else if (const auto* survey = std::get_if<Gathering::Survey>(&decision)) {
+      forming.surveying = true;
+      StartSurvey(survey->entrants);
+    } else if (std::holds_alternative<Gathering::Judge>(decision)) {
+      const absl::Status outcome = admission_.Judge(forming.members);
+      AnnounceHolds();
+      if (!outcome.ok()) return Close(outcome);
+      DismissLeavers();
+    } else {
+      reason = std::move(std::get<Gathering::Wait>(decision).reason);
+      break;
+    }
+  }
+  if (forming.gathering.NoteWait(std::move(reason), leader_.now)) {
     Emit(Event::Kind::kWaiting, "", forming.gathering.waiting_for());
   }
 }
 
-// Goes from Forming to Running.
-void Job::Start(const Gathering::Start& start) {
+// Goes from Forming to Running. False if it has had to send replicas away instead.
+bool Job::Start(const Gathering::Start& start) {
   const Selection& selection = start.selection;
   NewEpoch next =
       PlanEpoch(view(), selection,
                 start.new_lineage ? leader_.config.random() | 1 : record().plan().lineage());
+  const size_t fit = std::max(log_.MembersThatFit(next), selection.holders.size());
+  if (fit < selection.size()) {
+    const absl::Status why = RecordTooLarge(leader_.config.max_record_bytes, fit);
+    if (start.new_lineage && fit < record().settings().min_replicas()) {
+      Close(why);
+      return true;
+    }
+    for (size_t i = fit; i < selection.size(); ++i) {
+      Expel(*roster_.Find(next.members[i].replica()), why);
+    }
+    return false;
+  }
   const std::string rollback = DescribeRollback(view(), selection, next.plan);
   if (const v1::PastEpoch* past = view().ending()) {
     for (const std::string& name : past->ending().diverged()) {
+      const Replica* diverged = roster_.Find(name);
+      if (diverged != nullptr && diverged->dismissal) continue;
       EmitOnceStored(Event::Kind::kDiverged, name,
                      name + " failed the audit and will be healed" + DescribeDivergence(members()));
     }
   }
+  if (std::get<Forming>(phase_).surveying) survey_.reset();
   members().Disband();
   log_.RecordStart(std::move(next));
   phase_.emplace<Running>(
       Running{Epoch(record(), Membership(record(), roster_.TakeIntoQuorum()), std::nullopt)});
 
   const JobView job = view();
+  admission_.OnStart(job.members, start.new_lineage);
   JobStats::OnEpochStart(job);
   if (!rollback.empty()) EmitOnceStored(Event::Kind::kRolledBack, "", rollback);
   EmitOnceStored(
@@ -508,13 +656,14 @@ void Job::Start(const Gathering::Start& start) {
                    NamesOf(selection.holders), selection.healers.empty() ? "" : ", healing ",
                    NamesOf(selection.healers), DescribeShares(job)));
   log_.Store();
+  return true;
 }
 
 // Ends the run between epochs: as finished if `outcome` is OK, and otherwise as failed.
 void Job::Close(const absl::Status& outcome) {
   if (outcome.ok()) {
     finishing_ = false;
-    log_.RecordFinish();
+    log_.RecordFinish(view().step());
     EmitOnceStored(Event::Kind::kFinished, "",
                    absl::StrCat("finished after ", view().step(), " steps"));
   } else {
@@ -522,7 +671,7 @@ void Job::Close(const absl::Status& outcome) {
     EmitOnceStored(Event::Kind::kFailed, "",
                    absl::StrCat("the job has failed: ", outcome.message()));
   }
-  admission_.ForgiveAborts(members());
+  admission_.OnClose();
   log_.Store();
 }
 
@@ -532,6 +681,12 @@ void Job::Answer(RankRef rank) {
   Send answer = AnswerFor(job, rank);
   if (answer.message.has_quorum()) roster_.OnQuorumSent(rank);
   leader_.Post(std::move(answer));
+}
+
+void Job::AnswerAll(Replica& replica) {
+  for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
+    if (replica.ranks[rank].report != nullptr) Answer({&replica, rank});
+  }
 }
 
 // Answers the ranks that asked for something while the store was busy, a limited number at a time.
@@ -549,6 +704,12 @@ void Job::AnswerSome() {
       Answer({&replica, rank});
       ++answered;
     }
+  }
+}
+
+void Job::AnnounceHolds() {
+  for (auto& [replica, text] : admission_.TakeHolds()) {
+    Emit(Event::Kind::kHeldBack, std::move(replica), std::move(text));
   }
 }
 
@@ -583,6 +744,7 @@ JobView Job::view() const {
                                : std::get<Loading>(phase_).nobody,
           .metrics = metrics_,
           .epoch = running ? &running->epoch : nullptr,
+          .survey = survey_ ? &*survey_ : nullptr,
           .waiting_for = forming ? absl::string_view(forming->gathering.waiting_for()) : "",
           .unblocked_at = unblocked_at_,
           .finishing = finishing_};

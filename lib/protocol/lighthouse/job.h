@@ -62,11 +62,13 @@ class Job {
   struct Running {
     Epoch epoch;
     bool store_probed = false;
+    bool outrun = false;  // A replica has come with later state, from before a wipe.
   };
   // The latest epoch has ended, or there has been none.
   struct Forming {
     Membership members;
     Gathering gathering;
+    bool surveying = false;  // It waits for the running survey.
   };
 
   // The store's replies.
@@ -78,28 +80,35 @@ class Job {
   void Admit(SessionId session, v1::Hello hello);
   bool AgreeOnSettings(SessionId session, const v1::Hello& hello);
   void Refuse(SessionId session, const v1::Hello& hello, const absl::Status& why);
-  void Drop(RankRef rank, const std::string& how);
-  void Lose(Replica& replica, const std::string& why);
+  void Drop(RankRef rank, Membership::Loss::Kind kind, const std::string& how);
+  void Lose(Replica& replica, Membership::Loss loss);
   void SendAway(Replica& replica, const std::string& why, const v1::Dismissal& dismissal);
+  bool OnFinish(RankRef rank);
+  void GrantDrains(v1::PastEpoch& ending);
   void DismissLeavers();
-  std::vector<Replica*> Pick(const v1::Selector& selector, Targets& targets);
+  void Expel(Replica& replica, const absl::Status& why);
+  std::vector<Replica*> Pick(const v1::Selector& selector, bool drain, Targets& targets);
 
   // Decisions, and the changes of phase that follow from them.
   void Review(bool on_tick = false);
   void Count(Epoch& epoch, RankRef rank);
   void Decide();
   void Commit(Running& running, Epoch::Commit commit);
-  void ProbeStore();
   bool WantsNewPlan() const;
+  void PrepareNewPlan();
+  void StartSurvey(const std::vector<LinkSurvey::Entrant>& entrants);
+  bool FinishSurvey();
   void Apply(Findings findings);
   void End(EpochEnd end);
   void Form(Forming& forming);
-  void Start(const Gathering::Start& start);
+  bool Start(const Gathering::Start& start);
   void Close(const absl::Status& outcome);
 
   // Output.
   void Answer(RankRef rank);
+  void AnswerAll(Replica& replica);
   void AnswerSome();
+  void AnnounceHolds();
   void AnnounceVerdict();
   void AnnounceCommit();
   void Emit(Event::Kind kind, std::string replica, std::string text);
@@ -116,12 +125,14 @@ class Job {
   Admission admission_;
   JobStats stats_;
   std::variant<Loading, Running, Forming> phase_;
+  std::optional<LinkSurvey> survey_;
 
   CommitMetrics metrics_;  // See JobView for this and the next two.
   Time unblocked_at_;
   bool finishing_ = false;
   // The first replica that has yet to be told what was stored.
   std::optional<std::string> answer_from_;
+  bool mostly_quiet_ = false;  // Of the members, at the last tick.
   Time last_hello_;
   Time lenient_until_ = Time::min();  // Until then, a closed stream does not mean a dead rank.
   Time next_tick_ = Time::min();

@@ -12,8 +12,18 @@
 
 namespace lightship::protocol {
 namespace {
+
 constexpr int kSecretWords = 4;
-}
+// Room in a record for all that does not grow with the job: names, settings, causes and a closure.
+constexpr size_t kFixedRecordBytes = 4 << 10;
+// Room for a member's framing and for each of its batch indices, which get longer as they grow.
+constexpr size_t kSpareBytesPerMember = 32;
+constexpr size_t kSpareBytesPerBatch = 2;
+
+// What an epoch's ending may add for a member, which it can list twice.
+size_t BytesInEnding(const v1::Member& member) { return 2 * (member.replica().size() + 2); }
+
+}  // namespace
 
 JobLog::JobLog(JobId id, LeaderContext& leader)
     : id_(std::move(id)), leader_(leader), key_(JobKey(id_), leader.effects) {
@@ -80,6 +90,18 @@ JobLog::Outcome JobLog::OnWritten() {
   return std::exchange(storing_, false) ? Outcome::kStored : Outcome::kNothing;
 }
 
+size_t JobLog::MembersThatFit(const NewEpoch& next) const {
+  const size_t limit = leader_.config.max_record_bytes;
+  if (limit == 0) return next.members.size();
+  size_t bytes = kFixedRecordBytes + next.plan.ByteSizeLong();
+  for (const v1::Member& member : next.members) {
+    bytes += member.ByteSizeLong() + BytesInEnding(member) + kSpareBytesPerMember +
+             kSpareBytesPerBatch * member.first_batches_size();
+    if (bytes > limit) return member.index();
+  }
+  return next.members.size();
+}
+
 void JobLog::RecordStart(NewEpoch next) {
   const v1::Plan& plan = next.plan;
   INVARIANT(claimed_ && !storing_);
@@ -87,7 +109,7 @@ void JobLog::RecordStart(NewEpoch next) {
   INVARIANT(plan.epoch() > record_.plan().epoch() && plan.history() == record_.history());
   INVARIANT(plan.holders() >= 1 && plan.holders() <= plan.members());
   INVARIANT(plan.members() == next.members.size());
-  INVARIANT(plan.members() >= record_.settings().min_replicas());
+  INVARIANT(plan.members() >= record_.settings().min_replicas() || plan.heal_only());
   storing_ = true;
 
   if (record_.has_plan()) {
@@ -104,6 +126,15 @@ void JobLog::RecordStart(NewEpoch next) {
   for (int i = 0; i < kSecretWords; ++i) {
     absl::StrAppend(record_.mutable_secret(), absl::Hex(leader_.config.random(), absl::kZeroPad16));
   }
+
+  // Old endings give way, so that this epoch's will fit into the store.
+  const size_t limit = leader_.config.max_record_bytes;
+  if (limit == 0 || record_.past().empty()) return;
+  size_t spare = kFixedRecordBytes;
+  for (const v1::Member& member : record_.members()) spare += BytesInEnding(member);
+  while (!record_.past().empty() && record_.ByteSizeLong() + spare > limit) {
+    record_.mutable_past()->DeleteSubrange(0, 1);
+  }
 }
 
 void JobLog::RecordEnding(v1::PastEpoch ending) {
@@ -115,13 +146,16 @@ void JobLog::RecordEnding(v1::PastEpoch ending) {
   *record_.add_past() = std::move(ending);
 }
 
-void JobLog::RecordFinish() {
+void JobLog::RecordFinish(uint64_t step) {
   INVARIANT(record_.has_plan());
   record_.set_finished(true);
   record_.set_finished_unix_ms(leader_.config.unix_ms());
+  v1::Dismissal dismissal = MakeDismissal(v1::Dismissal::KIND_FINISHED);
+  dismissal.set_lineage(record_.plan().lineage());
+  dismissal.set_step(step);
   // Without a run_id, a process that arrives later starts the job afresh.
   CloseRun(id_.run_id.empty() ? leader_.next_birth() : std::numeric_limits<uint64_t>::max(),
-           MakeDismissal(v1::Dismissal::KIND_FINISHED));
+           std::move(dismissal));
 }
 
 void JobLog::RecordFailure(const absl::Status& why) {
@@ -148,7 +182,7 @@ void JobLog::Probe() {
 }
 
 void JobLog::ChangeSettings(const v1::Settings& settings) {
-  INVARIANT(claimed_ && !storing_);
+  INVARIANT(claimed_);
   *record_.mutable_settings() = settings;
 }
 

@@ -60,10 +60,13 @@ class JobLog {
   // Repeats a request that has failed, when that is due.
   void Tick() { key_.Tick(leader_.now); }
 
+  // How many of the epoch's members, counted from the first, a record in this store has room for.
+  size_t MembersThatFit(const NewEpoch& next) const;
+
   void RecordStart(NewEpoch next);
   void RecordEnding(v1::PastEpoch ending);
   // These two close the run, between epochs. Its ranks are then dismissed.
-  void RecordFinish();
+  void RecordFinish(uint64_t step);
   void RecordFailure(const absl::Status& why);
 
   // Holds an event back until the change is stored, since it too is an announcement.

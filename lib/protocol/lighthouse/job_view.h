@@ -55,8 +55,9 @@ struct JobView {
   const Admission& admission;
   const Membership& members;
   const CommitMetrics& metrics;
-  const Epoch* epoch = nullptr;   // Null unless the job is running one.
-  absl::string_view waiting_for;  // Between epochs, why no quorum has formed.
+  const Epoch* epoch = nullptr;        // Null unless the job is running one.
+  const LinkSurvey* survey = nullptr;  // Null unless links are being tested.
+  absl::string_view waiting_for;       // Between epochs, why no quorum has formed.
   // When the lighthouse last stopped holding the ranks up, for the store or for a failover.
   Time unblocked_at;
   bool finishing = false;  // A rank has completed the job, and that has not been recorded yet.

@@ -15,14 +15,20 @@ Membership::Membership(const v1::JobRecord& record, std::vector<Replica*> replic
       INVARIANT(!replica->member && std::cmp_equal(replica->ranks.size(), member.ranks_size()));
       replica->member = member.index();
     } else {
-      Lose(member.index(), member.replica() + " had other settings");
+      Lose(member.index(), {.why = member.replica() + " had other settings"});
     }
   }
 }
 
-bool Membership::Lose(uint32_t index, const std::string& why) {
+bool Membership::Lose(uint32_t index, Loss loss) {
   INVARIANT(index < replicas_.size());
-  return losses_.emplace(index, why).second;
+  return losses_.emplace(index, std::move(loss)).second;
+}
+
+bool Membership::LostTogether(uint32_t count) const {
+  return 2 * std::distance(losses_.begin(), losses_.lower_bound(count)) > count ||
+         std::ranges::any_of(
+             losses_, [](const auto& entry) { return entry.second.kind == Loss::Kind::kCutOff; });
 }
 
 void Membership::Remove(Replica& replica) {

@@ -14,6 +14,17 @@ namespace lightship::protocol {
 // since the next quorum waits for the survivors.
 class Membership {
  public:
+  struct Loss {
+    enum class Kind : uint8_t {
+      kClosed,    // A rank's stream was closed, which nearly always means that it died.
+      kSilent,    // A rank did not answer. It may only have been out of reach.
+      kCutOff,    // One of those two, when it and most other members had been silent.
+      kExcluded,  // The lighthouse has reason to go on without it.
+    };
+    Kind kind = Kind::kExcluded;
+    std::string why;
+  };
+
   Membership() = default;
   // `replicas` has the roster's entry for each member in `record`. A member without one is lost.
   Membership(const v1::JobRecord& record, std::vector<Replica*> replicas);
@@ -21,7 +32,7 @@ class Membership {
   Membership& operator=(Membership&&) = default;
 
   // Counts a member as lost. False if it was lost already, in which case the first reason stands.
-  bool Lose(uint32_t index, const std::string& why);
+  bool Lose(uint32_t index, Loss loss);
 
   // For a replica whose processes are being replaced. If it is a member, it must have been lost.
   void Remove(Replica& replica);
@@ -35,7 +46,10 @@ class Membership {
   Replica* Find(const std::string& name) const;
 
   // The indices of the lost members, each with the reason.
-  const std::map<uint32_t, std::string>& losses() const { return losses_; }
+  const std::map<uint32_t, Loss>& losses() const { return losses_; }
+  // Whether the losses seem to have a common cause: more than half of the first `count` members
+  // have been lost, or one has been cut off.
+  bool LostTogether(uint32_t count) const;
   // Whether this entry of the roster, which may be null, is a member that has not been lost.
   bool survives(const Replica* replica) const {
     return replica != nullptr && replica->member && !losses_.contains(*replica->member);
@@ -43,7 +57,7 @@ class Membership {
 
  private:
   std::vector<Replica*> replicas_;
-  std::map<uint32_t, std::string> losses_;
+  std::map<uint32_t, Loss> losses_;
 };
 
 }  // namespace lightship::protocol

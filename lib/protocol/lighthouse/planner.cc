@@ -101,25 +101,30 @@ std::optional<v1::Position> PositionOf(const Replica& replica) {
   return first;
 }
 
-const Replica* BestSource(const std::vector<const Replica*>& replicas) {
+const Replica* BestSource(const std::vector<const Replica*>& replicas, Time now) {
   const Replica* best = nullptr;
-  std::pair<uint64_t, bool> highest;
+  std::tuple<uint64_t, bool, bool> highest;
   for (const Replica* replica : replicas) {
     const std::optional<v1::Position> position = PositionOf(*replica);
     if (!position) continue;
-    const std::pair height(position->step(), position->lineage() != 0);
+    const std::tuple height(position->step(), position->lineage() != 0,
+                            !replica->reputation.held(now));
     if (best == nullptr || height > highest) std::tie(best, highest) = std::pair(replica, height);
   }
   return best;
 }
 
+bool IsAheadFromBeforeWipe(const JobView& job, const Replica& replica) {
+  const std::optional<v1::Position> position = PositionOf(replica);
+  return position && position->lineage() != 0 && position->step() > job.step() &&
+         job.record().has_plan() && FirstReport(replica).history() != job.record().history();
+}
+
 Selection Select(const v1::Settings& settings, Selection all, bool admit_healers, Time now) {
-  const auto held_back = [&](const Replica* replica) {
-    return now < replica->reputation.held_until;
-  };
+  const auto held_back = [&](const Replica* replica) { return replica->reputation.held(now); };
   const auto precedence = [&](const Replica* replica) {
-    return std::tuple(held_back(replica), replica->member.value_or(kMaxReplicas),
-                      replica->ready_since);
+    return std::tuple(held_back(replica), replica->needs_link_test(now),
+                      replica->member.value_or(kMaxReplicas), replica->ready_since);
   };
   std::ranges::stable_sort(all.holders, {}, precedence);
   std::ranges::stable_sort(all.healers, {}, precedence);
@@ -136,10 +141,29 @@ Selection Select(const v1::Settings& settings, Selection all, bool admit_healers
   const size_t most = MostMembers(settings);
   fill(&Selection::holders, false, most);
   fill(&Selection::holders, true, 1);
-  fill(&Selection::healers, false, admit_healers ? most : least);
+  const size_t tested = std::ranges::count_if(all.healers, [&](const Replica* healer) {
+    return !held_back(healer) && !healer->needs_link_test(now);
+  });
+  fill(&Selection::healers, false,
+       admit_healers ? std::clamp(chosen.size() + tested, least, std::max(least, most)) : least);
   fill(&Selection::holders, true, least);
   fill(&Selection::healers, true, least);
   return chosen;
+}
+
+std::vector<LinkSurvey::Entrant> NewcomersToTest(const JobView& job) {
+  std::vector<LinkSurvey::Entrant> entrants;
+  for (const auto& [name, replica] : job.roster.replicas()) {
+    if (job.admission.IsNewcomer(replica) && !replica.member &&
+        replica.needs_link_test(job.now())) {
+      entrants.push_back({&replica});
+    }
+  }
+  if (entrants.empty()) return entrants;
+  for (const Replica* member : job.members.replicas()) {
+    if (job.members.survives(member)) entrants.push_back({member, /*trusted=*/true});
+  }
+  return entrants;
 }
 
 NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t lineage) {
@@ -159,7 +183,8 @@ NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t line
   plan.set_members(selection.size());
   plan.set_holders(holders);
   plan.set_heal_only(!selection.healers.empty() &&
-                     (!same_lineage || holders < record.settings().min_replicas() ||
+                     (!same_lineage || selection.handover ||
+                      holders < record.settings().min_replicas() ||
                       !std::ranges::all_of(selection.healers, &Replica::overlapped_heal)));
 
   for (const Replica* holder : selection.holders) {
@@ -177,6 +202,8 @@ NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t line
   for (const v1::Member& member : next.members) {
     plan.set_audit_until(std::max(plan.audit_until(), member.healed_until()));
   }
+  // Nothing but their positions says that the holders of a new lineage have equal state.
+  if (!same_lineage && holders > 1) plan.set_audit_until(plan.step() + kStepsAuditedAfterHeal);
   if (!plan.heal_only()) ShareBatches(job, selection.holders, same_lineage, next);
   plan.set_rollback(base::Printable(DescribeRollback(job, selection, plan), kMaxTextBytes));
   // A lineage is a chain of commits without a break.
@@ -187,6 +214,11 @@ NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t line
 std::string DescribeRollback(const JobView& job, const Selection& selection, const v1::Plan& plan) {
   const v1::PastEpoch* ending = job.record().finished() ? nullptr : job.ending();
   const bool unknown = ending != nullptr && ending->ending().kind() == v1::Ending::KIND_UNKNOWN;
+  if (ending != nullptr && IsAheadFromBeforeWipe(job, *selection.holders[0])) {
+    return absl::StrCat("ROLLBACK: ", selection.holders[0]->name, " comes back with step ",
+                        plan.step(), " from before the store was wiped, so the job goes on from ",
+                        "there, and gives up its own step ", job.step());
+  }
   if (ending != nullptr && plan.lineage() != job.plan().lineage() && (job.step() > 0 || unknown)) {
     return absl::StrCat("ROLLBACK: no replica was left with the state of step ", job.step(),
                         unknown ? " or later" : "", ", so the job goes on from step ", plan.step(),

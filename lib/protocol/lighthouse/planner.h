@@ -14,19 +14,30 @@ namespace lightship::protocol {
 // The state that all the replica's ranks have, or nothing if they differ or it is damaged.
 std::optional<v1::Position> PositionOf(const Replica& replica);
 
-// The replica whose state is furthest ahead, or null if none has usable state.
-const Replica* BestSource(const std::vector<const Replica*>& replicas);
+// The replica whose state is furthest ahead, or null if none has usable state. Among equals it is
+// the first that is not held back.
+const Replica* BestSource(const std::vector<const Replica*>& replicas, Time now);
+
+// Whether the replica has live state from before the store was wiped, and is ahead of the job.
+bool IsAheadFromBeforeWipe(const JobView& job, const Replica& replica);
 
 struct Selection {
   std::vector<const Replica*> holders;
   std::vector<const Replica*> healers;  // These lack the state, and are to be healed.
+  // The one holder is draining, and the epoch only passes its state on. It may be of any size.
+  bool handover = false;
 
   size_t size() const { return holders.size() + healers.size(); }
 };
 
 // Picks up to max_replicas from `all`, the last epoch's members first. Healers get in only with
-// `admit_healers`, and replicas that are held back not at all, unless min_replicas needs them.
+// `admit_healers` and tested links, and replicas that are held back not at all, unless min_replicas
+// needs them.
 Selection Select(const v1::Settings& settings, Selection all, bool admit_healers, Time now);
+
+// While an epoch runs: its members, and the newcomers whose links to them must be tested. Empty if
+// there is no such newcomer.
+std::vector<LinkSurvey::Entrant> NewcomersToTest(const JobView& job);
 
 // Plans the epoch that follows the job's latest. It starts from the first holder's state, which
 // becomes the state of `lineage`.

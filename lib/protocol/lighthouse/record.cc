@@ -18,6 +18,24 @@ const v1::PastEpoch* FindEnding(const v1::JobRecord& record, uint64_t epoch) {
   return found == record.past().rend() ? nullptr : &*found;
 }
 
+uint32_t HoldersAtEnd(const v1::JobRecord& record) {
+  const v1::PastEpoch* ending = LatestEnding(record);
+  const bool all_healed = ending != nullptr && ending->commits() > 0;
+  return all_healed ? record.plan().members() : record.plan().holders();
+}
+
+// In a large lane the collectives talk only to ranks a power of two away, which keeps the bytes of
+// a quorum from growing with the square of its size.
+std::vector<uint32_t> Neighbours(uint32_t index, uint32_t size) {
+  std::vector<uint32_t> neighbours;
+  for (uint32_t hop = 1; hop < size; hop = size <= kFullMeshLimit ? hop + 1 : hop * 2) {
+    neighbours.insert(neighbours.end(), {(index + hop) % size, (index + size - hop) % size});
+  }
+  std::ranges::sort(neighbours);
+  neighbours.erase(std::ranges::unique(neighbours).begin(), neighbours.end());
+  return neighbours;
+}
+
 uint32_t MostMembers(const v1::Settings& settings) {
   const uint32_t limit = settings.max_replicas() != 0 ? settings.max_replicas() : kMaxReplicas;
   return std::min(limit, kMaxBatchesPerStep / std::max(settings.batches_per_replica(), 1U));

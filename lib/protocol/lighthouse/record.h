@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "lib/base/clock.h"
 #include "lightship/v1/record.pb.h"
@@ -18,6 +19,12 @@ inline const v1::Member& MemberAt(const v1::JobRecord& record, uint32_t index) {
   return record.members(static_cast<int>(index));
 }
 
+// How many members of the latest epoch, counted from the first, had the state when it ended.
+uint32_t HoldersAtEnd(const v1::JobRecord& record);
+
+// The members that the member `index` of a quorum of this size exchanges data with.
+std::vector<uint32_t> Neighbours(uint32_t index, uint32_t size);
+
 // The most replicas that a quorum may have.
 uint32_t MostMembers(const v1::Settings& settings);
 
@@ -27,6 +34,12 @@ inline Duration HeartbeatTimeout(const v1::JobRecord& record) {
 
 inline Duration StragglerTimeout(const v1::JobRecord& record) {
   return std::chrono::milliseconds(record.settings().straggler_timeout_ms());
+}
+
+// Trainers of the first release have no such limit.
+inline Duration RetryTimeout(const v1::JobRecord& record) {
+  const uint64_t ms = record.settings().retry_timeout_ms();
+  return ms == 0 ? Duration::max() : std::chrono::milliseconds(static_cast<int64_t>(ms));
 }
 
 inline Duration RestartGrace(const v1::JobRecord& record) {

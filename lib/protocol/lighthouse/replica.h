@@ -12,6 +12,7 @@
 #include "lib/protocol/common/effects.h"
 #include "lib/protocol/common/messages.h"
 #include "lib/protocol/lighthouse/pace.h"
+#include "lib/protocol/lighthouse/reputation.h"
 #include "lightship/v1/session.pb.h"
 
 namespace lightship::protocol {
@@ -20,10 +21,12 @@ namespace lightship::protocol {
 struct RankState {
   v1::Endpoint endpoint;  // It has no incarnation until a process has taken this rank.
   std::string node;
+  bool tests_links = false;  // It has that capability.
   SessionId session = SessionId::kNone;
   bool alive = false;  // A rank stays alive for a while after a sidecar's stream has broken.
   Time heard;
-  Time stalled_since;  // When its reports last showed progress.
+  Time heard_after_gap = Time::min();  // When it last spoke after half a heartbeat_timeout or more.
+  Time stalled_since;                  // When its reports last showed progress.
   uint64_t entered_epoch = 0;
   Time quorum_in_flight_until = Time::min();  // Until then its Quorum message is not repeated.
   uint64_t heal_bytes = 0;                    // The bytes that it has received in all its heals.
@@ -36,13 +39,20 @@ struct RankState {
 struct Replica {
   bool whole() const { return std::ranges::all_of(ranks, &RankState::alive); }
   bool any_alive() const { return std::ranges::any_of(ranks, &RankState::alive); }
+  // Its links have not been tested since it arrived or failed, or since its hold ran out.
+  bool needs_link_test(Time now) const {
+    return !links_tested_at ||
+           (*links_tested_at < reputation.held_until() && !reputation.held(now));
+  }
 
   // Written by Roster.
   std::string name;
   std::vector<RankState> ranks;
   uint64_t least_birth = 0;  // Older processes have been retired. This stays with the name.
   bool overlapped_heal = false;
+  bool generated_name = false;
   bool drain = false;       // One of its ranks or an operator has asked for it to leave.
+  Time leave_by = kNever;   // Until then, its drain may wait for a successor that is starting.
   bool introduced = false;  // Its arrival has been reported.
   bool ready = false;       // All its ranks ask for a quorum, and have no earlier one to run first.
   Time ready_since;
@@ -51,13 +61,14 @@ struct Replica {
   std::optional<uint32_t> member;
 
   // Written by Admission.
-  std::optional<v1::Dismissal> dismissal;  // Set once its drain has been granted.
-  bool suspect_state = false;  // It failed an audit, and has not passed a regular one since.
-  struct Reputation {
-    int strikes = 0;  // The aborts that it has been blamed for since the last commit.
-    int holds = 0;    // How often it has been held back lately.
-    Time held_until = Time::min();
-  } reputation;  // This stays with the name.
+  std::optional<v1::Dismissal> dismissal;  // Set once it has been drained or sent away.
+  std::optional<Time> links_tested_at;
+  std::optional<uint64_t>
+      joined_at;          // Orders members by their first heal. 0 for a lineage's first.
+  bool unproven = false;  // It has been healed, and has not contributed to a commit since.
+  int strikes = 0;        // The aborts that it has been blamed for since its last commit.
+  int failed_audits = 0;  // Since it last passed a regular one.
+  Reputation reputation;  // This stays with the name.
 
   // Written by TimeRound, in speeds.h.
   Pace pace;

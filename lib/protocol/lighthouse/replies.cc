@@ -10,21 +10,10 @@
 #include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/lighthouse/diagnosis.h"
+#include "lib/protocol/lighthouse/leaving.h"
 
 namespace lightship::protocol {
 namespace {
-
-// In a large lane the collectives talk only to ranks a power of two away, which keeps the bytes of
-// a quorum from growing with the square of its size.
-std::vector<uint32_t> Neighbours(uint32_t index, uint32_t size) {
-  std::vector<uint32_t> neighbours;
-  for (uint32_t hop = 1; hop < size; hop = size <= kFullMeshLimit ? hop + 1 : hop * 2) {
-    neighbours.insert(neighbours.end(), {(index + hop) % size, (index + size - hop) % size});
-  }
-  std::ranges::sort(neighbours);
-  neighbours.erase(std::ranges::unique(neighbours).begin(), neighbours.end());
-  return neighbours;
-}
 
 // Builds the Quorum message for one rank of the latest epoch's member `index`.
 v1::Quorum MakeQuorum(StoredRecord record, uint32_t index, uint32_t rank) {
@@ -102,6 +91,7 @@ std::optional<v1::Verdict> VerdictFor(const JobView& job, StoredRecord record,
 void AddNews(const JobView& job, StoredRecord record, RankRef rank,
              v1::LighthouseMessage& message) {
   const v1::Report& report = *rank.state().report;
+  const std::optional<v1::Dismissal>& dismissal = rank.replica->dismissal;
   if (auto verdict = VerdictFor(job, record, report)) {
     *message.mutable_verdict() = *std::move(verdict);
   } else if (report.has_join() && job.now() < rank.state().quorum_in_flight_until) {
@@ -111,9 +101,12 @@ void AddNews(const JobView& job, StoredRecord record, RankRef rank,
     *message.mutable_quorum() = *std::move(quorum);
   } else if ((report.has_join() || report.finished()) && job.roster.closed(rank.state())) {
     *message.mutable_dismissal() = record->closure().dismissal();
-  } else if (report.has_join() && rank.replica->dismissal) {
-    *message.mutable_dismissal() = *rank.replica->dismissal;
-  } else if (report.finished() && !job.finishing) {
+  } else if (dismissal &&
+             (report.has_join() ||
+              (report.finished() && dismissal->kind() == v1::Dismissal::KIND_FINISHED))) {
+    *message.mutable_dismissal() = *dismissal;
+  } else if (report.finished() && !job.finishing &&
+             JudgeFinish(job, rank).kind == Finish::Kind::kNothing) {
     *message.mutable_dismissal() = MakeDismissal(v1::Dismissal::KIND_FINISHED);
   }
 }
@@ -125,13 +118,12 @@ std::string WaitingFor(const JobView& job, const Replica& replica) {
   }
   if (std::string reason = StallReason(job); !reason.empty() || !job.running()) return reason;
   if (!replica.ready) return "";
-  if (job.now() < replica.reputation.held_until) {
-    return "held back for a while, after being blamed for three aborts in a row";
-  }
+  if (replica.reputation.held(job.now())) return replica.reputation.why_held;
   if (!job.admission.HasRoom()) {
     return absl::StrCat("waiting as a spare: the job has ", job.plan().members(),
                         " replicas (max_replicas)");
   }
+  if (replica.needs_link_test(job.now())) return "testing the links to the other replicas";
   return job.store_works() ? "waiting for the next commit, to join after it"
                            : "waiting for the lighthouse's store to come back";
 }
@@ -156,6 +148,7 @@ Send WelcomeFor(const JobView& job, const RankState& rank) {
   welcome.set_term(job.leader.term);
   welcome.set_leader(job.leader.leader);
   welcome.set_birth(rank.endpoint.birth());
+  welcome.set_step(job.record().finished() ? 0 : job.step());
   *welcome.mutable_capabilities() = OwnCapabilities();
   return send;
 }
@@ -168,12 +161,23 @@ Send AnswerFor(const JobView& job, RankRef rank) {
   }
   if (send.message.body_case() == v1::LighthouseMessage::BODY_NOT_SET) {
     if (!report.heartbeat()) return send;
+    if (Send test = LinkTestFor(job, *rank.replica, rank.rank); !test.to.empty()) return test;
     std::string reason;
     if (report.has_join()) reason = WaitingFor(job, *rank.replica);
     if (report.parked()) reason = StallReason(job);
     send.message.mutable_pulse()->set_waiting_for(base::Printable(reason, kMaxTextBytes));
+    if (report.has_join() && job.running()) send.message.mutable_pulse()->set_step(job.step());
   }
   send.to = {rank.state().session};
+  return send;
+}
+
+Send LinkTestFor(const JobView& job, const Replica& replica, uint32_t rank) {
+  if (job.survey == nullptr || replica.ranks[rank].report == nullptr) return {};
+  std::optional<v1::LinkTest> test = job.survey->TestFor(replica, rank);
+  if (!test) return {};
+  Send send{{replica.ranks[rank].session}};
+  *send.message.mutable_link_test() = *std::move(test);
   return send;
 }
 

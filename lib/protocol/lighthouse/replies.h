@@ -15,6 +15,9 @@ Send WelcomeFor(const JobView& job, const RankState& rank);
 // The answer to a rank's latest report: whatever that report shows the rank to be missing.
 Send AnswerFor(const JobView& job, RankRef rank);
 
+// Asks a rank for its part in the running survey, unless it has none or has answered.
+Send LinkTestFor(const JobView& job, const Replica& replica, uint32_t rank);
+
 // For use while the record is being stored. If the epoch has been aborted, it stops a lane
 // collective that the rank is still in, since the verdict has to wait.
 Send LateCancelFor(const JobView& job, const RankState& rank);

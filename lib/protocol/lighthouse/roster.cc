@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
+#include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/lighthouse/record.h"
 
@@ -15,6 +16,8 @@ namespace {
 
 // Names are remembered after their processes have gone, to turn those away if they come back.
 constexpr size_t kNamesRemembered = 128;
+// A replica that asks to drain by itself has usually had SIGTERM, and will be killed in 30 s.
+constexpr Duration kLongestWaitAfterSigterm = std::chrono::seconds(15);
 
 size_t MostReplicas(const v1::JobRecord& record) {
   return std::min(kMaxReplicas, kMaxRanksPerJob / record.settings().ranks_per_replica());
@@ -33,6 +36,10 @@ bool Matches(const v1::Selector& selector, const RankState& rank) {
   return rank.alive &&
          (selector.node().empty() || absl::EqualsIgnoreCase(selector.node(), rank.node)) &&
          (wanted.empty() || std::ranges::find(wanted, rank.endpoint.incarnation()) != wanted.end());
+}
+
+void Hear(RankState& rank, Time now, Duration heartbeat_timeout) {
+  if (now - std::exchange(rank.heard, now) >= heartbeat_timeout / 2) rank.heard_after_gap = now;
 }
 
 }  // namespace
@@ -104,11 +111,15 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
   INVARIANT(added);
   if (!Taken(state)) state.endpoint = hello.endpoint();
   state.node = hello.node();
+  state.tests_links = std::ranges::count(hello.capabilities().offers(), kLinkTestCapability) > 0;
   state.session = session;
   state.alive = true;
-  state.heard = last_arrival_ = leader_.now;
+  last_arrival_ = leader_.now;
+  Hear(state, leader_.now, HeartbeatTimeout(record_));
   rank.replica->overlapped_heal = hello.overlapped_heal();
+  rank.replica->generated_name = hello.generated_name();
   highest_epoch_ = std::max(highest_epoch_, hello.epoch());
+  highest_step_ = std::max(highest_step_, hello.job_step());
   if (!closed(state)) last_in_use_ = leader_.now;
 }
 
@@ -136,14 +147,17 @@ void Roster::MarkDead(RankRef rank) {
   // Until a replica has been complete its ranks share nothing, so any process may take this rank.
   if (!std::ranges::all_of(rank.replica->ranks, Taken)) {
     state = {.heard = state.heard};
-    if (!rank.replica->any_alive()) rank.replica->drain = false;
+    if (!rank.replica->any_alive()) {
+      rank.replica->drain = false;
+      rank.replica->leave_by = kNever;
+    }
   }
 }
 
 Roster::Change Roster::OnReport(RankRef rank, v1::Report report) {
   RankState& state = StateOf(rank);
   const v1::Report* last = state.report.get();
-  state.heard = leader_.now;
+  Hear(state, leader_.now, HeartbeatTimeout(record_));
   if (!report.has_join() || state.entered_epoch != report.epoch()) {
     state.quorum_in_flight_until = Time::min();
   }
@@ -152,11 +166,14 @@ Roster::Change Roster::OnReport(RankRef rank, v1::Report report) {
   if (last == nullptr || ProgressKey(*last) != ProgressKey(report)) {
     state.stalled_since = leader_.now;
   }
-  if (report.excused() || (last != nullptr && last->heal_bytes() != report.heal_bytes())) {
-    last_excuse_ = leader_.now;
-  }
+  const bool moving = last != nullptr && (last->heal_bytes() != report.heal_bytes() ||
+                                          last->collective_bytes() != report.collective_bytes());
+  if (report.excused() || moving) last_excuse_ = leader_.now;
   Replica& replica = *rank.replica;
-  replica.drain = replica.drain || report.drain();
+  if (report.drain()) {
+    RequestDrain(replica);
+    replica.leave_by = std::min(replica.leave_by, leader_.now + kLongestWaitAfterSigterm);
+  }
   state.report = std::make_shared<const v1::Report>(std::move(report));
 
   const bool ready = AllAskToJoin(replica);
@@ -167,6 +184,11 @@ Roster::Change Roster::OnReport(RankRef rank, v1::Report report) {
   }
   if (change.arrived) last_arrival_ = leader_.now;
   return change;
+}
+
+void Roster::RequestDrain(Replica& replica) const {
+  replica.drain = true;
+  replica.leave_by = std::min(replica.leave_by, leader_.now + StragglerTimeout(record_));
 }
 
 bool Roster::AllAskToJoin(const Replica& replica) const {
@@ -250,6 +272,20 @@ bool Roster::closed(const RankState& rank) const {
 
 bool Roster::gone(const RankState& rank) const {
   return !rank.alive && leader_.now - rank.heard >= HeartbeatTimeout(record_);
+}
+
+bool Roster::WasQuiet(const Replica& replica) const {
+  const Time lately = leader_.now - HeartbeatTimeout(record_) / 2;
+  return std::ranges::any_of(replica.ranks, [&](const RankState& rank) {
+    return rank.heard < lately || rank.heard_after_gap > lately;
+  });
+}
+
+bool Roster::MostlyQuiet(const std::vector<Replica*>& replicas) const {
+  const auto quiet = [&](const Replica* replica) {
+    return replica != nullptr && WasQuiet(*replica);
+  };
+  return 2 * std::ranges::count_if(replicas, quiet) > std::ssize(replicas);
 }
 
 bool Roster::any_gone(const Replica& replica) const {

@@ -75,7 +75,8 @@ class Roster {
   // Takes a report that has been validated.
   Change OnReport(RankRef rank, v1::Report report);
   void OnQuorumSent(RankRef rank);
-  static void RequestDrain(Replica& replica) { replica.drain = true; }
+  // An operator asks for the replica to leave.
+  void RequestDrain(Replica& replica) const;
 
   // Returns the ranks that count as alive and have been silent for heartbeat_timeout.
   std::vector<RankRef> Tick();
@@ -98,6 +99,10 @@ class Roster {
   // The rank has been dead for long enough that all it sent to its peers has arrived.
   bool gone(const RankState& rank) const;
   bool any_gone(const Replica& replica) const;
+  // One of its ranks has been silent for half of heartbeat_timeout, or had been a moment ago.
+  bool WasQuiet(const Replica& replica) const;
+  // That is so of most of these, which may be null.
+  bool MostlyQuiet(const std::vector<Replica*>& replicas) const;
   // The replica may be in a quorum, since it has not been drained and its run is not over.
   bool eligible(const Replica& replica) const;
   // Some rank is alive and could still train.
@@ -110,12 +115,14 @@ class Roster {
 
   // The highest epoch that any rank has entered. After a wipe it may be above the record's.
   uint64_t highest_epoch() const { return highest_epoch_; }
+  // The furthest that any rank has known the job to be. After a wipe it may be past the record.
+  uint64_t highest_step() const { return highest_step_; }
   // When a process last connected, or a replica first asked to join.
   Time last_arrival() const { return last_arrival_; }
   // When a rank was last alive, and when in_use() was last true.
   Time last_alive() const { return last_alive_; }
   Time last_in_use() const { return last_in_use_; }
-  // When a rank last showed a reason for a long step: a moving heal, or an extended deadline.
+  // When a rank last showed a reason for a long step: bytes that move, or an extended deadline.
   Time last_excuse() const { return last_excuse_; }
 
  private:
@@ -129,6 +136,7 @@ class Roster {
   std::map<std::string, Replica> replicas_;
   std::unordered_map<SessionId, RankRef> sessions_;
   uint64_t highest_epoch_ = 0;
+  uint64_t highest_step_ = 0;
   Time last_arrival_;
   Time last_alive_ = Time::min();
   Time last_in_use_;

@@ -40,7 +40,7 @@ ReplicaStatus DescribeReplica(const JobView& job, const Replica& replica) {
       replica.ready && !job.running() && job.now() - replica.ready_since >= kWorthExplaining;
   if (job.members.survives(&replica)) {
     status.role = *replica.member < job.plan().holders() ? Role::kContributing : Role::kHealing;
-  } else if (job.now() < replica.reputation.held_until) {
+  } else if (replica.reputation.held(job.now())) {
     status.role = Role::kHeldBack;
   } else {
     status.role = replica.ready ? Role::kWaiting : Role::kStarting;

@@ -58,7 +58,7 @@ std::optional<v1::Cause> FindLaneFault(const JobView& job, uint32_t lane) {
     if (replica == nullptr || job.roster.gone(replica->ranks[lane])) {
       const auto loss = job.members.losses().find(member.index());
       return MakeCause(v1::Cause::KIND_LOST, loss != job.members.losses().end()
-                                                 ? loss->second
+                                                 ? loss->second.why
                                                  : RankName(member.replica(), lane) + " is gone");
     }
     const v1::Report* report = replica->ranks[lane].report.get();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -40,6 +41,8 @@ class LeaderLink {
 
   // Makes later Hellos give this epoch, so that the next lighthouse numbers its own above it.
   void NoteEpoch(uint64_t epoch) { identity_.set_epoch(epoch); }
+  // Makes later Hellos say that the job has come this far, for a lighthouse whose store was wiped.
+  void NoteJobStep(uint64_t step) { identity_.set_job_step(step); }
 
   const v1::Hello& identity() const { return identity_; }
   bool open() const { return state_ != State::kDown; }
@@ -48,8 +51,10 @@ class LeaderLink {
   bool admitted() const { return identity_.endpoint().birth() != 0; }
   Duration tick_interval() const { return heartbeat_interval_ / 2; }
 
-  // No leader has served this rank for heartbeat_timeout.
-  bool unserved() const { return clock_.now() - last_served_ >= heartbeat_timeout_; }
+  // No leader has served this rank for heartbeat_timeout, nor for `at_least`.
+  bool unserved(Duration at_least) const {
+    return clock_.now() - last_served_ >= std::max(heartbeat_timeout_, at_least);
+  }
   // An error once no leader has served this rank for lighthouse_timeout.
   absl::Status CheckTimeout() const;
 

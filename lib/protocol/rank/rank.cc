@@ -5,12 +5,18 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
+#include "lib/base/text.h"
 #include "lib/protocol/common/ledger.h"
+#include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
 #include "lib/protocol/common/validate.h"
 
 namespace lightship::protocol {
 namespace {
+
+// How long a draining rank waits for a lighthouse to let it out of its epoch. That covers a
+// failover with a lease of 2 s, and leaves most of a scheduler's grace period for saving the state.
+constexpr Duration kLongestUnheardDrain = std::chrono::seconds(5);
 
 // The kind of refusal that a collective's error amounts to.
 v1::Cause::Kind KindOf(const absl::Status& failure) {
@@ -45,7 +51,10 @@ void Rank::Tick(Time now) {
   if (stopped()) return;
   if (const absl::Status timeout = link_.CheckTimeout(); !timeout.ok()) return Fail(timeout);
   // A rank that is in no epoch needs no lighthouse's permission to leave.
-  if (drain_ && (!admitted() || asking_to_join()) && link_.unserved()) {
+  const bool outside = !admitted() || asking_to_join();
+  if (drain_ && link_.unserved(outside ? Duration() : kLongestUnheardDrain)) {
+    left_unheard_ = true;
+    if (!outside) effects_.warnings.emplace_back("draining without a lighthouse, as none answers");
     return Stop(MakeDismissal(v1::Dismissal::KIND_DRAINED));
   }
   if (link_.Tick(plan().members(), effects_)) SendReport(/*heartbeat=*/true);
@@ -54,7 +63,12 @@ void Rank::Tick(Time now) {
 void Rank::OnMessage(const v1::LighthouseMessage& message, Time now) {
   link_.Advance(now);
   if (stopped() || !link_.open()) return;
-  if (message.has_dismissal()) return Stop(message.dismissal());
+  if (message.has_dismissal()) {
+    Stop(message.dismissal());
+    if (error().ok() && !dismissal_->text().empty())
+      effects_.warnings.push_back(dismissal_->text());
+    return;
+  }
   const absl::StatusOr<bool> from_leader = link_.OnMessage(message, effects_);
   if (!from_leader.ok()) return Fail(from_leader.status());
   if (!*from_leader) return;
@@ -63,6 +77,7 @@ void Rank::OnMessage(const v1::LighthouseMessage& message, Time now) {
   if (message.has_verdict()) OnVerdict(message.verdict());
   if (message.has_cancel()) OnCancel(message.cancel());
   if (message.has_pulse()) OnPulse(message.pulse());
+  if (message.has_link_test()) OnLinkTest(message.link_test());
 }
 
 void Rank::OnQuorum(const v1::Quorum& quorum) {
@@ -89,13 +104,30 @@ void Rank::OnCancel(const v1::Cancel& cancel) {
 }
 
 void Rank::OnPulse(const v1::Pulse& pulse) {
+  if (pulse.step() > 0) link_.NoteJobStep(pulse.step());
   if (pulse.lease_lapsed() || pulse.waiting_for() == waiting_for_) return;
   waiting_for_ = pulse.waiting_for();
   if (!waiting_for_.empty()) effects_.notices.push_back(waiting_for_);
 }
 
-void Rank::SendReport(bool heartbeat) {
-  if (!link_.welcomed() || stopped()) return;
+void Rank::OnLinkTest(const v1::LinkTest& test) {
+  if (test.id() == 0 || std::cmp_greater(test.partners_size(), kFullMeshLimit)) return;
+  if (std::exchange(link_test_, test.id()) != test.id()) {
+    effects_.link_test = test;
+  } else if (links_.test() == test.id()) {
+    OnLinksTested(links_);  // The lighthouse would not ask again if it had heard the result.
+  }
+}
+
+void Rank::OnLinksTested(v1::LinkResult result) {
+  if (result.test() != link_test_) return;
+  links_ = std::move(result);
+  links_.set_error(base::Printable(links_.error(), kMaxTextBytes));
+  if (v1::Report* report = SendReport(/*heartbeat=*/false)) *report->mutable_links() = links_;
+}
+
+v1::Report* Rank::SendReport(bool heartbeat) {
+  if (!link_.welcomed() || stopped()) return nullptr;
   v1::Report& report = link_.NewReport(heartbeat, effects_);
   epoch_.Describe(report);
   if (report.vote().yes()) {
@@ -106,14 +138,17 @@ void Rank::SendReport(bool heartbeat) {
   report.set_finished(phase_ == Phase::kFinishing);
   report.set_drain(drain_);
   report.set_heal_bytes(heal_bytes_);
+  report.set_collective_bytes(collective_bytes_);
   report.set_excused(excused_);
-  if (!asking_to_join()) return;
+  if (until_) report.set_until(*until_);
+  if (!asking_to_join()) return &report;
   v1::Join& join = *report.mutable_join();
   epoch_.Describe(join);
   *join.mutable_ledger() = ledger_;
   join.mutable_held()->Add(work_.batches.begin(), work_.batches.end());
   join.set_spoiled(work_.spoiled);
   join.set_own_collectives(work_.own_collectives);
+  return &report;
 }
 
 void Rank::Stop(v1::Dismissal dismissal) {
@@ -169,8 +204,11 @@ absl::StatusOr<Rank::Start> Rank::PollBegin() {
   if (stopped()) {
     phase_ = Phase::kBetween;
     if (!error().ok()) return error();
-    return dismissal_->kind() == v1::Dismissal::KIND_DRAINED ? Start::kDrained
-                                                             : Start::kFinishedElsewhere;
+    if (dismissal_->kind() == v1::Dismissal::KIND_DRAINED) return Start::kDrained;
+    const bool has_last_state = holds_committed_state() &&
+                                position_.lineage() == dismissal_->lineage() &&
+                                position_.step() == dismissal_->step();
+    return has_last_state ? Start::kFinished : Start::kFinishedElsewhere;
   }
   if (epoch_.has_round()) {
     EnterRound();
@@ -191,6 +229,7 @@ void Rank::EnterEpoch() {
   if (position_.lineage() != plan().lineage()) work_.batches.clear();
   // The source of a new lineage starts it with the state that it has.
   if (contributing()) position_.set_lineage(plan().lineage());
+  link_.NoteJobStep(plan().step());
   if (!plan().rollback().empty()) effects_.notices.push_back(plan().rollback());
   EnterRound();
   if (quorum().secret().empty()) {
@@ -256,6 +295,8 @@ void Rank::Refuse(v1::Cause::Kind kind, const std::string& text, const std::stri
   if (epoch_.voted()) return;
   epoch_.VoteNo(MakeCause(kind, text), suspect);
   if (!epoch_.ending()) SendReport(/*heartbeat=*/false);
+  // Peers that cannot complete their collectives cannot vote yes, even if no lighthouse hears this.
+  if (kind == v1::Cause::KIND_VETO) CancelLane(absl::AbortedError("this rank vetoed: " + text));
 }
 
 void Rank::Vote(std::vector<v1::Metric> metrics) {
@@ -277,7 +318,7 @@ std::optional<absl::StatusOr<bool>> Rank::PollVerdict() {
   if (epoch_.round_committed()) return Conclude(epoch_.voted_yes());
   const std::optional<v1::Ending>& ending = epoch_.ending();
   if (!ending && !stopped()) return std::nullopt;
-  const bool unknown = epoch_.voted_yes() && !plan().heal_only() &&
+  const bool unknown = epoch_.voted_yes() && !plan().heal_only() && !left_unheard_ &&
                        (!ending || ending->kind() == v1::Ending::KIND_UNKNOWN);
   Conclude(false);
   if (!ending && !error().ok()) return error();
@@ -298,6 +339,7 @@ bool Rank::Conclude(bool commit) {
 
 void Rank::ApplyCommit() {
   position_.set_step(attempted_step() + 1);
+  link_.NoteJobStep(position_.step());
   ledger_ = LedgerAfter(plan(), epoch_.round() + 1);
   work_.batches.clear();
   work_.own_collectives = false;
@@ -323,6 +365,13 @@ void Rank::Finish() {
 
 uint64_t Rank::attempted_step() const {
   return epoch_.has_round() ? StepAfter(plan(), epoch_.round()) : position_.step();
+}
+
+bool Rank::holds_committed_state() const {
+  const std::optional<v1::Ending>& ending = epoch_.ending();
+  const bool no_majority =
+      ending && ending->cause().kind() == v1::Cause::KIND_AUDIT && ending->diverged().empty();
+  return position_.lineage() != 0 && !position_.damaged() && !no_majority;
 }
 
 bool Rank::up_to_date() const {

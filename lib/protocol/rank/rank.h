@@ -35,7 +35,14 @@ class Rank {
     kParked,     // Vote has been called, and PollVerdict has not yet answered.
     kFinishing,  // Finish has been called.
   };
-  enum class Start : uint8_t { kPending, kNewEpoch, kSameEpoch, kDrained, kFinishedElsewhere };
+  enum class Start : uint8_t {
+    kPending,
+    kNewEpoch,
+    kSameEpoch,
+    kDrained,
+    kFinished,  // Another replica has finished the job, and this rank has its last state.
+    kFinishedElsewhere,
+  };
 
   // `identity` must be valid. Its term, leader, epoch and birth are filled in here, and so are the
   // capabilities that every rank has. The caller lists only the extra ones that its options need.
@@ -54,6 +61,9 @@ class Rank {
   void Tick(Time now);
   Duration tick_interval() const { return link_.tick_interval(); }
 
+  // The answer to RankEffects::link_test, which comes only if the caller offers that capability.
+  void OnLinksTested(v1::LinkResult result);
+
   RankEffects TakeEffects();
 
   // The lighthouse has accepted this rank at least once.
@@ -62,12 +72,17 @@ class Rank {
   bool stopped() const { return dismissal_.has_value(); }
   // The error that stopped it, or OK.
   absl::Status error() const;
+  // It has stopped as drained by itself, because no lighthouse answered.
+  bool left_unheard() const { return left_unheard_; }
 
   // Inputs from the trainer.
 
   // Starts from a checkpoint. Ignored once the rank holds live state. Between rounds only.
   void Restore(const v1::SavedProgress& progress);
   v1::SavedProgress Save() const;
+
+  // Says at which step the trainer's loop ends, if it has a last step and has not cut that short.
+  void SetUntil(std::optional<uint64_t> until) { until_ = until; }
 
   // Asks for the next round. Between rounds only.
   void Begin();
@@ -77,7 +92,9 @@ class Rank {
 
   // The donor's state has been installed.
   void Healed();
+  // The bytes received so far, in all heals and in all collectives across replicas.
   void SetHealBytes(uint64_t bytes) { heal_bytes_ = bytes; }
+  void SetCollectiveBytes(uint64_t bytes) { collective_bytes_ = bytes; }
   // The hashes of the replicated state, in a round that is to be audited.
   void SetStateHashes(std::vector<v1::StateHash> hashes) {
     epoch_.SetStateHashes(std::move(hashes));
@@ -103,7 +120,8 @@ class Rank {
   // Votes yes, unless the round has been refused or aborted, and waits for the verdict.
   void Vote(std::vector<v1::Metric> metrics);
   // Nothing until the verdict is known. Then the rank is between rounds, and must apply the update
-  // if and only if this is true. An error means that the verdict cannot be learned.
+  // if and only if this is true. An error means that the verdict cannot be learned. A rank that has
+  // left_unheard() gets false, whatever the others get.
   std::optional<absl::StatusOr<bool>> PollVerdict();
 
   void RequestDrain() { drain_ = true; }
@@ -121,6 +139,8 @@ class Rank {
 
   Phase phase() const { return phase_; }
   const v1::Position& position() const { return position_; }
+  // The state is that of a step of the job, and no audit has cast doubt on it.
+  bool holds_committed_state() const;
   // The quorum of the epoch last entered. Empty before the first.
   const v1::Quorum& quorum() const { return epoch_.quorum(); }
   // The step that the round attempts, or that the coming round will.
@@ -147,7 +167,9 @@ class Rank {
   void OnVerdict(const v1::Verdict& verdict);
   void OnCancel(const v1::Cancel& cancel);
   void OnPulse(const v1::Pulse& pulse);
-  void SendReport(bool heartbeat);
+  void OnLinkTest(const v1::LinkTest& test);
+  // Returns the report, for more to be added, or null if there is nobody to send one to.
+  v1::Report* SendReport(bool heartbeat);
   void Stop(v1::Dismissal dismissal);
 
   void EnterEpoch();
@@ -174,6 +196,9 @@ class Rank {
   bool offered_ = false;
   std::string waiting_for_;
   std::optional<v1::Dismissal> dismissal_;
+  bool left_unheard_ = false;
+  uint64_t link_test_ = 0;  // The latest that was asked for. It is over once `links_` names it.
+  v1::LinkResult links_;
 
   // The trainer's own situation, which carries over from one epoch to the next.
   Phase phase_ = Phase::kBetween;
@@ -183,7 +208,9 @@ class Rank {
   bool applying_update_ = false;  // From a commit until the next Begin.
   bool drain_ = false;
   bool excused_ = false;
+  std::optional<uint64_t> until_;
   uint64_t heal_bytes_ = 0;
+  uint64_t collective_bytes_ = 0;
   Duration compute_time_{};
   std::string refusal_;
   std::vector<v1::Metric> metrics_;

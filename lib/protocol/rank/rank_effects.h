@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,8 +20,11 @@ struct RankEffects {
   absl::Status cancel_lane;
   // Unless OK, fail the collectives of the epoch's replica group with this error.
   absl::Status cancel_replica;
+  // Test these links, in place of any test that is running, and call Rank::OnLinksTested.
+  std::optional<v1::LinkTest> link_test;
   // Sentences for the trainer's log.
   std::vector<std::string> notices;
+  std::vector<std::string> warnings;
 };
 
 }  // namespace lightship::protocol

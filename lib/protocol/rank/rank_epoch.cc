@@ -93,6 +93,7 @@ void RankEpoch::CloseRound() {
     has_round_ = round_ + 1 < commits_;
   }
   ++round_;
+  refusal_ = voted() ? vote_->cause().kind() : v1::Cause::KIND_UNSPECIFIED;
   vote_.reset();
   for (CollectiveLog& log : logs_) log.Settle();
 }
@@ -110,6 +111,7 @@ void RankEpoch::Describe(v1::Report& report) const {
 }
 
 void RankEpoch::Describe(v1::Join& join) const {
+  join.set_refusal(refusal_);
   if (ending_ && ending_->cause().kind() == v1::Cause::KIND_AUDIT) {
     join.mutable_hashes()->Add(hashes_.begin(), hashes_.end());
   }

@@ -81,6 +81,7 @@ class RankEpoch {
   bool replica_cancelled_ = false;
   std::vector<v1::StateHash> hashes_;
   std::optional<v1::Vote> vote_;
+  v1::Cause::Kind refusal_ = v1::Cause::KIND_UNSPECIFIED;  // Of the last round's vote, if a no.
 };
 
 }  // namespace lightship::protocol

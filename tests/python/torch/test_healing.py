@@ -134,9 +134,9 @@ def test_the_audit_reports_a_scheduler_that_was_left_out(cluster):
     first = cluster.start(train_with_a_scaler, register_scheduler=False)
     first.contributed(step=3)
     second = cluster.start(train_with_a_scaler, 1, register_scheduler=False)
-    for replica in (first, second):
-        last_line = replica.wait(1)[0].output.splitlines()[-1]
-        assert "audit" in last_line and "optimizer" in last_line
+    last_line = second.wait(1)[0].output.splitlines()[-1]
+    assert "audit" in last_line and "optimizer" in last_line
+    first.contributed(step=second[0].events("commit")[-1]["step"] + 5)
 
 
 def train_sharded_and_check():

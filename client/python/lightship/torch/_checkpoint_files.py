@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
@@ -30,6 +29,7 @@ from lightship._errors import StateError
 from lightship._extension import native
 from lightship.torch import _shards
 from lightship.torch._position import Position
+from lightship.torch._ranks import Ranks
 from lightship.torch._training_state import TrainingState
 
 VERSION = 1
@@ -57,7 +57,7 @@ _codec.register(
 )
 
 
-def write(path: Path, position: Position, state: TrainingState) -> None:
+def write(path: Path, position: Position, state: TrainingState, ranks: Ranks) -> None:
     tensors: dict[str, torch.Tensor] = {}
     own = _prefix(position.rank)
 
@@ -78,7 +78,12 @@ def write(path: Path, position: Position, state: TrainingState) -> None:
     for index, (_, buffer) in enumerate(buffers):
         tensors[f"{own}{_RAW}{index}"] = torch.utils.dlpack.from_dlpack(buffer.export())
     with _as_os_error():
-        save(tensors, storage_writer=FileSystemWriter(path), no_dist=_alone(position))
+        save(
+            tensors,
+            storage_writer=FileSystemWriter(path),
+            process_group=ranks.group,
+            no_dist=ranks.count == 1,
+        )
 
 
 def seal(path: Path, position: Position, state: TrainingState) -> None:
@@ -186,10 +191,7 @@ class _CheckpointReader:
             yield
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
-        failures = [failure]
-        if not _alone(self._position):
-            failures *= dist.get_world_size()
-            dist.all_gather_object(failures, failure)
+        failures = Ranks(self._position.ranks_per_replica).gather(failure)
         if first := next(filter(None, failures), None):
             raise OSError(first)
 

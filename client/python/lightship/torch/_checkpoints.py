@@ -1,24 +1,24 @@
 """When checkpoints are written and removed, and which one a replica resumes from."""
 
+import contextlib
+import fcntl
 import logging
 import os
 import re
+import secrets
 import shutil
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch.distributed as dist
 
 from lightship import _mailbox, _options
 from lightship._errors import StateError, UsageError
 from lightship.torch import _checkpoint_files
 from lightship.torch._position import Position
+from lightship.torch._ranks import Ranks
 from lightship.torch._training_state import TrainingState
-
-T = TypeVar("T")
 
 _COMPLETE = re.compile(r"step-([0-9]+)")
 _LEFTOVER = re.compile(r"\.(?:writing|removing)-([0-9]+)-[0-9]+")
@@ -31,6 +31,9 @@ class Checkpoints:
     It saves after each `every`-th step, when the job finishes and when it is drained, and leaves
     the last `keep`. The other replicas wait for it, for up to `timeout`. All ranks of a replica
     must see the same directory, and no other job may use it.
+
+    A replica that gets a final error, or is drained with no lighthouse, saves its last committed
+    step whether it is the primary or not.
     """
 
     directory: str | os.PathLike[str]
@@ -51,15 +54,18 @@ class Checkpointer:
         self.timeout = _options.seconds("timeout", settings.timeout)
         self._directory = _writable(settings.directory)
         self.resumed = False
+        self._rescued = False
+        self._damaged: set[Path] = set()
         self._saved_step = self._tried_step = 0
 
     def resume(self, position: Position, state: TrainingState) -> None:
         """Loads the newest checkpoint that is whole. Raises StateError if all are damaged."""
         damage = []
-        for _, path in _on_rank_zero(position, lambda: self._list(_COMPLETE)):
+        for _, path in Ranks(position.ranks_per_replica).on_first(lambda: self._list(_COMPLETE)):
             try:
                 _checkpoint_files.read(path, position, state)
             except OSError as error:
+                self._damaged.add(path)
                 damage.append(f"cannot read {path}: {error}")
                 _mailbox.log(logging.WARNING, damage[-1])
             else:
@@ -81,40 +87,101 @@ class Checkpointer:
         self._tried_step = step
         return True
 
-    def needs_save(self, position: Position) -> bool:
-        """Whether this is the primary, and has not saved this step."""
-        return position.is_primary and position.step != self._saved_step
-
     def save(self, position: Position, state: TrainingState) -> None:
-        """Writes a checkpoint and removes the oldest. Raises StateError if it cannot."""
+        """Has the primary write a checkpoint and remove the oldest. StateError if it cannot."""
+        ranks = Ranks(position.ranks_per_replica)
         # An epoch has one primary, so one that was dropped cannot write into its successor's files.
-        writing = self._directory / f".writing-{position.step}-{position.epoch}"
+        self._write(position, state, ranks, position.epoch, replace=True)
+        if position.rank != 0:
+            return
+        with contextlib.suppress(OSError):
+            # A checkpoint of a later step is from another lineage, and must not count for `keep`.
+            ours = [(step, path) for step, path in self._list(_COMPLETE) if step <= position.step]
+            for step, path in ours[self._keep :]:
+                self._remove(path, step, position.epoch)
+            for step, path in self._list(_LEFTOVER):
+                if step <= position.step:
+                    shutil.rmtree(path, ignore_errors=True)
+
+    def save_last(self, position: Position, state: TrainingState) -> None:
+        """Once the steps have ended in good order, has the primary save what it has not yet."""
+        if not position.is_primary or position.step == self._saved_step:
+            return
+        if _whole_on_all(position, Ranks(position.ranks_per_replica)):
+            self.save(position, state)
+
+    def rescue(self, position: Position, state: TrainingState) -> None:
+        """Has a stranded replica save, unless the directory has that step or a later one.
+
+        It cannot know whether others live, so any number of replicas may do this at once, beside a
+        primary that trains on. Only the first call counts. Raises StateError if it cannot save.
+        """
+        if self._rescued or position.epoch == 0:
+            return
+        self._rescued = True
         try:
-            _checkpoint_files.write(writing, position, state)
-            _on_rank_zero(position, lambda: self._publish(writing, position, state))
+            ranks = Ranks.regrouped(position.ranks_per_replica, 2 * self.timeout)
+            if not _whole_on_all(position, ranks):
+                return
+            with contextlib.ExitStack() as turn:
+                ranks.on_first(
+                    lambda: turn.enter_context(_taking_turns(self._directory, self.timeout))
+                )
+                if ranks.on_first(self._newest_step) < position.step:
+                    writer = ranks.on_first(lambda: secrets.randbits(63))
+                    damaged = self._path(position.step) in self._damaged
+                    self._write(position, state, ranks, writer, replace=damaged)
+        except StateError:
+            raise
+        except (OSError, RuntimeError) as error:
+            raise self._cannot_save(position, error) from error
+
+    def _write(
+        self, position: Position, state: TrainingState, ranks: Ranks, writer: int, *, replace: bool
+    ) -> None:
+        """`writer` is a number that no other replica uses for this step."""
+        writing = self._directory / f".writing-{position.step}-{writer}"
+
+        def publish() -> None:
+            _checkpoint_files.seal(writing, position, state)
+            final = self._path(position.step)
+            if replace or (final.exists() and not _checkpoint_files.is_sealed(final)):
+                self._remove(final, position.step, writer)
+            try:
+                writing.rename(final)
+            except OSError:
+                # A rename replaces no checkpoint. Another replica has just saved this step.
+                if not _checkpoint_files.is_sealed(final):
+                    raise
+                shutil.rmtree(writing, ignore_errors=True)
+            self._damaged.discard(final)
+            _checkpoint_files.sync(self._directory)
+            _mailbox.log(logging.INFO, f"{position.replica}: saved {final}")
+
+        try:
+            _checkpoint_files.write(writing, position, state, ranks)
+            ranks.on_first(publish)
         except OSError as error:
             if position.rank == 0:
                 shutil.rmtree(writing, ignore_errors=True)
-            raise StateError(
-                f"cannot save step {position.step} in {self._directory}: {error}"
-            ) from error
+            raise self._cannot_save(position, error) from error
         self._saved_step = position.step
 
-    def _publish(self, writing: Path, position: Position, state: TrainingState) -> None:
-        _checkpoint_files.seal(writing, position, state)
-        final = self._directory / f"step-{position.step:08}"
-        if final.exists():
-            final.rename(self._directory / f".removing-{position.step}-{position.epoch}")
-        writing.rename(final)
-        _checkpoint_files.sync(self._directory)
-        _mailbox.log(logging.INFO, f"{position.replica}: saved {final}")
-        # A checkpoint of a later step is from another lineage, and must not count towards `keep`.
-        ours = [(step, path) for step, path in self._list(_COMPLETE) if step <= position.step]
-        for step, path in ours[self._keep :]:
-            path.rename(self._directory / f".removing-{step}-{position.epoch}")
-        for step, path in self._list(_LEFTOVER):
-            if step <= position.step:
-                shutil.rmtree(path, ignore_errors=True)
+    def _remove(self, path: Path, step: int, writer: int) -> None:
+        """Removes a checkpoint, if another replica has not. It never looks whole meanwhile."""
+        with contextlib.suppress(FileNotFoundError):
+            aside = path.rename(self._directory / f".removing-{step}-{writer}")
+            shutil.rmtree(aside, ignore_errors=True)
+
+    def _cannot_save(self, position: Position, error: Exception) -> StateError:
+        return StateError(f"cannot save step {position.step} in {self._directory}: {error}")
+
+    def _path(self, step: int) -> Path:
+        return self._directory / f"step-{step:08}"
+
+    def _newest_step(self) -> int:
+        """The step of the newest checkpoint that is not known to be damaged, or 0."""
+        return next((step for step, path in self._list(_COMPLETE) if path not in self._damaged), 0)
 
     def _list(self, kind: re.Pattern[str]) -> list[tuple[int, Path]]:
         """Lists the entries whose names match `kind`, each with its step, newest first."""
@@ -125,21 +192,38 @@ class Checkpointer:
         return sorted(listed, reverse=True)
 
 
-def _on_rank_zero(position: Position, task: Callable[[], T]) -> T:
-    """Runs `task` on rank 0. Every rank of the replica gets its result, or its OSError."""
-    if position.ranks_per_replica == 1:
-        return task()
-    box: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            box = [task()]
-        except OSError as error:
-            box = [error]
-    dist.broadcast_object_list(box, src=0)
-    outcome: T | OSError = box[0]
-    if isinstance(outcome, OSError):
-        raise outcome
-    return outcome
+def _whole_on_all(position: Position, ranks: Ranks) -> bool:
+    """Whether every rank's state is that of the same committed step. If not, logs a warning."""
+    steps = set(ranks.gather(position.committed_step))
+    if len(steps) == 1 and None not in steps:
+        return True
+    why = "its state is not that of one committed step"
+    _mailbox.log(logging.WARNING, f"{position.replica}: saves no checkpoint, as {why}")
+    return False
+
+
+@contextlib.contextmanager
+def _taking_turns(directory: Path, timeout: float) -> Iterator[None]:
+    """Waits up to `timeout` for other processes to leave this block. One that dies has left it.
+
+    That only spares work, so where the file system has no such locks, nobody waits.
+    """
+    deadline = time.monotonic() + timeout
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(directory, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            while not _try_lock(descriptor) and time.monotonic() < deadline:
+                time.sleep(0.02)
+        yield
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _positive(name: str, value: object) -> int:

@@ -115,8 +115,10 @@ class DiLoCo(ModelManager):
         All must leave after the same inner step, or the rest would wait for them in the next one.
         """
         asked = torch.tensor(self.drain_requested)
-        if self.ranks_per_replica > 1 and not self.replica_group.allreduce(asked, "max").wait():
-            return False
+        steps = self.__lightship_steps__()
+        with steps.saving_if_final():
+            if self.ranks_per_replica > 1 and not self.replica_group.allreduce(asked, "max").wait():
+                return steps.position.stranded
         return bool(asked)
 
 

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, cast
 
 from lightship import _codec, _options
-from lightship._errors import UsageError
+from lightship._errors import LightshipError, UsageError
 from lightship._gradients import GradientSync
 from lightship._manager import Manager
 from lightship.torch._checkpoints import Checkpointer, Checkpoints
@@ -75,8 +75,13 @@ class ModelManager(Manager):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        super().__exit__(kind, error, traceback)
-        self._release()
+        try:
+            # A collective of the caller's own may have raised the final error.
+            if isinstance(error, LightshipError):
+                self.__steps.save_if_stranded()
+        finally:
+            super().__exit__(kind, error, traceback)
+            self._release()
 
     def close(self) -> None:
         """Leaves the job, and takes all hooks off the model and the optimizers."""
@@ -99,9 +104,15 @@ class ModelManager(Manager):
         """As Manager's. Checkpoints are read and written here, where the state is whole."""
         return self.__steps.begin(until)
 
+    def should_commit(self) -> bool:
+        """As Manager's. It takes only a step that has been vetoed."""
+        with self.__steps.saving_if_final():
+            return super().should_commit()
+
     def finish(self) -> None:
         """As Manager's. With `checkpoints`, the primary then saves."""
-        super().finish()
+        with self.__steps.saving_if_final():
+            super().finish()
         self.__steps.save_final_checkpoint()
 
     def batches(self) -> list[int]:

@@ -27,6 +27,18 @@ class Position:
         return self._manager.step
 
     @property
+    def committed_step(self) -> int | None:
+        return self._manager.__lightship_session__().native.committed_step()
+
+    @property
+    def stranded(self) -> bool:
+        """Whether this rank is out of the job, and cannot count on a primary to save the state.
+
+        That is so after a final error, and after a drain that no lighthouse heard of.
+        """
+        return self._manager.__lightship_session__().native.stranded()
+
+    @property
     def epoch(self) -> int:
         return self._manager.epoch
 

@@ -5,12 +5,13 @@ Replica, DiLoCo and Loader work through `Steps`, and checkpoints see only its `P
 `replica.__lightship_steps__()` returns.
 """
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from lightship import _mailbox
-from lightship._errors import StateError
+from lightship._errors import LightshipError, StateError
 from lightship._gradients import GradientSync
 from lightship._manager import Manager
 from lightship._session import Veto
@@ -92,12 +93,14 @@ class Steps:
 
         Raises UsageError if an attempt is in progress that was not abandoned.
         """
-        self._session.end_abandoned_step(self._manager.should_commit)
-        position = self.position
-        self._algorithm.prepare(position)
-        if self._checkpointer is not None and not position.in_step:
-            self._resume_or_save(self._checkpointer)
-        if not self._start(until):
+        with self.saving_if_final():
+            self._session.end_abandoned_step(self._manager.should_commit)
+            position = self.position
+            self._algorithm.prepare(position)
+            if self._checkpointer is not None and not position.in_step:
+                self._resume_or_save(self._checkpointer)
+            begun = self._start(until)
+        if not begun:
             self.save_final_checkpoint()
             return False
         self._algorithm.begin()
@@ -120,7 +123,8 @@ class Steps:
         True: apply the update. False: apply nothing, advance no counter, and begin again.
         Raises UsageError between steps.
         """
-        return self._algorithm.commit(self.position)
+        with self.saving_if_final():
+            return self._algorithm.commit(self.position)
 
     def abandon(self, attempt: int) -> None:
         """Vetoes an attempt that will not reach `commit`, as after an exception. Does not block.
@@ -146,28 +150,55 @@ class Steps:
         return self._seed
 
     def save_final_checkpoint(self) -> None:
-        """Has the primary save, if the job has finished or is drained. A false `begin` calls it."""
-        if self._checkpointer is not None and self.position.outcome in ("finished", "drained"):
-            self._save(self._checkpointer)
+        """Saves if the steps are over and that is this replica's task. A false `begin` calls it."""
+        position = self.position
+        if self._checkpointer is None:
+            return
+        if position.stranded:
+            self._checkpointer.rescue(position, self._state)
+        elif position.outcome in ("finished", "drained"):
+            with self._manager.extend_deadline(self._checkpointer.timeout):
+                self._checkpointer.save_last(position, self._state)
+
+    def save_if_stranded(self) -> None:
+        """For when an error is on its way up. A save that fails is logged, so as not to hide it."""
+        if self._checkpointer is None or self._session.inherited or not self.position.stranded:
+            return
+        try:
+            self._checkpointer.rescue(self.position, self._state)
+        except StateError as error:
+            _mailbox.log(logging.ERROR, str(error))
+
+    @contextlib.contextmanager
+    def saving_if_final(self) -> Iterator[None]:
+        """Saves the last committed step before a final error leaves the block."""
+        try:
+            yield
+        except LightshipError:
+            self.save_if_stranded()
+            raise
 
     def _resume_or_save(self, checkpointer: Checkpointer) -> None:
         if not checkpointer.resumed:
             checkpointer.resume(self.position, self._state)
             checkpointer.count_from(self.position.step)
             return
-        # After a failover the ranks may be a step apart. This barrier then fails, where the
-        # torch.distributed calls of a save would hang.
-        if checkpointer.claim_turn(self.position) and self._manager.replica_group.barrier().wait():
-            try:
-                self._save(checkpointer)
-            except StateError as error:
-                _mailbox.log(logging.ERROR, f"{error}; training goes on")
-
-    def _save(self, checkpointer: Checkpointer) -> None:
         position = self.position
-        if checkpointer.needs_save(position):
+        if not checkpointer.claim_turn(position) or position.stranded:
+            return
+        # After a failover the ranks may be a step apart. This barrier then fails, where the
+        # torch.distributed calls of a save would hang. It raises if the rank has just stopped,
+        # which the start of the step will report.
+        try:
+            if not self._manager.replica_group.barrier().wait():
+                return
+        except LightshipError:
+            return
+        try:
             with self._manager.extend_deadline(checkpointer.timeout):
                 checkpointer.save(position, self._state)
+        except StateError as error:
+            _mailbox.log(logging.ERROR, f"{error}; training goes on")
 
     def _seed_batch(self, index: int) -> None:
         if self._seed is not None:
