@@ -148,6 +148,10 @@ Selection Select(const v1::Settings& settings, Selection all, bool admit_healers
        admit_healers ? std::clamp(chosen.size() + tested, least, std::max(least, most)) : least);
   fill(&Selection::holders, true, least);
   fill(&Selection::healers, true, least);
+  // Where two holders have computed the same batch the earlier keeps it, which must be a survivor.
+  std::ranges::stable_sort(chosen.holders, {}, [](const Replica* holder) {
+    return holder->member.value_or(kMaxReplicas);
+  });
   return chosen;
 }
 
