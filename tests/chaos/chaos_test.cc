@@ -116,6 +116,8 @@ TEST_F(Chaos, KillsFreezesAndPartitionsBreakNoPromise) {
   jobs_ = {&sharded, &plain};
   for (Job* job : jobs_) {
     job->allowances.failover = true;
+    // That outlasts the longest hold, of 60 straggler_timeouts, and TCP's longest back-off.
+    job->patience = std::chrono::minutes(3);
     cluster_->Place(*job);
     job->Start(kReplicas);
   }
@@ -139,10 +141,7 @@ TEST_F(Chaos, KillsFreezesAndPartitionsBreakNoPromise) {
     }
     ASSERT_FALSE(HasFailure()) << episode;
   }
-  for (Job* job : jobs_) {
-    job->patience = std::chrono::minutes(3);  // The longest hold is 50 straggler_timeouts.
-    job->Finish(kReplicas);
-  }
+  for (Job* job : jobs_) job->Finish(kReplicas);
   Summarise(recoveries);
 }
 

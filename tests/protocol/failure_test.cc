@@ -95,6 +95,20 @@ TEST_F(Stragglers, SoIsOneThatHangsBetweenEpochs) {
   EXPECT_THAT(Transcript(), HasSubstr("b kept the others waiting"));
 }
 
+TEST_F(Stragglers, OneWhoseRanksCannotReachEachOtherIsFreedToConnectAnew) {
+  settings().set_ranks_per_replica(2);
+  spec().sharding = JobSpec::Sharding::kManaged;
+  Train({"a", "b"});
+  const Machines b = machine("b") | trainer("b", 1).machine();
+  // A veto makes the next collective one that begins a step, and not one of an update.
+  trainer("a").quirks().vetoes = 1;
+  RunUntilSaid("vetoed");
+  world_.Cut(b, b, 1h, Traffic::kSmallData);
+  RunUntilSaid("b kept the others waiting");
+  const auto asks = [&] { return trainer("b").rank().phase() == protocol::Rank::Phase::kJoining; };
+  EXPECT_LT(RunUntil(asks, "b to ask again"), 1s);
+}
+
 TEST_F(Stragglers, TheLastHolderIsWaitedFor) {
   spec().overlapped_heal = true;
   Train({"a"});

@@ -12,7 +12,7 @@ namespace lightship::sim {
 namespace {
 
 // From the last fault until every job must be over. A replica may be held back for most of it.
-constexpr Duration kTimeToRecover = 6min;
+constexpr Duration kTimeToRecover = 7min;
 constexpr Duration kPollInterval = 250ms;
 // Above 32 replicas, quorums form only at ticks and ranks learn only some of their lane.
 constexpr int kReplicasInLargeJob = 40;

@@ -96,16 +96,16 @@ class HealthyJob {
   };
 
   void OnEvent(const protocol::Event& event) {
+    const auto& members = job_.history().latest.members();
+    const bool bad_is_member = std::ranges::count(members, kBadReplica, &v1::Member::replica) > 0;
     if (event.kind == EventKind::kCommitted) {
-      const auto& members = job_.history().latest.members();
-      commits_.push_back({world_.now(), event.epoch,
-                          std::ranges::count(members, kBadReplica, &v1::Member::replica) == 0});
+      commits_.push_back({world_.now(), event.epoch, !bad_is_member});
     } else if (event.kind == EventKind::kRolledBack || event.kind == EventKind::kFailed ||
                event.kind == EventKind::kFinished) {
       world_.Violate(kHealthyGoOn, event.text);
     } else if (event.replica == kBadReplica &&
-               (event.kind == EventKind::kLost || event.kind == EventKind::kHeldBack ||
-                event.kind == EventKind::kDiverged)) {
+               ((event.kind == EventKind::kLost && bad_is_member) ||
+                event.kind == EventKind::kHeldBack || event.kind == EventKind::kDiverged)) {
       found_at_ = std::min(found_at_, world_.now());
     }
   }

@@ -7,7 +7,7 @@ namespace lightship::protocol {
 namespace {
 
 // A second of the others' time is made up for by this many seconds without a failure.
-constexpr int kPayback = 25;
+constexpr int kPayback = 30;
 constexpr Duration kShortestHold = std::chrono::seconds(1);
 // Holds double up to these lengths, however little the failures cost.
 constexpr Duration kLongestDoubledHold = std::chrono::minutes(1);

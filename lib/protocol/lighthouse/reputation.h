@@ -10,8 +10,8 @@ namespace lightship::protocol {
 // What the failures of one replica name have cost its job, and how long it must stay out for them.
 //
 // A first failure is free. A replica that fails again before it has contributed to a commit, or
-// whose failures have lately cost the others a quarter of a straggler_timeout, is held back for 25
-// times what the latest one cost. So however it fails, the others lose about 4% of their time.
+// whose failures have lately cost the others a quarter of a straggler_timeout, is held back for 30
+// times what the latest one cost. So however it fails, the others lose about 3% of their time.
 class Reputation {
  public:
   enum class Failure : uint8_t {

@@ -24,6 +24,21 @@ std::string KeptWaiting(const JobView& job, const std::string& who) {
                       base::FormatDuration(StragglerTimeout(job.record())), " (straggler_timeout)");
 }
 
+// If all its ranks wait for each other, a link between them has stalled. They are freed to connect
+// anew, since TCP may take as long again as an outage to notice its end.
+void AddStraggler(const JobView& job, const Replica& replica, Findings& findings) {
+  const std::string why = KeptWaiting(job, replica.name);
+  findings.stragglers.push_back({&replica, why});
+  const bool all_wait = std::ranges::all_of(replica.ranks, [](const RankState& rank) {
+    return rank.report != nullptr && rank.report->replica().waiting_in() != 0;
+  });
+  if (!all_wait) return;
+  for (const RankState& rank : replica.ranks) {
+    findings.cancels.push_back(
+        CancelFor(rank, Group::kReplica, MakeCause(v1::Cause::KIND_STRAGGLER, why)));
+  }
+}
+
 void CheckReplicaGroup(const JobView& job, const Replica& replica, Findings& findings) {
   const auto waiter = std::ranges::find_if(replica.ranks, [](const RankState& rank) {
     return rank.report != nullptr && rank.report->replica().waiting_in() != 0;
@@ -113,7 +128,7 @@ Findings FindStragglersInRound(const JobView& job) {
   findings.end = EpochEnd{
       .cause = MakeCause(v1::Cause::KIND_STRAGGLER, KeptWaiting(job, NamesOf(stragglers)))};
   for (const Replica* straggler : stragglers) {
-    findings.stragglers.push_back({straggler, KeptWaiting(job, straggler->name)});
+    AddStraggler(job, *straggler, findings);
     findings.end->dropped.push_back(*straggler->member);
   }
   return findings;
@@ -132,9 +147,7 @@ Findings FindLateSurvivors(const JobView& job) {
       blocked = true;
       findings.cancels.push_back(CancelFor(rank, Group::kLane, cause));
     }
-    if (!blocked && job.roster.eligible(*member)) {
-      findings.stragglers.push_back({member, KeptWaiting(job, member->name)});
-    }
+    if (!blocked && job.roster.eligible(*member)) AddStraggler(job, *member, findings);
   }
   return findings;
 }

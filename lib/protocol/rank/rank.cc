@@ -98,6 +98,9 @@ void Rank::OnVerdict(const v1::Verdict& verdict) {
 }
 
 void Rank::OnCancel(const v1::Cancel& cancel) {
+  // An update that is only late is worth finishing, since to cancel it would damage the state.
+  const bool only_late = cancel.cause().kind() == v1::Cause::KIND_STRAGGLER;
+  if (cancel.replica_group() && only_late && applying_update_) return;
   if (cancel.epoch() == 0 || cancel.epoch() != plan().epoch()) return;
   const absl::Status why = StatusOf(cancel.cause());
   cancel.replica_group() ? CancelReplica(why) : CancelLane(why);
