@@ -1,8 +1,7 @@
 """Measures how soon a slow replica is named, and what balance="speed" wins back.
 
-    PYTHONPATH=client/python python benchmarks/balance.py build/bin/lightship
-
-Four real trainers sleep through their batches, and one takes three times as long as the rest.
+`scripts/acceptance balance` runs it, and it exits with 1 if a target is missed. Four real
+trainers sleep through their batches, and one takes three times as long as the rest.
 """
 
 import argparse
@@ -37,11 +36,13 @@ def train(jitter: float) -> None:
     print(BATCHES * (len(ends) - 1 - SETTLED) / (ends[-1] - ends[SETTLED]))
 
 
-def measure(binary: str, balance: str, jitter: float) -> str:
+def measure(binary: str, balance: str, jitter: float) -> bool:
+    """Prints a row of the table, and returns whether it meets the targets."""
     command = [binary, "lighthouse", "--listen=127.0.0.1:0", "--http=off", "--store=memory:"]
-    processes = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True)]
+    command.append("--log-level=off")
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True)]
     try:
-        address = next(s for s in processes[0].stderr or () if "listening on" in s).split()[-1]
+        address = next(s for s in processes[0].stdout or () if "listening on" in s).split()[-1]
         env = os.environ | {"LIGHTSHIP_ADDRESS": address, "LIGHTSHIP_BALANCE": balance}
         for name in BATCH_SECONDS:
             command = [sys.executable, __file__, binary, f"--train={jitter}"]
@@ -54,10 +55,16 @@ def measure(binary: str, balance: str, jitter: float) -> str:
             process.kill()
             process.wait()
     events = [json.loads(line) for line in lines]
-    named = [f"{e['replica']} at step {e['step']}" for e in events if e["kind"] == "KIND_SLOW"]
+    slow = [(e["replica"], int(e["step"])) for e in events if e["kind"] == "KIND_SLOW"]
+    named = [f"{replica} at step {step}" for replica, step in slow]
     changes = sum(e["kind"] == "KIND_QUORUM" and e["step"] != "0" for e in events)
     share = rate / sum(1 / seconds for seconds in BATCH_SECONDS.values())
-    return f"| {balance} | {jitter:.0%} | {', '.join(named)} | {changes} | {share:.1%} |"
+    print(
+        f"| {balance} | {jitter:.0%} | {', '.join(named)} | {changes} | {share:.1%} |", flush=True
+    )
+    named_in_time = len(slow) == 1 and slow[0][0] == "d" and slow[0][1] <= 10
+    # With jitter every step waits for its unluckiest replica, which no sharing can help.
+    return named_in_time and (balance == "even" or jitter > 0 or share >= 0.9)
 
 
 def main() -> None:
@@ -69,9 +76,8 @@ def main() -> None:
         return train(arguments.train)
     print("| `balance` | Jitter | Named | Changes of shares | Of the summed speeds |")
     print("|---|--:|---|--:|--:|")
-    for balance, jitter in ("even", 0.0), ("speed", 0.0), ("speed", 0.2):
-        print(measure(arguments.binary, balance, jitter), flush=True)
-    return None
+    met = [measure(arguments.binary, *row) for row in (("even", 0), ("speed", 0), ("speed", 0.2))]
+    sys.exit(0 if all(met) else 1)
 
 
 if __name__ == "__main__":

@@ -176,7 +176,7 @@ TEST_F(Blame, AFirstFailureIsFreeAndSoIsOneAfterALongSpell) {
   Train({"a", "b"});
   for (int failure = 0; failure < 3; ++failure) {
     world_.Freeze(trainer("b"), 3s);
-    Run(2min);
+    Run(3min);
   }
   EXPECT_THAT(Transcript(), AllOf(HasSubstr("was silent"), Not(HasSubstr("held back"))));
 }

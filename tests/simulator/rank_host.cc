@@ -26,6 +26,9 @@ void RankHost::OnDelivery(const v1::Delivery& delivery) {
   rank_.OnMessage(message, world_.now());
   if (message.has_welcome()) stream_term_ = message.welcome().term();
   if (birth_ == 0 && rank_.admitted()) birth_ = message.welcome().birth();
+  if (message.verdict().ending().kind() == v1::Ending::KIND_UNKNOWN) {
+    unknown_epoch_ = message.verdict().epoch();
+  }
   if (message.verdict().ending().kind() == v1::Ending::KIND_FORGOTTEN) {
     forgotten_ = true;
     world_.Reach(Path::kEpochForgotten);

@@ -28,6 +28,9 @@ class RankHost : public Process, private Uplink::Listener {
   // A lighthouse has told it that its epoch was wiped from the store.
   bool forgotten() const { return forgotten_; }
 
+  // The last epoch whose ending a lighthouse could not tell it, or 0.
+  uint64_t unknown_epoch() const { return unknown_epoch_; }
+
   void BreakStream(bool rank_gone) { uplink_.Break(rank_gone); }
 
  protected:
@@ -57,6 +60,7 @@ class RankHost : public Process, private Uplink::Listener {
   uint64_t stream_term_ = 0;
   uint64_t birth_ = 0;
   bool forgotten_ = false;
+  uint64_t unknown_epoch_ = 0;
 };
 
 }  // namespace lightship::sim

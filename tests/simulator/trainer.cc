@@ -216,7 +216,9 @@ Task Trainer::Decide() {
   committed_ = **verdict;
   world_.Trace(name(), committed_ ? " commits" : " is refused", " in epoch ",
                rank_.quorum().plan().epoch(), " round ", round_);
-  checker_.OnVerdict(attempt(), committed_, forgotten() || rank_.left_unheard());
+  // The verdict on a heal reaches no trainer, so a rank that cannot learn it goes on without error.
+  const bool unknown_heal = !step && unknown_epoch() == rank_.quorum().plan().epoch();
+  checker_.OnVerdict(attempt(), committed_, forgotten() || rank_.left_unheard() || unknown_heal);
   if (committed_ && step) Apply();
 }
 

@@ -9,6 +9,8 @@ namespace lightship::protocol {
 
 bool Holders::contains(const Replica& replica) const {
   if (!job_.roster.eligible(replica) || job_.record().finished()) return false;
+  // After an unknown ending nobody can prove that it has the last commit.
+  if (ending_.ending().kind() == v1::Ending::KIND_UNKNOWN) return false;
   const v1::Plan& plan = job_.plan();
   if (replica.ready) {
     const std::optional<v1::Position> position = PositionOf(replica);

@@ -26,8 +26,9 @@ Duration Reputation::Charge(Failure failure, Duration cost, Duration straggler_t
   const Duration payback = kPayback * std::min(cost, 2 * straggler_timeout);
   const Duration owed = std::clamp(paid_off_at_ - now, Duration(), kPayback * straggler_timeout);
   const bool repeat =
-      on_probation_ || (owed > Duration() && owed + payback > kPayback * straggler_timeout / 4);
+      on_probation_ || (now < recent_until_ && owed + payback > kPayback * straggler_timeout / 4);
   paid_off_at_ = now + owed + payback;
+  recent_until_ = std::max(paid_off_at_, now + kPayback * straggler_timeout);
   on_probation_ = true;
   if (!repeat) holds_ = 0;
   if (!repeat && failure == Failure::kDrop) return {};

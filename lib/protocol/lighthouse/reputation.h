@@ -46,6 +46,7 @@ class Reputation {
   Time first_hold_;
   Duration uncounted_{};
   Time held_until_ = Time::min();
+  Time recent_until_ = Time::min();  // After this, a failure counts as a first one again.
   Time paid_off_at_;  // When its failures will have been made up for by time without any.
 };
 

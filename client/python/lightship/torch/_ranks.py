@@ -31,7 +31,7 @@ class Ranks:
             return cls(count)
         # A group has one timeout, for meeting and for its collectives. The second one's must allow
         # for the slowest rank's writing.
-        dist.barrier(dist.new_group(backend="gloo", timeout=_MEETING))
+        dist.barrier(cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_MEETING)))
         group = dist.new_group(backend="gloo", timeout=max(_MEETING, timedelta(seconds=timeout)))
         return cls(count, cast(dist.ProcessGroup, group))
 
