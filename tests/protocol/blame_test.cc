@@ -109,6 +109,15 @@ TEST_F(Blame, AMajorityOutvotesOtherCodeEvenOnThePrimary) {
   RunUntilCommitBy({"b", "c"});
 }
 
+TEST_F(Blame, AnEarlierDeathDoesNotMakeAFirstMismatchFinal) {
+  Train({"a", "b", "c"});
+  Kill("c");
+  Start({"c"});
+  trainer("c").quirks().other_shapes = 3;
+  RunUntilSaid("c was blamed");
+  RunUntilCommitBy({"a", "b", "c"});
+}
+
 TEST_F(Blame, BetweenTwoTheNewcomerGetsTheError) {
   settings().set_audit_every(1);
   Train({"a"});

@@ -272,7 +272,9 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
   if (job.finish && !record.run_id().empty() && !job.wiped) {
     job.Breach(kEndingStands, "epoch ", plan.epoch(), " starts after the run has finished");
   }
-  if (const History::Epoch* before = job.Find(plan.history(), job.latest.plan().epoch())) {
+  // After a wipe, two lighthouses may each write a record of their own.
+  const History::Epoch* before = job.Find(plan.history(), job.latest.plan().epoch());
+  if (before != nullptr && job.latest.history() == plan.history()) {
     if (!before->ending) {
       job.Breach(kStoredFirst, "epoch ", plan.epoch(), " starts before the last has ended");
     } else if (before->plan.lineage() == plan.lineage() && FinalStep(*before) != plan.step()) {

@@ -243,7 +243,7 @@ void StepChecker::OnError(const Process& rank, const absl::Status& error, bool r
       (says("a newer process") && restarted) ||
       (says("max_retries") && history_.most_aborts >= settings_.max_retries() &&
        (!settings_.max_retries_unset() || odd_collectives_ >= settings_.max_retries())) ||
-      (says("keeps running other collectives") && odd_collectives_ >= 3) ||
+      (says("keeps running other collectives") && odd_collectives_ >= 2) ||
       (says("audit at step") && bit_flipped_) ||
       (says("cannot be learned") && (history_.any_unknown || restarted)) ||
       (says("no replica has usable state") && (bit_flipped_ || settings_.ranks_per_replica() > 1));

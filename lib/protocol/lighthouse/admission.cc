@@ -217,7 +217,7 @@ void Admission::Strike(const Membership& members, const std::vector<Replica*>& s
   if (cause.kind() == v1::Cause::KIND_LINK && culprits.size() > 1) culprits = {culprits.back()};
 
   for (Replica* culprit : culprits) {
-    if (mismatch && culprit->reputation.on_probation()) {
+    if (mismatch && std::exchange(culprit->reputation.was_odd, true)) {
       culprit->reputation.final_error = absl::FailedPreconditionError(absl::StrCat(
           culprit->name, " keeps running other collectives than the rest of the job, lastly: ",
           cause.text(), ". Give every replica the same program and options"));

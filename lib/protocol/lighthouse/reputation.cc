@@ -45,6 +45,7 @@ Duration Reputation::Charge(Failure failure, Duration cost, Duration straggler_t
 void Reputation::OnContributed() {
   on_probation_ = false;
   held_until_ = Time::min();
+  was_odd = false;
   final_error = absl::OkStatus();
 }
 

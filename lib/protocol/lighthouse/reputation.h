@@ -37,6 +37,8 @@ class Reputation {
 
   // Why it was last held back, as a sentence.
   std::string why_held;
+  // It has been held back for running other collectives, and has not contributed since.
+  bool was_odd = false;
   // Unless OK, the replica is sent away with this when it next asks to join.
   absl::Status final_error;
 
