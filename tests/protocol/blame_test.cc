@@ -240,6 +240,7 @@ TEST_F(Blame, AProcessThatStartsAfterItsNamesHoldGetsATry) {
 }
 
 TEST_F(Blame, TimeThatTheOthersSpendEvaluatingIsNotChargedToADeath) {
+  settings().set_straggler_timeout_ms(60'000);
   Train({"a"});
   for (int death = 0; death < 2; ++death) {
     Train({"b"});

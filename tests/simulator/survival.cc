@@ -179,6 +179,7 @@ void RunThroughOutages(Cluster& cluster, JobSpec spec) {
   World& world = cluster.world();
   Random& random = world.random;
   const Duration timeout = 1ms * spec.settings.straggler_timeout_ms();
+  const Duration compute = spec.compute;
   const bool may_train_alone = spec.settings.min_replicas() == 1;
   // Those that return last find the others waiting, which takes a link test and a step to mend.
   const Duration to_recover = timeout + cluster.config.lease +
@@ -195,6 +196,8 @@ void RunThroughOutages(Cluster& cluster, JobSpec spec) {
     // A replica that may train alone does so once a stall and then the retries have each lasted for
     // straggler_timeout.
     if (kind == 0 && may_train_alone) length = std::min(length, 2 * timeout - 1s);
+    // A replica whose data come just as that timeout runs out cannot be told from a straggler.
+    if (kind == 0 && length > timeout - compute - 500ms) length = std::max(length, timeout + 500ms);
     world.Trace("FAULT: outage ", kind, " for ", length / 1ms, " ms");
     if (kind == 0) {
       const Traffic traffic = random.Percent(50) ? Traffic::kSmallData : Traffic::kLargeData;
