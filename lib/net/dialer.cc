@@ -134,9 +134,8 @@ class Dialer::Impl {
       return schedule_.OnFailure(target.address.ToString(), Clock::now());
     }
     const Time deadline = Clock::now() + try_timeout_;
-    Try& added = tries_.emplace_back(
-        Connection{target, Dial(target, *tls, max_message_bytes_, try_timeout_)}, *std::move(tls),
-        deadline);
+    Connection connection{target, Dial(target, *tls, max_message_bytes_, try_timeout_)};
+    Try& added = tries_.emplace_back(std::move(connection), *std::move(tls), deadline);
     added.context.set_deadline(ToGrpc(deadline));
     // As a unary call, the session is one operation: an empty request, and then its end.
     grpc::TemplatedGenericStub<v1::SessionRequest, v1::SessionResponse> stub(

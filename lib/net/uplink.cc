@@ -122,7 +122,9 @@ class Uplink::Impl {
 
   void Run() {
     next_tick_ = Clock::now() + settings_.tick;
-    for (Duration back_off{}; std::optional<Dialer::Connection> found = Connect(back_off);) {
+    for (Duration back_off{};;) {
+      std::optional<Dialer::Connection> found = Connect(back_off);
+      if (!found) return;
       Serve(*std::move(found));
       const base::MutexLock lock(mutex_);
       back_off = search_.OnEnded();

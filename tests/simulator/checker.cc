@@ -225,7 +225,7 @@ void Checker::OnWriteRefused(const std::string& key, const std::string& value) {
 void Checker::OnWiped() {
   wiped_ = true;
   leader_.Clear();
-  for (auto& [name, job] : jobs_) job.wiped = true;
+  for (auto& [name, job] : jobs_) job.wiped = job.record_wiped = true;
 }
 
 void Checker::OnLeaderStored(const v1::LeaderRecord& leader) {
@@ -239,6 +239,7 @@ void Checker::OnLeaderStored(const v1::LeaderRecord& leader) {
 
 void Checker::OnJobStored(v1::JobRecord record) {
   History& job = history(record.job());
+  const bool store_is_empty = std::exchange(job.record_wiped, false);
   uint64_t& term = job.terms[record.history()];
   if (record.term() < term) {
     job.forked = job.forked || job.wiped;
@@ -247,6 +248,8 @@ void Checker::OnJobStored(v1::JobRecord record) {
   term = std::max(term, record.term());
   if (record.history() == job.latest.history() &&
       record.plan().epoch() < job.latest.plan().epoch()) {
+    // A delayed write that expects no record can land after another wipe.
+    job.forked = job.forked || store_is_empty;
     job.Breach(kEpochsGrow, "epoch ", record.plan().epoch(), " is stored over a later one");
   }
   if (record.has_plan()) OnStarted(job, record);

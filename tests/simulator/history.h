@@ -66,6 +66,7 @@ struct History {
   // The highest term that has written each identifier.
   std::map<uint64_t, uint64_t> terms;
   bool wiped = false;
+  bool record_wiped = false;  // Nothing has been stored since the last wipe.
   // After a wipe nothing fences a deposed lighthouse, and one has written its stale record back.
   bool forked = false;
   // The closure of the first finish.
