@@ -158,6 +158,10 @@ void RunWithBadReplica(Cluster& cluster, JobSpec spec) {
   spec.compute = std::min(spec.compute, timeout / 10);
   spec.heal = std::min(spec.heal, timeout / 10);
   spec.reduction = 0s;
+  // As the manual asks, heartbeat_timeout is at most half of that timeout.
+  v1::Settings& settings = spec.settings;
+  settings.set_heartbeat_timeout_ms(
+      std::min(settings.heartbeat_timeout_ms(), settings.straggler_timeout_ms() / 2));
   world.longest_latency = std::min(world.longest_latency, timeout / 200);
   spec.settings.set_audit_every(std::max(spec.settings.audit_every(), 1U));
   if (world.random.Percent(30)) spec.settings.set_retry_timeout_ms(30'000);

@@ -119,7 +119,7 @@ Task Trainer::Heal() {
   co_await Transfer(spec_.heal, &protocol::Rank::SetHealBytes, *fetch);
   if (Has(Flaw::kDiesInHeals)) co_return Kill(/*silently=*/world_.random.Percent(30));
   if (fetch->result->ok()) {
-    ++heals_;
+    if (!rank_.position().damaged()) ++heals_;
     model_ = *fetch->model;
     rank_.Healed();
     checker_.OnHealed(attempt());

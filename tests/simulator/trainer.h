@@ -91,6 +91,7 @@ class Trainer : public RankHost {
   const absl::Status& error() const { return error_; }
   // When it last contributed to a commit.
   Time contributed_at() const { return contributed_at_; }
+  // How often it has been healed although its state was whole.
   int heals() const { return heals_; }
 
  private:

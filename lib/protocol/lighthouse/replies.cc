@@ -63,11 +63,15 @@ v1::Verdict LatestVerdict(const JobView& job, StoredRecord record) {
 }
 
 // The verdict that the sender of `report` has yet to hear, if there is one.
-std::optional<v1::Verdict> VerdictFor(const JobView& job, StoredRecord record,
-                                      const v1::Report& report) {
+std::optional<v1::Verdict> VerdictFor(const JobView& job, StoredRecord record, RankRef rank) {
+  const v1::Report& report = *rank.state().report;
   if (report.epoch() == 0 || report.ended() || report.finished()) return std::nullopt;
-  const bool ours =
-      report.history() == record->history() && report.epoch() <= record->plan().epoch();
+  // After a wipe, a deposed lighthouse may have written a record back and used a number again.
+  const bool other_epoch =
+      report.epoch() == record->plan().epoch() && !rank.replica->member &&
+      std::ranges::count(record->members(), rank.replica->name, &v1::Member::replica) == 0;
+  const bool ours = report.history() == record->history() &&
+                    report.epoch() <= record->plan().epoch() && !other_epoch;
   if (ours && report.epoch() == record->plan().epoch()) {
     if (job.running() && job.epoch->round() <= report.round()) return std::nullopt;
     return LatestVerdict(job, record);
@@ -92,7 +96,7 @@ void AddNews(const JobView& job, StoredRecord record, RankRef rank,
              v1::LighthouseMessage& message) {
   const v1::Report& report = *rank.state().report;
   const std::optional<v1::Dismissal>& dismissal = rank.replica->dismissal;
-  if (auto verdict = VerdictFor(job, record, report)) {
+  if (auto verdict = VerdictFor(job, record, rank)) {
     *message.mutable_verdict() = *std::move(verdict);
   } else if (report.has_join() && job.now() < rank.state().quorum_in_flight_until) {
     // This report crossed the rank's Quorum message on its way. In a large job, sending that again
