@@ -3,13 +3,15 @@
 None, bool, str, finite floats and 64-bit integers are themselves in the tree. Anything else is an
 array that starts with a tag: ["list", *items], ["tuple", *items], ["set", *items],
 ["dict", key, value, ...], ["float", text], ["int", hex], ["raw", index of a buffer], or the tag of
-an Extension and the one value that stands for the original.
+an Extension and the one value that stands for the original. A checkpoint keeps tensors outside the
+tree, which has ["checkpoint.tensor", reference] for each.
 """
 
+import contextlib
 import json
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,11 @@ from lightship._extension import native
 MAX_DEPTH = 100
 MAX_TREE_BYTES = 64 << 20
 _MAX_PATH_BYTES = 1000
+_STORED = "checkpoint.tensor"
+
+Path = tuple[object, ...]
+# Takes a tensor and its path, and returns a reference to it, or None to leave it in the tree.
+Store = Callable[[Any, Path], object]
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,18 @@ class Raw:
 
 
 @dataclass(frozen=True)
+class Bare:
+    """Encodes as `value` does, less the details of its arrays: their strides, device and class.
+
+    That suits state which is loaded in place. With `whole`, it is one part of what an Extension
+    returns, and takes the path of the original.
+    """
+
+    value: Any
+    whole: bool = False
+
+
+@dataclass(frozen=True)
 class Extension:
     """Adds a type to the codec, by converting it to and from a value that the codec takes.
 
@@ -43,6 +62,8 @@ class Extension:
     matches: Callable[[object], bool]
     encode: Callable[[Any], object]
     decode: Callable[[Any], object]
+    detail: bool = False  # It only adds what `Bare` and an audit leave out.
+    storable: bool = False  # Its values are offered to a checkpoint's `Store`.
 
 
 _extensions: dict[str, Extension] = {}
@@ -54,14 +75,15 @@ def register(extension: Extension) -> None:
 
 
 def encode(
-    value: object, name: str, *, for_audit: bool = False
+    value: object, name: str, *, for_audit: bool = False, store: Store | None = None
 ) -> tuple[bytes, list[tuple[str, native.Buffer]]]:
     """Returns the tree, and each buffer with its path. Errors give the path from `name`.
 
-    A heal keeps the order of a dict. `for_audit` sorts it, so that equal dicts hash alike.
+    A heal keeps the order of a dict. `for_audit` sorts it, and encodes the value as `Bare`, so that
+    equal values hash alike.
     """
-    encoder = _Encoder(name, for_audit)
-    tree = _dumps(encoder.encode(value, (), 0)).encode()
+    encoder = _Encoder(name, for_audit, store)
+    tree = _dumps(encoder.encode(Bare(value) if for_audit else value, (), 0)).encode()
     if len(tree) > MAX_TREE_BYTES:
         raise StateError(
             f"{name} takes {len(tree)} bytes apart from its arrays, and the limit is "
@@ -70,14 +92,44 @@ def encode(
     return tree, encoder.buffers
 
 
-def decode(tree: bytes, buffers: Sequence[native.Buffer]) -> Any:
-    """Rebuilds a value. Safe on any input: time and memory are in proportion to its length."""
+def decode(
+    tree: bytes, buffers: Sequence[native.Buffer], fetch: Callable[[Any], object] | None = None
+) -> Any:
+    """Rebuilds a value. Safe on any input: time and memory are in proportion to its length.
+
+    `fetch` turns each reference that a `Store` returned back into its tensor.
+    """
+    with _decoding():
+        return _decode(_loads(tree), dict(enumerate(buffers)), fetch, 0)
+
+
+def references(tree: bytes) -> list[Any]:
+    """What `decode` will pass to `fetch`, so that all the tensors can be read at once."""
+    found = []
+    with _decoding():
+        nodes = [_loads(tree)]
+        while nodes:
+            if type(node := nodes.pop()) is not list:
+                continue
+            if node[0] == _STORED:
+                found.append(_decode(node[1], {}, None, 0))
+            else:
+                nodes += reversed(node[1:])
+    return found
+
+
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
     try:
-        if len(tree) > MAX_TREE_BYTES:
-            raise ValueError(f"the tree is longer than {MAX_TREE_BYTES} bytes")
-        return _decode(json.loads(tree), dict(enumerate(buffers)), 0)
+        yield
     except Exception as error:
         raise StateError(f"the state cannot be decoded: {type(error).__name__}: {error}") from error
+
+
+def _loads(tree: bytes) -> Any:
+    if len(tree) > MAX_TREE_BYTES:
+        raise ValueError(f"the tree is longer than {MAX_TREE_BYTES} bytes")
+    return json.loads(tree)
 
 
 def _dumps(node: object) -> str:
@@ -85,12 +137,14 @@ def _dumps(node: object) -> str:
 
 
 class _Encoder:
-    def __init__(self, name: str, sort_dicts: bool) -> None:
+    def __init__(self, name: str, sort_dicts: bool, store: Store | None) -> None:
         self._name = name
         self._sort_dicts = sort_dicts
+        self._store = store
+        self._bare = False
         self.buffers: list[tuple[str, native.Buffer]] = []
 
-    def encode(self, value: Any, path: tuple[object, ...], depth: int) -> object:
+    def encode(self, value: Any, path: Path, depth: int) -> object:
         # Types are matched exactly, because a subclass would come back as its base.
         kind = type(value)
         if value is None or kind in (bool, str):
@@ -99,6 +153,11 @@ class _Encoder:
             return value if value.bit_length() < 64 else ["int", hex(value)]
         if kind is float:
             return value if math.isfinite(value) else ["float", repr(value)]
+        if kind is Bare:
+            was_bare, self._bare = self._bare, True
+            node = self.encode(value.value, path[:-1] if value.whole else path, depth)
+            self._bare = was_bare
+            return node
         if depth >= MAX_DEPTH:
             raise self._error(path[:8], f"it contains itself, or is over {MAX_DEPTH} levels deep")
         depth += 1
@@ -113,14 +172,14 @@ class _Encoder:
             return self._raw(value, path)
         return self._extended(value, path, depth)
 
-    def _key(self, key: object, path: tuple[object, ...], depth: int) -> object:
+    def _key(self, key: object, path: Path, depth: int) -> object:
         before = len(self.buffers)
         node = self.encode(key, path, depth)
         if len(self.buffers) > before:
             raise self._error(path, "it has an array as a key; use a name or an index")
         return node
 
-    def _dict(self, value: dict[Any, Any], path: tuple[object, ...], depth: int) -> object:
+    def _dict(self, value: dict[Any, Any], path: Path, depth: int) -> object:
         keys = [(self._key(key, path, depth), key, item) for key, item in value.items()]
         if self._sort_dicts:
             keys.sort(key=lambda entry: _dumps(entry[0]))
@@ -129,7 +188,7 @@ class _Encoder:
             node += (encoded, self.encode(item, (*path, key), depth))
         return node
 
-    def _raw(self, value: Raw, path: tuple[object, ...]) -> object:
+    def _raw(self, value: Raw, path: Path) -> object:
         try:
             buffer = Loan(value.memory, writable=False).buffer
         except LightshipError as error:
@@ -138,10 +197,12 @@ class _Encoder:
         self.buffers.append((label.decode(errors="ignore"), buffer))
         return ["raw", len(self.buffers) - 1]
 
-    def _extended(self, value: object, path: tuple[object, ...], depth: int) -> object:
+    def _extended(self, value: object, path: Path, depth: int) -> object:
         for extension in reversed(_extensions.values()):
-            if not extension.matches(value):
+            if (extension.detail and self._bare) or not extension.matches(value):
                 continue
+            if extension.storable and self._store and (reference := self._store(value, path)):
+                return [_STORED, self.encode(reference, path, depth)]
             try:
                 plain = extension.encode(value)
             except Exception as error:
@@ -154,18 +215,20 @@ class _Encoder:
             "arrays, and lists, tuples, sets or dicts of those",
         )
 
-    def _error(self, path: tuple[object, ...], why: str) -> StateError:
+    def _error(self, path: Path, why: str) -> StateError:
         where = self._name + "".join(f"[{key!r}]" for key in path)
         return StateError(f"cannot encode {where}: {why}")
 
 
-def _decode(node: Any, unused: dict[int, native.Buffer], depth: int) -> Any:
+def _decode(
+    node: Any, unused: dict[int, native.Buffer], fetch: Callable[[Any], object] | None, depth: int
+) -> Any:
     if node is None or type(node) in (bool, int, float, str):
         return node
     if type(node) is not list or depth > MAX_DEPTH:
         raise ValueError("the tree is malformed or too deep")
     tag, *children = node
-    items = [_decode(child, unused, depth + 1) for child in children]
+    items = [_decode(child, unused, fetch, depth + 1) for child in children]
     if tag == "dict":
         return dict(zip(items[::2], items[1::2], strict=True))
     if tag in _CONTAINERS:
@@ -176,6 +239,8 @@ def _decode(node: Any, unused: dict[int, native.Buffer], depth: int) -> Any:
         return Raw(memoryview(unused.pop(item).export()))
     if tag in _NUMBERS:
         return _NUMBERS[tag](item)
+    if tag == _STORED and fetch is not None:
+        return fetch(item)
     if tag not in _extensions:
         raise ValueError(f"it has a {tag!r}, which is unknown here; run the same code everywhere")
     return _extensions[tag].decode(item)

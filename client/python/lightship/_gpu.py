@@ -3,6 +3,9 @@
 import sys
 from typing import Any
 
+# The GPU whose memory this process last lent to Lightship. A rank uses only one.
+_in_use: int | None = None
+
 
 def index(tensor: Any) -> int | None:
     """Returns the index of the GPU that the tensor is on, or None if it is on none."""
@@ -11,7 +14,15 @@ def index(tensor: Any) -> int | None:
 
 def current_stream(gpu: int) -> int:
     """Returns this thread's current stream on that GPU, as a cudaStream_t."""
+    global _in_use
+    _in_use = gpu
     return int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream)
+
+
+def own_device() -> Any:
+    """Returns this rank's GPU, for state that was on one. The CPU if the rank has used none."""
+    torch = sys.modules["torch"]
+    return torch.device("cpu") if _in_use is None else torch.device("cuda", _in_use)
 
 
 def finish(tensor: Any) -> None:

@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightship import _codec, _codec_arrays, _options
+from lightship import _codec, _codec_arrays, _codec_tensors, _options
 from lightship._arrays import Loan
 from lightship._errors import LightshipError, StateError
 from lightship._extension import native
 
 _codec_arrays.register_all()
+_codec_tensors.register_all()
 
 Saved = tuple[bytes, list[tuple[str, native.Buffer]]]
 

@@ -4,17 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from lightship._errors import UsageError
 from lightship._gradients import GradientSync
-from lightship._session import Veto
+from lightship._manager import Manager
+from lightship.torch import _private
 from lightship.torch._model import Model
 from lightship.torch._position import Position
 from lightship.torch._reducer import Reducer
+from lightship.torch._training_state import TrainingState
 
 
 class GradientAveraging:
@@ -36,9 +38,9 @@ class GradientAveraging:
         self._committed = False
         self._unsettled = False  # A step has begun, and none has been committed since.
 
-    def attach(self, sync: GradientSync, veto: Veto) -> None:
+    def attach(self, sync: GradientSync, manager: Manager, state: TrainingState) -> None:
         self._sync = sync
-        self._reducer = Reducer(self._model, sync, veto)
+        self._reducer = Reducer(self._model, sync, manager.report_error)
         self._hooks = [each.register_step_pre_hook(self._guard_step) for each in self._optimizers]
 
     def close(self) -> None:
@@ -77,6 +79,15 @@ class GradientAveraging:
             self._scaler.scale(torch.zeros((), device=device))
         return True
 
+    def apply(self, position: Position) -> None:
+        """The caller applies the update."""
+
+    def roll_back(self, position: Position) -> None:
+        """Nothing is kept to go back to."""
+
+    def end(self, position: Position) -> None:
+        """The model is the job's already."""
+
     def gradients_for_norm(self) -> list[torch.Tensor]:
         """Unscales the committed gradients and returns them. Raises if there was no commit."""
         self._require_commit("a norm of the gradients was asked for")
@@ -86,10 +97,8 @@ class GradientAveraging:
     def _unscale(self) -> None:
         if self._scaler is None or not self._scaler.is_enabled():
             return
-        # A second unscale_() raises, and PyTorch has no public way to ask about the first.
-        states = self._scaler._per_optimizer_states  # noqa: SLF001
         for optimizer in self._optimizers:
-            if states[id(optimizer)]["stage"] is OptState.READY:
+            if not _private.is_unscaled(self._scaler, optimizer):
                 self._scaler.unscale_(optimizer)
 
     def _guard_step(self, *_: Any) -> None:

@@ -9,9 +9,7 @@ import contextlib
 import json
 import os
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,41 +37,23 @@ _TREE = "lightship/tree"
 _RAW = "lightship/raw/"
 
 
-@dataclass(frozen=True)
-class _TensorKey:
-    """Takes a tensor's place in the encoded tree, and gives the key under which it is stored."""
-
-    key: str
-    placements: list[int | str | None] | None
-
-
-_codec.register(
-    _codec.Extension(
-        "checkpoint.tensor",
-        lambda value: type(value) is _TensorKey,
-        astuple,
-        lambda p: _TensorKey(*p),
-    )
-)
-
-
 def write(path: Path, position: Position, state: TrainingState, ranks: Ranks) -> None:
     tensors: dict[str, torch.Tensor] = {}
     own = _prefix(position.rank)
 
-    def store(value: object, where: str) -> object:
-        if not isinstance(value, torch.Tensor):
-            return value
+    def store(value: torch.Tensor, path: _codec.Path) -> object:
+        where = ".".join(map(str, path))
         key = where if isinstance(value, DTensor) else own + where
         while key in tensors:
             key += "'"
-        tensors[key] = value.detach()
-        return _TensorKey(
-            key, _shards.encode_placements(value) if isinstance(value, DTensor) else None
-        )
+        if isinstance(value, DTensor):
+            tensors[key] = value.detach()
+            return key, _shards.encode_placements(value)
+        tensors[key] = value.detach().as_subclass(torch.Tensor)
+        return key, None
 
-    saved = {name: _map(piece.save(), store, name) for name, piece in state.pieces.items()}
-    tree, buffers = _codec.encode(saved, "state")
+    saved = {name: piece.save() for name, piece in {**state.pieces, **state.optional}.items()}
+    tree, buffers = _codec.encode(saved, "state", store=store)
     tensors[own + _TREE] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
     for index, (_, buffer) in enumerate(buffers):
         tensors[f"{own}{_RAW}{index}"] = torch.utils.dlpack.from_dlpack(buffer.export())
@@ -109,16 +89,16 @@ def sync(path: Path) -> None:
 def read(path: Path, position: Position, state: TrainingState) -> None:
     """Loads a checkpoint, or nothing if it is damaged. StateError if it does not fit `state`."""
     reader = _CheckpointReader(path, position, state.mesh)
-    tree = reader.tree()
-    if differ := tree.keys() ^ state.pieces.keys():
+    tree = reader.state()
+    if differ := (tree.keys() - state.optional.keys()) ^ state.pieces.keys():
         where = "checkpoint" if min(differ) in tree else "trainer"
         raise StateError(
             f"{path} does not fit: only the {where} has the state {min(differ)!r}; register what "
             "was saved, or use another directory"
         )
-    for name, saved in reader.fill(tree).items():
+    for name, saved in tree.items():
         try:
-            state.pieces[name].load(saved)
+            {**state.pieces, **state.optional}[name].load(saved)
         except Exception as error:
             raise StateError(f"cannot load state {name!r} from {path}: {error}") from error
     state.progress.load(reader.manifest)
@@ -142,39 +122,30 @@ class _CheckpointReader:
                 "Lightship"
             )
 
-    def tree(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         """Reads this rank's tree, or rank 0's if the replica that saved it had fewer ranks."""
         own = _prefix(self._position.rank)
         own = own if own + _TREE in self._entries else ""
         count = sum(key.startswith(own + _RAW) for key in self._entries)
         keys = [own + _TREE, *(f"{own}{_RAW}{index}" for index in range(count))]
         with self._together():
-            tensors = {key: self._allocate(_TensorKey(key, None)) for key in keys}
+            tensors = {key: self._allocate(key, None) for key in keys}
         self._load(tensors)
         tree, *buffers = (native.Buffer(tensors[key], True, False) for key in keys)
+        encoded = bytes(tree.export())
         with self._together():
-            decoded: dict[str, Any] = _codec.decode(bytes(tree.export()), buffers)
+            stored = {key: self._allocate(key, how) for key, how in _codec.references(encoded)}
+        self._load(dict(stored))
+        with self._together():
+            decoded: dict[str, Any] = _codec.decode(encoded, buffers, lambda to: stored[to[0]])
         return decoded
 
-    def fill(self, tree: dict[str, Any]) -> Any:
-        tensors: dict[str, torch.Tensor] = {}
-
-        def allocate(value: object, _: str) -> object:
-            if not isinstance(value, _TensorKey):
-                return value
-            return tensors.setdefault(value.key, self._allocate(value, self._mesh))
-
-        with self._together():
-            state = _map(tree, allocate, "")
-        self._load(dict(tensors))
-        return state
-
-    def _allocate(self, stored: _TensorKey, mesh: DeviceMesh | None = None) -> torch.Tensor:
-        entry = self._entries[stored.key]
-        dtype = entry.properties.dtype
-        if stored.placements is None or mesh is None:
+    def _allocate(self, key: str, placed: list[int | str | None] | None) -> torch.Tensor:
+        entry = self._entries[key]
+        dtype, mesh = entry.properties.dtype, self._mesh
+        if placed is None or mesh is None:
             return torch.empty(entry.size, dtype=dtype)
-        placements = _shards.decode_placements(stored.placements)
+        placements = _shards.decode_placements(placed)
         return dtensor.empty(entry.size, dtype=dtype, device_mesh=mesh, placements=placements)
 
     def _load(self, tensors: dict[str, torch.Tensor]) -> None:
@@ -203,14 +174,6 @@ def _prefix(rank: int) -> str:
 
 def _alone(position: Position) -> bool:
     return position.ranks_per_replica == 1
-
-
-def _map(value: Any, change: Callable[[object, str], object], where: str) -> Any:
-    if type(value) in (dict, OrderedDict):
-        return type(value)((k, _map(v, change, f"{where}.{k}")) for k, v in value.items())
-    if type(value) in (list, tuple):
-        return type(value)(_map(v, change, f"{where}.{i}") for i, v in enumerate(value))
-    return change(value, where)
 
 
 @contextlib.contextmanager

@@ -79,13 +79,15 @@ class Checkpointer:
         self.resumed = True
         self._saved_step = self._tried_step = step
 
-    def claim_turn(self, position: Position) -> bool:
-        """Whether a periodic save is due here. True once for a step, even if the save fails."""
-        step = position.step
-        if not position.is_primary or step % self._every or step == self._tried_step:
+    def claim_turn(self, step: int) -> bool:
+        """Whether a periodic save is due. True once for a step, on every replica."""
+        if step % self._every or step == self._tried_step:
             return False
         self._tried_step = step
         return True
+
+    def close(self) -> None:
+        """Called when the Manager closes."""
 
     def save(self, position: Position, state: TrainingState) -> None:
         """Has the primary write a checkpoint and remove the oldest. StateError if it cannot."""
@@ -119,6 +121,10 @@ class Checkpointer:
         if self._rescued or position.epoch == 0:
             return
         self._rescued = True
+        self.stand_in(position, state)
+
+    def stand_in(self, position: Position, state: TrainingState) -> None:
+        """Saves as `rescue` does, for a primary whose state an audit has found wrong."""
         try:
             ranks = Ranks.regrouped(position.ranks_per_replica, 2 * self.timeout)
             if not _whole_on_all(position, ranks):

@@ -1,6 +1,5 @@
 """The modules that a replica trains, seen as one list of named parameters."""
 
-import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -15,13 +14,12 @@ from torch.optim import Optimizer
 from lightship import _gpu
 from lightship._errors import UsageError
 from lightship._gradients import Gradient
+from lightship.torch import _private
 from lightship.torch._shards import local
 
 T = TypeVar("T")
 
 _REDUCIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# What torch.compile and activation checkpointing add to names.
-_WRAPPER_NAMES = re.compile(r"\b(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def listed(name: str, given: T | Iterable[T], kind: type[T]) -> list[T]:
@@ -50,7 +48,7 @@ class Model:
         self._sharded = [unit for unit in self.module.modules() if isinstance(unit, FSDPModule)]
         self.reshard()
         self.parameters: dict[str, nn.Parameter] = {
-            _WRAPPER_NAMES.sub("", name): parameter
+            _private.unwrapped(name): parameter
             for name, parameter in self.module.named_parameters()
         }
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
@@ -110,12 +108,7 @@ class Model:
 
     def shard_divisor(self, ranks: int) -> float:
         """What fully_shard divides the sum of the ranks' gradients by."""
-        # PyTorch has a public setter for the factor, but no getter.
-        divisors = {
-            group.gradient_divide_factor or ranks
-            for unit in self._sharded
-            for group in unit._get_fsdp_state()._fsdp_param_groups  # noqa: SLF001
-        }
+        divisors = {divisor or ranks for divisor in _private.gradient_divisors(self._sharded)}
         if len(divisors) > 1:
             raise UsageError(
                 f"the fully_shard modules divide gradients by {sorted(divisors)}, so no weight "
@@ -135,11 +128,7 @@ class Model:
     def forget_pass(self) -> None:
         """Drops what a forward or backward pass left behind, also one that threw half-way."""
         self.clear_gradients()
-        for unit in self._sharded:
-            # Only a root may be reset, and PyTorch has no public way to ask which units are roots.
-            is_root = unit._get_fsdp_state()._is_root  # noqa: SLF001
-            if is_root and hasattr(unit, "reset_iter_state"):
-                unit.reset_iter_state()
+        _private.forget_pass(self._sharded)
 
 
 def _check_module(name: str, module: nn.Module) -> None:

@@ -60,8 +60,10 @@ class ModelManager(Manager):
             self._undo.append(self._sync.close)
             for name, (save, load, replicated) in named.items():
                 self.register_state(name, save=save, load=load, replicated=replicated)
-            algorithm.attach(self._sync, self.report_error)
+            algorithm.attach(self._sync, self, self.__steps.state)
             self._undo.append(algorithm.close)
+            if checkpointer is not None:
+                self._undo.append(checkpointer.close)
         except BaseException:
             self.close()
             raise
@@ -113,7 +115,7 @@ class ModelManager(Manager):
         """As Manager's. With `checkpoints`, the primary then saves."""
         with self.__steps.saving_if_final():
             super().finish()
-        self.__steps.save_final_checkpoint()
+        self.__steps.end()
 
     def batches(self) -> list[int]:
         """The global indices of the batches to compute now. Empty outside a step.

@@ -5,17 +5,16 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _register_process_group
-from torch.distributed.distributed_c10d import _world
 
 from lightship import _gpu, _mailbox
 from lightship._collectives import Submitted
 from lightship._errors import LightshipError, UsageError
 from lightship._manager import Manager
+from lightship.torch import _private
 
 Tensors = list[torch.Tensor]
 
@@ -37,13 +36,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
         super().__init__(0, 1)  # type: ignore[call-arg, arg-type]  # The stub lacks this form.
         self._lane = manager.process_group.__lightship_group__()
         self._name = f"{_BACKEND}-{next(_numbers)}"
-        # Functional collectives find a group by name.
-        _register_process_group(cast(Any, self._name), self)
-        # Enter the group in torch's tables, or torch replaces its exceptions with one of its own.
-        world: Any = _world
-        world.pg_map[self] = (_BACKEND, None)
-        world.pg_names[self] = self._name
-        world.pg_backend_config[self] = f"cpu:{_BACKEND},cuda:{_BACKEND}"
+        _private.register_group(self, self._name, _BACKEND)
 
     def getRank(self) -> int:
         return self._lane.rank

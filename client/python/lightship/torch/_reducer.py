@@ -12,13 +12,9 @@ from torch.utils.hooks import RemovableHandle
 from lightship import _mailbox
 from lightship._gradients import GradientSync
 from lightship._session import Veto
+from lightship.torch import _private
 from lightship.torch._model import Model
 from lightship.torch._shards import like, local
-
-
-def _version(tensor: torch.Tensor) -> int:
-    # PyTorch has no public name for its count of a tensor's in-place writes.
-    return tensor._version  # noqa: SLF001
 
 
 class _Fingerprint(NamedTuple):
@@ -31,10 +27,10 @@ class _Fingerprint(NamedTuple):
     @staticmethod
     def of(gradient: torch.Tensor) -> "_Fingerprint":
         total = local(gradient).sum(dtype=torch.promote_types(gradient.dtype, torch.float32))
-        return _Fingerprint(gradient, _version(gradient), total)
+        return _Fingerprint(gradient, _private.version(gradient), total)
 
     def is_for(self, gradient: torch.Tensor | None) -> bool:
-        return gradient is self.gradient and _version(gradient) == self.version
+        return gradient is self.gradient and _private.version(gradient) == self.version
 
 
 def _changed(

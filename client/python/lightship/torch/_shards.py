@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from lightship import _codec
+from lightship.torch import _private
 
 # A mesh cannot be sent to a peer. A received DTensor gets this process's mesh of the same device
 # type, shape and names. That is in here by then, because registering state encodes it once.
@@ -68,9 +69,10 @@ def _assemble(
     stride: tuple[int, ...],
 ) -> DTensor:
     # Without the shape, uneven shards would each imply a different whole.
-    return DTensor.from_local(
-        shard, mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
+    outline = DTensor.from_local(
+        shard.to("meta"), mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
     )
+    return _private.with_shard(outline, shard)
 
 
 def _encode(tensor: DTensor) -> object:
@@ -88,5 +90,7 @@ def _decode(parts: Any) -> DTensor:
 
 
 _codec.register(
-    _codec.Extension("torch.DTensor", lambda value: isinstance(value, DTensor), _encode, _decode)
+    _codec.Extension(
+        "torch.DTensor", lambda value: isinstance(value, DTensor), _encode, _decode, storable=True
+    )
 )

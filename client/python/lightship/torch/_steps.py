@@ -14,7 +14,6 @@ from lightship import _mailbox
 from lightship._errors import LightshipError, StateError
 from lightship._gradients import GradientSync
 from lightship._manager import Manager
-from lightship._session import Veto
 from lightship.torch import _random
 from lightship.torch._checkpoints import Checkpointer
 from lightship.torch._position import Position
@@ -27,8 +26,8 @@ class Algorithm(Protocol):
     It is made before connecting, which can take minutes, so that bad arguments are refused first.
     """
 
-    def attach(self, sync: GradientSync, veto: Veto) -> None:
-        """Called once, after connecting. Installs any hooks."""
+    def attach(self, sync: GradientSync, manager: Manager, state: TrainingState) -> None:
+        """Called once, after connecting. Installs any hooks, and adds any optional state."""
 
     def close(self) -> None:
         """Removes those hooks."""
@@ -47,6 +46,15 @@ class Algorithm(Protocol):
 
     def commit(self, position: Position) -> bool:
         """Reduces, votes, and returns the verdict."""
+
+    def apply(self, position: Position) -> None:
+        """Called after a true `commit`, once torch has been seeded for the update."""
+
+    def roll_back(self, position: Position) -> None:
+        """Called before a stranded rank saves. Undoes what came after the last commit."""
+
+    def end(self, position: Position) -> None:
+        """Called when the steps are over, after any last checkpoint. More steps may follow."""
 
 
 class Steps:
@@ -101,7 +109,7 @@ class Steps:
                 self._resume_or_save(self._checkpointer)
             begun = self._start(until)
         if not begun:
-            self.save_final_checkpoint()
+            self.end()
             return False
         self._algorithm.begin()
         return True
@@ -124,7 +132,10 @@ class Steps:
         Raises UsageError between steps.
         """
         with self.saving_if_final():
-            return self._algorithm.commit(self.position)
+            if not self._algorithm.commit(self.position):
+                return False
+            self._algorithm.apply(self.position)
+            return True
 
     def abandon(self, attempt: int) -> None:
         """Vetoes an attempt that will not reach `commit`, as after an exception. Does not block.
@@ -149,12 +160,19 @@ class Steps:
         """The seed from which each batch's randomness and the order of samples follow, if any."""
         return self._seed
 
-    def save_final_checkpoint(self) -> None:
-        """Saves if the steps are over and that is this replica's task. A false `begin` calls it."""
+    def end(self) -> None:
+        """Once the steps are over, saves if that is this replica's task. `begin` calls it."""
+        try:
+            self._save_last()
+        finally:
+            self._algorithm.end(self.position)
+
+    def _save_last(self) -> None:
         position = self.position
         if self._checkpointer is None:
             return
         if position.stranded:
+            self._algorithm.roll_back(position)
             self._checkpointer.rescue(position, self._state)
         elif position.outcome in ("finished", "drained"):
             with self._manager.extend_deadline(self._checkpointer.timeout):
@@ -165,6 +183,7 @@ class Steps:
         if self._checkpointer is None or self._session.inherited or not self.position.stranded:
             return
         try:
+            self._algorithm.roll_back(self.position)
             self._checkpointer.rescue(self.position, self._state)
         except StateError as error:
             _mailbox.log(logging.ERROR, str(error))
@@ -184,7 +203,11 @@ class Steps:
             checkpointer.count_from(self.position.step)
             return
         position = self.position
-        if not checkpointer.claim_turn(position) or position.stranded:
+        if (
+            not checkpointer.claim_turn(position.step)
+            or not position.is_primary
+            or position.stranded
+        ):
             return
         # After a failover the ranks may be a step apart. This barrier then fails, where the
         # torch.distributed calls of a save would hang. It raises if the rank has just stopped,

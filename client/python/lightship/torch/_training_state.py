@@ -8,6 +8,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from lightship.torch import _pieces
 from lightship.torch._pieces import Piece
 
+# Trainers of the first release refuse a heal with a name that they do not know, but ignore further
+# keys in this piece. So the optional pieces travel inside it.
+_CARRIER = "model_local"
+
 
 class TrainingState:
     """Everything that an update changes, by name. Heals and checkpoints carry the same pieces."""
@@ -18,6 +22,8 @@ class TrainingState:
         """`register_for_heals` is the plain Manager's `register_state`."""
         self._register_for_heals = register_for_heals
         self._pieces: dict[str, Piece] = {}
+        self._optional: dict[str, Piece] = {}
+        self._healed: list[str] = []
         # The step and the batches used so far. A heal carries these by itself.
         self.progress = progress
         # The mesh onto which a checkpoint's DTensors are loaded.
@@ -27,6 +33,21 @@ class TrainingState:
     def pieces(self) -> Mapping[str, Piece]:
         """All that has been registered, in that order."""
         return self._pieces
+
+    @property
+    def optional(self) -> Mapping[str, Piece]:
+        """Lightship's own pieces, which load after the others. A checkpoint may lack them."""
+        return self._optional
+
+    def add_optional(self, name: str, piece: Piece, *, healed: bool) -> None:
+        """Adds a piece that checkpoints carry, and with `healed` heals too. It is not audited.
+
+        In a heal from a trainer of the first release, its `load` gets None.
+        """
+        name = f"lightship.{name}"
+        self._optional[name] = piece
+        if healed:
+            self._healed.append(name)
 
     def register(
         self,
@@ -41,6 +62,21 @@ class TrainingState:
 
         Call it between steps. If it raises, nothing has been added.
         """
-        self._register_for_heals(name, array, save=save, load=load, replicated=replicated)
+        saver, loader = save, load
+        if name == _CARRIER and save and load:
+            saver, loader = self._with_optional(Piece(save, load))
+        self._register_for_heals(name, array, save=saver, load=loader, replicated=replicated)
         piece = Piece(save, load) if save and load else _pieces.of_array(name, array)
         self._pieces[name] = piece._replace(replicated=replicated)
+
+    def _with_optional(self, carrier: Piece) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+        def save() -> dict[str, Any]:
+            return {**carrier.save(), **{n: self._optional[n].save() for n in self._healed}}
+
+        def load(saved: dict[str, Any]) -> None:
+            optional = {name: saved.pop(name, None) for name in self._healed}
+            carrier.load(saved)
+            for name, value in optional.items():
+                self._optional[name].load(value)
+
+        return save, load

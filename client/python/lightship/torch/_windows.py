@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 from lightship import _options
 from lightship._errors import UsageError
 from lightship._gradients import GradientSync
-from lightship._session import Veto
+from lightship._manager import Manager
 from lightship.torch import _pieces
 from lightship.torch._fragments import Fragments, split
 from lightship.torch._model import Model
 from lightship.torch._pieces import Piece
 from lightship.torch._position import Position
 from lightship.torch._shards import like, local
+from lightship.torch._training_state import TrainingState
 
 
 class WindowAveraging:
@@ -36,6 +37,7 @@ class WindowAveraging:
             if name in shared
         }
         _check_covered(model, self._global)
+        self._mean: dict[str, torch.Tensor] = {}
         self._done = 0
         self._started = False
         self._at_window_start: list[_Snapshot] = []
@@ -74,7 +76,7 @@ class WindowAveraging:
             pieces.append({n: Piece(h.save, h.load, replicated=False) for n, h in held.items()})
         return pieces
 
-    def attach(self, sync: GradientSync, veto: Veto) -> None:
+    def attach(self, sync: GradientSync, manager: Manager, state: TrainingState) -> None:
         self._sync = sync
 
     def close(self) -> None:
@@ -115,10 +117,20 @@ class WindowAveraging:
             return False
         for name, flat in self._sync.take_received().items():
             progress[name] = torch.utils.dlpack.from_dlpack(flat)
-        self._apply(progress)
+        self._mean = progress
+        return True
+
+    def apply(self, position: Position) -> None:
+        self._apply(self._mean)
+        self._mean = {}
         self._done = 0
         self._take_snapshots()
-        return True
+
+    def roll_back(self, position: Position) -> None:
+        """What is saved is of the window's start already."""
+
+    def end(self, position: Position) -> None:
+        """The local weights stay."""
 
     def _take_snapshots(self) -> None:
         for snapshot in self._at_window_start:
