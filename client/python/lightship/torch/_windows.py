@@ -31,6 +31,7 @@ class WindowAveraging:
         shared = {name for o in outer for group in model.groups_of(o) for name in group}
         self._fragments = split(model, shared, fragments)
         self.length = _window(_options.integer("sync_every", sync_every), len(self._fragments))
+        self.batches_per_index = self.length
         self._global = {
             name: parameter.detach().clone()
             for name, parameter in model.parameters.items()
