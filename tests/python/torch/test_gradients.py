@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from cluster import on_replicas, wait
 from harness import wait_until
 from lightship.torch import Replica
+from lightship.torch._releases import RELEASE
 from trainer import emit
 from training import (
     assert_same_gradients,
@@ -203,6 +204,8 @@ def weigh_by_tokens(divide_by=None):
 
 @pytest.mark.parametrize(("ranks", "divide_by"), [(1, None), (2, None), (2, 1.0)])
 def test_the_mean_is_weighted_by_tokens_before_and_after_a_loss(new_cluster, ranks, divide_by):
+    if divide_by and RELEASE < (2, 8):
+        pytest.skip("this PyTorch has no set_gradient_divide_factor")
     cluster = new_cluster(min_replicas=2)
     replicas = cluster.start_all(weigh_by_tokens, 3, ranks, divide_by=divide_by)
     for replica in wait(replicas[::2]):
@@ -432,6 +435,7 @@ def test_a_rank_with_no_gradients_takes_part_in_the_norm():
                 assert replica.grad_norm(p) == pytest.approx(expected)
 
 
+@pytest.mark.skipif(RELEASE < (2, 8), reason="this PyTorch cannot replicate shards on a CPU")
 @on_replicas(1, ranks=4)
 def test_a_norm_counts_replicated_shards_once():
     join_ranks()

@@ -81,6 +81,8 @@ def check_the_rest(group, size, rank):
 
     dist.broadcast(mine, group_src=size - 1, group=group)
     assert mine.tolist() == everyone[-1]
+    with pytest.raises(ValueError, match=r"not (registered|part of)"):
+        dist.broadcast(mine, src=0, group=group)
     dist.barrier(group)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,14 @@ from torch._C._distributed_c10d import _register_process_group
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.distributed.distributed_c10d import _world
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+
+from lightship._errors import UsageError
+from lightship.torch._releases import RELEASE
+
+Group = TypeVar("Group", bound=dist.ProcessGroup)
 
 # What torch.compile and activation checkpointing add to names.
 _WRAPPER_NAMES = re.compile(r"(?:^|\.)(?:_orig_mod|_checkpoint_wrapped_module)(?=\.|$)")
@@ -47,20 +53,101 @@ def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
     return scaler._per_optimizer_states[id(optimizer)]["stage"] is not OptState.READY
 
 
+def _parameter_groups(state: Any) -> list[Any]:
+    """Those of a fully_shard module's state. Older releases have one at most."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
 def gradient_divisors(units: Iterable[FSDPModule]) -> set[float | None]:
     """What set_gradient_divide_factor has set in these fully_shard modules. None is the default."""
-    return {
-        group.gradient_divide_factor
-        for unit in units
-        for group in unit._get_fsdp_state()._fsdp_param_groups
-    }
+    groups = [group for unit in units for group in _parameter_groups(unit._get_fsdp_state())]
+    if RELEASE >= (2, 8):
+        return {group.gradient_divide_factor for group in groups}
+    if any(group.reduce_scatter_reduce_op is not None for group in groups):
+        raise UsageError(
+            "a weight cannot allow for set_reduce_scatter_divide_factor, whose effect in PyTorch "
+            "2.7 depends on the dtype and the backend; remove that call, or use 2.8 or later"
+        )
+    return {None for _ in groups}
 
 
 def forget_pass(units: Iterable[FSDPModule]) -> None:
     """Drops what a pass left in these fully_shard modules, also one that threw half-way."""
     for unit in units:
-        if unit._get_fsdp_state()._is_root and hasattr(unit, "reset_iter_state"):
+        state: Any = unit._get_fsdp_state()
+        if state._is_root and hasattr(unit, "reset_iter_state"):
             unit.reset_iter_state()
+        elif state._is_root:
+            _reset_iteration(state)
+        for group in _parameter_groups(state):
+            for parameter in group.fsdp_params:
+                _drop_unreduced_gradient(parameter)
+
+
+def _reset_iteration(root: Any) -> None:
+    """Puts a root module and those below it at rest, in a release without reset_iter_state."""
+    context = root._state_ctx
+    context.iter_forward_root = None
+    context.post_backward_final_callback_queued = False
+    root._comm_ctx.post_forward_order.clear()
+    for state in context.all_states:
+        state._training_state = type(state._training_state).IDLE
+        state._modules_to_run_forward.clear()
+        for group in _parameter_groups(state):
+            group._training_state = state._training_state
+            group._partial_reduce_output = None
+            group.finalize_backward()  # It waits for the collectives that are under way.
+            group.reshard()
+
+
+def _drop_unreduced_gradient(parameter: Any) -> None:
+    """Before 2.16, even reset_iter_state leaves this for the next reduce-scatter to add."""
+    if hasattr(parameter, "_unsharded_param"):
+        parameter._unsharded_param.grad = None
+    if parameter.unsharded_accumulated_grad is not None:
+        parameter.unsharded_accumulated_grad = None
+
+
+def _make_fully_shard_average_over_gloo() -> None:
+    """Gloo's reduce-scatter sums whatever it is asked to do, in the releases that call for this.
+
+    fully_shard asks it to average float32 and bfloat16, so those gradients come out too large by
+    the number of ranks. Other dtypes it divides itself, and this makes it do so for all.
+    """
+    collectives: Any = _fsdp_collectives
+    choose = collectives._get_gradient_divide_factors
+
+    def choose_for_gloo(shards: Any, copies: Any, dtype: Any, device: str, *more: Any) -> Any:
+        over_gloo = device == "cpu" or dist.get_backend(shards) == "gloo"
+        return choose(shards, copies, torch.float64 if over_gloo else dtype, device, *more)
+
+    collectives._get_gradient_divide_factors = choose_for_gloo
+
+
+if RELEASE < (2, 9):
+    _make_fully_shard_average_over_gloo()
+
+
+def add_other_names(group: type[Group]) -> type[Group]:
+    """Gives a process group's collectives the other names by which some release calls them."""
+    for method, names in {
+        "allreduce": ["allreduce_coalesced"],
+        "all_gather_single": [
+            "all_gather_single_coalesced",
+            "allgather_into_tensor_coalesced",
+            "_allgather_base",
+        ],
+        "reduce_scatter_single": [
+            "reduce_scatter_single_coalesced",
+            "reduce_scatter_tensor_coalesced",
+            "_reduce_scatter_base",
+        ],
+    }.items():
+        for name in names:
+            setattr(group, name, getattr(group, method))
+    return group
 
 
 def register_group(group: dist.ProcessGroup, name: str, backend: str) -> None:
@@ -73,3 +160,18 @@ def register_group(group: dist.ProcessGroup, name: str, backend: str) -> None:
     world.pg_map[group] = (backend, None)
     world.pg_names[group] = name
     world.pg_backend_config[group] = f"cpu:{backend},cuda:{backend}"
+    if RELEASE < (2, 8):
+        world.pg_group_ranks[group] = _NoGlobalRanks(group)
+
+
+class _NoGlobalRanks(dict[int, int]):
+    """A group's table of global ranks, for a release that looks one up even for `group_src=`.
+
+    That search succeeds, and its result is not used. A search by global rank still raises.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+
+    def items(self) -> Any:
+        return [(-1, rank) for rank in range(self._group.size())]

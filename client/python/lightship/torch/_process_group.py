@@ -22,6 +22,7 @@ _BACKEND = "lightship"
 _numbers = itertools.count()
 
 
+@_private.add_other_names
 class ManagedProcessGroup(dist.ProcessGroup):
     """The ranks with this rank's index in every replica, for `dist.all_reduce(t, group=...)`.
 
@@ -93,15 +94,6 @@ class ManagedProcessGroup(dist.ProcessGroup):
         pairs = zip(_several(output), _several(input), strict=True)
         started = [self._lane.submit("reduce_scatter", *pair, op=_op(opts)) for pair in pairs]
         return self._joined(started, _several(output))
-
-    # The forms for several tensors, and the names that earlier releases of PyTorch call.
-    allreduce_coalesced: Any = allreduce
-    all_gather_single_coalesced: Any = all_gather_single
-    allgather_into_tensor_coalesced: Any = all_gather_single
-    _allgather_base: Any = all_gather_single
-    reduce_scatter_single_coalesced: Any = reduce_scatter_single
-    reduce_scatter_tensor_coalesced: Any = reduce_scatter_single
-    _reduce_scatter_base: Any = reduce_scatter_single
 
     def _joined(
         self, started: list[Submitted], result: Tensors, finish: Callable[[], None] | None = None
