@@ -14,10 +14,17 @@ import gpu
 import lightship
 import training
 from cluster import on_replicas, stop
+from fork_server import ForkServer
 from lightship.torch import LocalSGD, ManagedProcessGroup, Replica
 from trainer import emit
 
 both_backends = pytest.mark.parametrize("backend", ["nccl", "gloo"])
+
+
+@pytest.fixture(scope="module")
+def fork_server():
+    with contextlib.closing(ForkServer(gpu.libraries())) as server:
+        yield server
 
 
 class Foreign:

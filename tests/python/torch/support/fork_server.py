@@ -1,7 +1,9 @@
 """Starts trainers by forking a process that has imported PyTorch, which saves seconds on each."""
 
+import ctypes
 import gc
 import importlib
+import itertools
 import json
 import os
 import runpy
@@ -17,15 +19,23 @@ _MAX_MESSAGE = 1 << 20
 
 
 class ForkServer:
-    def __init__(self):
+    """It first loads the shared `libraries`, each a path and a mode for dlopen."""
+
+    def __init__(self, libraries=()):
+        self._numbers = itertools.count()
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            env = harness.environment()
-            self._process = subprocess.Popen([sys.executable, __file__], stdin=theirs, env=env)
+            command = [sys.executable, __file__, json.dumps(libraries)]
+            self._process = subprocess.Popen(command, stdin=theirs, env=harness.environment())
 
     def call(self, *request, descriptors=()):
-        socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)
-        return json.loads(self._socket.recv(_MAX_MESSAGE))
+        number = next(self._numbers)
+        socket.send_fds(self._socket, [json.dumps([number, *request]).encode()], descriptors)
+        # A test that timed out in a call has left its answer unread.
+        while True:
+            answered, answer = json.loads(self._socket.recv(_MAX_MESSAGE))
+            if answered == number:
+                return answer
 
     def close(self):
         self._socket.close()
@@ -85,7 +95,9 @@ def _answer(verb, arguments, descriptors):
     return pid
 
 
-def _serve():
+def _serve(libraries):
+    for path, mode in libraries:
+        ctypes.CDLL(path, mode)
     # The first optimizer step would import torch._dynamo. No Lightship object is ever made here.
     for module in ("pytest", "torch._dynamo", "lightship.torch", "cluster", "training"):
         importlib.import_module(module)
@@ -96,9 +108,9 @@ def _serve():
         message, descriptors, _, _ = socket.recv_fds(requests, _MAX_MESSAGE, 2)
         if not message:
             os._exit(0)
-        verb, *arguments = json.loads(message)
-        requests.send(json.dumps(_answer(verb, arguments, descriptors)).encode())
+        number, verb, *arguments = json.loads(message)
+        requests.send(json.dumps([number, _answer(verb, arguments, descriptors)]).encode())
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(json.loads(sys.argv[1]))

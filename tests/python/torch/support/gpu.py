@@ -1,11 +1,13 @@
 """A GPU for a trainer: the real one with TEST_ON_GPU=1, and otherwise a pretence.
 
-The pretence is for a PyTorch without CUDA. Its tensors are handed over as if they were on GPU 0,
+The pretence works with any build of PyTorch. CPU tensors are handed over as if they were on GPU 0,
 and the stand-in of tests/nccl takes their memory for the GPU's.
 """
 
 import ctypes
 import os
+import re
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,6 +20,21 @@ REAL = os.environ.get("TEST_ON_GPU") == "1"
 DEVICE = "cuda" if REAL else "cpu"
 _STAND_IN = os.environ.get("TEST_STAND_IN", harness.ROOT / "build/tests/nccl")
 _DLPACK_CUDA = 2
+
+
+def libraries():
+    """What a trainer must load before it imports PyTorch, as paths and modes for dlopen.
+
+    Lightship asks the loader for NCCL by name, and gets the first library of that name. So the
+    stand-in must come before the real NCCL that a CUDA build of PyTorch loads. That build gets the
+    stand-in too, which has few of its functions, so the real one is loaded globally to supply them.
+    """
+    if REAL:
+        return []
+    stand_ins = [f"{_STAND_IN}/{name}" for name in ("libcuda.so.1", "libnccl.so.2")]
+    # This process has imported PyTorch, so it has whichever real ones that needs.
+    real = sorted(set(re.findall(r"/.*/lib(?:cuda|nccl)\.so[.\d]*$", _maps(), re.MULTILINE)))
+    return [(path, os.RTLD_LOCAL) for path in stand_ins] + [(path, os.RTLD_GLOBAL) for path in real]
 
 
 def start():
@@ -38,7 +55,7 @@ def start():
         torch.cuda.set_device(0)
         return
     _driver().StandInSet(b"unified", ctypes.c_int64(1))
-    ctypes.CDLL(f"{_STAND_IN}/libnccl.so.2")
+    assert "libnccl" in _maps(), "start this trainer from ForkServer(gpu.libraries())"
     export = torch.utils.dlpack.to_dlpack
     torch.utils.dlpack.to_dlpack = lambda tensor: _as_if_on_gpu(export(tensor))
     _gpu.index = lambda tensor: 0
@@ -59,6 +76,10 @@ def assert_used(backend):
     if not REAL:
         assert _driver().StandInGet(b"allocations") > 0
         assert (_driver().StandInGet(b"collectives") > 0) == (backend == "nccl")
+
+
+def _maps():
+    return Path("/proc/self/maps").read_text()
 
 
 def _driver():
