@@ -12,7 +12,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(lightship_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
   NB_DOMAIN lightship
   native/buffer.cc native/gradients.cc native/interpreter.cc native/mailbox.cc native/module.cc
-  native/options.cc native/session.cc native/work.cc)
+  native/options.cc native/session.cc native/work.cc native/worker.cc)
 lightship_defaults(lightship_python)
 set_target_properties(lightship_python PROPERTIES OUTPUT_NAME _native)
 set_source_files_properties(native/module.cc PROPERTIES

@@ -169,6 +169,29 @@ void RankDriver::SetStateHashes(std::vector<v1::StateHash> hashes) {
   rank_.SetStateHashes(std::move(hashes));
 }
 
+void RankDriver::SetDataOrder(const std::string& text) {
+  const MutexLock lock(mutex_);
+  rank_.SetDataOrder(text);
+}
+
+void RankDriver::RequestAudit() {
+  const MutexLock lock(mutex_);
+  rank_.RequestAudit();
+}
+
+void RankDriver::StartAudit(std::vector<v1::StateHash> hashes) {
+  rank_.StartAudit(std::move(hashes));
+  Flush();
+}
+
+v1::AuditAnswer RankDriver::AwaitAudit() {
+  std::optional<v1::AuditAnswer> answer;
+  base::Await(changed_, mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return (answer = rank_.PollAudit()).has_value();
+  });
+  return answer.value_or(v1::AuditAnswer());
+}
+
 void RankDriver::Healed() {
   rank_.Healed();
   Flush();

@@ -67,6 +67,9 @@ class RankDriver final : private net::Uplink::Listener {
   void ExtendDeadline(absl::Duration duration) ABSL_LOCKS_EXCLUDED(mutex_);
   void RequestDrain() ABSL_LOCKS_EXCLUDED(mutex_);
   bool DrainRequested() ABSL_LOCKS_EXCLUDED(mutex_);
+  // Rank states the contract of these two.
+  void SetDataOrder(const std::string& text) ABSL_LOCKS_EXCLUDED(mutex_);
+  void RequestAudit() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Called on a group's thread when the group's oldest collective ends. It tells the Rank and
   // completes `promise` under one lock, so that no thread sees one without the other.
@@ -107,6 +110,8 @@ class RankDriver final : private net::Uplink::Listener {
   void Refuse(v1::Cause::Kind kind, const std::string& text, const std::string& suspect = "")
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SetStateHashes(std::vector<v1::StateHash> hashes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartAudit(std::vector<v1::StateHash> hashes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  v1::AuditAnswer AwaitAudit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Healed() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Stops the rank with an error. Unlike Fail, it does nothing to one that has already stopped.
   void Stop(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

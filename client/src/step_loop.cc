@@ -261,7 +261,9 @@ absl::StatusOr<bool> StepLoop::BeginAttempt() {
     if (!rank.quorum().plan().heal_only()) break;
     RETURN_IF_ERROR(EndRound({}).status());
   }
-  if (rank.audit_due()) HashState();
+  if (rank.audit_due()) {
+    if (auto hashes = HashesOrVeto()) driver_.SetStateHashes(*std::move(hashes));
+  }
   RETURN_IF_ERROR(driver_.final_error());
   attempt_ = {.terms = std::make_shared<Attempt>(AttemptAfter(*attempt_.terms, rank))};
   return true;
@@ -328,15 +330,33 @@ void StepLoop::FetchState() {
   }
 }
 
-void StepLoop::HashState() {
+std::optional<std::vector<v1::StateHash>> StepLoop::HashesOrVeto() {
   absl::StatusOr<std::vector<v1::StateHash>> hashes;
   {
     const MutexUnlock unlock(mutex());
     hashes = healer_.Hash();
   }
-  if (hashes.ok()) return driver_.SetStateHashes(*std::move(hashes));
+  if (hashes.ok()) return *std::move(hashes);
   driver_.Refuse(v1::Cause::KIND_VETO,
                  absl::StrCat("cannot save the state for an audit: ", hashes.status().message()));
+  return std::nullopt;
+}
+
+absl::StatusOr<v1::AuditAnswer> StepLoop::Audit() {
+  const MutexLock lock(mutex());
+  if (driver_.rank().can_start_audit()) {
+    RETURN_IF_ERROR(RequireBetweenSteps("an audit"));
+    const Stage before = std::exchange(stage_, Stage::kStarting);
+    if (auto hashes = HashesOrVeto()) driver_.StartAudit(*std::move(hashes));
+    stage_ = before;
+  }
+  v1::AuditAnswer answer = driver_.AwaitAudit();
+  if (!answer.doubted() || outcome_ != Outcome::kFinished) return answer;
+  // No step is left in which this rank could be healed.
+  outcome_.reset();
+  const absl::Status wrong = absl::DataLossError(answer.finding());
+  driver_.Stop(wrong);
+  return wrong;
 }
 
 // Inside a step.

@@ -66,6 +66,13 @@ class StepLoop {
   void ExtendDeadline(absl::Duration duration) { driver_.ExtendDeadline(duration); }
   void RequestDrain() { driver_.RequestDrain(); }
   bool DrainRequested() { return driver_.DrainRequested(); }
+  // Rank states the contract of these two.
+  void SetDataOrder(const std::string& text) { driver_.SetDataOrder(text); }
+  void RequestAudit() { driver_.RequestAudit(); }
+  // Between a commit and the next step: compares the state with that of the members that call this
+  // at the same step, and blocks for the answer. Calling again gives the same answer. If the rank
+  // has finished, doubt is a final error.
+  absl::StatusOr<v1::AuditAnswer> Audit();
   // Takes the rank out of the job with a final error.
   void Fail(const absl::Status& why);
 
@@ -154,7 +161,7 @@ class StepLoop {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   void ServeJoiners() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   void FetchState() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
-  void HashState() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  std::optional<std::vector<v1::StateHash>> HashesOrVeto() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
 
   const Config config_;
   Healer healer_;

@@ -9,5 +9,6 @@ lightship_library(lightship_protocol
           lighthouse/replies.cc lighthouse/reputation.cc lighthouse/retries.cc lighthouse/roster.cc
           lighthouse/speeds.cc lighthouse/standby_list.cc lighthouse/status_view.cc
           lighthouse/stored_key.cc lighthouse/watchdog.cc rank/collective_log.cc rank/leader_link.cc
-          rank/rank.cc rank/rank_epoch.cc relay/relay.cc
+          rank/rank.cc rank/rank_epoch.cc
+          rank/state_hashes.cc relay/relay.cc
   DEPS lightship_base lightship_proto PkgConfig::xxhash)

@@ -20,14 +20,24 @@ using ::testing::SizeIs;
 
 constexpr int kEvery = 5;
 
-// Commits steps until an error, and returns that. `after_commit` is the update.
-absl::Status TrainUntilError(Manager& manager, const std::function<void()>& after_commit) {
+// Replicas that each read a flag for themselves could stop a step apart, and the later one would
+// wait for the other for ever. So they vote on it.
+void ProposeToStop(Manager& manager, bool stop) {
+  manager.Record("stop", stop ? 1 : 0, ReduceOp::kMax);
+}
+bool AgreedToStop(const Manager& manager) { return manager.metrics()["stop"] > 0; }
+
+// Commits steps until an error, and returns that, or until `stop`. `after_commit` is the update.
+absl::Status TrainUntilError(Manager& manager, const std::function<void()>& after_commit,
+                             const std::atomic<bool>& stop = false) {
   GradientSync sync(manager);
-  while (true) {
+  while (!AgreedToStop(manager)) {
     RETURN_IF_ERROR(manager.StartStep().status());
+    ProposeToStop(manager, stop);
     ASSIGN_OR_RETURN(const bool committed, sync.Commit());
     if (committed) after_commit();
   }
+  return absl::OkStatus();
 }
 
 class Audit : public ::testing::TestWithParam<HealMode> {
@@ -95,12 +105,12 @@ TEST_P(Audit, SendsAwayOnlyTheReplicaThatDiffersAgain) {
     Assemble(manager, 3);
     const int64_t from = manager.step() + 3;
     Require(manager.ShouldCommit());
-    const absl::Status error = TrainUntilError(manager, [&] {
+    const auto update = [&] {
       if (replica == 1 && manager.step() >= from) bytes[1] = 1;
-      if (sent_away) manager.Close();
-    });
+    };
+    const absl::Status error = TrainUntilError(manager, update, sent_away);
     if (replica != 1) {
-      EXPECT_THAT(error, Fails(StatusCode::kCancelled, "closed"));
+      EXPECT_OK(error);
       return;
     }
     sent_away = true;
@@ -206,8 +216,9 @@ class HealedOptimizer : public ::testing::TestWithParam<HealMode> {
     GradientSync sync(manager, {.op = ReduceOp::kSum});
     sync.Add("weights", Tensor(gradient));
     if (replica == 2) lab_.AwaitStep(5);
-    for (int together = 0; together < 20 && !c_has_left_;) {
+    for (int together = 0; together < 20 && !AgreedToStop(manager);) {
       RETURN_IF_ERROR(manager.StartStep().status());
+      ProposeToStop(manager, c_has_left_);
       std::ranges::copy(ScaledGradient(optimizer, sync.batches()), gradient.begin());
       ASSIGN_OR_RETURN(const bool committed, sync.Commit());
       if (!committed) continue;

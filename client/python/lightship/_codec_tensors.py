@@ -7,7 +7,7 @@ unless they are the usual ones. A DTensor needs its mesh, so lightship.torch add
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from lightship import _gpu
 from lightship._arrays import is_tensor
@@ -34,7 +34,7 @@ def inner_tensors(wrapper: Any) -> dict[str, Any]:
 
 
 def _torch() -> Any:
-    return importlib.import_module("torch")
+    return sys.modules.get("torch") or importlib.import_module("torch")
 
 
 def _short_name(value: object) -> str:
@@ -54,17 +54,24 @@ def _decode_device(kind: str) -> Any:
 
 def _encode_elements(tensor: Any) -> object:
     torch = sys.modules["torch"]
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise ValueError("the tensor is quantized or nested; save a plain one")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise ValueError(
-            f"it is a {_class_name(tensor)}, a tensor subclass that does not say where its data "
-            "is; give that __tensor_flatten__ and __tensor_unflatten__, or save plain tensors"
-        )
     flat = tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg().contiguous()
     # A tensor of one element is contiguous with any stride, which view() refuses.
     flat = flat.as_strided((flat.numel(),), (1,))
     return tensor.dtype, tuple(tensor.shape), Raw(flat.view(torch.uint8))
+
+
+def _is_opaque(value: Any) -> bool:
+    if not is_tensor(value):
+        return False
+    own_dispatch = type(value).__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__
+    return own_dispatch or value.is_quantized or value.is_nested or value.is_mkldnn
+
+
+def _refuse_opaque(tensor: Any) -> NoReturn:
+    raise ValueError(
+        f"this {_class_name(type(tensor))} is quantized or nested, or of a subclass that does not "
+        "say where its data is; save plain tensors, or give the class __tensor_flatten__"
+    )
 
 
 def _decode_elements(parts: Any) -> Any:
@@ -104,7 +111,7 @@ def _unusual_strides(tensor: Any) -> tuple[int, ...] | None:
 
 
 def _has_details(value: Any) -> bool:
-    if not is_tensor(value) or value.layout != sys.modules["torch"].strided or value.is_nested:
+    if not is_tensor(value) or value.layout != sys.modules["torch"].strided:
         return False
     plain = is_exactly(value, "torch", "Tensor") and not value.requires_grad
     return not plain or value.is_cuda or _unusual_strides(value) is not None
@@ -120,7 +127,7 @@ def _encode_detailed(tensor: Any) -> object:
         _unusual_strides(tensor),
         tensor.device,
         tensor.requires_grad and tensor.is_leaf,
-        _class_name(tensor),
+        _class_name(type(tensor)),
         dict(vars(tensor)) if of_subclass else {},
     )
 
@@ -138,7 +145,7 @@ def _decode_detailed(parts: Any) -> Any:
 
 def _encode_wrapper(tensor: Any) -> object:
     context = tensor.__tensor_flatten__()[1]
-    return _class_name(tensor), inner_tensors(tensor), context, tensor.shape, tensor.stride()
+    return _class_name(type(tensor)), inner_tensors(tensor), context, tensor.shape, tensor.stride()
 
 
 def _decode_wrapper(parts: Any) -> Any:
@@ -150,15 +157,15 @@ def _decode_wrapper(parts: Any) -> Any:
     return _class_named(class_name).__tensor_unflatten__(owned, context, shape, strides)
 
 
-def _class_name(tensor: object) -> str:
-    return f"{type(tensor).__module__}.{type(tensor).__qualname__}"
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _class_named(name: str) -> Any:
     """Finds a tensor class among those that this program has defined. It imports nothing."""
     classes = [_torch().Tensor]
     while classes:
-        if f"{(kind := classes.pop()).__module__}.{kind.__qualname__}" == name:
+        if _class_name(kind := classes.pop()) == name:
             return kind
         classes += kind.__subclasses__()
     raise ValueError(f"it has a {name}, which is unknown here; import that class first")
@@ -195,6 +202,7 @@ def register_all() -> None:
         of_type("Size", tuple, lambda lengths: _torch().Size(lengths)),
         Extension("torch.Tensor", is_tensor, _encode_elements, _decode_elements, storable=True),
         Extension("torch.detailed", _has_details, _encode_detailed, _decode_detailed, detail=True),
+        Extension("torch.opaque", _is_opaque, _refuse_opaque, _refuse_opaque),
         Extension("torch.sparse", _is_sparse, _encode_sparse, _decode_sparse),
         Extension("torch.wrapper", is_wrapper, _encode_wrapper, _decode_wrapper),
     ):

@@ -54,6 +54,20 @@ class Session:
     def record(self, name: str, value: float, op: str, weight: float) -> None: ...
     def metrics(self) -> dict[str, float]: ...
     def extend_deadline(self, seconds: float) -> None: ...
+    def audit(self) -> tuple[bool, bool]:
+        """After a commit: compares the state with that of the replicas that ask at the same step.
+
+        Returns whether this replica's is in doubt, and whether the primary's is. Asking again gives
+        the same answer. If the rank has finished, doubt is a final error.
+        """
+    def request_audit(self) -> None:
+        """Has the state after the latest or the current step audited, even if audits are off."""
+    def set_data_order(self, text: str) -> None:
+        """In a step: says what decides its samples. If replicas differ, that is a mismatch."""
+    def member_drains(self) -> bool:
+        """Whether some replica is drained with the last commit."""
+    def unused_batches(self) -> tuple[list[int], int]:
+        """The batches that no commit has used: those in the list, and all from the number on."""
     def request_drain(self) -> None: ...
     def drain_requested(self) -> bool: ...
     def finish(self) -> None: ...
@@ -108,6 +122,9 @@ def clip_norm(
     groups: Sequence[tuple[Session, str]],
 ) -> float: ...
 def parse_duration(text: str) -> float: ...
+def heed_sigterm_only_from(sender: int, /) -> None:
+    """Exits on a SIGTERM from that process, and ignores others. Children get the default action."""
+
 def open_mailbox() -> int:
     """Queues log lines from now on. The descriptor is readable when there is something new."""
 

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "client/python/native/interpreter.h"
+#include "client/python/native/worker.h"
 #include "lib/base/text.h"
 
 NB_MODULE(_native, module) {
@@ -13,6 +14,7 @@ NB_MODULE(_native, module) {
   module.def("parse_duration", [](const std::string& text) {
     return lightship::InSeconds(Checked(lightship::base::ParseDuration(text)));
   });
+  module.def("heed_sigterm_only_from", &HeedSigtermOnlyFrom);
   BindBuffer(module);
   BindMailbox(module);
   BindWork(module);

@@ -206,6 +206,36 @@ void BindSession(nb::module_& module) {
              self.manager().ExtendDeadline(absl::Seconds(seconds));
            })
       .def("finish", [](Session& self) { Check(self.manager().Finish()); })
+      .def("audit",
+           [](Session& self) {
+             StepLoop& loop = StepLoop::Of(self.manager());
+             v1::AuditAnswer answer;
+             Checked(self.Block([&]() -> absl::StatusOr<bool> {
+               ASSIGN_OR_RETURN(answer, loop.Audit());
+               return true;
+             }));
+             return std::pair(answer.doubted(), answer.primary_doubted());
+           })
+      .def("request_audit", [](Session& self) { StepLoop::Of(self.manager()).RequestAudit(); })
+      .def("set_data_order",
+           [](Session& self, const std::string& text) {
+             StepLoop::Of(self.manager()).SetDataOrder(text);
+           })
+      .def("member_drains",
+           [](Session& self) {
+             return StepLoop::Of(self.manager()).Inspect([](const protocol::Rank& rank) {
+               return rank.member_drains();
+             });
+           })
+      .def("unused_batches",
+           [](Session& self) {
+             const v1::Ledger ledger =
+                 StepLoop::Of(self.manager()).Inspect([](const protocol::Rank& rank) {
+                   return rank.Save().ledger();
+                 });
+             return std::pair(std::vector(ledger.returned().begin(), ledger.returned().end()),
+                              ledger.next());
+           })
       .def("request_drain", Forward<&Manager::RequestDrain>)
       .def("drain_requested", Forward<&Manager::drain_requested>)
       .def("batches", Forward<&Manager::batches>)

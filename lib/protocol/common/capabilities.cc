@@ -27,6 +27,7 @@ v1::Capabilities OwnCapabilities() {
   v1::Capabilities own;
   own.add_offers(kCoreCapability);
   own.add_offers(kBalanceCapability);
+  own.add_offers(kAuditCapability);
   own.add_needs(kCoreCapability);
   return own;
 }

@@ -18,6 +18,8 @@ inline constexpr const char* kCoreCapability = "core";
 inline constexpr const char* kLinkTestCapability = "link_test";
 // The lighthouse follows Settings.balance_by_speed.
 inline constexpr const char* kBalanceCapability = "balance";
+// The lighthouse answers an AuditRequest.
+inline constexpr const char* kAuditCapability = "audit";
 
 // What every rank and lighthouse of this release offers and needs.
 v1::Capabilities OwnCapabilities();

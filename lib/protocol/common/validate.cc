@@ -56,15 +56,16 @@ absl::Status Validate(const v1::Vote& vote) {
                  "reason for a vote");
 }
 
+absl::Status Validate(const google::protobuf::RepeatedPtrField<v1::StateHash>& hashes) {
+  const auto fits = [](const v1::StateHash& hash) { return hash.name().size() <= kMaxTextBytes; };
+  return Require(hashes.size() <= kMaxStateHashes && std::ranges::all_of(hashes, fits),
+                 "list of state hashes");
+}
+
 absl::Status Validate(const v1::Join& join) {
   RETURN_IF_ERROR(protocol::Validate(join.ledger()));
   RETURN_IF_ERROR(Require(std::cmp_less_equal(join.held_size(), kMaxBatchesPerStep), "batch list"));
-  return Require(join.hashes_size() <= kMaxStateHashes &&
-                     std::ranges::all_of(join.hashes(),
-                                         [](const v1::StateHash& hash) {
-                                           return hash.name().size() <= kMaxTextBytes;
-                                         }),
-                 "list of state hashes");
+  return Validate(join.hashes());
 }
 
 absl::Status Validate(const v1::Capabilities& capabilities) {
@@ -186,6 +187,8 @@ absl::Status Validate(const v1::Report& report) {
   RETURN_IF_ERROR(Require(std::cmp_less_equal(report.links().failed_size(), kFullMeshLimit) &&
                               report.links().error().size() <= kMaxTextBytes,
                           "result of a link test"));
+  RETURN_IF_ERROR(Validate(report.audit().hashes()));
+  RETURN_IF_ERROR(Require(report.data_order().size() <= kMaxTextBytes, "order of the data"));
   RETURN_IF_ERROR(Validate(report.lane()));
   RETURN_IF_ERROR(Validate(report.replica()));
   return Validate(report.gradients());

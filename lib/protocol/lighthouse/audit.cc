@@ -3,25 +3,36 @@
 #include <algorithm>
 #include <map>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
+#include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
+#include "lib/protocol/lighthouse/record.h"
 
 namespace lightship::protocol {
 namespace {
 
-void AuditLane(const v1::JobRecord& record, const Ballot& ballot, uint32_t lane,
+// Gives the hash of one rank of a member, if it has sent one.
+using HashOf = absl::FunctionRef<std::optional<uint64_t>(uint32_t member, uint32_t lane)>;
+using Hashes = google::protobuf::RepeatedPtrField<v1::StateHash>;
+
+constexpr const char* kAuditAdvice =
+    ". Check that all the state an update depends on is registered (optimizer, scheduler, "
+    "scaler), that updates are deterministic, and that per-replica state is marked as not "
+    "replicated; otherwise suspect the hardware";
+
+void AuditLane(const v1::JobRecord& record, uint64_t step, HashOf hash_of, uint32_t lane,
                AuditResult& result) {
-  const uint64_t step = StepAfter(record.plan(), ballot.round());
   std::map<uint64_t, std::vector<uint32_t>> members_by_hash;
   // A member that was just healed is a copy of its donor, so its hash does not count as a witness.
   std::map<uint64_t, size_t> witnesses;
   for (const v1::Member& member : record.members()) {
-    const v1::Report* report = ballot.yes(member.index(), lane);
-    if (report == nullptr || !report->vote().has_state_hash()) continue;
+    const std::optional<uint64_t> hash = hash_of(member.index(), lane);
+    if (!hash) continue;
     result.audited = true;
-    members_by_hash[report->vote().state_hash()].push_back(member.index());
-    if (step >= member.healed_until()) ++witnesses[report->vote().state_hash()];
+    members_by_hash[*hash].push_back(member.index());
+    if (step >= member.healed_until()) ++witnesses[*hash];
   }
   if (members_by_hash.size() <= 1) return;
 
@@ -39,10 +50,21 @@ void AuditLane(const v1::JobRecord& record, const Ballot& ballot, uint32_t lane,
   }
 }
 
-std::vector<std::string> DifferingNames(const v1::Join& a, const v1::Join& b) {
+AuditResult AuditLanes(const v1::JobRecord& record, uint64_t step, HashOf hash_of) {
+  AuditResult result;
+  for (int lane = 0; lane < record.members(0).ranks_size(); ++lane) {
+    AuditLane(record, step, hash_of, lane, result);
+  }
+  // If every replica is outvoted in some lane, none has the right state as a whole.
+  if (result.minority.size() == record.plan().members()) result.no_majority = true;
+  if (result.no_majority) result.minority.clear();
+  return result;
+}
+
+std::vector<std::string> DifferingNames(const Hashes& a, const Hashes& b) {
   std::map<std::string, uint64_t> unmatched;
-  for (const v1::StateHash& hash : a.hashes()) unmatched.emplace(hash.name(), hash.hash());
-  for (const v1::StateHash& hash : b.hashes()) {
+  for (const v1::StateHash& hash : a) unmatched.emplace(hash.name(), hash.hash());
+  for (const v1::StateHash& hash : b) {
     const auto [entry, added] = unmatched.emplace(hash.name(), hash.hash());
     if (!added && entry->second == hash.hash()) unmatched.erase(entry);
   }
@@ -52,25 +74,19 @@ std::vector<std::string> DifferingNames(const v1::Join& a, const v1::Join& b) {
   return names;
 }
 
-}  // namespace
-
-AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot) {
-  AuditResult result;
-  for (uint32_t lane = 0; lane < ballot.lanes(); ++lane) AuditLane(record, ballot, lane, result);
-  // If every replica is outvoted in some lane, none has the right state as a whole.
-  if (result.minority.size() == record.plan().members()) result.no_majority = true;
-  if (result.no_majority) result.minority.clear();
-  return result;
-}
-
-std::string DescribeDivergence(const Membership& members) {
+// `hashes_of` gives null for a rank that is to be left out.
+std::string DescribeDivergence(
+    const Membership& members,
+    absl::FunctionRef<const Hashes*(const Replica&, uint32_t)> hashes_of) {
   const Replica* first = nullptr;
   for (const Replica* other : members.replicas()) {
-    if (other == nullptr || !other->ready) continue;
+    if (other == nullptr || hashes_of(*other, 0) == nullptr) continue;
     if (first == nullptr) first = other;
     for (uint32_t lane = 0; lane < first->ranks.size(); ++lane) {
-      const std::vector<std::string> names =
-          DifferingNames(first->ranks[lane].report->join(), other->ranks[lane].report->join());
+      const Hashes* ours = hashes_of(*first, lane);
+      const Hashes* theirs = hashes_of(*other, lane);
+      if (ours == nullptr || theirs == nullptr) continue;
+      const std::vector<std::string> names = DifferingNames(*ours, *theirs);
       if (names.empty()) continue;
       return absl::StrCat(": ", base::ListOf(names), names.size() == 1 ? " differs" : " differ",
                           " between ", RankName(first->name, lane), " and ",
@@ -80,12 +96,101 @@ std::string DescribeDivergence(const Membership& members) {
   return "";
 }
 
+// The rank's request for an audit of the job's latest commit, or null.
+const v1::AuditRequest* RequestOf(const RankState& rank, uint64_t step) {
+  const v1::Report* report = rank.report.get();
+  const bool asked = report != nullptr && report->has_audit() && report->position().step() == step;
+  return asked ? &report->audit() : nullptr;
+}
+
+// Whether the rank has yet to hear of that commit, or to finish the update that follows it.
+bool MayStillAsk(const RankState& rank, uint64_t step) {
+  const v1::Report* report = rank.report.get();
+  if (report == nullptr) return true;
+  if (report->position().step() != step) return report->parked();
+  return report->between_rounds() && !report->has_audit();
+}
+
+}  // namespace
+
+AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot) {
+  return AuditLanes(record, StepAfter(record.plan(), ballot.round()),
+                    [&](uint32_t member, uint32_t lane) -> std::optional<uint64_t> {
+                      const v1::Report* report = ballot.yes(member, lane);
+                      if (report == nullptr || !report->vote().has_state_hash())
+                        return std::nullopt;
+                      return report->vote().state_hash();
+                    });
+}
+
+std::string DescribeAudit(const v1::JobRecord& record, const AuditResult& audit, uint64_t step) {
+  std::vector<std::string> names;
+  names.reserve(audit.minority.size());
+  for (const uint32_t index : audit.minority) names.push_back(MemberAt(record, index).replica());
+  return absl::StrCat("audit at step ", step, ": ",
+                      audit.no_majority
+                          ? "the replicas' state differs, and there is no majority"
+                          : "the state of " + base::ListOf(names) + " differs from the majority's");
+}
+
+std::string DescribeDivergence(const Membership& members) {
+  return DescribeDivergence(members, [](const Replica& replica, uint32_t lane) {
+    return replica.ready ? &replica.ranks[lane].report->join().hashes() : nullptr;
+  });
+}
+
 absl::Status AuditError(const v1::Cause& cause, const Membership& members) {
-  return absl::DataLossError(absl::StrCat(
-      cause.text(), DescribeDivergence(members),
-      ". Check that all the state an update depends on is registered (optimizer, scheduler, "
-      "scaler), that updates are deterministic, and that per-replica state is marked as not "
-      "replicated; otherwise suspect the hardware"));
+  return absl::DataLossError(absl::StrCat(cause.text(), DescribeDivergence(members), kAuditAdvice));
+}
+
+std::optional<std::vector<Send>> AnswerAudit(const v1::JobRecord& record, const Membership& members,
+                                             uint64_t step) {
+  bool lacks_hashes = false;
+  for (const Replica* member : members.replicas()) {
+    if (!members.survives(member)) continue;
+    for (const RankState& rank : member->ranks) {
+      if (MayStillAsk(rank, step)) return std::nullopt;
+      const v1::AuditRequest* request = RequestOf(rank, step);
+      if (request != nullptr && request->waiting() && request->hashes().empty())
+        lacks_hashes = true;
+    }
+  }
+  const AuditResult result =
+      AuditLanes(record, step, [&](uint32_t index, uint32_t lane) -> std::optional<uint64_t> {
+        const Replica* member = members.replicas()[index];
+        const auto* request = member != nullptr ? RequestOf(member->ranks[lane], step) : nullptr;
+        return request != nullptr ? std::optional(request->hash()) : std::nullopt;
+      });
+  const auto doubted = [&](uint32_t index) {
+    return result.no_majority || result.minority.contains(index);
+  };
+
+  v1::AuditAnswer answer;
+  answer.set_step(step);
+  answer.set_wants_hashes(!result.passed() && lacks_hashes);
+  answer.set_primary_doubted(doubted(0));
+  if (!result.passed()) {
+    const std::string where =
+        DescribeDivergence(members, [&](const Replica& replica, uint32_t lane) {
+          const v1::AuditRequest* request = RequestOf(replica.ranks[lane], step);
+          return request != nullptr && request->waiting() ? &request->hashes() : nullptr;
+        });
+    answer.set_finding(base::Printable(DescribeAudit(record, result, step) + where, kMaxTextBytes) +
+                       kAuditAdvice);
+  }
+  std::vector<Send> sends;
+  for (const Replica* member : members.replicas()) {
+    if (member == nullptr) continue;
+    Send& send = sends.emplace_back();
+    answer.set_doubted(doubted(*member->member));
+    *send.message.mutable_pulse()->mutable_audit() = answer;
+    for (const RankState& rank : member->ranks) {
+      const v1::AuditRequest* request = RequestOf(rank, step);
+      if (request == nullptr || !request->waiting()) continue;
+      if (!answer.wants_hashes() || request->hashes().empty()) send.to.push_back(rank.session);
+    }
+  }
+  return sends;
 }
 
 }  // namespace lightship::protocol

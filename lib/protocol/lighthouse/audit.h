@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -23,6 +24,9 @@ struct AuditResult {
 // Compares the hashes in the yes votes, lane by lane.
 AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot);
 
+// Says in one sentence which replicas an audit that failed has found to be wrong.
+std::string DescribeAudit(const v1::JobRecord& record, const AuditResult& audit, uint64_t step);
+
 // Names what a failed audit found, from the hashes in the members' requests to join. The text is
 // for the end of a sentence, such as `: "weights" differs between a/0 and b/0`. It is empty if the
 // replicas that differed are no longer here.
@@ -30,5 +34,11 @@ std::string DescribeDivergence(const Membership& members);
 
 // The final error, for a job or for one replica, after an audit that ended an epoch with `cause`.
 absl::Status AuditError(const v1::Cause& cause, const Membership& members);
+
+// Answers the members' requests for an audit between steps, of the state after `step` commits.
+// Nothing while a survivor may still ask. One that has gone on without asking is left out. The
+// answers decide nothing, so they need not be stored, and any leader can give them.
+std::optional<std::vector<Send>> AnswerAudit(const v1::JobRecord& record, const Membership& members,
+                                             uint64_t step);
 
 }  // namespace lightship::protocol

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iterator>
 #include <map>
+#include <string>
+#include <utility>
 
 #include "absl/functional/function_ref.h"
 
@@ -17,9 +19,13 @@ std::vector<Replica*> MembersThat(const Membership& members,
   return found;
 }
 
-// Equal for two replicas if their ranks ran the same collectives with other replicas, and if in
-// both or neither the ranks disagreed among themselves.
-std::vector<uint64_t> CollectivesOf(const Replica& replica) {
+// What a replica did in a round, as far as others must do the same.
+using Conduct = std::pair<std::vector<uint64_t>, std::string>;
+
+// Equal for two replicas if their ranks ran the same collectives with other replicas, if in both or
+// neither the ranks disagreed among themselves, and with `by_data` if they ordered their data
+// alike.
+Conduct ConductOf(const Replica& replica, bool by_data) {
   std::vector<uint64_t> digests = {0};
   for (const RankState& rank : replica.ranks) {
     if (rank.report->replica().digest() != replica.ranks[0].report->replica().digest()) {
@@ -28,19 +34,22 @@ std::vector<uint64_t> CollectivesOf(const Replica& replica) {
     digests.insert(digests.end(),
                    {rank.report->lane().digest(), rank.report->gradients().digest()});
   }
-  return digests;
+  return {digests, by_data ? replica.ranks[0].report->data_order() : ""};
 }
 
-// The members whose collectives differed from the prevailing ones, if any prevail.
+// The members whose conduct differed from the prevailing one, if any prevails.
 std::vector<Replica*> FindOddOnes(const Membership& members) {
-  std::map<std::vector<uint64_t>, size_t> counts;
-  for (const Replica* member : members.replicas()) ++counts[CollectivesOf(*member)];
+  const bool by_data = std::ranges::none_of(members.replicas(), [](const Replica* member) {
+    return member->ranks[0].report->data_order().empty();
+  });
+  std::map<Conduct, size_t> counts;
+  for (const Replica* member : members.replicas()) ++counts[ConductOf(*member, by_data)];
   const auto most = std::ranges::max_element(counts, {}, [](auto& entry) { return entry.second; });
   const Replica* eldest = *std::ranges::min_element(members.replicas(), {}, &Replica::joined_at);
-  const std::vector<uint64_t> prevailing =
-      2 * most->second > members.replicas().size() ? most->first : CollectivesOf(*eldest);
+  const Conduct prevailing =
+      2 * most->second > members.replicas().size() ? most->first : ConductOf(*eldest, by_data);
   std::vector<Replica*> odd = MembersThat(
-      members, [&](const Replica& member) { return CollectivesOf(member) != prevailing; });
+      members, [&](const Replica& member) { return ConductOf(member, by_data) != prevailing; });
   return Outvoted(members, odd) ? odd : std::vector<Replica*>();
 }
 

@@ -157,6 +157,16 @@ std::optional<v1::Cause> CompareVotes(const RankView& a, const RankView& b, Grou
                                 NameOf(b), " after ", Summary(ProgressOf(b, group), group)));
 }
 
+std::optional<v1::Cause> CompareDataOrders(const RankView& a, const RankView& b) {
+  if (a.report->data_order() == b.report->data_order()) return std::nullopt;
+  return MakeCause(
+      v1::Cause::KIND_MISMATCH,
+      absl::StrCat("step ", a.report->position().step(), ": ", NameOf(a), " reads ",
+                   a.report->data_order(), ", but ", NameOf(b), " ", b.report->data_order(),
+                   "; samples would be repeated and skipped, so read the same data in "
+                   "the same way on every replica"));
+}
+
 std::optional<v1::Cause> FindStuck(const std::vector<RankView>& ranks, Group group) {
   const auto waiter = std::ranges::max_element(
       ranks, {}, [&](const RankView& view) { return ProgressOf(view, group).waiting_in(); });

@@ -24,6 +24,9 @@ bool WaitsInLane(const v1::Report& report);
 // Returns a mismatch if two ranks of `group` voted after different collectives.
 std::optional<v1::Cause> CompareVotes(const RankView& a, const RankView& b, Group group);
 
+// Returns a mismatch if two ranks voted with different orders of their data.
+std::optional<v1::Cause> CompareDataOrders(const RankView& a, const RankView& b);
+
 // Returns the cause if one of `ranks` waits in a collective that can no longer complete, because
 // another has gone past it or has seen the group fail. The ranks must be of one group in one epoch.
 std::optional<v1::Cause> FindStuck(const std::vector<RankView>& ranks, Group group);

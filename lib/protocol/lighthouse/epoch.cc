@@ -137,12 +137,8 @@ EpochEnd Epoch::EndForAudit(const AuditResult& audit) const {
   const bool again = !repeaters.empty();
   // If heals do not help most of those that began together, the fault is in the program.
   end.fatal = audit.no_majority || !Outvoted(members_, repeaters);
-  const std::string finding =
-      audit.no_majority ? "the replicas' state differs, and there is no majority"
-                        : absl::StrCat("the state of ", ListMembers(record_, end.diverged),
-                                       " differs from the majority's", again ? " again" : "");
-  end.cause =
-      MakeCause(v1::Cause::KIND_AUDIT, absl::StrCat("audit at step ", step(), ": ", finding));
+  end.cause = MakeCause(v1::Cause::KIND_AUDIT,
+                        DescribeAudit(record_, audit, step()) + (again ? " again" : ""));
   return end;
 }
 

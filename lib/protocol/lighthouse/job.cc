@@ -26,9 +26,10 @@ constexpr Duration kUnloadedLife = std::chrono::seconds(10);
 constexpr Duration kCheckInterval = std::chrono::milliseconds(100);
 // A tick reads every rank too, so a job of thousands skips some.
 constexpr Duration kTickPerRank = std::chrono::microseconds(5);
-// Trying to form a quorum reads every rank. With more replicas than this it is done at each tick,
-// and not for each message, which would take time in the square of their number.
-constexpr size_t kMostReplicasToFormAtOnce = 32;
+// Trying to form a quorum or to finish an audit reads every rank. With more replicas than this it
+// is done at each tick, and not for each message, which would take time in the square of their
+// number.
+constexpr size_t kMostReplicasToReadAtOnce = 32;
 
 absl::Status Replaced(const std::string& replica) {
   return absl::AbortedError(
@@ -88,6 +89,8 @@ void Job::OnReport(SessionId session, v1::Report report) {
     running->outrun = true;
   }
   Answer(*rank);
+  if (latest.audit().waiting()) OnAuditRequest(*rank);
+  if (roster_.replicas().size() <= kMostReplicasToReadAtOnce) FinishAudit();
   if (running != nullptr || finished || surveyed || change.readiness) Review();
   if (asks || surveyed) PrepareNewPlan();
 }
@@ -156,6 +159,7 @@ void Job::Tick() {
     Apply({.end = std::get<Running>(phase_).epoch.GiveUpRecovery(roster_, leader_.now)});
   }
   FinishSurvey();
+  FinishAudit();
   Review(/*on_tick=*/true);
   PrepareNewPlan();
   DismissLeavers();
@@ -457,7 +461,7 @@ void Job::Review(bool on_tick) {
   if (log_.storing()) return;
   auto* forming = std::get_if<Forming>(&phase_);
   if (forming == nullptr) return Decide();
-  if (on_tick || roster_.replicas().size() <= kMostReplicasToFormAtOnce) Form(*forming);
+  if (on_tick || roster_.replicas().size() <= kMostReplicasToReadAtOnce) Form(*forming);
 }
 
 void Job::Count(Epoch& epoch, RankRef rank) {
@@ -538,6 +542,26 @@ bool Job::FinishSurvey() {
   if (auto* forming = std::get_if<Forming>(&phase_)) forming->surveying = false;
   AnnounceHolds();
   return true;
+}
+
+void Job::OnAuditRequest(RankRef rank) {
+  const uint64_t step = rank.state().report->position().step();
+  if (rank.replica->member && (view().recovering() || step == view().step())) {
+    audit_asked_ = true;
+    return;
+  }
+  // The job has gone on without this rank, so there is nothing to compare its state with.
+  Send send{{rank.state().session}};
+  send.message.mutable_pulse()->mutable_audit()->set_step(step);
+  leader_.Post(std::move(send));
+}
+
+void Job::FinishAudit() {
+  if (!audit_asked_ || view().recovering()) return;
+  std::optional<std::vector<Send>> answers = AnswerAudit(record(), members(), view().step());
+  if (!answers) return;
+  audit_asked_ = false;
+  for (Send& answer : *answers) leader_.Post(std::move(answer));
 }
 
 void Job::Apply(Findings findings) {
@@ -640,7 +664,6 @@ bool Job::Start(const Gathering::Start& start) {
                      name + " failed the audit and will be healed" + DescribeDivergence(members()));
     }
   }
-  if (std::get<Forming>(phase_).surveying) survey_.reset();
   members().Disband();
   log_.RecordStart(std::move(next));
   phase_.emplace<Running>(

@@ -98,6 +98,8 @@ class Job {
   void PrepareNewPlan();
   void StartSurvey(const std::vector<LinkSurvey::Entrant>& entrants);
   bool FinishSurvey();
+  void OnAuditRequest(RankRef rank);
+  void FinishAudit();
   void Apply(Findings findings);
   void End(EpochEnd end);
   void Form(Forming& forming);
@@ -132,6 +134,7 @@ class Job {
   bool finishing_ = false;
   // The first replica that has yet to be told what was stored.
   std::optional<std::string> answer_from_;
+  bool audit_asked_ = false;   // A member waits for an audit between steps.
   bool mostly_quiet_ = false;  // Of the members, at the last tick.
   Time last_hello_;
   Time lenient_until_ = Time::min();  // Until then, a closed stream does not mean a dead rank.

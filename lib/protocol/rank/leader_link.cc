@@ -84,6 +84,7 @@ absl::Status LeaderLink::OnWelcome(const v1::Welcome& welcome, RankEffects& effe
   // A lighthouse that knows of no step may just have lost its store.
   if (welcome.step() > 0) NoteJobStep(welcome.step());
   state_ = State::kWelcomed;
+  leader_capabilities_ = welcome.capabilities();
   trouble_ = "it has stopped answering";
   return absl::OkStatus();
 }

@@ -49,6 +49,12 @@ class LeaderLink {
   bool welcomed() const { return state_ == State::kWelcomed; }
   // Some lighthouse has welcomed this rank, now or before.
   bool admitted() const { return identity_.endpoint().birth() != 0; }
+  // Whether the last lighthouse that welcomed this rank has a capability.
+  bool leader_offers(const char* capability) const {
+    return std::ranges::count(leader_capabilities_.offers(), capability) > 0;
+  }
+  // The time, less the pauses of this process.
+  Time now() const { return clock_.now(); }
   Duration tick_interval() const { return heartbeat_interval_ / 2; }
 
   // No leader has served this rank for heartbeat_timeout, nor for `at_least`.
@@ -71,6 +77,7 @@ class LeaderLink {
   AwakeClock clock_;
 
   State state_ = State::kDown;
+  v1::Capabilities leader_capabilities_;
   Time last_sent_;
   bool heartbeat_unanswered_ = false;
   Time last_heard_;   // When this stream last brought a message, or else when it was opened.

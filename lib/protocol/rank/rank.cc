@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
 #include "lib/base/text.h"
+#include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/ledger.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
@@ -57,6 +58,13 @@ void Rank::Tick(Time now) {
     if (!outside) effects_.warnings.emplace_back("draining without a lighthouse, as none answers");
     return Stop(MakeDismissal(v1::Dismissal::KIND_DRAINED));
   }
+  const Duration patience =
+      drain_ ? kLongestUnheardDrain : std::chrono::milliseconds(settings().straggler_timeout_ms());
+  if (audit_ && audit_->GiveUpAfter(patience, link_.now())) {
+    effects_.warnings.push_back(absl::StrCat("step ", position_.step(),
+                                             " goes unaudited, as not all replicas reached it in ",
+                                             base::FormatDuration(patience)));
+  }
   if (link_.Tick(plan().members(), effects_)) SendReport(/*heartbeat=*/true);
 }
 
@@ -107,6 +115,10 @@ void Rank::OnCancel(const v1::Cancel& cancel) {
 }
 
 void Rank::OnPulse(const v1::Pulse& pulse) {
+  if (pulse.has_audit() && audit_ && pulse.audit().step() == position_.step() &&
+      audit_->OnAnswer(pulse.audit())) {
+    SendReport(/*heartbeat=*/false);
+  }
   if (pulse.step() > 0) link_.NoteJobStep(pulse.step());
   if (pulse.lease_lapsed() || pulse.waiting_for() == waiting_for_) return;
   waiting_for_ = pulse.waiting_for();
@@ -139,6 +151,8 @@ v1::Report* Rank::SendReport(bool heartbeat) {
   *report.mutable_position() = position_;
   report.set_parked(phase_ == Phase::kParked);
   report.set_finished(phase_ == Phase::kFinishing);
+  report.set_between_rounds(phase_ == Phase::kBetween && applying_update_);
+  if (audit_) audit_->Describe(*report.mutable_audit());
   report.set_drain(drain_);
   report.set_heal_bytes(heal_bytes_);
   report.set_collective_bytes(collective_bytes_);
@@ -247,6 +261,7 @@ void Rank::EnterEpoch() {
 void Rank::EnterRound() {
   phase_ = Phase::kInRound;
   epoch_.SetStateHashes({});
+  epoch_.SetDataOrder("");
   CancelLaneIfAborted();
 }
 
@@ -268,12 +283,32 @@ void Rank::CancelReplica(const absl::Status& why) {
 
 void Rank::Healed() {
   INVARIANT(phase_ == Phase::kInRound && epoch_.round() == 0);
+  audit_.reset();
   position_.Clear();
   position_.set_lineage(plan().lineage());
   position_.set_step(plan().step());
   ledger_ = plan().ledger();
   work_.batches.clear();
   work_.spoiled = false;
+}
+
+void Rank::SetDataOrder(const std::string& text) {
+  if (phase_ == Phase::kInRound) epoch_.SetDataOrder(base::Printable(text, kMaxTextBytes));
+}
+
+bool Rank::can_start_audit() const {
+  return audits() && !audit_ && applying_update_ && phase_ == Phase::kBetween && !stopped() &&
+         !position_.damaged() && plan().members() > 1 && link_.leader_offers(kAuditCapability);
+}
+
+void Rank::StartAudit(std::vector<v1::StateHash> hashes) {
+  audit_.emplace(StateHashes(std::move(hashes)), link_.now());
+  SendReport(/*heartbeat=*/false);
+}
+
+std::optional<v1::AuditAnswer> Rank::PollAudit() const {
+  if (audit_ && (audit_->answer() || !stopped())) return audit_->answer();
+  return v1::AuditAnswer();
 }
 
 void Rank::Complete(Group group, const absl::Status& result, const std::string& suspect) {
@@ -346,6 +381,7 @@ void Rank::ApplyCommit() {
   ledger_ = LedgerAfter(plan(), epoch_.round() + 1);
   work_.batches.clear();
   work_.own_collectives = false;
+  audit_.reset();
   refusal_.clear();
   metrics_ = epoch_.TakeMetrics();
   applying_update_ = true;
@@ -374,7 +410,8 @@ bool Rank::holds_committed_state() const {
   const std::optional<v1::Ending>& ending = epoch_.ending();
   const bool no_majority =
       ending && ending->cause().kind() == v1::Cause::KIND_AUDIT && ending->diverged().empty();
-  return position_.lineage() != 0 && !position_.damaged() && !no_majority;
+  return position_.lineage() != 0 && !position_.damaged() && !no_majority &&
+         !(audit_ && audit_->doubted());
 }
 
 bool Rank::up_to_date() const {
@@ -385,9 +422,10 @@ bool Rank::up_to_date() const {
 bool Rank::contributing() const { return quorum().member().index() < plan().holders(); }
 
 bool Rank::audit_due() const {
-  const uint32_t every = settings().audit_every();
-  return every != 0 && !plan().heal_only() && plan().members() > 1 &&
-         (attempted_step() < plan().audit_until() || attempted_step() % every == 0);
+  if (!audits() || plan().heal_only() || plan().members() <= 1) return false;
+  return audit_step_ == attempted_step() || (audit_ && audit_->found_difference()) ||
+         attempted_step() < plan().audit_until() ||
+         attempted_step() % settings().audit_every() == 0;
 }
 
 std::vector<uint64_t> Rank::batches() const {

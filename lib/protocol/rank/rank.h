@@ -10,6 +10,7 @@
 #include "lib/base/clock.h"
 #include "lib/protocol/common/group.h"
 #include "lib/protocol/rank/leader_link.h"
+#include "lib/protocol/rank/rank_audit.h"
 #include "lib/protocol/rank/rank_effects.h"
 #include "lib/protocol/rank/rank_epoch.h"
 #include "lightship/v1/record.pb.h"
@@ -97,8 +98,23 @@ class Rank {
   void SetCollectiveBytes(uint64_t bytes) { collective_bytes_ = bytes; }
   // The hashes of the replicated state, in a round that is to be audited.
   void SetStateHashes(std::vector<v1::StateHash> hashes) {
-    epoch_.SetStateHashes(std::move(hashes));
+    epoch_.SetStateHashes(StateHashes(std::move(hashes)));
   }
+  // Says what decides the samples of this round's batches. A round in which two ranks say different
+  // things ends in a mismatch.
+  void SetDataOrder(const std::string& text);
+
+  // Has the state of the next commit audited, in the round after it, even if audits are off.
+  void RequestAudit() { audit_step_ = attempted_step() + (phase_ == Phase::kBetween ? 0 : 1); }
+  // Whether StartAudit may be called: after a commit and before Begin, once for a step, if there is
+  // another member to compare with and the lighthouse can do that.
+  bool can_start_audit() const;
+  // Asks for the state to be compared with that of the other members that ask at this step. If they
+  // differ, the next round is audited too, which gets those in the wrong healed.
+  void StartAudit(std::vector<v1::StateHash> hashes);
+  // The answer for this step, or nothing while it is awaited. With no audit, and after a wait of
+  // straggler_timeout, it is one that doubts nobody.
+  std::optional<v1::AuditAnswer> PollAudit() const;
 
   // Returns the collective's number. Allowed in a round, and between rounds of an epoch.
   uint32_t Issue(Group group, std::string description) {
@@ -148,6 +164,8 @@ class Rank {
   // The epoch has this replica as a holder, and not as one being healed.
   bool contributing() const;
   bool audit_due() const;
+  // The last commit ended the epoch so that some replica could drain.
+  bool member_drains() const { return epoch_.ending() && !epoch_.ending()->drained().empty(); }
   // The replica's batches in this round.
   std::vector<uint64_t> batches() const;
   // Why the last round was refused or aborted. Empty after a commit.
@@ -183,6 +201,7 @@ class Rank {
 
   const v1::Plan& plan() const { return epoch_.plan(); }
   const v1::Settings& settings() const { return link_.identity().settings(); }
+  bool audits() const { return settings().audit_every() != 0 || audit_step_ == attempted_step(); }
   bool up_to_date() const;
   bool asking_to_join() const;
   // Whether this rank's replica is among `replicas`.
@@ -206,6 +225,8 @@ class Rank {
   v1::Ledger ledger_;
   PendingWork work_;
   bool applying_update_ = false;  // From a commit until the next Begin.
+  std::optional<RankAudit> audit_;
+  std::optional<uint64_t> audit_step_;  // From RequestAudit.
   bool drain_ = false;
   bool excused_ = false;
   std::optional<uint64_t> until_;

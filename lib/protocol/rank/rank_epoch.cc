@@ -1,21 +1,10 @@
 #include "lib/protocol/rank/rank_epoch.h"
 
-#include <xxhash.h>
-
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
-#include "lib/base/text.h"
-#include "lib/protocol/common/limits.h"
 
 namespace lightship::protocol {
-namespace {
-
-uint64_t Combine(uint64_t hash, uint64_t more) {
-  return XXH3_64bits_withSeed(&more, sizeof more, hash);
-}
-
-}  // namespace
 
 bool RankEpoch::OnVerdict(const v1::Verdict& verdict) {
   if (verdict.epoch() == 0 || verdict.epoch() != plan().epoch() || ending_) return false;
@@ -45,25 +34,10 @@ void RankEpoch::CloseGroups() {
   }
 }
 
-void RankEpoch::SetStateHashes(std::vector<v1::StateHash> hashes) {
-  hashes_ = std::move(hashes);
-  // What does not fit in a request to join is folded into the last entry.
-  for (; std::cmp_greater(hashes_.size(), kMaxStateHashes); hashes_.pop_back()) {
-    v1::StateHash& last = hashes_[kMaxStateHashes - 1];
-    last.set_name("the state that comes last by name");
-    last.set_hash(Combine(last.hash(), hashes_.back().hash()));
-  }
-  for (v1::StateHash& hash : hashes_) hash.set_name(base::Printable(hash.name(), kMaxTextBytes));
-}
-
 void RankEpoch::VoteYes(bool audited, std::vector<v1::Metric> metrics) {
   INVARIANT(!voted());
   vote_.emplace().set_yes(true);
-  if (audited) {
-    uint64_t combined = 0;
-    for (const v1::StateHash& hash : hashes_) combined = Combine(combined, hash.hash());
-    vote_->set_state_hash(combined);
-  }
+  if (audited) vote_->set_state_hash(hashes_.combined());
   for (v1::Metric& metric : metrics) *vote_->add_metrics() = std::move(metric);
 }
 
@@ -104,6 +78,7 @@ void RankEpoch::Describe(v1::Report& report) const {
   report.set_round(round_);
   report.set_ended(ending_.has_value());
   if (vote_) *report.mutable_vote() = *vote_;
+  if (vote_ || ending_) report.set_data_order(data_order_);
   const auto& [lane, replica, gradients] = logs_;
   if (lane.used()) *report.mutable_lane() = lane.progress();
   if (replica.used()) *report.mutable_replica() = replica.progress();
@@ -113,7 +88,7 @@ void RankEpoch::Describe(v1::Report& report) const {
 void RankEpoch::Describe(v1::Join& join) const {
   join.set_refusal(refusal_);
   if (ending_ && ending_->cause().kind() == v1::Cause::KIND_AUDIT) {
-    join.mutable_hashes()->Add(hashes_.begin(), hashes_.end());
+    hashes_.CopyTo(*join.mutable_hashes());
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "lib/protocol/common/group.h"
 #include "lib/protocol/rank/collective_log.h"
+#include "lib/protocol/rank/state_hashes.h"
 #include "lightship/v1/session.pb.h"
 
 namespace lightship::protocol {
@@ -37,7 +38,8 @@ class RankEpoch {
   void CloseGroups();
 
   // Keeps the hashes of the replicated state for an audit. An empty list forgets them.
-  void SetStateHashes(std::vector<v1::StateHash> hashes);
+  void SetStateHashes(StateHashes hashes) { hashes_ = std::move(hashes); }
+  void SetDataOrder(std::string text) { data_order_ = std::move(text); }
 
   // A round has one vote, which never changes. With `audited`, a yes carries the state's hash.
   void VoteYes(bool audited, std::vector<v1::Metric> metrics);
@@ -79,7 +81,8 @@ class RankEpoch {
   std::array<CollectiveLog, kGroupCount> logs_;
   bool lane_cancelled_ = false;
   bool replica_cancelled_ = false;
-  std::vector<v1::StateHash> hashes_;
+  StateHashes hashes_;
+  std::string data_order_;
   std::optional<v1::Vote> vote_;
   v1::Cause::Kind refusal_ = v1::Cause::KIND_UNSPECIFIED;  // Of the last round's vote, if a no.
 };

@@ -1,124 +1,151 @@
 """Replica's algorithm: every step averages the gradients, and the caller applies them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.hooks import RemovableHandle
 
-from lightship._errors import UsageError
+from lightship._errors import StateError
 from lightship._gradients import GradientSync
 from lightship._manager import Manager
 from lightship.torch import _private
+from lightship.torch._accumulation import Accumulation
+from lightship.torch._bucket_order import BucketOrder
+from lightship.torch._buffers import Buffers
+from lightship.torch._mistakes import Mistakes
 from lightship.torch._model import Model
+from lightship.torch._pieces import Piece
 from lightship.torch._position import Position
 from lightship.torch._reducer import Reducer
 from lightship.torch._training_state import TrainingState
 
 
 class GradientAveraging:
-    """An `Algorithm`. It also refuses an optimizer's or a scheduler's step without a commit."""
+    """An `Algorithm`. It leads the parts that reduce, accumulate and check through each step."""
+
+    batches_per_index = 1
 
     def __init__(
         self,
         model: Model,
+        buffers: Buffers,
         optimizers: Sequence[Optimizer],
         scaler: GradScaler | None,
-        schedulers: Mapping[str, LRScheduler],
+        state: Mapping[str, object],
+        *,
+        bucket_bytes: int,
+        sync_buffers: bool,
+        checkpointed: bool,
     ) -> None:
         self._model = model
+        self._buffers = buffers
         self._optimizers = optimizers
         self._scaler = scaler
-        self._schedulers = schedulers
-        self._schedule_at_refusal: dict[str, int] = {}
-        self._hooks: list[RemovableHandle] = []
-        self._committed = False
+        self._state = state
+        self._sync_buffers = sync_buffers
+        self._checkpointed = checkpointed
+        self._order = BucketOrder(bucket_bytes)
+        self._accumulation = Accumulation(model)
+        # For a last checkpoint: a step, and the buffers from before any forward pass of it.
+        self._buffers_at: tuple[int, Mapping[str, torch.Tensor | None]] = (-1, {})
         self._unsettled = False  # A step has begun, and none has been committed since.
+        self._own_data = True  # The loop has never asked for its batches.
 
     def attach(self, sync: GradientSync, manager: Manager, state: TrainingState) -> None:
         self._sync = sync
-        self._reducer = Reducer(self._model, sync, manager.report_error)
-        self._hooks = [each.register_step_pre_hook(self._guard_step) for each in self._optimizers]
+        self._manager = manager
+        self._mistakes = Mistakes(manager, self._model, self._optimizers, self._state)
+        self._reducer = Reducer(self._model, sync, manager.report_error, self._order, self)
+        accumulation = self._accumulation
+        gradients = Piece(
+            lambda: accumulation.save(applied=self._mistakes.applied), accumulation.load
+        )
+        state.add_optional("gradients", gradients, healed=True)
+        state.add_optional("order", Piece(self._order.save, self._reducer.reorder), healed=True)
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._mistakes.close()
         self._reducer.close()
 
     def prepare(self, position: Position) -> None:
-        self._check_schedules()
-        if self._unsettled and not position.in_step:
+        self._mistakes.prepare()
+        if position.in_step:
+            return
+        self._model.refresh_unless_sharded()
+        if self._unsettled:
+            self._accumulation.end_pass()
             self._model.forget_pass()
-        self._committed = False
 
     def begin(self) -> None:
         repeated, self._unsettled = self._unsettled, True
+        if self._checkpointed and self._buffers_at[0] != (step := self._manager.step):
+            self._buffers_at = step, self._buffers.copy()
+        self._accumulation.begin()
+        self._mistakes.begin()
         self._reducer.begin(repeated=repeated)
 
     def batches(self, share: list[int]) -> list[int]:
         """GradientSync leaves out the batches whose gradients it kept from a refused attempt."""
+        self._own_data = False
         return self._sync.batches()
 
     def expect_more(self, more: bool) -> None:
         self._reducer.more_to_come = more
 
+    def before_backward(self) -> None:
+        self._accumulation.set_aside()
+
+    def on_gradient(self, name: str, gradient: torch.Tensor) -> None:
+        self._accumulation.on_gradient(name, gradient)
+        self._mistakes.on_gradient()
+
+    def on_sent(self, name: str) -> None:
+        self._accumulation.note_version(name)
+
     def commit(self, position: Position) -> bool:
-        self._check_parameters(position.ranks_per_replica)
-        if not self._reducer.commit():
+        if position.in_step:
+            self._mistakes.before_commit(
+                edited=self._accumulation.end_pass(),
+                has_earlier=self._accumulation.has_earlier_results,
+                own_data=self._own_data,
+            )
+        try:
+            committed = self._reducer.commit()
+        except StateError as error:
+            if not self._mistakes.suspicion:
+                raise
+            raise StateError(f"{error}. The likely cause: {self._mistakes.suspicion}") from None
+        self._mistakes.after_commit(committed)
+        if not committed:
             self._model.clear_gradients()
-            self._schedule_at_refusal = {n: s.last_epoch for n, s in self._schedulers.items()}
-            return False
-        self._committed, self._unsettled = True, False
+        return committed
+
+    def apply(self, position: Position) -> None:
+        """Makes all ready for the update, which is the caller's."""
+        self._unsettled = False
+        self._accumulation.add_back()
         self._model.reshard()
+        if self._sync_buffers:
+            self._buffers.broadcast(self._manager.process_group)
         if self._scaler is not None:
             # A scaler starts on its first scale(), which a replica with no batches has not called.
             device = next(iter(self._model.parameters.values())).device
             self._scaler.scale(torch.zeros((), device=device))
-        return True
-
-    def apply(self, position: Position) -> None:
-        """The caller applies the update."""
 
     def roll_back(self, position: Position) -> None:
-        """Nothing is kept to go back to."""
+        step, buffers = self._buffers_at
+        if self._unsettled and step == position.step:
+            self._buffers.restore(buffers)
 
     def end(self, position: Position) -> None:
         """The model is the job's already."""
 
     def gradients_for_norm(self) -> list[torch.Tensor]:
         """Unscales the committed gradients and returns them. Raises if there was no commit."""
-        self._require_commit("a norm of the gradients was asked for")
-        self._unscale()
+        self._mistakes.require_commit("a norm of the gradients was asked for")
+        if self._scaler is not None and self._scaler.is_enabled():
+            for optimizer in self._optimizers:
+                if not _private.is_unscaled(self._scaler, optimizer):
+                    self._scaler.unscale_(optimizer)
         return [p.grad for p in self._model.parameters.values() if p.grad is not None]
-
-    def _unscale(self) -> None:
-        if self._scaler is None or not self._scaler.is_enabled():
-            return
-        for optimizer in self._optimizers:
-            if not _private.is_unscaled(self._scaler, optimizer):
-                self._scaler.unscale_(optimizer)
-
-    def _guard_step(self, *_: Any) -> None:
-        self._require_commit("optimizer.step() was called")
-
-    def _require_commit(self, what: str) -> None:
-        if not self._committed:
-            raise UsageError(f"{what} without a commit; put it under `if replica.commit():`")
-
-    def _check_parameters(self, ranks: int) -> None:
-        """Checks again, since a step may unfreeze a parameter or give an optimizer a new one."""
-        self._model.check_spans(ranks)
-        for optimizer in self._optimizers:
-            self._model.groups_of(optimizer)
-
-    def _check_schedules(self) -> None:
-        before, self._schedule_at_refusal = self._schedule_at_refusal, {}
-        for name, last_epoch in before.items():
-            if self._schedulers[name].last_epoch != last_epoch:
-                raise UsageError(
-                    f"state {name!r} was stepped after a refusal, which moves the schedule without "
-                    "an update; put its step() under `if replica.commit():`"
-                )

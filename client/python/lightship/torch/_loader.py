@@ -1,20 +1,20 @@
 """Turns a step's batch indices into data."""
 
 import os
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from lightship import _options
 from lightship._errors import UsageError
+from lightship._extension import native
 from lightship.torch import _random
+from lightship.torch._data_order import Cursor, Order
 from lightship.torch._steps import StepsOwner
 
 _NOT_PASSED_ON = ("sampler", "batch_sampler", "drop_last", "generator", "in_order")
@@ -25,7 +25,7 @@ class Loader:
 
     The dataset is read as one endless run of passes, and batch `i` is the `i`-th `batch_size`
     samples of it. So a batch is the same on whichever replica computes it, none is short, and every
-    pass has each sample once.
+    pass has each sample once. After a change of `batch_size` the run goes on from the same sample.
     """
 
     def __init__(
@@ -38,13 +38,17 @@ class Loader:
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         worker_init_fn: Callable[[int], None] | None = None,
+        new_order: bool = False,
         **options: Any,
     ) -> None:
         """The ranks of a replica divide `batch_size` between them.
 
         `replica` is a Replica, a LocalSGD or a DiLoCo, and `dataset` has len() and indexing. With
-        `shuffle` each pass has a new order, which the replica's `seed` picks. The other keywords
-        are DataLoader's, less those that choose a batch's samples. Workers are always persistent.
+        `shuffle` each pass has a new order, which the replica's `seed` picks. A heal or a resume
+        with another length, `shuffle` or `seed` is refused, unless `new_order` allows it.
+
+        The other keywords are DataLoader's, less those that choose a batch's samples. Workers are
+        always persistent.
         """
         size = _options.integer("batch_size", batch_size)
         try:
@@ -57,21 +61,25 @@ class Loader:
         _check(dataset, size, position.ranks_per_replica, options)
         self._forecast = _BatchForecast()
         self._ahead: Iterator[Any] = iter(())
-        share = batch_size // position.ranks_per_replica
-        slices = _BatchSlices(
-            dataset,
-            batch_size,
+        self.__dataset = cast(Sized, dataset)
+        self.__size = size
+        self.__order = Order(len(self.__dataset), (self.__steps.seed or 0) if shuffle else None)
+        self.__new_order = new_order
+        self.__steps.data_order.declare(self.__order)
+        share = size // position.ranks_per_replica
+        self.__requests = _Requests(
+            self._forecast,
+            Cursor(self.__order, size * self.__steps.batches_per_index),
+            size,
             range(position.rank * share, (position.rank + 1) * share),
-            bool(shuffle),
-            self.__steps.seed,
-            collate_fn or default_collate,
         )
+        slices = _BatchSlices(dataset, self.__steps.seed, collate_fn or default_collate)
         generator = torch.Generator()  # Or restarting the workers would use torch's global one.
         generator.seed()
         self._loader = DataLoader(
             slices,
             batch_size=None,
-            sampler=self._forecast,
+            sampler=self.__requests,
             num_workers=num_workers,
             collate_fn=_unchanged,
             worker_init_fn=partial(_start_worker, os.getpid(), worker_init_fn),
@@ -90,6 +98,7 @@ class Loader:
                 "a Loader has batches only during a step; use it inside "
                 "`for step in replica.steps(n):`, and a DataLoader for evaluation"
             )
+        self.__find_place()
         batches = self.__steps.batches()
         indices = batches[:]  # A slice does not count as taking the batches.
         if indices and not self._forecast.accept(indices, position.num_participants):
@@ -101,6 +110,18 @@ class Loader:
             next(taking)  # Seeds torch, and so comes after the dataset's own use of it.
             yield data
         next(taking, None)
+
+    def __find_place(self) -> None:
+        steps = self.__steps
+        order = self.__order._replace(length=len(self.__dataset))
+        # A dataset that grows while it is read has a new order each time.
+        if not self.__new_order and order == self.__order:
+            steps.data_order.check(order)
+        size = self.__size * steps.batches_per_index
+        cursor = steps.data_order.cursor(order, size, steps.position)
+        if cursor != self.__requests.cursor:
+            self.__requests.cursor = cursor
+            self._forecast.forget()
 
 
 class _BatchForecast:
@@ -119,6 +140,9 @@ class _BatchForecast:
     def __iter__(self) -> Iterator[int]:
         return map(self._at, count())
 
+    def forget(self) -> None:
+        self._first = ()
+
     def accept(self, wanted: Sequence[int], replicas: int) -> bool:
         """Whether `wanted` comes next. If not, the forecast begins anew with it."""
         seen, self._last_start = wanted[0] - self._last_start, wanted[0]
@@ -136,31 +160,54 @@ class _BatchForecast:
         return self._first[offset] + step * self._stride
 
 
-@dataclass
-class _BatchSlices(Dataset[Any]):
-    """One rank's slice of every batch, by batch index. Workers get a copy."""
+class _Request(NamedTuple):
+    """One rank's slice of one batch."""
 
-    dataset: Any
+    batch: int
+    first_offset: int
+    order: Order
+    places: list[int]
+
+
+@dataclass
+class _Requests:
+    """The sampler. It stays in the trainer, so workers need not hear when the cursor changes."""
+
+    forecast: _BatchForecast
+    cursor: Cursor
     batch_size: int
     offsets: range
-    shuffle: bool
+
+    def __iter__(self) -> Iterator[_Request]:
+        for batch in self.forecast:
+            index, turn = divmod(batch, self.cursor.size // self.batch_size)
+            start = turn * self.batch_size + self.offsets.start
+            places = self.cursor.places(index, range(start, start + len(self.offsets)))
+            yield _Request(batch, self.offsets.start, self.cursor.order, places)
+
+
+@dataclass
+class _BatchSlices(Dataset[Any]):
+    """Fetches what a request names. Workers get a copy."""
+
+    dataset: Any
     seed: int | None
     collate: Callable[[list[Any]], Any]
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, request: _Request) -> Any:
         if self.seed is not None:
-            _random.seed_torch(self.seed, "data", index, self.offsets.start)
-        samples = [self._sample(index * self.batch_size + offset) for offset in self.offsets]
+            _random.seed_torch(self.seed, "data", request.batch, request.first_offset)
+        samples = [_sample(request.order, place) for place in request.places]
         if fetch_many := getattr(self.dataset, "__getitems__", None):
             return self.collate(fetch_many(samples))
         return self.collate([self.dataset[sample] for sample in samples])
 
-    def _sample(self, position: int) -> int:
-        length = len(self.dataset)
-        passes, place = divmod(position, length)
-        if not self.shuffle:
-            return place
-        return _random.shuffled(place, length, _random.derive(self.seed or 0, "pass", passes))
+
+def _sample(order: Order, place: int) -> int:
+    passes, place = divmod(place, order.length)
+    if order.seed is None:
+        return place
+    return _random.shuffled(place, order.length, _random.derive(order.seed, "pass", passes))
 
 
 def _check(dataset: object, batch_size: int, ranks: int, options: dict[str, Any]) -> None:
@@ -189,13 +236,6 @@ def _start_worker(trainer: int, then: Callable[[int], None] | None, worker: int)
 
     A scheduler signals every process, and a draining trainer still needs its workers.
     """
-
-    def await_trainer() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer:
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    threading.Thread(target=await_trainer, daemon=True).start()
+    native.heed_sigterm_only_from(trainer)
     if then is not None:
         then(worker)

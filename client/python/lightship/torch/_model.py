@@ -1,7 +1,7 @@
 """The modules that a replica trains, seen as one list of named parameters."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -35,35 +35,70 @@ def listed(name: str, given: T | Iterable[T], kind: type[T]) -> list[T]:
 
 
 class Model:
-    """One or more modules, with their parameters by name.
+    """One or more modules, with their parameters by the names that they have without wrappers.
 
-    The parameters are collected once, because fully_shard swaps them out during a forward pass.
+    The parameters are collected between passes, because fully_shard swaps them out during one.
     """
 
     def __init__(self, modules: nn.Module | Iterable[nn.Module]) -> None:
         given = listed("the model", modules, nn.Module)
         self.module = given[0] if len(given) == 1 else nn.ModuleList(given)
-        for name, module in self.module.named_modules():
-            _check_module(name or "the model", module)
-        self._sharded = [unit for unit in self.module.modules() if isinstance(unit, FSDPModule)]
+        self.modules: dict[str, nn.Module] = {}
+        self.parameters: dict[str, nn.Parameter] = {}
+        self.synchronised_norms: dict[str, nn.SyncBatchNorm] = {}
+        self.sharded = [unit for unit in self.module.modules() if isinstance(unit, FSDPModule)]
+        # Whether the state that was loaded last had been saved from a model on a GPU.
+        self.loaded_from_gpu = False
+        self._names: dict[int, str] = {}
+        self._members: list[tuple[str, object]] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Follows a program that has added, removed or replaced modules or parameters.
+
+        `parameters` is a new dict if, and only if, something has changed.
+        """
         self.reshard()
-        self.parameters: dict[str, nn.Parameter] = {
-            _private.unwrapped(name): parameter
-            for name, parameter in self.module.named_parameters()
-        }
-        self._names = {id(parameter): name for name, parameter in self.parameters.items()}
-        for name, parameter in self.parameters.items():
+        modules = list(self.module.named_modules(remove_duplicate=False))
+        parameters = list(self.module.named_parameters())
+        members: list[tuple[str, object]] = [*modules, *parameters]
+        if len(members) == len(self._members) and all(
+            now[0] == was[0] and now[1] is was[1]
+            for now, was in zip(members, self._members, strict=True)
+        ):
+            return
+        for name, module in modules:
+            _check_module(name or "the model", module)
+        for name, parameter in parameters:
             if nn.parameter.is_lazy(parameter) or parameter.is_meta:
                 raise UsageError(
-                    f"parameter {name!r} has no values yet; materialize the model first, with "
-                    "to_empty() or, for a lazy module, one forward pass"
+                    f"parameter {_private.unwrapped(name)!r} has no values yet; materialize the "
+                    "model first, with to_empty() or, for a lazy module, one forward pass"
                 )
+        self._members = members
+        # A wrapper comes before the module inside it, which takes the name from it.
+        self.modules = {_private.unwrapped(name): module for name, module in modules}
+        self.parameters = {_private.unwrapped(name): parameter for name, parameter in parameters}
+        self._names = {id(parameter): name for name, parameter in self.parameters.items()}
+        self.synchronised_norms = {
+            name: norm for name, norm in self.modules.items() if isinstance(norm, nn.SyncBatchNorm)
+        }
+
+    def refresh_unless_sharded(self) -> None:
+        """For every step, where it would undo the gathering of weights that a program asked for."""
+        if not self.sharded:
+            self.refresh()
+
+    def has(self, parameter: object) -> bool:
+        return id(parameter) in self._names
 
     def trainable(self) -> list[str]:
         return [name for name, parameter in self.parameters.items() if parameter.requires_grad]
 
     def name_of(self, parameter: torch.Tensor) -> str:
-        if id(parameter) not in self._names:
+        if not self.has(parameter):
+            self.refresh()
+        if not self.has(parameter):
             raise UsageError(
                 f"a parameter of shape {tuple(parameter.shape)} is not in the model, so it would "
                 "be neither reduced nor healed; pass every module in a list, and make optimizers "
@@ -102,13 +137,17 @@ class Model:
                 )
 
     @property
+    def on_gpu(self) -> bool:
+        return any(parameter.is_cuda for parameter in self.parameters.values())
+
+    @property
     def mesh(self) -> DeviceMesh | None:
         meshes = (p.device_mesh for p in self.parameters.values() if isinstance(p, DTensor))
         return next(meshes, None)
 
     def shard_divisor(self, ranks: int) -> float:
         """What fully_shard divides the sum of the ranks' gradients by."""
-        divisors = {divisor or ranks for divisor in _private.gradient_divisors(self._sharded)}
+        divisors = {divisor or ranks for divisor in _private.gradient_divisors(self.sharded)}
         if len(divisors) > 1:
             raise UsageError(
                 f"the fully_shard modules divide gradients by {sorted(divisors)}, so no weight "
@@ -116,9 +155,15 @@ class Model:
             )
         return float(divisors.pop() if divisors else ranks)
 
+    def sharded_roots(self) -> list[nn.Module]:
+        """The fully_shard modules that are inside no other."""
+        units = cast(list[nn.Module], self.sharded)
+        inner = {id(part) for unit in units for part in unit.modules() if part is not unit}
+        return [unit for unit in units if id(unit) not in inner]
+
     def reshard(self) -> None:
         """Drops the weights that fully_shard gathered, which would be stale after an update."""
-        for unit in self._sharded:
+        for unit in self.sharded:
             unit.reshard()
 
     def clear_gradients(self) -> None:
@@ -128,7 +173,7 @@ class Model:
     def forget_pass(self) -> None:
         """Drops what a forward or backward pass left behind, also one that threw half-way."""
         self.clear_gradients()
-        _private.forget_pass(self._sharded)
+        _private.forget_pass(self.sharded)
 
 
 def _check_module(name: str, module: nn.Module) -> None:

@@ -3,15 +3,20 @@
 Saving returns live tensors and runs no collective. Equal state saves as equal values.
 """
 
-import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightship._codec import Bare
+from lightship._codec_tensors import inner_tensors, is_wrapper
 from lightship._errors import StateError, UsageError
+from lightship.torch._buffers import Buffers
+from lightship.torch._copies import map_tensors, owned
 from lightship.torch._model import Model
 from lightship.torch._shards import local
 
@@ -25,10 +30,13 @@ class Piece(NamedTuple):
 
 
 def of_tensors(tensors: Callable[[], Mapping[str, torch.Tensor]]) -> Piece:
-    """A piece for named tensors. Loading in place keeps weights tied and optimizers attached."""
+    """A piece for named tensors. Loading in place keeps weights tied and optimizers attached.
+
+    Each keeps its own strides, device and class.
+    """
 
     def load(theirs: Mapping[str, torch.Tensor]) -> None:
-        ours = tensors()
+        ours = _unwrapped(tensors())
         for name in (*ours, *theirs):
             here, there = _describe(ours.get(name)), _describe(theirs.get(name))
             if here != there:
@@ -39,7 +47,7 @@ def of_tensors(tensors: Callable[[], Mapping[str, torch.Tensor]]) -> Piece:
         for name, tensor in ours.items():
             local(tensor).copy_(local(theirs[name]))
 
-    return Piece(lambda: dict(tensors()), load)
+    return Piece(lambda: Bare(_unwrapped(tensors())), load)
 
 
 def of_array(name: str, array: Any) -> Piece:
@@ -47,24 +55,29 @@ def of_array(name: str, array: Any) -> Piece:
     return of_tensors(lambda: {name: _view(array)})
 
 
-def of_model(name: str, model: Model) -> dict[str, Piece]:
+def of_model(name: str, model: Model, buffers: Buffers | None = None) -> dict[str, Piece]:
     """Two pieces: the parameters, and what may differ between replicas, such as buffers."""
+    rest = buffers or Buffers(model)
+
+    def parameters() -> Mapping[str, torch.Tensor]:
+        model.refresh()
+        return model.parameters
 
     def save_rest() -> dict[str, object]:
-        entries = model.module.state_dict(keep_vars=True).items()
-        buffers = {key: value for key, value in entries if not isinstance(value, nn.Parameter)}
-        return {"buffers": buffers, "trainable": model.trainable()}
+        model.refresh()
+        return {**rest.save(), "trainable": model.trainable(), "on_gpu": model.on_gpu}
 
-    def load_rest(rest: Mapping[str, Any]) -> None:
-        model.reshard()
-        model.module.load_state_dict(copy.deepcopy(rest["buffers"]), strict=False)
+    def load_rest(saved: Mapping[str, Any]) -> None:
+        model.refresh()
+        rest.load(saved)
+        model.loaded_from_gpu = saved.get("on_gpu", False)
         # A joiner may have missed the step in which a layer was frozen or unfrozen.
-        trainable = set(rest["trainable"])
+        trainable = set(saved["trainable"])
         for key, parameter in model.parameters.items():
             parameter.requires_grad_(key in trainable)
 
     return {
-        name: of_tensors(lambda: model.parameters),
+        name: of_tensors(parameters),
         f"{name}_local": Piece(save_rest, load_rest, replicated=False),
     }
 
@@ -77,12 +90,11 @@ def of_optimizer(optimizer: Optimizer, model: Model) -> Piece:
         return {**saved, "state": state, "names": model.groups_of(optimizer)}
 
     def load(saved: dict[str, Any]) -> None:
-        # Without a copy the optimizer would keep these tensors, and so all the heal's memory.
-        saved = copy.deepcopy(saved)
+        saved = owned(saved)
         names = saved.pop("names")
         _regroup(optimizer, model, names)
         optimizer.load_state_dict(saved)
-        _undo_casts(optimizer, saved)
+        _undo_conversions(optimizer, saved, keep_devices=model.loaded_from_gpu)
 
     return Piece(save, load)
 
@@ -94,7 +106,7 @@ def of_settings(optimizer: Optimizer) -> Piece:
         return [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
 
     def load(groups: list[dict[str, object]]) -> None:
-        for ours, theirs in zip(optimizer.param_groups, copy.deepcopy(groups), strict=True):
+        for ours, theirs in zip(optimizer.param_groups, owned(groups), strict=True):
             ours.update(theirs)
 
     return Piece(save, load, replicated=False)
@@ -117,9 +129,7 @@ def _of_value(name: str, value: Any) -> dict[str, Piece]:
             "tensor or an object with state_dict() and load_state_dict(), or use "
             "register_state(name, save=, load=)"
         )
-    return {
-        name: Piece(value.state_dict, lambda saved: value.load_state_dict(copy.deepcopy(saved)))
-    }
+    return {name: Piece(value.state_dict, lambda saved: value.load_state_dict(owned(saved)))}
 
 
 def _view(array: Any) -> torch.Tensor:
@@ -146,11 +156,47 @@ def _regroup(optimizer: Optimizer, model: Model, names: list[list[str]]) -> None
     optimizer.param_groups = [{"params": [model.parameters[n] for n in group]} for group in names]
 
 
-def _undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Restores the optimizer state that load_state_dict has cast to its parameter's dtype."""
+def _undo_conversions(optimizer: Optimizer, saved: dict[str, Any], *, keep_devices: bool) -> None:
+    """Restores the state that load_state_dict has given its parameter's dtype and device.
+
+    That also garbles strings. The devices of state that was saved without a GPU mean nothing here.
+    """
     for ours, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for parameter, index in zip(ours["params"], theirs["params"], strict=True):
             for key, value in saved["state"].get(index, {}).items():
                 loaded = optimizer.state[parameter].get(key)
                 if torch.is_tensor(value) and torch.is_tensor(loaded):
-                    optimizer.state[parameter][key] = value.to(loaded.device)
+                    value = value if keep_devices else _moved(value, loaded.device)
+                    value = _laid_out_as(parameter, value) if ours.get("fused") else value
+                elif type(value) is not type(loaded):
+                    continue  # The optimizer has converted this on purpose.
+                elif not keep_devices:
+                    value = map_tensors(value, partial(_moved, device=parameter.device))
+                optimizer.state[parameter][key] = value
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor if tensor.device == device else tensor.to(device)
+
+
+def _laid_out_as(parameter: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+    """Fused kernels pair a parameter's elements with its state's in the order of their memory.
+
+    The first release saved no strides, and the model may have another memory format now.
+    """
+    if type(state) is not torch.Tensor or state.shape != parameter.shape:
+        return state
+    if state.stride() == parameter.stride():
+        return state
+    return torch.empty_like(parameter, dtype=state.dtype, device=state.device).copy_(state)
+
+
+def _unwrapped(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Replaces each tensor of a wrapper class, such as a quantized weight, by those inside it."""
+    plain: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors.items():
+        if is_wrapper(tensor) and not isinstance(tensor, DTensor):
+            plain |= _unwrapped({f"{name}.{n}": t for n, t in inner_tensors(tensor).items()})
+        else:
+            plain[name] = tensor
+    return plain

@@ -39,6 +39,11 @@ class Position:
         return self._manager.__lightship_session__().native.stranded()
 
     @property
+    def unused_batches(self) -> tuple[list[int], int]:
+        """The indices that no commit has used: those in the list, and all from the number on."""
+        return self._manager.__lightship_session__().native.unused_batches()
+
+    @property
     def epoch(self) -> int:
         return self._manager.epoch
 

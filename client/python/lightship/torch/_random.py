@@ -1,8 +1,11 @@
 """Randomness that follows from a seed and a batch index, whichever replica has the batch."""
 
 import hashlib
+from contextlib import AbstractContextManager
 
 import torch
+
+from lightship import _gpu
 
 _ROUNDS = 6
 _MASK = 2**64 - 1
@@ -19,6 +22,12 @@ def seed_torch(*parts: int | str) -> None:
         torch.default_generator.manual_seed(derive(*parts))
     else:
         torch.manual_seed(derive(*parts))
+
+
+def preserved() -> AbstractContextManager[None]:
+    """Puts torch's generators back as they were when the block is left."""
+    gpu = _gpu.own_device().index
+    return torch.random.fork_rng(devices=[] if gpu is None else [gpu])
 
 
 def shuffled(position: int, length: int, key: int) -> int:

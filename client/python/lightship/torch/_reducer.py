@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -13,6 +13,7 @@ from lightship import _mailbox
 from lightship._gradients import GradientSync
 from lightship._session import Veto
 from lightship.torch import _private
+from lightship.torch._bucket_order import BucketOrder
 from lightship.torch._model import Model
 from lightship.torch._shards import like, local
 
@@ -52,6 +53,19 @@ def _changed(
     return changed
 
 
+class BackwardListener(Protocol):
+    """Hears of every backward pass, in a step or not, on the threads of autograd."""
+
+    def before_backward(self) -> None:
+        """Called at least once before the pass adds to any gradient."""
+
+    def on_gradient(self, name: str, gradient: torch.Tensor) -> None:
+        """Called when the pass has added to a gradient."""
+
+    def on_sent(self, name: str) -> None:
+        """Called when that has been handed over, which counts as a write to it."""
+
+
 class Reducer:
     """Reduces a model's gradients. Hooks make that start sooner, and never change the result.
 
@@ -60,13 +74,24 @@ class Reducer:
     commit. If one that was sent changes all the same, the step is vetoed and overlap ends.
     """
 
-    def __init__(self, model: Model, sync: GradientSync, veto: Veto) -> None:
+    def __init__(
+        self,
+        model: Model,
+        sync: GradientSync,
+        veto: Veto,
+        order: BucketOrder,
+        listener: BackwardListener,
+    ) -> None:
         self._model = model
         self._sync = sync
         self._veto = veto
+        self._order = order
+        self._listener = listener
         self._lock = threading.Lock()  # Autograd has a thread for each device.
-        self._hooks: dict[str, RemovableHandle] = {}
-        self._trainable: list[str] = []
+        self._hooks: list[RemovableHandle] = []
+        # What the hooks and GradientSync's list are for. None if the list is out of date.
+        self._parameters = model.parameters
+        self._trainable: list[str] | None = None
         self._watched = False
         self._late: set[str] = set()
         self._fingerprints: dict[str, _Fingerprint] = {}
@@ -76,8 +101,13 @@ class Reducer:
         self.more_to_come = False
 
     def close(self) -> None:
-        for hook in self._hooks.values():
-            hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def reorder(self, learned: list[str] | None) -> None:
+        """Takes the order of the buckets from a heal or a checkpoint."""
+        self._order.load(learned)
+        self._trainable = None
 
     def begin(self, *, repeated: bool) -> None:
         """Starts a step. A `repeated` one sends nothing early.
@@ -88,6 +118,7 @@ class Reducer:
         self._sent = self.more_to_come = False
         self._sending = self._watched and not repeated
         self._declare()
+        self._order.begin()
         self._in_pass = True
 
     def commit(self) -> bool:
@@ -95,10 +126,13 @@ class Reducer:
         self._check_fingerprints()
         if not self._sent:
             self._declare()
-        parameters = self._model.parameters
-        if not self._sync.commit({name: parameters[name].grad for name in self._trainable}):
+        parameters, trainable = self._parameters, set(self._trainable or ())
+        gradients = {name: parameters[name].grad for name in trainable}
+        if not self._sync.commit({**gradients, **self._order.proposal()}):
             return False
-        received, trainable = self._sync.take_received(), set(self._trainable)
+        received = self._sync.take_received()
+        if self._order.learn(received, self._sync.used):
+            self._trainable = None
         for name, parameter in parameters.items():
             if name in received:
                 parameter.grad = like(parameter, torch.utils.dlpack.from_dlpack(received[name]))
@@ -106,40 +140,65 @@ class Reducer:
                 parameter.grad = None  # Zeros would still move a parameter with momentum or decay.
         return True
 
+    def _is_declared(self) -> bool:
+        model = self._model
+        return model.parameters is self._parameters and model.trainable() == self._trainable
+
     def _declare(self) -> None:
-        trainable = self._model.trainable()
-        if trainable == self._trainable:
+        if self._is_declared():
             return
-        # Backward reaches the last layers first.
-        self._sync.set_gradients(map(self._model.gradient, reversed(trainable)))
-        self._trainable = trainable
-        for name in set(trainable) - self._hooks.keys():
-            parameter = self._model.parameters[name]
-            hook = partial(self._on_gradient, name)
-            self._hooks[name] = parameter.register_post_accumulate_grad_hook(hook)
+        self._parameters, self._trainable = self._model.parameters, self._model.trainable()
+        gradients = [self._model.gradient(name) for name in self._trainable]
+        self._sync.set_gradients(self._order.layout(gradients))
+        self.close()
+        for name in self._trainable:
+            parameter = self._parameters[name]
+            self._hooks += [
+                parameter.register_hook(self._before_backward),
+                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, name)),
+            ]
+        # fully_shard calls no hook before it adds to a gradient.
+        for unit in self._model.sharded_roots():
+            self._hooks.append(unit.register_forward_hook(self._after_sharded_forward))
+
+    def _before_backward(self, _: torch.Tensor) -> None:
+        self._listener.before_backward()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_sharded_forward(self, *_: object) -> None:
+        if torch.is_grad_enabled():
+            self._listener.before_backward()
 
     def _on_gradient(self, name: str, parameter: torch.Tensor) -> None:
         """The backward hook. Raising would leave fully_shard in the middle of an iteration."""
         gradient = parameter.grad
-        if not self._in_pass or self.more_to_come or gradient is None:
+        if gradient is None:
             return
         with self._lock:
+            self._listener.on_gradient(name, gradient)
+            if not self._in_pass:
+                return
+            self._order.on_gradient(name)
+            if self.more_to_come:
+                return
             if name in self._late or name in self._fingerprints or gradient.layout != torch.strided:
                 return
             if self._sending and not self._sent:
                 # The loop may have frozen or unfrozen something since the step began.
-                self._sending = self._sent = self._model.trainable() == self._trainable
+                self._sending = self._sent = self._is_declared()
             if self._sending:
                 self._sync.ready(name, gradient)
+                self._listener.on_sent(name)
             self._fingerprints[name] = _Fingerprint.of(gradient)
 
     def _check_fingerprints(self) -> None:
         fingerprints, self._fingerprints = self._fingerprints, {}
         self._watched = self._watched or bool(fingerprints)
-        parameters = self._model.parameters
+        parameters = self._parameters
         changed = _changed(fingerprints, parameters)
-        if self._sent:
-            changed |= set(self._model.trainable()) ^ set(self._trainable)
+        if self._sent and not self._is_declared():
+            now = self._model.trainable()
+            changed |= set(now) ^ set(self._trainable or ()) or set(now)
         if changed and self._sent:
             reason = f"the gradient of {min(changed)!r} changed after its reduction had begun"
             _mailbox.log(logging.WARNING, f"{reason}; from now on reduction waits for commit()")

@@ -7,12 +7,12 @@ from typing import Unpack
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from lightship import _options
 from lightship._gradients import clip_global_norm
 from lightship.torch import _pieces
 from lightship.torch._averaging import GradientAveraging
+from lightship.torch._buffers import Buffers
 from lightship.torch._checkpoints import Checkpoints
 from lightship.torch._model import Model, listed
 from lightship.torch._model_manager import ModelManager, with_default
@@ -49,13 +49,16 @@ class Replica(ModelManager):
         predivide: float = 1.0,
         bucket_bytes: int = 25 << 20,
         wire: str = "widen",
+        sync_buffers: bool = False,
         **options: Unpack[_options.Options],
     ) -> None:
         """Blocks until a lighthouse has accepted this rank. `heal` defaults to "overlapped".
 
         `state` names whatever else an update changes: tensors, modules, and objects with
         state_dict() and load_state_dict(). Call the `scaler`'s step and update after a true commit.
-        `seed` seeds torch for each batch by its index. `checkpoints` saves to disk and resumes.
+        `seed` seeds torch for each batch by its index, and for each update by its step.
+        `checkpoints` saves to disk and resumes. With `sync_buffers`, every commit gives all
+        replicas the primary's buffers.
 
         `op` is "avg" or "sum". `predivide` divides before the sum and multiplies after it.
         Gradients of one dtype share a collective up to `bucket_bytes`. `wire` is "widen" (16-bit
@@ -63,13 +66,22 @@ class Replica(ModelManager):
         """
         modules = Model(model)
         optimizers = listed("the optimizer", optimizer, Optimizer)
-        pieces = [_pieces.of_model("model", modules), *_pieces.of_user_state(state or {})]
+        buffers = Buffers(modules)
+        pieces = [_pieces.of_model("model", modules, buffers), *_pieces.of_user_state(state or {})]
         for index, each in enumerate(optimizers):
             pieces.append({f"optimizer{index or ''}": _pieces.of_optimizer(each, modules)})
         if scaler is not None:
             pieces += _pieces.of_user_state({"scaler": scaler})
-        schedulers = {n: s for n, s in (state or {}).items() if isinstance(s, LRScheduler)}
-        self.__averaging = GradientAveraging(modules, optimizers, scaler, schedulers)
+        self.__averaging = GradientAveraging(
+            modules,
+            buffers,
+            optimizers,
+            scaler,
+            state or {},
+            bucket_bytes=bucket_bytes,
+            sync_buffers=bool(sync_buffers),
+            checkpointed=checkpoints is not None,
+        )
         super().__init__(
             modules,
             self.__averaging,

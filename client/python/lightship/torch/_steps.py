@@ -16,8 +16,12 @@ from lightship._gradients import GradientSync
 from lightship._manager import Manager
 from lightship.torch import _random
 from lightship.torch._checkpoints import Checkpointer
+from lightship.torch._data_order import DataOrder
+from lightship.torch._pieces import Piece
 from lightship.torch._position import Position
 from lightship.torch._training_state import TrainingState
+
+_AUDIT_EXCUSE = 3600.0
 
 
 class Algorithm(Protocol):
@@ -25,6 +29,10 @@ class Algorithm(Protocol):
 
     It is made before connecting, which can take minutes, so that bad arguments are refused first.
     """
+
+    @property
+    def batches_per_index(self) -> int:
+        """How many batches each of the job's batch indices stands for."""
 
     def attach(self, sync: GradientSync, manager: Manager, state: TrainingState) -> None:
         """Called once, after connecting. Installs any hooks, and adds any optional state."""
@@ -51,7 +59,7 @@ class Algorithm(Protocol):
         """Called after a true `commit`, once torch has been seeded for the update."""
 
     def roll_back(self, position: Position) -> None:
-        """Called before a stranded rank saves. Undoes what came after the last commit."""
+        """Called before a last checkpoint. Undoes what came after the last commit."""
 
     def end(self, position: Position) -> None:
         """Called when the steps are over, after any last checkpoint. More steps may follow."""
@@ -91,6 +99,13 @@ class Steps:
         self._start = start
         self._seed = seed
         self._checkpointer = checkpointer
+        self._data_order = DataOrder()
+        state.add_optional("data", Piece(self._data_order.save, self._data_order.load), healed=True)
+        self._commits = 0
+        self._unchecked = False  # There has been a commit since the last `begin` or `end`.
+        self._seeds_batches = False
+        self._update_randomness = contextlib.ExitStack()
+        self._warned_of_weights = False
 
     def begin(self, until: int | None = None) -> bool:
         """Blocks until a step begins. False if the steps are over; `position.outcome` says why.
@@ -105,6 +120,7 @@ class Steps:
             self._session.end_abandoned_step(self._manager.should_commit)
             position = self.position
             self._algorithm.prepare(position)
+            self._after_update()
             if self._checkpointer is not None and not position.in_step:
                 self._resume_or_save(self._checkpointer)
             begun = self._start(until)
@@ -132,9 +148,14 @@ class Steps:
         Raises UsageError between steps.
         """
         with self.saving_if_final():
-            if not self._algorithm.commit(self.position):
+            position = self.position
+            self._session.native.set_data_order(self._data_order.describe(position.step))
+            if not self._algorithm.commit(position):
                 return False
-            self._algorithm.apply(self.position)
+            self._commits += 1
+            self._unchecked = True
+            self._seed_update(position)
+            self._algorithm.apply(position)
             return True
 
     def abandon(self, attempt: int) -> None:
@@ -156,27 +177,41 @@ class Steps:
         return self._state
 
     @property
+    def data_order(self) -> DataOrder:
+        """Where in its datasets the run is."""
+        return self._data_order
+
+    @property
+    def batches_per_index(self) -> int:
+        """As the algorithm's. Batch `i` belongs to the job's index `i // batches_per_index`."""
+        return self._algorithm.batches_per_index
+
+    @property
     def seed(self) -> int | None:
         """The seed from which each batch's randomness and the order of samples follow, if any."""
         return self._seed
 
     def end(self) -> None:
-        """Once the steps are over, saves if that is this replica's task. `begin` calls it."""
-        try:
-            self._save_last()
-        finally:
-            self._algorithm.end(self.position)
+        """Once the steps are over, audits, and saves if that is this replica's task.
 
-    def _save_last(self) -> None:
+        A false `begin` calls it. Raises StateError if this replica's state has drifted.
+        """
         position = self.position
-        if self._checkpointer is None:
-            return
-        if position.stranded:
-            self._algorithm.roll_back(position)
-            self._checkpointer.rescue(position, self._state)
-        elif position.outcome in ("finished", "drained"):
-            with self._manager.extend_deadline(self._checkpointer.timeout):
-                self._checkpointer.save_last(position, self._state)
+        try:
+            self._after_update()
+            _, primary_doubted = self._audit()
+            if self._checkpointer is not None:
+                self._save_last(self._checkpointer, stand_in=primary_doubted)
+        finally:
+            self._algorithm.end(position)
+        if position.outcome == "finished_elsewhere" and not self._warned_of_weights:
+            self._warned_of_weights = True
+            _mailbox.log(
+                logging.WARNING,
+                f"{position.replica}: the job has finished without this replica, whose model is "
+                f"that of step {position.step} and not the result. Save or evaluate it only `if "
+                'replica.outcome == "finished" and replica.is_primary:`',
+            )
 
     def save_if_stranded(self) -> None:
         """For when an error is on its way up. A save that fails is logged, so as not to hide it."""
@@ -197,35 +232,77 @@ class Steps:
             self.save_if_stranded()
             raise
 
+    def _after_update(self) -> None:
+        if not self._unchecked:
+            return
+        self._unchecked = False
+        self._update_randomness.close()
+        # An update can make state that cannot be encoded. A heal would be too late to find that.
+        if self._commits & (self._commits - 1) == 0:
+            self._state.check()
+
+    def _audit(self) -> tuple[bool, bool]:
+        """Whether this replica's state is in doubt, and whether the primary's is."""
+        # The wait is for the slowest replica's update, and has a limit of its own.
+        with self._manager.extend_deadline(_AUDIT_EXCUSE), self._session.blocking():
+            return self._session.native.audit()
+
     def _resume_or_save(self, checkpointer: Checkpointer) -> None:
-        if not checkpointer.resumed:
-            checkpointer.resume(self.position, self._state)
-            checkpointer.count_from(self.position.step)
-            return
         position = self.position
-        if (
-            not checkpointer.claim_turn(position.step)
-            or not position.is_primary
-            or position.stranded
-        ):
+        if not checkpointer.resumed:
+            checkpointer.resume(position, self._state)
+            checkpointer.count_from(position.step)
             return
-        # After a failover the ranks may be a step apart. This barrier then fails, where the
+        due = checkpointer.claim_turn(position.step)
+        # A replica that is drained saves once it has left, and can ask nobody by then.
+        if position.stranded or not (due or self._session.native.member_drains()):
+            return
+        doubts = bytearray(self._audit())
+        if not due:
+            return
+        # After a failover the ranks may be a step apart. This collective then fails, where the
         # torch.distributed calls of a save would hang. It raises if the rank has just stopped,
         # which the start of the step will report.
         try:
-            if not self._manager.replica_group.barrier().wait():
+            if not self._manager.replica_group.allreduce(doubts, "max").wait():
                 return
         except LightshipError:
             return
+        doubted, primary_doubted = doubts
+        if doubted or not (position.is_primary or primary_doubted):
+            return
         try:
             with self._manager.extend_deadline(checkpointer.timeout):
-                checkpointer.save(position, self._state)
+                save = checkpointer.stand_in if primary_doubted else checkpointer.save
+                save(position, self._state)
         except StateError as error:
             _mailbox.log(logging.ERROR, f"{error}; training goes on")
 
+    def _save_last(self, checkpointer: Checkpointer, *, stand_in: bool) -> None:
+        position = self.position
+        if position.stranded:
+            self._algorithm.roll_back(position)
+            checkpointer.rescue(position, self._state)
+        elif position.outcome in ("finished", "drained"):
+            # A replica that is drained in the middle of a step has run forward passes of it.
+            self._algorithm.roll_back(position)
+            with self._manager.extend_deadline(checkpointer.timeout):
+                save = checkpointer.stand_in if stand_in else checkpointer.save_last
+                save(position, self._state)
+
     def _seed_batch(self, index: int) -> None:
         if self._seed is not None:
+            self._seeds_batches = True
             _random.seed_torch(self._seed, "step", index, self._manager.rank)
+
+    def _seed_update(self, position: Position) -> None:
+        """Has all replicas draw the same numbers until the next step begins."""
+        if self._seed is None:
+            return
+        if not self._seeds_batches:
+            # This loop may draw its data, which must go on differing between replicas.
+            self._update_randomness.enter_context(_random.preserved())
+        _random.seed_torch(self._seed, "update", position.step, position.rank)
 
 
 class _Batches(list[int]):

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightship import _codec
 from lightship.torch import _pieces
 from lightship.torch._pieces import Piece
 
@@ -23,7 +24,7 @@ class TrainingState:
         self._register_for_heals = register_for_heals
         self._pieces: dict[str, Piece] = {}
         self._optional: dict[str, Piece] = {}
-        self._healed: list[str] = []
+        self._healed: dict[str, Piece] = {}
         # The step and the batches used so far. A heal carries these by itself.
         self.progress = progress
         # The mesh onto which a checkpoint's DTensors are loaded.
@@ -42,12 +43,13 @@ class TrainingState:
     def add_optional(self, name: str, piece: Piece, *, healed: bool) -> None:
         """Adds a piece that checkpoints carry, and with `healed` heals too. It is not audited.
 
-        In a heal from a trainer of the first release, its `load` gets None.
+        In a heal from a trainer of the first release, its `load` gets None. None in a checkpoint
+        counts as no piece.
         """
         name = f"lightship.{name}"
-        self._optional[name] = piece
+        self._optional[name] = piece._replace(load=lambda saved: saved is None or piece.load(saved))
         if healed:
-            self._healed.append(name)
+            self._healed[name] = piece
 
     def register(
         self,
@@ -69,14 +71,19 @@ class TrainingState:
         piece = Piece(save, load) if save and load else _pieces.of_array(name, array)
         self._pieces[name] = piece._replace(replicated=replicated)
 
+    def check(self) -> None:
+        """Raises StateError if some piece cannot be encoded."""
+        for name, piece in self._pieces.items():
+            _codec.encode(piece.save(), name)
+
     def _with_optional(self, carrier: Piece) -> tuple[Callable[[], Any], Callable[[Any], None]]:
         def save() -> dict[str, Any]:
-            return {**carrier.save(), **{n: self._optional[n].save() for n in self._healed}}
+            return {**carrier.save(), **{n: piece.save() for n, piece in self._healed.items()}}
 
         def load(saved: dict[str, Any]) -> None:
             optional = {name: saved.pop(name, None) for name in self._healed}
             carrier.load(saved)
             for name, value in optional.items():
-                self._optional[name].load(value)
+                self._healed[name].load(value)
 
         return save, load

@@ -1,0 +1,136 @@
+"""Which samples each batch index stands for. That is part of the state, like the indices used."""
+
+import bisect
+import logging
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any, NamedTuple
+
+from lightship import _mailbox
+from lightship._errors import StateError
+from lightship.torch._position import Position
+
+# A program that makes ever new datasets forgets where it was in those before the latest so many.
+_MOST_CURSORS = 64
+
+
+class Order(NamedTuple):
+    """What decides the endless run of passes over a dataset."""
+
+    length: int
+    seed: int | None  # None without shuffling.
+
+    def __str__(self) -> str:
+        how = "in order" if self.seed is None else f"shuffled with the seed {self.seed}"
+        return f"a dataset of length {self.length}, {how}"
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """Maps batch indices to places in the run of one `Order`.
+
+    When it was made, the indices in `returned` and all from `next_index` on were unused, and so
+    were the places in `gaps` and all from `next_place` on. Each index takes the next `size` places.
+    """
+
+    order: Order
+    size: int
+    returned: list[int] = field(default_factory=list)
+    next_index: int = 0
+    gaps: list[tuple[int, int]] = field(default_factory=list)
+    next_place: int = 0
+
+    def places(self, index: int, offsets: range) -> list[int]:
+        """The places at these offsets of an index."""
+        return [place for span in self._spans(index, offsets) for place in range(*span)]
+
+    def resized(self, size: int, returned: list[int], next_index: int) -> "Cursor":
+        """The cursor that goes on from here with another size, given the indices now unused."""
+        gaps = [span for index in returned for span in self._spans(index, range(self.size))]
+        *later, (next_place, _) = self._spans(next_index, range(self._gap_places() + 1))
+        return replace(
+            self,
+            size=size,
+            returned=returned,
+            next_index=next_index,
+            gaps=gaps + later,
+            next_place=next_place,
+        )
+
+    def _gap_places(self) -> int:
+        return sum(stop - start for start, stop in self.gaps)
+
+    def _spans(self, index: int, offsets: range) -> list[tuple[int, int]]:
+        turn = bisect.bisect_left(self.returned, index) + max(0, index - self.next_index)
+        skip, count = turn * self.size + offsets.start, len(offsets)
+        spans = []
+        for start, stop in self.gaps:
+            if taken := max(0, min(count, stop - start - skip)):
+                spans.append((start + skip, start + skip + taken))
+            skip, count = max(0, skip - (stop - start)), count - taken
+        start = self.next_place + skip
+        return [*spans, (start, start + count)] if count else spans
+
+
+class DataOrder:
+    """The cursors of a rank's Loaders. All replicas change them alike, in the same steps."""
+
+    def __init__(self) -> None:
+        self._cursors: list[tuple[Cursor, int]] = []  # Each with the step that last read it.
+        self._made: set[Order] = set()
+        # The orders that this program had a Loader for when state was last loaded, and those that
+        # were being read when that state was saved.
+        self._made_at_load: set[Order] = set()
+        self._read_at_save: list[Order] = []
+
+    def declare(self, order: Order) -> None:
+        """Notes that the program has made a Loader, which it may read now or in a later phase."""
+        self._made.add(order)
+
+    def check(self, order: Order) -> None:
+        """Raises if a Loader seems to stand in for one that read in another order."""
+        known = any(cursor.order == order for cursor, _ in self._cursors)
+        lacking = [saved for saved in self._read_at_save if saved not in self._made]
+        if known or not lacking:
+            return
+        change = (
+            f"this Loader reads {order}, but the run so far has read {lacking[0]}, so samples may "
+            "be repeated and skipped. Use the same dataset, shuffle and seed, or pass "
+            "new_order=True to the Loader if the change is meant"
+        )
+        if order in self._made_at_load:
+            raise StateError(change)
+        # It was made in the loop, perhaps for a phase that begins at this very step.
+        self._read_at_save = []
+        _mailbox.log(logging.WARNING, change)
+
+    def cursor(self, order: Order, size: int, position: Position) -> Cursor:
+        """The cursor for this step. One of another size is resized, unless the step reads both."""
+        step = position.step
+        alike = [entry for entry in self._cursors if entry[0].order == order]
+        exact = [entry for entry in alike if entry[0].size == size]
+        found = next(iter(exact + [entry for entry in alike if entry[1] != step]), None)
+        if found is None:
+            cursor = Cursor(order, size)
+        else:
+            self._cursors.remove(found)
+            cursor = found[0] if exact else found[0].resized(size, *position.unused_batches)
+        self._cursors = [*self._cursors[1 - _MOST_CURSORS :], (cursor, step)]
+        return cursor
+
+    def describe(self, step: int) -> str:
+        """What a step has read, as text that is equal on replicas which agree."""
+        read = sorted(f"{c.size} at a time from {c.order}" for c, at in self._cursors if at == step)
+        return " and ".join(read)
+
+    def save(self) -> list[Any]:
+        return [(tuple(cursor.order), *astuple(cursor)[1:], step) for cursor, step in self._cursors]
+
+    def load(self, saved: Sequence[Any] | None) -> None:
+        if saved is None:
+            return
+        last = max((step for *_, step in saved), default=0)
+        # Here no step has read them yet, so they count back from -1.
+        self._cursors = [(Cursor(Order(*o), *rest), step - last - 1) for o, *rest, step in saved]
+        self._read_at_save = [cursor.order for cursor, step in self._cursors if step == -1]
+        self._made_at_load = set(self._made)
