@@ -103,7 +103,7 @@ def _reset_iteration(root: Any) -> None:
 
 
 def _drop_unreduced_gradient(parameter: Any) -> None:
-    """Before 2.16, even reset_iter_state leaves this for the next reduce-scatter to add."""
+    """Before 2.15, even reset_iter_state leaves this for the next reduce-scatter to add."""
     if hasattr(parameter, "_unsharded_param"):
         parameter._unsharded_param.grad = None
     if parameter.unsharded_accumulated_grad is not None:
