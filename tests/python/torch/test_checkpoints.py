@@ -155,8 +155,8 @@ def test_a_checkpoint_of_another_trainer_or_a_later_release_is_refused(new_clust
     assert "only the trainer has the state 'extra'" in last_line(
         cluster.start(train, steps=4, extra=True)
     )
-    (cluster.scratch / "saved/step-00000002/lightship.json").write_text(json.dumps({"version": 2}))
-    assert "layout version 2" in last_line(cluster.start(train, steps=4))
+    (cluster.scratch / "saved/step-00000002/lightship.json").write_text(json.dumps({"version": 3}))
+    assert "layout version 3" in last_line(cluster.start(train, steps=4))
     assert listing(cluster) == ["step-00000002"]
 
 

@@ -214,7 +214,7 @@ def test_checkpoint_settings_that_cannot_work():
     (scratch() / "file").touch()
     for checkpoints, match in [
         (Checkpoints(scratch() / "file/below", every=1), "cannot write checkpoints in"),
-        (Checkpoints("s3://bucket/run", every=1), "must be a local path"),
+        (Checkpoints("nowhere://bucket/run", every=1), "a URL that fsspec knows"),
         (Checkpoints(scratch(), every=0), "every is 0"),
         (str(scratch()), r"Checkpoints\(directory, every="),
     ]:

@@ -1,187 +1,288 @@
-"""One checkpoint's files, as docs/pytorch.md lays them out.
+"""The checkpoints in one directory: which are whole, and writing, reading and removing them.
 
-torch.distributed.checkpoint holds the tensors. The rest of the state is encoded as for a heal, and
-stored as more tensors of bytes. A file that cannot be written or read raises OSError on every rank
-of the replica.
+All the ranks of a replica make the same calls, and get the same results and the same errors.
 """
 
 import contextlib
-import json
+import logging
 import os
-import warnings
-from collections.abc import Iterator
+import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.distributed import tensor as dtensor
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+import fsspec  # type: ignore[import-untyped]
+from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
 
-from lightship import _codec
-from lightship._errors import StateError
-from lightship._extension import native
-from lightship.torch import _shards
-from lightship.torch._position import Position
+from lightship import _mailbox
+from lightship._errors import StateError, UsageError
+from lightship.torch import _checkpoint_manifest, _checkpoint_state, _checkpoint_tensors
+from lightship.torch._checkpoint_directory import Directory, Folder
+from lightship.torch._checkpoint_disk import Disk
+from lightship.torch._checkpoint_manifest import Manifest
+from lightship.torch._checkpoint_objects import ObjectStore
+from lightship.torch._checkpoint_state import Snapshot
+from lightship.torch._checkpoint_tensors import Reader, Written
 from lightship.torch._ranks import Ranks
 from lightship.torch._training_state import TrainingState
 
-VERSION = 1
-
-_MANIFEST = "lightship.json"
-_TREE = "lightship/tree"
-_RAW = "lightship/raw/"
+# How often a joiner starts again because the live job has removed what it was reading.
+_READS = 3
 
 
-def write(path: Path, position: Position, state: TrainingState, ranks: Ranks) -> None:
-    tensors: dict[str, torch.Tensor] = {}
-    own = _prefix(position.rank)
+class CheckpointFiles:
+    def __init__(self, location: str | os.PathLike[str], keep: int) -> None:
+        self._directory = _open_directory(location)
+        self.location = self._directory.location
+        self._keep = keep
+        # Whether a folder was whole when this replica wrote or read it, and its manifest then.
+        self._known: dict[Folder, tuple[bytes | None, bool]] = {}
 
-    def store(value: torch.Tensor, path: _codec.Path) -> object:
-        where = ".".join(map(str, path))
-        key = where if isinstance(value, DTensor) else own + where
-        while key in tensors:
-            key += "'"
-        if isinstance(value, DTensor):
-            tensors[key] = value.detach()
-            return key, _shards.encode_placements(value)
-        tensors[key] = value.detach().as_subclass(torch.Tensor)
-        return key, None
+    def load_newest(self, ranks: Ranks, state: TrainingState, replica: str) -> int | None:
+        """Loads the newest checkpoint that is whole, if the directory ever had one.
 
-    saved = {name: piece.save() for name, piece in {**state.pieces, **state.optional}.items()}
-    tree, buffers = _codec.encode(saved, "state", store=store)
-    tensors[own + _TREE] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
-    for index, (_, buffer) in enumerate(buffers):
-        tensors[f"{own}{_RAW}{index}"] = torch.utils.dlpack.from_dlpack(buffer.export())
-    with _as_os_error():
-        save(
-            tensors,
-            storage_writer=FileSystemWriter(path),
-            process_group=ranks.group,
-            no_dist=ranks.count == 1,
-        )
+        If a live job removes them faster than they can be read, it loads nothing, and returns a
+        step that the job has reached. Raises StateError if none is whole, or if it does not fit.
+        """
+        for _ in range(_READS):
+            folders, leftovers = ranks.on_first(self._directory.entries)
+            damage = []
+            for folder in folders:
+                try:
+                    if self._load(ranks, folder, state):
+                        where = self._directory.where(folder)
+                        _mailbox.log(logging.INFO, f"{replica}: loaded {where}")
+                        return None
+                    break
+                except _DamageError as error:
+                    damage.append(str(error))
+                    _mailbox.log(logging.WARNING, damage[-1])
+            else:
+                # A checkpoint is removed only once there is a newer one.
+                damage += [
+                    f"{self.location} has no checkpoint, but {leftover.name} shows that it had"
+                    for leftover in leftovers
+                    if leftover.action == "removing"
+                ]
+                if damage:
+                    raise StateError(
+                        f"{damage[0]}; restore a checkpoint, or remove them to start afresh"
+                    )
+                return None
+        return folder.step
 
-
-def seal(path: Path, position: Position, state: TrainingState) -> None:
-    """Marks the checkpoint as complete. One rank calls it, once all have written."""
-    manifest = {"version": VERSION, "step": position.step, **state.progress.save()}
-    (path / _MANIFEST).write_text(json.dumps(manifest) + "\n")
-    sync(path / _MANIFEST)
-    sync(path)
-
-
-def is_sealed(path: Path) -> bool:
-    return (path / _MANIFEST).is_file()
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def read(path: Path, position: Position, state: TrainingState) -> None:
-    """Loads a checkpoint, or nothing if it is damaged. StateError if it does not fit `state`."""
-    reader = _CheckpointReader(path, position, state.mesh)
-    tree = reader.state()
-    if differ := (tree.keys() - state.optional.keys()) ^ state.pieces.keys():
-        where = "checkpoint" if min(differ) in tree else "trainer"
-        raise StateError(
-            f"{path} does not fit: only the {where} has the state {min(differ)!r}; register what "
-            "was saved, or use another directory"
-        )
-    for name, saved in tree.items():
+    def save(self, ranks: Ranks, snapshot: Snapshot, epoch: int) -> None:
+        """Saves as the primary, and removes the oldest."""
+        # An epoch has one primary, so one that was dropped cannot write into its successor's files.
+        self._write(ranks, snapshot, epoch, replace=True)
         try:
-            {**state.pieces, **state.optional}[name].load(saved)
-        except Exception as error:
-            raise StateError(f"cannot load state {name!r} from {path}: {error}") from error
-    state.progress.load(reader.manifest)
+            self._prune(ranks, snapshot.step, epoch)
+        except (OSError, StateError) as error:
+            _mailbox.log(logging.WARNING, f"cannot tidy {self.location}: {error}")
 
+    def save_if_newest(self, ranks: Ranks, snapshot: Snapshot, timeout: float) -> None:
+        """Saves unless the directory has that step or a later one. Replicas take turns at it."""
+        with contextlib.ExitStack() as turn:
+            ranks.on_first(lambda: turn.enter_context(self._directory.turn(timeout)))
+            folders = ranks.on_first(self._directory.entries)[0]
+            rivals = [folder for folder in folders if folder.step >= snapshot.step]
+            # There may be many replicas and little time, so none reads the others' tensors.
+            if not any(self._is_whole(ranks, folder, hashing=False) for folder in rivals):
+                writer = ranks.on_first(lambda: secrets.randbits(63))
+                damaged = any(folder.step == snapshot.step for folder in rivals)
+                self._write(ranks, snapshot, writer, replace=damaged)
 
-class _CheckpointReader:
-    def __init__(self, path: Path, position: Position, mesh: DeviceMesh | None) -> None:
-        self._path = path
-        self._position = position
-        self._mesh = mesh
-        with self._together():
-            self.manifest = json.loads((path / _MANIFEST).read_text())
-            version = self.manifest["version"]
-            if version == VERSION:
-                self._entries: dict[str, Any] = (
-                    FileSystemReader(path).read_metadata().state_dict_metadata
+    def _load(self, ranks: Ranks, folder: Folder, state: TrainingState) -> bool:
+        """False if the folder was removed or replaced meanwhile. Only True changes `state`."""
+        where, content = self._directory.where(folder), None
+        try:
+            content = self._fetch(ranks, folder)
+            manifest = self._check(ranks, folder, content, hashing=True)
+            pieces = self._read(ranks, folder, manifest, state)
+        except OSError as error:
+            listed = folder in ranks.on_first(self._directory.entries)[0]
+            if not listed or (content is not None and self._fetch(ranks, folder) != content):
+                return False
+            self._known[folder] = content, False
+            raise _DamageError(f"cannot read {where}: {error}") from error
+        if self._fetch(ranks, folder) not in (content, None):
+            return False
+        self._known[folder] = content, True
+        _checkpoint_state.install(pieces, manifest.progress, state, where)
+        return True
+
+    def _read(
+        self, ranks: Ranks, folder: Folder, manifest: Manifest, state: TrainingState
+    ) -> dict[str, Any]:
+        where, hashed = self._directory.where(folder), bool(manifest.files)
+
+        def each(task: Callable[[], Any]) -> Any:
+            """If the hashes are right, only the storage can fail in a way that an older mends."""
+
+            def attempt() -> Any:
+                try:
+                    return task()
+                except OSError:
+                    raise
+                except Exception as error:
+                    why = f"{type(error).__name__}: {error}"
+                    if hashed:
+                        raise StateError(f"cannot load {where}: {why}") from error
+                    raise OSError(why) from error
+
+            return ranks.each(attempt)
+
+        reader = each(lambda: Reader(self._directory, folder.name, hashed=hashed))
+        count = _checkpoint_state.saved_ranks(reader)
+        if count != ranks.count:
+            change = f"{where} was saved by {count} rank(s), and this replica has {ranks.count}"
+            if manifest.bound_to_ranks:
+                raise StateError(
+                    f"{change}, but {manifest.bound_to_ranks[0]} cannot be divided anew, as its "
+                    f"shards are not plain blocks of one tensor; resume with {count}"
                 )
-        if version != VERSION:
-            raise StateError(
-                f"{path} has layout version {version}, and this release reads {VERSION}; upgrade "
-                "Lightship"
-            )
+            differ = ranks.gather(each(lambda: _differing(reader, ranks, count)))
+            if names := sorted(set().union(*differ)):
+                _mailbox.log(
+                    logging.WARNING,
+                    f"{change}. The state {', '.join(map(repr, names))} differed between them: "
+                    "each rank loads its own, or rank 0's if it is new, and the rest is dropped",
+                )
+        rank = ranks.rank if ranks.rank < count else 0
+        pieces: dict[str, Any] = each(lambda: _checkpoint_state.read(reader, rank, state.mesh))
+        return pieces
 
-    def state(self) -> dict[str, Any]:
-        """Reads this rank's tree, or rank 0's if the replica that saved it had fewer ranks."""
-        own = _prefix(self._position.rank)
-        own = own if own + _TREE in self._entries else ""
-        count = sum(key.startswith(own + _RAW) for key in self._entries)
-        keys = [own + _TREE, *(f"{own}{_RAW}{index}" for index in range(count))]
-        with self._together():
-            tensors = {key: self._allocate(key, None) for key in keys}
-        self._load(tensors)
-        tree, *buffers = (native.Buffer(tensors[key], True, False) for key in keys)
-        encoded = bytes(tree.export())
-        with self._together():
-            stored = {key: self._allocate(key, how) for key, how in _codec.references(encoded)}
-        self._load(dict(stored))
-        with self._together():
-            decoded: dict[str, Any] = _codec.decode(encoded, buffers, lambda to: stored[to[0]])
-        return decoded
+    def _fetch(self, ranks: Ranks, folder: Folder) -> bytes | None:
+        return ranks.on_first(lambda: _checkpoint_manifest.fetch(self._directory, folder.name))
 
-    def _allocate(self, key: str, placed: list[int | str | None] | None) -> torch.Tensor:
-        entry = self._entries[key]
-        dtype, mesh = entry.properties.dtype, self._mesh
-        if placed is None or mesh is None:
-            return torch.empty(entry.size, dtype=dtype)
-        placements = _shards.decode_placements(placed)
-        return dtensor.empty(entry.size, dtype=dtype, device_mesh=mesh, placements=placements)
+    def _check(
+        self, ranks: Ranks, folder: Folder, content: bytes | None, *, hashing: bool
+    ) -> Manifest:
+        manifest = _checkpoint_manifest.decode(content, self._directory.where(folder))
+        files = self._directory, folder.name, manifest
+        ranks.on_first(lambda: _checkpoint_manifest.check_sizes(*files))
+        if hashing:
+            ranks.each(lambda: _checkpoint_manifest.check_hashes(*files, ranks.rank, ranks.count))
+        return manifest
 
-    def _load(self, tensors: dict[str, torch.Tensor]) -> None:
-        with _as_os_error():
-            load(
-                tensors, storage_reader=FileSystemReader(self._path), no_dist=_alone(self._position)
-            )
-
-    @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
-        """If one rank fails in the block, all do, and so all go on to the same older checkpoint."""
-        failure = None
+    def _is_whole(self, ranks: Ranks, folder: Folder, *, hashing: bool) -> bool:
+        """Checks the manifest and the sizes. With `hashing`, also what this replica never read."""
         try:
-            yield
+            content = self._fetch(ranks, folder)
+            if self._known.get(folder) == (content, False):
+                return False
+            hashing = hashing and self._known.get(folder) != (content, True)
+            self._check(ranks, folder, content, hashing=hashing)
+        except OSError as error:
+            if folder in ranks.on_first(self._directory.entries)[0]:
+                where = self._directory.where(folder)
+                _mailbox.log(logging.WARNING, f"cannot read {where}: {error}")
+            return False
+        if hashing:
+            self._known[folder] = content, True
+        return True
+
+    def _write(self, ranks: Ranks, snapshot: Snapshot, writer: int, *, replace: bool) -> None:
+        directory = self._directory
+        draft = ranks.on_first(lambda: directory.begin(snapshot.step, writer, replace=replace))
+        published = False
+
+        def write_own() -> tuple[list[Written], list[str]]:
+            files = _checkpoint_tensors.write(directory, draft.folder, ranks.rank, snapshot.chunks)
+            return files, snapshot.bound_to_ranks
+
+        def publish(parts: list[tuple[list[Written], list[str]]]) -> tuple[Folder, bytes]:
+            nonlocal published
+            written = [file for files, _ in parts for file in files]
+            chunks = (chunk for file in written for chunk in file.chunks)
+            index = _checkpoint_tensors.write_index(directory, draft.folder, chunks)
+            files = {_checkpoint_tensors.INDEX: index} | {w.name: w.file for w in written}
+            bound = sorted({path for _, paths in parts for path in paths})
+            content = Manifest(snapshot.step, snapshot.progress, files, bound).encode()
+            with directory.create(draft.folder, _checkpoint_manifest.NAME) as stream:
+                stream.write(content)
+            folder = directory.publish(draft)
+            published = True
+            _mailbox.log(logging.INFO, f"{snapshot.replica}: saved {directory.where(folder)}")
+            for replaced in set(draft.replaces) - {folder}:
+                self._tidy(directory.remove, replaced)
+            return folder, content
+
+        try:
+            folder, content = ranks.combine(write_own, publish)
+        except (OSError, StateError):
+            if ranks.rank == 0 and not published:
+                # If the storage is out of reach, a later save clears the draft away.
+                with contextlib.suppress(Exception):
+                    directory.discard(draft)
+            raise
+        self._known[folder] = content, True
+
+    def _prune(self, ranks: Ranks, step: int, epoch: int) -> None:
+        folders, leftovers = ranks.on_first(self._directory.entries)
+        self._known = {folder: self._known[folder] for folder in folders if folder in self._known}
+        # A checkpoint of a later step is from another lineage, and must not count for `keep`.
+        ours = [folder for folder in folders if folder.step <= step]
+        kept: set[int] = set()
+        for folder in ours if len(ours) > self._keep else ():
+            if len(kept) < self._keep:
+                if self._is_whole(ranks, folder, hashing=True):
+                    kept.add(folder.step)
+            elif folder.step not in kept and ranks.rank == 0:
+                self._tidy(self._directory.remove, folder)
+        for leftover in leftovers if ranks.rank == 0 else ():
+            # A later one may be the work of this primary's successor.
+            if leftover.action == "removing" or (leftover.step, leftover.writer) <= (step, epoch):
+                self._tidy(self._directory.clear, leftover)
+
+    def _tidy(self, remove: Callable[[Any], None], entry: Any) -> None:
+        try:
+            remove(entry)
         except Exception as error:
-            failure = f"{type(error).__name__}: {error}"
-        failures = Ranks(self._position.ranks_per_replica).gather(failure)
-        if first := next(filter(None, failures), None):
-            raise OSError(first)
+            why = f"{type(error).__name__}: {error}"
+            _mailbox.log(logging.WARNING, f"cannot remove {entry.name} in {self.location}: {why}")
 
 
-def _prefix(rank: int) -> str:
-    """The prefix of a rank's own keys. Anything but a DTensor may differ between ranks."""
-    return f"rank{rank}/" if rank else ""
+class _DamageError(Exception):
+    pass
 
 
-def _alone(position: Position) -> bool:
-    return position.ranks_per_replica == 1
+def _differing(reader: Reader, ranks: Ranks, count: int) -> set[str]:
+    """The pieces in which this rank's share of the `count` that saved differs from the first."""
+    first = _checkpoint_state.fingerprints(reader, 0)
+    others = range(1 + ranks.rank, count, ranks.count)
+    return {
+        name
+        for rank in others
+        for name, _ in _checkpoint_state.fingerprints(reader, rank).items() ^ first.items()
+    }
 
 
-@contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
+def _open_directory(location: str | os.PathLike[str]) -> Directory:
+    text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    if not isinstance(text, str) or not text:
+        raise UsageError(f"the checkpoint directory is {location!r}; it must be a path or a URL")
+    scheme, separator, rest = text.partition("://")
+    if not separator:
+        scheme, separator, rest = text.partition(":/")
+        if separator and scheme in fsspec.available_protocols():
+            raise UsageError(
+                f"the checkpoint directory is {text!r}, which looks like a URL that lost a slash, "
+                f"as it does in a pathlib.Path; pass the string '{scheme}://{rest}'"
+            )
+        return Disk(Path(text))
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
-    except CheckpointException as error:
-        first, _ = next(iter(error.failures.values()))
-        raise OSError(f"{type(first).__name__}: {first}") from error
+        filesystem, root = fsspec.core.url_to_fs(f"{scheme.lower()}://{rest}")
+    except ImportError as error:
+        raise UsageError(
+            f"cannot write checkpoints in {text}: fsspec's backend for {scheme}:// is missing. "
+            f"{error}"
+        ) from None
+    except Exception as error:
+        raise UsageError(
+            f"cannot write checkpoints in {text}: {error}; give a local path, or a URL that fsspec "
+            "knows"
+        ) from None
+    if isinstance(filesystem, LocalFileSystem):
+        return Disk(Path(root))
+    return ObjectStore(text, filesystem, root)

@@ -1,15 +1,18 @@
 """Every use of PyTorch's private names, and whatever differs between its releases."""
 
+import itertools
 import re
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._C._distributed_c10d import _register_process_group
+from torch._C._distributed_c10d import PrefixStore, _register_process_group
 from torch.amp.grad_scaler import GradScaler, OptState
-from torch.distributed.distributed_c10d import _world
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.distributed_c10d import _get_default_store, _world
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
@@ -175,3 +178,21 @@ class _NoGlobalRanks(dict[int, int]):
 
     def items(self) -> Any:
         return [(-1, rank) for rank in range(self._group.size())]
+
+
+_host_groups = itertools.count()
+
+
+def host_group(rank: int, size: int, timeout: timedelta) -> Any:
+    """A Gloo group of all the ranks, which must make theirs in the same order.
+
+    Unlike one from new_group, it is in none of torch's tables. So it outlives
+    destroy_process_group, and its connections close as soon as it is dropped.
+    """
+    store = PrefixStore(f"lightship/{next(_host_groups)}", _get_default_store())
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+def storage_info(file: str, offset: int, length: int) -> object:
+    """The place of a chunk, as the index of a torch.distributed.checkpoint has it."""
+    return _StorageInfo(file, offset, length)
