@@ -344,6 +344,7 @@ std::optional<std::vector<v1::StateHash>> StepLoop::HashesOrVeto() {
 
 absl::StatusOr<v1::AuditAnswer> StepLoop::Audit() {
   const MutexLock lock(mutex());
+  updating_ = false;
   if (driver_.rank().can_start_audit()) {
     RETURN_IF_ERROR(RequireBetweenSteps("an audit"));
     const Stage before = std::exchange(stage_, Stage::kStarting);

@@ -69,7 +69,7 @@ class StepLoop {
   // Rank states the contract of these two.
   void SetDataOrder(const std::string& text) { driver_.SetDataOrder(text); }
   void RequestAudit() { driver_.RequestAudit(); }
-  // Between a commit and the next step: compares the state with that of the members that call this
+  // Between an update and the next step: compares the state with that of the members that call this
   // at the same step, and blocks for the answer. Calling again gives the same answer. If the rank
   // has finished, doubt is a final error.
   absl::StatusOr<v1::AuditAnswer> Audit();

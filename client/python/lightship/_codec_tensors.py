@@ -33,6 +33,12 @@ def inner_tensors(wrapper: Any) -> dict[str, Any]:
     return {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
 
 
+def rewrapped(wrapper: Any, inner: dict[str, Any]) -> Any:
+    """A tensor like `wrapper` around other inner tensors."""
+    context = wrapper.__tensor_flatten__()[1]
+    return type(wrapper).__tensor_unflatten__(inner, context, wrapper.shape, wrapper.stride())
+
+
 def _torch() -> Any:
     return sys.modules.get("torch") or importlib.import_module("torch")
 

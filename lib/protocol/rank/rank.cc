@@ -260,7 +260,7 @@ void Rank::EnterEpoch() {
 
 void Rank::EnterRound() {
   phase_ = Phase::kInRound;
-  epoch_.SetStateHashes({});
+  epoch_.SetStateHashes(std::nullopt);
   epoch_.SetDataOrder("");
   CancelLaneIfAborted();
 }
@@ -345,7 +345,7 @@ void Rank::Vote(std::vector<v1::Metric> metrics) {
   phase_ = Phase::kParked;
   epoch_.CloseGroups();
   if (!open) return;
-  if (!epoch_.voted()) epoch_.VoteYes(audit_due(), std::move(metrics));
+  if (!epoch_.voted()) epoch_.VoteYes(std::move(metrics));
   SendReport(/*heartbeat=*/false);
 }
 

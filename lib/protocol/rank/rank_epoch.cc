@@ -34,10 +34,10 @@ void RankEpoch::CloseGroups() {
   }
 }
 
-void RankEpoch::VoteYes(bool audited, std::vector<v1::Metric> metrics) {
+void RankEpoch::VoteYes(std::vector<v1::Metric> metrics) {
   INVARIANT(!voted());
   vote_.emplace().set_yes(true);
-  if (audited) vote_->set_state_hash(hashes_.combined());
+  if (hashes_) vote_->set_state_hash(hashes_->combined());
   for (v1::Metric& metric : metrics) *vote_->add_metrics() = std::move(metric);
 }
 
@@ -87,8 +87,8 @@ void RankEpoch::Describe(v1::Report& report) const {
 
 void RankEpoch::Describe(v1::Join& join) const {
   join.set_refusal(refusal_);
-  if (ending_ && ending_->cause().kind() == v1::Cause::KIND_AUDIT) {
-    hashes_.CopyTo(*join.mutable_hashes());
+  if (hashes_ && ending_ && ending_->cause().kind() == v1::Cause::KIND_AUDIT) {
+    hashes_->CopyTo(*join.mutable_hashes());
   }
 }
 

@@ -37,12 +37,12 @@ class RankEpoch {
   // The round has no more collectives. None may be running.
   void CloseGroups();
 
-  // Keeps the hashes of the replicated state for an audit. An empty list forgets them.
-  void SetStateHashes(StateHashes hashes) { hashes_ = std::move(hashes); }
+  // Keeps the hashes of the replicated state for this round's audit, or forgets them.
+  void SetStateHashes(std::optional<StateHashes> hashes) { hashes_ = std::move(hashes); }
   void SetDataOrder(std::string text) { data_order_ = std::move(text); }
 
-  // A round has one vote, which never changes. With `audited`, a yes carries the state's hash.
-  void VoteYes(bool audited, std::vector<v1::Metric> metrics);
+  // A round has one vote, which never changes. A yes carries the state's hash, if it has one.
+  void VoteYes(std::vector<v1::Metric> metrics);
   void VoteNo(v1::Cause cause, const std::string& suspect);
 
   // Says why the round was not committed, once that is known.
@@ -81,7 +81,7 @@ class RankEpoch {
   std::array<CollectiveLog, kGroupCount> logs_;
   bool lane_cancelled_ = false;
   bool replica_cancelled_ = false;
-  StateHashes hashes_;
+  std::optional<StateHashes> hashes_;
   std::string data_order_;
   std::optional<v1::Vote> vote_;
   v1::Cause::Kind refusal_ = v1::Cause::KIND_UNSPECIFIED;  // Of the last round's vote, if a no.

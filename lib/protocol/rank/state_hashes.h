@@ -10,7 +10,6 @@ namespace lightship::protocol {
 // The hashes of a rank's replicated state, in a form that fits in a report.
 class StateHashes {
  public:
-  StateHashes() = default;
   explicit StateHashes(std::vector<v1::StateHash> hashes);
 
   // One hash for all of the state.

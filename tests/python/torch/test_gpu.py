@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+import exact
 import gpu
 import lightship
 import training
-from cluster import on_replicas, stop
+from cluster import on_replicas, stop, wait
 from fork_server import ForkServer
 from lightship.torch import LocalSGD, ManagedProcessGroup, Replica
 from trainer import emit
@@ -215,3 +217,55 @@ def test_fully_shard_on_a_gpu():
     gradients = torch.cat([p.grad.flatten() for p in reference.parameters()])
     assert norm == pytest.approx(gradients.norm().item())
     training.assert_same_weights(model, reference)
+
+
+class Average:
+    """Keeps the tensors that it is given, as many classes in the wild do."""
+
+    def __init__(self, model):
+        self.shadow = {"weight": model[0].weight.detach().clone(), "updates": torch.zeros(())}
+
+    def state_dict(self):
+        return self.shadow
+
+    def load_state_dict(self, saved):
+        self.shadow = saved
+
+
+def convolution(leg, heal):
+    torch.manual_seed(leg)
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(0.1), nn.Conv2d(4, 2, 1)
+    )
+    model.to(gpu.DEVICE, memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
+    average = Average(model)
+
+    def after_update(replica):
+        average.shadow["weight"].lerp_(model[0].weight.detach(), 0.1)
+        average.shadow["updates"] += 1
+
+    images = torch.randn(9, 3, 5, 5, generator=torch.Generator().manual_seed(0))
+    return exact.Program(
+        model,
+        [optimizer],
+        images,
+        lambda batch: model(batch.to(gpu.DEVICE)).square().mean(),
+        heal,
+        {"average": average},
+        after_update,
+        options={"bucket_bytes": 64},
+    )
+
+
+def heal_and_resume(role):
+    gpu.start()
+    torch.backends.cudnn.deterministic = True
+    for heal in exact.HEALS:
+        getattr(exact, role)(heal, partial(convolution, heal=heal))
+
+
+@pytest.mark.skipif(not gpu.REAL, reason="the pretended GPU cannot tell devices apart")
+def test_state_returns_to_its_device_through_a_heal_and_a_resume(cluster):
+    roles = enumerate(["be_donor", "be_successor"])
+    wait([cluster.start(heal_and_resume, index, role=role) for index, role in roles])

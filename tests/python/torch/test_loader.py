@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from collections import Counter
 
 import pytest
@@ -231,3 +232,32 @@ def test_a_worker_that_uses_the_replica_is_told_not_to():
             with pytest.raises(UsageError, match="fork"):
                 list(loader)
             assert replica.commit()
+
+
+class Decoded:
+    """Each sample starts a child process, terminates it, and is how that ended."""
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        if index == 0:
+            with subprocess.Popen(["sleep", "1000"]) as decoder:
+                decoder.terminate()
+            return decoder.returncode
+        ready, tell = os.pipe()
+        if (child := os.fork()) == 0:
+            os.write(tell, b".")
+            while True:
+                signal.pause()
+        os.read(ready, 1)
+        os.kill(child, signal.SIGTERM)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+@on_replicas(1)
+def test_the_children_of_a_worker_can_be_terminated():
+    with plain_replica() as replica:
+        loader = Loader(replica, Decoded(), 2, num_workers=1)
+        assert replica.start_step()
+        assert [batch.tolist() for batch in loader] == [[-signal.SIGTERM] * 2]

@@ -35,14 +35,14 @@ class Accumulation:
         self._in_step = False
         self._seen = False  # A backward pass has added to earlier results, here or on a donor.
 
-    def begin(self) -> None:
-        """Puts back what a refusal or a heal has left aside, and notes what is in `.grad`."""
+    def begin(self, *, watch: bool) -> None:
+        """Puts back what a refusal or a heal has left aside. With `watch`, notes what is left."""
         parameters = self._model.parameters
         for name, gradient in self._aside.items():
             parameters[name].grad = gradient
             setattr(gradient, _REDUCED, True)
         self._aside, self._marks = {}, {}
-        self._left = {name: _private.version(g) for name, g in self._results().items()}
+        self._left = {n: _private.version(g) for n, g in self._results().items()} if watch else {}
         self._in_step = True
 
     def set_aside(self) -> None:
@@ -76,10 +76,14 @@ class Accumulation:
             gradient, _ = self._marks[name]
             self._marks[name] = gradient, _private.version(gradient)
 
-    def end_pass(self) -> list[str]:
-        """Returns the gradients that the loop has edited in place since their backward pass."""
-        if self._seen:
-            self.set_aside()  # This replica may have had no batch.
+    def end_pass(self, *, idle: bool) -> list[str]:
+        """Returns the gradients that the loop has edited in place since their backward pass.
+
+        `idle` is whether the replica had no batch, and so perhaps no backward pass.
+        """
+        added_to = bool(self._aside)
+        if idle or self._seen:
+            self.set_aside()
         self._left, self._in_step = {}, False
         marks, self._marks = self._marks, {}
         parameters = self._model.parameters
@@ -88,15 +92,22 @@ class Accumulation:
         edited = _not_zero(changed)
         for name in marks.keys() - same.keys() | changed.keys() - edited:
             self._aside.pop(name, None)
-        self._seen = self._seen or bool(self._aside)
+        self._seen = self._seen or (added_to and bool(self._aside))
         return edited
 
     @property
     def has_earlier_results(self) -> bool:
-        return bool(self._aside)
+        return self._seen and bool(self._aside)
 
-    def add_back(self) -> None:
-        """After a commit, `.grad` gets the earlier results too."""
+    def add_back(self, *, seen_elsewhere: bool) -> None:
+        """After a commit, `.grad` gets the earlier results too.
+
+        An idle replica cannot tell whether the loop keeps them, or zeroes them before each batch.
+        `seen_elsewhere` is whether some replica `has_earlier_results`.
+        """
+        self._seen = self._seen or seen_elsewhere
+        if not self._seen:
+            self._aside = {}
         for name, parameter in self._model.parameters.items():
             if (earlier := self._aside.pop(name, None)) is not None:
                 if parameter.grad is None:

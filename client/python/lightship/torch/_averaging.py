@@ -20,6 +20,9 @@ from lightship.torch._position import Position
 from lightship.torch._reducer import Reducer
 from lightship.torch._training_state import TrainingState
 
+# The metric by which replicas with batches tell those without that gradients add up over commits.
+ACCUMULATES = "lightship_accumulates"
+
 
 class GradientAveraging:
     """An `Algorithm`. It leads the parts that reduce, accumulate and check through each step."""
@@ -51,10 +54,12 @@ class GradientAveraging:
         self._buffers_at: tuple[int, Mapping[str, torch.Tensor | None]] = (-1, {})
         self._unsettled = False  # A step has begun, and none has been committed since.
         self._own_data = True  # The loop has never asked for its batches.
+        self._idle = False  # When it last asked, there were none.
 
     def attach(self, sync: GradientSync, manager: Manager, state: TrainingState) -> None:
         self._sync = sync
         self._manager = manager
+        self._session = manager.__lightship_session__()
         self._mistakes = Mistakes(manager, self._model, self._optimizers, self._state)
         self._reducer = Reducer(self._model, sync, manager.report_error, self._order, self)
         accumulation = self._accumulation
@@ -74,21 +79,26 @@ class GradientAveraging:
             return
         self._model.refresh_unless_sharded()
         if self._unsettled:
-            self._accumulation.end_pass()
+            self._accumulation.end_pass(idle=True)
             self._model.forget_pass()
 
     def begin(self) -> None:
         repeated, self._unsettled = self._unsettled, True
         if self._checkpointed and self._buffers_at[0] != (step := self._manager.step):
             self._buffers_at = step, self._buffers.copy()
-        self._accumulation.begin()
+        # A loop with several optimizers may zero one's gradients after another's backward pass. On
+        # shards that can leave no trace, so what has been applied is trusted to be zeroed.
+        untraceable = bool(self._model.sharded) and len(self._optimizers) > 1
+        self._accumulation.begin(watch=not (untraceable and self._mistakes.applied))
         self._mistakes.begin()
         self._reducer.begin(repeated=repeated)
 
     def batches(self, share: list[int]) -> list[int]:
         """GradientSync leaves out the batches whose gradients it kept from a refused attempt."""
         self._own_data = False
-        return self._sync.batches()
+        batches = self._sync.batches()
+        self._idle = not batches
+        return batches
 
     def expect_more(self, more: bool) -> None:
         self._reducer.more_to_come = more
@@ -103,13 +113,18 @@ class GradientAveraging:
     def on_sent(self, name: str) -> None:
         self._accumulation.note_version(name)
 
+    def on_edit(self, name: str) -> None:
+        self._mistakes.on_edit(name)
+
     def commit(self, position: Position) -> bool:
         if position.in_step:
-            self._mistakes.before_commit(
-                edited=self._accumulation.end_pass(),
-                has_earlier=self._accumulation.has_earlier_results,
-                own_data=self._own_data,
-            )
+            idle = self._idle or not self._manager.contributing
+            for name in self._accumulation.end_pass(idle=idle):
+                self.on_edit(name)
+            has_earlier = self._accumulation.has_earlier_results
+            self._mistakes.before_commit(has_earlier=has_earlier, own_data=self._own_data)
+            if has_earlier:
+                self._manager.record(ACCUMULATES, 1, "max")
         try:
             committed = self._reducer.commit()
         except StateError as error:
@@ -124,7 +139,7 @@ class GradientAveraging:
     def apply(self, position: Position) -> None:
         """Makes all ready for the update, which is the caller's."""
         self._unsettled = False
-        self._accumulation.add_back()
+        self._accumulation.add_back(seen_elsewhere=ACCUMULATES in self._session.native.metrics())
         self._model.reshard()
         if self._sync_buffers:
             self._buffers.broadcast(self._manager.process_group)

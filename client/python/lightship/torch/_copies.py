@@ -9,7 +9,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lightship._codec import Bare
-from lightship._codec_tensors import is_wrapper
+from lightship._codec_tensors import inner_tensors, is_wrapper, rewrapped
+from lightship.torch import _private
 from lightship.torch._shards import local
 
 
@@ -43,8 +44,10 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, DTensor) or is_wrapper(tensor) or tensor.layout != torch.strided:
-        return tensor.detach().clone()
+    if isinstance(tensor, DTensor):
+        return _private.with_shard(tensor, _clone(local(tensor)))
+    if is_wrapper(tensor):
+        return rewrapped(tensor, copied(inner_tensors(tensor)))
     clone = tensor.detach().clone()
     if type(tensor) is not torch.Tensor:
         clone = clone.as_subclass(type(tensor))

@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
@@ -58,6 +59,8 @@ class Mistakes:
         self._stepped: set[int] = set()
         self._stepping = False
         self._thread = 0
+        # Each unknown optimizer that has stepped, with its gradients from the start of the step.
+        self._others: WeakKeyDictionary[Optimizer, set[tuple[int, int]]] = WeakKeyDictionary()
         self._versions: dict[str, int] = {}
         self._state_sizes: dict[int, int] = {}
         self._own_gradients: torch.Tensor | None = None
@@ -94,12 +97,22 @@ class Mistakes:
     def begin(self) -> None:
         self._thread = threading.get_ident()
         self._versions = self._trainable_versions()
+        for other in self._others:
+            self._others[other] = _gradient_versions(other)
 
     def on_gradient(self) -> None:
         self._backward_after_commit = self._committed
 
-    def before_commit(self, *, edited: Sequence[str], has_earlier: bool, own_data: bool) -> None:
-        """`edited` and `has_earlier` are Accumulation's. `own_data`: the loop takes no batches."""
+    def on_edit(self, name: str) -> None:
+        self._warn(
+            "edit",
+            f"the gradient of {name!r} was changed between backward() and commit(), where it is "
+            "still this replica's sum over its own batches. To clip or unscale as under DDP, call "
+            "replica.clip_grad_norm_() after a true commit",
+        )
+
+    def before_commit(self, *, has_earlier: bool, own_data: bool) -> None:
+        """`has_earlier`: gradients add to earlier results. `own_data`: no batch was asked for."""
         # A step may unfreeze a parameter, or give an optimizer a new one.
         for optimizer in self._optimizers:
             self._model.groups_of(optimizer)
@@ -112,13 +125,9 @@ class Mistakes:
                 f"parameter {changed[0]!r} was changed before commit(), where a refusal cannot "
                 "undo it and other replicas do not follow. Change it under `if replica.commit():`",
             )
-        if edited:
-            self._warn(
-                "edit",
-                f"the gradient of {edited[0]!r} was changed between backward() and commit(), where "
-                "it is still this replica's sum over its own batches. To clip or unscale as under "
-                "DDP, call replica.clip_grad_norm_() after a true commit",
-            )
+        for other, gradients in self._others.items():
+            if _gradient_versions(other) - gradients:
+                self._warn_of_other(other)
         if has_earlier and self.applied:
             self._warn(
                 "no zero_grad",
@@ -186,6 +195,12 @@ class Mistakes:
         ours = id(optimizer) in self._known or self._stepping
         if ours or threading.get_ident() != self._thread:
             return
+        # One for a model of its own is fine, unless a step's backward pass turns out to reach that.
+        self._others[optimizer] = _gradient_versions(optimizer)
+        if any(self._model.has(p) for group in optimizer.param_groups for p in group["params"]):
+            self._warn_of_other(optimizer)
+
+    def _warn_of_other(self, optimizer: Optimizer) -> None:
         self._warn(
             "other optimizer",
             f"an optimizer ({type(optimizer).__name__}) that Replica does not know has stepped. "
@@ -219,6 +234,11 @@ class Mistakes:
         self._times[kind] += 1
         if self._times[kind] == 1:
             _mailbox.log(logging.WARNING, f"{self._manager.replica}: {text}")
+
+
+def _gradient_versions(optimizer: Optimizer) -> set[tuple[int, int]]:
+    gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
+    return {(id(each), _private.version(each)) for each in gradients if each is not None}
 
 
 def _proportional(own: torch.Tensor, reduced: torch.Tensor) -> bool:

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from lightship._errors import UsageError
 from lightship.torch._releases import RELEASE
@@ -196,3 +197,8 @@ def host_group(rank: int, size: int, timeout: timedelta) -> Any:
 def storage_info(file: str, offset: int, length: int) -> object:
     """The place of a chunk, as the index of a torch.distributed.checkpoint has it."""
     return _StorageInfo(file, offset, length)
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors in a module's output, however it nests them."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]

@@ -65,6 +65,9 @@ class BackwardListener(Protocol):
     def on_sent(self, name: str) -> None:
         """Called when that has been handed over, which counts as a write to it."""
 
+    def on_edit(self, name: str) -> None:
+        """Called at the commit, for an edit since the pass that left the version as it was."""
+
 
 class Reducer:
     """Reduces a model's gradients. Hooks make that start sooner, and never change the result.
@@ -95,6 +98,7 @@ class Reducer:
         self._watched = False
         self._late: set[str] = set()
         self._fingerprints: dict[str, _Fingerprint] = {}
+        self._added_to_again: set[str] = set()
         self._in_pass = False
         self._sending = False
         self._sent = False
@@ -114,7 +118,7 @@ class Reducer:
 
         There GradientSync adds the gradients that it kept to ours, which would look like a change.
         """
-        self._fingerprints = {}
+        self._fingerprints, self._added_to_again = {}, set()
         self._sent = self.more_to_come = False
         self._sending = self._watched and not repeated
         self._declare()
@@ -165,9 +169,10 @@ class Reducer:
         self._listener.before_backward()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _after_sharded_forward(self, *_: object) -> None:
-        if torch.is_grad_enabled():
-            self._listener.before_backward()
+    def _after_sharded_forward(self, _module: object, _inputs: object, outputs: object) -> None:
+        for output in _private.tensors_in(outputs):
+            if output.grad_fn is not None:
+                output.register_hook(self._before_backward)
 
     def _on_gradient(self, name: str, parameter: torch.Tensor) -> None:
         """The backward hook. Raising would leave fully_shard in the middle of an iteration."""
@@ -179,6 +184,8 @@ class Reducer:
             if not self._in_pass:
                 return
             self._order.on_gradient(name)
+            if name in self._fingerprints:
+                self._added_to_again.add(name)
             if self.more_to_come:
                 return
             if name in self._late or name in self._fingerprints or gradient.layout != torch.strided:
@@ -196,6 +203,9 @@ class Reducer:
         self._watched = self._watched or bool(fingerprints)
         parameters = self._parameters
         changed = _changed(fingerprints, parameters)
+        for name in changed - self._added_to_again:
+            if fingerprints[name].is_for(parameters[name].grad):
+                self._listener.on_edit(name)
         if self._sent and not self._is_declared():
             now = self._model.trainable()
             changed |= set(now) ^ set(self._trainable or ()) or set(now)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightship import _options
 from lightship._gradients import clip_global_norm
 from lightship.torch import _pieces
-from lightship.torch._averaging import GradientAveraging
+from lightship.torch._averaging import ACCUMULATES, GradientAveraging
 from lightship.torch._buffers import Buffers
 from lightship.torch._checkpoints import Checkpoints
 from lightship.torch._model import Model, listed
@@ -100,6 +100,11 @@ class Replica(ModelManager):
     def start_step(self, until: int | None = None) -> bool:
         """As Manager's. End the step with `commit`, and not with `should_commit`."""
         return super().start_step(until)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """As Manager's."""
+        return {name: value for name, value in super().metrics.items() if name != ACCUMULATES}
 
     def add_weight(self, weight: object) -> None:
         """Adds to this rank's weight, such as its count of tokens, for a loss that is a sum.

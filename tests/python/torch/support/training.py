@@ -132,3 +132,9 @@ def bytes_sent(besides=()):
             total, again = struct.unpack_from("QQ", info, 200)
             sent[descriptor] = total - again
     return sent
+
+
+def warnings_of(replica):
+    """The warnings that a replica's first rank has logged, less those of refused steps."""
+    lines = replica[0].output.splitlines()
+    return [line for line in lines if " WARNING lightship" in line and "not committed" not in line]
