@@ -69,6 +69,7 @@ def plainly(model, step, batch, rank):
     loss(model, batch, rank).backward()
 
 
+@pytest.mark.core
 @on_replicas(3)
 def test_it_matches_stock_ddp():
     store = dist.FileStore(str(scratch() / "ddp"), 3)
@@ -90,6 +91,7 @@ def test_it_matches_stock_ddp():
     dist.barrier()
 
 
+@pytest.mark.core
 @on_replicas(2, ranks=2)
 def test_sharded_replicas_accumulate_like_one_process():
     assert follow(shard(small_model()), small_model(), plainly, 4, batches=5, bucket_bytes=8) == []
@@ -123,6 +125,7 @@ def test_every_dtype_and_layout_is_reduced_exactly(op, predivide):
                 assert torch.equal(parameter.grad, ramp * factor)
 
 
+@pytest.mark.core
 @on_replicas(2)
 def test_an_expert_that_nobody_used_keeps_no_gradient():
     def experts():
@@ -136,6 +139,7 @@ def test_an_expert_that_nobody_used_keeps_no_gradient():
     assert [expert[0].weight.grad is None for expert in model] == [False, False, True]
 
 
+@pytest.mark.core
 @on_replicas(2)
 def test_a_received_gradient_is_laid_out_as_its_parameter():
     model = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
@@ -157,6 +161,7 @@ class Irregular(nn.Module):
         self.thawed.requires_grad_(False)
 
 
+@pytest.mark.core
 @on_replicas(2)
 def test_parameters_that_are_tied_unfrozen_later_or_only_in_the_first_micro_batch():
     def compute(model, step, batch, rank):
@@ -202,6 +207,7 @@ def weigh_by_tokens(divide_by=None):
                 replica.finish()
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(("ranks", "divide_by"), [(1, None), (2, None), (2, 1.0)])
 def test_the_mean_is_weighted_by_tokens_before_and_after_a_loss(new_cluster, ranks, divide_by):
     if divide_by and RELEASE < (2, 8):
@@ -216,6 +222,7 @@ def wide_model():
     return nn.Sequential(nn.Linear(3, 256), nn.Linear(256, 256), nn.Linear(256, 1)).double()
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_reduction_overlaps_the_last_backward(cluster, ranks):
     cluster.run(send_during_backward, 2, ranks)
@@ -349,6 +356,7 @@ def test_a_layer_unfrozen_between_two_backward_passes_is_reduced():
     assert len(follow(pair(), pair(), compute, 4, bucket_bytes=8)) == 1
 
 
+@pytest.mark.core
 @on_replicas(2)
 def test_reentrant_checkpointing_with_a_shared_weight():
     def compute(model, step, batch, rank):
@@ -359,6 +367,7 @@ def test_reentrant_checkpointing_with_a_shared_weight():
     assert follow(small_model(), small_model(), compute, 3, bucket_bytes=8) == []
 
 
+@pytest.mark.core
 @on_replicas(2)
 def test_a_compiled_model_trains_beside_a_plain_one():
     model = torch.compile(small_model(), backend="aot_eager") if me() else small_model()
@@ -383,6 +392,7 @@ def test_lists_of_modules_and_optimizers():
                 optimizer.step()
 
 
+@pytest.mark.core
 @on_replicas(2, ranks=2)
 def test_bfloat16_compute_gives_full_precision_gradients():
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
@@ -396,6 +406,7 @@ def test_bfloat16_compute_gives_full_precision_gradients():
     torch.testing.assert_close(whole(model[0].weight.grad), expected, rtol=0.05, atol=0.005)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("offload", [False, True])
 @on_replicas(1, ranks=3)
 def test_shards_with_maxima_of_08_32_and_nothing_all_report_32(offload):
@@ -451,6 +462,7 @@ def test_a_norm_counts_replicated_shards_once():
             torch.testing.assert_close(whole(model[0].weight.grad), reference[0].weight.grad / 2)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("scaled", [False, True])
 @on_replicas(2, ranks=2)
 def test_an_infinity_in_one_shard_skips_the_update_on_every_rank(scaled):

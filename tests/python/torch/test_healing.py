@@ -114,6 +114,7 @@ def train_with_a_scaler(register_scheduler=True):
                 report_commit(replica, state=[shards(model), rate, scale])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("heal", ["overlapped", "blocking"])
 def test_a_fresh_adam_scheduler_and_scaler_equal_their_peers_20_steps_on(new_cluster, ranks, heal):
@@ -239,6 +240,7 @@ def train_a_changing_model():
             )
 
 
+@pytest.mark.core
 def test_a_joiner_gets_buffers_user_state_and_layers_unfrozen_before_it_came(new_cluster):
     cluster = new_cluster(audit_every=1)
     first = cluster.start(train_a_changing_model)

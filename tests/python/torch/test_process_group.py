@@ -22,6 +22,8 @@ from training import (
     until_stopped,
 )
 
+pytestmark = pytest.mark.core
+
 AVG = dist.ReduceOp.AVG
 
 

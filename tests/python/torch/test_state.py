@@ -11,6 +11,8 @@ from lightship.torch import _pieces
 from lightship.torch._model import Model
 from training import losses, rows, small_model
 
+pytestmark = pytest.mark.core
+
 OPTIMIZERS = {
     "Adafactor": optim.Adafactor,
     "Adagrad": optim.Adagrad,
