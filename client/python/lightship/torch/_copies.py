@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -47,7 +47,7 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, DTensor):
         return _private.with_shard(tensor, _clone(local(tensor)))
     if is_wrapper(tensor):
-        return rewrapped(tensor, copied(inner_tensors(tensor)))
+        return cast(torch.Tensor, rewrapped(tensor, copied(inner_tensors(tensor))))
     clone = tensor.detach().clone()
     if type(tensor) is not torch.Tensor:
         clone = clone.as_subclass(type(tensor))
