@@ -1,5 +1,8 @@
 """What goes round the reduction, or through it twice, is right, raises, or gets one warning."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.utils.data import DistributedSampler
@@ -244,3 +247,34 @@ def test_state_that_cannot_be_carried_is_refused_at_the_update_that_makes_it():
         notes["file"] = open
         with pytest.raises(StateError, match=r"notes\['file'\]"):
             replica.start_step()
+
+
+def train_with_a_schedule(registered):
+    model = small_model()
+    optimizer = sgd(model)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    checkpoints = Checkpoints(scratch() / "saved", every=9)
+    state = {"scheduler": scheduler} if registered else {}
+    update = torch.compile(optimizer.step, backend="eager")
+    with Replica(model, optimizer, state=state, checkpoints=checkpoints) as replica:
+        for step in replica.steps(2):
+            optimizer.zero_grad()
+            loss(model, step).backward()
+            assert replica.commit()
+            update()
+
+
+@pytest.mark.parametrize("registered", [True, False])
+def test_a_scheduler_that_a_checkpoint_would_lack_gets_a_warning(cluster, registered):
+    warnings = warnings_of(cluster.run(train_with_a_schedule, registered=registered)[0])
+    assert ["start it afresh" in line for line in warnings] == [True] * (not registered)
+
+
+@on_replicas(1)
+def test_a_replica_that_is_dropped_unclosed_leaves_its_job():
+    model = small_model()
+    gone = weakref.ref(Replica(model, sgd(model)))
+    del model
+    gc.collect()
+    assert gone() is None
+    sgd(small_model()).step()

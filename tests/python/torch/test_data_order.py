@@ -137,3 +137,18 @@ def test_replicas_that_start_with_other_batch_sizes_commit_nothing(cluster, loca
         (refused,) = replica.events("refused")
         assert (refused["kind"], refused["step"]) == (JobError.__name__, 0)
         assert "at a time from a dataset of length 500" in refused["text"]
+
+
+@on_replicas(1)
+def test_a_checkpoint_of_the_programs_own_holds_the_position_too():
+    model, progress, seen = small_model(), None, []
+    for until, size in ((2, 3), (4, 2)):
+        with Replica(model, sgd(model), run_id=str(until)) as replica:
+            loader = Loader(replica, range(99), size, shuffle=False)
+            if progress:
+                replica.load_state_dict(progress)
+            for _ in replica.steps(until):
+                seen += next(iter(loader)).tolist()
+                assert replica.commit()
+            progress = replica.state_dict()
+    assert seen == list(range(10))

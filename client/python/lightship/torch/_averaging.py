@@ -59,6 +59,7 @@ class GradientAveraging:
     def attach(self, sync: GradientSync, manager: Manager, state: TrainingState) -> None:
         self._sync = sync
         self._manager = manager
+        self._pieces = state.pieces
         self._session = manager.__lightship_session__()
         self._mistakes = Mistakes(manager, self._model, self._optimizers, self._state)
         self._reducer = Reducer(self._model, sync, manager.report_error, self._order, self)
@@ -85,6 +86,8 @@ class GradientAveraging:
     def begin(self) -> None:
         repeated, self._unsettled = self._unsettled, True
         if self._checkpointed and self._buffers_at[0] != (step := self._manager.step):
+            if self._buffers_at[0] < 0:
+                self._mistakes.look_for_schedule(self._pieces)
             self._buffers_at = step, self._buffers.copy()
         # A loop with several optimizers may zero one's gradients after another's backward pass. On
         # shards that can leave no trace, so what has been applied is trusted to be zeroed.

@@ -3,10 +3,10 @@
 import gc
 import logging
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
@@ -19,6 +19,7 @@ from lightship._errors import UsageError
 from lightship._manager import Manager
 from lightship.torch import _private
 from lightship.torch._model import Model
+from lightship.torch._pieces import Piece
 from lightship.torch._process_group import ManagedProcessGroup
 from lightship.torch._shards import local
 
@@ -60,13 +61,16 @@ class Mistakes:
         self._stepping = False
         self._thread = 0
         # Each unknown optimizer that has stepped, with its gradients from the start of the step.
-        self._others: WeakKeyDictionary[Optimizer, set[tuple[int, int]]] = WeakKeyDictionary()
+        self._others = weakref.WeakKeyDictionary[Optimizer, set[tuple[int, int]]]()
         self._versions: dict[str, int] = {}
         self._state_sizes: dict[int, int] = {}
         self._own_gradients: torch.Tensor | None = None
         # The last thing seen that could make an audit fail.
         self.suspicion = ""
-        self._hooks = [register_optimizer_step_pre_hook(self._before_any_step)]
+        # PyTorch keeps this hook for the whole process, which must not keep a Replica in its job.
+        weak = weakref.proxy(self)
+        self._hooks = [register_optimizer_step_pre_hook(lambda o, *_: weak.on_any_step(o))]
+        weakref.finalize(self, self._hooks[0].remove)
         for optimizer in optimizers:
             self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
             self._hooks.append(optimizer.register_step_post_hook(self._after_step))
@@ -99,6 +103,17 @@ class Mistakes:
         self._versions = self._trainable_versions()
         for other in self._others:
             self._others[other] = _gradient_versions(other)
+
+    def look_for_schedule(self, pieces: Mapping[str, Piece]) -> None:
+        """No audit shows a scheduler that starts afresh on every replica, as after a resume."""
+        scheduled = any("initial_lr" in g for each in self._optimizers for g in each.param_groups)
+        trees = (_codec.encode(piece.save(), name)[0] for name, piece in pieces.items())
+        if scheduled and not any(b'"last_epoch"' in tree for tree in trees):
+            self._warn(
+                "schedule",
+                "an optimizer has a scheduler that checkpoints do not hold, so a resume would "
+                'start it afresh; pass state={"scheduler": scheduler} to Replica',
+            )
 
     def on_gradient(self) -> None:
         self._backward_after_commit = self._committed
@@ -191,7 +206,8 @@ class Mistakes:
             "lightship.torch.Loader, or by the indices in replica.batches()",
         )
 
-    def _before_any_step(self, optimizer: Optimizer, *_: Any) -> None:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def on_any_step(self, optimizer: Optimizer) -> None:
         ours = id(optimizer) in self._known or self._stepping
         if ours or threading.get_ident() != self._thread:
             return
@@ -208,10 +224,12 @@ class Mistakes:
             "that its gradients are reduced and its state is healed and saved",
         )
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_step(self, *_: Any) -> None:
         self.require_commit("optimizer.step() was called")
         self._stepping = True
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._stepping = False
         self._stepped.add(id(optimizer))

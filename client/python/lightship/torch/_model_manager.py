@@ -1,12 +1,13 @@
 """The Manager methods that Replica, LocalSGD and DiLoCo share."""
 
+import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, cast
 
 from lightship import _codec, _options
-from lightship._errors import LightshipError, UsageError
+from lightship._errors import LightshipError, StateError, UsageError
 from lightship._gradients import GradientSync
 from lightship._manager import Manager
 from lightship.torch._checkpoints import Checkpointer, Checkpoints
@@ -14,6 +15,8 @@ from lightship.torch._model import Model
 from lightship.torch._pieces import Piece
 from lightship.torch._steps import Algorithm, Steps
 from lightship.torch._training_state import TrainingState
+
+_CURSORS = "loaders"
 
 
 class ModelManager(Manager):
@@ -101,6 +104,21 @@ class ModelManager(Manager):
     ) -> None:
         """As Manager's. Checkpoints hold this state too."""
         self.__steps.state.register(name, array, save=save, load=load, replicated=replicated)
+
+    def state_dict(self) -> dict[str, str]:
+        """As Manager's, with the position of any Loader."""
+        cursors = self.__steps.data_order.save()
+        return super().state_dict() | ({_CURSORS: json.dumps(cursors)} if cursors else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """As Manager's."""
+        super().load_state_dict(state)
+        if _CURSORS not in state:
+            return
+        try:
+            self.__steps.data_order.load(json.loads(state[_CURSORS]))
+        except (TypeError, ValueError) as error:
+            raise StateError(f"that is not what state_dict() returned: {error!r}") from None
 
     def start_step(self, until: int | None = None) -> bool:
         """As Manager's. Checkpoints are read and written here, where the state is whole."""

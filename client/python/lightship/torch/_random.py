@@ -1,7 +1,7 @@
 """Randomness that follows from a seed and a batch index, whichever replica has the batch."""
 
 import hashlib
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 
 import torch
 
@@ -24,10 +24,19 @@ def seed_torch(*parts: int | str) -> None:
         torch.manual_seed(derive(*parts))
 
 
-def preserved() -> AbstractContextManager[None]:
-    """Puts torch's generators back as they were when the block is left."""
-    gpu = _gpu.own_device().index
-    return torch.random.fork_rng(devices=[] if gpu is None else [gpu])
+def remember() -> Callable[[], None]:
+    """Returns a function that puts torch's generators back as they are now."""
+    device = _gpu.own_device()
+    generators = [torch.default_generator]
+    if device.index is not None:
+        generators.append(torch.cuda.default_generators[device.index])
+    states = [generator.get_state() for generator in generators]
+
+    def restore() -> None:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+    return restore
 
 
 def shuffled(position: int, length: int, key: int) -> int:

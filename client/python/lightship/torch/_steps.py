@@ -104,7 +104,7 @@ class Steps:
         self._commits = 0
         self._unchecked = False  # There has been a commit since the last `begin` or `end`.
         self._seeds_batches = False
-        self._update_randomness = contextlib.ExitStack()
+        self._restore_randomness: Callable[[], None] | None = None
         self._warned_of_weights = False
 
     def begin(self, until: int | None = None) -> bool:
@@ -236,7 +236,8 @@ class Steps:
         if not self._unchecked:
             return
         self._unchecked = False
-        self._update_randomness.close()
+        if self._restore_randomness is not None:
+            self._restore_randomness()
         # An update can make state that cannot be encoded. A heal would be too late to find that.
         if self._commits & (self._commits - 1) == 0:
             self._state.check()
@@ -299,9 +300,8 @@ class Steps:
         """Has all replicas draw the same numbers until the next step begins."""
         if self._seed is None:
             return
-        if not self._seeds_batches:
-            # This loop may draw its data, which must go on differing between replicas.
-            self._update_randomness.enter_context(_random.preserved())
+        # A loop that takes no batches may draw its data, which must go on differing by replica.
+        self._restore_randomness = None if self._seeds_batches else _random.remember()
         _random.seed_torch(self._seed, "update", position.step, position.rank)
 
 
