@@ -1,5 +1,7 @@
 """Training that synchronises only now and then: LocalSGD, and DiLoCo with streaming fragments."""
 
+import math
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Unpack
 
@@ -14,6 +16,9 @@ from lightship.torch._fragments import Fragments
 from lightship.torch._model import Model, listed
 from lightship.torch._model_manager import ModelManager, setting
 from lightship.torch._windows import WindowAveraging
+
+# The seconds between a draining replica's tries to leave in the middle of a window.
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 4.0
 
 
 class DiLoCo(ModelManager):
@@ -60,12 +65,12 @@ class DiLoCo(ModelManager):
             raise UsageError("the inner and the outer optimizer are the same object; make two")
         for optimizer in inner:
             modules.groups_of(optimizer)
-        self.__window = WindowAveraging(modules, outer, fragments, sync_every)
+        self.__window = WindowAveraging(modules, inner, outer, state or {}, fragments, sync_every)
         self._inner_step = 0
         super().__init__(
             modules,
             self.__window,
-            self.__window.make_pieces(inner, state or {}),
+            self.__window.make_pieces(),
             seed=seed,
             checkpoints=checkpoints,
             reduction={"wire": wire},
@@ -81,27 +86,32 @@ class DiLoCo(ModelManager):
         """Yields the numbers of inner steps, and synchronises between them when one is due.
 
         `until` counts inner steps, and is rounded up to a whole window. The numbers jump after a
-        heal. Leaving the loop keeps the inner progress, and a later loop goes on from there.
+        heal. When they are over, the model has the global weights. A later loop goes on from the
+        local ones, also after a `break`.
         """
-        steps, window = self.__lightship_steps__(), self.__window
+        steps, window = self.__lightship_steps__(), self.__window.progress
         last = None if until is None else -(-_options.integer("until", until, 64) // window.length)
+        next_try, pause = -math.inf, _FIRST_PAUSE
         while self.start_step(last):
             attempt, leaving = steps.position.attempt, False
             while window.done < window.length and not leaving:
+                window.open_inner_step()
                 self._inner_step = self.step * window.length + window.done
                 try:
                     yield self._inner_step
                 except GeneratorExit:
                     steps.abandon(attempt)
                     raise
-                window.count_inner_step()
-                leaving = window.done < window.length and self._asked_to_leave()
-            # A replica that leaves early vetoes the window. One that is alone commits instead: it
-            # has no peer to wait for, and only a commit lets it heal a successor. It still vetoes
-            # the job's final window, since that commit would mark the job as finished.
-            if leaving and (self.num_participants > 1 or self.step + 1 == last):
+                window.count_inner_step(steps.data_order.describe(self.step))
+                leaving = self._asked_to_leave(time.monotonic() >= next_try)
+                window.leaving |= leaving
+            if window.done < window.length:
+                # A checkpoint or a successor goes on from this inner step.
                 self.report_error("this replica is leaving in the middle of a window")
                 self.should_commit()
+                # The last holder is kept while a successor sets up. It trains on meanwhile, since a
+                # veto after every inner step would soon use up max_retries.
+                next_try, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
             else:
                 steps.commit()
 
@@ -109,12 +119,12 @@ class DiLoCo(ModelManager):
         """Starts a window. Loops use `steps`."""
         return super().start_step(until)
 
-    def _asked_to_leave(self) -> bool:
-        """Whether any rank of this replica has been asked to drain.
+    def _asked_to_leave(self, due: bool) -> bool:
+        """Whether any rank of this replica has been asked to drain, and finds that a try is `due`.
 
         All must leave after the same inner step, or the rest would wait for them in the next one.
         """
-        asked = torch.tensor(self.drain_requested)
+        asked = torch.tensor(due and self.drain_requested)
         steps = self.__lightship_steps__()
         with steps.saving_if_final():
             if self.ranks_per_replica > 1 and not self.replica_group.allreduce(asked, "max").wait():
