@@ -54,7 +54,8 @@ def make(kind, mesh):
     # Such an optimizer decides by the size of the shard, and so not alike on every rank.
     if kind == "quantized" and rank == 0:
         return _private.with_shard(tensor, Quantized(local.to(torch.uint8), torch.tensor(0.5)))
-    return tensor
+    # In PyTorch 2.7 an uneven shard is a view with gaps, which a checkpoint closes.
+    return _private.with_shard(tensor, local.contiguous())
 
 
 def describe(tensor):
