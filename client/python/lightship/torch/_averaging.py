@@ -79,6 +79,7 @@ class GradientAveraging:
         if position.in_step:
             return
         self._model.refresh_unless_sharded()
+        _private.separate_last_rates(self._state.values())
         if self._unsettled:
             self._accumulation.end_pass(idle=True)
             self._model.forget_pass()

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightship._codec import Bare
 from lightship._codec_tensors import inner_tensors, is_wrapper
 from lightship._errors import StateError, UsageError
+from lightship.torch import _private
 from lightship.torch._buffers import Buffers
 from lightship.torch._copies import map_tensors, owned
 from lightship.torch._model import Model
@@ -83,6 +84,8 @@ def of_model(name: str, model: Model, buffers: Buffers | None = None) -> dict[st
 
 
 def of_optimizer(optimizer: Optimizer, model: Model) -> Piece:
+    _private.separate_learning_rates(optimizer)
+
     def save() -> dict[str, Any]:
         saved = optimizer.state_dict()
         # Merely looking at optimizer.state[p], say for a log, makes an empty entry.
@@ -101,6 +104,7 @@ def of_optimizer(optimizer: Optimizer, model: Model) -> Piece:
 
 def of_settings(optimizer: Optimizer) -> Piece:
     """An optimizer's learning rates and the like, without what it has accumulated."""
+    _private.separate_learning_rates(optimizer)
 
     def save() -> list[dict[str, object]]:
         return [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
 
 from lightship._errors import UsageError
@@ -55,6 +56,30 @@ def with_shard(tensor: DTensor, shard: torch.Tensor) -> DTensor:
 def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
     """Whether a second unscale_() would raise."""
     return scaler._per_optimizer_states[id(optimizer)]["stage"] is not OptState.READY
+
+
+def separate_learning_rates(optimizer: Optimizer) -> None:
+    """Before 2.10, SequentialLR makes a tensor `lr` the very object that `initial_lr` is.
+
+    Each change to the one then changes the other, which a copy of the state would not repeat.
+    """
+    for group in optimizer.param_groups:
+        if torch.is_tensor(group.get("lr")) and group["lr"] is group.get("initial_lr"):
+            group["lr"] = group["lr"].clone()
+
+
+def separate_last_rates(objects: Iterable[object]) -> None:
+    """Before 2.10, a scheduler's record of a tensor `lr` is that tensor. Call this between steps.
+
+    The record of one that has had its turn would go on changing, but not in a copy of the state.
+    """
+    if RELEASE >= (2, 10):
+        return
+    for scheduler in objects:
+        if isinstance(scheduler, LRScheduler) and hasattr(scheduler, "_last_lr"):
+            rates: list[Any] = scheduler._last_lr
+            scheduler._last_lr = [r.clone() if isinstance(r, torch.Tensor) else r for r in rates]
+            separate_last_rates(getattr(scheduler, "_schedulers", ()))
 
 
 def _parameter_groups(state: Any) -> list[Any]:
