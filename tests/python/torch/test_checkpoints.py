@@ -160,6 +160,7 @@ def test_a_checkpoint_of_another_trainer_or_a_later_release_is_refused(new_clust
     assert listing(cluster) == ["step-00000002"]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_layout_version_1_still_loads(new_cluster, assert_as_if_unbroken, ranks):
     """The sample was written by train(steps=4) on two ranks."""
@@ -170,6 +171,7 @@ def test_layout_version_1_still_loads(new_cluster, assert_as_if_unbroken, ranks)
     assert_as_if_unbroken(resumed)
 
 
+@pytest.mark.core
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_pytorch_alone_can_read_the_weights(cluster):
     (replica,) = cluster.run(train, 1, 2, steps=2)

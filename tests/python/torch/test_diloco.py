@@ -182,6 +182,7 @@ def descend(pause_after=None):
     emit("end", weights=shards(model))
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_joiner_dilutes_nothing(new_cluster, ranks):
     (alone,) = new_cluster().run(descend, 1, ranks)
@@ -240,6 +241,7 @@ def test_a_lone_replica_that_drains_commits_no_part_of_a_window(cluster, windows
     assert inner_steps(replica) == [0, 1, 2]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_local_sgd_takes_the_mean_of_the_weights(cluster, ranks):
     cluster.run(average_weights, 2, ranks)

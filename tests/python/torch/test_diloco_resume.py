@@ -79,6 +79,7 @@ def check_cases(seeds):
         emit("checked")
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("first", range(0, CASES, BATCH))
 def test_random_programs_that_are_stopped_twice_equal_unbroken_ones(new_cluster, first):
     """Several processes share the cases, since a job's start is mostly a wait."""

@@ -11,6 +11,8 @@ from lightship.torch import Checkpoints, Replica, _checkpoint_manifest, _private
 from trainer import emit, pause
 from training import scratch, sgd, shard, small_model
 
+pytestmark = pytest.mark.core
+
 SAVED = "saved/step-00000001"
 
 

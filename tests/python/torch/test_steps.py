@@ -11,8 +11,6 @@ from lightship.torch import Checkpoints, Loader, Replica
 from trainer import emit, pause
 from training import losses, rows, scratch, sgd, shard, shards, small_model
 
-pytestmark = pytest.mark.core
-
 
 def fit(callbacks, compute):
     """A framework's loop. It knows nothing of Lightship, and goes on after a bad read."""
