@@ -5,7 +5,8 @@ import shutil
 import pytest
 import torch
 
-from cluster import wait
+from cluster import Cluster, wait
+from harness import Lighthouse
 from lightship import JobError, StateError
 from lightship.torch import Checkpoints, Replica
 from trainer import emit, pause
@@ -134,3 +135,18 @@ def fail_in_a_step():
 
 def test_a_last_checkpoint_has_no_trace_of_refused_passes(cluster):
     cluster.run(fail_in_a_step)
+
+
+def test_a_new_lighthouse_finishes_the_audit(fork_server, new_job, tmp_path, request):
+    store = f"file:{tmp_path / 'records'}"
+    lighthouse = Lighthouse(store=store)
+    request.addfinalizer(lighthouse.close)
+    cluster = Cluster(fork_server, new_job(lighthouse.address), tmp_path, {"min_replicas": 3})
+    replicas = cluster.start_all(drift, 3, drifter=0, at=8, lingers=2)
+    replicas[2][0].wait_for("paused")
+    lighthouse.kill()
+    request.addfinalizer(Lighthouse(lighthouse.address, store).close)
+    replicas[2][0].resume()
+    wrong, *right = ends(wait(replicas))
+    assert "the state of r0 differs" in wrong["error"]
+    assert [end["outcome"] for end in right] == ["finished"] * 2
