@@ -244,6 +244,53 @@ def test_a_new_batch_size_in_the_middle_of_a_window_is_warned_of(new_cluster):
     assert resumed[0].output.count("samples are skipped or repeated") == 1
 
 
+@on_replicas(1, ranks=2)
+def test_a_sharded_model_can_be_evaluated_between_two_loops():
+    def run(*limits):
+        model = shard(small_model())
+        inner, outer = sgd(model, momentum=0.5), sgd(model, 0.7)
+        with DiLoCo(model, inner, outer, sync_every=4, fragments=2, run_id=len(limits)) as diloco:
+            for limit in limits:
+                for step in diloco.steps(limit):
+                    inner.zero_grad()
+                    loss(model, step, diloco.rank).backward()
+                    inner.step()
+                with torch.no_grad():
+                    result = loss(model, -1).item()
+        return result
+
+    assert run(2, 6, 10) == run(10)
+
+
+def fail_in_a_window(stepping_ranks=None):
+    """Only `stepping_ranks` take the update of inner step 4, and then the job fails."""
+    model = shard(small_model())
+    inner, saving = sgd(model, momentum=0.5), Checkpoints(scratch() / "saved", every=100)
+    with LocalSGD(model, inner, sync_every=3, checkpoints=saving, max_retries=1) as local:
+        for step in local.steps(6):
+            emit("inner", step=step, weights=shards(model))
+            inner.zero_grad()
+            loss(model, step).backward()
+            fails = step == 4 and stepping_ranks is not None
+            if not fails or local.rank in stepping_ranks:
+                inner.step()
+            if fails:
+                break
+        while local.start_step(2):
+            local.report_error("on purpose")
+            local.should_commit()
+
+
+@pytest.mark.parametrize(("stepping_ranks", "resumes_at"), [([], 4), ([1], 3)])
+def test_a_rescue_keeps_the_window_unless_an_update_was_half_done(
+    new_cluster, stepping_ranks, resumes_at
+):
+    failed = new_cluster().start(fail_in_a_window, 0, 2, stepping_ranks=stepping_ranks).wait(1)
+    (resumed,) = new_cluster().run(fail_in_a_window, 1, 2)
+    for before, after in zip(failed, resumed, strict=True):
+        assert after.events("inner")[0] == before.events("inner")[resumes_at]
+
+
 def train_with_odd_state(steps, folder=None, pause_at=None):
     model = small_model()
     optimizer = sgd(model)
