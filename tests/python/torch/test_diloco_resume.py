@@ -88,6 +88,10 @@ def test_random_programs_that_are_stopped_twice_equal_unbroken_ones(new_cluster,
     assert sum(len(part.events("checked")) for part in wait(parts)) == len(seeds)
 
 
+def test_a_rescue_keeps_gradients_that_are_summed_over_inner_steps(cluster):
+    cluster.run(check_cases, seeds=[32])
+
+
 def train(
     steps=18, folder=None, pause_at=None, sync_every=6, fragments=2, inner="AdamW", rows_each=2
 ):

@@ -44,6 +44,7 @@ class InnerProgress:
         self.length = length
         self._counted = 0
         self._open = False  # An inner step has begun, and has not been counted.
+        self._opened_on_a_sum = False
         self._trusted = True
         self._share: list[int] | None = None  # The window's batch indices, if the loop has asked.
         self._reading = self._read_before = ""  # The second is from a record.
@@ -73,6 +74,7 @@ class InnerProgress:
         return self._position.step if self._joined is None else self._joined
 
     def open_inner_step(self) -> None:
+        self._opened_on_a_sum = self._summing
         self._counted, self._open, self._inner.stepped = self.done, True, False
 
     def count_inner_step(self, reading: str) -> None:
@@ -119,15 +121,18 @@ class InnerProgress:
     def distrust_open_step(self) -> None:
         """Called before a rescue, which may follow an error halfway through an update."""
         self._trusted = not (self._open and self._inner.stepped)
-        if self._open or self._position.ranks_per_replica > 1:
+        if self._open and not self._opened_on_a_sum:
             self._model.clear_gradients()
+
+    @property
+    def _summing(self) -> bool:
+        """Whether gradients wait for a later inner step, since no optimizer has used them."""
+        return self.done > 0 and not self._inner.stepped
 
     def _save(self) -> Record:
         if self._loaded is not None:
             return self._loaded
         position = self._position
-        # Gradients that no optimizer has used are being summed over several inner steps.
-        summing = self.done > 0 and not self._inner.stepped
         gradients = {n: p.grad for n, p in self._model.parameters.items() if p.grad is not None}
         return {
             "id": (position.replica, position.epoch, position.step, self.done),
@@ -140,7 +145,7 @@ class InnerProgress:
             "optimizers": self._inner.save_optimizers(),
             "state": self._inner.save_state() if self.done else None,
             "weights": _codec.Bare(self._weights.local_weights()),
-            "gradients": _codec.Bare(gradients if summing else {}),
+            "gradients": _codec.Bare(gradients if self._summing else {}),
         }
 
     def _load_checkpoint(self, record: Record) -> None:

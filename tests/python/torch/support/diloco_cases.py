@@ -90,7 +90,7 @@ class Case:
         if step == self._thaw_at:
             model.norm.weight.requires_grad_(True)
             if self._thawed_in_a_new_group:
-                self.inner.add_param_group({"params": [model.norm.weight]})
+                self.inner.add_param_group({"params": [model.norm.weight], "lr": 0.02})
         if step % self._stride == 0:
             self.inner.zero_grad()
         for index in self.diloco.batches():
