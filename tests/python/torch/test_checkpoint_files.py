@@ -217,7 +217,8 @@ def test_a_removal_that_fails_is_reported_and_is_no_damage(place, monkeypatch, c
     saver, rm_file = Saver(place.url, keep=1).save(1), place.fs.rm_file
     with monkeypatch.context() as patches:
         patches.setattr(shutil, "rmtree", half)
-        patches.setattr(place.fs, "rm_file", all_but_data)
+        if own := getattr(saver.checkpointer._files._directory, "_fs", None):
+            patches.setattr(own, "rm_file", all_but_data)
         saver.save(2)
     (warning,) = warnings(caplog)
     assert f"cannot remove {folder(1)}" in warning and "not yours" in warning

@@ -17,7 +17,7 @@ from lightship.torch import Checkpoints, DiLoCo, Loader, Replica
 from trainer import emit, pause
 from training import die, losses, report_commit, rows, scratch, sgd, shard, small_model, whole
 
-VERSION_1 = Path(__file__).parent / "data/checkpoint-v1"
+SAMPLES = Path(__file__).parent / "data"
 
 
 def train(steps, folder="saved", pause_at=None, die_in=None, full_at=None, width=None, extra=False):
@@ -160,12 +160,23 @@ def test_a_checkpoint_of_another_trainer_or_a_later_release_is_refused(new_clust
     assert listing(cluster) == ["step-00000002"]
 
 
+def test_todays_layout_has_a_sample(cluster):
+    """Each sample was made by this run. From layout 2 on, its manifest names the releases used."""
+    cluster.run(train, 1, 2, steps=4)
+    made = cluster.scratch / "saved/step-00000004"
+    manifest = json.loads((made / "lightship.json").read_text())
+    sample = SAMPLES / f"checkpoint-v{manifest['version']}"
+    assert sample.exists(), f"copy {made} to {sample}"
+    assert sorted(os.listdir(sample)) == sorted(os.listdir(made))
+    assert json.loads((sample / "lightship.json").read_text()).keys() == manifest.keys()
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_layout_version_1_still_loads(new_cluster, assert_as_if_unbroken, ranks):
-    """The sample was written by train(steps=4) on two ranks."""
+@pytest.mark.parametrize("layout", [1, 2])
+def test_every_layout_still_loads(new_cluster, assert_as_if_unbroken, layout, ranks):
     cluster = new_cluster()
-    shutil.copytree(VERSION_1, cluster.scratch / "saved/step-00000004")
+    shutil.copytree(SAMPLES / f"checkpoint-v{layout}", cluster.scratch / "saved/step-00000004")
     (resumed,) = cluster.run(train, 1, ranks, steps=9)
     assert steps_of(resumed) == [5, 6, 7, 8, 9]
     assert_as_if_unbroken(resumed)
@@ -180,6 +191,15 @@ def test_pytorch_alone_can_read_the_weights(cluster):
     dcp.load({"model": dict(model.named_parameters())}, checkpoint_id=folder)
     weights = torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
     assert weights == replica.events()[-1]["state"][: len(weights)]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_pytorch_alone_can_read_the_weights_that_another_release_of_it_wrote(cluster):
+    (replica,) = cluster.run(train, steps=4)
+    model = small_model()
+    dcp.load({"model": dict(model.named_parameters())}, checkpoint_id=SAMPLES / "checkpoint-v2")
+    weights = torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+    np.testing.assert_allclose(weights, replica.events()[-1]["state"][: len(weights)], rtol=1e-9)
 
 
 def train_diloco(steps, folder):

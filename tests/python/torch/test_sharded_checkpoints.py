@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from lightship.torch import Checkpoints, Replica, _checkpoint_manifest, _private
 from trainer import emit, pause
-from training import scratch, sgd, shard, small_model
+from training import scratch, sgd, shard, shards, small_model
 
 pytestmark = pytest.mark.core
 
@@ -51,13 +51,12 @@ def make(kind, mesh):
         grid, mesh, [{"replicated": Replicate(), "columns": Shard(1)}.get(kind, Shard(0))]
     )
     local = tensor.to_local()
-    if kind == "channels_last":
-        return _private.with_shard(tensor, local.contiguous(memory_format=torch.channels_last))
     # Such an optimizer decides by the size of the shard, and so not alike on every rank.
     if kind == "quantized" and rank == 0:
         return _private.with_shard(tensor, Quantized(local.to(torch.uint8), torch.tensor(0.5)))
     # In PyTorch 2.7 an uneven shard is a view with gaps, which a checkpoint closes.
-    return _private.with_shard(tensor, local.contiguous())
+    layout = torch.channels_last if kind == "channels_last" else torch.contiguous_format
+    return _private.with_shard(tensor, local.clone(memory_format=layout))
 
 
 def describe(tensor):
@@ -89,6 +88,37 @@ def test_shards_that_are_no_plain_blocks_load_only_into_as_many_ranks(new_cluste
     for rank in new_cluster().start(keep, 0, 3, kinds=kinds, loading=True).wait(1):
         error = rank.output.splitlines()[-1]
         assert "extra.partial cannot be divided anew" in error and "resume with 2" in error
+
+
+def resume_with_8_bits():
+    import torchao.optim
+
+    def train(folder, until):
+        torch.manual_seed(0)
+        model = shard(torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.Linear(128, 1)))
+        optimizer = torchao.optim.AdamW8bit(model.parameters(), lr=0.01)
+        saving = Checkpoints(scratch() / folder, every=1, background=True)
+        with Replica(model, optimizer, checkpoints=saving, run_id=until, seed=1) as replica:
+            for _ in replica.steps(until):
+                optimizer.zero_grad()
+                for _ in replica.batches():
+                    model(torch.randn(4, 64)).square().mean().backward()
+                assert replica.commit()
+                optimizer.step()
+                taken.append(replica.step)
+        assert type(optimizer.state[model[0].weight]["exp_avg"].to_local()) is not torch.Tensor
+        return shards(model)
+
+    torch.compiler.set_stance("force_eager")
+    taken = []
+    train("broken", 2)
+    resumed = train("broken", 4)
+    os.environ["LIGHTSHIP_JOB"] += "-calm"
+    assert resumed == train("calm", 4) and taken == [1, 2, 3, 4] * 2
+
+
+def test_a_sharded_8_bit_optimizer_resumes_exactly(cluster):
+    cluster.run(resume_with_8_bits, 1, 2)
 
 
 @pytest.mark.parametrize("own", [[], ["own"]])

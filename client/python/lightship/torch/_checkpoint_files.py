@@ -68,6 +68,9 @@ class CheckpointFiles:
                     raise StateError(
                         f"{damage[0]}; restore a checkpoint, or remove them to start afresh"
                     )
+                if leftovers:
+                    unfinished = f"only the unfinished save {leftovers[0].name}"
+                    _mailbox.log(logging.INFO, f"{replica}: {self.location} has {unfinished}")
                 return None
         return folder.step
 
@@ -272,7 +275,9 @@ def _open_directory(location: str | os.PathLike[str]) -> Directory:
             )
         return Disk(Path(text))
     try:
-        filesystem, root = fsspec.core.url_to_fs(f"{scheme.lower()}://{rest}")
+        # An instance that the trainer shared could have stale listings of the directory.
+        url = f"{scheme.lower()}://{rest}"
+        filesystem, root = fsspec.core.url_to_fs(url, skip_instance_cache=True)
     except ImportError as error:
         raise UsageError(
             f"cannot write checkpoints in {text}: fsspec's backend for {scheme}:// is missing. "

@@ -5,8 +5,11 @@ Damage raises OSError, and a layout that this release does not know raises State
 
 import hashlib
 import json
+import platform
 import re
 from typing import Any, NamedTuple
+
+import torch
 
 from lightship._errors import StateError
 from lightship.torch import _threads
@@ -36,7 +39,9 @@ class Manifest(NamedTuple):
 
     def encode(self) -> bytes:
         files = {name: file._asdict() for name, file in self.files.items()}
-        body = json.dumps({"version": self.version, **self._asdict(), "files": files})
+        tools = {"python": platform.python_version(), "torch": str(torch.__version__)}
+        fields = {"version": self.version, **self._asdict(), "files": files, "written_with": tools}
+        body = json.dumps(fields)
         head = body.removesuffix("}").encode()
         return head + f', "manifest_sha256": "{hashlib.sha256(head).hexdigest()}"}}\n'.encode()
 

@@ -6,11 +6,12 @@ A marker is named as the leftover that it stands for.
 """
 
 import contextlib
+import functools
 import itertools
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, cast
 
@@ -43,22 +44,19 @@ class ObjectStore(Directory):
 
     def entries(self) -> tuple[list[Folder], list[Leftover]]:
         # Only files count, since some servers go on listing a folder whose last file has gone.
-        self._fs.invalidate_cache()
-        below = (path.partition(self._path(""))[2] for path in self._fs.find(self._root))
+        below = (path.removeprefix(self._root) for path in self._ask(self._fs.find, ""))
         folders, leftovers = parse({path.lstrip("/").partition("/")[0] for path in below})
         hidden = {_hidden_by(leftover) for leftover in leftovers}
         return [folder for folder in folders if folder not in hidden], leftovers
 
     def sizes(self, folder: str) -> dict[str, int]:
-        self._fs.invalidate_cache()
         try:
-            found = self._fs.ls(self._path(folder), detail=True)
+            found = self._ask(functools.partial(self._fs.ls, detail=True), folder)
         except FileNotFoundError:
             return {}
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in found}
 
     def open(self, folder: str, file: str) -> BinaryIO:
-        self._fs.invalidate_cache()
         return cast(BinaryIO, self._fs.open(self._path(folder, file), "rb"))
 
     def create(self, folder: str, file: str) -> AbstractContextManager[BinaryIO]:
@@ -142,12 +140,19 @@ class ObjectStore(Directory):
     def _path(self, *names: str) -> str:
         return "/".join([self._root, *filter(None, names)])
 
+    def _ask(self, question: Callable[[str], Any], folder: str) -> Any:
+        """Has fsspec forget the answer, since other replicas change the directory too."""
+        try:
+            return question(self._path(folder))
+        finally:
+            self._fs.invalidate_cache()
+
     def _put(self, name: str, content: bytes = b"") -> None:
         self._fs.pipe_file(self._path(name), content)
 
-    def _delete(self, *names: str) -> None:
+    def _delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._fs.rm_file(self._path(*names))
+            self._fs.rm_file(self._path(name))
 
     def _make_folder(self, folder: str) -> None:
         """Some backends have real folders. Others would create a bucket whose name was mistyped."""
@@ -157,12 +162,10 @@ class ObjectStore(Directory):
 
     def _delete_folder(self, folder: str) -> None:
         # fsspec's `rm` would take brackets and stars in the user's path for a pattern.
-        self._fs.invalidate_cache()
-        for path in self._fs.find(self._path(folder)):
+        for path in self._ask(self._fs.find, folder):
             with contextlib.suppress(FileNotFoundError):
                 self._fs.rm_file(path)
-        self._fs.invalidate_cache()
-        if self._fs.exists(self._path(folder)):
+        if self._ask(self._fs.exists, folder):
             # Not every backend can remove an empty folder, which does no harm.
             with contextlib.suppress(OSError, ValueError):
                 self._fs.rmdir(self._path(folder))

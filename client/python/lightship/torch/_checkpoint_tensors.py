@@ -90,7 +90,9 @@ def write_index(directory: Directory, folder: str, chunks: Iterable[Stored]) -> 
         place = _private.storage_info(chunk.file, chunk.start, chunk.length)
         places[dcp.MetadataIndex(chunk.key, chunk.offsets, len(others))] = place
         others.append(dcp.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.shape)))
-    content = pickle.dumps(dcp.Metadata(tensors, {key: (key,) for key in tensors}, places), 4)
+    pickled = io.BytesIO()
+    _IndexPickler(pickled, 4).dump(dcp.Metadata(tensors, {key: (key,) for key in tensors}, places))
+    content = pickled.getvalue()
     with directory.create(folder, INDEX) as stream:
         stream.write(content)
     return File(len(content), hashlib.sha256(content).hexdigest())
@@ -188,6 +190,14 @@ def _part(elements: torch.Tensor, offsets: Shape, ranges: list[range]) -> torch.
     for dim, (offset, indices) in enumerate(zip(offsets, ranges, strict=True)):
         elements = elements.narrow(dim, indices.start - offset, len(indices))
     return elements
+
+
+class _IndexPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Later releases of PyTorch add an optional sixth property, which earlier ones refuse."""
+        if type(value) is dcp.TensorProperties:
+            return dcp.TensorProperties, (), value.__getstate__()[:5]
+        return NotImplemented
 
 
 class _Inert:
