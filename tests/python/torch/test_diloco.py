@@ -1,5 +1,6 @@
 """LocalSGD and DiLoCo."""
 
+import math
 import signal
 
 import pytest
@@ -33,7 +34,8 @@ def targets(replica, step):
 def by_hand(replicas_in_window, window):
     """Two numbers, each a fragment, with the loss (w - target)² / 2 and Nesterov outside.
 
-    Returns the global weights after each window. A replica counts once it has done a whole round.
+    Returns the global weights after each window. A replica counts once it has done a whole round,
+    and NaN stands for a window in which none does.
     """
     shared, velocity, history = [1.0, -1.0], [0.0, 0.0], []
     weights = {replica: list(shared) for replica in replicas_in_window[0]}
@@ -47,7 +49,7 @@ def by_hand(replicas_in_window, window):
         before = replicas_in_window[max(0, number - 1)]
         counted = [replica for replica in replicas if replica in before]
         if not counted:
-            history.append(None)
+            history.append(math.nan)
             continue
         progress = sum(shared[i] - weights[replica][i] for replica in counted) / len(counted)
         velocity[i] = MOMENTUM * velocity[i] + progress
@@ -69,7 +71,7 @@ def train_two_numbers(windows, pause_after=(), veto_at=None):
 
         def report(*_):
             weight = model[(diloco.step - 1) % 2]
-            report_commit(diloco, weight=None if weight.grad is None else weight.item())
+            report_commit(diloco, weight=math.nan if weight.grad is None else weight.item())
 
         outer.register_step_post_hook(report)
         outer.register_load_state_dict_post_hook(lambda _: emit("healed"))
@@ -162,7 +164,7 @@ def test_joiners_that_outlive_their_donor_neither_lose_nor_inflate_their_progres
     # They keep their half of a round for the fragment's next turn.
     expected = by_hand([[0]] * 2 + [left] * 6, 3)[2:]
     for joiner in joiners:
-        assert weights_of(joiner) == pytest.approx(expected, rel=1e-12)
+        assert weights_of(joiner) == pytest.approx(expected, rel=1e-12, nan_ok=True)
 
 
 def descend(pause_after=None):
