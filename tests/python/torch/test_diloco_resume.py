@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -331,3 +332,12 @@ def test_a_missing_parameter_group_is_named():
     run(1, 1, small_model())
     with pytest.raises(StateError, match=r"has 1 parameter group\(s\) here, but 2"):
         run(2, 2, small_model())
+
+
+def test_a_stored_sample_from_the_middle_of_a_window_keeps_loading(cluster):
+    """The sample is what `train` left when it was drained in inner step 7."""
+    shutil.copytree(Path(__file__).parent / "data/diloco-v2", cluster.scratch / "saved")
+    (resumed,) = cluster.run(train, folder="saved")
+    first = resumed.events("inner")[0]
+    assert (first["step"], first["weights"][-1]) == (8, 0.04920285559982292)
+    assert "WARNING" not in resumed[0].output
