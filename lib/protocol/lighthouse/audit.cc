@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
@@ -143,40 +144,45 @@ absl::Status AuditError(const v1::Cause& cause, const Membership& members) {
   return absl::DataLossError(absl::StrCat(cause.text(), DescribeDivergence(members), kAuditAdvice));
 }
 
-std::optional<std::vector<Send>> AnswerAudit(const v1::JobRecord& record, const Membership& members,
-                                             uint64_t step) {
+void StepAudit::OnRequest(RankRef rank, const v1::AuditRequest& request) {
+  hashes_[{*rank.replica->member, rank.rank}] = request.hash();
+  awaited_ = awaited_ || request.waiting();
+}
+
+std::vector<Send> StepAudit::TakeAnswers(const v1::JobRecord& record, const Membership& members) {
+  if (!awaited_) return {};
   bool lacks_hashes = false;
   for (const Replica* member : members.replicas()) {
     if (!members.survives(member)) continue;
     for (const RankState& rank : member->ranks) {
-      if (MayStillAsk(rank, step)) return std::nullopt;
-      const v1::AuditRequest* request = RequestOf(rank, step);
+      if (MayStillAsk(rank, step_)) return {};
+      const v1::AuditRequest* request = RequestOf(rank, step_);
       if (request != nullptr && request->waiting() && request->hashes().empty())
         lacks_hashes = true;
     }
   }
-  const AuditResult result =
-      AuditLanes(record, step, [&](uint32_t index, uint32_t lane) -> std::optional<uint64_t> {
-        const Replica* member = members.replicas()[index];
-        const auto* request = member != nullptr ? RequestOf(member->ranks[lane], step) : nullptr;
-        return request != nullptr ? std::optional(request->hash()) : std::nullopt;
-      });
+  awaited_ = false;
+  const AuditResult result = AuditLanes(record, step_, [&](uint32_t member, uint32_t lane) {
+    const auto found = hashes_.find({member, lane});
+    return found != hashes_.end() ? std::optional(found->second) : std::nullopt;
+  });
   const auto doubted = [&](uint32_t index) {
     return result.no_majority || result.minority.contains(index);
   };
 
   v1::AuditAnswer answer;
-  answer.set_step(step);
+  answer.set_step(step_);
   answer.set_wants_hashes(!result.passed() && lacks_hashes);
   answer.set_primary_doubted(doubted(0));
   if (!result.passed()) {
     const std::string where =
         DescribeDivergence(members, [&](const Replica& replica, uint32_t lane) {
-          const v1::AuditRequest* request = RequestOf(replica.ranks[lane], step);
+          const v1::AuditRequest* request = RequestOf(replica.ranks[lane], step_);
           return request != nullptr && request->waiting() ? &request->hashes() : nullptr;
         });
-    answer.set_finding(base::Printable(DescribeAudit(record, result, step) + where, kMaxTextBytes) +
-                       kAuditAdvice);
+    answer.set_finding(
+        base::Printable(DescribeAudit(record, result, step_) + where, kMaxTextBytes) +
+        kAuditAdvice);
   }
   std::vector<Send> sends;
   for (const Replica* member : members.replicas()) {
@@ -185,7 +191,7 @@ std::optional<std::vector<Send>> AnswerAudit(const v1::JobRecord& record, const 
     answer.set_doubted(doubted(*member->member));
     *send.message.mutable_pulse()->mutable_audit() = answer;
     for (const RankState& rank : member->ranks) {
-      const v1::AuditRequest* request = RequestOf(rank, step);
+      const v1::AuditRequest* request = RequestOf(rank, step_);
       if (request == nullptr || !request->waiting()) continue;
       if (!answer.wants_hashes() || request->hashes().empty()) send.to.push_back(rank.session);
     }

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <map>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -35,10 +36,27 @@ std::string DescribeDivergence(const Membership& members);
 // The final error, for a job or for one replica, after an audit that ended an epoch with `cause`.
 absl::Status AuditError(const v1::Cause& cause, const Membership& members);
 
-// Answers the members' requests for an audit between steps, of the state after `step` commits.
-// Nothing while a survivor may still ask. One that has gone on without asking is left out. The
+// The audit between steps of the state after one commit. It keeps each rank's hash, so that a
+// member that comes late is still compared with those that have stopped waiting and left. Its
 // answers decide nothing, so they need not be stored, and any leader can give them.
-std::optional<std::vector<Send>> AnswerAudit(const v1::JobRecord& record, const Membership& members,
-                                             uint64_t step);
+class StepAudit {
+ public:
+  StepAudit(uint64_t epoch, uint64_t step) : epoch_(epoch), step_(step) {}
+
+  bool is_for(uint64_t epoch, uint64_t step) const { return epoch == epoch_ && step == step_; }
+
+  // Takes the request of a member's rank.
+  void OnRequest(RankRef rank, const v1::AuditRequest& request);
+
+  // The answers for the ranks that wait. There are none while a survivor may still ask. One that
+  // has gone on without asking is left out.
+  std::vector<Send> TakeAnswers(const v1::JobRecord& record, const Membership& members);
+
+ private:
+  uint64_t epoch_;
+  uint64_t step_;
+  std::map<std::pair<uint32_t, uint32_t>, uint64_t> hashes_;  // By member and lane.
+  bool awaited_ = false;
+};
 
 }  // namespace lightship::protocol

@@ -46,7 +46,7 @@ void Ballot::Open(uint64_t round) {
 
 std::optional<v1::Cause> Ballot::Mismatch() const {
   std::vector<RankView> first_in_lane(lanes_);
-  RankView first_with_order;
+  RankView fullest_order;
   for (const v1::Member& member : record_.members()) {
     RankView first_in_replica;
     for (uint32_t rank = 0; rank < lanes_; ++rank) {
@@ -54,9 +54,10 @@ std::optional<v1::Cause> Ballot::Mismatch() const {
       if (view.report == nullptr) continue;
       if (first_in_lane[rank].report == nullptr) first_in_lane[rank] = view;
       if (first_in_replica.report == nullptr) first_in_replica = view;
-      if (!view.report->data_order().empty()) {
-        if (first_with_order.report == nullptr) first_with_order = view;
-        if (auto cause = CompareDataOrders(first_with_order, view)) return cause;
+      if (fullest_order.report == nullptr) fullest_order = view;
+      if (auto cause = CompareDataOrders(fullest_order, view)) return cause;
+      if (view.report->data_order().size() > fullest_order.report->data_order().size()) {
+        fullest_order = view;
       }
       for (const Group group : {Group::kLane, Group::kGradients, Group::kReplica}) {
         const RankView& other = group == Group::kReplica ? first_in_replica : first_in_lane[rank];

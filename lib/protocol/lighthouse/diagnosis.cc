@@ -158,7 +158,10 @@ std::optional<v1::Cause> CompareVotes(const RankView& a, const RankView& b, Grou
 }
 
 std::optional<v1::Cause> CompareDataOrders(const RankView& a, const RankView& b) {
-  if (a.report->data_order() == b.report->data_order()) return std::nullopt;
+  const auto [in_a, in_b] = std::ranges::mismatch(a.report->data_order(), b.report->data_order());
+  if (in_a == a.report->data_order().end() || in_b == b.report->data_order().end()) {
+    return std::nullopt;
+  }
   return MakeCause(
       v1::Cause::KIND_MISMATCH,
       absl::StrCat("step ", a.report->position().step(), ": ", NameOf(a), " reads ",

@@ -24,7 +24,8 @@ bool WaitsInLane(const v1::Report& report);
 // Returns a mismatch if two ranks of `group` voted after different collectives.
 std::optional<v1::Cause> CompareVotes(const RankView& a, const RankView& b, Group group);
 
-// Returns a mismatch if two ranks voted with different orders of their data.
+// Returns a mismatch if two ranks voted with different orders of their data. One may say less than
+// the other, since a replica that has no batch need not reach all its datasets.
 std::optional<v1::Cause> CompareDataOrders(const RankView& a, const RankView& b);
 
 // Returns the cause if one of `ranks` waits in a collective that can no longer complete, because

@@ -89,7 +89,7 @@ void Job::OnReport(SessionId session, v1::Report report) {
     running->outrun = true;
   }
   Answer(*rank);
-  if (latest.audit().waiting()) OnAuditRequest(*rank);
+  if (latest.has_audit()) OnAuditRequest(*rank);
   if (roster_.replicas().size() <= kMostReplicasToReadAtOnce) FinishAudit();
   if (running != nullptr || finished || surveyed || change.readiness) Review();
   if (asks || surveyed) PrepareNewPlan();
@@ -545,11 +545,14 @@ bool Job::FinishSurvey() {
 }
 
 void Job::OnAuditRequest(RankRef rank) {
-  const uint64_t step = rank.state().report->position().step();
-  if (rank.replica->member && (view().recovering() || step == view().step())) {
-    audit_asked_ = true;
-    return;
+  const v1::Report& report = *rank.state().report;
+  const JobView job = view();
+  const uint64_t step = report.position().step();
+  if (rank.replica->member && report.epoch() == job.plan().epoch() && step == job.step()) {
+    if (!audit_ || !audit_->is_for(report.epoch(), step)) audit_.emplace(report.epoch(), step);
+    return audit_->OnRequest(rank, report.audit());
   }
+  if (!report.audit().waiting()) return;
   // The job has gone on without this rank, so there is nothing to compare its state with.
   Send send{{rank.state().session}};
   send.message.mutable_pulse()->mutable_audit()->set_step(step);
@@ -557,11 +560,9 @@ void Job::OnAuditRequest(RankRef rank) {
 }
 
 void Job::FinishAudit() {
-  if (!audit_asked_ || view().recovering()) return;
-  std::optional<std::vector<Send>> answers = AnswerAudit(record(), members(), view().step());
-  if (!answers) return;
-  audit_asked_ = false;
-  for (Send& answer : *answers) leader_.Post(std::move(answer));
+  if (audit_ && !audit_->is_for(view().plan().epoch(), view().step())) audit_.reset();
+  if (!audit_) return;
+  for (Send& answer : audit_->TakeAnswers(record(), members())) leader_.Post(std::move(answer));
 }
 
 void Job::Apply(Findings findings) {

@@ -128,13 +128,13 @@ class Job {
   JobStats stats_;
   std::variant<Loading, Running, Forming> phase_;
   std::optional<LinkSurvey> survey_;
+  std::optional<StepAudit> audit_;
 
   CommitMetrics metrics_;  // See JobView for this and the next two.
   Time unblocked_at_;
   bool finishing_ = false;
   // The first replica that has yet to be told what was stored.
   std::optional<std::string> answer_from_;
-  bool audit_asked_ = false;   // A member waits for an audit between steps.
   bool mostly_quiet_ = false;  // Of the members, at the last tick.
   Time last_hello_;
   Time lenient_until_ = Time::min();  // Until then, a closed stream does not mean a dead rank.

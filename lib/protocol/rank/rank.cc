@@ -61,9 +61,11 @@ void Rank::Tick(Time now) {
   const Duration patience =
       drain_ ? kLongestUnheardDrain : std::chrono::milliseconds(settings().straggler_timeout_ms());
   if (audit_ && audit_->GiveUpAfter(patience, link_.now())) {
-    effects_.warnings.push_back(absl::StrCat("step ", position_.step(),
-                                             " goes unaudited, as not all replicas reached it in ",
-                                             base::FormatDuration(patience)));
+    // Only the primary is about to save.
+    (quorum().member().index() == 0 ? effects_.warnings : effects_.notices)
+        .push_back(absl::StrCat("step ", position_.step(),
+                                " goes unaudited here, as not all replicas reached it in ",
+                                base::FormatDuration(patience)));
   }
   if (link_.Tick(plan().members(), effects_)) SendReport(/*heartbeat=*/true);
 }

@@ -150,3 +150,12 @@ def test_a_new_lighthouse_finishes_the_audit(fork_server, new_job, tmp_path, req
     wrong, *right = ends(wait(replicas))
     assert "the state of r0 differs" in wrong["error"]
     assert [end["outcome"] for end in right] == ["finished"] * 2
+
+
+def test_a_primary_that_comes_late_is_compared_with_those_that_have_left(new_cluster):
+    cluster = new_cluster(min_replicas=3, straggler_timeout=5)
+    primary, *others = cluster.start_all(drift, 3, drifter=0, at=8, every=100, lingers=0)
+    wait(others)
+    primary[0].resume()
+    assert "the state of r0 differs" in ends([primary.wait()])[0]["error"]
+    assert not list((cluster.scratch / "saved").glob("step-*"))

@@ -33,8 +33,10 @@ def holding(persistent=True, **buffers):
     return nn.Sequential(inner)
 
 
-def carry(source, target, change=lambda saved: None):
-    saved = _pieces.of_model("model", Model(source))["model_local"].save()
+def carry(source, target, change=lambda saved: None, train=lambda: None):
+    piece = _pieces.of_model("model", Model(source))["model_local"]
+    train()
+    saved = piece.save()
     change(saved)
     tree, buffers = _codec.encode(saved, "model")
     received = _codec.decode(tree, [buffer for _, buffer in buffers])
@@ -68,6 +70,26 @@ def test_a_buffer_is_loaded_in_place_where_it_can_be():
     source = holding(x=torch.ones(2), y=nn.Parameter(torch.ones(1)), z=torch.ones(1))
     assert carry(source, target)[0].x is kept
     assert all(buffer.eq(1).all() for buffer in target.buffers())
+
+
+def test_a_buffer_that_was_replaced_is_replaced_again_and_its_aliases_stay():
+    source, target = (holding(x=(shared := torch.zeros(2)), y=shared) for _ in range(2))
+    carry(source, target, train=lambda: setattr(source[0], "x", torch.ones(3)))
+    assert (target[0].x.tolist(), target[0].y.tolist()) == ([1, 1, 1], [0, 0])
+
+
+def test_a_constant_that_was_built_differently_is_named(caplog):
+    source = holding(False, base=torch.ones(2), mask=torch.ones(2), same=torch.ones(1))
+    target = holding(False, base=torch.zeros(2), mask=torch.zeros(4), same=torch.ones(1))
+    carry(source, target)
+    assert (target[0].base.tolist(), target[0].mask.tolist()) == ([1, 1], [0] * 4)
+    assert [message.split("'")[1] for message in caplog.messages] == ["0.base", "0.mask"]
+
+
+def test_a_module_that_was_put_in_eval_mode_stays_so():
+    source, target = holding(), holding()
+    assert not carry(source, target, train=source[0].eval)[0].training and target.training
+    assert carry(source := holding(), holding(), train=source.eval)[0].training
 
 
 def test_state_of_the_first_release_leaves_unlisted_buffers_alone():

@@ -209,20 +209,93 @@ def test_a_replica_that_comes_after_the_end_is_told_that_it_lacks_the_result(new
     assert "that of step 0" in warning and 'replica.outcome == "finished"' in warning
 
 
+@pytest.mark.parametrize("how", ["copy", "data", "zero between passes", "backbone"])
+@on_replicas(2)
+def test_a_loop_that_writes_over_its_gradients_keeps_none(how):
+    def compute(model, optimizer, step):
+        parameters = list(model.parameters())
+        if how == "backbone":  # Only the last layer is in the optimizer.
+            optimizer.zero_grad()
+        elif how == "zero between passes":
+            loss(model, -1).backward()
+            for parameter in parameters:
+                parameter.grad.data.zero_()
+        else:
+            for p, g in zip(
+                parameters, torch.autograd.grad(loss(model, step), parameters), strict=True
+            ):
+                if p.grad is None:
+                    p.grad = g
+                elif how == "copy":
+                    p.grad.copy_(g)
+                else:
+                    p.grad.data = g
+            return
+        loss(model, step).backward()
+
+    models = small_model(), small_model()
+    optimizers = [sgd(each[3] if how == "backbone" else each) for each in models]
+    with Replica(models[0], optimizers[0], global_batches=1, audit_every=1) as replica:
+        for step in replica.steps(6):
+            for _ in replica.batches():
+                compute(models[0], optimizers[0], step)
+            assert replica.commit()
+            compute(models[1], optimizers[1], step)
+            for optimizer in optimizers * (step != 2):
+                optimizer.step()
+    assert_same_weights(*models)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("how", ["create_graph", "rebind", "never zero"])
+@on_replicas(3)
+def test_other_ways_of_adding_up(how):
+    models = small_model(), small_model()
+    optimizers = [sgd(each, lr=0.01) for each in models]
+    with Replica(models[0], optimizers[0], global_batches=2) as replica:
+        for step in replica.steps(8):
+            for batch in replica.batches():
+                loss(models[0], batch).backward(create_graph=how == "create_graph")
+            assert replica.commit()
+            ((loss(models[1], 2 * step) + loss(models[1], 2 * step + 1)) / 2).backward()
+            for model, optimizer in zip(models, optimizers, strict=True):
+                for parameter in model.parameters() if how == "rebind" else ():
+                    parameter.grad = parameter.grad.clamp(-1, 1)
+                if step % 2 or how == "never zero":
+                    optimizer.step()
+                if step % 2 and how != "never zero":
+                    optimizer.zero_grad()
+    assert_same_weights(*models)
+
+
+class Noisy(torch.optim.Optimizer):
+    def step(self):
+        self.state["updates"] = self.state.get("updates", 0) + 1
+        self.param_groups[0]["params"][0].data += torch.rand(())
+
+
 @pytest.mark.parametrize("own_data", [False, True])
 @on_replicas(2)
 def test_with_a_seed_all_replicas_draw_alike_after_a_commit(own_data):
     model = small_model()
     torch.manual_seed(me())
-    with Replica(model, sgd(model), seed=1, audit_every=1) as replica:
+    optimizer = Noisy(model.parameters(), {})
+
+    def assert_differs(drawn):
+        largest = drawn.clone()
+        assert replica.allreduce(drawn).wait() and replica.allreduce(largest, "max").wait()
+        assert drawn != 2 * largest
+
+    with Replica(model, optimizer, seed=1, audit_every=1) as replica:
         for _ in replica.steps(4):
             for _ in [0] if own_data else replica.batches():
-                drawn = torch.rand(1)
-            largest = drawn.clone()
-            assert replica.allreduce(drawn).wait() and replica.allreduce(largest, "max").wait()
-            assert drawn != 2 * largest  # In a step they go on drawing their own numbers.
+                assert_differs(torch.rand(1))
             assert replica.commit()
-            model[0].bias.data += torch.rand(5)
+            optimizer.step()
+            if own_data:
+                assert_differs(torch.rand(1))  # That could be the next batch.
+            else:
+                model[0].bias.data += torch.rand(5)
 
 
 class Opaque(torch.Tensor):

@@ -152,3 +152,26 @@ def test_a_checkpoint_of_the_programs_own_holds_the_position_too():
                 assert replica.commit()
             progress = replica.state_dict()
     assert seen == list(range(10))
+
+
+def read_two_at_once():
+    model = small_model()
+    with Replica(model, sgd(model)) as replica:
+        others = Loader(replica, range(7), 1)
+        for step in until_stopped(replica):
+            # The size changes in every step, and so in the one in which a joiner has no batch.
+            loader = Loader(replica, range(10**6), 1 + step % 3, shuffle=False)
+            pairs = zip(loader, others, strict=False) if len(loader) else ()
+            samples = [sample for batch, _ in pairs for sample in batch.tolist()]
+            assert replica.commit()
+            report_commit(replica, samples=samples)
+
+
+def test_a_joiner_keeps_its_place_through_a_step_without_batches(cluster):
+    first = cluster.start(read_two_at_once, 0)
+    first.contributed()
+    joiner = cluster.start(read_two_at_once, 1)
+    joiner.contributed(step=joiner.contributed()["step"] + 3)
+    events = [event for replica in stop([first, joiner]) for event in replica.events()]
+    samples = sorted(sample for event in events for sample in event["samples"])
+    assert samples == list(range(len(samples)))

@@ -154,6 +154,11 @@ def test_a_drain_in_the_middle_of_a_window_loses_nothing(new_cluster, ranks):
     assert_unbroken(new_cluster, first, *new_cluster().run(train, 1, ranks, folder="saved"))
 
 
+def test_each_drain_in_one_window_keeps_its_inner_steps(new_cluster):
+    parts = [drained(new_cluster(max_replicas=1), folder="saved", pause_at=at) for at in (0, 1)]
+    assert_unbroken(new_cluster, *parts, *new_cluster().run(train, folder="saved"))
+
+
 def test_a_drain_with_no_lighthouse_loses_nothing(new_cluster, fork_server, new_job, tmp_path):
     lighthouse = harness.Lighthouse()
     try:

@@ -1,8 +1,8 @@
 """Gradients that the loop lets add up over several commits."""
 
-import threading
-from collections.abc import Mapping
-from typing import Any
+import enum
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,137 +11,164 @@ from lightship.torch._copies import owned
 from lightship.torch._model import Model
 from lightship.torch._shards import like, local
 
-# An attribute of each gradient that holds the result of a commit. A reference to the gradient would
-# keep its memory alive after zero_grad().
-_REDUCED = "_lightship_reduced"
+# Reading a gradient waits for a GPU. A loop that zeroes after these many updates will go on so.
+_FIRST_STEPS = 3
+
+
+class Habit(enum.IntEnum):
+    """Which results of a commit a loop has been seen to leave in `.grad` for the next step."""
+
+    NONE = 0
+    UNAPPLIED = 1  # Those that no optimizer has stepped on yet.
+    ALL = 2
+
+
+class _Mark(NamedTuple):
+    """Tells whether a gradient has been replaced or written to, and keeps no memory alive."""
+
+    identity: int
+    address: int
+    version: int
+
+    @staticmethod
+    def of(gradient: torch.Tensor | None) -> "_Mark | None":
+        if gradient is None or gradient.layout != torch.strided:
+            return None
+        address = gradient.data_ptr() if type(gradient) is torch.Tensor else 0
+        return _Mark(id(gradient), address, _private.version(gradient))
 
 
 class Accumulation:
     """Keeps the results of earlier commits out of the reduction, and adds them back after it.
 
     A loop that steps its optimizer after every fourth commit leaves those results in `.grad`. They
-    are the same on all replicas, so reducing them again would weigh them wrongly. They are set
-    aside when the backward pass begins, since only then is it clear that the loop has kept them.
+    are the same on all replicas, so reducing them again would weigh them wrongly. They are taken
+    out once a backward pass has added to them, since only that shows that the loop keeps them.
     """
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._lock = threading.Lock()  # Autograd has a thread for each device.
-        # The version of each earlier result that is still in .grad, until it is set aside.
-        self._left: dict[str, int] = {}
-        self._aside: dict[str, torch.Tensor] = {}
-        # Each gradient of this step, and its version when the backward pass last added to it.
-        self._marks: dict[str, tuple[torch.Tensor, int]] = {}
+        self.habit = Habit.NONE
+        self._steps = 0
         self._in_step = False
-        self._seen = False  # A backward pass has added to earlier results, here or on a donor.
+        self._holds_results = False  # No backward pass has run since the last commit or load.
+        self._unapplied: Collection[str] = ()
+        # Earlier results go from `_left`, by way of a copy in `_copies`, to `_aside`.
+        self._left: dict[str, _Mark] = {}
+        self._copies: dict[str, torch.Tensor] = {}
+        self._aside: dict[str, torch.Tensor] = {}
+        # Each gradient as the backward pass left it, and for those in `_aside` if it was not zero.
+        self._marks: dict[str, _Mark | None] = {}
+        self._had_values: dict[str, torch.Tensor] = {}
 
-    def begin(self, *, watch: bool) -> None:
-        """Puts back what a refusal or a heal has left aside. With `watch`, notes what is left."""
+    def begin(self, *, held: Collection[str], unapplied: Collection[str]) -> None:
+        """Puts back what a refusal or a heal has left aside, and notes what is in `.grad`.
+
+        `held` are the optimizers' parameters. `unapplied` are those that have not been stepped on
+        since the last commit.
+        """
         parameters = self._model.parameters
         for name, gradient in self._aside.items():
             parameters[name].grad = gradient
-            setattr(gradient, _REDUCED, True)
-        self._aside, self._marks = {}, {}
-        self._left = {n: _private.version(g) for n, g in self._results().items()} if watch else {}
-        self._in_step = True
+        self._steps += 1
+        watched = held if self.habit is Habit.ALL or self._steps <= _FIRST_STEPS else unapplied
+        marks = {n: _Mark.of(parameters[n].grad) for n in watched} if self._holds_results else {}
+        self._left = {name: mark for name, mark in marks.items() if mark is not None}
+        self._aside, self._marks, self._had_values = {}, {}, {}
+        self._unapplied, self._in_step = unapplied, True
 
-    def set_aside(self) -> None:
-        """Called before each gradient of a backward pass. Only the first call does anything."""
-        with self._lock:
-            left, self._left = self._left, {}
-            if not left:
-                return
-            results = self._results()
-            kept = {n: g for n, g in results.items() if _private.version(g) == left.get(n)}
-            for name in _not_zero(kept):
-                self._aside[name] = kept[name].detach().clone()
-                local(kept[name]).zero_()
-                self._marks[name] = kept[name], _private.version(kept[name])
+    def before_gradient(self, name: str) -> None:
+        """Called when a pass has a gradient for `name`. autograd.grad() goes no further."""
+        self._holds_results &= self._in_step
+        if name in self._left:
+            self._copies.pop(name, None)
+            if (result := self._result(name)) is not None:
+                self._copies[name] = result.detach().clone()
+        elif name in self._aside and self._was_zeroed(name):
+            del self._aside[name]
 
     def on_gradient(self, name: str, gradient: torch.Tensor) -> None:
-        """Called after the backward pass has added to a gradient."""
-        if not self._in_step:
-            vars(gradient).pop(_REDUCED, None)
-            return
+        """Called when the pass has added to a gradient."""
+        self._holds_results &= self._in_step
         self._left.pop(name, None)
+        if (earlier := self._copies.pop(name, None)) is not None:
+            local(gradient).sub_(local(earlier))
+            self._aside[name] = earlier
         if name in self._aside:
-            before, version = self._marks[name]
-            if gradient is not before or _private.version(gradient) > version + 1:
-                del self._aside[name]  # The loop has zeroed it since.
-        self._marks[name] = gradient, _private.version(gradient)
+            self._had_values[name] = local(gradient).any()
+        self.note_write(name, gradient)
 
-    def note_version(self, name: str) -> None:
-        """Called after Lightship itself has moved a gradient's version on."""
-        if name in self._marks:
-            gradient, _ = self._marks[name]
-            self._marks[name] = gradient, _private.version(gradient)
+    def note_write(self, name: str, gradient: torch.Tensor) -> None:
+        self._marks[name] = _Mark.of(gradient)
 
     def end_pass(self, *, idle: bool) -> list[str]:
         """Returns the gradients that the loop has edited in place since their backward pass.
 
-        `idle` is whether the replica had no batch, and so perhaps no backward pass.
+        `idle` is whether the replica had no batch, and so no backward pass to tell the habit by.
         """
-        added_to = bool(self._aside)
-        if idle or self._seen:
-            self.set_aside()
-        self._left, self._in_step = {}, False
-        marks, self._marks = self._marks, {}
-        parameters = self._model.parameters
-        same = {name: g for name, (g, _) in marks.items() if parameters[name].grad is g}
-        changed = {name: g for name, g in same.items() if _private.version(g) != marks[name][1]}
-        edited = _not_zero(changed)
-        for name in marks.keys() - same.keys() | changed.keys() - edited:
+        for name in [name for name in self._had_values if self._was_zeroed(name)]:
             self._aside.pop(name, None)
-        self._seen = self._seen or (added_to and bool(self._aside))
+        for name in self._had_values.keys() & self._aside.keys():
+            self.habit = max(self.habit, self._habit_for(name))
+        for name in self._left:
+            kept = idle or self._habit_for(name) <= self.habit
+            if kept and (result := self._result(name)) is not None:
+                self._aside[name] = result.detach().clone()
+                local(result).zero_()
+        edited = [name for name in self._marks if self._was_edited(name)]
+        self._left, self._copies, self._marks, self._had_values = {}, {}, {}, {}
+        self._in_step = False
         return edited
 
-    @property
-    def has_earlier_results(self) -> bool:
-        return self._seen and bool(self._aside)
+    def add_back(self, habit: Habit) -> None:
+        """After a commit, `.grad` gets the earlier results too. `habit` is the other replicas'."""
+        self.habit = max(self.habit, habit)
+        aside, self._aside = self._aside, {}
+        for name, earlier in aside.items():
+            parameter = self._model.parameters[name]
+            if self._habit_for(name) > self.habit:
+                continue  # The loop would have zeroed it before a batch.
+            if parameter.grad is None:
+                parameter.grad = earlier
+            else:
+                local(parameter.grad).add_(local(earlier))
+        self._holds_results = True
 
-    def add_back(self, *, seen_elsewhere: bool) -> None:
-        """After a commit, `.grad` gets the earlier results too.
-
-        An idle replica cannot tell whether the loop keeps them, or zeroes them before each batch.
-        `seen_elsewhere` is whether some replica `has_earlier_results`.
-        """
-        self._seen = self._seen or seen_elsewhere
-        if not self._seen:
-            self._aside = {}
-        for name, parameter in self._model.parameters.items():
-            if (earlier := self._aside.pop(name, None)) is not None:
-                if parameter.grad is None:
-                    parameter.grad = earlier
-                else:
-                    local(parameter.grad).add_(local(earlier))
-            if parameter.grad is not None:
-                setattr(parameter.grad, _REDUCED, True)
-
-    def save(self, *, applied: bool) -> dict[str, Any]:
-        """`applied` is whether the optimizers have stepped since the last commit."""
-        wanted = self._seen or not applied
-        return {"seen": self._seen, "gradients": (self._aside or self._results()) if wanted else {}}
+    def save(self, *, held: Collection[str], unapplied: Collection[str]) -> dict[str, Any]:
+        gradients = dict(self._aside)
+        if self._holds_results and not self._aside:
+            names = held if self.habit is Habit.ALL else unapplied
+            parameters = self._model.parameters
+            gradients = {n: g for n in names if (g := parameters[n].grad) is not None}
+        return {"habit": int(self.habit), "gradients": gradients}
 
     def load(self, saved: Mapping[str, Any] | None) -> None:
         self._model.clear_gradients()
         self._left, self._aside = {}, {}
         if saved is None:
             return
-        self._seen = saved["seen"]
+        self.habit, self._holds_results = Habit(saved["habit"]), True
         for name, gradient in saved["gradients"].items():
             parameter = self._model.parameters[name]
             elements = local(owned(gradient)).contiguous()
             self._aside[name] = like(parameter, elements.to(local(parameter).device))
 
-    def _results(self) -> dict[str, torch.Tensor]:
-        return {
-            name: gradient
-            for name, parameter in self._model.parameters.items()
-            if (gradient := parameter.grad) is not None and _REDUCED in vars(gradient)
-        }
+    def _habit_for(self, name: str) -> Habit:
+        return Habit.UNAPPLIED if name in self._unapplied else Habit.ALL
 
+    def _result(self, name: str) -> torch.Tensor | None:
+        """The gradient, if it still holds what it did when the step began, and that is not zero."""
+        gradient = self._model.parameters[name].grad
+        if gradient is None or _Mark.of(gradient) != self._left[name]:
+            return None
+        return gradient if local(gradient).any() else None
 
-def _not_zero(gradients: Mapping[str, torch.Tensor]) -> list[str]:
-    """Asks about all before it reads any answer, since each read waits for a GPU."""
-    answers = {name: local(gradient).any() for name, gradient in gradients.items()}
-    return [name for name, answer in answers.items() if answer]
+    def _was_zeroed(self, name: str) -> bool:
+        gradient = self._model.parameters[name].grad
+        return gradient is None or bool(self._had_values[name] and not local(gradient).any())
+
+    def _was_edited(self, name: str) -> bool:
+        gradient, then = self._model.parameters[name].grad, self._marks[name]
+        if gradient is None or then is None or id(gradient) != then.identity:
+            return False
+        return _private.version(gradient) > then.version and bool(local(gradient).any())

@@ -1,6 +1,7 @@
 """Replica's algorithm: every step averages the gradients, and the caller applies them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -10,7 +11,7 @@ from lightship._errors import StateError
 from lightship._gradients import GradientSync
 from lightship._manager import Manager
 from lightship.torch import _private
-from lightship.torch._accumulation import Accumulation
+from lightship.torch._accumulation import Accumulation, Habit
 from lightship.torch._bucket_order import BucketOrder
 from lightship.torch._buffers import Buffers
 from lightship.torch._mistakes import Mistakes
@@ -51,7 +52,7 @@ class GradientAveraging:
         self._order = BucketOrder(bucket_bytes)
         self._accumulation = Accumulation(model)
         # For a last checkpoint: a step, and the buffers from before any forward pass of it.
-        self._buffers_at: tuple[int, Mapping[str, torch.Tensor | None]] = (-1, {})
+        self._buffers_at: tuple[int, Mapping[str, Any]] = (-1, {})
         self._unsettled = False  # A step has begun, and none has been committed since.
         self._own_data = True  # The loop has never asked for its batches.
         self._idle = False  # When it last asked, there were none.
@@ -64,9 +65,7 @@ class GradientAveraging:
         self._mistakes = Mistakes(manager, self._model, self._optimizers, self._state)
         self._reducer = Reducer(self._model, sync, manager.report_error, self._order, self)
         accumulation = self._accumulation
-        gradients = Piece(
-            lambda: accumulation.save(applied=self._mistakes.applied), accumulation.load
-        )
+        gradients = Piece(lambda: accumulation.save(**self._parameter_sets()), accumulation.load)
         state.add_optional("gradients", gradients, healed=True)
         state.add_optional("order", Piece(self._order.save, self._reducer.reorder), healed=True)
 
@@ -89,11 +88,9 @@ class GradientAveraging:
         if self._checkpointed and self._buffers_at[0] != (step := self._manager.step):
             if self._buffers_at[0] < 0:
                 self._mistakes.look_for_schedule(self._pieces)
+            self._buffers_at = step, {}  # The old copy goes before the new one is made.
             self._buffers_at = step, self._buffers.copy()
-        # A loop with several optimizers may zero one's gradients after another's backward pass. On
-        # shards that can leave no trace, so what has been applied is trusted to be zeroed.
-        untraceable = bool(self._model.sharded) and len(self._optimizers) > 1
-        self._accumulation.begin(watch=not (untraceable and self._mistakes.applied))
+        self._accumulation.begin(**self._parameter_sets())
         self._mistakes.begin()
         self._reducer.begin(repeated=repeated)
 
@@ -107,15 +104,15 @@ class GradientAveraging:
     def expect_more(self, more: bool) -> None:
         self._reducer.more_to_come = more
 
-    def before_backward(self) -> None:
-        self._accumulation.set_aside()
+    def before_gradient(self, name: str) -> None:
+        self._accumulation.before_gradient(name)
 
     def on_gradient(self, name: str, gradient: torch.Tensor) -> None:
         self._accumulation.on_gradient(name, gradient)
         self._mistakes.on_gradient()
 
-    def on_sent(self, name: str) -> None:
-        self._accumulation.note_version(name)
+    def on_sent(self, name: str, gradient: torch.Tensor) -> None:
+        self._accumulation.note_write(name, gradient)
 
     def on_edit(self, name: str) -> None:
         self._mistakes.on_edit(name)
@@ -125,10 +122,10 @@ class GradientAveraging:
             idle = self._idle or not self._manager.contributing
             for name in self._accumulation.end_pass(idle=idle):
                 self.on_edit(name)
-            has_earlier = self._accumulation.has_earlier_results
-            self._mistakes.before_commit(has_earlier=has_earlier, own_data=self._own_data)
-            if has_earlier:
-                self._manager.record(ACCUMULATES, 1, "max")
+            habit = self._accumulation.habit
+            self._mistakes.before_commit(never_zeroes=habit is Habit.ALL, own_data=self._own_data)
+            if habit:
+                self._manager.record(ACCUMULATES, habit, "max")
         try:
             committed = self._reducer.commit()
         except StateError as error:
@@ -143,7 +140,8 @@ class GradientAveraging:
     def apply(self, position: Position) -> None:
         """Makes all ready for the update, which is the caller's."""
         self._unsettled = False
-        self._accumulation.add_back(seen_elsewhere=ACCUMULATES in self._session.native.metrics())
+        habit = self._session.native.metrics().get(ACCUMULATES, Habit.NONE)
+        self._accumulation.add_back(Habit(int(habit)))
         self._model.reshard()
         if self._sync_buffers:
             self._buffers.broadcast(self._manager.process_group)
@@ -154,11 +152,21 @@ class GradientAveraging:
 
     def roll_back(self, position: Position) -> None:
         step, buffers = self._buffers_at
-        if self._unsettled and step == position.step:
+        if self._unsettled and buffers and step == position.step:
             self._buffers.restore(buffers)
 
     def end(self, position: Position) -> None:
         """The model is the job's already."""
+
+    def _parameter_sets(self) -> dict[str, dict[str, None]]:
+        """The optimizers' parameters, and those of them that have not been stepped on."""
+        held: dict[str, None] = {}
+        unapplied: dict[str, None] = {}
+        for optimizer in self._optimizers:
+            names = dict.fromkeys(self._model.names_in(optimizer))
+            held |= names
+            unapplied |= {} if self._mistakes.has_stepped(optimizer) else names
+        return {"held": held, "unapplied": unapplied}
 
     def gradients_for_norm(self) -> list[torch.Tensor]:
         """Unscales the committed gradients and returns them. Raises if there was no commit."""

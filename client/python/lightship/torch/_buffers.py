@@ -3,6 +3,7 @@
 import array
 import logging
 import struct
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,10 +20,11 @@ from lightship.torch._model import Model
 from lightship.torch._shards import local
 
 _ALIGNMENT = 16
+_LARGE = 1 << 16  # In elements.
 
 
 class Buffers:
-    """All that a model holds besides its parameters, by the names that it has without wrappers."""
+    """All that a model holds besides its parameters: buffers, extra state and modules' modes."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -35,26 +37,43 @@ class Buffers:
                 self._left_out.add(name)
         # A buffer that appears later is a cache, which a peer need not have made yet.
         self._from_the_start = {*map(_private.unwrapped, self._listed()), *self._unlisted()}
+        # Each buffer as the program built it, with its version, and each module's mode.
+        self._built = {n: (weakref.ref(b), _version(b)) for n, b in self._tensors().items()}
+        self._modes = {name: module.training for name, module in model.modules.items()}
 
     def save(self) -> dict[str, Any]:
-        return {"buffers": self._listed(), "unlisted": self._unlisted()}
+        modes = {name: module.training for name, module in self._model.modules.items()}
+        # A model that is being evaluated says nothing of how it is trained.
+        changed = modes.items() - self._modes.items() if self._model.module.training else ()
+        return {
+            "buffers": self._listed(),
+            "unlisted": self._unlisted(),
+            "rebound": self._rebound(),
+            "constant": self._constant(),
+            "modes": dict(sorted(changed)),
+        }
 
     def load(self, saved: Mapping[str, Any]) -> None:
         """Takes all of `saved`, or raises StateError with the name of what does not fit."""
         listed = {_private.unwrapped(key): value for key, value in saved["buffers"].items()}
         # The first release saved only what state_dict() lists.
         unlisted = saved.get("unlisted", self._unlisted())
+        rebound, constant = set(saved.get("rebound", ())), set(saved.get("constant", ()))
         ours = self._listed()
         keys = {_private.unwrapped(key): key for key in ours}
         for name in (*keys, *(n for n, buffer in self._unlisted().items() if buffer is not None)):
             if name in self._from_the_start and name not in listed and name not in unlisted:
                 raise _only_on_one_side(name, "here")
+        here = self._tensors()
         for name, value in saved.get("unlisted", {}).items():
-            self._put(name, value, persistent=False)
+            if name not in constant or self._takes_constant(name, here.get(name), value):
+                self._put(name, value, persistent=False, rebind=name in rebound)
         for name, value in listed.items():
-            here = ours.get(keys.get(name, name))
-            if _must_be_replaced(here, value) and self._is_buffer(name):
-                self._put(name, value, persistent=True)
+            if name in here and (name in rebound or _must_be_replaced(here[name], value)):
+                self._put(name, value, persistent=True, rebind=True)
+        for name, training in saved.get("modes", {}).items():
+            if name in self._model.modules:
+                self._model.modules[name].training = training
 
         # Modules may have hooks for loading. They read their versions from this dict's attributes.
         entries = self._model.module.state_dict(keep_vars=True)
@@ -64,14 +83,24 @@ class Buffers:
             name = _private.unwrapped(key)
             if name not in keys:
                 self._put(name, listed[name], persistent=True)
+        self._built |= {
+            n: (weakref.ref(b), _version(b)) for n, b in self._tensors().items() if n in constant
+        }
 
-    def copy(self) -> dict[str, torch.Tensor | None]:
-        """Copies the buffers, for `restore`."""
-        return {name: copied(buffer) for name, _, buffer in self._registered()}
+    def copy(self) -> dict[str, Any]:
+        """Copies the buffers for `restore`, less the large ones that seem to be constants."""
+        constant = set(self._constant())
+        values = {
+            name: buffer
+            for name, _, buffer in self._registered()
+            if buffer is None or name not in constant or buffer.numel() <= _LARGE
+        }
+        return {"values": copied(values), "rebound": self._rebound()}
 
-    def restore(self, copy: Mapping[str, torch.Tensor | None]) -> None:
-        for name, value in copy.items():
-            self._put(name, value, persistent=True)
+    def restore(self, copy: Mapping[str, Any]) -> None:
+        rebound = set(copy["rebound"])
+        for name, value in copy["values"].items():
+            self._put(name, value, persistent=True, rebind=name in rebound)
 
     def broadcast(self, lane: ProcessGroup) -> None:
         """Gives every replica the primary's buffers. If a peer fails, they stay as they are.
@@ -81,7 +110,10 @@ class Buffers:
         if lane.size == 1:
             return
         sends = lane.rank == 0
-        message = _pack({name: b for name, _, b in self._registered()}) if sends else bytearray()
+        message = bytearray()
+        if sends:
+            values = {name: buffer for name, _, buffer in self._registered()}
+            message = _pack({"values": values, "rebound": self._rebound()})
         size = array.array("q", [len(message)])
         if not lane.broadcast(size).wait():
             return
@@ -98,6 +130,39 @@ class Buffers:
             if (name := f"{prefix}.{leaf}" if prefix else leaf) not in self._left_out
         ]
 
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {name: buffer for name, _, buffer in self._registered() if buffer is not None}
+
+    def _rebound(self) -> list[str]:
+        """Those that the program has replaced. The ones that it built may be in use elsewhere."""
+        built = self._built
+        return [n for n, b in self._tensors().items() if n in built and built[n][0]() is not b]
+
+    def _constant(self) -> list[str]:
+        """Those that have been neither replaced nor written to, as far as PyTorch counts writes."""
+        return [
+            name
+            for name, buffer in self._tensors().items()
+            if (built := self._built.get(name))
+            and built[0]() is buffer
+            and built[1] == _version(buffer)
+        ]
+
+    def _takes_constant(self, name: str, here: torch.Tensor | None, saved: torch.Tensor) -> bool:
+        """An unlisted constant that differs was drawn at random, or follows from new settings."""
+        if here is None or name not in self._built:
+            return True
+        fits = here.shape == saved.shape
+        if fits and torch.equal(local(here).to_dense().cpu(), local(saved).to_dense().cpu()):
+            return True
+        outcome = "It takes the saved values; if the change is meant, set it again in the loop"
+        _mailbox.log(
+            logging.WARNING,
+            f"the buffer {name!r} was built differently here and in the state that is loaded. "
+            + (outcome if fits else "Its shape has changed, so it stays as it is here"),
+        )
+        return fits
+
     def _listed(self) -> dict[str, Any]:
         entries = self._model.module.state_dict(keep_vars=True).items()
         return {key: value for key, value in entries if not self._model.has(value)}
@@ -113,8 +178,8 @@ class Buffers:
         module, leaf = self._owner(name)
         return module is not None and leaf in _private.own_buffers(module)
 
-    def _put(self, name: str, value: object, *, persistent: bool) -> None:
-        """Sets a buffer, in place if that gives `value` exactly. `persistent` is for a new one."""
+    def _put(self, name: str, value: object, *, persistent: bool, rebind: bool = False) -> None:
+        """Sets a buffer, in place if it can be and not `rebind`. `persistent` is for a new one."""
         module, leaf = self._owner(name)
         if module is None or not (value is None or isinstance(value, torch.Tensor)):
             raise _only_on_one_side(name, "in the state to be loaded")
@@ -124,7 +189,7 @@ class Buffers:
         elif here is not None:
             raise _only_on_one_side(name, "in the state to be loaded")
         if here is not None and value is not None:
-            if here.shape == value.shape and not _must_be_replaced(here, value):
+            if here.shape == value.shape and not (rebind or _must_be_replaced(here, value)):
                 local(here).copy_(local(value))
                 return
             value = value.to(here.device)
@@ -143,6 +208,10 @@ def _must_be_replaced(here: object, value: object) -> bool:
         return True
     expanded = any(s == 0 and n > 1 for s, n in zip(here.stride(), here.shape, strict=True))
     return expanded or here.is_inference()
+
+
+def _version(buffer: torch.Tensor) -> int:
+    return 0 if buffer.is_inference() else _private.version(buffer)
 
 
 def _only_on_one_side(name: str, side: str) -> StateError:

@@ -126,7 +126,7 @@ class Checkpointer:
             self._ranks.hang_up()
             return
         self._land()
-        if position.is_primary and position.step != self._saved_step:
+        if position.is_primary and (position.step != self._saved_step or state.is_past_commit()):
             self._save(position, state, "last")
 
     def rescue(self, position: Position, state: TrainingState) -> None:

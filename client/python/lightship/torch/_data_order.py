@@ -109,6 +109,8 @@ class DataOrder:
         step = position.step
         alike = [entry for entry in self._cursors if entry[0].order == order]
         exact = [entry for entry in alike if entry[0].size == size]
+        if exact and exact[0][1] == step:
+            return exact[0][0]
         found = next(iter(exact + [entry for entry in alike if entry[1] != step]), None)
         if found is None:
             cursor = Cursor(order, size)
@@ -118,10 +120,17 @@ class DataOrder:
         self._cursors = [*self._cursors[1 - _MOST_CURSORS :], (cursor, step)]
         return cursor
 
-    def describe(self, step: int) -> str:
-        """What a step has read, as text that is equal on replicas which agree."""
-        read = sorted(f"{c.size} at a time from {c.order}" for c, at in self._cursors if at == step)
-        return " and ".join(read)
+    def describe(self, step: int, next_index: int | None = None) -> str:
+        """How a step reads its data, and with `next_index` where, Loader by Loader.
+
+        A replica that has no batch may not reach them all, so its text is the start of the others'.
+        """
+        parts = []
+        for cursor in (cursor for cursor, read_at in self._cursors if read_at == step):
+            parts.append(f"{cursor.size} at a time from {cursor.order}")
+            if next_index is not None:
+                parts[-1] += f" (at sample {cursor.places(next_index, range(1))[0]})"
+        return " and ".join(parts)
 
     def save(self) -> list[Any]:
         return [(tuple(cursor.order), *astuple(cursor)[1:], step) for cursor, step in self._cursors]

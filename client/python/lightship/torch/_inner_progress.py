@@ -59,6 +59,7 @@ class InnerProgress:
         self._position = Position(manager)
         state.add_optional("diloco_join", Piece(self._save_join, self._load_join), healed=True)
         state.add_optional("diloco", Piece(self._save, self._load_checkpoint), healed=False)
+        state.is_past_commit = lambda: self.done > 0
 
     @property
     def done(self) -> int:

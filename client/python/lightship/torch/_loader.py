@@ -89,9 +89,15 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches to compute now."""
+        self.__find_place()
         return len(self.__steps.batches())
 
     def __iter__(self) -> Iterator[Any]:
+        # An idle replica must follow a change of the batch size too, though it may never iterate.
+        self.__find_place()
+        return self.__read()
+
+    def __read(self) -> Iterator[Any]:
         position = self.__steps.position
         if not position.in_step:
             raise UsageError(
@@ -113,6 +119,8 @@ class Loader:
 
     def __find_place(self) -> None:
         steps = self.__steps
+        if not steps.position.in_step:
+            return
         order = self.__order._replace(length=len(self.__dataset))
         # A dataset that grows while it is read has a new order each time.
         if not self.__new_order and order == self.__order:

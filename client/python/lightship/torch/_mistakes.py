@@ -79,10 +79,9 @@ class Mistakes:
         for hook in self._hooks:
             hook.remove()
 
-    @property
-    def applied(self) -> bool:
-        """Whether every optimizer has stepped since the last commit."""
-        return len(self._stepped) == len(self._optimizers)
+    def has_stepped(self, optimizer: Optimizer) -> bool:
+        """Since the last commit."""
+        return id(optimizer) in self._stepped
 
     def require_commit(self, what: str) -> None:
         if not self._committed:
@@ -126,8 +125,8 @@ class Mistakes:
             "replica.clip_grad_norm_() after a true commit",
         )
 
-    def before_commit(self, *, has_earlier: bool, own_data: bool) -> None:
-        """`has_earlier`: gradients add to earlier results. `own_data`: no batch was asked for."""
+    def before_commit(self, *, never_zeroes: bool, own_data: bool) -> None:
+        """With `own_data`, the loop has never asked for its batches."""
         # A step may unfreeze a parameter, or give an optimizer a new one.
         for optimizer in self._optimizers:
             self._model.groups_of(optimizer)
@@ -143,7 +142,7 @@ class Mistakes:
         for other, gradients in self._others.items():
             if _gradient_versions(other) - gradients:
                 self._warn_of_other(other)
-        if has_earlier and self.applied:
+        if never_zeroes:
             self._warn(
                 "no zero_grad",
                 "the gradients still held the last update's when the backward pass began; unless "
@@ -237,7 +236,7 @@ class Mistakes:
             self._backward_after_commit = False
             self._suspect("closure", _BACKWARD_AFTER_COMMIT)
         # State that appears now must not wait for the first heal to be refused.
-        size = sum(map(len, optimizer.state.values()))
+        size = sum(len(e) if isinstance(e, dict) else 1 for e in optimizer.state.values())
         if self._state_sizes.get(id(optimizer)) != size:
             _codec.encode(optimizer.state_dict(), "the optimizer's state")
             self._state_sizes[id(optimizer)] = size

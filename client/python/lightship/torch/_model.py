@@ -109,6 +109,11 @@ class Model:
     def groups_of(self, optimizer: Optimizer) -> list[list[str]]:
         return [list(map(self.name_of, group["params"])) for group in optimizer.param_groups]
 
+    def names_in(self, optimizer: Optimizer) -> list[str]:
+        """Unlike `groups_of`, this passes over a parameter that is not in the model."""
+        held = (id(p) for group in optimizer.param_groups for p in group["params"])
+        return [self._names[each] for each in held if each in self._names]
+
     def gradient(self, name: str) -> Gradient:
         """Describes a parameter's gradient for GradientSync."""
         parameter = self.parameters[name]

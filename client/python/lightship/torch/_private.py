@@ -64,7 +64,7 @@ def separate_learning_rates(optimizer: Optimizer) -> None:
     Each change to the one then changes the other, which a copy of the state would not repeat.
     """
     for group in optimizer.param_groups:
-        if torch.is_tensor(group.get("lr")) and group["lr"] is group.get("initial_lr"):
+        if group.get("lr") is group.get("initial_lr") and torch.is_tensor(group.get("lr")):
             group["lr"] = group["lr"].clone()
 
 

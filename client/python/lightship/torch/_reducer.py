@@ -56,13 +56,13 @@ def _changed(
 class BackwardListener(Protocol):
     """Hears of every backward pass, in a step or not, on the threads of autograd."""
 
-    def before_backward(self) -> None:
-        """Called at least once before the pass adds to any gradient."""
+    def before_gradient(self, name: str) -> None:
+        """Called before the pass adds to a gradient, and by autograd.grad(), which will not."""
 
     def on_gradient(self, name: str, gradient: torch.Tensor) -> None:
         """Called when the pass has added to a gradient."""
 
-    def on_sent(self, name: str) -> None:
+    def on_sent(self, name: str, gradient: torch.Tensor) -> None:
         """Called when that has been handed over, which counts as a write to it."""
 
     def on_edit(self, name: str) -> None:
@@ -152,27 +152,32 @@ class Reducer:
         if self._is_declared():
             return
         self._parameters, self._trainable = self._model.parameters, self._model.trainable()
+        self._model.reshard()
         gradients = [self._model.gradient(name) for name in self._trainable]
         self._sync.set_gradients(self._order.layout(gradients))
         self.close()
         for name in self._trainable:
             parameter = self._parameters[name]
             self._hooks += [
-                parameter.register_hook(self._before_backward),
+                parameter.register_hook(partial(self._before_gradients, [name])),
                 parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, name)),
             ]
         # fully_shard calls no hook before it adds to a gradient.
         for unit in self._model.sharded_roots():
-            self._hooks.append(unit.register_forward_hook(self._after_sharded_forward))
+            inside = {id(p) for p in unit.parameters()}
+            names = [name for name in self._trainable if id(self._parameters[name]) in inside]
+            self._hooks.append(unit.register_forward_hook(partial(self._after_forward, names)))
 
-    def _before_backward(self, _: torch.Tensor) -> None:
-        self._listener.before_backward()
+    def _before_gradients(self, names: list[str], _: torch.Tensor) -> None:
+        with self._lock:
+            for name in names:
+                self._listener.before_gradient(name)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _after_sharded_forward(self, _module: object, _inputs: object, outputs: object) -> None:
-        for output in _private.tensors_in(outputs):
-            if output.grad_fn is not None:
-                output.register_hook(self._before_backward)
+    def _after_forward(self, names: list[str], _: object, __: object, outputs: object) -> None:
+        if tensors := [each for each in _private.tensors_in(outputs) if each.grad_fn is not None]:
+            hook = partial(self._before_gradients, names)
+            torch.autograd.graph.register_multi_grad_hook(tensors, hook, mode="any")
 
     def _on_gradient(self, name: str, parameter: torch.Tensor) -> None:
         """The backward hook. Raising would leave fully_shard in the middle of an iteration."""
@@ -195,7 +200,7 @@ class Reducer:
                 self._sending = self._sent = self._is_declared()
             if self._sending:
                 self._sync.ready(name, gradient)
-                self._listener.on_sent(name)
+                self._listener.on_sent(name, gradient)
             self._fingerprints[name] = _Fingerprint.of(gradient)
 
     def _check_fingerprints(self) -> None:

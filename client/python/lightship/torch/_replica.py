@@ -96,6 +96,8 @@ class Replica(ModelManager):
             },
             options=with_default(options, "heal", "overlapped"),
         )
+        for each in optimizers if seed is not None else ():
+            self._undo += [hook.remove for hook in self.__lightship_steps__().seed_steps_of(each)]
 
     def start_step(self, until: int | None = None) -> bool:
         """As Manager's. End the step with `commit`, and not with `should_commit`."""

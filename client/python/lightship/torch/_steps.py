@@ -10,6 +10,10 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
+import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
 from lightship import _mailbox
 from lightship._errors import LightshipError, StateError
 from lightship._gradients import GradientSync
@@ -59,7 +63,7 @@ class Algorithm(Protocol):
         """Called after a true `commit`, once torch has been seeded for the update."""
 
     def roll_back(self, position: Position) -> None:
-        """Called before a last checkpoint. Undoes what came after the last commit."""
+        """Called before a last checkpoint. Undoes what a resume would do a second time."""
 
     def end(self, position: Position) -> None:
         """Called when the steps are over, after any last checkpoint. More steps may follow."""
@@ -103,8 +107,7 @@ class Steps:
         state.add_optional("data", Piece(self._data_order.save, self._data_order.load), healed=True)
         self._commits = 0
         self._unchecked = False  # There has been a commit since the last `begin` or `end`.
-        self._seeds_batches = False
-        self._restore_randomness: Callable[[], None] | None = None
+        self._takes_batches = False
         self._warned_of_weights = False
 
     def begin(self, until: int | None = None) -> bool:
@@ -137,6 +140,7 @@ class Steps:
         Take each from the list, by iterating or indexing, just before computing it. That seeds
         torch for the batch, and lets the reduction overlap the backward pass of the last one.
         """
+        self._takes_batches = True
         indices = self._algorithm.batches(self._session.native.batches())
         self._algorithm.expect_more(len(indices) > 1)
         return _Batches(indices, self._seed_batch, self._algorithm.expect_more)
@@ -149,14 +153,34 @@ class Steps:
         """
         with self.saving_if_final():
             position = self.position
-            self._session.native.set_data_order(self._data_order.describe(position.step))
+            _, next_index = position.unused_batches
+            self._session.native.set_data_order(
+                self._data_order.describe(position.step, next_index)
+            )
             if not self._algorithm.commit(position):
                 return False
             self._commits += 1
             self._unchecked = True
-            self._seed_update(position)
+            restore = self._seed_update()
             self._algorithm.apply(position)
+            restore()
             return True
+
+    def seed_steps_of(self, optimizer: Optimizer) -> list[RemovableHandle]:
+        """Has the optimizer draw alike on all replicas, also in a loop that takes no batches."""
+        restore: list[Callable[[], None]] = []
+
+        def before(*_: object) -> None:
+            restore[:] = [] if self._takes_batches else [self._seed_update()]
+
+        def after(*_: object) -> None:
+            while restore:
+                restore.pop()()
+
+        return [
+            optimizer.register_step_pre_hook(torch.compiler.disable(before)),
+            optimizer.register_step_post_hook(torch.compiler.disable(after)),
+        ]
 
     def abandon(self, attempt: int) -> None:
         """Vetoes an attempt that will not reach `commit`, as after an exception. Does not block.
@@ -236,8 +260,6 @@ class Steps:
         if not self._unchecked:
             return
         self._unchecked = False
-        if self._restore_randomness is not None:
-            self._restore_randomness()
         # An update can make state that cannot be encoded. A heal would be too late to find that.
         if self._commits & (self._commits - 1) == 0:
             self._state.check()
@@ -290,19 +312,24 @@ class Steps:
             with self._manager.extend_deadline(checkpointer.timeout):
                 save = checkpointer.stand_in if stand_in else checkpointer.save_last
                 save(position, self._state)
+        elif position.outcome == "finished_elsewhere":
+            checkpointer.save_last(position, self._state)
 
     def _seed_batch(self, index: int) -> None:
         if self._seed is not None:
-            self._seeds_batches = True
             _random.seed_torch(self._seed, "step", index, self._manager.rank)
 
-    def _seed_update(self, position: Position) -> None:
-        """Has all replicas draw the same numbers until the next step begins."""
+    def _seed_update(self) -> Callable[[], None]:
+        """Has all replicas draw the same numbers, until the result is called or a batch is taken.
+
+        A loop that takes no batches may draw its data between steps, which must go on differing
+        between replicas. Only for such a loop does the result do anything.
+        """
         if self._seed is None:
-            return
-        # A loop that takes no batches may draw its data, which must go on differing by replica.
-        self._restore_randomness = None if self._seeds_batches else _random.remember()
-        _random.seed_torch(self._seed, "update", position.step, position.rank)
+            return lambda: None
+        restore = (lambda: None) if self._takes_batches else _random.remember()
+        _random.seed_torch(self._seed, "update", self._manager.step, self._manager.rank)
+        return restore
 
 
 class _Batches(list[int]):

@@ -29,6 +29,8 @@ class TrainingState:
         self.progress = progress
         # The mesh onto which a checkpoint's DTensors are loaded.
         self.mesh = mesh
+        # Whether optional pieces hold work since the last commit, as in DiLoCo's open window.
+        self.is_past_commit: Callable[[], bool] = lambda: False
 
     @property
     def pieces(self) -> Mapping[str, Piece]:
