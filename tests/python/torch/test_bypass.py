@@ -158,7 +158,9 @@ def ported_loop(mistake):
     sampler = DistributedSampler(range(9), 1, 0) if mistake == "sampler" else None
     with Replica(model, optimizer) as replica:
         for step in replica.steps(4):
-            if mistake != "no zero_grad":
+            if mistake == "decay" and step:
+                torch._foreach_mul_([p.grad for p in model.parameters()], 0.5)
+            elif mistake != "no zero_grad":
                 optimizer.zero_grad()
             same = sampler or mistake == "same data"
             (temperature * loss(model, step, 0 if same else me())).backward()
@@ -179,6 +181,7 @@ def ported_loop(mistake):
         ("same data", "lightship.torch.Loader"),
         ("clip", "replica.clip_grad_norm_()"),
         ("no zero_grad", "optimizer.zero_grad()"),
+        ("decay", "right after that commit"),
         ("other optimizer", "pass it and its modules to Replica"),
     ],
 )

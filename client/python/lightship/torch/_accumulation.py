@@ -57,8 +57,11 @@ class Accumulation:
         self._left: dict[str, _Mark] = {}
         self._copies: dict[str, torch.Tensor] = {}
         self._aside: dict[str, torch.Tensor] = {}
-        # Each gradient as the backward pass left it, and for those in `_aside` if it was not zero.
-        self._marks: dict[str, _Mark | None] = {}
+        # Results that the loop has written to in the step, and one that a pass then added to.
+        self._doubtful: set[str] = set()
+        self.rewritten: str | None = None
+        # Each gradient's id and version after the backward pass. For `_aside`, if it was not zero.
+        self._marks: dict[str, tuple[int, int]] = {}
         self._had_values: dict[str, torch.Tensor] = {}
 
     def begin(self, *, held: Collection[str], unapplied: Collection[str]) -> None:
@@ -82,15 +85,19 @@ class Accumulation:
         self._holds_results &= self._in_step
         if name in self._left:
             self._copies.pop(name, None)
+            self._doubtful.discard(name)
             if (result := self._result(name)) is not None:
                 self._copies[name] = result.detach().clone()
+            elif self._was_rewritten(name):
+                self._doubtful.add(name)
         elif name in self._aside and self._was_zeroed(name):
             del self._aside[name]
 
     def on_gradient(self, name: str, gradient: torch.Tensor) -> None:
         """Called when the pass has added to a gradient."""
         self._holds_results &= self._in_step
-        self._left.pop(name, None)
+        if self._left.pop(name, None) and name in self._doubtful:
+            self.rewritten = name
         if (earlier := self._copies.pop(name, None)) is not None:
             local(gradient).sub_(local(earlier))
             self._aside[name] = earlier
@@ -99,7 +106,7 @@ class Accumulation:
         self.note_write(name, gradient)
 
     def note_write(self, name: str, gradient: torch.Tensor) -> None:
-        self._marks[name] = _Mark.of(gradient)
+        self._marks[name] = id(gradient), _private.version(gradient)
 
     def end_pass(self, *, idle: bool) -> list[str]:
         """Returns the gradients that the loop has edited in place since their backward pass.
@@ -163,12 +170,18 @@ class Accumulation:
             return None
         return gradient if local(gradient).any() else None
 
+    def _was_rewritten(self, name: str) -> bool:
+        gradient, then = self._model.parameters[name].grad, self._left[name]
+        if gradient is None or id(gradient) != then.identity or _Mark.of(gradient) == then:
+            return False
+        return gradient.layout == torch.strided and bool(local(gradient).any())
+
     def _was_zeroed(self, name: str) -> bool:
         gradient = self._model.parameters[name].grad
         return gradient is None or bool(self._had_values[name] and not local(gradient).any())
 
     def _was_edited(self, name: str) -> bool:
-        gradient, then = self._model.parameters[name].grad, self._marks[name]
-        if gradient is None or then is None or id(gradient) != then.identity:
+        gradient, (identity, version) = self._model.parameters[name].grad, self._marks[name]
+        if gradient is None or id(gradient) != identity or _private.version(gradient) == version:
             return False
-        return _private.version(gradient) > then.version and bool(local(gradient).any())
+        return gradient.layout == torch.strided and bool(local(gradient).any())

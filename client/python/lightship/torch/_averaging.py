@@ -122,6 +122,8 @@ class GradientAveraging:
             idle = self._idle or not self._manager.contributing
             for name in self._accumulation.end_pass(idle=idle):
                 self.on_edit(name)
+            if self._accumulation.rewritten:
+                self._mistakes.on_rewrite(self._accumulation.rewritten)
             habit = self._accumulation.habit
             self._mistakes.before_commit(never_zeroes=habit is Habit.ALL, own_data=self._own_data)
             if habit:

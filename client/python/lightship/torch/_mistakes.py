@@ -125,6 +125,13 @@ class Mistakes:
             "replica.clip_grad_norm_() after a true commit",
         )
 
+    def on_rewrite(self, name: str) -> None:
+        self._warn(
+            "rewrite",
+            f"the gradient of {name!r} was changed but not zeroed before backward(), so whatever "
+            "is left of the last result is reduced again; change it right after that commit",
+        )
+
     def before_commit(self, *, never_zeroes: bool, own_data: bool) -> None:
         """With `own_data`, the loop has never asked for its batches."""
         # A step may unfreeze a parameter, or give an optimizer a new one.

@@ -50,7 +50,8 @@ class Model:
         # Whether the state that was loaded last had been saved from a model on a GPU.
         self.loaded_from_gpu = False
         self._names: dict[int, str] = {}
-        self._members: list[tuple[str, object]] = []
+        self._walked: list[nn.Module] = []  # With the wrappers.
+        self._members: list[tuple[str, int]] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -59,14 +60,10 @@ class Model:
         `parameters` is a new dict if, and only if, something has changed.
         """
         self.reshard()
+        if self._walked and _private.own_members(self._walked) == self._members:
+            return
         modules = list(self.module.named_modules(remove_duplicate=False))
         parameters = list(self.module.named_parameters())
-        members: list[tuple[str, object]] = [*modules, *parameters]
-        if len(members) == len(self._members) and all(
-            now[0] == was[0] and now[1] is was[1]
-            for now, was in zip(members, self._members, strict=True)
-        ):
-            return
         for name, module in modules:
             _check_module(name or "the model", module)
         for name, parameter in parameters:
@@ -75,7 +72,8 @@ class Model:
                     f"parameter {_private.unwrapped(name)!r} has no values yet; materialize the "
                     "model first, with to_empty() or, for a lazy module, one forward pass"
                 )
-        self._members = members
+        self._walked = [module for _, module in modules]
+        self._members = _private.own_members(self._walked)
         # A wrapper comes before the module inside it, which takes the name from it.
         self.modules = {_private.unwrapped(name): module for name, module in modules}
         self.parameters = {_private.unwrapped(name): parameter for name, parameter in parameters}

@@ -39,6 +39,12 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def own_members(modules: Iterable[nn.Module]) -> list[tuple[str, int]]:
+    """The names and ids of each module's children and parameters. Far quicker than a walk."""
+    tables = (table for module in modules for table in (module._modules, module._parameters))
+    return [(name, id(member)) for table in tables for name, member in table.items()]
+
+
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     """The buffers of the module itself, with those that are None."""
     return module._buffers

@@ -17,8 +17,10 @@ _meshes: dict[object, DeviceMesh] = {}
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's elements, on the same memory and outside autograd."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        return tensor.to_local().detach()
 
 
 def like(tensor: torch.Tensor, elements: torch.Tensor) -> torch.Tensor:
