@@ -116,9 +116,10 @@ def test_the_codec_does_not_copy_a_contiguous_tensor():
     assert torch.from_dlpack(buffer.export()).data_ptr() == tensor.data_ptr()
 
 
-def test_a_sparse_tensor_is_named(manager):
-    with pytest.raises(StateError, match=r"model\['table'\]: the tensor is sparse"):
-        manager.register_state("model", save=lambda: {"table": torch.eye(2).to_sparse()}, load=id)
+def test_a_tensor_that_cannot_be_encoded_is_named(manager):
+    table = torch.eye(2, device="meta")
+    with pytest.raises(StateError, match=r"model\['table'\].*the tensor is on meta"):
+        manager.register_state("model", save=lambda: {"table": table}, load=id)
 
 
 def test_a_heal_follows_a_parameter_to_its_new_memory(job):
