@@ -31,4 +31,7 @@ def run_cases(role, cases):
 @pytest.mark.parametrize("cases", [list(CASES[i : i + 30]) for i in range(0, len(CASES), 30)])
 def test_a_heal_and_a_resume_change_nothing(cluster, cases):
     roles = enumerate(["be_donor", "be_successor"])
-    wait([cluster.start(run_cases, index, role=role, cases=cases) for index, role in roles])
+    replicas = [cluster.start(run_cases, index, role=role, cases=cases) for index, role in roles]
+    for case in cases:  # Each case gets the whole of the harness's patience.
+        replicas[1][0].wait_for("case", case=case)
+    wait(replicas)
