@@ -46,9 +46,18 @@ absl::Status Parse(const std::string& text, absl::Duration& value) {
 
 absl::Status Parse(const std::string& text, HealMode& value) {
   const std::string word = base::Keyword(text);
-  value = word == "blocking" ? HealMode::kBlocking : HealMode::kOverlapped;
-  if (word == "blocking" || word == "overlapped") return absl::OkStatus();
-  return NotA(text, "a way to heal; use blocking or overlapped");
+  value = word == "overlapped" ? HealMode::kOverlapped
+          : word == "rolling"  ? HealMode::kRolling
+                               : HealMode::kBlocking;
+  if (value != HealMode::kBlocking || word == "blocking") return absl::OkStatus();
+  return NotA(text, "a way to heal; use blocking, overlapped or rolling");
+}
+
+absl::Status Parse(const std::string& text, Spares& value) {
+  const std::string word = base::Keyword(text);
+  value = word == "hot" ? Spares::kHot : Spares::kCold;
+  if (word == "hot" || word == "cold") return absl::OkStatus();
+  return NotA(text, "a kind of spare; use cold or hot");
 }
 
 absl::Status Parse(const std::string& text, Balance& value) {
@@ -106,6 +115,7 @@ absl::Status ReadEnvironment(Options& o) {
   }
   environment.Fill(o.balance, "balance");
   environment.Fill(o.heal, "heal");
+  environment.Fill(o.spares, "spares");
   environment.Fill(o.backend, "backend");
   environment.Fill(o.abort_timeout, "abort_timeout");
   environment.Fill(o.advertise, "advertise");
@@ -205,6 +215,9 @@ absl::StatusOr<v1::Hello> MakeIdentity(const Options& o) {
     hello.mutable_capabilities()->add_needs(protocol::kBalanceCapability);
   }
   hello.set_overlapped_heal(o.heal == HealMode::kOverlapped);
+  hello.set_rolling_heal(o.heal == HealMode::kRolling);
+  hello.set_hot_spare(o.spares == Spares::kHot);
+  if (hello.hot_spare()) hello.mutable_capabilities()->add_needs(protocol::kHotSparesCapability);
   hello.mutable_endpoint()->set_address("unknown");
   RETURN_IF_ERROR(protocol::Validate(hello));
   return hello;

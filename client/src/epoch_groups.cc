@@ -36,6 +36,9 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
   // cancelled before they are used.
   if (!quorum.secret().empty()) data_port_->Open(heal_route_.key);
   heal_route_.donor = peer_of(quorum.donor());
+  for (const v1::Peer& more : quorum.more_donors()) {
+    heal_route_.more_donors.push_back(peer_of(more));
+  }
   for (const v1::Peer& joiner : quorum.joiners()) heal_route_.joiners.push_back(peer_of(joiner));
   heal_route_.cancellation = heal_cancellation_;
 

@@ -10,8 +10,9 @@ namespace lightship::client {
 // The peers with which a rank exchanges state in one epoch, and how it connects to them.
 struct HealRoute {
   net::ConnectionKey key;
-  net::Peer donor;                 // Set if this rank is to be healed.
-  std::vector<net::Peer> joiners;  // The ranks that this one is to heal.
+  net::Peer donor;                     // Set if this rank is to be healed.
+  std::vector<net::Peer> more_donors;  // With chunks, these have the replicated state too.
+  std::vector<net::Peer> joiners;      // The ranks whose donor this one is.
   // Fires when the epoch's lane groups are cancelled. It is shared because a fetch runs without a
   // lock, and so may outlive the groups.
   std::shared_ptr<const net::Cancellation> cancellation;

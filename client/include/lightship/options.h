@@ -15,6 +15,16 @@ enum class HealMode : uint8_t {
   // The others compute while they serve. For one step the joiner has no batches, and only receives
   // the result.
   kOverlapped,
+  // For state that takes many steps to move. The joiner goes through steps with no batches and
+  // applies each update, while the state arrives in place and nobody waits for it. Its loop
+  // therefore runs on partial state. One overlapped step then makes it whole.
+  kRolling,
+};
+
+// What a replica does while max_replicas leaves it no room.
+enum class Spares : uint8_t {
+  kCold,  // It waits in StartStep, and is healed when it is needed.
+  kHot,   // It is healed at once, and goes through every step with no batches.
 };
 
 // How the contributors divide global_batches.
@@ -108,6 +118,9 @@ struct Options {
 
   // Shared. Speed needs global_batches. Default even.
   std::optional<Balance> balance = {};
+
+  // How this replica waits as a spare. Default cold.
+  std::optional<Spares> spares = {};
 };
 
 }  // namespace lightship

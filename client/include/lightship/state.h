@@ -41,6 +41,9 @@ struct StateOptions {
   // False for state that differs between replicas or that a forward pass changes, such as
   // batch-norm statistics. A donor serves it from a copy, and the audit leaves it out.
   bool replicated = true;
+  // True for large state that no update changes, such as a pretrained base. An audit within a step
+  // then reads a sixteenth of it. Heals, and audits between steps, still compare all of it.
+  bool frozen = false;
 };
 
 }  // namespace lightship

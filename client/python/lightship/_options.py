@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     global_batches: int | None
     balance: str | None
     heal: str | None
+    spares: str | None
     backend: str | None
     abort_timeout: Duration | None
     advertise: str | None
@@ -152,7 +153,9 @@ def check(options: Mapping[str, object]) -> dict[str, object]:
     if "balance" in checked:
         checked["balance"] = word("balance", checked["balance"], "even", "speed")
     if "heal" in checked:
-        checked["heal"] = word("heal", checked["heal"], "blocking", "overlapped")
+        checked["heal"] = word("heal", checked["heal"], "blocking", "overlapped", "rolling")
+    if "spares" in checked:
+        checked["spares"] = word("spares", checked["spares"], "cold", "hot")
     if "backend" in checked:
         checked["backend"] = word("backend", checked["backend"], "auto", "gloo", "nccl")
     return checked

@@ -18,9 +18,14 @@ void Convert(nb::handle value, std::optional<absl::Duration>& option) {
 }
 
 void Convert(nb::handle value, std::optional<HealMode>& option) {
-  option = ParseEnum<HealMode>(
-      nb::cast<std::string>(value),
-      {{"blocking", HealMode::kBlocking}, {"overlapped", HealMode::kOverlapped}});
+  option = ParseEnum<HealMode>(nb::cast<std::string>(value), {{"blocking", HealMode::kBlocking},
+                                                              {"overlapped", HealMode::kOverlapped},
+                                                              {"rolling", HealMode::kRolling}});
+}
+
+void Convert(nb::handle value, std::optional<Spares>& option) {
+  option = ParseEnum<Spares>(nb::cast<std::string>(value),
+                             {{"cold", Spares::kCold}, {"hot", Spares::kHot}});
 }
 
 void Convert(nb::handle value, std::optional<Balance>& option) {
@@ -56,6 +61,7 @@ Options OptionsFrom(const nb::dict& given) {
   take("global_batches", o.global_batches);
   take("balance", o.balance);
   take("heal", o.heal);
+  take("spares", o.spares);
   take("backend", o.backend);
   take("abort_timeout", o.abort_timeout);
   take("advertise", o.advertise);

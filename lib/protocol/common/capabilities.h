@@ -20,6 +20,11 @@ inline constexpr const char* kLinkTestCapability = "link_test";
 inline constexpr const char* kBalanceCapability = "balance";
 // The lighthouse answers an AuditRequest.
 inline constexpr const char* kAuditCapability = "audit";
+// The rank serves and fetches state in hashed chunks, and audits samples of frozen state. Whoever
+// drives a Rank offers this.
+inline constexpr const char* kChunksCapability = "chunks";
+// The lighthouse follows Hello.hot_spare.
+inline constexpr const char* kHotSparesCapability = "hot_spares";
 
 // What every rank and lighthouse of this release offers and needs.
 v1::Capabilities OwnCapabilities();

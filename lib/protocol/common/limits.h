@@ -51,6 +51,9 @@ inline constexpr int kMaxPastEpochs = 64;
 // Up to this size a rank is told of its whole lane.
 inline constexpr uint32_t kFullMeshLimit = 32;
 
+// A joiner fetches from up to this many holders at once.
+inline constexpr uint32_t kMaxDonors = 16;
+
 // Connecting may take longer than a short heartbeat_timeout.
 inline constexpr std::chrono::steady_clock::duration kLeastTimeToOpen = std::chrono::seconds(2);
 

@@ -12,6 +12,16 @@ uint64_t StepAfter(const v1::Plan& plan, uint64_t rounds) {
   return plan.step() + (plan.heal_only() ? 0 : rounds);
 }
 
+Part PartOf(const v1::Plan& plan, uint32_t index) {
+  if (index < plan.holders()) return Part::kContributor;
+  if (index < HoldersAfter(plan, 0)) return Part::kSpare;
+  return index < HoldersAfter(plan, 1) ? Part::kHealer : Part::kRolling;
+}
+
+uint32_t HoldersAfter(const v1::Plan& plan, uint64_t rounds) {
+  return rounds == 0 ? plan.holders() + plan.spares() : plan.members() - plan.rolling();
+}
+
 v1::Cause MakeCause(v1::Cause::Kind kind, const std::string& text) {
   v1::Cause cause;
   cause.set_kind(kind);

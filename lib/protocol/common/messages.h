@@ -13,6 +13,13 @@ namespace lightship::protocol {
 // How many steps the job has committed once this epoch has committed `rounds` rounds.
 uint64_t StepAfter(const v1::Plan& plan, uint64_t rounds);
 
+// What a member does in its epoch. The members are in this order.
+enum class Part : uint8_t { kContributor, kSpare, kHealer, kRolling };
+Part PartOf(const v1::Plan& plan, uint32_t index);
+
+// How many members, counted from the first, have the state once the epoch has committed `rounds`.
+uint32_t HoldersAfter(const v1::Plan& plan, uint64_t rounds);
+
 // These cut the text to its limit, and escape what is not printable.
 v1::Cause MakeCause(v1::Cause::Kind kind, const std::string& text);
 v1::Dismissal MakeDismissal(v1::Dismissal::Kind kind);

@@ -92,7 +92,8 @@ absl::Status Validate(const v1::Plan& plan) {
   RETURN_IF_ERROR(ValidateUpTo(plan.ledger(), kMaxBatchIndex));
   RETURN_IF_ERROR(ValidateUpTo(plan.ledger_after_first(), kMaxBatchIndex + 2 * kMaxBatchesPerStep));
   return Require(plan.epoch() > 0 && plan.epoch() < 2 * kMaxCount && plan.step() < 2 * kMaxCount &&
-                     plan.holders() > 0 && plan.holders() <= plan.members() &&
+                     plan.holders() > 0 &&
+                     uint64_t{plan.holders()} + plan.spares() + plan.rolling() <= plan.members() &&
                      plan.members() <= kMaxReplicas &&
                      plan.batches_per_step() <= kMaxBatchesPerStep,
                  "plan");
@@ -197,6 +198,7 @@ absl::Status Validate(const v1::Report& report) {
 absl::Status Validate(const v1::Quorum& quorum) {
   RETURN_IF_ERROR(Validate(quorum.plan()));
   RETURN_IF_ERROR(Validate(quorum.member(), quorum.plan()));
+  RETURN_IF_ERROR(Require(std::cmp_less(quorum.more_donors_size(), kMaxDonors), "list of donors"));
   return Require(std::ranges::all_of(quorum.lane(),
                                      [&](const v1::Peer& peer) {
                                        return peer.index() < quorum.plan().members() &&

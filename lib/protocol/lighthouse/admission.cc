@@ -53,7 +53,7 @@ void Admission::OnStart(const Membership& members, bool new_lineage) {
   progress_at_ = std::max(progress_at_, leader_.now - step_time_ - HeartbeatTimeout(record_));
   const v1::Plan& plan = record_.plan();
   for (Replica* member : members.replicas()) {
-    const bool healed = member->member >= plan.holders();
+    const bool healed = member->member >= HoldersAfter(plan, 0);
     if (new_lineage || !member->joined_at)
       member->joined_at = new_lineage || !healed ? 0 : plan.step() + 1;
     member->unproven = !new_lineage && (healed || member->unproven);
@@ -77,7 +77,7 @@ void Admission::OnCommit(const Membership& members, bool passed_regular_audit) {
     if (member == nullptr) continue;
     if (passed_regular_audit) member->failed_audits = 0;
     if (member->unproven) member->reputation.AddCost(lost);
-    if (member->member < plan.holders() && !plan.heal_only()) {
+    if (member->member < HoldersAfter(plan, 0) && !plan.heal_only()) {
       member->unproven = false;
       member->reputation.OnContributed();
     }
@@ -268,19 +268,21 @@ void Admission::Dismiss(Replica& replica, v1::Dismissal dismissal) {
   replica.reputation.final_error = absl::OkStatus();
 }
 
-bool Admission::HasRoom() const {
-  return record_.plan().members() < MostMembers(record_.settings());
+bool Admission::HasRoomFor(const Replica& replica) const {
+  const v1::Settings& settings = record_.settings();
+  return record_.plan().members() <
+         (replica.hot_spare ? MostReplicas(settings) : MostMembers(settings));
 }
 
 bool Admission::IsNewcomer(const Replica& replica) const {
   return replica.ready && !replica.drain && !replica.reputation.held(leader_.now) &&
-         roster_.eligible(replica);
+         roster_.eligible(replica) && HasRoomFor(replica);
 }
 
 bool Admission::CanGrow() const {
-  return HasRoom() && std::ranges::any_of(roster_.replicas(), [&](const auto& entry) {
-           return IsNewcomer(entry.second) && !entry.second.needs_link_test(leader_.now);
-         });
+  return std::ranges::any_of(roster_.replicas(), [&](const auto& entry) {
+    return IsNewcomer(entry.second) && !entry.second.needs_link_test(leader_.now);
+  });
 }
 
 }  // namespace lightship::protocol

@@ -63,8 +63,8 @@ class Admission {
 
   // The quorum has room for a replica that is waiting, and whose links are known to work.
   bool CanGrow() const;
-  bool HasRoom() const;
-  // The replica asks to join, and nothing but room and its links can keep it out.
+  bool HasRoomFor(const Replica& replica) const;
+  // The replica asks to join, there is room for it, and nothing but its links can keep it out.
   bool IsNewcomer(const Replica& replica) const;
 
   const Retries& retries() const { return retries_; }

@@ -57,7 +57,7 @@ AuditResult AuditLanes(const v1::JobRecord& record, uint64_t step, HashOf hash_o
     AuditLane(record, step, hash_of, lane, result);
   }
   // If every replica is outvoted in some lane, none has the right state as a whole.
-  if (result.minority.size() == record.plan().members()) result.no_majority = true;
+  if (result.minority.size() == HoldersAfter(record.plan(), 1)) result.no_majority = true;
   if (result.no_majority) result.minority.clear();
   return result;
 }
@@ -115,13 +115,32 @@ bool MayStillAsk(const RankState& rank, uint64_t step) {
 }  // namespace
 
 AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot) {
-  return AuditLanes(record, StepAfter(record.plan(), ballot.round()),
-                    [&](uint32_t member, uint32_t lane) -> std::optional<uint64_t> {
-                      const v1::Report* report = ballot.yes(member, lane);
-                      if (report == nullptr || !report->vote().has_state_hash())
-                        return std::nullopt;
-                      return report->vote().state_hash();
-                    });
+  const auto vote_with_hash = [&](uint32_t member, uint32_t lane) -> const v1::Vote* {
+    const v1::Report* report = ballot.yes(member, lane);
+    return report != nullptr && report->vote().has_state_hash() ? &report->vote() : nullptr;
+  };
+  bool any_hash = false;
+  bool all_samples = true;
+  bool beside_compute = false;
+  for (uint32_t member = 0; member < record.plan().members(); ++member) {
+    for (uint32_t lane = 0; lane < ballot.lanes(); ++lane) {
+      const v1::Vote* vote = vote_with_hash(member, lane);
+      if (vote == nullptr) continue;
+      any_hash = true;
+      all_samples = all_samples && vote->hashed_sample();
+      beside_compute = beside_compute || vote->hashed_beside_compute();
+    }
+  }
+  if (!any_hash) return {};
+  AuditResult result = AuditLanes(record, StepAfter(record.plan(), ballot.round()),
+                                  [&](uint32_t member, uint32_t lane) -> std::optional<uint64_t> {
+                                    const v1::Vote* vote = vote_with_hash(member, lane);
+                                    if (vote == nullptr || vote->hashed_sample() != all_samples)
+                                      return std::nullopt;
+                                    return vote->state_hash();
+                                  });
+  result.beside_compute = beside_compute;
+  return result;
 }
 
 std::string DescribeAudit(const v1::JobRecord& record, const AuditResult& audit, uint64_t step) {

@@ -128,6 +128,12 @@ EpochEnd Epoch::EndForRefusal(const Ballot::Refusal& refusal) const {
 }
 
 EpochEnd Epoch::EndForAudit(const AuditResult& audit) const {
+  if (audit.beside_compute) {
+    return {.cause = MakeCause(v1::Cause::KIND_MEMBERSHIP,
+                               "the replicas' hashes differ, and are taken again before the retry "
+                               "in case the state was changed during the step"),
+            .audit_again = true};
+  }
   EpochEnd end{.diverged = {audit.minority.begin(), audit.minority.end()}};
   std::vector<Replica*> repeaters;
   for (const uint32_t index : end.diverged) {
@@ -171,6 +177,7 @@ v1::PastEpoch Epoch::End(const EpochEnd& end) {
   }
   v1::Ending& ending = *past.mutable_ending();
   ending.set_kind(end.kind);
+  ending.set_audit_again(end.audit_again);
   *ending.mutable_cause() = end.cause;
   for (const uint32_t index : end.diverged) ending.add_diverged(MemberAt(record_, index).replica());
   return past;

@@ -70,7 +70,7 @@ const Replica* FindConnectedHolder(const JobView& job) {
   for (const auto& [name, replica] : job.roster.replicas()) {
     if (replica.ready || !replica.whole() || !job.roster.eligible(replica)) continue;
     const std::optional<uint32_t> member = replica.member;
-    const bool named_holder = member && *member < plan.holders();
+    const bool named_holder = member && *member < HoldersAfter(plan, 0);
     const auto may_hold = [&](const RankState& rank) {
       if (rank.report == nullptr) return rank.entered_epoch != 0 || member.has_value();
       const v1::Position& position = rank.report->position();
@@ -109,6 +109,7 @@ bool MoreMayCome(const JobView& job, const std::vector<const Replica*>& candidat
 std::optional<Gathering::Survey> SurveyFor(const Selection& chosen, const Selection& all,
                                            Time now) {
   std::set<const Replica*> picked(chosen.holders.begin(), chosen.holders.end());
+  picked.insert(chosen.spares.begin(), chosen.spares.end());
   picked.insert(chosen.healers.begin(), chosen.healers.end());
   const auto untested = [&](const Replica* replica) { return replica->needs_link_test(now); };
   if (picked.size() < 2 || std::ranges::none_of(picked, untested)) return std::nullopt;
@@ -150,6 +151,19 @@ std::optional<Selection> SelectHandover(const JobView& job, const Selection& all
   return handover;
 }
 
+// Healers wait for a step to commit, so that no run of failed heals can stop training. But one that
+// misses an update has to fetch again what that changed, so a member stays for a retry that is not
+// its own doing, or in which nobody waits for its heal.
+bool MayBeHealedNow(const JobView& job, const Replica& healer) {
+  if (job.ending()->ending().cause().kind() == v1::Cause::KIND_MEMBERSHIP) {
+    return !job.plan().heal_only() || WantsToRoll(healer, job.step());
+  }
+  if (!job.plan().chunks() || !job.members.survives(&healer)) return false;
+  if (PartOf(job.plan(), *healer.member) == Part::kHealer) return !job.members.losses().empty();
+  return PartOf(job.plan(), *healer.member) == Part::kRolling &&
+         job.admission.aborts_in_a_row() <= 1;
+}
+
 // Starts a new lineage from the best state among `candidates`, some of which must have state.
 Gathering::Decision StartLineage(const JobView& job, const std::vector<const Replica*>& candidates,
                                  Time now) {
@@ -168,7 +182,8 @@ Gathering::Decision StartLineage(const JobView& job, const std::vector<const Rep
     if (!candidate->reputation.held(now)) unheld.healers.push_back(candidate);
   }
   if (auto survey = SurveyFor(unheld, equals, now)) return *std::move(survey);
-  return Gathering::Start{Select(job.settings(), std::move(all), /*admit_healers=*/true, now),
+  const auto anybody = [](const Replica&) { return true; };
+  return Gathering::Start{Select(job.settings(), std::move(all), anybody, now),
                           /*new_lineage=*/true};
 }
 
@@ -212,10 +227,8 @@ Gathering::Decision Gathering::Consider(const JobView& job) {
       all.healers.insert(all.healers.end(), all.holders.begin(), all.holders.end());
       return StartLineage(job, all.healers, holds_as_of_);
     }
-    // Healers wait for a step to commit, so that no run of failed heals can stop training.
-    const bool admit_healers =
-        ending->ending().cause().kind() == v1::Cause::KIND_MEMBERSHIP && !job.plan().heal_only();
-    chosen = Select(job.settings(), all, admit_healers, holds_as_of_);
+    const auto welcome = [&](const Replica& healer) { return MayBeHealedNow(job, healer); };
+    chosen = Select(job.settings(), all, welcome, holds_as_of_);
   }
   if (auto survey = SurveyFor(*chosen, all, holds_as_of_)) return *std::move(survey);
   return Start{*std::move(chosen)};

@@ -496,9 +496,9 @@ void Job::Commit(Running& running, Epoch::Commit commit) {
   metrics_ = {epoch.ballot().Metrics(), job.plan().epoch(), epoch.round() + 1};
   // An ending cannot be taken back, so none is begun by choice unless the store seems to work.
   const bool probe_passed = running.store_probed && !log_.writing();
-  const bool healed = job.plan().holders() < job.plan().members();
-  if (job.store_works() &&
-      (healed || running.outrun || DrainIsDue(job) || (probe_passed && WantsNewPlan()))) {
+  const bool healed = HoldersAfter(job.plan(), 0) < HoldersAfter(job.plan(), 1);
+  if (job.store_works() && (healed || RollingIsOver(job) || running.outrun || DrainIsDue(job) ||
+                            (probe_passed && WantsNewPlan()))) {
     return End(epoch.EndAfterCommit());
   }
   epoch.Advance();
@@ -513,7 +513,7 @@ bool Job::WantsNewPlan() const { return admission_.CanGrow() || WantsNewShares(v
 void Job::PrepareNewPlan() {
   auto* running = std::get_if<Running>(&phase_);
   if (running == nullptr || log_.storing()) return;
-  if (!survey_ && !running->epoch.recovering() && admission_.HasRoom()) {
+  if (!survey_ && !running->epoch.recovering()) {
     if (const auto entrants = NewcomersToTest(view()); !entrants.empty()) StartSurvey(entrants);
   }
   if (running->store_probed || !WantsNewPlan()) return;
@@ -645,13 +645,13 @@ bool Job::Start(const Gathering::Start& start) {
       PlanEpoch(view(), selection,
                 start.new_lineage ? leader_.config.random() | 1 : record().plan().lineage());
   const size_t fit = std::max(log_.MembersThatFit(next), selection.holders.size());
-  if (fit < selection.size()) {
+  if (fit < next.members.size()) {
     const absl::Status why = RecordTooLarge(leader_.config.max_record_bytes, fit);
     if (start.new_lineage && fit < record().settings().min_replicas()) {
       Close(why);
       return true;
     }
-    for (size_t i = fit; i < selection.size(); ++i) {
+    for (size_t i = fit; i < next.members.size(); ++i) {
       Expel(*roster_.Find(next.members[i].replica()), why);
     }
     return false;
@@ -674,11 +674,9 @@ bool Job::Start(const Gathering::Start& start) {
   admission_.OnStart(job.members, start.new_lineage);
   JobStats::OnEpochStart(job);
   if (!rollback.empty()) EmitOnceStored(Event::Kind::kRolledBack, "", rollback);
-  EmitOnceStored(
-      Event::Kind::kFormed, "",
-      absl::StrCat("epoch ", job.plan().epoch(), " starts at step ", job.step(), " with ",
-                   NamesOf(selection.holders), selection.healers.empty() ? "" : ", healing ",
-                   NamesOf(selection.healers), DescribeShares(job)));
+  EmitOnceStored(Event::Kind::kFormed, "",
+                 absl::StrCat("epoch ", job.plan().epoch(), " starts at step ", job.step(),
+                              " with ", DescribeMembers(job), DescribeShares(job)));
   log_.Store();
   return true;
 }

@@ -107,7 +107,7 @@ void JobLog::RecordStart(NewEpoch next) {
   INVARIANT(claimed_ && !storing_);
   INVARIANT(record_.has_plan() == (LatestEnding(record_) != nullptr));
   INVARIANT(plan.epoch() > record_.plan().epoch() && plan.history() == record_.history());
-  INVARIANT(plan.holders() >= 1 && plan.holders() <= plan.members());
+  INVARIANT(plan.holders() >= 1 && HoldersAfter(plan, 0) <= HoldersAfter(plan, 1));
   INVARIANT(plan.members() == next.members.size());
   INVARIANT(plan.members() >= record_.settings().min_replicas() || plan.heal_only());
   storing_ = true;

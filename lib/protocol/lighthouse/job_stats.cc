@@ -20,7 +20,7 @@ uint64_t BytesReceived(const Replica& replica) {
 
 void JobStats::OnEpochStart(const JobView& job) {
   for (Replica* member : job.members.replicas()) {
-    const bool healer = *member->member >= job.plan().holders();
+    const bool healer = PartOf(job.plan(), *member->member) == Part::kHealer;
     member->stats.awaits_state.assign(healer ? member->ranks.size() : 0, true);
     if (healer) member->stats.bytes_before_heal = BytesReceived(*member);
   }
@@ -73,7 +73,7 @@ Event JobStats::OnAbort(const JobView& job, const v1::Cause& cause) {
 
 std::vector<Event> JobStats::HealEvents(const JobView& job) {
   std::vector<Event> events;
-  for (uint32_t index = job.plan().holders(); index < job.plan().members(); ++index) {
+  for (uint32_t index = HoldersAfter(job.plan(), 0); index < HoldersAfter(job.plan(), 1); ++index) {
     const v1::Member& member = MemberAt(job.record(), index);
     const v1::Member& donor = MemberAt(job.record(), member.donor());
     Event& event = events.emplace_back(

@@ -18,7 +18,7 @@ bool Holders::contains(const Replica& replica) const {
            position->step() == StepAfter(plan, ending_.commits());
   }
   return job_.members.survives(&replica) &&
-         (replica.member < plan.holders() || ending_.commits() > 0) &&
+         replica.member < HoldersAfter(plan, ending_.commits()) &&
          std::ranges::count(ending_.ending().diverged(), replica.name) == 0;
 }
 
@@ -45,7 +45,7 @@ const Replica* Holders::FindKeeper() const {
 bool Holders::SuccessorIsReady(bool even_if_held) const {
   return std::ranges::any_of(job_.roster.replicas(), [&](const auto& entry) {
     const Replica& replica = entry.second;
-    return replica.ready && MayTakeOver(replica) &&
+    return (replica.ready || job_.members.survives(&replica)) && MayTakeOver(replica) &&
            (even_if_held || !replica.reputation.held(job_.now()));
   });
 }
@@ -116,7 +116,7 @@ Finish JudgeFinish(const JobView& job, RankRef rank) {
       finish.kind = Finish::Kind::kUndecided;
       continue;
     }
-    const bool holds = other->member < job.plan().holders() || job.commits() > 0;
+    const bool holds = other->member < HoldersAfter(job.plan(), job.commits());
     // A loop with no last step ends with the first that has one, if that has trained up to it.
     const bool longer = theirs->has_until() ? theirs->until() > report.until()
                                             : position.step() > report.until() || only_healed;

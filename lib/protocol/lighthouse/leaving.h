@@ -23,7 +23,7 @@ class Holders {
   // is there to take it, or about to be. Null if there is none. A successor that is held back or
   // has yet to ask is waited for only until the keeper's leave_by.
   const Replica* FindKeeper() const;
-  // Whether some replica that could take the state from the keeper asks to join already.
+  // Whether some replica that could take the state from the keeper asks to join, or has joined.
   bool SuccessorIsReady(bool even_if_held) const;
 
  private:

@@ -1,6 +1,8 @@
 #include "lib/protocol/lighthouse/planner.h"
 
 #include <algorithm>
+#include <array>
+#include <map>
 #include <tuple>
 #include <utility>
 
@@ -55,12 +57,13 @@ void ShareBatches(const JobView& job, const std::vector<const Replica*>& holders
   AssignBatches(settings, held, next.plan, next.members, SharesBySpeed(job, holders));
   // Survivors that have kept their gradients can just wait while a newcomer computes. But with
   // global_batches, or with collectives of the trainer's own, all must go through the step again.
-  const bool all_or_none =
-      settings.global_batches() > 0 || std::ranges::any_of(holders, [](const Replica* holder) {
-        return std::ranges::any_of(holder->ranks, [](const RankState& rank) {
-          return rank.report->join().own_collectives();
-        });
-      });
+  const bool own_collectives = std::ranges::any_of(holders, [](const Replica* holder) {
+    return std::ranges::any_of(
+        holder->ranks, [](const RankState& rank) { return rank.report->join().own_collectives(); });
+  });
+  const bool all_or_none = settings.global_batches() > 0 || own_collectives;
+  // A member without batches always goes through the step again.
+  if (own_collectives && next.members.size() > holders.size()) next.plan.set_recompute(true);
   for (size_t i = 0; i < holders.size(); ++i) {
     v1::Member& member = next.members[i];
     const bool spoiled = Spoiled(*holders[i]);
@@ -69,6 +72,20 @@ void ShareBatches(const JobView& job, const std::vector<const Replica*>& holders
     const bool missing = all_or_none && member.first_batches_size() > in_hand;
     if (spoiled || missing) next.plan.set_recompute(true);
   }
+}
+
+bool AllHaveChunks(const Selection& selection) {
+  const auto all_have = [](const std::vector<const Replica*>& replicas) {
+    return std::ranges::all_of(replicas, [](const Replica* replica) {
+      return std::ranges::all_of(replica->ranks, &RankState::has_chunks);
+    });
+  };
+  return all_have(selection.holders) && all_have(selection.spares) && all_have(selection.healers);
+}
+
+bool HealsBesideStep(const Replica* healer) {
+  return healer->overlapped_heal ||
+         (healer->rolling_heal && !FirstReport(*healer).join().last_heal_blocks());
 }
 
 // The latest epoch's ending is kept only for members that have yet to act on it.
@@ -120,14 +137,20 @@ bool IsAheadFromBeforeWipe(const JobView& job, const Replica& replica) {
          job.record().has_plan() && FirstReport(replica).history() != job.record().history();
 }
 
-Selection Select(const v1::Settings& settings, Selection all, bool admit_healers, Time now) {
+Selection Select(const v1::Settings& settings, Selection all,
+                 absl::FunctionRef<bool(const Replica&)> welcome, Time now) {
   const auto held_back = [&](const Replica* replica) { return replica->reputation.held(now); };
   const auto precedence = [&](const Replica* replica) {
     return std::tuple(held_back(replica), replica->needs_link_test(now),
                       replica->member.value_or(kMaxReplicas), replica->ready_since);
   };
+  const auto sound = [&](const Replica* replica) {
+    return !held_back(replica) && !replica->needs_link_test(now);
+  };
+  const auto gets_in = [&](const Replica* healer) { return sound(healer) && welcome(*healer); };
   std::ranges::stable_sort(all.holders, {}, precedence);
   std::ranges::stable_sort(all.healers, {}, precedence);
+  std::ranges::stable_partition(all.healers, gets_in);
 
   Selection chosen;
   const auto fill = [&](auto list, bool take_held_back, size_t up_to) {
@@ -141,18 +164,59 @@ Selection Select(const v1::Settings& settings, Selection all, bool admit_healers
   const size_t most = MostMembers(settings);
   fill(&Selection::holders, false, most);
   fill(&Selection::holders, true, 1);
-  const size_t tested = std::ranges::count_if(all.healers, [&](const Replica* healer) {
-    return !held_back(healer) && !healer->needs_link_test(now);
-  });
+  const size_t admitted = std::ranges::count_if(all.healers, gets_in);
   fill(&Selection::healers, false,
-       admit_healers ? std::clamp(chosen.size() + tested, least, std::max(least, most)) : least);
+       std::clamp(chosen.size() + admitted, least, std::max(least, most)));
   fill(&Selection::holders, true, least);
   fill(&Selection::healers, true, least);
+
+  const auto add_hot = [&](const Replica* replica, std::vector<const Replica*>& list) {
+    if (replica->hot_spare && chosen.size() < MostReplicas(settings)) list.push_back(replica);
+  };
+  for (size_t i = chosen.holders.size(); i < all.holders.size(); ++i) {
+    // After an abort the members' links may be in doubt. They are then tested with the rest.
+    const Replica* holder = all.holders[i];
+    if (!held_back(holder) && (holder->member || sound(holder))) add_hot(holder, chosen.spares);
+  }
+  for (size_t i = chosen.healers.size(); i < admitted; ++i) add_hot(all.healers[i], chosen.healers);
   // Where two holders have computed the same batch the earlier keeps it, which must be a survivor.
   std::ranges::stable_sort(chosen.holders, {}, [](const Replica* holder) {
     return holder->member.value_or(kMaxReplicas);
   });
   return chosen;
+}
+
+bool WantsToRoll(const Replica& replica, uint64_t step) {
+  const auto caught_up = [&](const RankState& rank) {
+    return rank.report != nullptr && rank.report->caught_up() &&
+           rank.report->position().step() + (replica.ready ? 0 : 1) == step;
+  };
+  const auto last_step = [&](const RankState& rank) {
+    return rank.report != nullptr && rank.report->has_until() && step + 1 >= rank.report->until();
+  };
+  return replica.rolling_heal && !std::ranges::all_of(replica.ranks, caught_up) &&
+         std::ranges::none_of(replica.ranks, last_step);
+}
+
+bool RollingIsOver(const JobView& job) {
+  for (uint32_t index = HoldersAfter(job.plan(), 1); index < job.plan().members(); ++index) {
+    const Replica* member = job.members.replicas()[index];
+    if (member != nullptr && !WantsToRoll(*member, job.step() + 1)) return true;
+  }
+  return false;
+}
+
+std::string DescribeMembers(const JobView& job) {
+  std::map<Part, std::vector<const Replica*>> by_part;
+  for (const Replica* member : job.members.replicas()) {
+    by_part[PartOf(job.plan(), *member->member)].push_back(member);
+  }
+  std::string text;
+  for (const auto& [part, members] : by_part) {
+    constexpr std::array kIntroductions = {"", ", followed by ", ", healing ", ", rolling in "};
+    absl::StrAppend(&text, kIntroductions[static_cast<int>(part)], NamesOf(members));
+  }
+  return text;
 }
 
 std::vector<LinkSurvey::Entrant> NewcomersToTest(const JobView& job) {
@@ -184,30 +248,46 @@ NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t line
   plan.set_lineage(lineage);
   plan.set_step(source.position().step());
   *plan.mutable_ledger() = source.join().ledger();
-  plan.set_members(selection.size());
   plan.set_holders(holders);
-  plan.set_heal_only(!selection.healers.empty() &&
-                     (!same_lineage || selection.handover ||
-                      holders < record.settings().min_replicas() ||
-                      !std::ranges::all_of(selection.healers, &Replica::overlapped_heal)));
+  plan.set_spares(selection.spares.size());
+  plan.set_chunks(AllHaveChunks(selection));
 
-  for (const Replica* holder : selection.holders) {
-    v1::Member& member = next.members.emplace_back(MakeMember(*holder, next.members.size()));
-    if (same_lineage && holder->member) {
-      member.set_healed_until(MemberAt(record, *holder->member).healed_until());
+  const bool cannot_step =
+      !same_lineage || selection.handover || holders < record.settings().min_replicas();
+  std::vector<const Replica*> joiners = selection.healers;
+  const auto rolling = std::ranges::stable_partition(joiners, [&](const Replica* joiner) {
+    return cannot_step || !plan.chunks() || !WantsToRoll(*joiner, plan.step());
+  });
+  const auto healers_end = rolling.begin();
+  plan.set_heal_only(healers_end != joiners.begin() &&
+                     (cannot_step || !std::all_of(joiners.begin(), healers_end, HealsBesideStep)));
+  // Those that roll miss nothing by sitting out an epoch that has no step.
+  plan.set_rolling(plan.heal_only() ? 0 : rolling.size());
+  if (plan.heal_only()) joiners.erase(healers_end, joiners.end());
+  plan.set_members(HoldersAfter(plan, 0) + joiners.size());
+
+  for (const auto* list : {&selection.holders, &selection.spares}) {
+    for (const Replica* holder : *list) {
+      v1::Member& member = next.members.emplace_back(MakeMember(*holder, next.members.size()));
+      if (same_lineage && holder->member) {
+        member.set_healed_until(MemberAt(record, *holder->member).healed_until());
+      }
     }
   }
-  for (const Replica* healer : selection.healers) {
-    v1::Member& member = next.members.emplace_back(MakeMember(*healer, next.members.size()));
+  for (const Replica* joiner : joiners) {
+    v1::Member& member = next.members.emplace_back(MakeMember(*joiner, next.members.size()));
     // The choice depends on the epoch, so that a heal that failed gets another donor next time.
     member.set_donor((member.index() + epoch / 2) % holders);
-    member.set_healed_until(plan.step() + kStepsAuditedAfterHeal);
+    if (PartOf(plan, member.index()) == Part::kHealer) {
+      member.set_healed_until(plan.step() + kStepsAuditedAfterHeal);
+    }
   }
   for (const v1::Member& member : next.members) {
     plan.set_audit_until(std::max(plan.audit_until(), member.healed_until()));
   }
   // Nothing but their positions says that the holders of a new lineage have equal state.
-  if (!same_lineage && holders > 1) plan.set_audit_until(plan.step() + kStepsAuditedAfterHeal);
+  if (!same_lineage && HoldersAfter(plan, 0) > 1)
+    plan.set_audit_until(plan.step() + kStepsAuditedAfterHeal);
   if (!plan.heal_only()) ShareBatches(job, selection.holders, same_lineage, next);
   plan.set_rollback(base::Printable(DescribeRollback(job, selection, plan), kMaxTextBytes));
   // A lineage is a chain of commits without a break.

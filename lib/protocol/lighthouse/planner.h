@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "lib/base/clock.h"
 #include "lib/protocol/lighthouse/job_view.h"
 
@@ -26,14 +27,26 @@ struct Selection {
   std::vector<const Replica*> healers;  // These lack the state, and are to be healed.
   // The one holder is draining, and the epoch only passes its state on. It may be of any size.
   bool handover = false;
+  std::vector<const Replica*> spares;  // Hot ones that have the state. Only Select lists them.
 
-  size_t size() const { return holders.size() + healers.size(); }
+  size_t size() const { return holders.size() + spares.size() + healers.size(); }
 };
 
-// Picks up to max_replicas from `all`, the last epoch's members first. Healers get in only with
-// `admit_healers` and tested links, and replicas that are held back not at all, unless min_replicas
-// needs them.
-Selection Select(const v1::Settings& settings, Selection all, bool admit_healers, Time now);
+// Picks up to max_replicas from `all`, the last epoch's members first, and then the hot spares.
+// Healers get in only if they are `welcome` and have tested links, and replicas that are held back
+// not at all, unless min_replicas needs them.
+Selection Select(const v1::Settings& settings, Selection all,
+                 absl::FunctionRef<bool(const Replica&)> welcome, Time now);
+
+// Whether a replica that lacks the state of `step` would go on rolling, and not be healed yet. No
+// replica rolls in the last step of its loop, so that the code after a loop sees whole state.
+bool WantsToRoll(const Replica& replica, uint64_t step);
+
+// The running epoch should end with the commit that is due, so that a rolling member can be healed.
+bool RollingIsOver(const JobView& job);
+
+// Lists the latest epoch's members by their parts, such as "a and b, healing c".
+std::string DescribeMembers(const JobView& job);
 
 // While an epoch runs: its members, and the newcomers whose links to them must be tested. Empty if
 // there is no such newcomer.

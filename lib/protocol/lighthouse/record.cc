@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/messages.h"
 
 namespace lightship::protocol {
 
@@ -20,8 +21,7 @@ const v1::PastEpoch* FindEnding(const v1::JobRecord& record, uint64_t epoch) {
 
 uint32_t HoldersAtEnd(const v1::JobRecord& record) {
   const v1::PastEpoch* ending = LatestEnding(record);
-  const bool all_healed = ending != nullptr && ending->commits() > 0;
-  return all_healed ? record.plan().members() : record.plan().holders();
+  return HoldersAfter(record.plan(), ending != nullptr ? ending->commits() : 0);
 }
 
 // In a large lane the collectives talk only to ranks a power of two away, which keeps the bytes of
@@ -34,6 +34,10 @@ std::vector<uint32_t> Neighbours(uint32_t index, uint32_t size) {
   std::ranges::sort(neighbours);
   neighbours.erase(std::ranges::unique(neighbours).begin(), neighbours.end());
   return neighbours;
+}
+
+uint32_t MostReplicas(const v1::Settings& settings) {
+  return std::min(kMaxReplicas, kMaxRanksPerJob / settings.ranks_per_replica());
 }
 
 uint32_t MostMembers(const v1::Settings& settings) {

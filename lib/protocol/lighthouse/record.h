@@ -25,7 +25,8 @@ uint32_t HoldersAtEnd(const v1::JobRecord& record);
 // The members that the member `index` of a quorum of this size exchanges data with.
 std::vector<uint32_t> Neighbours(uint32_t index, uint32_t size);
 
-// The most replicas that a quorum may have.
+// The most replicas that a job may have, and that a quorum may have apart from its hot spares.
+uint32_t MostReplicas(const v1::Settings& settings);
 uint32_t MostMembers(const v1::Settings& settings);
 
 inline Duration HeartbeatTimeout(const v1::JobRecord& record) {

@@ -21,7 +21,8 @@ namespace lightship::protocol {
 struct RankState {
   v1::Endpoint endpoint;  // It has no incarnation until a process has taken this rank.
   std::string node;
-  bool tests_links = false;  // It has that capability.
+  bool tests_links = false;  // It has that capability, and the next is likewise.
+  bool has_chunks = false;
   SessionId session = SessionId::kNone;
   bool alive = false;  // A rank stays alive for a while after a sidecar's stream has broken.
   Time heard;
@@ -50,6 +51,8 @@ struct Replica {
   std::vector<RankState> ranks;
   uint64_t least_birth = 0;  // Older processes have been retired. This stays with the name.
   bool overlapped_heal = false;
+  bool rolling_heal = false;
+  bool hot_spare = false;
   bool generated_name = false;
   bool drain = false;       // One of its ranks or an operator has asked for it to leave.
   Time leave_by = kNever;   // Until then, its drain may wait for a successor that is starting.

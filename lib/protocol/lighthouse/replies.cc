@@ -10,6 +10,7 @@
 #include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/lighthouse/diagnosis.h"
+#include "lib/protocol/lighthouse/heal_routes.h"
 #include "lib/protocol/lighthouse/leaving.h"
 
 namespace lightship::protocol {
@@ -29,12 +30,18 @@ v1::Quorum MakeQuorum(StoredRecord record, uint32_t index, uint32_t rank) {
   *quorum.mutable_member() = MemberAt(*record, index);
   quorum.set_secret(record->secret());
   for (const uint32_t i : Neighbours(index, plan.members())) describe(i, *quorum.add_lane());
-  if (index >= plan.holders()) {
-    describe(quorum.member().donor(), *quorum.mutable_donor());
+  const uint32_t first_joiner = HoldersAfter(plan, 0);
+  if (index >= first_joiner) {
+    describe(PassedOnBy(plan, index).value_or(quorum.member().donor()), *quorum.mutable_donor());
+    for (const uint32_t i : MoreDonors(plan, quorum.member())) {
+      describe(i, *quorum.add_more_donors());
+    }
+    quorum.set_passes_on(PassesOn(plan, index));
     return quorum;
   }
-  for (uint32_t i = plan.holders(); i < plan.members(); ++i) {
-    if (MemberAt(*record, i).donor() == index) describe(i, *quorum.add_joiners());
+  for (uint32_t i = first_joiner; i < plan.members(); ++i) {
+    if (MemberAt(*record, i).donor() != index || PassedOnBy(plan, i)) continue;
+    describe(i, *quorum.add_joiners());
   }
   return quorum;
 }
@@ -123,8 +130,8 @@ std::string WaitingFor(const JobView& job, const Replica& replica) {
   if (std::string reason = StallReason(job); !reason.empty() || !job.running()) return reason;
   if (!replica.ready) return "";
   if (replica.reputation.held(job.now())) return replica.reputation.why_held;
-  if (!job.admission.HasRoom()) {
-    return absl::StrCat("waiting as a spare: the job has ", job.plan().members(),
+  if (!job.admission.HasRoomFor(replica)) {
+    return absl::StrCat("waiting as a spare: the job has ", MostMembers(job.settings()),
                         " replicas (max_replicas)");
   }
   if (replica.needs_link_test(job.now())) return "testing the links to the other replicas";

@@ -19,16 +19,19 @@ constexpr size_t kNamesRemembered = 128;
 // A replica that asks to drain by itself has usually had SIGTERM, and will be killed in 30 s.
 constexpr Duration kLongestWaitAfterSigterm = std::chrono::seconds(15);
 
-size_t MostReplicas(const v1::JobRecord& record) {
-  return std::min(kMaxReplicas, kMaxRanksPerJob / record.settings().ranks_per_replica());
-}
-
 bool Taken(const RankState& rank) { return rank.endpoint.incarnation() != 0; }
 
 // A rank has made progress if any of this differs from its last report.
 auto ProgressKey(const v1::Report& report) {
   return std::tuple(report.epoch(), report.round(), report.parked(), report.has_join(),
                     report.lane().waiting_in(), report.gradients().waiting_in());
+}
+
+// Whether something that other ranks may be waiting for has moved between two reports.
+bool Moving(const v1::Report& last, const v1::Report& report) {
+  const bool healing =
+      last.heal_bytes() != report.heal_bytes() || last.heal().done() != report.heal().done();
+  return (healing && !report.rolling()) || last.collective_bytes() != report.collective_bytes();
 }
 
 bool Matches(const v1::Selector& selector, const RankState& rank) {
@@ -64,8 +67,8 @@ absl::StatusOr<Replica*> Roster::Entry(const std::string& name) {
   if (Replica* known = Find(name)) return known;
   if (full()) Prune();
   if (full()) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the job already has the limit of ", MostReplicas(record_), " replicas"));
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the job already has the limit of ", MostReplicas(record_.settings()), " replicas"));
   }
   return &Add(name);
 }
@@ -77,7 +80,9 @@ Replica& Roster::Add(const std::string& name) {
   return replica;
 }
 
-bool Roster::full() const { return replicas_.size() >= MostReplicas(record_) + kNamesRemembered; }
+bool Roster::full() const {
+  return replicas_.size() >= MostReplicas(record_.settings()) + kNamesRemembered;
+}
 
 Roster::Arrival Roster::Classify(const Replica& replica, uint32_t rank,
                                  const v1::Endpoint& endpoint, bool fresh) {
@@ -112,11 +117,14 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
   if (!Taken(state)) state.endpoint = hello.endpoint();
   state.node = hello.node();
   state.tests_links = std::ranges::count(hello.capabilities().offers(), kLinkTestCapability) > 0;
+  state.has_chunks = std::ranges::count(hello.capabilities().offers(), kChunksCapability) > 0;
   state.session = session;
   state.alive = true;
   last_arrival_ = leader_.now;
   Hear(state, leader_.now, HeartbeatTimeout(record_));
   rank.replica->overlapped_heal = hello.overlapped_heal();
+  rank.replica->rolling_heal = hello.rolling_heal();
+  rank.replica->hot_spare = hello.hot_spare();
   rank.replica->generated_name = hello.generated_name();
   highest_epoch_ = std::max(highest_epoch_, hello.epoch());
   highest_step_ = std::max(highest_step_, hello.job_step());
@@ -166,9 +174,7 @@ Roster::Change Roster::OnReport(RankRef rank, v1::Report report) {
   if (last == nullptr || ProgressKey(*last) != ProgressKey(report)) {
     state.stalled_since = leader_.now;
   }
-  const bool moving = last != nullptr && (last->heal_bytes() != report.heal_bytes() ||
-                                          last->collective_bytes() != report.collective_bytes());
-  if (report.excused() || moving) last_excuse_ = leader_.now;
+  if (report.excused() || (last != nullptr && Moving(*last, report))) last_excuse_ = leader_.now;
   Replica& replica = *rank.replica;
   if (report.drain()) {
     RequestDrain(replica);

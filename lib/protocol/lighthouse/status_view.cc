@@ -44,7 +44,7 @@ ReplicaStatus DescribeReplica(const JobView& job, const Replica& replica) {
     status.role = Role::kHeldBack;
   } else {
     status.role = replica.ready ? Role::kWaiting : Role::kStarting;
-    status.spare = replica.ready && job.record().has_plan() && !job.admission.HasRoom() &&
+    status.spare = replica.ready && job.record().has_plan() && !job.admission.HasRoomFor(replica) &&
                    job.members.losses().empty();
     status.dropped = !replica.ready && replica.introduced && !status.left;
   }

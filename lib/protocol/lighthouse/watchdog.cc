@@ -99,11 +99,11 @@ bool Overdue(const JobView& job, const RankState& rank) {
 // Only a waiting holder starts the straggler timeout. If a waiting healer could, the last replica
 // with the state might be dropped.
 bool AnyHolderOverdue(const JobView& job) {
-  const bool all_hold = !job.running() && job.commits() > 0;
+  const uint32_t holders = job.running() ? job.plan().holders() : HoldersAtEnd(job.record());
   return std::ranges::any_of(job.members.replicas(), [&](const Replica* member) {
-    return job.members.survives(member) && (all_hold || *member->member < job.plan().holders()) &&
-           std::ranges::any_of(member->ranks,
-                               [&](const RankState& rank) { return Overdue(job, rank); });
+    return job.members.survives(member) && *member->member < holders &&
+           std::ranges::any_of(
+               member->ranks, [&](const RankState& rank) { return Overdue(job, rank); });
   });
 }
 

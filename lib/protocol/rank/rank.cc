@@ -104,6 +104,7 @@ void Rank::OnQuorum(const v1::Quorum& quorum) {
 void Rank::OnVerdict(const v1::Verdict& verdict) {
   if (!epoch_.OnVerdict(verdict)) return;
   if (listed(verdict.ending().diverged())) position_.set_damaged(true);
+  audit_before_compute_ = audit_before_compute_ || verdict.ending().audit_again();
   CancelLaneIfAborted();
 }
 
@@ -157,6 +158,11 @@ v1::Report* Rank::SendReport(bool heartbeat) {
   if (audit_) audit_->Describe(*report.mutable_audit());
   report.set_drain(drain_);
   report.set_heal_bytes(heal_bytes_);
+  if (quorum().has_plan() && part() >= Part::kHealer && (rolled_ || !up_to_date())) {
+    *report.mutable_heal() = heal_progress_;
+  }
+  report.set_rolling(part() == Part::kRolling);
+  report.set_caught_up(caught_up_);
   report.set_collective_bytes(collective_bytes_);
   report.set_excused(excused_);
   if (until_) report.set_until(*until_);
@@ -167,6 +173,7 @@ v1::Report* Rank::SendReport(bool heartbeat) {
   join.mutable_held()->Add(work_.batches.begin(), work_.batches.end());
   join.set_spoiled(work_.spoiled);
   join.set_own_collectives(work_.own_collectives);
+  join.set_last_heal_blocks(last_heal_blocks_);
   return &report;
 }
 
@@ -247,7 +254,15 @@ void Rank::EnterEpoch() {
   // Gradients belong to the lineage that they were computed in.
   if (position_.lineage() != plan().lineage()) work_.batches.clear();
   // The source of a new lineage starts it with the state that it has.
-  if (contributing()) position_.set_lineage(plan().lineage());
+  if (part() <= Part::kSpare) position_.set_lineage(plan().lineage());
+  rolled_ = rolled_ && position_.lineage() == plan().lineage() && position_.step() == plan().step();
+  caught_up_ = caught_up_ && rolled_;
+  // An epoch that is over already fetches nothing, so it must not cost the rank its state.
+  if (part() == Part::kRolling && !quorum().secret().empty()) {
+    starts_rolling_ = !std::exchange(rolled_, true);
+    TakePlanPosition();
+    position_.set_damaged(true);
+  }
   link_.NoteJobStep(plan().step());
   if (!plan().rollback().empty()) effects_.notices.push_back(plan().rollback());
   EnterRound();
@@ -284,7 +299,12 @@ void Rank::CancelReplica(const absl::Status& why) {
 }
 
 void Rank::Healed() {
-  INVARIANT(phase_ == Phase::kInRound && epoch_.round() == 0);
+  INVARIANT(phase_ == Phase::kInRound && epoch_.round() == 0 && part() == Part::kHealer);
+  rolled_ = caught_up_ = false;
+  TakePlanPosition();
+}
+
+void Rank::TakePlanPosition() {
   audit_.reset();
   position_.Clear();
   position_.set_lineage(plan().lineage());
@@ -300,11 +320,12 @@ void Rank::SetDataOrder(const std::string& text) {
 
 bool Rank::can_start_audit() const {
   return audits() && !audit_ && applying_update_ && phase_ == Phase::kBetween && !stopped() &&
-         !position_.damaged() && plan().members() > 1 && link_.leader_offers(kAuditCapability);
+         !position_.damaged() && HoldersAfter(plan(), 1) > 1 &&
+         link_.leader_offers(kAuditCapability);
 }
 
 void Rank::StartAudit(std::vector<v1::StateHash> hashes) {
-  audit_.emplace(StateHashes(std::move(hashes)), link_.now());
+  audit_.emplace(StateHashes(std::move(hashes), {}), link_.now());
   SendReport(/*heartbeat=*/false);
 }
 
@@ -384,6 +405,7 @@ void Rank::ApplyCommit() {
   work_.batches.clear();
   work_.own_collectives = false;
   audit_.reset();
+  starts_rolling_ = false;
   refusal_.clear();
   metrics_ = epoch_.TakeMetrics();
   applying_update_ = true;
@@ -417,17 +439,31 @@ bool Rank::holds_committed_state() const {
 }
 
 bool Rank::up_to_date() const {
-  return !position_.damaged() && position_.lineage() == plan().lineage() &&
-         position_.step() == attempted_step();
+  return (!position_.damaged() || part() == Part::kRolling) &&
+         position_.lineage() == plan().lineage() && position_.step() == attempted_step();
 }
 
-bool Rank::contributing() const { return quorum().member().index() < plan().holders(); }
+bool Rank::must_serve() const {
+  if (!contributing() || quorum().secret().empty()) return false;
+  if (!plan().chunks()) return epoch_.round() == 0 && !quorum().joiners().empty();
+  return HoldersAfter(plan(), epoch_.round()) < plan().members();
+}
+
+bool Rank::whole_audit_due() const {
+  return audit_step_ == attempted_step() || (audit_ && audit_->found_difference());
+}
 
 bool Rank::audit_due() const {
-  if (!audits() || plan().heal_only() || plan().members() <= 1) return false;
-  return audit_step_ == attempted_step() || (audit_ && audit_->found_difference()) ||
-         attempted_step() < plan().audit_until() ||
+  if (!audits() || plan().heal_only() || HoldersAfter(plan(), 1) <= 1 || part() == Part::kRolling) {
+    return false;
+  }
+  return whole_audit_due() || attempted_step() < plan().audit_until() ||
          attempted_step() % settings().audit_every() == 0;
+}
+
+StateHashes::Method Rank::audit_method() const {
+  return {.sample = plan().chunks() && !whole_audit_due(),
+          .beside_compute = plan().chunks() && !audit_before_compute_};
 }
 
 std::vector<uint64_t> Rank::batches() const {

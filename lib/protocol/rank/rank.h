@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
 #include "lib/protocol/common/group.h"
+#include "lib/protocol/common/messages.h"
 #include "lib/protocol/rank/leader_link.h"
 #include "lib/protocol/rank/rank_audit.h"
 #include "lib/protocol/rank/rank_effects.h"
@@ -22,7 +23,8 @@ namespace lightship::protocol {
 // one at a time, and carries out the effects after each. The trainer goes round this loop:
 //
 //   Begin, PollBegin until it is not kPending
-//   on kNewEpoch: rebuild the groups; serve the joiners, or fetch the state and call Healed
+//   on kNewEpoch: rebuild the groups; if the rank's part is kHealer, fetch the state, call Healed
+//   if must_serve(), offer the state until the verdict; if the part is kRolling, fetch until then
 //   Issue and Complete collectives, or Refuse
 //   with none running: Vote, PollVerdict until it answers
 //
@@ -93,12 +95,20 @@ class Rank {
 
   // The donor's state has been installed.
   void Healed();
+  // For a rolling member: more rounds would gain nothing, so it asks to be healed. That is
+  // forgotten if it misses an update.
+  void CaughtUp() { caught_up_ = part() == Part::kRolling; }
+  // Has the heal that follows a rolling one be blocking.
+  void BlockForLastHeal() { last_heal_blocks_ = true; }
+  // For the operator to see, and for the others to see that a heal moves.
+  void SetHealProgress(v1::HealProgress progress) { heal_progress_ = std::move(progress); }
   // The bytes received so far, in all heals and in all collectives across replicas.
   void SetHealBytes(uint64_t bytes) { heal_bytes_ = bytes; }
   void SetCollectiveBytes(uint64_t bytes) { collective_bytes_ = bytes; }
-  // The hashes of the replicated state, in a round that is to be audited.
-  void SetStateHashes(std::vector<v1::StateHash> hashes) {
-    epoch_.SetStateHashes(StateHashes(std::move(hashes)));
+  // The hashes of the replicated state, in a round that is to be audited. `method` must be that of
+  // audit_method(), though they need not have been taken beside the compute.
+  void SetStateHashes(std::vector<v1::StateHash> hashes, StateHashes::Method method = {}) {
+    epoch_.SetStateHashes(StateHashes(std::move(hashes), method));
   }
   // Says what decides the samples of this round's batches. A round in which two ranks say different
   // things ends in a mismatch.
@@ -161,9 +171,16 @@ class Rank {
   const v1::Quorum& quorum() const { return epoch_.quorum(); }
   // The step that the round attempts, or that the coming round will.
   uint64_t attempted_step() const;
-  // The epoch has this replica as a holder, and not as one being healed.
-  bool contributing() const;
+  // This replica's part in the epoch. Before the first it is kHealer.
+  Part part() const { return quorum().has_plan() ? PartOf(plan(), index()) : Part::kHealer; }
+  bool contributing() const { return part() == Part::kContributor; }
+  // Other members may fetch this rank's state in this round.
+  bool must_serve() const;
+  // It has entered this round as a rolling member with state that may be of any step.
+  bool starts_rolling() const { return part() == Part::kRolling && starts_rolling_; }
   bool audit_due() const;
+  // What this round's hashes may leave out, and whether they may be taken beside the compute.
+  StateHashes::Method audit_method() const;
   // The last commit ended the epoch so that some replica could drain.
   bool member_drains() const { return epoch_.ending() && !epoch_.ending()->drained().empty(); }
   // The replica's batches in this round.
@@ -192,6 +209,7 @@ class Rank {
 
   void EnterEpoch();
   void EnterRound();
+  void TakePlanPosition();
   void CancelLaneIfAborted();
   void CancelLane(const absl::Status& why);
   void CancelReplica(const absl::Status& why);
@@ -200,8 +218,10 @@ class Rank {
   void ApplyRefusal();
 
   const v1::Plan& plan() const { return epoch_.plan(); }
+  uint32_t index() const { return quorum().member().index(); }
   const v1::Settings& settings() const { return link_.identity().settings(); }
   bool audits() const { return settings().audit_every() != 0 || audit_step_ == attempted_step(); }
+  bool whole_audit_due() const;
   bool up_to_date() const;
   bool asking_to_join() const;
   // Whether this rank's replica is among `replicas`.
@@ -227,10 +247,16 @@ class Rank {
   bool applying_update_ = false;  // From a commit until the next Begin.
   std::optional<RankAudit> audit_;
   std::optional<uint64_t> audit_step_;  // From RequestAudit.
+  bool audit_before_compute_ = false;   // Hashes that were taken beside it have differed.
+  bool rolled_ = false;  // It has been a rolling member, and has applied every update since.
+  bool starts_rolling_ = false;
+  bool caught_up_ = false;
+  bool last_heal_blocks_ = false;
   bool drain_ = false;
   bool excused_ = false;
   std::optional<uint64_t> until_;
   uint64_t heal_bytes_ = 0;
+  v1::HealProgress heal_progress_;
   uint64_t collective_bytes_ = 0;
   Duration compute_time_{};
   std::string refusal_;

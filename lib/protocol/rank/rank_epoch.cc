@@ -37,7 +37,11 @@ void RankEpoch::CloseGroups() {
 void RankEpoch::VoteYes(std::vector<v1::Metric> metrics) {
   INVARIANT(!voted());
   vote_.emplace().set_yes(true);
-  if (hashes_) vote_->set_state_hash(hashes_->combined());
+  if (hashes_) {
+    vote_->set_state_hash(hashes_->combined());
+    vote_->set_hashed_sample(hashes_->method().sample);
+    vote_->set_hashed_beside_compute(hashes_->method().beside_compute);
+  }
   for (v1::Metric& metric : metrics) *vote_->add_metrics() = std::move(metric);
 }
 

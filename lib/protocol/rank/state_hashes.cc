@@ -16,7 +16,8 @@ uint64_t Combine(uint64_t hash, uint64_t more) {
 
 }  // namespace
 
-StateHashes::StateHashes(std::vector<v1::StateHash> hashes) : hashes_(std::move(hashes)) {
+StateHashes::StateHashes(std::vector<v1::StateHash> hashes, Method method)
+    : hashes_(std::move(hashes)), method_(method) {
   // What does not fit in a report is folded into the last entry.
   for (; std::cmp_greater(hashes_.size(), kMaxStateHashes); hashes_.pop_back()) {
     v1::StateHash& last = hashes_[kMaxStateHashes - 1];
