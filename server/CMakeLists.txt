@@ -22,11 +22,16 @@ add_subdirectory(health)
 add_subdirectory(launcher)
 add_subdirectory(monitor)
 
+lightship_library(lightship_status_text
+  SOURCES cli/status_text.cc
+  DEPS lightship_monitor lightship_protocol)
+
 lightship_binary(lightship_cli
   SOURCES cli/daemon.cc cli/health_flag.cc cli/lighthouse_command.cc cli/main.cc
           cli/operator_client.cc cli/read_command.cc cli/remove_command.cc cli/run_command.cc
-          cli/sidecar_command.cc cli/sidecar_metrics.cc cli/status_text.cc cli/token_command.cc
-  DEPS lightship_health lightship_launcher lightship_lighthouse lightship_sidecar CLI11::CLI11)
+          cli/sidecar_command.cc cli/sidecar_metrics.cc cli/token_command.cc
+  DEPS lightship_health lightship_launcher lightship_lighthouse lightship_sidecar
+       lightship_status_text CLI11::CLI11)
 set_target_properties(lightship_cli PROPERTIES OUTPUT_NAME lightship)
 # Optimising CLI11 is slow. With -O0, this file's copies of inline functions would be linked for all.
 set_source_files_properties(cli/main.cc PROPERTIES

@@ -1,7 +1,6 @@
 #include "server/cli/status_text.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <map>
 #include <vector>
@@ -12,6 +11,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "lib/base/text.h"
+#include "lib/protocol/common/heal_text.h"
 #include "server/monitor/short_names.h"
 
 namespace lightship::cli {
@@ -19,22 +19,14 @@ namespace {
 
 using Row = std::vector<std::string>;
 
-std::string Span(double seconds) {
-  return base::FormatDuration(absl::ToChronoNanoseconds(absl::Seconds(seconds)));
-}
+Duration FromSeconds(double seconds) { return absl::ToChronoNanoseconds(absl::Seconds(seconds)); }
+std::string Span(double seconds) { return base::FormatDuration(FromSeconds(seconds)); }
 // Rounded down, so that only a job that has lost nothing has a goodput of 100%.
 std::string Percent(double share) {
   return absl::StrFormat("%.1f%%", std::floor(1000 * share) / 10);
 }
 std::string Spoken(auto enumerator) {
   return absl::StrReplaceAll(monitor::ShortName(enumerator), {{"_", " "}});
-}
-
-std::string ByteCount(double bytes) {
-  constexpr std::array kUnits = {"B", "kB", "MB", "GB", "TB"};
-  size_t unit = 0;
-  for (; bytes >= 999.5 && unit + 1 < kUnits.size(); ++unit) bytes /= 1000;
-  return absl::StrFormat("%.3g %s", bytes, kUnits[unit]);
 }
 
 std::string Title(const std::string& job, const std::string& run_id) {
@@ -95,20 +87,39 @@ std::string JobsTable(const v1::GetStatusResponse& status) {
   return Table(std::move(rows));
 }
 
+std::string RoleText(const v1::ReplicaStatus& replica) {
+  return absl::StrCat(Spoken(replica.role()), replica.hot() ? ", hot" : "",
+                      replica.rolling() ? ", rolling" : "", replica.draining() ? ", draining" : "");
+}
+
+std::string HealText(const v1::ReplicaStatus& replica) {
+  if (!replica.has_heal()) return "-";
+  const v1::HealStatus& heal = replica.heal();
+  protocol::HealStatus figures{.bytes = heal.bytes(),
+                               .done = heal.done_bytes(),
+                               .total = heal.total_bytes(),
+                               .bytes_per_second = heal.bytes_per_second()};
+  if (heal.has_seconds_left()) figures.left = FromSeconds(heal.seconds_left());
+  return protocol::DescribeHealSoFar(figures);
+}
+
 std::string ReplicasTable(const v1::JobStatus& job) {
   std::vector<Row> rows = {{"REPLICA", "NODE", "ROLE", "RANKS", "STEP", "HEARTBEAT", "VOTES LATE",
                             "BATCHES", "BATCH TIME"}};
+  const bool heals = std::ranges::any_of(job.replicas(), &v1::ReplicaStatus::has_heal);
+  if (heals) rows.back().emplace_back("HEAL");
   for (const v1::ReplicaStatus& replica : job.replicas()) {
     const bool votes = replica.role() == v1::ReplicaStatus::ROLE_CONTRIBUTING;
     std::string pace = replica.batch_seconds() > 0 ? Span(replica.batch_seconds()) : "-";
     if (replica.slowdown() > 0) absl::StrAppendFormat(&pace, " (slow: %.1fx)", replica.slowdown());
     rows.push_back({replica.name(), replica.node().empty() ? "-" : replica.node(),
-                    Spoken(replica.role()) + (replica.draining() ? ", draining" : ""),
+                    RoleText(replica),
                     absl::StrCat(replica.ranks_alive(), "/", job.ranks_per_replica()),
                     replica.ranks_alive() > 0 ? absl::StrCat(replica.step()) : "-",
                     Span(replica.heartbeat_seconds()) + " ago",
                     votes ? absl::StrFormat("%.1f ms", replica.lateness_seconds() * 1000) : "-",
                     replica.batches() > 0 ? absl::StrCat(replica.batches()) : "-", pace});
+    if (heals) rows.back().push_back(HealText(replica));
   }
   return Table(std::move(rows));
 }
@@ -123,6 +134,10 @@ std::string JobDetails(const v1::JobStatus& job) {
     lines.push_back(absl::StrCat("epoch ", job.epoch(), ", quorum of ", job.quorum(), " (at least ",
                                  job.min_replicas(), ")"));
   }
+  if (const uint32_t spares = job.hot_spares(); spares > 0) {
+    absl::StrAppend(&lines.back(), ", ", spares, spares == 1 ? " hot spare" : " hot spares");
+  }
+  if (job.rolling() > 0) absl::StrAppend(&lines.back(), ", ", job.rolling(), " rolling in");
   if (job.step_seconds() > 0)
     absl::StrAppend(&lines.back(), ", ", Span(job.step_seconds()), " a step");
   if (job.commits() > 0) {
@@ -169,11 +184,14 @@ std::string EventLine(const v1::Event& event, bool with_job) {
   line += event.text();
   if (event.has_heal()) {
     const v1::Heal& heal = event.heal();
-    absl::StrAppend(&line, " at ", heal.address());
-    if (heal.bytes_per_second() > 0) {
-      absl::StrAppend(&line, ": ", ByteCount(static_cast<double>(heal.bytes())), " in ",
-                      Span(heal.seconds()), ", ", ByteCount(heal.bytes_per_second()), "/s");
-    }
+    const auto is_donor = [&](const std::string& name) { return name == heal.donor(); };
+    if (std::ranges::all_of(heal.donors(), is_donor))
+      absl::StrAppend(&line, " at ", heal.address());
+    const std::string figures =
+        protocol::DescribeTransfer({.bytes = heal.bytes(),
+                                    .total = heal.total_bytes(),
+                                    .elapsed = FromSeconds(heal.seconds())});
+    if (!figures.empty()) absl::StrAppend(&line, ": ", figures);
   }
   if (event.has_cost_seconds()) {
     absl::StrAppend(&line, " [cost ", Span(event.cost_seconds()), event.pending() ? " so far" : "",

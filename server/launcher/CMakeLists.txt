@@ -2,7 +2,7 @@
 lightship_library(lightship_launcher_core
   SOURCES display.cc environment.cc exit.cc kill_schedule.cc line_splitter.cc options.cc report.cc
           run_stats.cc supervisor.cc
-  DEPS lightship_base lightship_proto)
+  DEPS lightship_base lightship_protocol)
 
 lightship_library(lightship_launcher
   SOURCES console.cc log_file.cc rank_process.cc reaper.cc replica_processes.cc run.cc signals.cc

@@ -53,7 +53,8 @@ void Display::Update(const Progress& progress, Time now) {
     panel_ = std::move(panel);
     return;
   }
-  const std::string roll = ReplicasByActivity(progress);
+  std::string roll = ReplicasByActivity(progress);
+  for (const std::string& heal : HealLines(progress)) absl::StrAppend(&roll, "; ", heal);
   const std::string state = absl::StrCat(progress.step, roll);
   if (std::exchange(last_plain_state_, state) != state) {
     Stamped(absl::StrCat(ProgressFigures(progress), "; ", roll), now);
@@ -110,8 +111,10 @@ std::vector<std::string> Display::Panel(const Progress& progress, Time now) cons
   }
   const std::string latest =
       absl::StrFormat("%.0f s ago: %s", InSeconds(now - last_note_at_), last_note_);
-  return {Paint(kBold, ProgressFigures(progress)), replicas,
-          last_note_.empty() ? "" : Paint(kDim, latest)};
+  std::vector<std::string> panel = {Paint(kBold, ProgressFigures(progress)), replicas};
+  for (std::string& heal : HealLines(progress)) panel.push_back(std::move(heal));
+  panel.push_back(last_note_.empty() ? "" : Paint(kDim, latest));
+  return panel;
 }
 
 std::string Display::Paint(const char* code, const std::string& text) const {

@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "lib/base/text.h"
+#include "lib/protocol/common/heal_text.h"
 
 namespace lightship::launcher {
 namespace {
@@ -25,17 +26,20 @@ std::string Count(uint64_t count, const char* noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
-ReplicaView ViewOf(int replica, Supervisor::Phase phase, Role role) {
+ReplicaView ViewOf(int replica, Supervisor::Phase phase, const protocol::ReplicaStatus& status) {
   using Phase = Supervisor::Phase;
   const std::string name = ReplicaName(replica);
   if (phase == Phase::kBackingOff) return {name, "restarting", Participation::kOut};
   if (phase == Phase::kStopping) return {name, "stopping", Participation::kOut};
   if (phase == Phase::kDone) return {name, "ended", Participation::kOut};
-  switch (role) {
+  switch (status.role) {
     case Role::kContributing:
       return {name, "training", Participation::kIn};
     case Role::kHealing:
-      return {name, "healing", Participation::kJoining};
+      return {name, status.rolling ? "rolling in" : "healing", Participation::kJoining,
+              status.heal ? protocol::DescribeHealSoFar(*status.heal) : ""};
+    case Role::kHotSpare:
+      return {name, "hot spare", Participation::kIn};
     case Role::kWaiting:
       return {name, "waiting", Participation::kJoining};
     case Role::kHeldBack:
@@ -70,6 +74,16 @@ std::string ReplicasByActivity(const Progress& progress) {
   });
 }
 
+std::vector<std::string> HealLines(const Progress& progress) {
+  constexpr size_t kMostLines = 3;
+  std::vector<std::string> lines;
+  for (const ReplicaView& replica : progress.replicas) {
+    if (replica.heal.empty() || lines.size() == kMostLines) continue;
+    lines.push_back(absl::StrCat("heal of ", replica.name, ": ", replica.heal));
+  }
+  return lines;
+}
+
 std::optional<std::string> NoteFor(const protocol::Event& event) {
   using Kind = protocol::Event::Kind;
   switch (event.kind) {
@@ -80,7 +94,7 @@ std::optional<std::string> NoteFor(const protocol::Event& event) {
     case Kind::kInherited:
       return std::nullopt;
     default:
-      return event.text;
+      return protocol::TextWithFigures(event);
   }
 }
 

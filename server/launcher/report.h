@@ -19,6 +19,7 @@ struct ReplicaView {
   std::string name;
   const char* activity = "";
   Participation participation = Participation::kOut;
+  std::string heal;  // How far its heal has come, or empty.
 };
 
 struct Progress {
@@ -29,13 +30,17 @@ struct Progress {
   std::vector<ReplicaView> replicas;
 };
 
-ReplicaView ViewOf(int replica, Supervisor::Phase phase, protocol::ReplicaStatus::Role role);
+ReplicaView ViewOf(int replica, Supervisor::Phase phase, const protocol::ReplicaStatus& status);
 
 // "step 120, 98.5 steps/s, loss 0.412, 2 kills"
 std::string ProgressFigures(const Progress& progress);
 
 // "training: a and b; restarting: c"
 std::string ReplicasByActivity(const Progress& progress);
+
+// A line for each of the first few heals, such as "heal of b: 42% of 1.07 GB, 5 MB/s, 2.1 min
+// left".
+std::vector<std::string> HealLines(const Progress& progress);
 
 // What to say about an event, unless it is routine.
 std::optional<std::string> NoteFor(const protocol::Event& event);

@@ -190,7 +190,7 @@ class Launcher {
       progress.loss = loss->second;
     }
     for (int i = 0; i < options_.replicas; ++i) {
-      progress.replicas.push_back(ViewOf(i, supervisor_.phase(i), RoleOf(job_, i)));
+      progress.replicas.push_back(ViewOf(i, supervisor_.phase(i), StatusOf(job_, i)));
     }
     if (!console_.full()) display_.Update(progress, Clock::now());
     StopIfFailed(Write());

@@ -11,10 +11,10 @@ namespace lightship::launcher {
 using protocol::Event;
 using Role = protocol::ReplicaStatus::Role;
 
-Role RoleOf(const protocol::JobStatus& job, int replica) {
+protocol::ReplicaStatus StatusOf(const protocol::JobStatus& job, int replica) {
   const auto found =
       std::ranges::find(job.replicas, ReplicaName(replica), &protocol::ReplicaStatus::name);
-  return found == job.replicas.end() ? Role::kGone : found->role;
+  return found == job.replicas.end() ? protocol::ReplicaStatus() : *found;
 }
 
 Supervisor::Supervisor(const RunOptions& options)
@@ -140,9 +140,10 @@ std::vector<int> Supervisor::Holders() const {
   std::vector<int> holders;
   for (int i = 0; i < options_.replicas; ++i) {
     const Instance& instance = replicas_[i].instance;
+    const Role role = StatusOf(job_, i).role;
     // Until the epoch moves on, the lighthouse may be describing the replica's previous instance.
     if (phase(i) == Phase::kRunning && instance.exits == 0 && job_.epoch > instance.epoch &&
-        RoleOf(job_, i) == Role::kContributing) {
+        (role == Role::kContributing || role == Role::kHotSpare)) {
       holders.push_back(i);
     }
   }

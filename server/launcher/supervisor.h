@@ -116,7 +116,7 @@ class Supervisor {
   Decisions decisions_;
 };
 
-// The role that the lighthouse reports for the launcher's replica with this index.
-protocol::ReplicaStatus::Role RoleOf(const protocol::JobStatus& job, int replica);
+// What the lighthouse reports for the launcher's replica with this index.
+protocol::ReplicaStatus StatusOf(const protocol::JobStatus& job, int replica);
 
 }  // namespace lightship::launcher

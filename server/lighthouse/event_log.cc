@@ -13,6 +13,7 @@
 #include "lib/base/log.h"
 #include "lib/base/log_queue.h"
 #include "lib/protocol/common/formats.h"
+#include "lib/protocol/common/heal_text.h"
 #include "server/monitor/event_history.h"
 #include "server/monitor/json.h"
 #include "server/monitor/short_names.h"
@@ -106,7 +107,8 @@ void LogAsJson() {
 void LogEvent(const protocol::Event& event, const Store& store) {
   if (event.text.empty()) return;
   event_being_logged = &event;
-  base::Log(LevelOf(event.kind), Subject(event.job), event.text, RecordLocation(event, store));
+  base::Log(LevelOf(event.kind), Subject(event.job), protocol::TextWithFigures(event),
+            RecordLocation(event, store));
   event_being_logged = nullptr;
 }
 

@@ -75,9 +75,13 @@ v1::Event& EventHistory::Add(const protocol::Event& event, absl::Time time) {
   entry.set_text(base::Printable(event.text, kMostTextBytes));
   if (event.kind == protocol::Event::Kind::kAborted) entry.set_cause(ShortName(event.cause));
   if (event.kind == protocol::Event::Kind::kHealed) {
-    entry.mutable_heal()->set_donor(event.donor);
-    entry.mutable_heal()->set_address(event.address);
-    entry.mutable_heal()->set_seconds(InSeconds(event.elapsed));
+    v1::Heal& heal = *entry.mutable_heal();
+    heal.set_donor(event.donor);
+    heal.set_address(event.address);
+    heal.set_seconds(InSeconds(event.elapsed));
+    heal.set_total_bytes(event.total_bytes);
+    heal.mutable_donors()->Add(event.donors.begin(), event.donors.end());
+    heal.set_rolled(event.rolled);
   }
   return entry;
 }

@@ -26,6 +26,24 @@ constexpr const char* kFailover = "failover";
 constexpr const char* kRollback = "rollback";
 constexpr const char* kSlow = "slow";
 
+void DescribeHeal(const protocol::HealStatus& heal, v1::HealStatus& out) {
+  out.set_bytes(heal.bytes);
+  out.set_done_bytes(heal.done);
+  out.set_total_bytes(heal.total);
+  if (heal.total > 0) out.set_share_done(heal.share_done());
+  out.set_seconds(InSeconds(heal.elapsed));
+  out.set_bytes_per_second(heal.bytes_per_second);
+  if (heal.left) out.set_seconds_left(InSeconds(*heal.left));
+}
+
+bool IsHotSpare(const protocol::ReplicaStatus& replica) {
+  return replica.role == protocol::ReplicaStatus::Role::kHotSpare && !replica.left;
+}
+
+bool IsRolling(const protocol::ReplicaStatus& replica) {
+  return replica.rolling && RoleOf(replica) == v1::ReplicaStatus::ROLE_HEALING;
+}
+
 }  // namespace
 
 v1::ReplicaStatus::Role RoleOf(const protocol::ReplicaStatus& replica) {
@@ -33,7 +51,7 @@ v1::ReplicaStatus::Role RoleOf(const protocol::ReplicaStatus& replica) {
   if (replica.left) return v1::ReplicaStatus::ROLE_LEFT;
   if (replica.role == Core::kHeldBack) return v1::ReplicaStatus::ROLE_HELD_BACK;
   if (replica.dropped) return v1::ReplicaStatus::ROLE_LOST;
-  if (replica.spare) return v1::ReplicaStatus::ROLE_SPARE;
+  if (replica.spare || replica.role == Core::kHotSpare) return v1::ReplicaStatus::ROLE_SPARE;
   if (replica.blocked || replica.role == Core::kWaiting) return v1::ReplicaStatus::ROLE_WAITING;
   if (replica.role == Core::kContributing) return v1::ReplicaStatus::ROLE_CONTRIBUTING;
   if (replica.role == Core::kHealing) return v1::ReplicaStatus::ROLE_HEALING;
@@ -131,11 +149,14 @@ void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at
       break;
     case Kind::kHealed:
       ++totals_.heals;
+      RaiseBytes(*entry.mutable_heal(), event.bytes);
       pending.counting_bytes = true;
       BlamePause(kMembership);
       // Most heals begin and end between two snapshots, which would never show the role.
       SetRole(event.replica, v1::ReplicaStatus::ROLE_HEALING, at - event.elapsed);
-      SetRole(event.replica, v1::ReplicaStatus::ROLE_CONTRIBUTING, at);
+      SetRole(event.replica,
+              event.as_spare ? v1::ReplicaStatus::ROLE_SPARE : v1::ReplicaStatus::ROLE_CONTRIBUTING,
+              at);
       break;
     case Kind::kRolledBack:
       ++totals_.rollbacks;
@@ -213,16 +234,16 @@ void JobHistory::CountBytes(PendingEvent& pending, v1::Event& entry) {
     pending.counting_bytes = false;
     return;
   }
-  v1::Heal& heal = *entry.mutable_heal();
-  if (replica->heal_bytes > heal.bytes()) {
-    totals_.heal_bytes += replica->heal_bytes - heal.bytes();
-    heal.set_bytes(replica->heal_bytes);
-    if (heal.seconds() > 0) {
-      heal.set_bytes_per_second(static_cast<double>(heal.bytes()) / heal.seconds());
-    }
-  }
+  RaiseBytes(*entry.mutable_heal(), replica->heal_bytes);
   pending.counting_bytes =
       replica->ranks_alive > 0 && status_at_ - replica->silence < pending.at + kByteCountLag;
+}
+
+void JobHistory::RaiseBytes(v1::Heal& heal, uint64_t bytes) {
+  if (bytes <= heal.bytes()) return;
+  totals_.heal_bytes += bytes - heal.bytes();
+  heal.set_bytes(bytes);
+  if (heal.seconds() > 0) heal.set_bytes_per_second(static_cast<double>(bytes) / heal.seconds());
 }
 
 // Writes the figures so far into the events. `unfinished` is the cost of the pause under way.
@@ -330,6 +351,10 @@ v1::JobStatus JobHistory::Status(bool with_replicas) const {
   const double lost_share = whole > 0 ? status.lost_seconds() / whole : stopped ? 1 : 0;
   status.set_goodput(std::max(1 - lost_share, 0.0));
   DescribeSlow(status);
+  for (const protocol::ReplicaStatus& replica : status_.replicas) {
+    if (IsHotSpare(replica)) status.set_hot_spares(status.hot_spares() + 1);
+    if (IsRolling(replica)) status.set_rolling(status.rolling() + 1);
+  }
 
   status.mutable_metrics()->insert(status_.metrics.begin(), status_.metrics.end());
   if (!with_replicas) return status;
@@ -346,6 +371,9 @@ v1::JobStatus JobHistory::Status(bool with_replicas) const {
     entry.set_batches(replica.batches);
     entry.set_batch_seconds(InSeconds(replica.batch_time));
     entry.set_slowdown(replica.slowdown);
+    entry.set_hot(IsHotSpare(replica));
+    entry.set_rolling(IsRolling(replica));
+    if (replica.heal && !replica.left) DescribeHeal(*replica.heal, *entry.mutable_heal());
   }
   return status;
 }

@@ -90,6 +90,7 @@ class JobHistory {
   void EndPause(Duration cost);
   void CountAbort();
   void CountBytes(PendingEvent& pending, v1::Event& entry);
+  void RaiseBytes(v1::Heal& heal, uint64_t bytes);
   void Publish(Duration unfinished);
   void SettleAll();
   void SetRole(const std::string& replica, Role role, Time from);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "server/monitor/exposition.h"
@@ -59,7 +60,12 @@ void WriteFigures(const std::vector<ExportedJob>& jobs, Exposition& out) {
   family("rollbacks_total", "Times that committed steps were given up.",
          [](Status, Totals t) { return t.rollbacks; });
   family("step", "The job's step.", [](Status s, Totals) { return s.step(); });
-  family("quorum_size", "Replicas in the quorum.", [](Status s, Totals) { return s.quorum(); });
+  family("quorum_size", "Replicas in the quorum, without hot spares and rolling ones.",
+         [](Status s, Totals) { return s.quorum(); });
+  family("hot_spares", "Spares that have the state and apply every update.",
+         [](Status s, Totals) { return s.hot_spares(); });
+  family("rolling_replicas", "Replicas that follow the job while their state arrives.",
+         [](Status s, Totals) { return s.rolling(); });
   family("min_replicas", "The smallest quorum that may train.",
          [](Status s, Totals) { return s.min_replicas(); });
   family("idle_seconds", "Time since the last commit.",
@@ -136,6 +142,27 @@ void WriteReplicas(const std::vector<ExportedJob>& jobs, Exposition& out) {
           /*zeros=*/false, [](Replica r) { return r->slowdown; });
 }
 
+// Writes the heals that are least far along.
+void WriteHeals(const std::vector<ExportedJob>& jobs, Exposition& out) {
+  std::vector<std::pair<std::string, protocol::HealStatus>> shown;
+  for (const ExportedJob& job : jobs) {
+    std::vector<std::pair<std::string, protocol::HealStatus>> heals;
+    for (const auto& replica : job.history->latest().replicas) {
+      if (replica.left || !replica.heal || replica.heal->total == 0) continue;
+      heals.emplace_back(WithLabel(job.labels, "replica", replica.name), *replica.heal);
+    }
+    std::ranges::stable_sort(heals, {}, [](const auto& each) { return each.second.share_done(); });
+    heals.resize(std::min(heals.size(), kMostReplicasExported));
+    shown.insert(shown.end(), heals.begin(), heals.end());
+  }
+  out.Family("heal_done_ratio", "The share of its state that a healing replica has.");
+  for (const auto& [labels, heal] : shown) out.Sample(labels, heal.share_done());
+  out.Family("heal_remaining_seconds", "How long the rest would take at the latest pace.");
+  for (const auto& [labels, heal] : shown) {
+    if (heal.left) out.Sample(labels, InSeconds(*heal.left));
+  }
+}
+
 }  // namespace
 
 std::string LighthouseMetrics(const History& history, const Scope& scope) {
@@ -156,6 +183,7 @@ std::string LighthouseMetrics(const History& history, const Scope& scope) {
   WriteFigures(jobs, out);
   WriteBreakdowns(jobs, out);
   WriteReplicas(jobs, out);
+  WriteHeals(jobs, out);
   return out.text();
 }
 

@@ -142,9 +142,9 @@ Progress At(uint64_t step) {
           .steps_per_second = 98.54,
           .loss = 0.41,
           .kills = 1,
-          .replicas = {ViewOf(0, Phase::kRunning, Role::kContributing),
-                       ViewOf(1, Phase::kBackingOff, Role::kGone),
-                       ViewOf(2, Phase::kRunning, Role::kContributing)}};
+          .replicas = {ViewOf(0, Phase::kRunning, {.role = Role::kContributing}),
+                       ViewOf(1, Phase::kBackingOff, {}),
+                       ViewOf(2, Phase::kRunning, {.role = Role::kContributing})}};
 }
 
 TEST(Display, PlainProgressIsRareAndOnlyWhenSomethingChanged) {
@@ -154,6 +154,39 @@ TEST(Display, PlainProgressIsRareAndOnlyWhenSomethingChanged) {
       display.Take().screen,
       "   2.0s  step 200, 98.5 steps/s, loss 0.4100, 1 kill; training: a and c; restarting: b\n"
       "   4.0s  step 250, 98.5 steps/s, loss 0.4100, 1 kill; training: a and c; restarting: b\n");
+}
+
+TEST(Display, AHealShowsItsProgressAlthoughTheStepStands) {
+  const auto healing = [](uint64_t done, bool rolling) {
+    const protocol::HealStatus heal = {
+        .done = done, .total = 2'000'000, .bytes_per_second = 1e5, .left = 9500ms};
+    return Progress{
+        .step = 7,
+        .replicas = {ViewOf(0, Phase::kRunning, {.role = Role::kHotSpare}),
+                     ViewOf(1, Phase::kRunning,
+                            {.role = Role::kHealing, .rolling = rolling, .heal = heal})}};
+  };
+  Display plain({}, Time());
+  plain.Update(healing(500'000, /*rolling=*/false), Time() + 2s);
+  plain.Update(healing(1'999'999, /*rolling=*/false), Time() + 4s);
+  EXPECT_EQ(
+      plain.Take().screen,
+      "   2.0s  step 7; hot spare: a; healing: b; heal of b: 25% of 2 MB, 100 kB/s, 10 s left\n"
+      "   4.0s  step 7; hot spare: a; healing: b; heal of b: 99% of 2 MB, 100 kB/s, 10 s left\n");
+
+  Display live({.live = true}, Time());
+  live.Update(healing(500'000, /*rolling=*/true), Time());
+  EXPECT_THAT(live.Take().screen,
+              HasSubstr("b: rolling in     \nheal of b: 25% of 2 MB, 100 kB/s, 10 s left\n"
+                        "\x1b[?7h\r\x1b[4A"));
+}
+
+TEST(Notes, AHealGivesItsFiguresIfTheyAreFinal) {
+  protocol::Event event = {
+      .kind = Kind::kHealed, .text = "b was healed", .elapsed = 2s, .bytes = 16'000};
+  EXPECT_EQ(NoteFor(event), "b was healed");
+  event.total_bytes = 67'000'000;
+  EXPECT_EQ(NoteFor(event), "b was healed: 16 kB of 67 MB in 2 s, 8 kB/s");
 }
 
 TEST(Display, AStormOfNotesIsCounted) {

@@ -229,6 +229,15 @@ TEST(Supervisor, ARestartedReplicaIsNoHolderOnTheWordOfAnOldEpoch) {
   EXPECT_THAT(scenario.supervisor.Holders(), ElementsAre(0, 1));
 }
 
+TEST(Supervisor, AHotSpareIsAHolderAndARollingReplicaIsNot) {
+  Scenario scenario({.replicas = 3});
+  scenario.Train({"a", "b", "c"}, 5);
+  scenario.job.replicas[1].role = Role::kHotSpare;
+  scenario.job.replicas[2] = {.name = "c", .role = Role::kHealing, .rolling = true};
+  scenario.Advance(0s);
+  EXPECT_THAT(scenario.supervisor.Holders(), ElementsAre(0, 1));
+}
+
 TEST(KillSchedule, WaitsForTheFirstCommitThePeriodASecondHolderAndProgress) {
   KillSchedule kills({.kill_every = 5s, .kill_until_step = 10});
   const Time start;

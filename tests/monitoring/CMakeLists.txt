@@ -1,6 +1,6 @@
 lightship_test(monitor_test LABEL unit
-  SOURCES dashboard_json_test.cc monitor_test.cc
-  DEPS lightship_dashboard lightship_monitor lightship_protocol)
+  SOURCES dashboard_json_test.cc heal_progress_test.cc monitor_test.cc
+  DEPS lightship_dashboard lightship_monitor lightship_protocol lightship_status_text)
 
 if(NOT LIGHTSHIP_PYTHON)
   return()

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -60,10 +61,39 @@ struct Event {
   // For kHealed, how long the heal took. For kLeading, the time since the previous leader's last
   // sign of life.
   Duration elapsed{};
+  // The rest are for kHealed. These are all the replicas that it could fetch from.
+  std::vector<std::string> donors;
+  uint64_t bytes = 0;        // What it received, as far as its ranks have reported.
+  uint64_t total_bytes = 0;  // The size of its state, or 0 if its ranks have not said.
+  bool rolled = false;       // It was a rolling member first.
+  bool as_spare = false;     // The quorum is full, so it becomes a hot spare.
+};
+
+// How far a heal has come. Bytes are summed over the replica's ranks.
+struct HealStatus {
+  double share_done() const {
+    return total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 0;
+  }
+
+  uint64_t bytes = 0;  // Received, which may be more than the total if some came twice.
+  uint64_t done = 0;   // Received or found equal.
+  uint64_t total = 0;  // 0 until every rank has given its own.
+  Duration elapsed{};  // 0 if the heal began under another leader.
+  // These two follow the latest seconds.
+  double bytes_per_second = 0;
+  std::optional<Duration> left;
 };
 
 struct ReplicaStatus {
-  enum class Role : uint8_t { kContributing, kHealing, kWaiting, kStarting, kHeldBack, kGone };
+  enum class Role : uint8_t {
+    kContributing,
+    kHealing,
+    kWaiting,
+    kStarting,
+    kHeldBack,
+    kGone,
+    kHotSpare,
+  };
 
   std::string name;
   Role role = Role::kGone;
@@ -83,6 +113,9 @@ struct ReplicaStatus {
   bool spare = false;    // It waits because the quorum is full.
   bool dropped = false;  // It was in the job, and has not asked to come back.
   bool left = false;     // It was drained, or its run is over.
+  bool rolling =
+      false;  // It is healing, and follows the job meanwhile. Nobody waits for its state.
+  std::optional<HealStatus> heal;  // Set while it is healing and lacks the state.
 };
 
 struct JobStatus {
@@ -99,7 +132,7 @@ struct JobStatus {
   uint32_t ranks_per_replica = 0;
   uint32_t min_replicas = 0;
   uint32_t max_replicas = 0;
-  uint32_t quorum = 0;       // The members that are still in the latest epoch.
+  uint32_t quorum = 0;  // The members still in the latest epoch, but for hot spares and rolling.
   Duration wait_for_slow{};  // How long the others wait for the slow replicas in each step.
   // One sentence on what the next commit waits for. Empty unless that has taken a second.
   std::string diagnosis;

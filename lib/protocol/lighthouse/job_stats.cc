@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/text.h"
+#include "lib/protocol/lighthouse/heal_routes.h"
 
 namespace lightship::protocol {
 namespace {
@@ -10,44 +12,72 @@ namespace {
 // Lateness is a moving average over about this many steps.
 constexpr int kLatenessSteps = 8;
 
-uint64_t BytesReceived(const Replica& replica) {
-  uint64_t bytes = 0;
-  for (const RankState& rank : replica.ranks) bytes += rank.heal_bytes;
-  return bytes;
+// The replicas that send the member its state in this epoch.
+std::vector<std::string> SendersTo(const JobView& job, uint32_t index) {
+  const v1::Member& member = MemberAt(job.record(), index);
+  const uint32_t first = PassedOnBy(job.plan(), index).value_or(member.donor());
+  std::vector<std::string> names = {MemberAt(job.record(), first).replica()};
+  for (const uint32_t more : MoreDonors(job.plan(), member)) {
+    names.push_back(MemberAt(job.record(), more).replica());
+  }
+  return names;
+}
+
+// Starts to measure the member's heal, or goes on with the one that an earlier epoch left undone.
+// A leader that has inherited the epoch cannot tell this heal's bytes from those of earlier ones.
+void MeasureHeal(const JobView& job, Replica& member, bool inherited) {
+  Replica::Stats& stats = member.stats;
+  if (!stats.healing || !stats.heal) {
+    std::vector<uint64_t> received;
+    received.reserve(member.ranks.size());
+    for (const RankState& rank : member.ranks) received.push_back(inherited ? 0 : rank.heal_bytes);
+    stats.heal.emplace(received, /*timed=*/!inherited);
+  }
+  stats.healing = true;
+  stats.heal->OnEpoch(PartOf(job.plan(), *member.member) == Part::kRolling, job.plan().chunks(),
+                      SendersTo(job, *member.member));
 }
 
 }  // namespace
 
 void JobStats::OnEpochStart(const JobView& job) {
   for (Replica* member : job.members.replicas()) {
-    const bool healer = PartOf(job.plan(), *member->member) == Part::kHealer;
-    member->stats.awaits_state.assign(healer ? member->ranks.size() : 0, true);
-    if (healer) member->stats.bytes_before_heal = BytesReceived(*member);
+    if (*member->member < HoldersAfter(job.plan(), 0)) {
+      member->stats.healing = false;
+    } else {
+      MeasureHeal(job, *member, /*inherited=*/false);
+    }
   }
 }
 
 void JobStats::OnReport(const JobView& job, RankRef rank, bool had_voted) {
   Replica::Stats& stats = rank.replica->stats;
   if (!had_voted) stats.voted_at = job.now();
-  if (stats.awaits_state.empty() || !stats.awaits_state[rank.rank]) return;
   const v1::Report& report = *rank.state().report;
-  const v1::Position& position = report.position();
-  if (report.epoch() == job.plan().epoch() && position.lineage() == job.plan().lineage() &&
-      position.step() >= job.plan().step() && !position.damaged()) {
-    stats.awaits_state[rank.rank] = false;
-    stats.healed_at = job.now();
+  if (report.epoch() != job.plan().epoch()) return;
+  if (*rank.replica->member < HoldersAfter(job.plan(), job.commits())) {
+    stats.healing = false;
+    return;
   }
+  if (!stats.heal) MeasureHeal(job, *rank.replica, /*inherited=*/true);
+  const v1::Position& position = report.position();
+  const bool has_state = position.lineage() == job.plan().lineage() &&
+                         position.step() >= job.plan().step() && !position.damaged();
+  stats.heal->OnReport(rank.rank, report, has_state, job.unblocked_at, job.now());
 }
 
+// Members without batches may vote long before the contributors, which does not make those late.
 void JobStats::OnAllVoted(const JobView& job) {
   Time first = kNever;
-  for (const Replica* member : job.members.replicas()) {
+  for (uint32_t index = 0; index < job.plan().holders(); ++index) {
+    const Replica* member = job.members.replicas()[index];
     if (member != nullptr) first = std::min(first, member->stats.voted_at);
   }
   for (Replica* member : job.members.replicas()) {
     if (member == nullptr) continue;
     Replica::Stats& stats = member->stats;
-    stats.lateness += (stats.voted_at - first - stats.lateness) / kLatenessSteps;
+    const Duration late = stats.voted_at - std::min(first, stats.voted_at);
+    stats.lateness += (late - stats.lateness) / kLatenessSteps;
   }
 }
 
@@ -76,28 +106,53 @@ std::vector<Event> JobStats::HealEvents(const JobView& job) {
   for (uint32_t index = HoldersAfter(job.plan(), 0); index < HoldersAfter(job.plan(), 1); ++index) {
     const v1::Member& member = MemberAt(job.record(), index);
     const v1::Member& donor = MemberAt(job.record(), member.donor());
-    Event& event = events.emplace_back(
-        job.MakeEvent(Event::Kind::kHealed, member.replica(),
-                      absl::StrCat(member.replica(), " was healed to step ", job.plan().step(),
-                                   " from ", donor.replica())));
+    Replica* healed = job.members.replicas()[index];
+    Event& event = events.emplace_back(job.MakeEvent(
+        Event::Kind::kHealed, member.replica(),
+        absl::StrCat(member.replica(), " was healed to step ", job.plan().step(), " from ",
+                     healed != nullptr ? DescribeSources(job, *healed) : donor.replica())));
     event.donor = donor.replica();
     event.address = donor.ranks(0).address();
-    const Replica* healed = job.members.replicas()[index];
-    if (healed != nullptr && !job.epoch->inherited_at()) {
-      event.elapsed = std::max(healed->stats.healed_at - job.unblocked_at, Duration());
-    }
+    event.as_spare = !CountsForQuorum(job, index);
+    if (healed == nullptr || !healed->stats.heal) continue;
+    healed->stats.healing = false;
+    const HealMeter& meter = *healed->stats.heal;
+    const HealStatus heal = meter.Describe();
+    event.elapsed = heal.elapsed;
+    event.donors = meter.donors();
+    event.bytes = heal.bytes;
+    event.total_bytes = heal.total;
+    event.rolled = meter.has_rolled();
   }
   return events;
 }
 
+// A rank may report its last bytes after the heal has ended, so this does not ask the meter.
 uint64_t JobStats::HealBytes(const Replica& replica) {
-  const uint64_t before = replica.stats.bytes_before_heal;
-  return std::max(BytesReceived(replica), before) - before;
+  uint64_t bytes = 0;
+  for (const RankState& rank : replica.ranks) bytes += rank.heal_bytes;
+  const uint64_t before = replica.stats.heal ? replica.stats.heal->bytes_before() : 0;
+  return std::max(bytes, before) - before;
 }
 
 bool JobStats::AwaitsState(const Replica& replica) {
-  const std::vector<bool>& awaits = replica.stats.awaits_state;
-  return std::find(awaits.begin(), awaits.end(), true) != awaits.end();
+  return replica.stats.healing && replica.stats.heal && replica.stats.heal->awaits_state();
+}
+
+std::string JobStats::DescribeSources(const JobView& job, const Replica& member) {
+  const uint32_t index = *member.member;
+  const std::string& donor =
+      MemberAt(job.record(), MemberAt(job.record(), index).donor()).replica();
+  if (const std::optional<uint32_t> passer = PassedOnBy(job.plan(), index)) {
+    return absl::StrCat(donor, " through ", MemberAt(job.record(), *passer).replica());
+  }
+  return member.stats.heal ? base::ListOf(member.stats.heal->donors()) : donor;
+}
+
+bool JobStats::CountsForQuorum(const JobView& job, uint32_t index) {
+  const Part part = PartOf(job.plan(), index);
+  return part == Part::kContributor ||
+         (part == Part::kHealer && index - job.plan().spares() < MostMembers(job.settings()));
 }
 
 }  // namespace lightship::protocol

@@ -24,12 +24,17 @@ class JobStats {
   Event OnCommit(const JobView& job);
   // Builds the event for the abort that has just ended the epoch.
   Event OnAbort(const JobView& job, const v1::Cause& cause);
-  // Builds an event for each member that the running epoch has healed.
+  // Builds an event for each member that the running epoch has healed, and ends those heals.
   static std::vector<Event> HealEvents(const JobView& job);
 
   // The bytes that the replica has received in its latest heal.
   static uint64_t HealBytes(const Replica& replica);
+  // The epoch waits for this member to get the state.
   static bool AwaitsState(const Replica& replica);
+  // Where a member that is being healed gets the state, such as "a and c" or "a through b".
+  static std::string DescribeSources(const JobView& job, const Replica& member);
+  // Whether the member contributes, or will once this epoch has healed it.
+  static bool CountsForQuorum(const JobView& job, uint32_t index);
 
   // When the job last committed, or else when it was loaded.
   Time committed_at() const { return committed_at_; }

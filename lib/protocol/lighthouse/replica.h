@@ -11,6 +11,7 @@
 #include "lib/base/text.h"
 #include "lib/protocol/common/effects.h"
 #include "lib/protocol/common/messages.h"
+#include "lib/protocol/lighthouse/heal_meter.h"
 #include "lib/protocol/lighthouse/pace.h"
 #include "lib/protocol/lighthouse/reputation.h"
 #include "lightship/v1/session.pb.h"
@@ -80,9 +81,8 @@ struct Replica {
   struct Stats {
     Time voted_at;
     Duration lateness{};
-    std::vector<bool> awaits_state;  // By rank, in an epoch that heals this replica.
-    Time healed_at;
-    uint64_t bytes_before_heal = 0;
+    std::optional<HealMeter> heal;  // Its latest heal.
+    bool healing = false;           // That heal is not over.
   } stats;
 };
 

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
+#include "lib/protocol/common/heal_text.h"
 #include "lib/protocol/lighthouse/diagnosis.h"
 #include "lib/protocol/lighthouse/replies.h"
 #include "lib/protocol/lighthouse/speeds.h"
@@ -15,6 +16,20 @@ namespace {
 constexpr Duration kWorthExplaining = std::chrono::seconds(1);
 // A rank that is silent for this long has missed several heartbeats.
 constexpr Duration kSuspiciousSilence = std::chrono::seconds(1);
+
+void DescribeMember(const JobView& job, const Replica& member, ReplicaStatus& status) {
+  using Role = ReplicaStatus::Role;
+  const Part part = PartOf(job.plan(), *member.member);
+  if (part == Part::kContributor) {
+    status.role = Role::kContributing;
+  } else if (part == Part::kSpare) {
+    status.role = Role::kHotSpare;
+  } else {
+    status.role = Role::kHealing;
+    status.rolling = part == Part::kRolling;
+    if (member.stats.healing && member.stats.heal) status.heal = member.stats.heal->Describe();
+  }
+}
 
 ReplicaStatus DescribeReplica(const JobView& job, const Replica& replica) {
   using Role = ReplicaStatus::Role;
@@ -39,7 +54,7 @@ ReplicaStatus DescribeReplica(const JobView& job, const Replica& replica) {
   status.blocked =
       replica.ready && !job.running() && job.now() - replica.ready_since >= kWorthExplaining;
   if (job.members.survives(&replica)) {
-    status.role = *replica.member < job.plan().holders() ? Role::kContributing : Role::kHealing;
+    DescribeMember(job, replica, status);
   } else if (replica.reputation.held(job.now())) {
     status.role = Role::kHeldBack;
   } else {
@@ -84,11 +99,12 @@ std::string DiagnoseRunning(const JobView& job, const JobStats& stats) {
     }
   }
   if (healer != nullptr) {
-    const uint32_t donor = MemberAt(job.record(), *healer->member).donor();
+    const HealStatus heal = healer->stats.heal ? healer->stats.heal->Describe() : HealStatus();
     return absl::StrCat(healer->name, " has been healing from ",
-                        MemberAt(job.record(), donor).replica(), " for ",
+                        JobStats::DescribeSources(job, *healer), " for ",
                         base::FormatDuration(job.now() - began), ", and has received ",
-                        JobStats::HealBytes(*healer), " bytes");
+                        JobStats::HealBytes(*healer), " bytes",
+                        heal.total > 0 ? ": " + DescribeHealSoFar(heal) : "");
   }
   return DescribeHoldup(views, job.plan().epoch(), job.epoch->round(), job.step(),
                         job.now() - (waiting_since == kNever ? began : waiting_since));
@@ -123,7 +139,8 @@ JobStatus DescribeJob(const JobView& job, const JobStats& stats) {
   for (const auto& [name, replica] : job.roster.replicas()) {
     const ReplicaStatus& entry = status.replicas.emplace_back(DescribeReplica(job, replica));
     going_on = going_on || !entry.left;
-    if (replica.member && !entry.left && !entry.dropped) ++status.quorum;
+    const bool member = replica.member && !entry.left && !entry.dropped;
+    if (member && JobStats::CountsForQuorum(job, *replica.member)) ++status.quorum;
   }
   for (const v1::Metric& metric : job.metrics.values) {
     status.metrics[metric.name()] = metric.value();

@@ -5,6 +5,7 @@ import { drawAxis, drawChart, drawSteps, duration, figure } from "./charts.js";
 const REFRESH_MS = 1000;
 const TIMEOUT_MS = 10000;
 const ROWS_AT_A_TIME = 40;
+const HEALS_SHOWN = 4;
 const ROLES = ["contributing", "healing", "spare", "waiting", "starting", "held_back", "lost", "left"];
 const TROUBLE = ["lost", "abort", "rollback", "failover", "divergence", "hold_back", "failure", "store_down", "slow"];
 
@@ -121,6 +122,38 @@ function slowNote({ slow_replicas: slow, slow_cost: share }) {
   return `${who} slow, and the others wait for ${Math.round(100 * share)}% of each step.`;
 }
 
+// Says how far a heal has come, and leaves out what is not known.
+function healSoFar(heal) {
+  const [received, total] = [Number(heal.bytes), Number(heal.total_bytes)];
+  if (!received && !total) return "nothing received yet";
+  return [
+    total ? `${Math.floor((100 * Number(heal.done_bytes)) / total)}% of ${bytes(total)}` : `${bytes(received)} received`,
+    heal.bytes_per_second > 0 && `${bytes(heal.bytes_per_second)}/s`,
+    heal.seconds_left !== undefined && `${duration(Math.ceil(heal.seconds_left))} left`,
+  ].filter(Boolean).join(", ");
+}
+
+function showHeals(replicas) {
+  const healing = replicas.filter((replica) => replica.heal);
+  healing.sort((a, b) => (a.heal.share_done ?? 0) - (b.heal.share_done ?? 0));
+  const items = healing.slice(0, HEALS_SHOWN).map(({ name, rolling, heal }) =>
+    element(
+      "li",
+      {},
+      element("progress", heal.share_done === undefined ? {} : { value: heal.share_done }),
+      element("span", { className: "name" }, printable(name)),
+      `is ${rolling ? "rolling in" : "healing"}: ${healSoFar(heal)}`,
+    ),
+  );
+  if (healing.length > HEALS_SHOWN) items.push(element("li", {}, `and ${healing.length - HEALS_SHOWN} more`));
+  $("heals").replaceChildren(...items);
+}
+
+function quorumNote(job) {
+  const spares = job.hot_spares > 0 ? `, ${job.hot_spares} hot spare${job.hot_spares > 1 ? "s" : ""}` : "";
+  return `needs ${job.min_replicas}${spares}`;
+}
+
 function showSummary(job) {
   const state = word(job.state);
   const headline = state[0].toUpperCase() + state.slice(1);
@@ -130,6 +163,7 @@ function showSummary(job) {
     state === "stalled" ? `${headline} for ${duration(job.idle_seconds)}` : headline;
   $("cause").textContent = job.cause;
   say("slow", slowNote(job));
+  showHeals(job.replicas);
 
   const failure = events().findLast(
     (event) => TROUBLE.includes(word(event.kind)) && event.cost_seconds !== undefined,
@@ -138,7 +172,7 @@ function showSummary(job) {
   const hasRecord = job.ranks_per_replica > 0;
   const figures = [
     ["Step", hasRecord ? Number(job.step).toLocaleString() : "–"],
-    ["Quorum", job.quorum, hasRecord ? `needs ${job.min_replicas}` : ""],
+    ["Quorum", job.quorum, hasRecord ? quorumNote(job) : ""],
     ["Step time", job.step_seconds ? duration(job.step_seconds) : "–"],
     ["Goodput", job.commits > 0 ? `${(Math.floor(1000 * job.goodput) / 10).toFixed(1)}%` : "–"],
     ["Time lost", duration(job.lost_seconds), `${job.aborts} aborted`],
@@ -169,12 +203,18 @@ function makeRow(name) {
 // A cause that blames a rank begins with its name.
 const blamed = (replica) => view.job.cause.startsWith(`${printable(replica.name)}/`);
 
+function roleText(replica) {
+  if (replica.hot) return "hot spare";
+  return replica.rolling ? "rolling in" : spoken(word(replica.role));
+}
+
 function detail(replica) {
   const role = word(replica.role);
   if (role !== "left" && replica.heartbeat_seconds >= 1) {
     return `silent for ${duration(replica.heartbeat_seconds)}`;
   }
   if (blamed(replica)) return "holds up the step";
+  if (replica.heal?.share_done !== undefined) return `${Math.floor(100 * replica.heal.share_done)}% done`;
   if (role !== "contributing") return "";
   if (replica.slowdown > 0) return `${replica.slowdown.toFixed(1)} times slower`;
   return `votes ${duration(replica.lateness_seconds)} late`;
@@ -189,7 +229,7 @@ function fillRow(row, replica, spans, span) {
     `${printable(replica.name)} on ${replica.node || "no node"}, at step ${replica.step}, ` +
     `last heard ${duration(replica.heartbeat_seconds)} ago` +
     (replica.batch_seconds > 0 ? `, batches: ${replica.batches} of ${duration(replica.batch_seconds)} each` : "");
-  part("role").textContent = replica.draining ? "draining" : spoken(role);
+  part("role").textContent = replica.draining ? "draining" : roleText(replica);
   part("detail").textContent = detail(replica);
   row.classList.toggle("blamed", blamed(replica));
   row.classList.toggle("slow", replica.slowdown > 0);
@@ -231,8 +271,8 @@ function showReplicas(replicas, timeline, span) {
   const spansOf = new Map(timeline.rows);
   const wanted = $("filter").value.trim().toLowerCase();
   const matching = replicas
-    .filter(({ name, node, role }) =>
-      [name, node, spoken(word(role))].some((text) => text.toLowerCase().includes(wanted)),
+    .filter((each) =>
+      [each.name, each.node, spoken(word(each.role)), roleText(each)].some((text) => text.toLowerCase().includes(wanted)),
     )
     .sort((a, b) => collator.compare(a.name, b.name));
   if (matching.length > ROWS_AT_A_TIME) {
@@ -279,9 +319,13 @@ function showCharts(job, timeline, span) {
 
 function describe({ text, heal }) {
   if (!heal) return text;
-  const rate = heal.bytes_per_second;
-  const size = rate ? `: ${bytes(Number(heal.bytes))} in ${duration(heal.seconds)}, ${bytes(rate)}/s` : "";
-  return `${text} at ${heal.address}${size}`;
+  const [moved, total] = [Number(heal.bytes), Number(heal.total_bytes)];
+  const source = heal.donors.every((name) => name === heal.donor) ? `${text} at ${heal.address}` : text;
+  if (!moved && !total) return source;
+  const size = bytes(moved) + (total ? ` of ${bytes(total)}` : "");
+  const time = heal.seconds ? ` in ${duration(heal.seconds)}` : "";
+  const rate = heal.bytes_per_second ? `, ${bytes(heal.bytes_per_second)}/s` : "";
+  return `${source}: ${size}${time}${rate}`;
 }
 
 function showEvents(events) {
