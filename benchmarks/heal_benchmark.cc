@@ -3,26 +3,28 @@
 // the joiner's install.
 //
 //   plain      bytes per second into memory that is already mapped, with no checksum
-//   fetch      the same for a heal until its state is staged and verified
-//   heal       the same until it is installed and the staged copy is freed
-//   cold       the same for an extra fetch just before that heal
+//   staged     the same for a heal of state that all differs, through a staged copy
+//   cold       the same for an extra heal just before that one
+//   in_place   the same for a joiner whose own state may be overwritten
+//   equal      the same for state that the joiner has already
 //   *_share    as a fraction of the plain copy's rate
 //
 // A virtual machine may hand idle memory back to its host, and then pays dearly to touch it again.
-// The cold fetch bears that cost, and the heal after it reuses its pages.
+// The cold heal bears that cost, and the one after it reuses its pages.
 
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
 #include <chrono>
 #include <future>
+#include <map>
 #include <numeric>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "client/src/state/registry.h"
-#include "client/src/state/transfer.h"
+#include "client/src/state/donor.h"
+#include "client/src/state/joiner.h"
 #include "lib/base/status_macros.h"
 #include "lib/net/connect.h"
 
@@ -81,17 +83,16 @@ class Pair {
     return sent.get();
   }
 
-  absl::Status Fetch() {
-    ASSIGN_OR_RETURN(Snapshot snapshot, donor_.registry.Capture());
-    const StateServer server(*port_, donor_.key, {joiner_.peer}, std::move(snapshot), {});
-    std::atomic<uint64_t> received = 0;
-    ASSIGN_OR_RETURN(staged_, FetchSnapshot(joiner_.key, donor_.peer, never_, received));
-    return absl::OkStatus();
+  absl::Status Heal(bool in_place) {
+    ASSIGN_OR_RETURN(SavedState saved, donor_.registry.Save(StateRegistry::Use::kServeAll));
+    Donor donor([](const absl::Status&) {});
+    RETURN_IF_ERROR(donor.Offer({.port = port_, .key = donor_.key}, 0,
+                                std::make_shared<ChunkSource>(saved.snapshot, saved.traits)));
+    const HealRoute route = {.key = joiner_.key,
+                             .donor = donor_.peer,
+                             .cancellation = std::make_shared<net::Cancellation>()};
+    return Joiner(joiner_.registry).Fetch(route, in_place, {}).error;
   }
-
-  void Discard() { staged_.clear(); }
-
-  absl::Status Install() { return joiner_.registry.Install(std::exchange(staged_, {})); }
 
   absl::Status CheckAndClear() {
     if (joiner_.weights != donor_.weights) return absl::DataLossError("the copy differs");
@@ -102,38 +103,31 @@ class Pair {
  private:
   Rank donor_;
   Rank joiner_;
-  std::unique_ptr<net::DataPort> port_;
+  std::shared_ptr<net::DataPort> port_;
   net::Cancellation never_;
-  Snapshot staged_;
 };
 
 absl::Status Measure(benchmark::State& state) {
   const auto bytes = static_cast<size_t>(state.range(0)) << 20;
   Pair pair(bytes);
   RETURN_IF_ERROR(pair.Start(state.range(1)));
-  double plain = 0;
-  double cold = 0;
-  double fetch = 0;
-  double install = 0;
+  std::map<std::string, double> seconds;
   while (state.KeepRunning()) {
-    const double before = fetch + install;
-    RETURN_IF_ERROR(AddTime(plain, [&] { return pair.CopyPlainly(); }));
+    const double before = seconds["staged"];
+    RETURN_IF_ERROR(AddTime(seconds["plain"], [&] { return pair.CopyPlainly(); }));
+    RETURN_IF_ERROR(AddTime(seconds["equal"], [&] { return pair.Heal(/*in_place=*/false); }));
     RETURN_IF_ERROR(pair.CheckAndClear());
-    RETURN_IF_ERROR(AddTime(cold, [&] { return pair.Fetch(); }));
-    pair.Discard();
-    RETURN_IF_ERROR(AddTime(fetch, [&] { return pair.Fetch(); }));
-    RETURN_IF_ERROR(AddTime(install, [&] { return pair.Install(); }));
-    RETURN_IF_ERROR(pair.CheckAndClear());
-    state.SetIterationTime(fetch + install - before);
+    for (const std::string way : {"cold", "staged", "in_place"}) {
+      RETURN_IF_ERROR(AddTime(seconds[way], [&] { return pair.Heal(way == "in_place"); }));
+      RETURN_IF_ERROR(pair.CheckAndClear());
+    }
+    state.SetIterationTime(seconds["staged"] - before);
   }
   const double moved = static_cast<double>(bytes) * static_cast<double>(state.iterations());
-  state.counters["plain"] = moved / plain;
-  state.counters["fetch"] = moved / fetch;
-  state.counters["heal"] = moved / (fetch + install);
-  state.counters["cold"] = moved / cold;
-  state.counters["cold_share"] = plain / cold;
-  state.counters["fetch_share"] = plain / fetch;
-  state.counters["heal_share"] = plain / (fetch + install);
+  for (const auto& [way, time] : seconds) {
+    state.counters[way] = moved / time;
+    if (way != "plain") state.counters[way + "_share"] = seconds["plain"] / time;
+  }
   return absl::OkStatus();
 }
 

@@ -214,6 +214,7 @@ absl::StatusOr<v1::Hello> MakeIdentity(const Options& o) {
   if (hello.settings().balance_by_speed()) {
     hello.mutable_capabilities()->add_needs(protocol::kBalanceCapability);
   }
+  hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
   hello.set_overlapped_heal(o.heal == HealMode::kOverlapped);
   hello.set_rolling_heal(o.heal == HealMode::kRolling);
   hello.set_hot_spare(o.spares == Spares::kHot);

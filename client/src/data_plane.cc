@@ -107,12 +107,6 @@ HealRoute DataPlane::heal_route() const {
   return groups_->heal_route();
 }
 
-std::shared_ptr<net::DataPort> DataPlane::port() const {
-  const base::MutexLock lock(mutex_);
-  INVARIANT(port_ != nullptr);
-  return port_;
-}
-
 void DataPlane::CancelLane(const absl::Status& why) {
   const base::MutexLock lock(mutex_);
   if (groups_ != nullptr) groups_->CancelLane(why);

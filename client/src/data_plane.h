@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "client/src/config.h"
 #include "client/src/epoch_groups.h"
-#include "client/src/heal_route.h"
+#include "client/src/state/heal_route.h"
 #include "lib/base/mutex.h"
 #include "lib/collective/backend.h"
 #include "lib/collective/promise.h"
@@ -58,9 +58,8 @@ class DataPlane {
   // The bytes that collectives have received from other replicas so far, but not by NCCL.
   uint64_t lane_bytes() const { return lane_bytes_; }
 
-  // What a heal in the current epoch needs. These require has_groups().
+  // What a heal in the current epoch needs. Requires has_groups().
   HealRoute heal_route() const ABSL_LOCKS_EXCLUDED(mutex_);
-  std::shared_ptr<net::DataPort> port() const ABSL_LOCKS_EXCLUDED(mutex_);
 
   // These fail the running collectives and all later ones of the epoch, and do not block.
   // CancelLane covers both lane groups, and any heal that is being fetched.

@@ -35,6 +35,9 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
   // A quorum has no secret if its epoch ended before this rank heard of it. Its groups are then
   // cancelled before they are used.
   if (!quorum.secret().empty()) data_port_->Open(heal_route_.key);
+  heal_route_.port = data_port_;
+  heal_route_.chunks = quorum.plan().chunks();
+  heal_route_.passes_on = quorum.passes_on();
   heal_route_.donor = peer_of(quorum.donor());
   for (const v1::Peer& more : quorum.more_donors()) {
     heal_route_.more_donors.push_back(peer_of(more));

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "client/src/heal_route.h"
+#include "client/src/state/heal_route.h"
 #include "lib/collective/backend.h"
 #include "lib/net/data_port.h"
 #include "lib/protocol/common/group.h"

@@ -1,53 +1,104 @@
 #include "client/src/healer.h"
 
+#include <algorithm>
 #include <utility>
 
-#include "lib/base/invariant.h"
 #include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/collective/memory.h"
 
 namespace lightship::client {
 
-Healer::FetchResult Healer::Fetch(const HealRoute& route) {
-  using Kind = FetchResult::Kind;
-  const absl::StatusOr<Snapshot> snapshot =
-      FetchSnapshot(route.key, route.donor, *route.cancellation, bytes_fetched_);
-  if (!snapshot.ok()) {
-    const bool no_room = absl::IsResourceExhausted(snapshot.status());
-    return {no_room ? Kind::kCannotInstall : Kind::kTransferFailed, snapshot.status()};
+using Use = StateRegistry::Use;
+
+absl::Status Healer::Serve(const HealRoute& route, uint64_t round) {
+  // Only its own donor gives a joiner per-replica state, and only when an epoch starts.
+  const bool all = round == 0 && !route.joiners.empty();
+  absl::StatusOr<SavedState> saved = registry_.Save(all ? Use::kServeAll : Use::kServeReplicated);
+  RETURN_IF_ERROR(base::Annotate(saved.status(), "cannot save the state for a heal"));
+  if (route.chunks) {
+    return donor_.Offer(route, round,
+                        std::make_shared<ChunkSource>(std::move(saved->snapshot), saved->traits));
   }
-  const absl::Status installed = registry_.Install(*snapshot);
-  return {installed.ok() ? Kind::kHealed : Kind::kCannotInstall, installed};
-}
-
-absl::StatusOr<std::vector<v1::StateHash>> Healer::Hash() const {
-  ASSIGN_OR_RETURN(const std::vector<NamedHash> hashes, registry_.Hash());
-  std::vector<v1::StateHash> list(hashes.size());
-  for (size_t i = 0; i < list.size(); ++i) {
-    list[i].set_name(hashes[i].name);
-    list[i].set_hash(hashes[i].hash);
+  for (auto& [name, state] : saved->snapshot) {
+    if (std::ranges::none_of(state.tensors, collective::OnGpu, &State::Entry::tensor)) continue;
+    ASSIGN_OR_RETURN(state, CopyToHost(state));
   }
-  return list;
+  return donor_.Stream(route, std::move(saved->snapshot));
 }
 
-absl::Status Healer::Serve(std::shared_ptr<net::DataPort> port, const HealRoute& route,
-                           Snapshot snapshot, std::function<void(absl::Status)> failed) {
-  const base::MutexLock lock(mutex_);
-  INVARIANT(serving_ == nullptr);
-  auto server = std::make_unique<StateServer>(*port, route.key, route.joiners, std::move(snapshot),
-                                              std::move(failed));
-  serving_ = std::make_unique<Serving>(Serving{std::move(port), std::move(server)});
-  return serving_->server->status();
+HealResult Healer::Fetch(const HealRoute& route, bool in_place) {
+  if (!route.chunks) return joiner_.FetchStream(route);
+  if (!route.passes_on) return joiner_.Fetch(route, in_place, {});
+  return joiner_.Fetch(route, in_place, [&](std::shared_ptr<ChunkSource> arriving) {
+    return donor_.Offer(route, 0, std::move(arriving));
+  });
 }
 
-bool Healer::serving() const {
-  const base::MutexLock lock(mutex_);
-  return serving_ != nullptr;
+HealResult Healer::Roll(const HealRoute& route, uint64_t round, bool afresh) {
+  return joiner_.Roll(route, round, afresh);
 }
 
-void Healer::StopServing() {
-  std::unique_ptr<Serving> stopped;  // Outlives the lock, since destroying it joins threads.
+absl::Status Healer::StartHashing(std::optional<uint64_t> sample, bool beside) {
+  ASSIGN_OR_RETURN(SavedState saved, registry_.Save(Use::kAudit));
+  auto started = std::make_shared<Hashing>(std::move(saved), sample, beside);
   const base::MutexLock lock(mutex_);
-  stopped = std::move(serving_);
+  if (closed_) started->Cancel();
+  hashing_ = std::move(started);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Healer::Hashes> Healer::TakeHashes() {
+  const std::shared_ptr<Hashing> started = hashing();
+  const absl::StatusOr<std::vector<NamedHash>> taken = started->Take();
+  {
+    const base::MutexLock lock(mutex_);
+    hashing_.reset();
+  }
+  RETURN_IF_ERROR(taken.status());
+  Hashes hashes = {std::vector<v1::StateHash>(taken->size()), started->provisional()};
+  for (size_t i = 0; i < taken->size(); ++i) {
+    hashes.list[i].set_name((*taken)[i].name);
+    hashes.list[i].set_hash((*taken)[i].hash);
+  }
+  return hashes;
+}
+
+bool Healer::EndRound() {
+  {
+    const base::MutexLock lock(mutex_);
+    hashing_.reset();
+  }
+  donor_.EndRound();
+  return joiner_.EndRound();
+}
+
+void Healer::Rest(bool whole) {
+  donor_.Stop();
+  joiner_.EndEpoch();
+  if (whole) joiner_.Forget();
+}
+
+void Healer::Close() {
+  {
+    const base::MutexLock lock(mutex_);
+    closed_ = true;
+    if (hashing_ != nullptr) hashing_->Cancel();
+  }
+  donor_.Close();
+  joiner_.Close();
+}
+
+v1::HealProgress Healer::progress() const {
+  v1::HealProgress progress;
+  progress.set_total(joiner_.total_bytes());
+  progress.set_done(std::min(joiner_.done_bytes(), progress.total()));
+  return progress;
+}
+
+std::shared_ptr<Hashing> Healer::hashing() {
+  const base::MutexLock lock(mutex_);
+  return hashing_;
 }
 
 }  // namespace lightship::client

@@ -1,75 +1,78 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/src/heal_route.h"
+#include "client/src/state/donor.h"
+#include "client/src/state/hashing.h"
+#include "client/src/state/heal_route.h"
+#include "client/src/state/joiner.h"
 #include "client/src/state/registry.h"
-#include "client/src/state/transfer.h"
 #include "lib/base/mutex.h"
 #include "lightship/v1/session.pb.h"
 
 namespace lightship::client {
 
-// Owns the state that a rank has registered. It serves that state to joiners, replaces it with a
-// donor's, and hashes it for audits. It reports what happened, and leaves the votes to its caller.
+// Owns the state that a rank has registered, and the parts that serve it to joiners, replace it
+// with the donors', and hash it for audits. It reports what happened, and leaves the votes to its
+// caller.
+//
+// It is for the training thread, except where noted. It runs the user's callbacks and joins
+// threads, so no mutex may be held.
 class Healer {
  public:
-  struct FetchResult {
-    enum class Kind : uint8_t {
-      kHealed,
-      kTransferFailed,  // The registered state is unchanged, and another heal may succeed.
-      kCannotInstall,   // Another heal would fail too. The state may be half installed.
-    };
-
-    Kind kind = Kind::kHealed;
-    absl::Status error;
+  struct Hashes {
+    std::vector<v1::StateHash> list;
+    bool provisional = false;  // As in Hashing.
   };
 
-  // For the training thread only. Capture, Fetch and Hash run the user's callbacks, so no mutex may
-  // be held around them.
+  // Donor says who calls `serve_failed`.
+  explicit Healer(std::function<void(absl::Status)> serve_failed)
+      : donor_(std::move(serve_failed)), joiner_(registry_) {}
 
+  // This one needs no mutex let go of.
   StateRegistry& registry() { return registry_; }
 
-  // Takes the snapshot that Serve sends.
-  absl::StatusOr<Snapshot> Capture() const { return registry_.Capture(); }
+  // Each of the next four may leave work in the background, which uses the state until EndRound.
 
-  // Blocks until the state of the route's donor has been received and installed, or that fails.
-  FetchResult Fetch(const HealRoute& route);
+  absl::Status Serve(const HealRoute& route, uint64_t round);
+  // With `in_place`, the rank's own state is worth nothing, and may be overwritten as it arrives.
+  HealResult Fetch(const HealRoute& route, bool in_place);
+  HealResult Roll(const HealRoute& route, uint64_t round, bool afresh);
+  // Hashing gives the meaning of the arguments.
+  absl::Status StartHashing(std::optional<uint64_t> sample, bool beside)
+      ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Hashes the replicated state, in the form in which a rank reports it.
-  absl::StatusOr<std::vector<v1::StateHash>> Hash() const;
+  // Blocks for the result of StartHashing, in the form in which a rank reports it.
+  absl::StatusOr<Hashes> TakeHashes() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // The rest is thread-safe.
+  // Once this returns, the state may change. True if a rolling heal has caught up.
+  bool EndRound() ABSL_LOCKS_EXCLUDED(mutex_);
+  // Closes the connections of a heal. With `whole`, it also frees what a failed one has staged.
+  void Rest(bool whole);
 
-  // Sends `snapshot` to the route's joiners in the background, until StopServing. The registered
-  // state must not change meanwhile. `failed` is called as StateServer describes. Does not block.
-  // After an error, too, StopServing must follow.
-  absl::Status Serve(std::shared_ptr<net::DataPort> port, const HealRoute& route, Snapshot snapshot,
-                     std::function<void(absl::Status)> failed) ABSL_LOCKS_EXCLUDED(mutex_);
-  bool serving() const ABSL_LOCKS_EXCLUDED(mutex_);
-  // Joins the serving threads, so the caller must hold no mutex that `failed` takes.
-  void StopServing() ABSL_LOCKS_EXCLUDED(mutex_);
+  // Any thread may call the rest, and all but Close with any mutex held.
 
-  // The bytes received so far, over all heals.
-  uint64_t bytes_fetched() const { return bytes_fetched_; }
+  // Ends all work in the background, for good.
+  void Close() ABSL_LOCKS_EXCLUDED(mutex_);
+  void CountReduction(int change) { donor_.CountReduction(change); }
+  uint64_t bytes_fetched() const { return joiner_.received_bytes(); }
+  v1::HealProgress progress() const;
 
  private:
-  // A server, and the port that must outlive it.
-  struct Serving {
-    std::shared_ptr<net::DataPort> port;
-    std::unique_ptr<StateServer> server;
-  };
+  std::shared_ptr<Hashing> hashing() ABSL_LOCKS_EXCLUDED(mutex_);
 
   StateRegistry registry_;
-  std::atomic<uint64_t> bytes_fetched_ = 0;
+  Donor donor_;
+  Joiner joiner_;
 
-  mutable base::Mutex mutex_;
-  std::unique_ptr<Serving> serving_ ABSL_GUARDED_BY(mutex_);
+  base::Mutex mutex_;
+  std::shared_ptr<Hashing> hashing_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace lightship::client

@@ -125,6 +125,7 @@ absl::StatusOr<protocol::Rank::Start> RankDriver::AwaitRound(
 
 absl::StatusOr<bool> RankDriver::Vote(std::vector<v1::Metric> metrics) {
   DrainIfSignalled();
+  ReadHealProgress();
   rank_.SetComputeTime(compute_timer_.Lap());
   rank_.Vote(std::move(metrics));
   Flush();
@@ -165,8 +166,9 @@ void RankDriver::Refuse(v1::Cause::Kind kind, const std::string& text, const std
   Flush();
 }
 
-void RankDriver::SetStateHashes(std::vector<v1::StateHash> hashes) {
-  rank_.SetStateHashes(std::move(hashes));
+void RankDriver::SetStateHashes(std::vector<v1::StateHash> hashes,
+                                protocol::StateHashes::Method method) {
+  rank_.SetStateHashes(std::move(hashes), method);
 }
 
 void RankDriver::SetDataOrder(const std::string& text) {
@@ -251,7 +253,7 @@ void RankDriver::OnTick() {
   const Time now = Clock::now();
   DrainIfSignalled();
   rank_.SetExcused(now < excused_until_);
-  rank_.SetHealBytes(hooks_.heal_bytes());
+  ReadHealProgress();
   rank_.SetCollectiveBytes(hooks_.collective_bytes());
   rank_.Tick(now);
   Flush();
@@ -275,6 +277,11 @@ void RankDriver::Flush() {
   }
   final_error_.Update(rank_.error());
   changed_.NotifyAll();
+}
+
+void RankDriver::ReadHealProgress() {
+  rank_.SetHealBytes(hooks_.heal_bytes());
+  rank_.SetHealProgress(hooks_.heal_progress());
 }
 
 void RankDriver::DrainIfSignalled() {

@@ -35,6 +35,7 @@ class RankDriver final : private net::Uplink::Listener {
     std::function<void(const absl::Status&)> cancel_replica;
     std::function<void(v1::LinkTest)> test_links;
     std::function<uint64_t()> heal_bytes;
+    std::function<v1::HealProgress()> heal_progress;
     std::function<uint64_t()> collective_bytes;
   };
 
@@ -109,10 +110,13 @@ class RankDriver final : private net::Uplink::Listener {
   void CloseGroup(protocol::Group group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Refuse(v1::Cause::Kind kind, const std::string& text, const std::string& suspect = "")
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void SetStateHashes(std::vector<v1::StateHash> hashes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetStateHashes(std::vector<v1::StateHash> hashes, protocol::StateHashes::Method method)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StartAudit(std::vector<v1::StateHash> hashes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   v1::AuditAnswer AwaitAudit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Healed() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CaughtUp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { rank_.CaughtUp(); }
+  void BlockForLastHeal() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { rank_.BlockForLastHeal(); }
   // Stops the rank with an error. Unlike Fail, it does nothing to one that has already stopped.
   void Stop(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -128,6 +132,7 @@ class RankDriver final : private net::Uplink::Listener {
 
   // Carries out the Rank's effects, and wakes the threads that wait on it.
   void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReadHealProgress() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DrainIfSignalled() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Config& config_;

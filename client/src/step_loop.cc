@@ -26,7 +26,11 @@ using base::LogLevel;
 using base::MutexLock;
 using base::MutexUnlock;
 using protocol::Group;
+using protocol::Part;
 using protocol::Rank;
+
+// A heal that takes this long is worth a warning.
+constexpr Duration kNotableHeal = std::chrono::seconds(1);
 
 // Limits a group's running collectives, since each pins the caller's memory. GradientSync's group
 // is exempt, because the number of buckets bounds it.
@@ -56,6 +60,10 @@ absl::Status Reentered(const char* call) {
       call,
       " was called while StartStep or a commit is running; use one training thread, and "
       "do not call it from a save or load callback"));
+}
+
+std::string CannotAudit(const absl::Status& why) {
+  return absl::StrCat("cannot save the state for an audit: ", why.message());
 }
 
 // Returns nothing if the rank goes on.
@@ -101,10 +109,12 @@ absl::StatusOr<std::shared_ptr<StepLoop>> StepLoop::Connect(const Options& optio
 
 StepLoop::StepLoop(Config config, std::unique_ptr<net::DataPort> data_port)
     : config_(std::move(config)),
+      healer_(std::bind_front(&RankDriver::OnServeFailure, &driver_)),
       driver_(config_, {.cancel_lane = std::bind_front(&DataPlane::CancelLane, &data_plane_),
                         .cancel_replica = std::bind_front(&DataPlane::CancelReplica, &data_plane_),
                         .test_links = std::bind_front(&LinkTester::Start, &link_tester_),
                         .heal_bytes = std::bind_front(&Healer::bytes_fetched, &healer_),
+                        .heal_progress = std::bind_front(&Healer::progress, &healer_),
                         .collective_bytes = std::bind_front(&DataPlane::lane_bytes, &data_plane_)}),
       link_tester_(config_.identity, std::bind_front(&RankDriver::OnLinksTested, &driver_)),
       data_plane_(config_, std::move(data_port),
@@ -128,7 +138,7 @@ void StepLoop::Close() {
     // These join threads that take the mutex.
     driver_.Disconnect();
     link_tester_.Stop();
-    healer_.StopServing();
+    healer_.Close();
     data_plane_.Close();
   });
 }
@@ -177,6 +187,11 @@ void StepLoop::Register(const std::function<absl::Status(StateRegistry&)>& add) 
   Fail(status);
 }
 
+void StepLoop::BlockForLastHeal() {
+  const MutexLock lock(mutex());
+  driver_.BlockForLastHeal();
+}
+
 absl::Status StepLoop::Restore(const std::string& bytes) {
   const auto progress = protocol::DecodeSavedProgress(bytes);
   if (!progress.ok()) {
@@ -206,7 +221,8 @@ absl::StatusOr<bool> StepLoop::StartStep(int64_t until) {
     const v1::Position& position = driver_.rank().position();
     if (finished_early_ ||
         (std::cmp_greater_equal(position.step(), until) && !position.damaged())) {
-      outcome_ = Outcome::kFinished;
+      outcome_ = FinishedOutcome();
+      FinishHashing();  // The caller may free its state now.
       return false;
     }
     // The rank is already in a round if Rejoin began an attempt, or if an earlier StartStep began
@@ -254,18 +270,19 @@ absl::StatusOr<bool> StepLoop::BeginAttempt() {
       data_plane_.CancelAll();
       return false;
     }
-    // A quorum has no secret if its epoch ended before this rank heard of it.
-    if (start == Rank::Start::kNewEpoch && !rank.quorum().secret().empty()) {
-      rank.contributing() ? ServeJoiners() : FetchState();
-    }
+    MoveState(/*new_epoch=*/start == Rank::Start::kNewEpoch);
     if (!rank.quorum().plan().heal_only()) break;
     RETURN_IF_ERROR(EndRound({}).status());
   }
-  if (rank.audit_due()) {
-    if (auto hashes = HashesOrVeto()) driver_.SetStateHashes(*std::move(hashes));
+  const protocol::StateHashes::Method method = rank.audit_method();
+  const bool hashing = rank.audit_due() && !rank.round_is_lost() && StartHashingOrVeto(method);
+  if (const absl::Status error = driver_.final_error(); !error.ok()) {
+    const MutexUnlock unlock(mutex());
+    healer_.EndRound();
+    return error;
   }
-  RETURN_IF_ERROR(driver_.final_error());
-  attempt_ = {.terms = std::make_shared<Attempt>(AttemptAfter(*attempt_.terms, rank))};
+  attempt_ = {.terms = std::make_shared<Attempt>(AttemptAfter(*attempt_.terms, rank)),
+              .hashing = hashing ? std::optional(method) : std::nullopt};
   return true;
 }
 
@@ -280,66 +297,124 @@ absl::StatusOr<Rank::Start> StepLoop::BeginRound() {
   return start;
 }
 
-void StepLoop::ServeJoiners() {
+// Does this rank's part in any heal of the round that it has just entered.
+void StepLoop::MoveState(bool new_epoch) {
   const Rank& rank = driver_.rank();
-  if (rank.quorum().joiners().empty()) return;
-  absl::StatusOr<Snapshot> snapshot;
+  if (new_epoch) {
+    const bool whole = rank.part() <= Part::kSpare;
+    const MutexUnlock unlock(mutex());
+    healer_.Rest(whole);
+  }
+  // A quorum has no secret if its epoch ended before this rank heard of it.
+  if (rank.stopped() || rank.quorum().secret().empty()) return;
+  if (rank.must_serve()) ServeJoiners();
+  if (rank.part() == Part::kHealer && new_epoch) FetchState();
+  if (rank.part() == Part::kRolling) RollState();
+}
+
+void StepLoop::ServeJoiners() {
+  const HealRoute route = data_plane_.heal_route();
+  const uint64_t round = driver_.rank().round();
+  absl::Status serving;
   {
     const MutexUnlock unlock(mutex());
-    snapshot = healer_.Capture();
+    serving = healer_.Serve(route, round);
   }
-  if (rank.stopped()) return;
-  if (!snapshot.ok()) {
-    const std::string text =
-        absl::StrCat("cannot save the state for a heal: ", snapshot.status().message());
-    Log(LogLevel::kError, driver_.name(), ": ", text);
-    // Naming the joiner as a suspect makes it back off, so that the rest can train meanwhile.
-    return driver_.Refuse(v1::Cause::KIND_LINK, text, rank.quorum().joiners(0).replica());
-  }
-  const absl::Status serving =
-      healer_.Serve(data_plane_.port(), data_plane_.heal_route(), *std::move(snapshot),
-                    std::bind_front(&RankDriver::OnServeFailure, &driver_));
-  if (!serving.ok()) driver_.Refuse(v1::Cause::KIND_LINK, std::string(serving.message()));
+  if (serving.ok() || driver_.rank().stopped()) return;
+  Log(LogLevel::kError, driver_.name(), ": ", serving.message());
+  // Naming the joiner as a suspect makes it back off, so that the rest can train meanwhile.
+  driver_.Refuse(v1::Cause::KIND_LINK, std::string(serving.message()),
+                 route.joiners.empty() ? "" : route.joiners[0].replica);
 }
 
 void StepLoop::FetchState() {
-  if (driver_.rank().stopped()) return;
+  const Rank& rank = driver_.rank();
   const HealRoute route = data_plane_.heal_route();
-  Healer::FetchResult result;
+  const bool rolls = config_.identity.rolling_heal();
+  const bool in_place = rolls && rank.position().damaged();
   const bool was_torn = std::exchange(torn_, true);
+  const Time start = Clock::now();
+  const uint64_t bytes_before = healer_.bytes_fetched();
+  HealResult result;
   {
     const MutexUnlock unlock(mutex());
-    result = healer_.Fetch(route);
+    result = healer_.Fetch(route, in_place);
   }
-  switch (result.kind) {
-    case Healer::FetchResult::Kind::kHealed:
-      torn_ = false;
-      driver_.Healed();
-      Log(LogLevel::kDebug, driver_.name(), ": healed to step ", driver_.rank().position().step(),
-          " by ", route.donor.name());
-      break;
-    case Healer::FetchResult::Kind::kTransferFailed:
-      torn_ = was_torn;
-      driver_.Refuse(v1::Cause::KIND_LINK,
-                     absl::StrCat("the heal failed: ", result.error.message()),
-                     net::SuspectOf(result.error));
-      break;
-    case Healer::FetchResult::Kind::kCannotInstall:
-      driver_.Stop(base::Annotate(result.error, "cannot take the state of " + route.donor.name()));
-      break;
+  if (result.kind == HealResult::Kind::kTransferFailed) torn_ = was_torn;
+  if (!Succeeded(result, route)) return;
+  torn_ = false;
+  driver_.Healed();
+  const v1::Plan& plan = rank.quorum().plan();
+  Log(LogLevel::kDebug, driver_.name(), ": healed to step ", plan.step(), " by ",
+      route.donor.name());
+  const Duration took = Clock::now() - start;
+  if (!result.differed.empty()) {
+    Log(took < kNotableHeal ? LogLevel::kInfo : LogLevel::kWarning, driver_.name(),
+        ": the last step of the rolling heal took ", base::FormatDuration(took), " to fetch ",
+        healer_.bytes_fetched() - bytes_before,
+        " bytes. These had not arrived or did not stay current: ", base::ListOf(result.differed));
+  } else if (!rolls && took >= kNotableHeal && plan.step() > 0 &&
+             plan.holders() >= config_.identity.settings().min_replicas()) {
+    Log(LogLevel::kWarning, driver_.name(), ": the other replicas waited for up to ",
+        base::FormatDuration(took), " while this one was healed. With heal=rolling they would not");
   }
 }
 
-std::optional<std::vector<v1::StateHash>> StepLoop::HashesOrVeto() {
-  absl::StatusOr<std::vector<v1::StateHash>> hashes;
+void StepLoop::RollState() {
+  const HealRoute route = data_plane_.heal_route();
+  const uint64_t round = driver_.rank().round();
+  const bool afresh = driver_.rank().starts_rolling();
+  HealResult result;
   {
     const MutexUnlock unlock(mutex());
-    hashes = healer_.Hash();
+    result = healer_.Roll(route, round, afresh);
+  }
+  Succeeded(result, route);
+}
+
+// Refuses the round or stops the rank if the result calls for it.
+bool StepLoop::Succeeded(const HealResult& result, const HealRoute& route) {
+  if (result.kind == HealResult::Kind::kTransferFailed) {
+    driver_.Refuse(v1::Cause::KIND_LINK, absl::StrCat("the heal failed: ", result.error.message()),
+                   net::SuspectOf(result.error));
+  } else if (result.kind == HealResult::Kind::kCannotInstall) {
+    driver_.Stop(base::Annotate(result.error, "cannot take the state of " + route.donor.name()));
+  }
+  return result.kind == HealResult::Kind::kDone;
+}
+
+bool StepLoop::StartHashingOrVeto(protocol::StateHashes::Method method) {
+  // Regular audits take the samples in turn.
+  const uint64_t turn = driver_.rank().attempted_step() /
+                        std::max(config_.identity.settings().audit_every(), uint32_t{1});
+  absl::Status started;
+  {
+    const MutexUnlock unlock(mutex());
+    started = healer_.StartHashing(method.sample ? std::optional(turn) : std::nullopt,
+                                   method.beside_compute);
+  }
+  if (!started.ok()) driver_.Refuse(v1::Cause::KIND_VETO, CannotAudit(started));
+  return started.ok();
+}
+
+std::optional<Healer::Hashes> StepLoop::HashesOrVeto() {
+  absl::StatusOr<Healer::Hashes> hashes;
+  {
+    const MutexUnlock unlock(mutex());
+    hashes = healer_.TakeHashes();
   }
   if (hashes.ok()) return *std::move(hashes);
-  driver_.Refuse(v1::Cause::KIND_VETO,
-                 absl::StrCat("cannot save the state for an audit: ", hashes.status().message()));
+  driver_.Refuse(v1::Cause::KIND_VETO, CannotAudit(hashes.status()));
   return std::nullopt;
+}
+
+// Gives the rank the hashes for this attempt's vote, if there are to be any.
+void StepLoop::FinishHashing() {
+  const auto method = std::exchange(attempt_.hashing, std::nullopt);
+  if (!method || driver_.rank().round_is_lost()) return;
+  if (auto hashes = HashesOrVeto()) {
+    driver_.SetStateHashes(std::move(hashes->list), {method->sample, hashes->provisional});
+  }
 }
 
 absl::StatusOr<v1::AuditAnswer> StepLoop::Audit() {
@@ -348,7 +423,9 @@ absl::StatusOr<v1::AuditAnswer> StepLoop::Audit() {
   if (driver_.rank().can_start_audit()) {
     RETURN_IF_ERROR(RequireBetweenSteps("an audit"));
     const Stage before = std::exchange(stage_, Stage::kStarting);
-    if (auto hashes = HashesOrVeto()) driver_.StartAudit(*std::move(hashes));
+    if (auto hashes = StartHashingOrVeto({}) ? HashesOrVeto() : std::nullopt) {
+      driver_.StartAudit(std::move(hashes->list));
+    }
     stage_ = before;
   }
   v1::AuditAnswer answer = driver_.AwaitAudit();
@@ -457,17 +534,18 @@ absl::StatusOr<Work> StepLoop::Submit(Group group, collective::Collective collec
   }
   const collective::Promise promise = data_plane_.MakePromise(group);
   const collective::CallPosition position = driver_.Issue(group, collective);
-  const absl::Status queued = base::CatchAsStatus([&] {
-    return data_plane_.Submit(group, collective, position,
-                              [&driver = driver_, group, promise](absl::Status result) {
-                                driver.OnCollectiveDone(group, std::move(result), promise);
-                              });
-  });
+  if (group != Group::kReplica) healer_.CountReduction(1);
+  const auto done = [this, group, promise](absl::Status result) {
+    if (group != Group::kReplica) healer_.CountReduction(-1);
+    driver_.OnCollectiveDone(group, std::move(result), promise);
+  };
+  const absl::Status queued =
+      base::CatchAsStatus([&] { return data_plane_.Submit(group, collective, position, done); });
   if (queued.ok()) return promise.work();
   // A rank with no thread or memory for a collective cannot train.
   driver_.Stop(queued);
   const MutexUnlock unlock(mutex());
-  driver_.OnCollectiveDone(group, queued, promise);
+  done(queued);
   return queued;
 }
 
@@ -540,6 +618,7 @@ absl::StatusOr<bool> StepLoop::EndAttempt() {
     driver_.CloseGroup(group);
   }
   driver_.AwaitCollectives();
+  FinishHashing();
   absl::StatusOr<bool> verdict =
       EndRound(attempt_.terms->contributing ? metrics_.Result() : std::vector<v1::Metric>());
   stage_ = verdict.value_or(false) ? Stage::kCommitted : Stage::kBetweenSteps;
@@ -560,11 +639,13 @@ absl::StatusOr<bool> StepLoop::EndAttempt() {
 
 absl::StatusOr<bool> StepLoop::EndRound(std::vector<v1::Metric> metrics) {
   absl::StatusOr<bool> verdict = driver_.Vote(std::move(metrics));
-  // The user's code is about to change the state that is being served.
-  if (healer_.serving()) {
+  // The user's code is about to change the state, or to read it.
+  bool caught_up = false;
+  {
     const MutexUnlock unlock(mutex());
-    healer_.StopServing();
+    caught_up = healer_.EndRound();
   }
+  if (caught_up) driver_.CaughtUp();
   return verdict;
 }
 
@@ -579,8 +660,15 @@ absl::Status StepLoop::Finish() {
   RETURN_IF_ERROR(RequireBetweenSteps("Finish"));
   finished_early_ = true;
   driver_.SetUntil(std::nullopt);
-  if (!driver_.rank().stopped()) outcome_ = Outcome::kFinished;
+  if (!driver_.rank().stopped()) outcome_ = FinishedOutcome();
   return absl::OkStatus();
+}
+
+// A replica that is still rolling has the state of no step, whatever its loop thinks.
+Outcome StepLoop::FinishedOutcome() const {
+  const Rank& rank = driver_.rank();
+  const bool partial = rank.part() == Part::kRolling && rank.position().damaged();
+  return partial ? Outcome::kFinishedElsewhere : Outcome::kFinished;
 }
 
 // Which calls each stage allows.

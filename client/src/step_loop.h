@@ -66,9 +66,10 @@ class StepLoop {
   void ExtendDeadline(absl::Duration duration) { driver_.ExtendDeadline(duration); }
   void RequestDrain() { driver_.RequestDrain(); }
   bool DrainRequested() { return driver_.DrainRequested(); }
-  // Rank states the contract of these two.
+  // Rank states the contract of these three.
   void SetDataOrder(const std::string& text) { driver_.SetDataOrder(text); }
   void RequestAudit() { driver_.RequestAudit(); }
+  void BlockForLastHeal();
   // Between an update and the next step: compares the state with that of the members that call this
   // at the same step, and blocks for the answer. Calling again gives the same answer. If the rank
   // has finished, doubt is a final error.
@@ -136,6 +137,8 @@ class StepLoop {
     std::shared_ptr<const Attempt> terms = std::make_shared<Attempt>();
     bool vetoed = false;
     bool batches_read = false;
+    // Set while the state is being hashed for this attempt's audit.
+    std::optional<protocol::StateHashes::Method> hashing;
     std::vector<std::shared_ptr<void>> kept_alive;
   };
 
@@ -151,6 +154,7 @@ class StepLoop {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   absl::Status PrepareForGpu(protocol::Group group, collective::Collective& collective)
       ABSL_LOCKS_EXCLUDED(mutex());
+  Outcome FinishedOutcome() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   void Veto(const std::string& reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
 
   // These may let go of the mutex for a while.
@@ -159,9 +163,16 @@ class StepLoop {
   absl::StatusOr<protocol::Rank::Start> BeginRound() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   absl::StatusOr<bool> EndRound(std::vector<v1::Metric> metrics)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  void MoveState(bool new_epoch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   void ServeJoiners() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   void FetchState() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
-  std::optional<std::vector<v1::StateHash>> HashesOrVeto() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  void RollState() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  bool Succeeded(const HealResult& result, const HealRoute& route)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  bool StartHashingOrVeto(protocol::StateHashes::Method method)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  void FinishHashing() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  std::optional<Healer::Hashes> HashesOrVeto() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
 
   const Config config_;
   Healer healer_;

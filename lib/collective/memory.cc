@@ -99,6 +99,12 @@ absl::StatusOr<Allocation> Allocate(Device device, size_t bytes) {
   return Allocation{{memory.get(), bytes, DataType::kUInt8, device, stream.handle()}, memory};
 }
 
+absl::StatusOr<Tensor> AsOfNow(const Tensor& tensor) {
+  if (!OnGpu(tensor)) return tensor;
+  ASSIGN_OR_RETURN(Stream* const stream, SharedStreamAfter(tensor));
+  return Tensor(tensor.data(), tensor.count(), tensor.type(), tensor.device(), stream->handle());
+}
+
 absl::Status ReadBytes(const Tensor& tensor,
                        const std::function<void(std::span<const std::byte>)>& take) {
   if (!OnGpu(tensor)) {

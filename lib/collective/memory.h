@@ -32,6 +32,10 @@ struct Allocation {
 // On a GPU, `owner` may be let go of while an Arithmetic still has work on the memory.
 absl::StatusOr<Allocation> Allocate(Device device, size_t bytes);
 
+// The same memory, for reading or writing in many small parts. Those come after the work that is
+// queued on the tensor's stream now, and do not wait for what is queued there later.
+absl::StatusOr<Tensor> AsOfNow(const Tensor& tensor);
+
 // Hands the tensor's bytes to `take` in host memory, piece by piece and in order. Blocks.
 absl::Status ReadBytes(const Tensor& tensor,
                        const std::function<void(std::span<const std::byte>)>& take);

@@ -29,7 +29,8 @@ constexpr size_t kMaxConnectionsPerEpoch = 65536;
 // The answer to a link test. It fills a jumbo frame, and fits into a fresh socket's buffer.
 constexpr size_t kLinkTestBytes = 12 << 10;
 
-// Identifies where a connection comes from: its purpose, and the digest of the peer's name.
+// Identifies where a connection comes from: its purpose, and the digest of the peer's name. An
+// empty digest stands for any peer.
 using Origin = std::pair<Purpose, std::string>;
 using Wake = std::shared_ptr<const Descriptor>;
 
@@ -71,10 +72,12 @@ class DataPort::Impl {
   }
 
   std::optional<Descriptor> Claim(const ConnectionKey& key, const Peer& peer, Wake wake) {
-    const Origin origin(key.purpose, NameDigest(peer.name()));
+    const bool any = peer.replica.empty();
+    const Origin origin(key.purpose, any ? "" : NameDigest(peer.name()));
     const base::MutexLock lock(mutex_);
-    const auto [oldest, end] = unclaimed_.equal_range(origin);
-    if (oldest != end && open_ && SameEpoch(*open_, key)) {
+    const auto oldest = unclaimed_.lower_bound(origin);
+    if (oldest != unclaimed_.end() && open_ && SameEpoch(*open_, key) &&
+        (any ? oldest->first.first == key.purpose : oldest->first == origin)) {
       return std::move(unclaimed_.extract(oldest).mapped());
     }
     if (wake != nullptr) waiting_[origin].insert(std::move(wake));
@@ -105,7 +108,9 @@ class DataPort::Impl {
     SendSome(socket, BytesOf(EncodeAdmission(hello, open_->secret))).IgnoreError();
     const Origin origin(hello.purpose, hello.initiator);
     unclaimed_.emplace(origin, std::move(socket));
-    if (const auto waiters = waiting_.extract(origin)) SignalAll(waiters.mapped());
+    for (const Origin& awaited : {origin, Origin(hello.purpose, "")}) {
+      if (const auto waiters = waiting_.extract(awaited)) SignalAll(waiters.mapped());
+    }
   }
 
   // Sends large packets and closes. The end of the stream reaches the peer only after all of them.

@@ -12,6 +12,9 @@
 
 namespace lightship::net {
 
+// For Accept: any peer that has connected.
+inline const Peer kAnyPeer = {};
+
 // A rank's one data port, for collectives and healing alike. One thread accepts connections and
 // holds each until it is claimed. A connection that fails the handshake or is slow about it is
 // closed, with no effect on the others. Sockets are non-blocking, with TCP_NODELAY and keepalive.

@@ -1,8 +1,10 @@
-// What a joiner reads in a heal, and the memory that it sets aside on the strength of that.
+// What a joiner and a donor read in a heal, and the memory that is set aside on the strength of
+// that.
 
 #include <algorithm>
 #include <vector>
 
+#include "client/src/state/chunk.h"
 #include "client/src/state/manifest.h"
 #include "client/src/state/staging.h"
 #include "lib/base/invariant.h"
@@ -45,7 +47,26 @@ void CheckStaging(const client::Manifest& manifest) {
   }
 }
 
+// A donor takes any request that it accepts at its word, so each chunk must be within the limits.
+void FuzzRequest(Choices& choose) {
+  client::Request request = {.ask = static_cast<client::Request::Ask>(choose.Below(3)),
+                             .round = choose.Number(),
+                             .chunks = client::Chunks(choose.Below(4))};
+  for (client::Chunk& chunk : request.chunks) {
+    chunk = {.offset = choose.Number(), .bytes = static_cast<uint32_t>(1 + choose.Below(200))};
+  }
+  const std::string good = client::EncodeRequest(request);
+  const std::string bytes = choose.InPlaceOf(good);
+  const absl::StatusOr<client::Request> read = client::DecodeRequest(bytes);
+  if (!read.ok()) return INVARIANT(bytes != good);
+  INVARIANT(client::EncodeRequest(*read) == bytes);
+  for (const client::Chunk& chunk : read->chunks) {
+    INVARIANT(client::ChunksInFrame({&chunk, 1}) == 1);
+  }
+}
+
 void FuzzState(Choices& choose) {
+  if (choose.Below(4) == 0) return FuzzRequest(choose);
   const absl::StatusOr<std::string> good = client::EncodeManifest(AnyManifest(choose));
   if (!good.ok()) return;
   if (choose.Below(8) == 0) {

@@ -147,6 +147,39 @@ TEST(AuditOfPerReplicaState, LeavesItOut) {
   });
 }
 
+// Large state is hashed while the step computes, which must not turn this program's habit into an
+// error. It was harmless when the hashes came first.
+TEST(AuditBesideCompute, IsRepeatedBeforeTheComputeIfTheStepChangesTheState) {
+  Lab lab(2, {.audit_every = 1});
+  lab.Run([](Manager& manager, int replica) {
+    std::vector<uint8_t> large(2 << 20);
+    std::vector<uint8_t> scratch(4);
+    manager.RegisterState("large", Tensor(large));
+    manager.RegisterState("scratch", Tensor(scratch));
+    int refusals = 0;
+    while (Require(manager.StartStep(5))) {
+      const bool committed = Require(manager.ShouldCommit());
+      // This stands for a change that the first hashes happen to catch on one replica only.
+      scratch[0] = committed && manager.step() == 2 && replica == 1 ? 1 : 0;
+      refusals += committed ? 0 : 1;
+    }
+    EXPECT_EQ(refusals, 1);
+  });
+  EXPECT_THAT(lab.lighthouse.events(LocalLighthouse::Kind::kDiverged), SizeIs(0));
+}
+
+TEST(AuditOfFrozenState, FindsAFlippedBitWithinSixteenAuditsButNotInEach) {
+  Lab(2, {.audit_every = 2}).Run([](Manager& manager, int replica) {
+    std::vector<uint8_t> base(2 << 20);
+    manager.RegisterState("base", Tensor(base), {.frozen = true});
+    const absl::Status error = TrainUntilError(manager, [&] {
+      if (manager.step() == 3) base.back() = replica;
+    });
+    EXPECT_THAT(error, Fails(StatusCode::kDataLoss, "no majority: \"base\" differs"));
+    EXPECT_EQ(manager.step(), 2 * 15);
+  });
+}
+
 // Adam with a schedule and a loss scale. Like PyTorch's, it has no moments until its first step.
 struct Optimizer {
   std::vector<double> weights;

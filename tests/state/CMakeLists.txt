@@ -1,3 +1,4 @@
 lightship_test(state_test LABEL unit
-  SOURCES manifest_test.cc registry_test.cc transfer_test.cc
+  SOURCES chunk_heal_test.cc manifest_test.cc registry_test.cc room_test.cc stream_test.cc
+          sweep_test.cc
   DEPS lightship_state lightship_test_support)

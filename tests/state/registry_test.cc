@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "client/src/state/checksum.h"
+#include "client/src/state/hashing.h"
 #include "client/src/state/manifest.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/wait.h"
@@ -15,6 +17,7 @@ namespace {
 using test::Fails;
 using test::Require;
 using testing::ElementsAre;
+using Use = StateRegistry::Use;
 using Floats = std::vector<float>;
 constexpr auto kMisfit = absl::StatusCode::kFailedPrecondition;
 
@@ -48,9 +51,18 @@ struct Model {
   StateRegistry registry;
 };
 
+Snapshot Captured(const StateRegistry& registry) {
+  return Require(registry.Save(Use::kServeAll)).snapshot;
+}
+
+std::vector<NamedHash> HashesOf(const StateRegistry& registry, std::optional<uint64_t> sample = {},
+                                bool beside = false) {
+  return Require(Hashing(Require(registry.Save(Use::kAudit)), sample, beside).Take());
+}
+
 std::vector<std::string> Differences(const StateRegistry& a, const StateRegistry& b) {
-  const std::vector<NamedHash> ours = Require(a.Hash());
-  const std::vector<NamedHash> theirs = Require(b.Hash());
+  const std::vector<NamedHash> ours = HashesOf(a);
+  const std::vector<NamedHash> theirs = HashesOf(b);
   std::vector<std::string> names;
   for (size_t i = 0; i < ours.size(); ++i) {
     if (ours[i].hash != theirs.at(i).hash) names.push_back(ours[i].name);
@@ -76,12 +88,12 @@ TEST(Registry, RefusesBadRegistrations) {
   EXPECT_OK(registry.Add("层 1", Tensor(), {}));
   EXPECT_THAT(registry.Add("层 1", SaveNothing, LoadNothing, {}),
               Fails(absl::StatusCode::kAlreadyExists, "in use"));
-  EXPECT_EQ(Require(registry.Capture()).size(), 2);
+  EXPECT_EQ(Captured(registry).size(), 2);
 }
 
 TEST(Registry, ViewsReplicatedStateAndCopiesTheRest) {
   Model model(1);
-  const Snapshot snapshot = Require(model.registry.Capture());
+  const Snapshot snapshot = Captured(model.registry);
   model.statistics[0] = 9;
   EXPECT_EQ(snapshot.at("weights").tensors[0].tensor.data(), model.weights.data());
   EXPECT_EQ(snapshot.at("optimizer").tensors[0].tensor.data(), model.moment.data());
@@ -93,7 +105,7 @@ TEST(Registry, InstallsEveryKindOfState) {
   donor.steps = "40";
   Model joiner(2);
   joiner.moment.clear();  // State behind callbacks may change its shape.
-  EXPECT_OK(joiner.registry.Install(Require(donor.registry.Capture())));
+  EXPECT_OK(joiner.registry.Install(Captured(donor.registry)));
   EXPECT_EQ(joiner.weights, donor.weights);
   EXPECT_EQ(joiner.statistics, donor.statistics);
   EXPECT_EQ(joiner.moment, donor.moment);
@@ -106,7 +118,7 @@ TEST(Registry, StateThatDoesNotFitChangesNothing) {
   Floats longer(4);
   std::vector<int32_t> integers(3);
   const auto install_with = [&](const std::string& name, const State* state) {
-    Snapshot snapshot = Require(donor.registry.Capture());
+    Snapshot snapshot = Captured(donor.registry);
     snapshot.erase(name);
     if (state != nullptr) snapshot[name] = *state;
     return joiner.registry.Install(snapshot);
@@ -131,7 +143,7 @@ TEST(Registry, ABadSaveIsAnErrorThatNamesTheState) {
   const auto capture = [](SaveState save) {
     StateRegistry registry;
     Require(registry.Add("a", std::move(save), LoadNothing, {}));
-    return registry.Capture();
+    return registry.Save(Use::kServeAll);
   };
   EXPECT_THAT(capture([] { return absl::NotFoundError("gone"); }),
               Fails(absl::StatusCode::kNotFound, "cannot save state \"a\": gone"));
@@ -179,6 +191,34 @@ TEST(Registry, HashesSeeTypesButNotTheOrderOfSaving) {
   EXPECT_THAT(Differences(base, saving({{"y", Tensor(one)}, {"x", Tensor(zero)}})), ElementsAre());
   EXPECT_THAT(Differences(base, saving({{"x", Tensor(integer)}, {"y", Tensor(one)}})),
               ElementsAre("s/x"));
+}
+
+TEST(Registry, HashesFromTheBackgroundAreTheSameButProvisional) {
+  Floats large(5 << 20, 1);
+  large.back() = 2;
+  StateRegistry registry;
+  ASSERT_OK(registry.Add("large", Tensor(large), {}));
+  Hashing beside(Require(registry.Save(Use::kAudit)), std::nullopt, /*beside=*/true);
+  EXPECT_TRUE(beside.provisional());
+  // Trainers of the first release hash a tensor in one go.
+  EXPECT_EQ(Require(beside.Take()).at(0).hash,
+            ChecksumOf(std::as_bytes(std::span(large)), static_cast<uint64_t>(DataType::kFloat32)));
+  EXPECT_FALSE(Hashing(Require(Model(1).registry.Save(Use::kAudit)), 0, true).provisional());
+}
+
+TEST(Registry, EachElementOfAFrozenTensorIsInExactlyOneSample) {
+  Floats base((1 << 20) + 7);
+  StateRegistry registry;
+  ASSERT_OK(registry.Add("base", Tensor(base), {.frozen = true}));
+  for (const size_t changed : {size_t{0}, base.size() / 3, base.size() - 1}) {
+    int noticed = 0;
+    for (uint64_t sample = 5; sample < 5 + kFrozenSamples; ++sample) {
+      const uint64_t before = HashesOf(registry, sample).at(0).hash;
+      ++base[changed];
+      noticed += HashesOf(registry, sample).at(0).hash != before ? 1 : 0;
+    }
+    EXPECT_EQ(noticed, 1) << changed;
+  }
 }
 
 }  // namespace

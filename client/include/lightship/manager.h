@@ -172,7 +172,8 @@ class Manager {
   int64_t epoch() const;
   // The contributors in that quorum.
   int num_participants() const;
-  // False in a step in which this replica is healed with HealMode::kOverlapped.
+  // False in a step in which this replica has no batches: it is being healed with kOverlapped or
+  // kRolling, or it is a hot spare. It still runs the step's collectives and applies the update.
   bool contributing() const;
   // True on all ranks of exactly one contributor: the one to write checkpoints.
   bool is_primary() const;

@@ -30,10 +30,14 @@ struct State {
 //
 // Saving need not copy: the tensors may be live memory, which must then stay unchanged until the
 // step has its verdict. Equal state must save as equal bytes, because the audit compares them.
-// Tensors may be on a GPU.
+// Tensors may be on a GPU. A joiner saves too, to find out what it has already. With
+// HealMode::kRolling it then writes the peers' bytes into those tensors, during the step.
 using SaveState = std::function<absl::StatusOr<State>()>;
 // Loading gets the whole of a peer's state, already checksummed, in host memory. To use its tensors
 // after returning, keep a copy of `owner`.
+//
+// With HealMode::kRolling it is called only if something differs, at first with tensors that are
+// stale or zero. If the saved state had an `owner`, they may be the very tensors that were saved.
 using LoadState = std::function<absl::Status(const State&)>;
 
 // For one piece of state, in Manager::RegisterState.

@@ -75,12 +75,17 @@ def register(extension: Extension) -> None:
 
 
 def encode(
-    value: object, name: str, *, for_audit: bool = False, store: Store | None = None
+    value: object,
+    name: str,
+    *,
+    for_audit: bool = False,
+    store: Store | None = None,
+    read_only: set[int] | None = None,
 ) -> tuple[bytes, list[tuple[str, native.Buffer]]]:
     """Returns the tree, and each buffer with its path. Errors give the path from `name`.
 
     A heal keeps the order of a dict. `for_audit` sorts it, and encodes the value as `Bare`, so that
-    equal values hash alike.
+    equal values hash alike. `read_only` gets the indices of the buffers that must not be written.
     """
     encoder = _Encoder(name, for_audit, store)
     tree = _dumps(encoder.encode(Bare(value) if for_audit else value, (), 0)).encode()
@@ -89,6 +94,8 @@ def encode(
             f"{name} takes {len(tree)} bytes apart from its arrays, and the limit is "
             f"{MAX_TREE_BYTES}; keep long lists of numbers in arrays"
         )
+    if read_only is not None:
+        read_only |= encoder.read_only
     return tree, encoder.buffers
 
 
@@ -143,6 +150,7 @@ class _Encoder:
         self._store = store
         self._bare = False
         self.buffers: list[tuple[str, native.Buffer]] = []
+        self.read_only: set[int] = set()
 
     def encode(self, value: Any, path: Path, depth: int) -> object:
         # Types are matched exactly, because a subclass would come back as its base.
@@ -193,6 +201,8 @@ class _Encoder:
             buffer = Loan(value.memory, writable=False).buffer
         except LightshipError as error:
             raise self._error(path, str(error)) from None
+        if not getattr(getattr(value.memory, "flags", None), "writeable", True):
+            self.read_only.add(len(self.buffers))
         label = "/".join(map(str, path)).encode(errors="replace")[:_MAX_PATH_BYTES]
         self.buffers.append((label.decode(errors="ignore"), buffer))
         return ["raw", len(self.buffers) - 1]

@@ -70,7 +70,9 @@ class Manager:
         self._session.close(may_finish=True)
 
     @overload
-    def register_state(self, name: str, array: object, *, replicated: bool = True) -> None: ...
+    def register_state(
+        self, name: str, array: object, *, replicated: bool = True, frozen: bool = False
+    ) -> None: ...
     @overload
     def register_state(
         self,
@@ -79,6 +81,7 @@ class Manager:
         save: Callable[[], object],
         load: Callable[[Any], object],
         replicated: bool = True,
+        frozen: bool = False,
     ) -> None: ...
     def register_state(
         self,
@@ -88,6 +91,7 @@ class Manager:
         save: Callable[[], object] | None = None,
         load: Callable[[Any], object] | None = None,
         replicated: bool = True,
+        frozen: bool = False,
     ) -> None:
         """Declares what a heal carries: everything that an update changes.
 
@@ -96,13 +100,18 @@ class Manager:
         called now, and StateError names any part of its result that cannot be encoded.
 
         `replicated=False` is for state that differs between replicas, or that a forward pass
-        changes. It is served from a copy, and is not audited.
+        changes. It is served from a copy, and is not audited. `frozen=True` is for large state
+        that no update changes. An audit within a step reads only a sixteenth of it.
+
+        With heal="rolling", the arrays that `save` returns are written in place, and `load` may be
+        given those very arrays.
         """
         name = _options.text("name", name)
         self._session.end_abandoned_step(self.should_commit)
         state: _state.State
         if array is None and callable(save) and callable(load):
-            state = _state.CallbackState(name, save, load)
+            traits = self._session.traits.pop(name, _state.Traits())
+            state = _state.CallbackState(name, save, load, traits)
         elif array is not None and save is None and load is None:
             try:
                 state = _state.ArrayState(array)
@@ -110,7 +119,9 @@ class Manager:
                 raise UsageError(f"cannot register state {name!r}: {error}") from None
         else:
             raise UsageError(f"state {name!r} needs either an array, or functions save= and load=")
-        _state.register(self._session.native, name, state, bool(replicated))
+        _state.register(
+            self._session.native, name, state, replicated=bool(replicated), frozen=bool(frozen)
+        )
         self._states.append(state)
 
     def state_dict(self) -> dict[str, str]:
@@ -248,7 +259,7 @@ class Manager:
 
     @property
     def contributing(self) -> bool:
-        """False in a step in which this replica is healed with heal="overlapped"."""
+        """False in a step without batches, in which this replica is healed or is a hot spare."""
         return self._session.native.contributing()
 
     @property

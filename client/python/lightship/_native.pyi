@@ -36,15 +36,19 @@ class Work:
     def wake_when_done(self) -> None:
         """Makes the descriptor of open_mailbox() readable once the collective is done."""
 
-_Save: TypeAlias = Callable[[bool], tuple[bytes, Sequence[tuple[str, Buffer]]]]
+_Entry: TypeAlias = tuple[str, Buffer, bool, bool, str]
+_Save: TypeAlias = Callable[[bool], tuple[bytes, Sequence[_Entry], bool]]
 _Load: TypeAlias = Callable[[bytes, list[Buffer]], None]
 
 @final
 class Session:
     def __init__(self, options: dict[str, object]) -> None: ...
     def close(self, may_finish: bool) -> None: ...
-    def register_state(self, name: str, save: _Save, load: _Load, replicated: bool) -> None:
+    def register_state(
+        self, name: str, save: _Save, load: _Load, replicated: bool, frozen: bool
+    ) -> None:
         """The argument of `save` is True if the result is only to be hashed."""
+    def block_for_last_heal(self) -> None: ...
     def save_progress(self) -> bytes: ...
     def restore_progress(self, progress: bytes) -> None: ...
     def start_step(self, until: int) -> bool: ...

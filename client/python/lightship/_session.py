@@ -9,6 +9,7 @@ from typing import Protocol
 
 from lightship import _mailbox
 from lightship._extension import native
+from lightship._state import Traits
 from lightship._work import StagedWorks
 
 Veto = Callable[[str], None]
@@ -35,6 +36,8 @@ class Session:
     def __init__(self, connected: native.Session) -> None:
         self.native = connected
         self.staged = StagedWorks()
+        # For the package's own state, by the name under which it is about to be registered.
+        self.traits: dict[str, Traits] = {}
         self._pid = os.getpid()
         self._abandoned_attempt = 0
 

@@ -4,7 +4,7 @@ import contextlib
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightship import _codec, _codec_arrays, _codec_tensors, _options
 from lightship._arrays import Loan
@@ -14,7 +14,20 @@ from lightship._extension import native
 _codec_arrays.register_all()
 _codec_tensors.register_all()
 
-Saved = tuple[bytes, list[tuple[str, native.Buffer]]]
+
+class Traits(NamedTuple):
+    """What heals and audits can do better for knowing it about a piece of state."""
+
+    # Its `load` only copies each array into place, so it can be given the very arrays of `save`.
+    loads_in_place: bool = False
+    # Called after `save`. The result maps the path of an array, as in "state/3/exp_avg/2", to
+    # whether it is frozen, and to the parameter that it is or that it is an optimizer's state for.
+    describer: Callable[[], Callable[[str], tuple[bool, str]]] = lambda: lambda path: (False, "")
+
+
+# The tree; each buffer's path, memory, whether it is frozen and read-only, and its parameter; and
+# whether the state loads in place.
+Saved = tuple[bytes, list[tuple[str, native.Buffer, bool, bool, str]], bool]
 
 
 class ArrayState:
@@ -28,7 +41,7 @@ class ArrayState:
         self._lend(writable=True)
 
     def save(self, for_audit: bool) -> Saved:
-        return b"", [("", self._lend(writable=False).buffer)]
+        return b"", [("", self._lend(writable=False).buffer, False, False, "")], True
 
     def load(self, tree: bytes, buffers: list[native.Buffer]) -> None:
         loan = self._lend(writable=True)
@@ -50,15 +63,25 @@ class CallbackState:
     """State that the user's callbacks save and load, and that the codec encodes."""
 
     def __init__(
-        self, name: str, save: Callable[[], object], load: Callable[[Any], object]
+        self, name: str, save: Callable[[], object], load: Callable[[Any], object], traits: Traits
     ) -> None:
+        self._traits = traits
         self._name = name
         self._save = save
         self._load = load
         self.save(for_audit=False)  # Fails now, and not at the first heal, hours later.
 
     def save(self, for_audit: bool) -> Saved:
-        return _codec.encode(self._save(), self._name, for_audit=for_audit)
+        fixed: set[int] = set()
+        tree, buffers = _codec.encode(
+            self._save(), self._name, for_audit=for_audit, read_only=fixed
+        )
+        describe = self._traits.describer()
+        described = []
+        for index, (path, buffer) in enumerate(buffers):
+            frozen, parameter = describe(path)
+            described.append((path, buffer, frozen, index in fixed, parameter))
+        return tree, described, self._traits.loads_in_place
 
     def load(self, tree: bytes, buffers: list[native.Buffer]) -> None:
         if not tree:
@@ -69,7 +92,9 @@ class CallbackState:
 State = ArrayState | CallbackState
 
 
-def register(session: native.Session, name: str, state: State, replicated: bool) -> None:
+def register(
+    session: native.Session, name: str, state: State, *, replicated: bool, frozen: bool
+) -> None:
     """Registers `state` with the native session. The caller must keep `state` alive.
 
     The session holds it weakly, because callbacks often refer to the Manager, and the garbage
@@ -85,7 +110,7 @@ def register(session: native.Session, name: str, state: State, replicated: bool)
         with _explained():
             weak.load(tree, buffers)
 
-    session.register_state(name, save, load, replicated)
+    session.register_state(name, save, load, replicated, frozen)
 
 
 @contextlib.contextmanager

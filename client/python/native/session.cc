@@ -19,6 +19,7 @@
 namespace lightship::python {
 namespace {
 
+using client::StateRegistry;
 using client::StepLoop;
 using collective::Kind;
 
@@ -41,16 +42,20 @@ Tensor TensorOf(nb::handle buffer) {
 
 nb::bytes BytesOf(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
-SaveState Saver(const std::shared_ptr<nb::object>& save, bool for_audit) {
-  return [save, for_audit]() -> absl::StatusOr<State> {
+StateRegistry::Describe Saver(const std::shared_ptr<nb::object>& save) {
+  return [save](StateRegistry::Use use, client::StateTraits& traits) -> absl::StatusOr<State> {
     State state;
     RETURN_IF_ERROR(WithGil([&] {
-      const nb::object saved = (*save)(for_audit);
+      const nb::object saved = (*save)(/*for_audit=*/use == StateRegistry::Use::kAudit);
       const auto tree = nb::cast<nb::bytes>(saved[0]);
       state.metadata.assign(tree.c_str(), tree.size());
       for (const nb::handle entry : saved[1]) {
         state.tensors.push_back({nb::cast<std::string>(entry[0]), TensorOf(entry[1])});
+        traits.tensors.push_back({.frozen = nb::cast<bool>(entry[2]),
+                                  .read_only = nb::cast<bool>(entry[3]),
+                                  .parameter = nb::cast<std::string>(entry[4])});
       }
+      traits.loads_in_place = nb::cast<bool>(saved[2]);
       state.owner = Share(saved);
     }));
     return state;
@@ -129,7 +134,8 @@ void Session::Close(bool may_finish) {
 }
 
 // A mistake here raises, so it need not end the rank as one in Manager::RegisterState does.
-void Session::RegisterState(std::string name, nb::object save, nb::object load, bool replicated) {
+void Session::RegisterState(std::string name, nb::object save, nb::object load,
+                            StateOptions options) {
   if (attempt() != 0) {
     Raise("FAILED_PRECONDITION", "RegisterState was called inside a step; call it between steps");
   }
@@ -137,9 +143,8 @@ void Session::RegisterState(std::string name, nb::object save, nb::object load, 
   const LoadState loader = Loader(Share(std::move(load)));
   absl::Status status = absl::FailedPreconditionError(
       "RegisterState was called during a heal, or after this rank had left the job");
-  StepLoop::Of(manager()).Register([&](client::StateRegistry& registry) {
-    status = registry.Add(std::move(name), Saver(saver, /*for_audit=*/false), loader,
-                          {.replicated = replicated}, Saver(saver, /*for_audit=*/true));
+  StepLoop::Of(manager()).Register([&](StateRegistry& registry) {
+    status = registry.AddDescribed(std::move(name), Saver(saver), loader, options);
     return absl::OkStatus();
   });
   Check(status);
@@ -181,7 +186,14 @@ void BindSession(nb::module_& module) {
   nb::class_<Session>(module, "Session")
       .def(nb::init<const nb::dict&>())
       .def("close", &Session::Close)
-      .def("register_state", &Session::RegisterState)
+      .def("register_state",
+           [](Session& self, std::string name, nb::object save, nb::object load, bool replicated,
+              bool frozen) {
+             self.RegisterState(std::move(name), std::move(save), std::move(load),
+                                {.replicated = replicated, .frozen = frozen});
+           })
+      .def("block_for_last_heal",
+           [](Session& self) { StepLoop::Of(self.manager()).BlockForLastHeal(); })
       .def("save_progress", [](Session& self) { return BytesOf(self.manager().SaveProgress()); })
       .def("restore_progress",
            [](Session& self, const nb::bytes& bytes) {

@@ -10,7 +10,8 @@
 #include "absl/strings/string_view.h"
 #include "client/src/state/registry.h"
 
-// The format of a heal, as pure functions. Numbers are little-endian. The donor sends:
+// The format of a heal as one stream, as pure functions. A heal in chunks has the same manifest.
+// Numbers are little-endian. The donor sends:
 //
 //   header    "LSST" version:1 manifest_bytes:4 manifest_checksum:8
 //   manifest  states:4, and for each in order of name:

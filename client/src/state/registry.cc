@@ -1,18 +1,15 @@
 #include "client/src/state/registry.h"
 
-#include <algorithm>
 #include <exception>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/src/state/checksum.h"
 #include "client/src/state/manifest.h"
 #include "client/src/state/staging.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/collective/collective.h"
 #include "lib/collective/memory.h"
-#include "lib/net/wire.h"
 
 namespace lightship::client {
 namespace {
@@ -23,11 +20,10 @@ absl::Status About(absl::string_view action, const std::string& name, const absl
 }
 
 // Runs a user's callback, turning a throw into an error.
-template <typename Callback, typename... Arguments>
-auto Guarded(const Callback& callback, const Arguments&... arguments)
-    -> decltype(callback(arguments...)) {
+template <typename Callback>
+auto Guarded(const Callback& callback) -> decltype(callback()) {
   try {
-    return callback(arguments...);
+    return callback();
   } catch (const std::exception& error) {
     return absl::UnknownError("its callback threw: " + base::Printable(error.what(), 1000));
   } catch (...) {
@@ -44,13 +40,14 @@ std::string ShapeOf(const Tensor& tensor) {
   return absl::StrCat(tensor.count(), " x ", NameOf(tensor.type()));
 }
 
-bool NeedsCopy(const State& state, const StateOptions& options) {
-  return !options.replicated ||
-         std::ranges::any_of(state.tensors, collective::OnGpu, &State::Entry::tensor);
+}  // namespace
+
+std::string PathOf(const std::string& state, const std::string& tensor) {
+  if (tensor.empty()) return state;
+  return absl::StrCat(state, "/", base::Printable(tensor, kMaxTensorNameBytes));
 }
 
-// Copies a state into host memory.
-absl::StatusOr<State> CopyOf(const State& state) {
+absl::StatusOr<State> CopyToHost(const State& state) {
   ASSIGN_OR_RETURN(State copy, Stage(LayoutOf(state)));
   copy.metadata = state.metadata;
   for (size_t i = 0; i < state.tensors.size(); ++i) {
@@ -59,34 +56,26 @@ absl::StatusOr<State> CopyOf(const State& state) {
   return copy;
 }
 
-// The seed tells apart equal bytes of different types. The device makes no difference.
-absl::StatusOr<NamedHash> HashOf(std::string name, const Tensor& tensor) {
-  const auto seed = static_cast<uint64_t>(tensor.type());
-  if (!collective::OnGpu(tensor))
-    return NamedHash{std::move(name), ChecksumOf(MemoryOf(tensor), seed)};
-  Checksum checksum(seed);
-  RETURN_IF_ERROR(
-      About("hash", name, collective::ReadBytes(tensor, [&](auto piece) { checksum.Add(piece); })));
-  return NamedHash{std::move(name), checksum.value()};
-}
-
-}  // namespace
-
 absl::Status StateRegistry::Add(std::string name, Tensor tensor, StateOptions options) {
   RETURN_IF_ERROR(About("register", name, collective::Validate(tensor)));
   return Insert(std::move(name), {.tensor = tensor, .options = options});
 }
 
 absl::Status StateRegistry::Add(std::string name, SaveState save, LoadState load,
-                                StateOptions options, SaveState save_for_hash) {
+                                StateOptions options) {
+  Describe described;
+  if (save) described = [save = std::move(save)](Use, StateTraits&) { return save(); };
+  return AddDescribed(std::move(name), std::move(described), std::move(load), options);
+}
+
+absl::Status StateRegistry::AddDescribed(std::string name, Describe save, LoadState load,
+                                         StateOptions options) {
   if (!save || !load) {
     return About("register", name,
                  absl::InvalidArgumentError("give both a save and a load callback"));
   }
-  return Insert(std::move(name), {.save = std::move(save),
-                                  .load = std::move(load),
-                                  .options = options,
-                                  .save_for_hash = std::move(save_for_hash)});
+  return Insert(std::move(name),
+                {.save = std::move(save), .load = std::move(load), .options = options});
 }
 
 absl::Status StateRegistry::Insert(std::string name, Entry entry) {
@@ -103,40 +92,52 @@ absl::Status StateRegistry::Insert(std::string name, Entry entry) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<State> StateRegistry::Save(const std::string& name, const Entry& entry) {
-  if (!entry.save) return State{.tensors = {{"", entry.tensor}}};
-  absl::StatusOr<State> state = Guarded(entry.save);
-  RETURN_IF_ERROR(About("save", name, state.status()));
-  for (const auto& [part, tensor] : state->tensors) {
+absl::StatusOr<State> StateRegistry::SaveOne(const Entry& entry, Use use, StateTraits& traits) {
+  State state = {.tensors = {{"", entry.tensor}}};
+  if (entry.save) {
+    ASSIGN_OR_RETURN(state, Guarded([&] { return entry.save(use, traits); }));
+  }
+  for (auto& [part, tensor] : state.tensors) {
     absl::Status valid = collective::Validate(tensor);
-    if (valid.ok()) valid = collective::CheckDevice(tensor);
-    if (!valid.ok()) return About("save", name, base::Annotate(valid, base::Quoted(part)));
+    if (valid.ok() && entry.save) valid = collective::CheckDevice(tensor);
+    if (!valid.ok()) return base::Annotate(valid, base::Quoted(part));
+    ASSIGN_OR_RETURN(tensor, collective::AsOfNow(tensor));
   }
   return state;
 }
 
-absl::StatusOr<Snapshot> StateRegistry::Capture() const {
-  Snapshot snapshot;
+absl::StatusOr<SavedState> StateRegistry::Save(Use use) const {
+  SavedState saved;
+  const bool per_replica = use == Use::kServeAll || use == Use::kReceive;
   for (const auto& [name, entry] : entries_) {
-    ASSIGN_OR_RETURN(snapshot[name], Save(name, entry));
+    StateTraits& traits = saved.traits.emplace_back(
+        StateTraits{.replicated = entry.options.replicated, .plain = !entry.save});
+    absl::StatusOr<State> state = State();
+    if (traits.replicated || per_replica) state = SaveOne(entry, use, traits);
+    if (!state.ok() && use == Use::kReceive && !traits.plain) state = State();
+    RETURN_IF_ERROR(About("save", name, state.status()));
+    traits.tensors.resize(state->tensors.size());
+    for (TensorTraits& tensor : traits.tensors) tensor.frozen |= entry.options.frozen;
+    saved.snapshot.emplace_hint(saved.snapshot.end(), name, *std::move(state));
   }
-  RETURN_IF_ERROR(ContentBytes(ManifestOf(snapshot)).status());
-  for (auto& [name, state] : snapshot) {
-    if (!NeedsCopy(state, entries_.at(name).options)) continue;
-    absl::StatusOr<State> copy = CopyOf(state);
+  if (use == Use::kAudit || use == Use::kReceive) return saved;
+  RETURN_IF_ERROR(ContentBytes(ManifestOf(saved.snapshot)).status());
+  for (auto& [name, state] : saved.snapshot) {
+    if (!per_replica || entries_.at(name).options.replicated) continue;
+    absl::StatusOr<State> copy = CopyToHost(state);
     RETURN_IF_ERROR(About("save", name, copy.status()));
     state = *std::move(copy);
   }
-  return snapshot;
+  return saved;
 }
 
-absl::Status StateRegistry::CheckFit(const Snapshot& snapshot) const {
+absl::Status StateRegistry::CheckFit(const Snapshot& snapshot, bool per_replica) const {
   std::vector<std::string> faults;
   for (const auto& [name, entry] : entries_) {
     const auto theirs = snapshot.find(name);
     if (theirs == snapshot.end()) {
       faults.push_back(base::Quoted(name) + " is registered here but not on the peer");
-    } else if (!entry.load) {
+    } else if (!entry.load && (per_replica || entry.options.replicated)) {
       const State& state = theirs->second;
       const std::string here = ShapeOf(entry.tensor);
       const std::string there =
@@ -156,41 +157,23 @@ absl::Status StateRegistry::CheckFit(const Snapshot& snapshot) const {
                    "; register the same state, with the same shapes, on every replica"));
 }
 
+absl::Status StateRegistry::Load(const std::string& name, const State& state) const {
+  const Entry& entry = entries_.at(name);
+  if (entry.load) return About("load", name, Guarded([&] { return entry.load(state); }));
+  const Tensor& tensor = state.tensors[0].tensor;
+  if (tensor.data() == entry.tensor.data()) return absl::OkStatus();
+  return About("load", name, collective::CopyBytes(entry.tensor, tensor));
+}
+
 absl::Status StateRegistry::Install(const Snapshot& snapshot) const {
   RETURN_IF_ERROR(CheckFit(snapshot));
   // Load callbacks go first, so that one that rejects the state leaves the plain tensors unchanged.
-  for (const auto& [name, state] : snapshot) {
-    const Entry& entry = entries_.at(name);
-    if (entry.load) RETURN_IF_ERROR(About("load", name, Guarded(entry.load, state)));
-  }
-  for (const auto& [name, state] : snapshot) {
-    const Entry& entry = entries_.at(name);
-    if (entry.load) continue;
-    RETURN_IF_ERROR(
-        About("load", name, collective::CopyBytes(entry.tensor, state.tensors[0].tensor)));
+  for (const bool plain : {false, true}) {
+    for (const auto& [name, state] : snapshot) {
+      if (!entries_.at(name).load == plain) RETURN_IF_ERROR(Load(name, state));
+    }
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<std::vector<NamedHash>> StateRegistry::Hash() const {
-  std::vector<NamedHash> hashes;
-  for (const auto& [name, entry] : entries_) {
-    if (!entry.options.replicated) continue;
-    if (!entry.save) {
-      ASSIGN_OR_RETURN(hashes.emplace_back(), HashOf(name, entry.tensor));
-      continue;
-    }
-    ASSIGN_OR_RETURN(State state,
-                     Save(name, entry.save_for_hash ? Entry{.save = entry.save_for_hash} : entry));
-    // A callback that walks a hash table may list the same tensors in another order on each rank.
-    std::ranges::stable_sort(state.tensors, {}, &State::Entry::name);
-    for (const auto& [part, tensor] : state.tensors) {
-      const std::string path = absl::StrCat(name, "/", base::Printable(part, kMaxTensorNameBytes));
-      ASSIGN_OR_RETURN(hashes.emplace_back(), HashOf(path, tensor));
-    }
-    hashes.push_back({name + " (metadata)", ChecksumOf(net::BytesOf(state.metadata))});
-  }
-  return hashes;
 }
 
 }  // namespace lightship::client

@@ -1,10 +1,10 @@
 #include "client/src/state/staging.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <new>
 
@@ -17,7 +17,7 @@ namespace {
 
 constexpr size_t kHugePageBytes = 2 << 20;
 // Small states share blocks of this size, so that they too get huge pages.
-constexpr size_t kBlockBytes = 32 << 20;
+constexpr size_t kSharedBytes = 32 << 20;
 
 size_t Padded(size_t bytes) {
   return (bytes + kStagingAlignment - 1) / kStagingAlignment * kStagingAlignment;
@@ -32,17 +32,16 @@ absl::Status NoRoom(uint64_t bytes) {
 // Null if the memory cannot be had.
 std::shared_ptr<void> Allocate(size_t bytes) {
   if (bytes < kHugePageBytes) {
-    return {std::aligned_alloc(kStagingAlignment, std::max(bytes, kStagingAlignment)), std::free};
+    void* memory = std::aligned_alloc(kStagingAlignment, std::max(bytes, kStagingAlignment));
+    if (memory != nullptr) std::memset(memory, 0, bytes);
+    return {memory, std::free};
   }
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) return nullptr;
   // Faulting small pages in would take longer than the transfer itself.
   madvise(memory, bytes, MADV_HUGEPAGE);
   return {memory, [bytes](void* mapped) { munmap(mapped, bytes); }};
-}
-
-uint64_t PhysicalMemory() {
-  return static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
 }
 
 size_t PaddedBytes(const StateLayout& layout) {
@@ -61,7 +60,7 @@ class Arena {
     const size_t bytes = PaddedBytes(layout);
     try {
       if (block_ == nullptr || bytes > free_.size()) {
-        const size_t size = std::max(bytes, std::min(to_come_, kBlockBytes));
+        const size_t size = std::max(bytes, std::min(to_come_, kSharedBytes));
         block_ = Allocate(size);
         if (block_ == nullptr) return NoRoom(size);
         free_ = {static_cast<std::byte*>(block_.get()), size};
@@ -92,10 +91,7 @@ absl::StatusOr<State> Stage(const StateLayout& layout) {
 }
 
 absl::StatusOr<Snapshot> Stage(const Manifest& manifest) {
-  // Refuse a state that is larger than the machine's memory. The kernel would grant each block, and
-  // then kill the process as it filled them.
-  ASSIGN_OR_RETURN(const uint64_t bytes, ContentBytes(manifest));
-  if (bytes > PhysicalMemory()) return NoRoom(bytes);
+  RETURN_IF_ERROR(ContentBytes(manifest).status());
   size_t padded = 0;
   for (const auto& [name, layout] : manifest) padded += PaddedBytes(layout);
   Arena arena(padded);

@@ -16,7 +16,8 @@ inline std::span<std::byte> MemoryOf(const Tensor& tensor) {
 }
 
 // Allocates a state with this layout, which must be within the manifest's limits. Its tensors are
-// uninitialised and aligned to kStagingAlignment. ResourceExhausted if there is no memory for it.
+// zero and aligned to kStagingAlignment, and large ones take memory only as they are written.
+// ResourceExhausted if the system refuses. Whether there is room to fill them is for room.h to say.
 absl::StatusOr<State> Stage(const StateLayout& layout);
 
 // Allocates every state of a manifest. Small states share blocks of memory, so a caller that keeps

@@ -2,44 +2,69 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/src/state/registry.h"
-#include "lib/net/data_port.h"
+#include "client/src/state/arrival.h"
+#include "client/src/state/donor_link.h"
+#include "client/src/state/gate.h"
+#include "client/src/state/sweep.h"
+#include "lib/base/mutex.h"
 
 namespace lightship::client {
 
-// Serves one snapshot to the given joiners, in the background and without copying it.
-class StateServer {
+// One sweep within one round, which any number of threads carry out together, each over a link of
+// its own. Thread-safe.
+class Transfer {
  public:
-  // `failed` is called from a background thread with the LinkError of a transfer that broke.
-  // If this rank cannot serve at all, it gets the reason, which blames no peer. It may be called
-  // from several threads at once, and must not destroy this. `data_port` must outlive this.
-  StateServer(net::DataPort& data_port, net::ConnectionKey key, std::vector<net::Peer> joiners,
-              Snapshot snapshot, std::function<void(absl::Status)> failed);
+  struct Terms {
+    uint64_t round = 0;
+    bool urgent = true;         // As in Request.
+    bool only_compare = false;  // Nothing is fetched or kept.
+    // If set, these are added to: the bytes that arrive, and those that arrive or are found equal.
+    std::atomic<uint64_t>* received = nullptr;
+    std::atomic<uint64_t>* done = nullptr;
+  };
+  struct Result {
+    bool complete = false;
+    Sweep::Place finished_up_to;
+    uint64_t bytes_before = 0;  // Before that place.
+    uint64_t total_bytes = 0;
+    uint64_t differing_bytes = 0;  // Those that were fetched, or with only_compare would be.
+  };
 
-  // Stops serving. Once it returns, the snapshot's memory is no longer read. Transfers that this
-  // cuts short are not reported to `failed`.
-  ~StateServer();
+  Transfer(std::shared_ptr<Arrival> arrival, std::vector<Unit> units, Sweep::Place from,
+           Terms terms);
 
-  // An error if its threads could not start. `failed` is not called for that.
-  const absl::Status& status() const { return status_; }
+  // Works until the sweep is complete or Stop is called, and then returns OK. After an error the
+  // link's work is left to the others. The donor that gave the outline is the `main` one. Any other
+  // must list its state alike, and is given up if it falls silent for `patience`.
+  absl::Status Work(DonorLink& link, const net::Cancellation& cancellation, bool main,
+                    Duration patience);
+
+  // Once this returns, the arrival is no longer used. It never waits for the network.
+  Result Stop() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
-  absl::Status status_;
-};
+  absl::StatusOr<std::optional<Sweep::Batch>> AwaitBatch(size_t compare_bytes, size_t fetch_bytes,
+                                                         const net::Cancellation& cancellation)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<Chunks> Compare(DonorLink& link, Request request, bool probe);
+  absl::StatusOr<std::vector<bool>> AreEqual(DonorLink& link, const Request& request);
+  absl::Status Fetch(DonorLink& link, Request request, Chunks& missing);
 
-// Blocks until the donor's whole snapshot is staged in memory that the result owns, with its
-// checksums verified. Adds to `received` as bytes arrive. Returns the cancellation's reason, a
-// LinkError (also for damaged or malformed bytes), or ResourceExhausted if it cannot be staged.
-// A donor whose port accepts the call may take any time to open the epoch and to start sending.
-absl::StatusOr<Snapshot> FetchSnapshot(const net::ConnectionKey& key, const net::Peer& donor,
-                                       const net::Cancellation& cancellation,
-                                       std::atomic<uint64_t>& received);
+  const Terms terms_;
+  const uint64_t digest_;
+  Gate gate_;
+  std::shared_ptr<Arrival> arrival_;  // Used only inside the gate.
+  std::atomic<uint64_t> differing_bytes_ = 0;
+
+  base::Mutex mutex_;
+  base::CondVar changed_;
+  Sweep sweep_ ABSL_GUARDED_BY(mutex_);
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+};
 
 }  // namespace lightship::client

@@ -104,7 +104,10 @@ void Rank::OnQuorum(const v1::Quorum& quorum) {
 void Rank::OnVerdict(const v1::Verdict& verdict) {
   if (!epoch_.OnVerdict(verdict)) return;
   if (listed(verdict.ending().diverged())) position_.set_damaged(true);
-  audit_before_compute_ = audit_before_compute_ || verdict.ending().audit_again();
+  if (verdict.ending().audit_again()) {
+    audit_before_compute_ = true;
+    audit_step_ = attempted_step();
+  }
   CancelLaneIfAborted();
 }
 

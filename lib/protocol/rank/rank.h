@@ -169,6 +169,10 @@ class Rank {
   bool holds_committed_state() const;
   // The quorum of the epoch last entered. Empty before the first.
   const v1::Quorum& quorum() const { return epoch_.quorum(); }
+  // The round of its epoch that the rank is in, or will start next.
+  uint64_t round() const { return epoch_.round(); }
+  // The rank can no longer vote yes in this round.
+  bool round_is_lost() const { return epoch_.voted() || epoch_.lane_cancelled(); }
   // The step that the round attempts, or that the coming round will.
   uint64_t attempted_step() const;
   // This replica's part in the epoch. Before the first it is kHealer.

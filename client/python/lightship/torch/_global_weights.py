@@ -61,12 +61,18 @@ class GlobalWeights:
 
         def load(theirs: Any) -> None:
             weights.load(theirs)
-            for name, value in self._copies.items():
-                self._shard(name).copy_(local(value))
-            self._model.forget_pass()
-            self._untrained, self._set_aside = set(self.names), None
+            self.drop_local()
 
-        return Piece(weights.save, load)
+        return Piece(
+            weights.save, load, traits=_pieces.parameter_traits(self._model, optimized=True)
+        )
+
+    def drop_local(self) -> None:
+        """Replaces the local weights with the global ones."""
+        for name, value in self._copies.items():
+            self._shard(name).copy_(local(value))
+        self._model.forget_pass()
+        self._untrained, self._set_aside = set(self.names), None
 
     @property
     def untrained(self) -> bool:

@@ -181,6 +181,9 @@ class InnerProgress:
 
     def _load_join(self, join: dict[str, Any] | None) -> None:
         join = join or {"groups": {}, "loaded": None, "joined": None, "record": None}
+        # After a rolling heal the global weights are in place, and were not loaded.
+        self._weights.drop_local()
+        self.close_window()
         self._inner.regroup(join["groups"])
         self._joined = join["joined"]
         if self._loaded is not None and self._loaded["id"] == join["loaded"]:

@@ -74,7 +74,7 @@ class DiLoCo(ModelManager):
             seed=seed,
             checkpoints=checkpoints,
             reduction={"wire": wire},
-            options={**options, "heal": "blocking"},
+            options={**options, "heal": options.get("heal") or "rolling"},
         )
 
     @property
@@ -93,6 +93,9 @@ class DiLoCo(ModelManager):
         last = None if until is None else -(-_options.integer("until", until, 64) // window.length)
         next_try, pause = -math.inf, _FIRST_PAUSE
         while self.start_step(last):
+            if not self.contributing:
+                steps.commit()  # The state is still arriving, so this replica only follows.
+                continue
             attempt, leaving = steps.position.attempt, False
             while window.done < window.length and not leaving:
                 window.open_inner_step()
@@ -176,4 +179,7 @@ def _check_options(options: _options.Options) -> None:
             "batches_per_replica"
         )
     if options.get("heal") is not None:
-        _options.word("heal, when a step is a whole window,", options["heal"], "blocking")
+        name = "heal, when a step is a whole window,"
+        _options.word(name, options["heal"], "rolling", "blocking")
+    if (spares := setting(options, "spares")) is not None:
+        _options.word("spares, when each replica has inner state of its own,", spares, "cold")

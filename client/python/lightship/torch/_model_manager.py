@@ -61,7 +61,8 @@ class ModelManager(Manager):
             model.check_spans(self.ranks_per_replica)
             self._sync = GradientSync(self, **reduction)
             self._undo.append(self._sync.close)
-            for name, (save, load, replicated) in named.items():
+            for name, (save, load, replicated, traits) in named.items():
+                self._session.traits[name] = traits
                 self.register_state(name, save=save, load=load, replicated=replicated)
             algorithm.attach(self._sync, self, self.__steps.state)
             self._undo.append(algorithm.close)
@@ -101,9 +102,12 @@ class ModelManager(Manager):
         save: Callable[[], object] | None = None,
         load: Callable[[Any], object] | None = None,
         replicated: bool = True,
+        frozen: bool = False,
     ) -> None:
         """As Manager's. Checkpoints hold this state too."""
-        self.__steps.state.register(name, array, save=save, load=load, replicated=replicated)
+        self.__steps.state.register(
+            name, array, save=save, load=load, replicated=replicated, frozen=frozen
+        )
 
     def state_dict(self) -> dict[str, str]:
         """As Manager's, with the position of any Loader."""

@@ -3,6 +3,7 @@
 Saving returns live tensors and runs no collective. Equal state saves as equal values.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,11 +16,15 @@ from torch.optim import Optimizer
 from lightship._codec import Bare
 from lightship._codec_tensors import inner_tensors, is_wrapper
 from lightship._errors import StateError, UsageError
+from lightship._state import Traits
 from lightship.torch import _private
 from lightship.torch._buffers import Buffers
 from lightship.torch._copies import map_tensors, owned
 from lightship.torch._model import Model
 from lightship.torch._shards import local
+
+_INDICES = re.compile(r"(/\d+)+$")
+_OPTIMIZER_STATE = re.compile(r"state/(\d+)/")
 
 
 class Piece(NamedTuple):
@@ -28,6 +33,7 @@ class Piece(NamedTuple):
     save: Callable[[], Any]
     load: Callable[[Any], object]
     replicated: bool = True
+    traits: Traits = Traits()
 
 
 def of_tensors(tensors: Callable[[], Mapping[str, torch.Tensor]]) -> Piece:
@@ -46,9 +52,28 @@ def of_tensors(tensors: Callable[[], Mapping[str, torch.Tensor]]) -> Piece:
                     "same model on every replica"
                 )
         for name, tensor in ours.items():
-            local(tensor).copy_(local(theirs[name]))
+            target, source = local(tensor), local(theirs[name])
+            if _memory(target) != _memory(source):
+                target.copy_(source)
 
-    return Piece(lambda: Bare(_unwrapped(tensors())), load)
+    return Piece(lambda: Bare(_unwrapped(tensors())), load, traits=Traits(loads_in_place=True))
+
+
+def parameter_traits(model: Model, *, optimized: bool) -> Traits:
+    """For a piece of tensors that have the names of a model's parameters.
+
+    Only an `optimized` model names them for a rolling heal. Any other, such as an average of the
+    weights, then comes last, when what it is computed from has arrived.
+    """
+
+    def describe(path: str) -> tuple[bool, str]:
+        # After the name come the codec's indices, or first the names inside a tensor subclass.
+        name = _INDICES.sub("", path)
+        while name and name not in model.parameters:
+            name = name.rpartition(".")[0]
+        return bool(name) and not model.parameters[name].requires_grad, name if optimized else ""
+
+    return Traits(loads_in_place=True, describer=lambda: describe)
 
 
 def of_array(name: str, array: Any) -> Piece:
@@ -57,7 +82,10 @@ def of_array(name: str, array: Any) -> Piece:
 
 
 def of_model(name: str, model: Model, buffers: Buffers | None = None) -> dict[str, Piece]:
-    """Two pieces: the parameters, and what may differ between replicas, such as buffers."""
+    """Two pieces: the parameters, and what may differ between replicas, such as buffers.
+
+    The model that the optimizers train comes with its `buffers`.
+    """
     rest = buffers or Buffers(model)
 
     def parameters() -> Mapping[str, torch.Tensor]:
@@ -78,7 +106,9 @@ def of_model(name: str, model: Model, buffers: Buffers | None = None) -> dict[st
             parameter.requires_grad_(key in trainable)
 
     return {
-        name: of_tensors(parameters),
+        name: of_tensors(parameters)._replace(
+            traits=parameter_traits(model, optimized=buffers is not None)
+        ),
         f"{name}_local": Piece(save_rest, load_rest, replicated=False),
     }
 
@@ -93,13 +123,32 @@ def of_optimizer(optimizer: Optimizer, model: Model) -> Piece:
         return {**saved, "state": state, "names": model.groups_of(optimizer)}
 
     def load(saved: dict[str, Any]) -> None:
-        saved = owned(saved)
+        # A rolling heal hands back the state that it has written in place, which needs no copy.
+        held = [value for entry in optimizer.state.values() for value in entry.values()]
+        live = {_memory(local(value)): value for value in held if _has_memory(value)}
+        saved = map_tensors(
+            saved,
+            lambda new: (
+                live[key]
+                if _has_memory(new) and (key := _memory(local(new))) in live
+                else owned(new)
+            ),
+        )
         names = saved.pop("names")
         _regroup(optimizer, model, names)
         optimizer.load_state_dict(saved)
         _undo_conversions(optimizer, saved, keep_devices=model.loaded_from_gpu)
 
-    return Piece(save, load)
+    def describer() -> Callable[[str], tuple[bool, str]]:
+        names = [name for group in model.groups_of(optimizer) for name in group]
+
+        def describe(path: str) -> tuple[bool, str]:
+            index = int(found[1]) if (found := _OPTIMIZER_STATE.match(path)) else len(names)
+            return False, names[index] if index < len(names) else ""
+
+        return describe
+
+    return Piece(save, load, traits=Traits(describer=describer))
 
 
 def of_settings(optimizer: Optimizer) -> Piece:
@@ -142,6 +191,17 @@ def _view(array: Any) -> torch.Tensor:
     if hasattr(array, "__dlpack__"):
         return torch.utils.dlpack.from_dlpack(array)
     return torch.frombuffer(array, dtype=torch.uint8)
+
+
+def _has_memory(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return not is_wrapper(local(value)) and local(value).numel() > 0
+
+
+def _memory(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for two tensors that are the same view of the same memory."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _describe(tensor: torch.Tensor | None) -> str:

@@ -61,6 +61,7 @@ class TrainingState:
         save: Callable[[], object] | None = None,
         load: Callable[[Any], object] | None = None,
         replicated: bool = True,
+        frozen: bool = False,
     ) -> None:
         """Adds a piece, such as a framework's own counters, as `Manager.register_state` does.
 
@@ -69,7 +70,9 @@ class TrainingState:
         saver, loader = save, load
         if name == _CARRIER and save and load:
             saver, loader = self._with_optional(Piece(save, load))
-        self._register_for_heals(name, array, save=saver, load=loader, replicated=replicated)
+        self._register_for_heals(
+            name, array, save=saver, load=loader, replicated=replicated, frozen=frozen
+        )
         piece = Piece(save, load) if save and load else _pieces.of_array(name, array)
         self._pieces[name] = piece._replace(replicated=replicated)
 

@@ -52,13 +52,19 @@ class WindowAveraging:
             weights.load(theirs)
             self.progress.start_over()
 
-        pieces = [{**_pieces.of_model("model", model), "model": Piece(weights.save, load_weights)}]
+        pieces = [
+            {**_pieces.of_model("model", model), "model": weights._replace(load=load_weights)}
+        ]
         for index, optimizer in enumerate(self._outer):
             pieces.append({f"outer_optimizer{index or ''}": _pieces.of_optimizer(optimizer, model)})
         return pieces + self._inner.pieces()
 
     def attach(self, sync: GradientSync, manager: Manager, state: TrainingState) -> None:
         self._sync = sync
+        self._manager = manager
+        # The inner state that a joiner gets is that of a window's start, so it must contribute to
+        # the very window in which it gets it.
+        manager.__lightship_session__().native.block_for_last_heal()
         self.progress.attach(manager, state)
         self._inner.watch()
 
@@ -71,6 +77,8 @@ class WindowAveraging:
 
     def begin(self) -> None:
         """A window that is tried again goes on from the inner steps that are done."""
+        if not self._manager.contributing:
+            return
         self.progress.begin()
         self._weights.expect_training()
 
@@ -89,9 +97,12 @@ class WindowAveraging:
         # A part of a round would dilute the mean, and scaled up to a whole one it would overshoot.
         # If no replica has a whole round, all keep their progress for the fragment's next turn.
         round_began = max(0, position.step + 1 - count)
-        counts = self.progress.joined <= round_began or position.num_participants == 1
+        following = not self._manager.contributing
+        counts = not following and (
+            self.progress.joined <= round_began or position.num_participants == 1
+        )
         # A refusal zeroes these differences. The local weights keep the progress for the next try.
-        progress = self._weights.progress(names, withheld=not counts)
+        progress = {} if following else self._weights.progress(names, withheld=not counts)
         self._sync.set_gradients(map(self._model.gradient, names))
         # The weights of a replica's ranks add up. The default would be its number of batches.
         self._sync.add_weight(int(counts and position.rank == 0))

@@ -1,4 +1,4 @@
-// The donor's side of a heal.
+// The donor's side of a heal as one stream.
 
 #include <poll.h>
 
@@ -11,7 +11,7 @@
 
 #include "client/src/state/cursor.h"
 #include "client/src/state/manifest.h"
-#include "client/src/state/transfer.h"
+#include "client/src/state/stream.h"
 #include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
@@ -56,7 +56,7 @@ class Upload {
 
 }  // namespace
 
-class StateServer::Impl {
+class StreamServer::Impl {
  public:
   Impl(net::DataPort& data_port, net::ConnectionKey key, std::vector<net::Peer> joiners,
        Snapshot snapshot, std::function<void(absl::Status)> failed)
@@ -163,13 +163,13 @@ class StateServer::Impl {
   std::vector<std::thread> threads_;
 };
 
-StateServer::StateServer(net::DataPort& data_port, net::ConnectionKey key,
-                         std::vector<net::Peer> joiners, Snapshot snapshot,
-                         std::function<void(absl::Status)> failed)
+StreamServer::StreamServer(net::DataPort& data_port, net::ConnectionKey key,
+                           std::vector<net::Peer> joiners, Snapshot snapshot,
+                           std::function<void(absl::Status)> failed)
     : impl_(std::make_unique<Impl>(data_port, std::move(key), std::move(joiners),
                                    std::move(snapshot), std::move(failed))),
       status_(impl_->Start()) {}
 
-StateServer::~StateServer() = default;
+StreamServer::~StreamServer() = default;
 
 }  // namespace lightship::client

@@ -9,7 +9,10 @@ namespace lightship::client {
 
 // The peers with which a rank exchanges state in one epoch, and how it connects to them.
 struct HealRoute {
+  std::shared_ptr<net::DataPort> port;
   net::ConnectionKey key;
+  bool chunks = false;                 // As in v1::Plan.
+  bool passes_on = false;              // As in v1::Quorum.
   net::Peer donor;                     // Set if this rank is to be healed.
   std::vector<net::Peer> more_donors;  // With chunks, these have the replicated state too.
   std::vector<net::Peer> joiners;      // The ranks whose donor this one is.

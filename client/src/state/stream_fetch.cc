@@ -1,4 +1,4 @@
-// The joiner's side of a heal.
+// The joiner's side of a heal as one stream.
 
 #include <poll.h>
 
@@ -9,9 +9,9 @@
 #include "client/src/state/checksum.h"
 #include "client/src/state/cursor.h"
 #include "client/src/state/manifest.h"
-#include "client/src/state/prefault.h"
+#include "client/src/state/room.h"
 #include "client/src/state/staging.h"
-#include "client/src/state/transfer.h"
+#include "client/src/state/stream.h"
 #include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/net/connect.h"
@@ -35,10 +35,11 @@ class Download {
   absl::StatusOr<Snapshot> Run() {
     Checksum preamble;
     ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(preamble));
+    ASSIGN_OR_RETURN(const uint64_t bytes, ContentBytes(manifest));
+    RETURN_IF_ERROR(CheckRoom(bytes, FindRoom()));
     ASSIGN_OR_RETURN(Snapshot snapshot, Stage(manifest));
     Regions regions;
     AppendContents(snapshot, regions);
-    const std::jthread prefault = Prefault(regions);
     Cursor cursor(regions, std::move(preamble));
     RETURN_IF_ERROR(Fill(cursor));
     ASSIGN_OR_RETURN(const std::string trailer, Read(kTrailerBytes));

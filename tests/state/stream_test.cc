@@ -1,4 +1,4 @@
-#include "client/src/state/transfer.h"
+#include "client/src/state/stream.h"
 
 #include <poll.h>
 
@@ -72,9 +72,9 @@ Snapshot SnapshotOfSize(size_t bytes) {
   return RandomSnapshot({{"weights", {3, {{"w", DataType::kUInt8, bytes}}}}});
 }
 
-class Transfer : public testing::Test {
+class StreamedHeal : public testing::Test {
  protected:
-  Transfer() { data_port_->Open(ConnectionKeyOf("donor")); }
+  StreamedHeal() { data_port_->Open(ConnectionKeyOf("donor")); }
 
   void Serve(const Snapshot& snapshot, std::vector<net::Peer> joiners = {{"joiner"}},
              uint64_t epoch = 1) {
@@ -131,10 +131,10 @@ class Transfer : public testing::Test {
   std::atomic<uint64_t> received_ = 0;
   base::Mutex mutex_;
   std::vector<absl::Status> failures_ ABSL_GUARDED_BY(mutex_);
-  std::optional<StateServer> state_server_;
+  std::optional<StreamServer> state_server_;
 };
 
-TEST_F(Transfer, CarriesEveryTypeAndSize) {
+TEST_F(StreamedHeal, CarriesEveryTypeAndSize) {
   Manifest manifest = {{"empty", {}},
                        {"large", {70'000, {{"w", DataType::kFloat32, 1'000'003}}}},
                        {"metadata only", {5}}};
@@ -150,19 +150,19 @@ TEST_F(Transfer, CarriesEveryTypeAndSize) {
   EXPECT_THAT(failures(), testing::IsEmpty());
 }
 
-TEST_F(Transfer, CarriesNothing) {
+TEST_F(StreamedHeal, CarriesNothing) {
   Serve({});
   EXPECT_TRUE(Require(Fetch()).empty());
 }
 
-TEST_F(Transfer, TheDonorReadsLiveMemory) {
+TEST_F(StreamedHeal, TheDonorReadsLiveMemory) {
   const Snapshot live = SnapshotOfSize(100);
   Serve(live);
   std::ranges::fill(MemoryOf(live.at("weights").tensors[0].tensor), std::byte{7});
   ExpectSame(Require(Fetch()), live);
 }
 
-TEST_F(Transfer, OneStateOutlivesTheRestThroughItsOwner) {
+TEST_F(StreamedHeal, OneStateOutlivesTheRestThroughItsOwner) {
   const StateLayout layout = {0, {{"w", DataType::kUInt8, (12 << 20) + 1}}};
   const Snapshot sent = RandomSnapshot({{"a", layout}, {"b", layout}, {"c", layout}});
   Serve(sent);
@@ -175,7 +175,7 @@ TEST_F(Transfer, OneStateOutlivesTheRestThroughItsOwner) {
   ExpectSame({{"b", kept}}, {{"b", sent.at("b")}});
 }
 
-TEST_F(Transfer, AJoinerOutwaitsItsConnectTimeout) {
+TEST_F(StreamedHeal, AJoinerOutwaitsItsConnectTimeout) {
   net::ConnectionKey key = ConnectionKeyOf("joiner", 2);
   key.connect_timeout = 200ms;
   auto fetch = std::async(std::launch::async,
@@ -188,7 +188,7 @@ TEST_F(Transfer, AJoinerOutwaitsItsConnectTimeout) {
   ExpectSame(Require(fetch.get()), sent);
 }
 
-TEST_F(Transfer, FrozenAndAbsentJoinersStarveNobody) {
+TEST_F(StreamedHeal, FrozenAndAbsentJoinersStarveNobody) {
   const Snapshot sent = SnapshotOfSize(kMoreThanSocketsHold);
   std::vector<net::Peer> joiners(12);
   for (size_t i = 0; i < joiners.size(); ++i) joiners[i].replica = std::to_string(i);
@@ -205,7 +205,7 @@ TEST_F(Transfer, FrozenAndAbsentJoinersStarveNobody) {
   EXPECT_THAT(failures(), testing::IsEmpty());
 }
 
-TEST_F(Transfer, AJoinerThatVanishesIsReportedAndTheOthersAreServed) {
+TEST_F(StreamedHeal, AJoinerThatVanishesIsReportedAndTheOthersAreServed) {
   const Snapshot sent = SnapshotOfSize(kMoreThanSocketsHold);
   Serve(sent, {{"gone"}, {"joiner"}});
   Freeze("gone");
@@ -217,7 +217,7 @@ TEST_F(Transfer, AJoinerThatVanishesIsReportedAndTheOthersAreServed) {
   EXPECT_EQ(net::SuspectOf(failures()[0]), "gone");
 }
 
-TEST_F(Transfer, ADonorThatStopsHalfWayLetsGoOfItsMemory) {
+TEST_F(StreamedHeal, ADonorThatStopsHalfWayLetsGoOfItsMemory) {
   test::TcpProxy proxy(data_port_->address().port);
   proxy.StallAfter(kFromDonor, 1 << 20);
   donor_.address = proxy.address();
@@ -232,7 +232,7 @@ TEST_F(Transfer, ADonorThatStopsHalfWayLetsGoOfItsMemory) {
   EXPECT_THAT(failures(), testing::IsEmpty());
 }
 
-TEST_F(Transfer, ProgressShowsAndCancellingEndsAStall) {
+TEST_F(StreamedHeal, ProgressShowsAndCancellingEndsAStall) {
   test::TcpProxy proxy(data_port_->address().port);
   proxy.StallAfter(kFromDonor, 100'000);
   donor_.address = proxy.address();
@@ -243,7 +243,7 @@ TEST_F(Transfer, ProgressShowsAndCancellingEndsAStall) {
   EXPECT_EQ(fetch.get().status(), absl::AbortedError("verdict"));
 }
 
-TEST_F(Transfer, NoByteCanBeDamagedOrMissingUnnoticed) {
+TEST_F(StreamedHeal, NoByteCanBeDamagedOrMissingUnnoticed) {
   const Snapshot sent = SnapshotOfSize(20);
   const std::string bytes = Record(sent);
   ExpectSame(Require(FetchBytes(bytes)), sent);
@@ -259,7 +259,7 @@ TEST_F(Transfer, NoByteCanBeDamagedOrMissingUnnoticed) {
   EXPECT_THAT(FetchBytes(damaged), Fails(absl::StatusCode::kUnavailable, "arrived damaged"));
 }
 
-TEST_F(Transfer, StateLargerThanMemoryIsRefused) {
+TEST_F(StreamedHeal, StateLargerThanMemoryIsRefused) {
   const std::string manifest =
       Require(EncodeManifest({{"weights", {0, {{"", DataType::kUInt8, kMaxContentBytes}}}}}));
   const absl::Status status = FetchBytes(EncodeHeader(manifest) + manifest).status();
@@ -267,21 +267,21 @@ TEST_F(Transfer, StateLargerThanMemoryIsRefused) {
   EXPECT_EQ(net::SuspectOf(status), "");
 }
 
-TEST_F(Transfer, ASnapshotThatCannotBeSentBlamesNoJoiner) {
+TEST_F(StreamedHeal, ASnapshotThatCannotBeSentBlamesNoJoiner) {
   Serve({{"", {}}});
   test::Await("the donor to give up", [&] { return !failures().empty(); });
   EXPECT_THAT(failures()[0], Fails(absl::StatusCode::kInvalidArgument, "cannot serve"));
   EXPECT_EQ(net::SuspectOf(failures()[0]), "");
 }
 
-TEST_F(Transfer, StateOfAnotherShapeArrivesAndIsNotInstalled) {
+TEST_F(StreamedHeal, StateOfAnotherShapeArrivesAndIsNotInstalled) {
   std::vector<float> theirs(8, 1);
   std::vector<float> ours(6, 2);
   StateRegistry donor;
   StateRegistry joiner;
   ASSERT_OK(donor.Add("weights", Tensor(theirs), {}));
   ASSERT_OK(joiner.Add("weights", Tensor(ours), {}));
-  Serve(Require(donor.Capture()));
+  Serve(Require(donor.Save(StateRegistry::Use::kServeAll)).snapshot);
   EXPECT_THAT(joiner.Install(Require(Fetch())),
               Fails(absl::StatusCode::kFailedPrecondition, "6 x fp32 here but 8 x fp32"));
   EXPECT_THAT(ours, testing::Each(2));

@@ -1,0 +1,224 @@
+#include "client/src/state/chunk_server.h"
+
+#include <string>
+#include <utility>
+
+#include "client/src/state/checksum.h"
+#include "client/src/state/manifest.h"
+#include "lib/base/resources.h"
+#include "lib/base/status_macros.h"
+#include "lib/base/text.h"
+#include "lib/net/wire.h"
+
+namespace lightship::client {
+namespace {
+
+// A connection beyond these is closed, which leaves its work to the joiner's others.
+constexpr size_t kMaxWorkers = 1024;
+
+}  // namespace
+
+// The answer to one request. Each frame is copied out of the state before it is sent, so that a
+// slow link never holds the gate, and the checksum is of the very bytes that travel.
+class ChunkServer::Reply {
+ public:
+  Reply(const ChunkServer& server, const net::Descriptor& socket, uint64_t seed, std::string& frame)
+      : server_(server), socket_(socket), seed_(seed), frame_(frame) {}
+
+  absl::Status Send(const Request& request, Offered* offered) {
+    if (offered == nullptr) return SendEmpty(Frame::Answer::kRoundOver);
+    const absl::Status sent = request.ask == Request::Ask::kOutline ? SendOutline(request, *offered)
+                                                                    : SendChunks(request, *offered);
+    return absl::IsCancelled(sent) ? SendEmpty(Frame::Answer::kRoundOver) : sent;
+  }
+
+ private:
+  absl::Status SendOutline(const Request& request, Offered& offered) {
+    std::vector<std::string> payloads;
+    RETURN_IF_ERROR(offered.gate.Pass([&]() -> absl::Status {
+      const ChunkSource& source = *offered.source;
+      if (source.digest() == request.digest) return absl::OkStatus();
+      ASSIGN_OR_RETURN(payloads.emplace_back(), EncodeManifest(ManifestOf(source.outline())));
+      for (const auto& [name, state] : source.outline()) {
+        if (!state.metadata.empty()) payloads.push_back(state.metadata);
+      }
+      return absl::OkStatus();
+    }));
+    if (payloads.empty()) return SendEmpty(Frame::Answer::kSameOutline);
+    for (const std::string& payload : payloads) {
+      Begin();
+      frame_ += payload;
+      RETURN_IF_ERROR(Flush(Frame::Answer::kData));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status SendChunks(const Request& request, Offered& offered) {
+    const auto digest = [&]() -> absl::StatusOr<uint64_t> { return offered.source->digest(); };
+    ASSIGN_OR_RETURN(const uint64_t own, offered.gate.Pass(digest));
+    if (request.digest != 0 && request.digest != own) {
+      return SendEmpty(Frame::Answer::kOtherOutline);
+    }
+    const bool hashes = request.ask == Request::Ask::kHashes;
+    std::span<const Chunk> rest = request.chunks;
+    do {
+      const size_t count = hashes ? rest.size() : ChunksInFrame(rest);
+      Begin();
+      for (const Chunk& chunk : rest.first(count)) {
+        RETURN_IF_ERROR(offered.gate.Pass([&] { return Add(*offered.source, chunk, hashes); }));
+      }
+      RETURN_IF_ERROR(Flush(Frame::Answer::kData));
+      rest = rest.subspan(count);
+    } while (!rest.empty());
+    return absl::OkStatus();
+  }
+
+  absl::Status Add(const ChunkSource& source, const Chunk& chunk, bool hash) {
+    if (!source.Has(chunk)) return absl::InvalidArgumentError("there is no such chunk");
+    if (!source.Await(chunk)) return absl::CancelledError("the chunk will not arrive");
+    absl::Status read;
+    if (hash) {
+      const absl::StatusOr<uint64_t> value = source.Hash(chunk);
+      net::AppendNumber(frame_, value.value_or(0));
+      read = value.status();
+    } else {
+      read = source.Read(chunk, [&](std::span<const std::byte> part) {
+        frame_.append(reinterpret_cast<const char*>(part.data()), part.size());
+      });
+    }
+    if (!read.ok()) read = absl::ResourceExhaustedError(read.message());
+    return read;
+  }
+
+  void Begin() { frame_.assign(kFrameHeaderBytes, '\0'); }
+
+  absl::Status Flush(Frame::Answer answer) {
+    const std::span payload = net::BytesOf(frame_).subspan(kFrameHeaderBytes);
+    frame_.replace(0, kFrameHeaderBytes, EncodeFrame(FrameFor(answer, payload, seed_)));
+    return net::SendAll(socket_, net::BytesOf(frame_), server_.stop_);
+  }
+
+  absl::Status SendEmpty(Frame::Answer answer) {
+    Begin();
+    return Flush(answer);
+  }
+
+  const ChunkServer& server_;
+  const net::Descriptor& socket_;
+  const uint64_t seed_;
+  std::string& frame_;
+};
+
+absl::StatusOr<std::unique_ptr<ChunkServer>> ChunkServer::Start(
+    std::shared_ptr<net::DataPort> port, net::ConnectionKey key,
+    std::function<void(absl::Status)> failed) {
+  std::unique_ptr<ChunkServer> server(
+      new ChunkServer(std::move(port), std::move(key), std::move(failed)));
+  RETURN_IF_ERROR(server->stop_.status());
+  ASSIGN_OR_RETURN(server->acceptor_, base::StartThread("lightship-heal", [self = server.get()] {
+                     const absl::Status why =
+                         base::CatchAsStatus([&] { return self->AcceptAll(); });
+                     if (self->stop_.cancelled()) return;
+                     self->failed_(base::Annotate(why, "cannot serve this rank's state"));
+                   }));
+  return server;
+}
+
+ChunkServer::ChunkServer(std::shared_ptr<net::DataPort> port, net::ConnectionKey key,
+                         std::function<void(absl::Status)> failed)
+    : port_(std::move(port)), key_(std::move(key)), failed_(std::move(failed)) {}
+
+ChunkServer::~ChunkServer() {
+  stop_.Cancel(absl::AbortedError("the server has stopped"));
+  {
+    const base::MutexLock lock(mutex_);
+    stopping_ = true;
+    changed_.NotifyAll();
+  }
+  Withdraw();
+  if (acceptor_.joinable()) acceptor_.join();
+  for (Worker& worker : workers_) {
+    if (worker.thread.joinable()) worker.thread.join();
+  }
+}
+
+void ChunkServer::Offer(uint64_t round, std::shared_ptr<ChunkSource> source) {
+  Withdraw();
+  auto offered = std::make_shared<Offered>();
+  offered->round = round;
+  offered->source = std::move(source);
+  const base::MutexLock lock(mutex_);
+  offered_ = std::move(offered);
+  next_round_ = round + 1;
+  changed_.NotifyAll();
+}
+
+void ChunkServer::Withdraw() {
+  std::shared_ptr<Offered> offered;
+  {
+    const base::MutexLock lock(mutex_);
+    offered = std::exchange(offered_, nullptr);
+    changed_.NotifyAll();
+  }
+  if (offered == nullptr) return;
+  offered->source->Interrupt();
+  offered->gate.Close();
+  offered->source.reset();
+}
+
+void ChunkServer::SetReducing(bool reducing) {
+  const base::MutexLock lock(mutex_);
+  if (std::exchange(reducing_, reducing) && !reducing) changed_.NotifyAll();
+}
+
+absl::Status ChunkServer::AcceptAll() {
+  for (;;) {
+    ASSIGN_OR_RETURN(net::Descriptor accepted, port_->Accept(key_, net::kAnyPeer, stop_));
+    workers_.remove_if([](Worker& worker) {
+      if (worker.done) worker.thread.join();
+      return !worker.thread.joinable();
+    });
+    if (workers_.size() >= kMaxWorkers) continue;
+    Worker& worker = workers_.emplace_back();
+    const auto socket = std::make_shared<net::Descriptor>(std::move(accepted));
+    ASSIGN_OR_RETURN(worker.thread, base::StartThread("lightship-heal", [this, socket, &worker] {
+                       const absl::Status why =
+                           base::CatchAsStatus([&] { return AnswerAll(*socket); });
+                       if (absl::IsResourceExhausted(why) && !stop_.cancelled()) {
+                         failed_(base::Annotate(why, "cannot serve this rank's state"));
+                       }
+                       *socket = {};
+                       worker.done = true;
+                     }));
+  }
+}
+
+// Returns why it has stopped. ResourceExhausted stands for any fault of this rank's own.
+absl::Status ChunkServer::AnswerAll(const net::Descriptor& socket) {
+  std::string frame;
+  for (std::string bytes;;) {
+    bytes.resize(kRequestHeaderBytes);
+    RETURN_IF_ERROR(net::ReceiveAll(socket, net::WritableBytesOf(bytes), stop_));
+    ASSIGN_OR_RETURN(const size_t rest, RestOfRequest(bytes));
+    bytes.resize(kRequestHeaderBytes + rest);
+    RETURN_IF_ERROR(net::ReceiveAll(socket, net::WritableBytesOf(bytes).last(rest), stop_));
+    ASSIGN_OR_RETURN(const Request request, DecodeRequest(bytes));
+    const std::shared_ptr<Offered> offered = AwaitOffer(request);
+    RETURN_IF_ERROR(stop_.status());
+    RETURN_IF_ERROR(
+        Reply(*this, socket, ChecksumOf(net::BytesOf(bytes)), frame).Send(request, offered.get()));
+  }
+}
+
+std::shared_ptr<ChunkServer::Offered> ChunkServer::AwaitOffer(const Request& request) {
+  const base::MutexLock lock(mutex_);
+  const auto on_offer = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return offered_ != nullptr && offered_->round == request.round;
+  };
+  changed_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return stopping_ || (on_offer() ? request.urgent || !reducing_ : request.round < next_round_);
+  });
+  return on_offer() ? offered_ : nullptr;
+}
+
+}  // namespace lightship::client

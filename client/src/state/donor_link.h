@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "client/src/state/chunk.h"
+#include "lib/base/clock.h"
+#include "lib/net/connection_key.h"
+#include "lib/net/peer.h"
+#include "lib/net/socket.h"
+
+namespace lightship::client {
+
+// One connection from a joiner to a donor, made on first use and again after a failure. For one
+// thread at a time. Each call blocks, and fails with:
+//
+//   Cancelled            The donor has left the request's round.
+//   FailedPrecondition   The donor lists its state differently.
+//   a LinkError          The link broke or timed out, or the bytes are damaged.
+//
+// or with the cancellation's reason, or with the error of a callback.
+class DonorLink {
+ public:
+  // `cancellation` must outlive this.
+  DonorLink(net::ConnectionKey key, net::Peer donor, const net::Cancellation& cancellation);
+
+  // The donor's outline, or nothing if the request has its digest.
+  absl::StatusOr<std::optional<Snapshot>> FetchOutline(const Request& request);
+  // The donor's hash of each chunk. `meanwhile` runs while the donor works on them.
+  absl::StatusOr<std::vector<uint64_t>> FetchHashes(const Request& request,
+                                                    absl::FunctionRef<absl::Status()> meanwhile);
+  // Calls `take` with each chunk as it arrives.
+  absl::Status FetchBytes(
+      const Request& request,
+      absl::FunctionRef<absl::Status(const Chunk&, std::span<const std::byte>)> take);
+
+  // From now on, fails a call for which the donor is silent this long. Nothing means no limit.
+  void SetPatience(std::optional<Duration> patience) { patience_ = patience; }
+
+  // How many bytes to ask for at once, to keep the link busy with only a short queue on it. So a
+  // faster donor gives more, and little is on its way when the gradients need the link.
+  size_t budget() const { return budget_; }
+
+ private:
+  absl::Status Send(const Request& request);
+  // Receives a frame's payload, which has at most `most` bytes, and exactly that many if `exact`.
+  absl::Status Receive(size_t most, bool exact);
+  absl::Status Broken(const absl::Status& why);
+  Time Deadline() const { return patience_ ? Clock::now() + *patience_ : kNever; }
+
+  const net::ConnectionKey key_;
+  const net::Peer donor_;
+  const net::Cancellation& cancellation_;
+  std::optional<Duration> patience_;
+  net::Descriptor socket_;
+  uint64_t seed_ = 0;  // The checksum of the last request.
+  std::string payload_;
+  size_t budget_ = kBlockBytes;
+  Duration round_trip_ = Duration::max();  // The shortest so far.
+};
+
+}  // namespace lightship::client

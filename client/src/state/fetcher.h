@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/src/state/donor_link.h"
+#include "client/src/state/heal_route.h"
+#include "client/src/state/transfer.h"
+#include "lib/base/mutex.h"
+
+namespace lightship::client {
+
+// A joiner's connections to its donors in one epoch, and the threads that use them. For the
+// training thread, which has a connection of its own to the main donor.
+class Fetcher {
+ public:
+  explicit Fetcher(HealRoute route);
+  // Closes the connections and joins the threads. Any transfer must have been stopped.
+  ~Fetcher();
+
+  // The main donor's outline for a round, or nothing if its digest is `known`.
+  absl::StatusOr<std::optional<Snapshot>> FetchOutline(uint64_t round, uint64_t known);
+
+  // Blocks until the transfer is complete. It fails only with the link to the main donor, or with
+  // the route's cancellation. With `from_all`, the other donors help.
+  absl::Status Complete(const std::shared_ptr<Transfer>& transfer, bool from_all);
+
+  // Has all the donors work on the transfer in the background, until it is complete or stopped.
+  void Begin(std::shared_ptr<Transfer> transfer) ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  void Work(const net::Peer& donor);
+
+  const HealRoute route_;
+  DonorLink main_;
+  net::Cancellation stop_;
+  std::vector<std::thread> threads_;  // Started by the first Begin.
+
+  base::Mutex mutex_;
+  base::CondVar changed_;
+  std::shared_ptr<Transfer> latest_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace lightship::client

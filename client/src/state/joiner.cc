@@ -1,0 +1,182 @@
+#include "client/src/state/joiner.h"
+
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "client/src/state/room.h"
+#include "client/src/state/stream.h"
+#include "lib/base/status_macros.h"
+
+namespace lightship::client {
+namespace {
+
+using Kind = HealResult::Kind;
+using Scope = Arrival::Scope;
+using Use = StateRegistry::Use;
+
+// Less than this is worth neither more connections nor a look at the free memory.
+constexpr uint64_t kSmallStateBytes = 512 << 10;
+
+uint64_t TotalOf(const std::vector<Strand>& strands) {
+  uint64_t bytes = 0;
+  for (const Strand& strand : strands) bytes += strand.bytes;
+  return bytes;
+}
+
+HealResult Failed(absl::Status why) {
+  return {absl::IsResourceExhausted(why) ? Kind::kCannotInstall : Kind::kTransferFailed,
+          std::move(why)};
+}
+
+HealResult Installed(absl::Status result) {
+  return {result.ok() ? Kind::kDone : Kind::kCannotInstall, std::move(result)};
+}
+
+}  // namespace
+
+HealResult Joiner::FetchStream(const HealRoute& route) {
+  Forget();
+  done_ = total_ = 0;
+  const absl::StatusOr<Snapshot> snapshot =
+      FetchSnapshot(route.key, route.donor, *route.cancellation, received_);
+  return snapshot.ok() ? Installed(registry_.Install(*snapshot)) : Failed(snapshot.status());
+}
+
+HealResult Joiner::Fetch(const HealRoute& route, bool in_place, const PassOn& pass_on) {
+  done_ = total_ = 0;
+  fetcher_.emplace(route);
+  const absl::Cleanup disconnect = [this] { fetcher_.reset(); };
+  absl::StatusOr<SavedState> own = registry_.Save(Use::kReceive);
+  if (!own.ok()) return Installed(own.status());
+  absl::StatusOr<std::optional<Snapshot>> outline = fetcher_->FetchOutline(0, /*known=*/0);
+  if (!outline.ok()) return Failed(outline.status());
+  if (!*outline) return Failed(absl::DataLossError("the donor sent no outline"));
+  if (absl::Status fits = registry_.CheckFit(**outline); !fits.ok()) return Installed(fits);
+
+  // What is passed on must stay as it is while the load callbacks run, which takes a staged copy.
+  in_place = in_place && !pass_on;
+  const absl::Status fetched = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(unfinished_,
+                     Arrival::Prepare(**std::move(outline), *std::move(own),
+                                      in_place ? Arrival::Way::kInPlace : Arrival::Way::kStaged,
+                                      std::exchange(unfinished_, nullptr)));
+    std::vector<Strand> per_replica = unfinished_->Strands(Scope::kPerReplica);
+    std::vector<Strand> replicated = unfinished_->Strands(Scope::kReplicated);
+    total_ = TotalOf(per_replica) + TotalOf(replicated);
+    RETURN_IF_ERROR(CheckRoomFor(unfinished_));
+    if (pass_on) RETURN_IF_ERROR(pass_on(unfinished_));
+    done_ = 0;
+    const Transfer::Terms terms = {.received = &received_, .done = &done_};
+    RETURN_IF_ERROR(Complete(unfinished_, std::move(per_replica), terms, false).status());
+    return Complete(unfinished_, std::move(replicated), terms, true).status();
+  }();
+  if (!fetched.ok()) return Failed(fetched);
+  const std::shared_ptr<Arrival> arrival = std::exchange(unfinished_, nullptr);
+  HealResult result = Installed(arrival->Install(registry_, /*per_replica=*/true));
+  if (in_place) result.differed = arrival->Written();
+  return result;
+}
+
+// If there is no room for the case that all differs, this first finds out how much does.
+absl::Status Joiner::CheckRoomFor(const std::shared_ptr<Arrival>& arrival) {
+  const uint64_t certain = arrival->CertainNeed();
+  std::vector<Strand> maybe = arrival->StagedWhereDifferent();
+  const uint64_t most = certain + TotalOf(maybe);
+  if (most < kSmallStateBytes) return absl::OkStatus();
+  const Room room = FindRoom();
+  if (most <= room.bytes) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckRoom(certain, room));
+  ASSIGN_OR_RETURN(
+      const Transfer::Result compared,
+      Complete(arrival, std::move(maybe), {.only_compare = true, .done = &done_}, true));
+  return CheckRoom(certain + compared.differing_bytes, room);
+}
+
+absl::StatusOr<Transfer::Result> Joiner::Complete(const std::shared_ptr<Arrival>& arrival,
+                                                  std::vector<Strand> strands,
+                                                  Transfer::Terms terms, bool replicated) {
+  const bool from_all = replicated && TotalOf(strands) >= kSmallStateBytes;
+  const auto transfer =
+      std::make_shared<Transfer>(arrival, UnitsApart(std::move(strands)), Sweep::Place(), terms);
+  const absl::Cleanup stop = [&] { transfer->Stop(); };
+  RETURN_IF_ERROR(fetcher_->Complete(transfer, from_all));
+  return transfer->Stop();
+}
+
+HealResult Joiner::Roll(const HealRoute& route, uint64_t round, bool afresh) {
+  Forget();
+  if (afresh) {
+    catch_up_ = {};
+    cannot_align_ = false;
+  }
+  in_rolling_round_ = true;
+  if (catch_up_.caught_up()) return {};
+  if (!fetcher_) fetcher_.emplace(route);
+  absl::StatusOr<SavedState> own = registry_.Save(Use::kReceive);
+  if (!own.ok()) return Installed(own.status());
+  absl::StatusOr<std::optional<Snapshot>> outline =
+      fetcher_->FetchOutline(round, afresh ? 0 : OutlineDigest(own->snapshot, own->traits));
+  // Only the first round cannot do without its donor, whose per-replica state the loop may need.
+  if (!outline.ok()) return afresh ? Failed(outline.status()) : HealResult();
+  if (*outline) {
+    if (absl::Status fits = registry_.CheckFit(**outline, afresh); !fits.ok()) {
+      return Installed(fits);
+    }
+  }
+  if (*outline && !cannot_align_) {
+    HealResult aligned = Align(**outline, *std::move(own), afresh);
+    if (aligned.kind != Kind::kDone) return aligned;
+    own = registry_.Save(Use::kReceive);
+    if (!own.ok()) return Installed(own.status());
+    cannot_align_ =
+        OutlineDigest(own->snapshot, own->traits) != OutlineDigest(**outline, own->traits);
+  }
+
+  Snapshot theirs = *outline ? **std::move(outline) : own->snapshot;
+  auto arrival =
+      std::make_shared<Arrival>(std::move(theirs), *std::move(own), Arrival::Way::kOnlyInPlace);
+  std::vector<Strand> strands = arrival->Strands(Scope::kReplicated);
+  total_ = TotalOf(strands);
+  done_ = catch_up_.done_bytes();
+  const Transfer::Terms terms = {.round = round,
+                                 .urgent = false,
+                                 .received = &received_,
+                                 .done = catch_up_.in_first_sweep() ? &done_ : nullptr};
+  const base::MutexLock lock(mutex_);
+  if (closed_) return {};
+  background_ = std::make_shared<Transfer>(std::move(arrival), UnitsAsUpdated(std::move(strands)),
+                                           catch_up_.place(), terms);
+  fetcher_->Begin(background_);
+  return {};
+}
+
+// Loads the donor's metadata, and so makes the tensors that this rank lacks, as an optimizer that
+// has not stepped does. They start as zeros.
+HealResult Joiner::Align(const Snapshot& outline, SavedState own, bool afresh) {
+  const absl::StatusOr<std::shared_ptr<Arrival>> arrival =
+      Arrival::Prepare(outline, std::move(own), Arrival::Way::kInPlace, nullptr);
+  absl::Status ready = arrival.status();
+  if (ready.ok()) ready = CheckRoomFor(*arrival);
+  if (ready.ok() && afresh) {
+    ready = Complete(*arrival, (*arrival)->Strands(Scope::kPerReplica), {.received = &received_},
+                     /*replicated=*/false)
+                .status();
+  }
+  return ready.ok() ? Installed((*arrival)->Install(registry_, afresh)) : Failed(ready);
+}
+
+bool Joiner::EndRound() {
+  if (!std::exchange(in_rolling_round_, false)) return false;
+  const base::MutexLock lock(mutex_);
+  const std::shared_ptr<Transfer> transfer = std::exchange(background_, nullptr);
+  if (!catch_up_.caught_up()) catch_up_.OnRound(transfer ? transfer->Stop() : Transfer::Result());
+  return catch_up_.caught_up();
+}
+
+void Joiner::Close() {
+  const base::MutexLock lock(mutex_);
+  closed_ = true;
+  if (background_ != nullptr) background_->Stop();
+}
+
+}  // namespace lightship::client
