@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from compare import faults, scale, steps, transfers
+from compare import faults, joins, scale, steps, transfers
 
 # Each function's argument is the fraction of the measure's full length to run.
 MEASURES = {
@@ -22,6 +22,12 @@ MEASURES = {
     "step-time": steps.step_time,
     "allreduce": transfers.allreduce,
     "heal": transfers.heal,
+    "rolling": joins.rolling,
+    "known-state": joins.known_state,
+    "donors": joins.donors,
+    "start": joins.start,
+    "small-join": joins.small_join,
+    "spare": joins.spare,
     "large": scale.large,
     "growth": scale.growth,
     "soak": faults.soak,

@@ -40,6 +40,16 @@ class State(NamedTuple):
     load: Callable[[Any], None]
 
 
+class Model(NamedTuple):
+    """State, and the two halves of a step that changes it."""
+
+    tensors: dict[str, torch.Tensor]
+    frozen: set[str]
+    gradient: torch.Tensor
+    compute: Callable[[torch.Tensor], None]  # Fills the gradient.
+    update: Callable[[torch.Tensor], None]  # Applies it, once it has been reduced.
+
+
 class Attempt(NamedTuple):
     """One turn of a training loop."""
 
@@ -54,7 +64,9 @@ class Contender(Protocol):
     @property
     def name(self) -> str: ...
 
-    def lighthouse(self, min_replicas: int) -> contextlib.AbstractContextManager[Server]: ...
+    def lighthouse(
+        self, min_replicas: int, host: str = ...
+    ) -> contextlib.AbstractContextManager[Server]: ...
 
     def train(self, config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
         """Trains with SGD, without end."""
@@ -63,6 +75,11 @@ class Contender(Protocol):
         self, config: ReplicaConfig, state: State, reduced: torch.Tensor | None = None
     ) -> Iterator[bool]:
         """Takes steps that compute nothing. Yields False once set up, and then each verdict."""
+
+    def updating(
+        self, config: ReplicaConfig, model: Model
+    ) -> contextlib.AbstractContextManager[Iterator[Attempt]]:
+        """Sets a replica up, and gives its steps, which have no end."""
 
 
 def _sgd(model: nn.Module) -> torch.optim.SGD:
@@ -75,10 +92,12 @@ class Lightship:
     options: dict[str, Any] = field(default_factory=dict)
 
     @contextlib.contextmanager
-    def lighthouse(self, min_replicas: int) -> Iterator[Server]:
+    def lighthouse(self, min_replicas: int, host: str = "127.0.0.1") -> Iterator[Server]:
         # Beside the build, because /tmp may be in memory, where a flush costs nothing.
         with tempfile.TemporaryDirectory(dir=BINARIES.parent) as store:
-            flags = ["--listen", "127.0.0.1:0", "--store", f"file:{store}"]
+            flags = ["--listen", f"{host}:0", "--store", f"file:{store}"]
+            if host != "127.0.0.1":
+                flags.append("--insecure")  # Only the benchmark's own hosts can reach it.
             with serving(BINARIES / "lightship", "lighthouse", *flags) as server:
                 yield server
 
@@ -116,6 +135,26 @@ class Lightship:
                 manager.allreduce(reduced).wait()
             yield manager.should_commit()
 
+    @contextlib.contextmanager
+    def updating(self, config: ReplicaConfig, model: Model) -> Iterator[Iterator[Attempt]]:
+        def attempts() -> Iterator[Attempt]:
+            for _ in manager.steps():
+                model.gradient.zero_()
+                if batches := manager.batches():
+                    model.compute(model.gradient)
+                manager.allreduce(model.gradient).wait()
+                if committed := manager.should_commit():
+                    model.update(model.gradient)
+                contributed = int(committed and manager.contributing)
+                yield Attempt(
+                    manager.step, committed, manager.num_participants, len(batches), contributed
+                )
+
+        with lightship.Manager(**self._options(config)) as manager:
+            for name, tensor in model.tensors.items():
+                manager.register_state(name, tensor, frozen=name in model.frozen)
+            yield attempts()
+
 
 class _SurvivingDdp(torchft.DistributedDataParallel):  # type: ignore[misc]
     """Replaces torchft 0.2.0's hook, which fails an assertion in a survivor when a peer dies."""
@@ -132,11 +171,11 @@ class _SurvivingDdp(torchft.DistributedDataParallel):  # type: ignore[misc]
 class Torchft:
     name: str
     flags: tuple[str, ...] = ()
-    options: dict[str, timedelta] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
 
     @contextlib.contextmanager
-    def lighthouse(self, min_replicas: int) -> Iterator[Server]:
-        address = free_address()
+    def lighthouse(self, min_replicas: int, host: str = "127.0.0.1") -> Iterator[Server]:
+        address = free_address(host)
         command = Path(sys.executable).with_name("torchft_lighthouse")
         flags = ["--bind", address, "--min_replicas", min_replicas, *self.flags]
         # It logs every request, and should not have to pay for a disk.
@@ -151,7 +190,10 @@ class Torchft:
     @contextlib.contextmanager
     def _manager(self, config: ReplicaConfig, state: State) -> Iterator[Any]:
         # Under torchrun this store would exist already.
-        store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        host = socket.gethostbyname(socket.gethostname())
+        store = TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        # Without a collective, the donor of `init_sync` would not wait for the others.
+        options = {"init_sync": False, **self.options}
         yield torchft.Manager(
             pg=torchft.ProcessGroupGloo(self.options.get("timeout", timedelta(seconds=60))),
             load_state_dict=state.load,
@@ -159,14 +201,14 @@ class Torchft:
             min_replica_size=config.min_replicas,
             replica_id=f"r{config.number}",
             lighthouse_addr=f"http://{config.address}",
-            store_addr="127.0.0.1",
+            hostname=socket.gethostname(),
+            store_addr=host,
             store_port=store.port,
             rank=0,
             world_size=1,
-            init_sync=False,  # Without a collective, its donor would not wait for the others.
             # By default the survivors give up while one of them waits out its collective.
             quorum_timeout=timedelta(seconds=PATIENCE),
-            **self.options,
+            **options,
         )
 
     def train(self, config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
@@ -204,6 +246,27 @@ class Torchft:
                 if reduced is not None:
                     manager.allreduce(reduced).wait()
                 yield manager.should_commit()
+
+    @contextlib.contextmanager
+    def updating(self, config: ReplicaConfig, model: Model) -> Iterator[Iterator[Attempt]]:
+        def load(received: dict[str, torch.Tensor]) -> None:
+            for name, tensor in model.tensors.items():
+                tensor.copy_(received[name])
+
+        def attempts() -> Iterator[Attempt]:
+            while True:
+                manager.start_quorum()
+                model.compute(model.gradient)
+                manager.allreduce(model.gradient).wait()
+                if committed := manager.should_commit():
+                    model.update(model.gradient)
+                contributed = int(committed and manager.is_participating())
+                yield Attempt(
+                    manager.current_step(), committed, manager.num_participants(), 1, contributed
+                )
+
+        with self._manager(config, State(lambda: model.tensors, load)) as manager:
+            yield attempts()
 
 
 def _listens(address: str) -> bool:

@@ -93,7 +93,8 @@ def running(contender: Contender) -> Iterator[Job]:
                 job.kill(index)
 
 
-def _strike(contender: Contender, fault: signal.Signals, count: int) -> dict[str, Any]:
+def strike(contender: Contender, fault: signal.Signals, count: int) -> dict[str, Any]:
+    """Strikes a replica and starts it again, that many times."""
     schedule = random.Random(SEED)
     losses, joins = [], []
     with running(contender) as job:
@@ -120,7 +121,7 @@ def _strike(contender: Contender, fault: signal.Signals, count: int) -> dict[str
 def _strike_all(fault: signal.Signals, share: float) -> dict[str, Any]:
     # At its defaults torchft can take a minute a fault, so it gets only the schedule's first few.
     counts = {c.name: 3 if c is contenders.TORCHFT else FAULTS[fault] for c in contenders.ALL}
-    return {c.name: _strike(c, fault, math.ceil(counts[c.name] * share)) for c in contenders.ALL}
+    return {c.name: strike(c, fault, math.ceil(counts[c.name] * share)) for c in contenders.ALL}
 
 
 def kills(share: float) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Starting, hearing from, inspecting and ending the processes that are measured."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import re
@@ -83,6 +84,11 @@ class Worker:
         self.kill()
 
 
+def shared_flag() -> ctypes.c_bool:
+    """A flag that workers see change, if it is among their arguments."""
+    return _context.RawValue(ctypes.c_bool, False)
+
+
 def results(count: int, function: Callable[..., None], *arguments: object) -> list[Any]:
     """Runs `function(tell, index, *arguments)` in `count` workers."""
     with contextlib.ExitStack() as stack:
@@ -128,9 +134,9 @@ def serving(*command: object) -> Iterator[Server]:
         yield Server(line.split()[-1], program.pid)
 
 
-def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+def free_address(host: str = "127.0.0.1") -> str:
+    with socket.create_server((host, 0)) as probe:
+        return f"{host}:{probe.getsockname()[1]}"
 
 
 def status(pid: int, field: str) -> int:
@@ -145,8 +151,13 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def loopback_bytes() -> int:
-    """The bytes that this network namespace's loopback has carried, with TCP's headers."""
-    found = re.search(r"lo:\s*(\d+)", Path("/proc/net/dev").read_text())
+def received_bytes(device: str, pid: int) -> int:
+    """The bytes that a device in that process's network namespace has received, with headers."""
+    found = re.search(rf"\b{device}:\s*(\d+)", Path(f"/proc/{pid}/net/dev").read_text())
     assert found
     return int(found[1])
+
+
+def loopback_bytes() -> int:
+    """The bytes that this network namespace's loopback has carried, with TCP's headers."""
+    return received_bytes("lo", os.getpid())

@@ -6,9 +6,11 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from compare.contenders import SHORT_HEARTBEAT_MS
+from compare.joins import KNOWN_BYTES, START_REPLICAS
 from compare.transfers import HEAL_BYTES
 
 DEFAULT_HEARTBEAT = 2.0
+JOIN_MS = 5
 
 
 class Times(NamedTuple):
@@ -48,7 +50,7 @@ def _kills(found: dict[str, Any]) -> Rows:
     for name, row in found.items():
         limit = 0 if name.startswith("Lightship") else math.inf
         yield Target(f"Batches that survivors threw away: {name}", row["wasted_batches"], limit)
-    yield Target("Lost per join, ms", 1000 * median(found["Lightship"]["lost_to_joins"]), 20)
+    yield Target("Lost per join, ms", 1000 * median(found["Lightship"]["lost_to_joins"]), JOIN_MS)
 
 
 def _freezes(found: dict[str, Any]) -> Rows:
@@ -97,6 +99,94 @@ def _heal(found: dict[str, Any]) -> Rows:
     for end, limit in [("joiner", 1), ("donor", 0)]:
         copies = round(max(found["Lightship"][end]), 1)
         yield Target(f"Extra copies of the state in the {end}", copies, limit)
+
+
+def _if_ours(name: str, limit: float) -> float:
+    return limit if name.startswith("Lightship") else math.inf
+
+
+def _in_steps(row: dict[str, list[float]], figure: str) -> list[float]:
+    return [seconds / usual for seconds, usual in zip(row[figure], row["usual"], strict=True)]
+
+
+def _rolling(found: dict[str, Any]) -> Rows:
+    for steps, size in found.items():
+        what = f"State that takes {steps} steps to cross"
+        yield Times(f"{what}: until whole", "plain TCP", [size["raw"]])
+        for name, row in size["joins"].items():
+            yield Times(f"{what}: until whole", name, row["whole"])
+            yield Times(f"{what}: the others' longest step", name, row["longest"])
+            for figure, value, limit in [
+                ("the others' longest step, in usual steps", max(_in_steps(row, "longest")), 1.25),
+                ("time until whole, over the raw transfer", max(row["whole"]) / size["raw"], 2),
+                ("extra copies in the joiner", max(row["copies"]), 0.25),
+            ]:
+                yield Target(f"{what}, {figure}: {name}", value, _if_ours(name, limit))
+            if "moved" in row:
+                yield Target(f"{what}, copies moved: {name}", max(row["moved"]))
+
+
+def _known_state(found: dict[str, Any]) -> Rows:
+    what = f"Join with {KNOWN_BYTES >> 30} GiB that the joiner has"
+    for name, row in found.items():
+        yield Times(f"{what}: lost", name, row["lost"])
+        yield Times(f"{what}: until whole", name, row["whole"])
+        if "moved" in row:
+            yield Target(f"{what}, % moved: {name}", 100 * max(row["moved"]), 1)
+        limit = 50 if "rolling" in name else math.inf
+        yield Target(f"{what}, ms lost: {name}", 1000 * median(row["lost"]), limit)
+
+
+def _donors(found: dict[str, Any]) -> Rows:
+    for name, rows in found["joins"].items():
+        times = {count: row["whole"] for count, row in rows.items()}
+        yield Times("Join from one donor", name, times["1"])
+        yield Times("Join from four donors", name, times["4"])
+        floor = 3.2 if name == "Lightship" else -math.inf
+        yield Target(
+            f"Rate from four donors, over one's: {name}", _ratio(times, "1", "4"), at_least=floor
+        )
+    for name, row in found["deaths"].items():
+        yield Target(
+            f"% moved again with a donor's death: {name}", 100 * (max(row["moved"]) - 1), 5
+        )
+        yield Target(
+            f"The same on the wire, with headers and gradients: {name}",
+            100 * (max(row["wire"]) - 1),
+        )
+
+
+def _start(found: dict[str, Any]) -> Rows:
+    yield Times("One transfer of a start's state", "plain TCP", [found["raw"]])
+    for weights in ("different", "equal"):
+        what = f"Start of {START_REPLICAS} replicas from {weights} weights"
+        for name, row in found[weights].items():
+            yield Times(what, name, row["seconds"])
+            yield Target(f"{what}, copies on the wire: {name}", max(row["wire"]))
+            if weights == "equal":
+                yield Target(f"{what}, bytes moved: {name}", max(row["bytes"]), 0)
+            else:
+                transfers = median(row["seconds"]) / found["raw"]
+                yield Target(f"{what}, in transfers: {name}", transfers, _if_ours(name, 2))
+
+
+def _small_join(lost: dict[str, Any]) -> Rows:
+    for name, seconds in lost.items():
+        yield Times("Lost per join with small state", name, seconds)
+        limit = JOIN_MS if name == "Lightship" else math.inf
+        yield Target(f"Lost per join with small state, ms: {name}", 1000 * median(seconds), limit)
+
+
+def _spare(found: dict[str, Any]) -> Rows:
+    what = "From a death to full strength"
+    for name, row in found.items():
+        hot = "hot" in name
+        yield Times(what, name, row["seconds"])
+        yield Target(f"{what}, most commits: {name}", max(row["steps"]), 2 if hot else math.inf)
+        steps = median(_in_steps(row, "seconds"))
+        yield Target(f"{what}, in usual steps: {name}", steps, 2 if hot else math.inf)
+        if "bytes" in row:
+            yield Target(f"{what}, bytes moved: {name}", max(row["bytes"]), 0 if hot else math.inf)
 
 
 def _large(found: dict[str, Any]) -> Rows:
@@ -148,6 +238,12 @@ _MEASURES = {
     "step-time": _step_time,
     "allreduce": _allreduce,
     "heal": _heal,
+    "rolling": _rolling,
+    "known-state": _known_state,
+    "donors": _donors,
+    "start": _start,
+    "small-join": _small_join,
+    "spare": _spare,
     "large": _large,
     "growth": _growth,
     "soak": _soak,

@@ -1,0 +1,104 @@
+"""Hosts with links of a limited rate: network namespaces on a bridge, shaped by the kernel."""
+
+import contextlib
+import itertools
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from compare.processes import Program, Tell, Worker, received_bytes
+
+HUB = "10.77.0.1"
+# A link queues this much before it drops packets.
+QUEUE_MS = 50
+
+# The kernel removes a namespace's devices some time after its last process, so no name is reused.
+_serials = itertools.count()
+
+
+def _run(command: str) -> str:
+    return subprocess.run(command.split(), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+class Host(NamedTuple):
+    address: str
+    pid: int  # A process that keeps the namespace alive.
+
+    def enter(self) -> None:
+        """Moves the calling thread here. torchft tells its peers the host's name."""
+        with open(f"/proc/{self.pid}/ns/net") as namespace:
+            os.setns(namespace, os.CLONE_NEWNET)
+        os.unshare(os.CLONE_NEWUTS)
+        socket.sethostname(self.address)
+        os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+
+    def received(self) -> int:
+        """The bytes that have come over its link, with all headers."""
+        return received_bytes("eth0", self.pid)
+
+
+class Lan:
+    """A bridge in this process's namespace, which has the address HUB on it."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        if len(_run("ip -oneline link show up").splitlines()) > 1:
+            raise RuntimeError("this network is not private; use scripts/benchmark")
+        self._stack = stack
+        self._numbers = itertools.count(2)
+        _run("ip link add hub address 02:00:00:00:00:01 type bridge")
+        stack.callback(_run, "ip link delete hub")
+        _run(f"ip address add {HUB}/24 dev hub")
+        _run("ip link set hub up")
+
+    def host(self, rate: float | None = None) -> Host:
+        """Adds a host whose link carries `rate` bytes a second in each direction."""
+        keeper = self._stack.enter_context(
+            Program("unshare", "--net", "sh", "-c", "echo ready && exec sleep infinity")
+        )
+        keeper.line()
+        host = Host(f"{HUB.rpartition('.')[0]}.{next(self._numbers)}", keeper.pid)
+        port, inside = f"port{next(_serials)}", f"nsenter --target {host.pid} --net"
+        _run(f"ip link add {port} type veth peer name eth0 netns {host.pid}")
+        _run(f"ip link set {port} master hub up")
+        self._stack.callback(_run, f"ip link delete {port}")
+        _run(f"{inside} ip address add {host.address}/24 dev eth0")
+        _run(f"{inside} ip link set eth0 up")
+        _run(f"{inside} ip link set lo up")
+        if rate:
+            # The bucket holds 4 ms, so a link that was idle gains next to nothing by it.
+            burst = max(16_000, round(rate / 250))
+            shape = f"root tbf rate {round(8 * rate)}bit burst {burst} latency {QUEUE_MS}ms"
+            _run(f"tc qdisc add dev {port} {shape}")
+            _run(f"{inside} tc qdisc add dev eth0 {shape}")
+        return host
+
+
+@contextlib.contextmanager
+def lan() -> Iterator[Lan]:
+    with contextlib.ExitStack() as stack:
+        yield Lan(stack)
+
+
+def _copy(tell: Tell, source: Host, target: Host, length: int) -> None:
+    source.enter()
+    listener = socket.create_server((source.address, 0))
+    target.enter()
+    receiver = socket.create_connection(listener.getsockname())
+    sender, _ = listener.accept()
+    start = time.monotonic()
+    threading.Thread(target=sender.sendall, args=[bytes(length)]).start()
+    assert receiver.recv_into(bytearray(length), 0, socket.MSG_WAITALL) == length
+    tell(length / (time.monotonic() - start))
+
+
+def plain_rate(sending: float | None, receiving: float) -> float:
+    """The bytes a second of a plain TCP copy between hosts with such links."""
+    with (
+        lan() as network,
+        Worker(_copy, network.host(sending), network.host(receiving), int(2 * receiving)) as copier,
+    ):
+        return float(copier.result())
