@@ -73,6 +73,32 @@ def test_a_killed_replica_leaves_and_heals_and_one_is_drained(site, lighthouse, 
     assert len(colours) == 4
 
 
+def test_a_rolling_joiner_shows_its_progress_and_becomes_a_hot_spare(site, lighthouse, page):
+    options = {"size": 1 << 20, "heal": "rolling", "spares": "hot", "max_replicas": 2}
+    site.train(lighthouse, "ab", **options)
+    joiner = site.start(lighthouse, IMAGE, "pause computing", **options)
+    joiner.wait_for("paused")
+    text = lighthouse.await_status(r"^<img.* healing, rolling .* \d+% of 4\.19 MB")
+    assert "quorum of 2 (at least 1), 1 rolling in" in text
+    page.open(lighthouse.url)
+    page.await_text("#heals li", f"{IMAGE}is rolling in: ")
+    page.await_text("#heals li", "% of 4.19 MB")
+    assert page.texts("#rows .role") == ["rolling in", "contributing", "contributing"]
+
+    joiner.resume()
+    heal = lighthouse.await_event("heal", replica=IMAGE)["heal"]
+    assert heal["rolled"]
+    assert sorted(heal["donors"]) == ["a", "b"]
+    assert 4 << 20 <= int(heal["total_bytes"]) < (4 << 20) + 1000
+    assert int(heal["bytes"]) >= 4 << 20
+    page.await_text("#events td", " of 4.19 MB in ")
+    page.await_text("#rows .role", "hot spare")
+    page.await_text("#figures dd", "2 needs 1, 1 hot spare")
+    assert page.texts("#heals li") == []
+    assert page.evaluate("document.querySelectorAll('img').length") == 0
+    assert page.errors() == []
+
+
 def test_tokens_on_the_page(site, page):
     key = site.write("key", "k" * 32)
     lighthouse = site.lighthouse(

@@ -20,7 +20,7 @@ def test_joins_losses_aborts_heals_and_drains(site, lighthouse):
     c = site.start(lighthouse, "c", size=size, audit_every=0)
     assert "cost_seconds" in lighthouse.await_event("join", replica="c")
     heal = lighthouse.await_event("heal", replica="c")["heal"]
-    assert 4 * size < int(heal["bytes"]) < 4 * size + 1000
+    assert 4 * size <= int(heal["bytes"]) < 4 * size + 1000
     assert heal["donor"] == "a"
     assert re.search(
         r"heal +llm: c was healed to step \d+ from a at 127\.0\.0\.1:\d+: "

@@ -25,7 +25,8 @@ def train(cue_file, size, step_time):
         if cued(f"pause {point}"):
             pause()
 
-    weights = np.ones(size, dtype=np.float32)
+    # No two processes start alike, so a heal moves all the weights.
+    weights = np.full(size, os.getpid(), dtype=np.float32)
     with lightship.Manager() as manager:
         manager.register_state("weights", weights)
         manager.register_state("note", save=lambda: 0, load=lambda _: reach("healing"))
