@@ -75,7 +75,7 @@ void Admission::OnCommit(const Membership& members, bool passed_regular_audit) {
   }
   for (Replica* member : members.replicas()) {
     if (member == nullptr) continue;
-    if (passed_regular_audit) member->failed_audits = 0;
+    if (passed_regular_audit && member->member < HoldersAfter(plan, 1)) member->failed_audits = 0;
     if (member->unproven) member->reputation.AddCost(lost);
     if (member->member < HoldersAfter(plan, 0) && !plan.heal_only()) {
       member->unproven = false;
@@ -154,7 +154,7 @@ absl::Status Admission::Judge(const Membership& members) {
     const Suspects found = FindSuspects(record_.plan(), members, end);
     suspects = found.replicas;
     certain = found.certain;
-    Strike(members, suspects, end.cause);
+    Strike(members, suspects, certain, end.cause);
   }
 
   const uint64_t step = StepAfter(record_.plan(), LatestEnding(record_)->commits());
@@ -182,7 +182,8 @@ void Admission::ChargeLosses(const Membership& members) {
     Replica* replica = roster_.Find(MemberAt(record_, index).replica());
     if (replica == nullptr || replica->drain) continue;
     replica->links_tested_at.reset();
-    if (common_cause && !replica->unproven) continue;
+    const bool just_joined = replica->unproven && PartOf(record_.plan(), index) != Part::kRolling;
+    if (common_cause && !just_joined) continue;
     // The survivors may have been busy since, as with an evaluation, and waited for nobody.
     const Duration longest_stall = loss.kind == Membership::Loss::Kind::kExcluded ? Duration::max()
                                    : loss.kind == Membership::Loss::Kind::kClosed
@@ -203,12 +204,16 @@ void Admission::ChargeDiverged(const Membership& members, const EpochEnd& end) {
 }
 
 void Admission::Strike(const Membership& members, const std::vector<Replica*>& suspects,
-                       const v1::Cause& cause) {
+                       bool certain, const v1::Cause& cause) {
   const bool mismatch = cause.kind() == v1::Cause::KIND_MISMATCH;
   std::vector<Replica*> culprits;
   for (Replica* suspect : suspects) {
     const bool last_holder = record_.plan().holders() == 1 && suspect->member == 0;
-    const bool one_will_do = suspect->reputation.on_probation() && !mismatch;
+    // A restarted replica is on probation for as long as it rolls, and a hold makes it start over.
+    // So it is not held back for one abort that may well be another's.
+    const bool spared = !certain && PartOf(record_.plan(), *suspect->member) == Part::kRolling &&
+                        suspect->strikes == 0;
+    const bool one_will_do = suspect->reputation.on_probation() && !mismatch && !spared;
     if ((++suspect->strikes >= kStrikesToHoldBack || one_will_do) && !last_holder) {
       culprits.push_back(suspect);
     }

@@ -80,7 +80,7 @@ class Admission {
 
   void ChargeLosses(const Membership& members);
   void ChargeDiverged(const Membership& members, const EpochEnd& end);
-  void Strike(const Membership& members, const std::vector<Replica*>& suspects,
+  void Strike(const Membership& members, const std::vector<Replica*>& suspects, bool certain,
               const v1::Cause& cause);
   void Charge(Replica& replica, Reputation::Failure failure, const std::string& what,
               const std::string& detail, Duration longest_stall = Duration::max());

@@ -119,27 +119,32 @@ AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot) {
     const v1::Report* report = ballot.yes(member, lane);
     return report != nullptr && report->vote().has_state_hash() ? &report->vote() : nullptr;
   };
-  bool any_hash = false;
-  bool all_samples = true;
+  const auto compare = [&](bool samples) {
+    return AuditLanes(record, StepAfter(record.plan(), ballot.round()),
+                      [&](uint32_t member, uint32_t lane) -> std::optional<uint64_t> {
+                        const v1::Vote* vote = vote_with_hash(member, lane);
+                        if (vote == nullptr || vote->hashed_sample() != samples)
+                          return std::nullopt;
+                        return vote->state_hash();
+                      });
+  };
+  bool samples = false;
+  bool wholes = false;
   bool beside_compute = false;
   for (uint32_t member = 0; member < record.plan().members(); ++member) {
     for (uint32_t lane = 0; lane < ballot.lanes(); ++lane) {
       const v1::Vote* vote = vote_with_hash(member, lane);
       if (vote == nullptr) continue;
-      any_hash = true;
-      all_samples = all_samples && vote->hashed_sample();
+      (vote->hashed_sample() ? samples : wholes) = true;
       beside_compute = beside_compute || vote->hashed_beside_compute();
     }
   }
-  if (!any_hash) return {};
-  AuditResult result = AuditLanes(record, StepAfter(record.plan(), ballot.round()),
-                                  [&](uint32_t member, uint32_t lane) -> std::optional<uint64_t> {
-                                    const v1::Vote* vote = vote_with_hash(member, lane);
-                                    if (vote == nullptr || vote->hashed_sample() != all_samples)
-                                      return std::nullopt;
-                                    return vote->state_hash();
-                                  });
-  result.beside_compute = beside_compute;
+  if (!samples && !wholes) return {};
+  if (samples && wholes) {
+    return {.audited = true, .inconclusive = !compare(true).passed() || !compare(false).passed()};
+  }
+  AuditResult result = compare(samples);
+  result.inconclusive = beside_compute && !result.passed();
   return result;
 }
 
@@ -172,7 +177,7 @@ std::vector<Send> StepAudit::TakeAnswers(const v1::JobRecord& record, const Memb
   if (!awaited_) return {};
   bool lacks_hashes = false;
   for (const Replica* member : members.replicas()) {
-    if (!members.survives(member)) continue;
+    if (!members.survives(member) || member->member >= HoldersAfter(record.plan(), 1)) continue;
     for (const RankState& rank : member->ranks) {
       if (MayStillAsk(rank, step_)) return {};
       const v1::AuditRequest* request = RequestOf(rank, step_);

@@ -16,15 +16,16 @@ namespace lightship::protocol {
 
 struct AuditResult {
   bool audited = false;         // The votes carried hashes.
-  bool beside_compute = false;  // Some of those were taken while a trainer computed.
+  bool inconclusive = false;    // They differ, but were taken in a way that cannot convict anybody.
   bool no_majority = false;     // They differ, and nobody can tell who is right.
   std::set<uint32_t> minority;  // The members that differ from the majority, by index.
 
-  bool passed() const { return !no_majority && minority.empty(); }
+  bool passed() const { return !inconclusive && !no_majority && minority.empty(); }
 };
 
-// Compares the hashes in the yes votes, lane by lane. If any covers all of the frozen state, those
-// that cover a sample are left out.
+// Compares the hashes in the yes votes, lane by lane. Those that cover all of the frozen state, and
+// those that cover a sample, are each compared among themselves. A difference is inconclusive if
+// there are both kinds, or if some were taken beside the compute.
 AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot);
 
 // Says in one sentence which replicas an audit that failed has found to be wrong.

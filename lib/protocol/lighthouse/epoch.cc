@@ -60,12 +60,18 @@ std::optional<EpochEnd> Epoch::GiveUpRecovery(const Roster& roster, Time now) {
   EpochEnd end;
   bool absent_are_lost = true;
   for (const v1::Member& member : record_.members()) {
-    if (ballot_.whole_reported(member.index())) continue;
+    if (ballot_.whole_reported(member.index())) {
+      if (PartOf(record_.plan(), member.index()) != Part::kRolling) {
+        first_whole_report_ = std::min(first_whole_report_, now);
+      }
+      continue;
+    }
     end.dropped.push_back(member.index());
     absent_are_lost = absent_are_lost && members_.losses().contains(member.index());
   }
   if (end.dropped.empty()) return std::nullopt;
 
+  const Duration grace = std::max(RestartGrace(record_), HeartbeatTimeout(record_));
   if (end.dropped.size() == record_.plan().members()) {
     // No member has reported with all its ranks, so the number of commits is unknown. The epoch is
     // abandoned only if some rank is already past it, or another replica is waiting to start.
@@ -73,17 +79,17 @@ std::optional<EpochEnd> Epoch::GiveUpRecovery(const Roster& roster, Time now) {
         known_to_be_over_ || std::ranges::any_of(roster.replicas(), [&](const auto& entry) {
           return entry.second.ready && roster.eligible(entry.second);
         });
-    const Duration grace = std::max(RestartGrace(record_), HeartbeatTimeout(record_));
     if (!wanted || now - *inherited_at_ < grace) return std::nullopt;
     end.kind = v1::Ending::KIND_UNKNOWN;
     end.cause = MakeCause(v1::Cause::KIND_LOST, "no whole replica reported to a new lighthouse");
     return end;
   }
 
-  first_whole_report_ = std::min(first_whole_report_, now);
-  if (!absent_are_lost && now - first_whole_report_ < HeartbeatTimeout(record_)) {
-    return std::nullopt;
-  }
+  // Rolling members cannot go on alone, so for their sake the rest are not given up as early.
+  const Time deadline = first_whole_report_ != kNever
+                            ? first_whole_report_ + HeartbeatTimeout(record_)
+                            : *inherited_at_ + std::max(grace, 2 * HeartbeatTimeout(record_));
+  if (!absent_are_lost && now < deadline) return std::nullopt;
   // The old leader may have committed the open step, unless one of those here has prevented it.
   end.commits_open_round = !record_.plan().heal_only() && ballot_.reporters_all_yes() &&
                            !ballot_.Mismatch() && Audit(record_, ballot_).passed();
@@ -128,10 +134,10 @@ EpochEnd Epoch::EndForRefusal(const Ballot::Refusal& refusal) const {
 }
 
 EpochEnd Epoch::EndForAudit(const AuditResult& audit) const {
-  if (audit.beside_compute) {
+  if (audit.inconclusive) {
     return {.cause = MakeCause(v1::Cause::KIND_MEMBERSHIP,
-                               "the replicas' hashes differ, and are taken again before the retry "
-                               "in case the state was changed during the step"),
+                               "the replicas' hashes differ, so all of the state is hashed again "
+                               "before the retry computes"),
             .audit_again = true};
   }
   EpochEnd end{.diverged = {audit.minority.begin(), audit.minority.end()}};

@@ -79,8 +79,9 @@ class Epoch {
   Ballot ballot_;
   std::optional<Time> inherited_at_;
   bool recovering_;
-  bool known_to_be_over_ = false;     // A rank has shown that the record is out of date.
-  Time first_whole_report_ = kNever;  // When all the ranks of some member had reported.
+  bool known_to_be_over_ = false;  // A rank has shown that the record is out of date.
+  // When all the ranks of some member that is not rolling had reported.
+  Time first_whole_report_ = kNever;
 };
 
 }  // namespace lightship::protocol

@@ -152,16 +152,20 @@ std::optional<Selection> SelectHandover(const JobView& job, const Selection& all
 }
 
 // Healers wait for a step to commit, so that no run of failed heals can stop training. But one that
-// misses an update has to fetch again what that changed, so a member stays for a retry that is not
-// its own doing, or in which nobody waits for its heal.
+// misses an update has to fetch again what that changed. So a replica that has rolled up to this
+// step stays for one retry, and a member that is being healed stays when the abort was for a loss.
 bool MayBeHealedNow(const JobView& job, const Replica& healer) {
-  if (job.ending()->ending().cause().kind() == v1::Cause::KIND_MEMBERSHIP) {
-    return !job.plan().heal_only() || WantsToRoll(healer, job.step());
+  const v1::Ending& ending = job.ending()->ending();
+  const bool benign = ending.cause().kind() == v1::Cause::KIND_MEMBERSHIP;
+  if (benign && !ending.audit_again() && !job.plan().heal_only()) return true;
+  if (HasRolledAlong(job, healer)) {
+    // One that is blamed for every abort stays until it is held back, which its absence would put
+    // off.
+    return benign ||
+           std::cmp_less_equal(job.admission.aborts_in_a_row(), std::max(healer.strikes, 1));
   }
-  if (!job.plan().chunks() || !job.members.survives(&healer)) return false;
-  if (PartOf(job.plan(), *healer.member) == Part::kHealer) return !job.members.losses().empty();
-  return PartOf(job.plan(), *healer.member) == Part::kRolling &&
-         job.admission.aborts_in_a_row() <= 1;
+  return job.plan().chunks() && job.members.survives(&healer) && !job.members.losses().empty() &&
+         PartOf(job.plan(), *healer.member) == Part::kHealer;
 }
 
 // Starts a new lineage from the best state among `candidates`, some of which must have state.
@@ -295,8 +299,9 @@ Gathering::Decision Gathering::DecideWithoutHolder(const JobView& job,
   if (MoreMayCome(job, candidates)) return Wait{"waiting a moment for more replicas"};
   if (source == nullptr) {
     return absl::DataLossError(
-        "no replica has usable state: in each, the ranks are at different steps or an update was "
-        "left half done. Restart the job, with all the ranks of a replica from one checkpoint");
+        "no replica has usable state: in each, the ranks are at different steps, or an update or a "
+        "rolling heal was left half done. Restart the job, with all the ranks of a replica from "
+        "one checkpoint");
   }
   return StartLineage(job, candidates, holds_as_of_);
 }

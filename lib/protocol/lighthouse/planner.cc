@@ -83,6 +83,24 @@ bool AllHaveChunks(const Selection& selection) {
   return all_have(selection.holders) && all_have(selection.spares) && all_have(selection.healers);
 }
 
+bool IsAtJobsStep(const JobView& job, const v1::Report& report) {
+  return report.position().lineage() == job.plan().lineage() &&
+         report.position().step() == job.step();
+}
+
+// Whether a replica that lacks the state would roll in the attempt at `step`, and not be healed. No
+// replica rolls in the last step of its loop, so that the code after a loop sees whole state.
+bool WantsToRoll(const JobView& job, const Replica& replica, uint64_t step) {
+  const auto caught_up = [&](const RankState& rank) {
+    return rank.report != nullptr && rank.report->caught_up() && IsAtJobsStep(job, *rank.report);
+  };
+  const auto last_step = [&](const RankState& rank) {
+    return rank.report != nullptr && rank.report->has_until() && step + 1 >= rank.report->until();
+  };
+  return replica.rolling_heal && !std::ranges::all_of(replica.ranks, caught_up) &&
+         std::ranges::none_of(replica.ranks, last_step);
+}
+
 bool HealsBesideStep(const Replica* healer) {
   return healer->overlapped_heal ||
          (healer->rolling_heal && !FirstReport(*healer).join().last_heal_blocks());
@@ -186,22 +204,16 @@ Selection Select(const v1::Settings& settings, Selection all,
   return chosen;
 }
 
-bool WantsToRoll(const Replica& replica, uint64_t step) {
-  const auto caught_up = [&](const RankState& rank) {
-    return rank.report != nullptr && rank.report->caught_up() &&
-           rank.report->position().step() + (replica.ready ? 0 : 1) == step;
-  };
-  const auto last_step = [&](const RankState& rank) {
-    return rank.report != nullptr && rank.report->has_until() && step + 1 >= rank.report->until();
-  };
-  return replica.rolling_heal && !std::ranges::all_of(replica.ranks, caught_up) &&
-         std::ranges::none_of(replica.ranks, last_step);
+bool HasRolledAlong(const JobView& job, const Replica& replica) {
+  return std::ranges::all_of(replica.ranks, [&](const RankState& rank) {
+    return (rank.report->rolling() || rank.report->caught_up()) && IsAtJobsStep(job, *rank.report);
+  });
 }
 
 bool RollingIsOver(const JobView& job) {
   for (uint32_t index = HoldersAfter(job.plan(), 1); index < job.plan().members(); ++index) {
     const Replica* member = job.members.replicas()[index];
-    if (member != nullptr && !WantsToRoll(*member, job.step() + 1)) return true;
+    if (member != nullptr && !WantsToRoll(job, *member, job.step() + 1)) return true;
   }
   return false;
 }
@@ -256,7 +268,7 @@ NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t line
       !same_lineage || selection.handover || holders < record.settings().min_replicas();
   std::vector<const Replica*> joiners = selection.healers;
   const auto rolling = std::ranges::stable_partition(joiners, [&](const Replica* joiner) {
-    return cannot_step || !plan.chunks() || !WantsToRoll(*joiner, plan.step());
+    return cannot_step || !plan.chunks() || !WantsToRoll(job, *joiner, plan.step());
   });
   const auto healers_end = rolling.begin();
   plan.set_heal_only(healers_end != joiners.begin() &&
@@ -310,7 +322,7 @@ std::string DescribeRollback(const JobView& job, const Selection& selection, con
   }
   for (const Replica* healer : selection.healers) {
     const v1::Position& position = FirstReport(*healer).position();
-    if (position.lineage() != 0 && position.step() > plan.step()) {
+    if (position.lineage() != 0 && !position.damaged() && position.step() > plan.step()) {
       return absl::StrCat("ROLLBACK: ", healer->name, " comes back too late with step ",
                           position.step(), ", and is taken back to step ", plan.step());
     }

@@ -38,9 +38,8 @@ struct Selection {
 Selection Select(const v1::Settings& settings, Selection all,
                  absl::FunctionRef<bool(const Replica&)> welcome, Time now);
 
-// Whether a replica that lacks the state of `step` would go on rolling, and not be healed yet. No
-// replica rolls in the last step of its loop, so that the code after a loop sees whole state.
-bool WantsToRoll(const Replica& replica, uint64_t step);
+// Whether the replica has been a rolling member, and has applied every update since.
+bool HasRolledAlong(const JobView& job, const Replica& replica);
 
 // The running epoch should end with the commit that is due, so that a rolling member can be healed.
 bool RollingIsOver(const JobView& job);

@@ -105,9 +105,11 @@ void Rank::OnVerdict(const v1::Verdict& verdict) {
   if (!epoch_.OnVerdict(verdict)) return;
   if (listed(verdict.ending().diverged())) position_.set_damaged(true);
   if (verdict.ending().audit_again()) {
+    audit_again_step_ = StepAfter(plan(), verdict.commits());
     audit_before_compute_ = true;
-    audit_step_ = attempted_step();
   }
+  // The difference is real, so it was not the trainer's doing.
+  if (verdict.ending().cause().kind() == v1::Cause::KIND_AUDIT) audit_before_compute_ = false;
   CancelLaneIfAborted();
 }
 
@@ -261,6 +263,7 @@ void Rank::EnterEpoch() {
   rolled_ = rolled_ && position_.lineage() == plan().lineage() && position_.step() == plan().step();
   caught_up_ = caught_up_ && rolled_;
   // An epoch that is over already fetches nothing, so it must not cost the rank its state.
+  starts_rolling_ = false;
   if (part() == Part::kRolling && !quorum().secret().empty()) {
     starts_rolling_ = !std::exchange(rolled_, true);
     TakePlanPosition();
@@ -304,6 +307,7 @@ void Rank::CancelReplica(const absl::Status& why) {
 void Rank::Healed() {
   INVARIANT(phase_ == Phase::kInRound && epoch_.round() == 0 && part() == Part::kHealer);
   rolled_ = caught_up_ = false;
+  heal_progress_.Clear();
   TakePlanPosition();
 }
 
@@ -345,6 +349,7 @@ void Rank::Complete(Group group, const absl::Status& result, const std::string& 
   // The update may now be applied on some of the replica's ranks and not on others.
   if (group == Group::kReplica && applying_update_ && settings().ranks_per_replica() > 1) {
     position_.set_damaged(true);
+    rolled_ = caught_up_ = false;
   }
   // What was computed may depend on a collective of the trainer's own.
   if (group != Group::kGradients && phase_ == Phase::kInRound) work_.spoiled = true;
@@ -452,8 +457,12 @@ bool Rank::must_serve() const {
   return HoldersAfter(plan(), epoch_.round()) < plan().members();
 }
 
+bool Rank::audit_requested() const {
+  return audit_step_ == attempted_step() || audit_again_step_ == attempted_step();
+}
+
 bool Rank::whole_audit_due() const {
-  return audit_step_ == attempted_step() || (audit_ && audit_->found_difference());
+  return audit_requested() || (audit_ && audit_->found_difference());
 }
 
 bool Rank::audit_due() const {

@@ -97,7 +97,7 @@ class Rank {
   void Healed();
   // For a rolling member: more rounds would gain nothing, so it asks to be healed. That is
   // forgotten if it misses an update.
-  void CaughtUp() { caught_up_ = part() == Part::kRolling; }
+  void CaughtUp() { caught_up_ = rolled_; }
   // Has the heal that follows a rolling one be blocking.
   void BlockForLastHeal() { last_heal_blocks_ = true; }
   // For the operator to see, and for the others to see that a heal moves.
@@ -181,7 +181,7 @@ class Rank {
   // Other members may fetch this rank's state in this round.
   bool must_serve() const;
   // It has entered this round as a rolling member with state that may be of any step.
-  bool starts_rolling() const { return part() == Part::kRolling && starts_rolling_; }
+  bool starts_rolling() const { return starts_rolling_; }
   bool audit_due() const;
   // What this round's hashes may leave out, and whether they may be taken beside the compute.
   StateHashes::Method audit_method() const;
@@ -224,7 +224,8 @@ class Rank {
   const v1::Plan& plan() const { return epoch_.plan(); }
   uint32_t index() const { return quorum().member().index(); }
   const v1::Settings& settings() const { return link_.identity().settings(); }
-  bool audits() const { return settings().audit_every() != 0 || audit_step_ == attempted_step(); }
+  bool audits() const { return settings().audit_every() != 0 || audit_requested(); }
+  bool audit_requested() const;
   bool whole_audit_due() const;
   bool up_to_date() const;
   bool asking_to_join() const;
@@ -250,8 +251,9 @@ class Rank {
   PendingWork work_;
   bool applying_update_ = false;  // From a commit until the next Begin.
   std::optional<RankAudit> audit_;
-  std::optional<uint64_t> audit_step_;  // From RequestAudit.
-  bool audit_before_compute_ = false;   // Hashes that were taken beside it have differed.
+  std::optional<uint64_t> audit_step_;        // From RequestAudit.
+  std::optional<uint64_t> audit_again_step_;  // The last whose audit was inconclusive.
+  bool audit_before_compute_ = false;  // No audit has borne out the difference that it found.
   bool rolled_ = false;  // It has been a rolling member, and has applied every update since.
   bool starts_rolling_ = false;
   bool caught_up_ = false;
