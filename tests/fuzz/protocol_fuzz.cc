@@ -8,6 +8,7 @@
 #include <set>
 
 #include "lib/base/invariant.h"
+#include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/formats.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/lighthouse/lighthouse.h"
@@ -31,7 +32,7 @@ constexpr int kRanks = 4;
 class Run {
  public:
   explicit Run(Choices& choose)
-      : choose_(choose), lanes_(1 + choose.Below(2)), variant_(choose.Below(16)) {
+      : choose_(choose), lanes_(1 + choose.Below(2)), variant_(choose.Below(128)) {
     RestartLighthouse();
     relay_.OnStreamOpened("", now_);
     for (int index = 0; index < kRanks; ++index) Start(index);
@@ -98,12 +99,18 @@ class Run {
     hello.set_replica(std::string(1, static_cast<char>('a' + index / lanes_)));
     hello.set_rank(index % lanes_);
     hello.set_overlapped_heal((variant_ & 1) != 0);
+    hello.set_rolling_heal((variant_ & 16) != 0);
+    hello.set_hot_spare((variant_ & 32) != 0);
+    // In half the runs the last rank is of the first release.
+    if ((variant_ & 64) != 0 || index + 1 < kRanks) {
+      hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
+    }
     hello.mutable_endpoint()->set_incarnation(++last_id_);
     hello.mutable_endpoint()->set_address("host:1");
     v1::Settings& settings = *hello.mutable_settings();
     settings.set_ranks_per_replica(lanes_);
     settings.set_min_replicas((variant_ & 2) != 0 ? 2 : 1);
-    settings.set_max_replicas((variant_ & 4) != 0 ? 3 : 0);
+    settings.set_max_replicas((variant_ & 4) != 0 ? settings.min_replicas() + 1 : 0);
     (variant_ & 8) != 0 ? settings.set_global_batches(5) : settings.set_batches_per_replica(2);
     settings.set_heartbeat_timeout_ms(400);
     settings.set_straggler_timeout_ms(600);
@@ -111,6 +118,7 @@ class Run {
     settings.set_max_retries(5);
     settings.set_audit_every(3);
     trainers_[index].rank.emplace(hello, std::chrono::seconds(10), now_);
+    if (index == 1) trainers_[index].rank->BlockForLastHeal();
   }
 
   // One move of the trainer's loop.
@@ -118,13 +126,19 @@ class Run {
     Rank& rank = *trainers_[index].rank;
     if (rank.phase() == Rank::Phase::kJoining) {
       const absl::StatusOr<Rank::Start> start = rank.PollBegin();
-      if (start.ok() && *start == Rank::Start::kNewEpoch && !rank.contributing()) rank.Healed();
+      if (start.ok() && *start == Rank::Start::kNewEpoch &&
+          rank.part() == protocol::Part::kHealer) {
+        rank.Healed();
+      }
     }
     if (rank.phase() == Rank::Phase::kInRound) {
       for (const Group group : {Group::kLane, Group::kReplica, Group::kGradients}) {
         while (rank.running(group) > 0) rank.Complete(group, absl::OkStatus(), "");
       }
       rank.batches();
+      rank.must_serve();
+      if (rank.part() == protocol::Part::kRolling && choose_.Below(2) == 0) rank.CaughtUp();
+      if (rank.audit_due()) rank.SetStateHashes({}, rank.audit_method());
       rank.Vote({});
     } else if (rank.phase() == Rank::Phase::kParked) {
       rank.PollVerdict();

@@ -110,7 +110,7 @@ TEST_F(Stragglers, OneWhoseRanksCannotReachEachOtherIsFreedToConnectAnew) {
 }
 
 TEST_F(Stragglers, TheLastHolderIsWaitedFor) {
-  spec().overlapped_heal = true;
+  spec().joining.overlapped = true;
   Train({"a"});
   Start({"b"});
   RunUntilSaid("healing b");
@@ -223,6 +223,68 @@ TEST_F(Audit, ReplicasJustHealedCannotOutvoteTheirDonor) {
   trainer("b").FlipBit();
   trainer("c").FlipBit();
   RunUntilSaid("the state of b and c differs from the majority's");
+}
+
+TEST_F(Audit, AHashThatTheTrainerSpoiledCostsOneRetryAndNoHeal) {
+  TrainPastTheFirstHeal({"a", "b", "c"});
+  const uint64_t epoch = plan("a").epoch();
+  spec().changes_state_in_steps = true;
+  RunUntil([&] { return step("a") == 50; }, "step 50");
+  EXPECT_EQ(plan("a").epoch(), epoch + 1);
+  EXPECT_TRUE(trainer("a").rank().quorum().member().kept());
+  EXPECT_FALSE(trainer("a").rank().audit_method().beside_compute);
+  EXPECT_THAT(Transcript(), Not(HasSubstr("heal")));
+}
+
+TEST_F(Audit, AfterADifferenceThatWasRealHashesAreTakenBesideTheComputeAgain) {
+  TrainPastTheFirstHeal({"a", "b", "c"});
+  trainer("c").FlipBit();
+  RunUntilSaid("c was healed");
+  EXPECT_TRUE(trainer("a").rank().audit_method().beside_compute);
+}
+
+TEST_F(Audit, ANewcomerStaysOutOfARepeatedAudit) {
+  spec().compute = 1s;
+  spec().steady = true;
+  TrainPastTheFirstHeal({"a", "b", "c"});
+  trainer("c").FlipBit();
+  RunUntil([&] { return step("a") == 5; }, "step 5");
+  Start({"d"});
+  RunUntilSaid("the state of c differs");
+  EXPECT_THAT(Transcript(), HasSubstr("starts at step 5 with a, b and c\n"));
+}
+
+TEST_F(Audit, SamplesFindAFlipInFrozenStateWhenTheirTurnComes) {
+  TrainPastTheFirstHeal({"a", "b", "c"});
+  trainer("c").FlipBit(/*frozen=*/true);
+  RunUntilSaid("c was healed");
+  EXPECT_LE(step("a"), 5 * Model::kFrozenParts);
+  EXPECT_GT(step("a"), 5);
+}
+
+TEST_F(Audit, AWholeHashIsNotComparedWithSamples) {
+  TrainPastTheFirstHeal({"a", "b", "c"});
+  const uint64_t epoch = plan("a").epoch();
+  trainer("a").quirks().audit_requests = 100;
+  RunUntil([&] { return step("a") == 12; }, "step 12");
+  EXPECT_EQ(plan("a").epoch(), epoch);
+}
+
+TEST_F(Audit, SamplesThatDifferBesideAWholeHashHaveAllHashedInFull) {
+  TrainPastTheFirstHeal({"a", "b", "c"});
+  trainer("a").quirks().audit_requests = 100;
+  trainer("c").FlipBit();
+  RunUntilSaid("audit at step 5: the state of c differs");
+}
+
+TEST_F(Audit, WithAReleasedTrainerEveryHashIsWholeAndTakenFirst) {
+  Start({"a", "b"});
+  spec().joining.chunks = false;
+  TrainPastTheFirstHeal({"c"});
+  EXPECT_FALSE(trainer("a").rank().audit_method().sample);
+  EXPECT_FALSE(trainer("a").rank().audit_method().beside_compute);
+  trainer("b").FlipBit(/*frozen=*/true);
+  RunUntilSaid("audit at step 5: the state of b differs");
 }
 
 }  // namespace

@@ -100,7 +100,7 @@ TEST_F(Forming, AReplicaCountsOnlyWithAllItsRanks) {
 }
 
 TEST_F(Forming, AnOverlappedHealTakesPartInAStepWithoutBatches) {
-  spec().overlapped_heal = true;
+  spec().joining.overlapped = true;
   Train({"a"});
   Start({"b"});
   RunUntil([&] { return plan("b").epoch() > 0; }, "b's first epoch");

@@ -47,6 +47,7 @@ class Story : public testing::Test {
   const v1::Plan& plan(const std::string& replica) {
     return trainer(replica).rank().quorum().plan();
   }
+  protocol::Part part(const std::string& replica) { return trainer(replica).rank().part(); }
   void Kill(const std::string& replica);
   void Spoil(const std::string& replica, Flaw flaw) { job_.replicas().at(replica).flaw = flaw; }
   Machines machine(const std::string& replica) { return trainer(replica).machine(); }

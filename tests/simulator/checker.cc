@@ -1,6 +1,8 @@
 #include "tests/simulator/checker.h"
 
 #include <algorithm>
+#include <functional>
+#include <span>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -10,12 +12,35 @@
 namespace lightship::sim {
 namespace {
 
+// A newcomer that dies just before it gets in leaves the quorum as it was, but not this often.
+constexpr int kMostEqualQuorums = 6;
+
 bool SameEnding(const v1::PastEpoch& past, uint64_t commits, const v1::Ending& ending) {
   return past.commits() == commits && past.ending().kind() == ending.kind();
 }
 
 uint64_t FinalStep(const History::Epoch& epoch) {
   return epoch.plan.step() + (epoch.plan.heal_only() ? 0 : epoch.ending->commits());
+}
+
+// The members that do not contribute: the hot spares, the healers and those that roll.
+uint32_t FirstHealer(const v1::Plan& plan) { return plan.holders() + plan.spares(); }
+uint32_t FirstRolling(const v1::Plan& plan) { return plan.members() - plan.rolling(); }
+
+bool Lists(const google::protobuf::RepeatedPtrField<std::string>& names, const v1::Member& member) {
+  return std::ranges::count(names, member.replica()) > 0;
+}
+
+// The member of `members` that consists of the same processes, or null.
+template <typename Members>
+const v1::Member* FindSame(const Members& members, const v1::Member& wanted) {
+  for (const v1::Member& member : members) {
+    if (std::ranges::equal(member.ranks(), wanted.ranks(), {}, &v1::Endpoint::incarnation,
+                           &v1::Endpoint::incarnation)) {
+      return &member;
+    }
+  }
+  return nullptr;
 }
 
 // Finds a replica that may go on training, and whose ranks have all told this lighthouse that they
@@ -55,7 +80,7 @@ std::optional<std::string> FindNeedlessHeal(const Sessions& sessions, const v1::
   const std::vector<const Session*> source = SessionsOf(sessions, record.members(0));
   if (source.empty() || source[0]->position->lineage() == 0) return std::nullopt;
   const std::string state = source[0]->position->SerializeAsString();
-  for (int index = static_cast<int>(record.plan().holders()); index < record.members_size();
+  for (int index = static_cast<int>(FirstHealer(record.plan())); index < record.members_size();
        ++index) {
     const auto current = std::ranges::count_if(
         SessionsOf(sessions, record.members(index)),
@@ -65,6 +90,71 @@ std::optional<std::string> FindNeedlessHeal(const Sessions& sessions, const v1::
   return std::nullopt;
 }
 
+// Finds a member that the others must wait for, although it could roll.
+std::optional<std::string> FindNeedlessStall(const Sessions& sessions,
+                                             const v1::JobRecord& record) {
+  const v1::Plan& plan = record.plan();
+  if (!plan.chunks() || plan.holders() < record.settings().min_replicas()) return std::nullopt;
+  for (uint32_t index = FirstHealer(plan); index < FirstRolling(plan); ++index) {
+    const v1::Member& member = record.members(static_cast<int>(index));
+    const std::vector<const Session*> ranks = SessionsOf(sessions, member);
+    const auto may_roll = [&](const Session* rank) {
+      return rank->hello.rolling_heal() && (!rank->until || plan.step() + 1 < *rank->until);
+    };
+    const auto behind = [&](const Session* rank) {
+      return !rank->caught_up || rank->position->lineage() != plan.lineage() ||
+             rank->position->step() != plan.step();
+    };
+    if (std::cmp_equal(ranks.size(), member.ranks_size()) && std::ranges::all_of(ranks, may_roll) &&
+        std::ranges::any_of(ranks, behind)) {
+      return member.replica();
+    }
+  }
+  return std::nullopt;
+}
+
+// Finds a hot spare or a rolling member of `before` that the next step goes without, although it is
+// there, has done nothing wrong, and has room.
+std::optional<std::string> FindLeftOut(const Sessions& sessions, const v1::JobRecord& record,
+                                       const History::Epoch& before, uint32_t aborts) {
+  const v1::Plan& plan = record.plan();
+  const v1::Cause::Kind cause = before.ending->ending().cause().kind();
+  const bool blameless = cause == v1::Cause::KIND_MEMBERSHIP || cause == v1::Cause::KIND_LOST ||
+                         (cause == v1::Cause::KIND_VETO && aborts == 1);
+  // A new lighthouse has seen no link test of those that it finds between epochs.
+  if (plan.heal_only() || !blameless || record.term() != before.ending_term) return std::nullopt;
+  const uint32_t most = record.settings().max_replicas();
+  for (const v1::Member& member : before.members) {
+    const bool spare =
+        member.index() >= before.plan.holders() && member.index() < FirstHealer(before.plan);
+    if ((!spare && member.index() < FirstRolling(before.plan)) ||
+        Lists(before.ending->dropped(), member) || before.at_fault.contains(member.replica()) ||
+        FindSame(record.members(), member) != nullptr) {
+      continue;
+    }
+    const auto entitled = [&](const Session* rank) {
+      return rank->joining && !rank->drain && !rank->vetoed &&
+             rank->position->lineage() == plan.lineage() && rank->position->step() == plan.step() &&
+             (rank->hello.hot_spare() || most == 0 || plan.members() < most) &&
+             !(spare && rank->position->damaged());
+    };
+    if (std::ranges::count_if(SessionsOf(sessions, member), entitled) == member.ranks_size()) {
+      return member.replica();
+    }
+  }
+  return std::nullopt;
+}
+
+// Whether those beyond max_replicas are all willing to be hot spares, as far as the sessions show.
+bool OnlyHotSparesExceed(const Sessions& sessions, const v1::JobRecord& record) {
+  const auto cold = std::ranges::count_if(record.members(), [&](const v1::Member& member) {
+    return std::ranges::any_of(SessionsOf(sessions, member),
+                               [](const Session* rank) { return !rank->hello.hot_spare(); });
+  });
+  const uint32_t most = record.settings().max_replicas();
+  return most == 0 || std::cmp_less_equal(cold, most);
+}
+
 bool SizeIsRight(const v1::JobRecord& record) {
   const v1::Plan& plan = record.plan();
   const v1::Settings& settings = record.settings();
@@ -72,7 +162,9 @@ bool SizeIsRight(const v1::JobRecord& record) {
     return std::cmp_equal(member.ranks_size(), settings.ranks_per_replica());
   };
   return plan.members() >= settings.min_replicas() &&
-         (settings.max_replicas() == 0 || plan.members() <= settings.max_replicas()) &&
+         (settings.max_replicas() == 0 || plan.holders() <= settings.max_replicas()) &&
+         (plan.spares() == 0 || plan.holders() == settings.max_replicas()) &&
+         (plan.rolling() == 0 || (plan.chunks() && !plan.heal_only())) &&
          plan.holders() >= (plan.heal_only() ? 1 : settings.min_replicas()) &&
          std::ranges::all_of(record.members(), whole);
 }
@@ -87,11 +179,81 @@ bool SendsLastHolderAway(const History::Epoch& epoch) {
                      });
 }
 
-bool HealsInRetry(const History::Epoch& before, const v1::JobRecord& record) {
+// Whether the ending lets the last member with the state drain, while one that is rolling stays.
+bool StrandsRollingMember(const History::Epoch& epoch) {
+  const v1::PastEpoch& past = *epoch.ending;
+  // A new lighthouse lets a draining replica go at once if one of its ranks seems to be gone.
+  if (past.commits() == 0 || epoch.ending_term != epoch.term) return false;
+  const auto dropped = [&](const v1::Member& member) { return Lists(past.dropped(), member); };
+  const auto stays = [&](const v1::Member& member) {
+    return !dropped(member) && !Lists(past.ending().drained(), member);
+  };
+  const auto whole = std::span(epoch.members).first(FirstRolling(epoch.plan));
+  const auto rolling = std::span(epoch.members).subspan(whole.size());
+  return std::ranges::none_of(whole, stays) && !std::ranges::all_of(whole, dropped) &&
+         past.ending().diverged().empty() && std::ranges::any_of(rolling, stays);
+}
+
+// Whether the processes have been a rolling member since the step before `step`, or in that one.
+bool RolledLately(const History& job, const v1::Member& member, uint64_t step) {
+  return std::ranges::any_of(job.epochs, [&](const auto& entry) {
+    const History::Epoch& epoch = entry.second;
+    if (!epoch.ending || FinalStep(epoch) != step) return false;
+    const v1::Member* then = FindSame(epoch.members, member);
+    return then != nullptr && then->index() >= FirstRolling(epoch.plan);
+  });
+}
+
+// Whether the plan repeats an aborted step, and heals a member that it could do without.
+bool HealsInRetry(const History& job, const History::Epoch& before, const v1::JobRecord& record) {
   const v1::Plan& plan = record.plan();
-  return before.ending->ending().cause().kind() != v1::Cause::KIND_MEMBERSHIP &&
-         plan.lineage() == before.plan.lineage() && plan.members() > plan.holders() &&
-         plan.members() > record.settings().min_replicas();
+  const v1::Ending& ending = before.ending->ending();
+  if ((ending.cause().kind() == v1::Cause::KIND_MEMBERSHIP && !ending.audit_again()) ||
+      plan.lineage() != before.plan.lineage() ||
+      plan.members() <= record.settings().min_replicas()) {
+    return false;
+  }
+  const auto needless = [&](const v1::Member& member) {
+    if (RolledLately(job, member, plan.step())) return false;
+    if (!before.plan.chunks() || FindSame(before.members, member) == nullptr) return true;
+    job.world.Reach(Path::kHealerStaysInRetry);
+    return false;
+  };
+  return std::any_of(record.members().begin() + FirstHealer(plan), record.members().end(),
+                     needless);
+}
+
+// Who is in the epoch, with which part and which share.
+std::string DescribeQuorum(const v1::JobRecord& record) {
+  const v1::Plan& plan = record.plan();
+  std::string text = absl::StrCat(plan.holders(), " ", plan.spares(), " ", plan.rolling());
+  for (const v1::Member& member : record.members()) {
+    absl::StrAppend(&text, " ", member.ranks(0).address(), ":", member.batch_count());
+  }
+  return text;
+}
+
+void NoteParts(World& world, const History::Epoch& before, const v1::JobRecord& record) {
+  const v1::Plan& plan = record.plan();
+  if (plan.spares() > 0 && !plan.chunks()) world.Reach(Path::kSpareBesideReleased);
+  if (plan.lineage() != before.plan.lineage()) return;
+  const bool benign = before.ending->ending().cause().kind() == v1::Cause::KIND_MEMBERSHIP;
+  for (const v1::Member& was : std::span(before.members).subspan(before.plan.holders())) {
+    const v1::Member* is = FindSame(record.members(), was);
+    const bool dropped = Lists(before.ending->dropped(), was);
+    if (was.index() < FirstHealer(before.plan) && is != nullptr && is->index() < plan.holders()) {
+      world.Reach(Path::kSpareTakesOver);
+    }
+    if (was.index() < FirstRolling(before.plan)) continue;
+    if (dropped) world.Reach(Path::kRollingMemberLost);
+    if (is == nullptr && !dropped && plan.heal_only()) world.Reach(Path::kRollingSitsOut);
+    if (is == nullptr || is->index() < FirstRolling(plan)) continue;
+    if (!benign) world.Reach(Path::kRollingSurvivesAbort);
+    if (record.term() > before.term) world.Reach(Path::kRollingSurvivesFailover);
+    if (Lists(before.ending->dropped(), before.members[was.donor()])) {
+      world.Reach(Path::kDonorLostWhileRolling);
+    }
+  }
 }
 
 void NotePaths(World& world, const History::Epoch& epoch) {
@@ -101,6 +263,7 @@ void NotePaths(World& world, const History::Epoch& epoch) {
   if (cause == v1::Cause::KIND_STRAGGLER) world.Reach(Path::kStraggler);
   if (cause == v1::Cause::KIND_MISMATCH) world.Reach(Path::kMismatch);
   if (!ending.diverged().empty()) world.Reach(Path::kDiverged);
+  if (ending.audit_again()) world.Reach(Path::kAuditAgain);
   if (!ending.drained().empty()) world.Reach(Path::kDrained);
   if (cause == v1::Cause::KIND_MEMBERSHIP && epoch.ending_term > epoch.term) {
     world.Reach(Path::kInheritedEpochChanged);
@@ -120,7 +283,11 @@ void Checker::OnReport(Session& session, const v1::Report& report) {
   session.drain |= report.drain();
   session.joining = report.has_join();
   session.history = report.history();
+  session.vetoed = report.join().refusal() == v1::Cause::KIND_VETO;
+  session.caught_up = report.caught_up();
+  session.until = report.has_until() ? std::optional(report.until()) : std::nullopt;
   History& job = history(session.hello.job());
+  job.finished_whole |= report.finished() && !report.position().damaged();
   const History::Epoch* epoch = job.Find(report.history(), report.epoch());
   if (epoch == nullptr || epoch->ending || epoch->term >= session.term) return;
   world_.Reach(Path::kHandover);
@@ -174,6 +341,14 @@ void Checker::CheckVerdict(History& job, const Session& session, const v1::Verdi
   if (!stored) job.Breach(kStoredFirst, "the ending of epoch ", verdict.epoch());
 }
 
+void Checker::OnEvent(const protocol::Event& event) {
+  using Kind = protocol::Event::Kind;
+  if (event.kind != Kind::kLost && event.kind != Kind::kHeldBack) return;
+  for (auto& [key, epoch] : history(event.job.job).epochs) {
+    if (key.second == event.epoch) epoch.at_fault.insert(event.replica);
+  }
+}
+
 void Checker::OnWriteBegun(const std::string& value, const Sessions& sessions) {
   const auto record = protocol::DecodeJobRecord(value);
   if (!record.ok()) return world_.Violate(kWellFormed, record.status().ToString());
@@ -192,6 +367,15 @@ void Checker::OnWriteBegun(const std::string& value, const Sessions& sessions) {
   const std::vector<const Session*> source = SessionsOf(sessions, record->members(0));
   if (plan.heal_only() && plan.holders() == 1 && std::ranges::any_of(source, &Session::drain)) {
     handovers_.emplace(plan.history(), plan.epoch());
+  } else if (!OnlyHotSparesExceed(sessions, *record)) {
+    job.Breach(kQuorumSize, "epoch ", plan.epoch(), " has a spare that is not hot");
+  } else if (plan.lineage() == before->plan.lineage()) {
+    if (const auto healed = FindNeedlessStall(sessions, *record)) {
+      job.Breach(kJoinStallsNobody, "epoch ", plan.epoch(), " waits for the heal of ", *healed);
+    }
+    if (const auto absent = FindLeftOut(sessions, *record, *before, job.aborts)) {
+      job.Breach(kNoMissedUpdate, "epoch ", plan.epoch(), " goes without ", *absent);
+    }
   }
   // State from before a wipe may overrule a lineage that has not come as far.
   const bool outrun =
@@ -254,6 +438,7 @@ void Checker::OnJobStored(v1::JobRecord record) {
   }
   if (record.has_plan()) OnStarted(job, record);
   for (const v1::PastEpoch& past : record.past()) OnEnded(job, record, past);
+  if (record.finished() && !job.finished_whole) job.Breach(kPartialIsNoHolder, "the job's finish");
   if (record.finished() && !job.finish) job.finish = record.closure();
   if (record.closure().dismissal().kind() == v1::Dismissal::KIND_ERROR) {
     world_.Reach(Path::kJobFailed);
@@ -282,12 +467,19 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
       job.Breach(kStoredFirst, "epoch ", plan.epoch(), " starts before the last has ended");
     } else if (before->plan.lineage() == plan.lineage() && FinalStep(*before) != plan.step()) {
       job.Breach(kEqualState, "epoch ", plan.epoch(), " does not start where the last ended");
-    } else if (HealsInRetry(*before, record) && !handover) {
+    } else if (HealsInRetry(job, *before, record) && !handover) {
       job.Breach(kQuorumSize, "epoch ", plan.epoch(), " takes a newcomer into a retry");
     } else if (FinalStep(*before) > plan.step() && !job.latest.finished() &&
                plan.rollback().empty()) {
       job.Breach(kHolderKeepsLineage, "epoch ", plan.epoch(), " rolls back in silence");
     }
+    if (before->ending) NoteParts(world_, *before, record);
+  }
+  for (const v1::Member& member : record.members()) {
+    if (job.members.insert(member.ranks(0).incarnation()).second) job.quorums.clear();
+  }
+  if (++job.quorums[DescribeQuorum(record)] > kMostEqualQuorums) {
+    job.Breach(kNoIdleEpochs, "epoch ", plan.epoch(), " is like many before it");
   }
   if (plan.members() > protocol::kFullMeshLimit) world_.Reach(Path::kLargeQuorum);
   const auto holders = record.members().begin() + plan.holders();
@@ -315,6 +507,10 @@ void Checker::OnEnded(History& job, const v1::JobRecord& record, const v1::PastE
   epoch->ending_term = record.term();
   NotePaths(world_, *epoch);
   if (SendsLastHolderAway(*epoch)) job.Breach(kLastHolderStays, "epoch ", past.epoch());
+  if (StrandsRollingMember(*epoch)) {
+    job.Breach(kLastHolderStays, "epoch ", past.epoch(), " leaves only a rolling member");
+  }
+  if (past.ending().cause().kind() != v1::Cause::KIND_MEMBERSHIP) job.quorums.clear();
   if (past.ending().kind() == v1::Ending::KIND_UNKNOWN) {
     job.any_unknown = true;
   } else if (past.commits() < epoch->commits_heard) {

@@ -21,6 +21,9 @@ struct Session {
   std::optional<v1::Position> position;
   bool drain = false;
   bool joining = false;
+  bool vetoed = false;  // In the epoch that it asks to leave behind.
+  bool caught_up = false;
+  std::optional<uint64_t> until;
   uint64_t history = 0;  // Of the record that it last had an epoch from.
 };
 using Sessions = std::map<protocol::SessionId, Session>;
@@ -35,6 +38,7 @@ class Checker {
 
   void OnReport(Session& session, const v1::Report& report);
   void OnAnnounced(Session& session, const v1::LighthouseMessage& message);
+  void OnEvent(const protocol::Event& event);
   // A lighthouse with these sessions asks to store a job's record.
   void OnWriteBegun(const std::string& value, const Sessions& sessions);
 

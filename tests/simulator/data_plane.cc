@@ -60,7 +60,7 @@ void Group::Complete() {
       call.suspect = pending_[(i + 1) % pending_.size()]->replica;
       ++broken;
     }
-    Finish(pending_[i], ring ? all_open : open_at(call), result);
+    Finish(world_, pending_[i], ring ? all_open : open_at(call), result);
   }
   if (broken > 0 && broken < pending_.size()) world_.Reach(Path::kPartialCollective);
   std::ranges::fill(pending_, nullptr);
@@ -71,17 +71,9 @@ void Group::FailPending() {
   for (auto& call : pending_) {
     if (call == nullptr) continue;
     call->suspect = *leaver_;
-    Finish(std::exchange(call, nullptr), world_.now(),
+    Finish(world_, std::exchange(call, nullptr), world_.now(),
            absl::UnavailableError("the connection was closed"));
   }
-}
-
-void Group::Finish(const std::shared_ptr<Call>& call, Time when, absl::Status result) {
-  world_.At(when + world_.Latency(), call->caller, [call, result = std::move(result)] {
-    if (call->result) return;
-    call->result = result;
-    call->on_done();
-  });
 }
 
 }  // namespace lightship::sim

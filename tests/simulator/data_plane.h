@@ -1,34 +1,16 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
-#include "tests/simulator/model.h"
+#include "tests/simulator/call.h"
+#include "tests/simulator/offer.h"
 #include "tests/simulator/world.h"
 
 namespace lightship::sim {
-
-// One rank's part in a collective, or in a heal.
-struct Call {
-  Process* caller = nullptr;
-  std::string replica;
-  std::string description;
-  bool break_link = false;  // It fails on this rank, whatever it does on the others.
-  Duration transfer{};      // How long its bytes take to move, once all members have come.
-  std::function<void()> on_done;
-
-  // Going in, the caller's own. Coming out, the sum over the group, and member 0's model.
-  Gradient gradient;
-  std::optional<Model> model;
-
-  std::optional<absl::Status> result;
-  std::string suspect;
-};
 
 // Ranks that exchange data. A call completes only once every member has made one, and then not
 // necessarily on all of them. Each member makes one call at a time.
@@ -45,7 +27,6 @@ class Group {
  private:
   void Complete();
   void FailPending();
-  void Finish(const std::shared_ptr<Call>& call, Time when, absl::Status result);
 
   World& world_;
   bool reliable_;
@@ -73,10 +54,12 @@ class DataPlane {
   Group& Find(const Key& key, size_t size) {
     return groups_.try_emplace(key, world_, size, key.use == Use::kOwn).first->second;
   }
+  Offer& FindOffer(const Key& key) { return offers_.try_emplace(key, world_).first->second; }
 
  private:
   World& world_;
   std::map<Key, Group> groups_;
+  std::map<Key, Offer> offers_;
 };
 
 }  // namespace lightship::sim

@@ -16,7 +16,7 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
     Fault fault;
     int percent_of_runs;
   };
-  static constexpr std::array<Kind, 24> kKinds = {{
+  static constexpr std::array<Kind, 25> kKinds = {{
       {&Faults::CrashRank, 30},
       {&Faults::CrashReplica, 25},
       {&Faults::CrashJob, 10},
@@ -28,6 +28,7 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
       {&Faults::Hang, 20},
       {&Faults::Drain, 25},
       {&Faults::FlipBit, 12},
+      {&Faults::AskForAudit, 10},
       {&Faults::CrashLighthouse, 45},
       {&Faults::ResignLighthouse, 20},
       {&Faults::FreezeLighthouse, 30},
@@ -177,7 +178,13 @@ void Faults::FlipBit() {
   Trainer* trainer = PickTrainer();
   if (trainer == nullptr) return;
   world_.Trace("FAULT: a bit flips in ", trainer->name());
-  trainer->FlipBit();
+  trainer->FlipBit(/*frozen=*/random_.Percent(30));
+}
+
+void Faults::AskForAudit() {
+  for (Trainer& trainer : PickJob().job().trainers()) {
+    if (random_.Percent(50)) trainer.quirks().audit_requests = random_.Between(1, 8);
+  }
 }
 
 void Faults::CrashLighthouse() {

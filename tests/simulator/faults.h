@@ -41,6 +41,7 @@ class Faults {
   void SlowDown();
   void Drain();
   void FlipBit();
+  void AskForAudit();
 
   void CrashLighthouse();
   void LoseRefusal();

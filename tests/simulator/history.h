@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -31,6 +32,10 @@ inline constexpr const char* kLastHolderStays = "the last holder is never sent a
 inline constexpr const char* kQuorumSize = "quorum size";
 inline constexpr const char* kNoNeedlessError = "no trainer fails without cause";
 inline constexpr const char* kNoNeedlessHeal = "no replica is healed whose state was current";
+inline constexpr const char* kPartialIsNoHolder = "partial state is never taken for whole";
+inline constexpr const char* kNoMissedUpdate = "those that follow the job miss no update";
+inline constexpr const char* kJoinStallsNobody = "a join stalls nobody";
+inline constexpr const char* kNoIdleEpochs = "epochs do not change for nothing";
 inline constexpr const char* kHealthyGoOn = "the healthy go on";
 inline constexpr const char* kBoundedCost = "a fault costs little";
 inline constexpr const char* kWellFormed = "effects are well formed";
@@ -46,6 +51,8 @@ struct History {
     uint64_t ending_term = 0;
     // The most commits that any rank has acted on.
     uint64_t commits_heard = 0;
+    // The replicas that were lost or held back during it, or before the next began.
+    std::set<std::string> at_fault;
 
     // A later lighthouse than the one that started it has ended it without this replica.
     bool dropped_in_failover(const std::string& replica) const;
@@ -75,6 +82,11 @@ struct History {
   uint32_t most_aborts = 0;
   uint32_t aborts = 0;
   bool any_unknown = false;
+  bool finished_whole = false;  // A rank with whole state has said that the job is complete.
+  // How often each set of members and parts has had an epoch, since something went wrong or a new
+  // process got in.
+  std::map<std::string, int> quorums;
+  std::set<uint64_t> members;  // All there have been, by the incarnation of their rank 0.
 };
 
 }  // namespace lightship::sim

@@ -24,6 +24,7 @@ Job::Replica& Job::Start(const std::string& name, size_t age) {
   replica.ranks.resize(lanes);
   while (replica.placements.size() < lanes) replica.placements.push_back(place_());
   replica.generation = world_.random.Next();
+  replica.joining = spec_.mixed ? DrawJoining(world_.random) : spec_.joining;
   replica.checkpoint.clear();
   if (age < checkpoints_.size()) replica.checkpoint = checkpoints_[checkpoints_.size() - 1 - age];
   for (uint32_t rank = 0; rank < lanes; ++rank) StartRank(replica, rank);
@@ -34,6 +35,7 @@ void Job::StartRank(Replica& replica, uint32_t rank) {
   Trainer::Launch launch{
       .spec = spec_,
       .flaw = replica.flaw,
+      .joining = replica.joining,
       .placement = replica.placements[rank],
       .generation = replica.generation,
       .on_checkpoint = [this](Trainer& trainer) { Save(trainer); },
@@ -50,7 +52,10 @@ void Job::StartRank(Replica& replica, uint32_t rank) {
   hello.mutable_endpoint()->set_address(
       absl::StrCat(replica.name, "/", rank, "#", trainers_.size()));
   *hello.mutable_settings() = spec_.settings;
-  hello.set_overlapped_heal(spec_.overlapped_heal);
+  hello.set_overlapped_heal(replica.joining.overlapped);
+  hello.set_rolling_heal(replica.joining.rolling);
+  hello.set_hot_spare(replica.joining.hot_spare);
+  if (replica.joining.chunks) hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
   if (spec_.tests_links) hello.mutable_capabilities()->add_offers(protocol::kLinkTestCapability);
   const uint64_t incarnation = hello.endpoint().incarnation();
   ++replica.launches;

@@ -19,6 +19,7 @@ class Job {
     std::vector<Trainer*> ranks;        // The latest process of each, alive or not.
     uint64_t generation = 0;
     std::vector<Checkpoint> checkpoint;  // By rank, or empty for initial weights.
+    Joining joining;
     Flaw flaw = Flaw::kNone;
     int launches = 0;  // Of single processes.
   };

@@ -60,6 +60,7 @@ void LighthouseHost::Flush() {
   for (const protocol::Send& send : effects.sends) Announce(send);
   for (const protocol::SessionId session : effects.hangups) sessions_.erase(session);
   HangUp(effects.hangups);
+  for (const protocol::Event& event : effects.events) around_.checker.OnEvent(event);
   for (protocol::StoreRequest& request : effects.store_requests) Request(std::move(request));
   for (const protocol::Event& event : effects.events) Note(event);
   if (core_.resigned()) Kill();

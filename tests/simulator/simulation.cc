@@ -25,7 +25,7 @@ v1::Settings DrawSettings(Random& random, int replicas, int lanes) {
   settings.set_ranks_per_replica(lanes);
   const int least = random.Percent(50) ? 1 : random.Between(1, replicas);
   settings.set_min_replicas(least);
-  if (random.Percent(30)) settings.set_max_replicas(random.Between(least, replicas));
+  if (random.Percent(40)) settings.set_max_replicas(random.Between(least, replicas));
   if (random.Percent(50)) {
     settings.set_batches_per_replica(random.Between(1, 2));
   } else {
@@ -54,7 +54,10 @@ JobSpec DrawJob(Random& random, std::string name, int replicas, int lanes) {
           .heal = random.Between(1ms, random.Percent(10) ? 12s : 300ms),
           .reduction = random.Percent(5) ? random.Between(0s, 7s) : 0s,
           .tests_links = random.Percent(90),
-          .overlapped_heal = random.Percent(50),
+          .joining = DrawJoining(random),
+          .mixed = random.Percent(30),
+          .announces_end = random.Percent(85),
+          .changes_state_in_steps = random.Percent(10),
           .gradient_group = random.Percent(70),
           .logs_between_steps = random.Percent(25),
           .sharding = lanes > 1 ? random.Pick(kShardings) : JobSpec::Sharding::kNone,

@@ -52,7 +52,8 @@ void StepChecker::OnRound(const Attempt& attempt, std::vector<uint64_t> batches)
   }
   if (plan.heal_only()) return;
   if (member >= plan.holders() && !batches.empty()) {
-    history_.Breach(kEveryBatchOnce, Where(attempt), attempt.rank.name(), " heals and has batches");
+    history_.Breach(kEveryBatchOnce, Where(attempt), attempt.rank.name(),
+                    " has batches, but is no contributor");
   }
   if (attempt.round == 0 && member < plan.holders()) CheckRetry(attempt, batches);
   work_[&attempt.rank] = {KeyOf(attempt), attempt.round,
@@ -96,10 +97,22 @@ void StepChecker::OnHealed(const Attempt& attempt) {
   work_.erase(&attempt.rank);
 }
 
+void StepChecker::OnRolling(const Attempt& attempt) {
+  rolled_ = true;
+  work_.erase(&attempt.rank);
+}
+
 void StepChecker::OnSpoiled(const Attempt& attempt) { VoterOf(attempt).spoiled = true; }
 
-void StepChecker::OnVoting(const Attempt& attempt, const Model& model) {
-  VoterOf(attempt).flips = model.flips;
+void StepChecker::OnVoting(const Attempt& attempt, const Model& model, bool hashed, bool sample) {
+  Voter& voter = VoterOf(attempt);
+  voter.flips = model.visible_flips(sample);
+  voter.hashed = hashed;
+  voter.sample = sample;
+}
+
+void StepChecker::OnUsedAsWhole(const Process& rank, const Model& model, const char* how) {
+  if (model.partial) history_.Breach(kPartialIsNoHolder, rank.name(), " ", how);
 }
 
 void StepChecker::OnVote(const Attempt& attempt, bool yes) {
@@ -157,17 +170,24 @@ void StepChecker::CheckCommit(const Attempt& attempt, History::Epoch& epoch) {
 void StepChecker::CheckAudit(const Attempt& attempt) {
   const v1::Plan& plan = attempt.quorum.plan();
   const uint32_t every = settings_.audit_every();
-  const bool after_heal = plan.holders() < plan.members() && attempt.round == 0;
-  if (every == 0 || plan.heal_only() ||
-      ((plan.step() + attempt.round) % every != 0 && !after_heal)) {
-    return;
-  }
+  const uint32_t whole = plan.members() - plan.rolling();
+  if (plan.heal_only() || whole < 2) return;
+  const bool after_heal = plan.holders() + plan.spares() < whole && attempt.round == 0;
+  const bool due = every != 0 && ((plan.step() + attempt.round) % every == 0 || after_heal);
   const std::vector<Voter>& voters = RoundOf(attempt).voters;
-  for (size_t voter = 0; voter < voters.size(); ++voter) {
-    if (voters[voter].flips != voters[voter % settings_.ranks_per_replica()].flips) {
+  const uint32_t lanes = settings_.ranks_per_replica();
+  // By lane, and by whether the hash is of a sample. Hashes of different kinds cannot be compared.
+  std::map<std::pair<size_t, bool>, uint64_t> flips;
+  for (size_t index = 0; index < size_t{whole} * lanes; ++index) {
+    const Voter& voter = voters[index];
+    if (due && !voter.hashed) history_.Breach(kAudited, Where(attempt), "a vote has no hash");
+    if (!voter.hashed) continue;
+    if (flips.try_emplace({index % lanes, voter.sample}, voter.flips).first->second !=
+        voter.flips) {
       history_.Breach(kAudited, Where(attempt), "committed although the replicas differ");
     }
   }
+  if (flips.size() > lanes) history_.world.Reach(Path::kAuditOfBothKinds);
 }
 
 void StepChecker::OnWentOn(const Attempt& attempt, bool went_on) {
@@ -217,7 +237,8 @@ void StepChecker::OnState(const Process& rank, uint32_t lane, const v1::Position
     history_.Breach(kEqualState, rank.name(), " has step ", model.step, " and claims step ",
                     position.step());
   }
-  if (position.lineage() == 0) return;
+  if (!position.damaged()) OnUsedAsWhole(rank, model, "reports its state as whole");
+  if (position.lineage() == 0 || model.partial) return;
   const auto [first, added] =
       shards_.try_emplace({position.lineage(), model.step, lane}, Shard{model.chain, &rank});
   if (first->second.chain != model.chain) {
@@ -246,7 +267,8 @@ void StepChecker::OnError(const Process& rank, const absl::Status& error, bool r
       (says("keeps running other collectives") && odd_collectives_ >= 2) ||
       (says("audit at step") && bit_flipped_) ||
       (says("cannot be learned") && (history_.any_unknown || restarted)) ||
-      (says("no replica has usable state") && (bit_flipped_ || settings_.ranks_per_replica() > 1));
+      (says("no replica has usable state") &&
+       (bit_flipped_ || rolled_ || settings_.ranks_per_replica() > 1));
   if (!deserved) history_.Breach(kNoNeedlessError, rank.name(), ": ", error.ToString());
 }
 

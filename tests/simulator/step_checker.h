@@ -31,10 +31,12 @@ class StepChecker {
 
   void OnRound(const Attempt& attempt, std::vector<uint64_t> batches);
   void OnHealed(const Attempt& attempt);
+  // The rank gives up the state that it had, and begins to roll.
+  void OnRolling(const Attempt& attempt);
   // What the rank computed in this round is of no use in a retry.
   void OnSpoiled(const Attempt& attempt);
-  // The rank is about to vote, with this model.
-  void OnVoting(const Attempt& attempt, const Model& model);
+  // The rank is about to vote with this model, of which it may have hashed all or a sample.
+  void OnVoting(const Attempt& attempt, const Model& model, bool hashed, bool sample);
   // A vote leaves the rank, perhaps not for the first time.
   void OnVote(const Attempt& attempt, bool yes);
   void OnVerdict(const Attempt& attempt, bool commit, bool forgotten);
@@ -49,6 +51,9 @@ class StepChecker {
                const Model& model);
   void OnLedger(const Process& rank, const v1::Ledger& ledger, const Model& model);
 
+  // The rank uses its model as only a holder may. `how` continues a sentence that names the rank.
+  void OnUsedAsWhole(const Process& rank, const Model& model, const char* how);
+
   void OnBitFlipped() { bit_flipped_ = true; }
   // `restarted` says whether any process of the rank's replica has been replaced.
   void OnError(const Process& rank, const absl::Status& error, bool restarted);
@@ -60,7 +65,9 @@ class StepChecker {
  private:
   struct Voter {
     std::optional<bool> vote;
-    std::optional<uint64_t> flips;
+    uint64_t flips = 0;
+    bool hashed = false;
+    bool sample = false;
     bool spoiled = false;
   };
 
@@ -103,6 +110,7 @@ class StepChecker {
   // By lineage and step, since all lanes must agree.
   std::map<std::pair<uint64_t, uint64_t>, std::vector<uint64_t>> updates_;
   bool bit_flipped_ = false;
+  bool rolled_ = false;
   uint32_t odd_collectives_ = 0;
 };
 

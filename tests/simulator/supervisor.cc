@@ -86,6 +86,13 @@ bool Supervisor::EverybodyCommits() {
       return trainer->alive() && trainer->contributed_at() > calm_since_;
     });
   };
+  const auto follows = [&](const auto& entry) {
+    if (excused_.contains(entry.first) || !entry.second.joining.hot_spare) return true;
+    return std::ranges::all_of(entry.second.ranks, [&](const Trainer* trainer) {
+      return trainer->alive() && trainer->updated_at() > calm_since_;
+    });
+  };
+  if (!std::ranges::all_of(job_.replicas(), follows)) return false;
   const size_t all = job_.replicas().size();
   const size_t most = job_.spec().settings.max_replicas();
   return unstarted_ == 0 && std::cmp_greater_equal(std::ranges::count_if(job_.replicas(), commits),

@@ -121,6 +121,7 @@ class HealthyJob {
 JobSpec MakeHealthy(JobSpec spec) {
   spec.steps = kEndless;
   spec.steady = true;
+  spec.announces_end = true;
   spec.tests_links = true;
   spec.settings.set_max_replicas(0);
   spec.settings.set_max_retries_unset(true);

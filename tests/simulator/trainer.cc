@@ -8,6 +8,7 @@
 namespace lightship::sim {
 namespace {
 
+using protocol::Part;
 using Start = protocol::Rank::Start;
 using Use = DataPlane::Use;
 
@@ -34,6 +35,7 @@ Trainer::Trainer(World& world, Network& network, DataPlane& data, StepChecker& c
     first_step_ = model_.step;
     rank_.Restore(launch_.checkpoint->progress);
   }
+  if (launch_.joining.last_heal_blocks) rank_.BlockForLastHeal();
   if (spec_.sharding == JobSpec::Sharding::kOwn) {
     own_group_ = &data_.Find({.use = Use::kOwn, .place = generation()},
                              launch_.identity.settings().ranks_per_replica());
@@ -49,22 +51,27 @@ Trainer::Trainer(World& world, Network& network, DataPlane& data, StepChecker& c
 Task Trainer::Train() {
   if (quirks_.setup > 0s) co_await Sleep(quirks_.setup);
   for (;;) {
-    rank_.SetUntil(until() == kEndless ? std::nullopt : std::optional(until()));
-    if (model_.step >= until()) break;
+    const bool announced = spec_.announces_end && until() != kEndless;
+    rank_.SetUntil(announced ? std::optional(until()) : std::nullopt);
+    if (model_.step >= until() && !(announced && model_.partial)) break;
     co_await StartRound();
-    if (alive() && !rank_.contributing() && round_ == 0) co_await Heal();
+    if (alive() && rank_.must_serve()) Serve();
+    if (alive() && rank_.part() == Part::kHealer && round_ == 0) co_await Heal();
     if (alive() && !rank_.quorum().plan().heal_only()) co_await Compute();
     if (alive()) co_await Decide();
     if (!alive()) co_return;
     if (committed_ && !rank_.quorum().plan().heal_only()) co_await AfterCommit();
   }
+  if (model_.partial) world_.Reach(Path::kRollingFinishesEarly);
   rank_.Finish();
   Flush();
   while (!rank_.stopped()) co_await news_;
-  rank_.error().ok() ? Exit(Fate::kFinished) : Fail(rank_.error());
+  if (!rank_.error().ok()) co_return Fail(rank_.error());
+  Exit(model_.partial ? Fate::kFinishedElsewhere : Fate::kFinished);
 }
 
 Task Trainer::StartRound() {
+  const bool damaged = rank_.position().damaged();
   rank_.Begin();
   Flush();
   absl::StatusOr<Start> start = rank_.PollBegin();
@@ -72,20 +79,24 @@ Task Trainer::StartRound() {
   if (!start.ok()) co_return Fail(start.status());
   if (rank_.left_unheard()) world_.Reach(Path::kLeftUnheard);
   if (*start == Start::kDrained) co_return Exit(Fate::kDrained);
-  if (*start == Start::kFinished) co_return Exit(Fate::kFinished);
+  if (*start == Start::kFinished) {
+    checker_.OnUsedAsWhole(*this, model_, "is told that it has finished");
+    co_return Exit(Fate::kFinished);
+  }
   if (*start == Start::kFinishedElsewhere) co_return Exit(Fate::kFinishedElsewhere);
 
   if (committed_ && *start == Start::kSameEpoch) checker_.OnWentOn(attempt(), true);
   committed_ = false;
   ++round_;
-  if (*start == Start::kNewEpoch) EnterEpoch();
+  if (*start == Start::kNewEpoch) EnterEpoch(damaged);
   Flush();
   reduced_.reset();
+  if (rank_.part() <= Part::kSpare) checker_.OnUsedAsWhole(*this, model_, "is taken for a holder");
   checker_.OnRound(attempt(), rank_.batches());
   checker_.OnState(*this, lane(), rank_.position(), model_);
 }
 
-void Trainer::EnterEpoch() {
+void Trainer::EnterEpoch(bool damaged) {
   const v1::Quorum& quorum = rank_.quorum();
   const uint32_t index = quorum.member().index();
   const uint32_t lanes = quorum.member().ranks_size();
@@ -98,36 +109,121 @@ void Trainer::EnterEpoch() {
   slots_ = {Join(Use::kLane, lane(), quorum.plan().members(), index),
             Join(Use::kReplica, index, lanes, lane()),
             Join(Use::kGradients, lane(), quorum.plan().members(), index)};
-  for (const v1::Peer& joiner : quorum.joiners()) {
-    const GroupSlot& slot =
-        slots_.emplace_back(Join(Use::kHeal, joiner.index() * lanes + lane(), 2, 0));
-    const auto offer = NewCall("a heal");
-    offer->model = model_;
-    slot.group->Issue(slot.member, offer);
+  offer_ = nullptr;
+  if (quorum.plan().chunks() && !launch_.joining.chunks) {
+    world_.Violate(kWellFormed, name() + " is asked to use chunks, which it lacks");
   }
+  if (rank_.part() == Part::kRolling && !quorum.secret().empty()) StartRolling(damaged);
   for (const v1::Endpoint& sibling : quorum.member().ranks()) {
     among_strangers_ |= launch_.find(sibling.incarnation()).generation() != generation();
   }
 }
 
+void Trainer::Serve() {
+  const v1::Quorum& quorum = rank_.quorum();
+  if (world_.random.Percent(30)) world_.on_moment(Moment::kHeal, *this);
+  if (quorum.plan().chunks()) {
+    offer_ = &OfferOf(quorum.member().index());
+    return offer_->Make(*this, round_, model_);
+  }
+  for (const v1::Peer& joiner : quorum.joiners()) {
+    const GroupSlot& slot = slots_.emplace_back(
+        Join(Use::kHeal, joiner.index() * quorum.member().ranks_size() + lane(), 2, 0));
+    const auto offer = NewCall("a heal");
+    offer->model = model_;
+    slot.group->Issue(slot.member, offer);
+  }
+}
+
 Task Trainer::Heal() {
-  const v1::Member& member = rank_.quorum().member();
+  const v1::Quorum& quorum = rank_.quorum();
+  const v1::Member& member = quorum.member();
   world_.on_moment(Moment::kHeal, *this);
-  slots_.push_back(Join(Use::kHeal, member.index() * member.ranks_size() + lane(), 2, 1));
-  const auto fetch = NewCall("a heal");
-  co_await Await(slots_.back(), fetch);
-  co_await Transfer(spec_.heal, &protocol::Rank::SetHealBytes, *fetch);
+  fetch_ = NewCall("a heal");
+  if (quorum.plan().chunks()) {
+    co_await FetchChunks();
+  } else {
+    slots_.push_back(Join(Use::kHeal, member.index() * member.ranks_size() + lane(), 2, 1));
+    co_await Await(slots_.back(), fetch_);
+  }
+  // What has rolled along need not travel again.
+  const bool current = rolled_up_to(quorum.plan()) && rounds_to_roll_ == 0;
+  co_await Transfer(current ? 1ms : spec_.heal, &protocol::Rank::SetHealBytes, *fetch_);
   if (Has(Flaw::kDiesInHeals)) co_return Kill(/*silently=*/world_.random.Percent(30));
-  if (fetch->result->ok()) {
+  if (fetch_->result->ok()) {
+    if (model_.partial) world_.Reach(current ? Path::kRolledIn : Path::kRollingCutShort);
+    if (current && launch_.joining.last_heal_blocks) {
+      world_.Reach(Path::kLastHealBlocks);
+      if (!quorum.plan().heal_only()) world_.Violate(kWellFormed, name() + " asked to block");
+    }
     if (!rank_.position().damaged()) ++heals_;
-    model_ = *fetch->model;
+    model_ = *fetch_->model;
     rank_.Healed();
     checker_.OnHealed(attempt());
     checker_.OnState(*this, lane(), rank_.position(), model_);
   } else {
-    rank_.Refuse(v1::Cause::KIND_LINK, "the heal failed", rank_.quorum().donor().replica());
+    rank_.Refuse(v1::Cause::KIND_LINK, "the heal failed", quorum.donor().replica());
   }
   Flush();
+}
+
+// A joiner passes the state on as it arrives, and so before its own transfer is over.
+Task Trainer::FetchChunks() {
+  const v1::Quorum& quorum = rank_.quorum();
+  co_await FetchFrom(quorum.donor().index(), fetch_);
+  if (fetch_->result->ok() && !quorum.more_donors().empty()) {
+    world_.Reach(Path::kSeveralDonors);
+    const auto more = NewCall("a heal");
+    co_await FetchFrom(quorum.more_donors(world_.random.Below(quorum.more_donors_size())).index(),
+                       more);
+    fetch_->result = more->result;
+  }
+  if (!fetch_->result->ok() || !quorum.passes_on()) co_return;
+  world_.Reach(Path::kPassedOn);
+  offer_ = &OfferOf(quorum.member().index());
+  offer_->Make(*this, round_, *fetch_->model);
+}
+
+Task Trainer::FetchFrom(uint32_t donor, std::shared_ptr<Call> call) {
+  if (lane_cancelled_.ok()) OfferOf(donor).Fetch(call);
+  while (!call->result && lane_cancelled_.ok()) co_await news_;
+  if (!call->result) call->result = lane_cancelled_;
+}
+
+bool Trainer::rolled_up_to(const v1::Plan& plan) const {
+  return model_.partial && rolled_in_ == plan.lineage() && model_.step == plan.step();
+}
+
+// `damaged` says whether the state was so before this epoch.
+void Trainer::StartRolling(bool damaged) {
+  const v1::Plan& plan = rank_.quorum().plan();
+  const bool goes_on = rolled_up_to(plan);
+  if (rank_.starts_rolling() == goes_on) {
+    world_.Violate(kNoMissedUpdate, name() + " is wrong about whether it has missed an update");
+  }
+  if (goes_on) return;
+  if (model_.partial) world_.Reach(Path::kRollingStartsOver);
+  if (!model_.partial && !damaged) ++heals_;
+  checker_.OnRolling(attempt());
+  ++rolling_starts_;
+  model_ = {.step = plan.step(), .chain = world_.random.Next(), .partial = true};
+  rolled_in_ = plan.lineage();
+  rounds_to_roll_ = launch_.joining.rolling_rounds + (lane() > 0 ? world_.random.Below(3) : 0);
+}
+
+// A round counts if its donor, or any other that it may use, could be reached in it.
+void Trainer::Roll() {
+  const v1::Quorum& quorum = rank_.quorum();
+  world_.on_moment(Moment::kHeal, *this);
+  if (Has(Flaw::kDiesInHeals) && world_.random.Percent(50)) {
+    return Kill(/*silently=*/world_.random.Percent(30));
+  }
+  const int pick = world_.random.Below(quorum.more_donors_size() + 1);
+  const v1::Peer& donor = pick == 0 ? quorum.donor() : quorum.more_donors(pick - 1);
+  const Model* offered = OfferOf(donor.index()).Peek(*this, round_);
+  if (offered == nullptr) return;
+  rank_.SetHealBytes(++bytes_);
+  if (rounds_to_roll_ > 0 && --rounds_to_roll_ == 0) rank_.CaughtUp();
 }
 
 Task Trainer::Compute() {
@@ -160,6 +256,7 @@ Task Trainer::Compute() {
   skipped_ = rank_.quorum().member().index() > 0 && Spend(quirks_.skipped_collectives);
   if (skipped_) co_return checker_.OnOddCollective();
   co_await Reduce();
+  if (rank_.part() == Part::kRolling && !rank_.quorum().secret().empty()) Roll();
 }
 
 // Nothing can cancel this, so siblings must agree on which attempts they run.
@@ -197,21 +294,29 @@ Task Trainer::Reduce() {
   if (call->result->ok()) reduced_ = std::move(call->gradient);
 }
 
+void Trainer::Hash() {
+  const protocol::StateHashes::Method method = rank_.audit_method();
+  const bool torn =
+      method.beside_compute && spec_.changes_state_in_steps && world_.random.Percent(50);
+  const uint64_t hash = Mix(model_.chain ^ model_.visible_flips(method.sample), method.sample);
+  std::vector<v1::StateHash> hashes(1);
+  hashes[0].set_name("weights");
+  hashes[0].set_hash(torn ? world_.random.Next() : hash);
+  rank_.SetStateHashes(std::move(hashes), method);
+}
+
 Task Trainer::Decide() {
   const bool step = !rank_.quorum().plan().heal_only();
-  if (rank_.audit_due()) {
-    std::vector<v1::StateHash> hashes(1);
-    hashes[0].set_name("weights");
-    hashes[0].set_hash(model_.chain ^ model_.flips);
-    rank_.SetStateHashes(std::move(hashes));
-  }
-  checker_.OnVoting(attempt(), model_);
+  if (rank_.audit_due()) Hash();
+  checker_.OnVoting(attempt(), model_, rank_.audit_due(), rank_.audit_method().sample);
+  if (step && Spend(quirks_.audit_requests)) rank_.RequestAudit();
   world_.on_moment(Moment::kVote, *this);
   rank_.Vote({});
   Flush();
   if (quirks_.doze > 0s) co_await Sleep(std::exchange(quirks_.doze, 0s));
   std::optional<absl::StatusOr<bool>> verdict = rank_.PollVerdict();
   for (; !verdict; verdict = rank_.PollVerdict()) co_await news_;
+  if (offer_ != nullptr) offer_->Withdraw();
   if (!verdict->ok()) co_return Fail(verdict->status());
   committed_ = **verdict;
   world_.Trace(name(), committed_ ? " commits" : " is refused", " in epoch ",
@@ -227,6 +332,10 @@ void Trainer::Apply() {
     checker_.OnNothingToApply(attempt(), skipped_);
     return Kill();
   }
+  if (model_.partial) {
+    ++model_.step;
+    return checker_.OnState(*this, lane(), rank_.position(), model_);
+  }
   checker_.OnUpdate(attempt(), model_, reduced_->batches);
   ++model_.step;
   model_.chain = Mix(model_.chain, reduced_->sum);
@@ -236,6 +345,7 @@ void Trainer::Apply() {
   }
   checker_.OnState(*this, lane(), rank_.position(), model_);
   checker_.OnLedger(*this, rank_.Save().ledger(), model_);
+  updated_at_ = world_.now();
   if (rank_.contributing()) contributed_at_ = world_.now();
   if (Has(Flaw::kBadMemory)) FlipBit();
 }
@@ -249,6 +359,7 @@ Task Trainer::AfterCommit() {
   }
   if (rank_.quorum().member().index() == 0 && model_.step % spec_.checkpoint_every == 0 &&
       model_.step < spec_.steps && !rank_.position().damaged()) {
+    checker_.OnUsedAsWhole(*this, model_, "writes a checkpoint");
     launch_.on_checkpoint(*this);
   }
   if (quirks_.hang_between_steps) co_await Hang();
@@ -274,7 +385,12 @@ Task Trainer::Hang() {
   if (quirks_.hang == 0s) co_return;
   world_.Trace(name(), " hangs");
   rank_.SetExcused(quirks_.extends_deadline);
-  co_await Sleep(std::exchange(quirks_.hang, 0s));
+  const Time end = world_.now() + std::exchange(quirks_.hang, 0s);
+  while (quirks_.fetches_while_hanging && world_.now() + kChunkTime < end) {
+    co_await Sleep(kChunkTime);
+    rank_.SetHealBytes(++bytes_);
+  }
+  co_await Sleep(end - world_.now());
   rank_.SetExcused(false);
 }
 
@@ -288,6 +404,8 @@ Task Trainer::Collective(protocol::Group group, std::shared_ptr<Call> call) {
   if (!call->result->ok() && spoils && rank_.phase() == protocol::Rank::Phase::kInRound) {
     checker_.OnSpoiled(attempt());
   }
+  // The update may be half applied.
+  if (!call->result->ok() && group == protocol::Group::kReplica && committed_) rolled_in_ = 0;
   rank_.Complete(group, *call->result, call->suspect);
   // A group that has failed stays broken until the next epoch.
   if (!call->result->ok()) {
@@ -308,11 +426,18 @@ std::shared_ptr<Call> Trainer::NewCall(const char* what) {
       .caller = this, .replica = replica(), .description = what, .on_done = [this] { OnNews(); }});
 }
 
-Trainer::GroupSlot Trainer::Join(Use use, uint64_t place, size_t size, uint32_t member) {
+DataPlane::Key Trainer::KeyOf(Use use, uint64_t place) const {
   const v1::Quorum& quorum = rank_.quorum();
   // An epoch that is run late has no secret, and reaches nobody.
-  const std::string& secret = quorum.secret().empty() ? name() : quorum.secret();
-  return {&data_.Find({use, quorum.plan().epoch(), place, secret}, size), member,
+  return {use, quorum.plan().epoch(), place, quorum.secret().empty() ? name() : quorum.secret()};
+}
+
+Offer& Trainer::OfferOf(uint32_t member) {
+  return data_.FindOffer(KeyOf(Use::kHeal, member * spec_.settings.ranks_per_replica() + lane()));
+}
+
+Trainer::GroupSlot Trainer::Join(Use use, uint64_t place, size_t size, uint32_t member) {
+  return {&data_.Find(KeyOf(use, place), size), member,
           use == Use::kReplica ? &replica_cancelled_ : &lane_cancelled_};
 }
 
@@ -320,10 +445,12 @@ void Trainer::LeaveGroups(const absl::Status* cancelled_by) {
   for (const GroupSlot& slot : slots_) {
     if (slot.cancelled == cancelled_by) slot.group->Leave(slot.member, replica());
   }
+  if (offer_ != nullptr && cancelled_by == &lane_cancelled_) offer_->Close(replica());
 }
 
-void Trainer::FlipBit() {
-  model_.flips ^= uint64_t{1} << world_.random.Below(64);
+void Trainer::FlipBit(bool frozen) {
+  (frozen ? model_.frozen_flips : model_.flips) ^=
+      uint64_t{1} << world_.random.Below(frozen ? Model::kFrozenParts : 64);
   checker_.OnBitFlipped();
 }
 
@@ -353,6 +480,9 @@ void Trainer::OnSent(const v1::Report& report, uint64_t term) {
   highest_term_ = std::max(highest_term_, term);
   if (report.has_vote())
     checker_.OnVote({*this, rank_.quorum(), lane(), report.round()}, report.vote().yes());
+  if (report.caught_up() && rounds_to_roll_ > 0) {
+    world_.Violate(kJoinStallsNobody, name() + " says too early that it has caught up");
+  }
   if (report.has_join() && committed_) checker_.OnWentOn(attempt(), false);
 }
 

@@ -25,11 +25,13 @@ struct Quirks {
   int broken_links = 0;
   int skipped_collectives = 0;
   int other_shapes = 0;
+  int audit_requests = 0;
   Duration hang{};  // Once, with its heartbeats going on.
   bool hang_between_steps = false;
-  bool extends_deadline = false;  // While it hangs.
-  Duration setup{};               // Between connecting and its first step.
-  Duration doze{};                // Once, between its vote and looking for the verdict.
+  bool extends_deadline = false;       // While it hangs.
+  bool fetches_while_hanging = false;  // Its heal goes on in the background.
+  Duration setup{};                    // Between connecting and its first step.
+  Duration doze{};                     // Once, between its vote and looking for the verdict.
   // If set, it says at each step how long a batch takes, and the vote carries the step's time.
   std::function<Duration()> batch_time;
 };
@@ -65,6 +67,7 @@ class Trainer : public RankHost {
   struct Launch {
     const JobSpec& spec;
     const Flaw& flaw;
+    Joining joining;
     v1::Hello identity;
     Placement placement;
     // Shared by the ranks that were launched together.
@@ -80,7 +83,7 @@ class Trainer : public RankHost {
 
   void Kill(bool silently = false) { Exit(Fate::kKilled, silently); }
   void RequestDrain() { rank_.RequestDrain(); }
-  void FlipBit();
+  void FlipBit(bool frozen = false);
   Quirks& quirks() { return quirks_; }
 
   const std::string& replica() const { return launch_.identity.replica(); }
@@ -91,8 +94,12 @@ class Trainer : public RankHost {
   const absl::Status& error() const { return error_; }
   // When it last contributed to a commit.
   Time contributed_at() const { return contributed_at_; }
-  // How often it has been healed although its state was whole.
+  // When it last applied an update to whole state, as a hot spare does too.
+  Time updated_at() const { return updated_at_; }
+  // How often its state has been overwritten although it was whole.
   int heals() const { return heals_; }
+  // How often it has begun to roll, or begun again.
+  int rolling_starts() const { return rolling_starts_; }
 
  private:
   // This rank's place in a group.
@@ -104,12 +111,19 @@ class Trainer : public RankHost {
 
   Task Train();
   Task StartRound();
-  void EnterEpoch();
+  void EnterEpoch(bool damaged);
+  void Serve();
   Task Heal();
+  Task FetchChunks();
+  Task FetchFrom(uint32_t donor, std::shared_ptr<Call> call);
+  bool rolled_up_to(const v1::Plan& plan) const;
+  void StartRolling(bool damaged);
+  void Roll();
   Task Compute();
   Task MeetSiblings();
   bool MayBeOutOfStep() const;
   Task Reduce();
+  void Hash();
   Task Decide();
   void Apply();
   Task AfterCommit();
@@ -124,6 +138,8 @@ class Trainer : public RankHost {
   Task Collective(protocol::Group group, std::shared_ptr<Call> call);
   Task Await(GroupSlot slot, std::shared_ptr<Call> call);
   std::shared_ptr<Call> NewCall(const char* what);
+  DataPlane::Key KeyOf(DataPlane::Use use, uint64_t place) const;
+  Offer& OfferOf(uint32_t member);
   GroupSlot Join(DataPlane::Use use, uint64_t place, size_t size, uint32_t member);
   void LeaveGroups(const absl::Status* cancelled_by);
   Attempt attempt() const { return {*this, rank_.quorum(), lane(), round_}; }
@@ -146,6 +162,7 @@ class Trainer : public RankHost {
   Fate fate_ = Fate::kRunning;
   absl::Status error_;
   Time contributed_at_ = Time::min();
+  Time updated_at_ = Time::min();
   uint64_t highest_term_ = 0;
 
   uint64_t round_ = 0;
@@ -155,9 +172,17 @@ class Trainer : public RankHost {
   uint64_t bytes_ = 0;
   int heals_ = 0;
 
+  // While the model is partial: the lineage whose every update it has had since it began to roll,
+  // or 0, and the rounds of fetching that it still needs.
+  uint64_t rolled_in_ = 0;
+  int rounds_to_roll_ = 0;
+  int rolling_starts_ = 0;
+
   absl::Status lane_cancelled_;
   absl::Status replica_cancelled_;
   std::vector<GroupSlot> slots_;  // The first are by protocol::Group, and the rest for heals.
+  std::shared_ptr<Call> fetch_;   // Of its latest heal, with the state that it may pass on.
+  Offer* offer_ = nullptr;        // Its own, once it has served chunks in this epoch.
   Group* own_group_ = nullptr;
   bool among_strangers_ = false;  // A quorum has given it siblings from another launch.
 
