@@ -55,7 +55,7 @@ TEST_F(Rolling, AJoinerFollowsWithoutBatchesAndIsThenHealedBesideAStep) {
             "c asks to join\n"
             "epoch 3 starts at step 2 with a and b, rolling in c\n"
             "epoch 4 starts at step 32 with a and b, healing c\n"
-            "c was healed to step 32 from a\n"
+            "c was healed to step 32 from a and b\n"
             "epoch 5 starts at step 33 with a, b and c\n");
   EXPECT_FALSE(trainer("a").rank().must_serve());
 }

@@ -111,11 +111,11 @@ TEST_F(HotSpare, FollowsReleasedTrainers) {
   RunUntilCommitBy({"b", "s"});
 }
 
-TEST_F(HotSpare, ItsWaitDoesNotMakeASlowContributorAStraggler) {
-  settings().set_max_replicas(1);
-  Train({"a"});
+TEST_F(HotSpare, ItsWaitDoesNotMakeStragglersOfContributorsWithALongStep) {
+  Train({"a", "b"});
   Follow("s");
-  trainer("a").quirks().hang = 1min;
+  Run(20ms);
+  trainer("a").quirks().hang = trainer("b").quirks().hang = 1min;
   Run(2min);
   EXPECT_THAT(Transcript(), IsEmpty());
 }

@@ -77,6 +77,24 @@ BREAKS = [
         [("lighthouse/epoch.cc", ".kind = may_have_gone_on ?", ".kind = false ?")],
     ),
     Break(
+        "Rolling",
+        "Take partial state for a holder's",
+        "partial state is never taken for whole",
+        [("lighthouse/planner.cc", "if (position.damaged() ||", "if (")],
+    ),
+    Break(
+        "Rolling",
+        "Leave a rolling member out of a retry",
+        "those that follow the job miss no update",
+        [("lighthouse/gathering.cc", "if (HasRolledAlong(job, healer)) {", "if (false) {")],
+    ),
+    Break(
+        "Spares",
+        "Change the quorum for a cold spare",
+        "epochs do not change for nothing",
+        [("lighthouse/admission.cc", "(replica.hot_spare ? Most", "(true ? Most")],
+    ),
+    Break(
         "Relay",
         "Keep ranks that wait for a welcome off a sidecar's next stream",
         "progress",
