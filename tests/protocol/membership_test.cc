@@ -27,7 +27,7 @@ TEST_F(Forming, FirstQuorumGathersLatecomersAndSharesOneReplicasWeights) {
             "c asks to join\n"
             "epoch 1 starts at step 0 with a, healing b and c\n"
             "b was healed to step 0 from a\n"
-            "c was healed to step 0 from a\n"
+            "c was healed to step 0 from a through b\n"
             "epoch 2 starts at step 0 with a, b and c\n");
   EXPECT_EQ(trainer("a").model().chain, trainer("c").model().chain);
 }
