@@ -46,7 +46,9 @@ TEST_P(Healing, AHealThatOutlastsHundredsOfStepsAndTheStragglerTimeoutSucceeds) 
   Job job(Job::kThreads, With({.straggler_timeout = kStragglerTimeout}), kLargeState);
   job.options.address = proxied_ports.address();
   StartAll(job, {"a"});
-  proxied_ports.proxy("a").Throttle(Direction::kFromTarget, kStateBytes / kHealTime.count());
+  constexpr int kConnections = 5;  // The limit is for each.
+  proxied_ports.proxy("a").Throttle(Direction::kFromTarget,
+                                    kStateBytes / kConnections / kHealTime.count());
 
   job.Start({"b"});
   const Event healed = job.AwaitEvent("b", Kind::kBegan);
@@ -60,7 +62,7 @@ TEST_P(Healing, AHealWhoseLinkIsCutInstallsNothingAndIsTriedAgain) {
   Job job(Job::kThreads, With({.max_retries = 1000}), kLargeState);
   job.options.address = proxied_ports.address();
   StartAll(job, {"a"});
-  proxied_ports.proxy("a").CutAfter(Direction::kFromTarget, kStateBytes / 2);
+  proxied_ports.proxy("a").CutAfter(Direction::kFromTarget, kStateBytes / 200);
   job.Start({"b"});
   lighthouse_.AwaitEvent(LighthouseKind::kAborted, "link");
   job.AwaitCommit({"a"});

@@ -89,12 +89,12 @@ class DeathInAHeal : public InBothHealModes {
  protected:
   static constexpr size_t kStateBytes = 4 << 20;
 
-  // Leaves c with half of the state, and returns its donor.
+  // Leaves c with a part of the state, and returns a donor.
   std::string StallHalfWay() {
     job_.options.address = proxied_ports_.address();
     StartAll(job_, {"a", "b"});
     for (const char* holder : {"a", "b"}) {
-      proxied_ports_.proxy(holder).StallAfter(TcpProxy::Direction::kFromTarget, kStateBytes / 2);
+      proxied_ports_.proxy(holder).StallAfter(TcpProxy::Direction::kFromTarget, kStateBytes / 16);
     }
     job_.Start({"c"});
     const auto stalled = [&](const char* holder) { return proxied_ports_.proxy(holder).stalled(); };

@@ -105,10 +105,12 @@ TEST_F(Chaos, KillsFreezesAndPartitionsBreakNoPromise) {
   const size_t total = Setting("LIGHTSHIP_CHAOS_FAULTS", 27);
   const Script script = {.shard_size = 1024, .step_time = std::chrono::milliseconds(80)};
   // The first job can bypass its sidecars and reach a lighthouse directly, and the second cannot.
-  Job sharded(Job::kProcesses,
-              WithShortTimeouts(absl::StrCat(Cluster::kSidecar, ",", cluster_->lighthouses()),
-                                {.job = "sharded", .ranks_per_replica = 2}),
-              script);
+  Job sharded(
+      Job::kProcesses,
+      WithShortTimeouts(absl::StrCat(Cluster::kSidecar, ",", cluster_->lighthouses()),
+                        {.job = "sharded", .ranks_per_replica = 2, .heal = HealMode::kRolling}),
+      script);
+  sharded.script.counters = 32 << 10;
   Job plain(Job::kProcesses,
             WithShortTimeouts(Cluster::kSidecar,
                               {.job = "plain", .global_batches = 5, .heal = HealMode::kOverlapped}),

@@ -31,6 +31,35 @@ class Hosts : public ClusterTest {
   std::optional<Job> job_;
 };
 
+TEST_F(Hosts, ARollingHealOverASlowLinkOutlivesItsJoinerADonorAndTheLighthouse) {
+  job_.emplace(Job::kProcesses, Patient(Cluster::kSidecar, {.heal = HealMode::kRolling}),
+               Script{.counters = 256 << 10, .step_time = std::chrono::milliseconds(40)});
+  Job& job = *job_;
+  job.allowances.failover = true;
+  cluster_->Place(job);
+  StartAll(job, {"a", "b"});
+  network().LimitRate("n3", 4000);
+  const auto await_rolling = [&] {
+    const size_t before = job.events("c", Event::Kind::kCommitted).size();
+    Await("c to follow",
+          [&] { return job.events("c", Event::Kind::kCommitted).size() > before + 3; });
+    EXPECT_TRUE(job.events("c", Event::Kind::kCommitted).back().partial);
+  };
+  job.Start({"c"});
+  await_rolling();
+  job.Kill("c");
+  job.Start({"c"});
+  await_rolling();
+  job.Kill("a");
+  await_rolling();
+  process("lh1").Signal(SIGKILL);
+  process("lh2").AwaitLine("leading");
+  await_rolling();
+  network().LimitRate("n3", 0);
+  job.AwaitCommit({"b", "c"});
+  job.Finish({"b", "c"});
+}
+
 TEST_F(Hosts, OfTwoReplicasThatCannotReachEachOtherOneIsHeldBackUntilTheyCan) {
   Job& job = Train(Cluster::kSidecar, short_timeouts_, {"a", "b"});
   network().Cut(BothWays("n1", "n2"));

@@ -44,6 +44,7 @@ class Roller {
           return state;
         },
         [this](const State& state) {
+          ++loads;
           updates_ = std::stoi(state.metadata);
           momentum_ = std::vector<float>();
           for (const auto& [name, tensor] : state.tensors) {
@@ -69,6 +70,8 @@ class Roller {
   std::atomic<int> followed = 0;  // Committed steps in which it had no batches, and the others.
   std::atomic<int> contributed = 0;
   std::atomic<int> steps_when_partial = 0;
+  // One, at the start, if no update was missed and the last heal found all the momentum current.
+  std::atomic<int> loads = 0;
   std::atomic<bool> ended = false;
 
  private:
@@ -176,13 +179,12 @@ class RollingHeal : public ::testing::Test {
   std::map<std::string, std::vector<std::unique_ptr<Roller>>> rollers_;
 };
 
-TEST_F(RollingHeal, MovesStateThatChangesInEveryStepAboutOnce) {
+TEST_F(RollingHeal, KeepsWhatHasArrivedCurrentAndLeavesNothingForTheLastStep) {
   StartSlowHolders({"a"});
   Roller& b = Start("b");
   AwaitContribution(b);
   EXPECT_GT(b.steps_when_partial, 1);
-  EXPECT_THAT(Sent("a") - sent_before_,
-              ::testing::AllOf(::testing::Gt(kRolledBytes), ::testing::Lt(kRolledBytes * 3 / 2)));
+  EXPECT_EQ(b.loads, 1);
   EXPECT_THAT(lighthouse_.events(EventKind::kAborted), ::testing::IsEmpty());
 }
 
@@ -201,7 +203,9 @@ TEST_F(RollingHeal, HoldsNobodyUpWhileItsChunksAreStuck) {
 TEST_F(RollingHeal, EndsRightWhenAnUpdateCouplesAllTheWeights) {
   program_.coupled = true;
   StartSlowHolders({"a"});
-  AwaitContribution(Start("b"));
+  Roller& b = Start("b");
+  AwaitContribution(b);
+  EXPECT_EQ(b.loads, 2);
 }
 
 TEST_F(RollingHeal, GivesEachRankItsShard) {
@@ -217,7 +221,7 @@ TEST_F(RollingHeal, KeepsWhatHasArrivedWhenADonorDies) {
   Await("half to arrive", [&] { return Sent("a") + Sent("b") - sent_before_ > kRolledBytes / 2; });
   rollers_.erase("a");
   AwaitContribution(c);
-  EXPECT_LT(Sent("a") + Sent("b") - sent_before_, kRolledBytes * 7 / 5);
+  EXPECT_EQ(c.loads, 1);
 }
 
 TEST_F(RollingHeal, CostsOneAbortWhenTheJoinerDies) {

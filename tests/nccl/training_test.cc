@@ -159,6 +159,9 @@ TEST_P(Training, StateIsHealedAndTheAuditMendsAReplicaThatDrifts) {
     if (rank.replica == 1) weights.Write(drifted);
     rank.Begin();
     EXPECT_FALSE(rank.Commit());
+    EXPECT_THAT(manager.last_error(), testing::HasSubstr("is hashed again"));
+    rank.Begin();
+    EXPECT_FALSE(rank.Commit());
     EXPECT_THAT(manager.last_error(), testing::HasSubstr("the state of b differs"));
     rank.Begin();
     expect_donors();

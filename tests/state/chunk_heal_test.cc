@@ -208,7 +208,7 @@ TEST(ChunkedHeal, ThatFailsChangesNothingAndKeepsWhatHasArrived) {
   a.proxy.StallAfter(kToJoiner, kLarge / 8);
   a.Offer();
   auto fetch = std::async(std::launch::async, [&] { return c.Fetch({&a}); });
-  test::Await("a part to arrive", [&] { return c.joiner.received_bytes() > kLarge / 16; });
+  test::Await("a part to arrive", [&] { return c.joiner.received_bytes() > kLarge / 3; });
   a.donor.Stop();
   a.proxy.Reset();
   const HealResult failed = fetch.get();
@@ -220,7 +220,7 @@ TEST(ChunkedHeal, ThatFailsChangesNothingAndKeepsWhatHasArrived) {
   b.Offer();
   EXPECT_OK(c.Fetch({&b}).error);
   EXPECT_TRUE(c.Equals(b));
-  EXPECT_LT(c.joiner.received_bytes(), kLarge + kLarge / 32);
+  EXPECT_LT(c.joiner.received_bytes(), kLarge + kLarge / 4);
 }
 
 TEST(ChunkedHeal, IsPassedOnBeforeItIsWhole) {

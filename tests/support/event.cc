@@ -23,9 +23,9 @@ constexpr absl::string_view kTextField = " text=";
 std::string Event::ToString() const {
   return absl::StrFormat(
       "event=%s replica=%s rank=%d seed=%d epoch=%d step=%d participants=%d contributing=%d "
-      "primary=%d batches=%s hash=%d probe=%.17g counter=%d time=%d%s%s",
+      "primary=%d partial=%d batches=%s hash=%d probe=%.17g counter=%d time=%d%s%s",
       kKindNames.at(static_cast<size_t>(kind)), replica, rank, seed, epoch, step, participants,
-      contributing, primary, absl::StrJoin(batches, ","), hash, probe, counter,
+      contributing, primary, partial, absl::StrJoin(batches, ","), hash, probe, counter,
       time.time_since_epoch().count(), kTextField, base::Printable(text));
 }
 
@@ -50,6 +50,7 @@ std::optional<Event> Event::Parse(const std::string& line) {
       .participants = static_cast<int>(number("participants")),
       .contributing = number("contributing") != 0,
       .primary = number("primary") != 0,
+      .partial = number("partial") != 0,
       .hash = std::stoull(fields.at("hash")),
       .probe = std::stod(fields.at("probe")),
       .counter = number("counter"),

@@ -33,6 +33,7 @@ struct Event {
   int participants = 0;
   bool contributing = false;
   bool primary = false;
+  bool partial = false;  // It follows the step with state that is still arriving.
   std::vector<int64_t> batches;
   uint64_t hash = 0;  // `hash` and `probe` are HashOf and ProbeOf the rank's shard.
   double probe = 0;

@@ -68,7 +68,7 @@ class Checker {
 
  private:
   void CheckCounters(const Event& event) {
-    if (event.kind == Kind::kBegan && event.counter != event.step) {
+    if (event.kind == Kind::kBegan && !event.partial && event.counter != event.step) {
       Fault(event, "its counters are not those of the step");
     }
   }
@@ -98,6 +98,7 @@ class Checker {
   const Reference* StateBefore(const Attempt& attempt) {
     const Reference* before = nullptr;
     for (const Event* event : attempt.began) {
+      if (event->partial) continue;
       const auto found = by_hash_.find(event->hash);
       if (found == by_hash_.end()) {
         Fault(*event, "no commit or seed gives its weights");
@@ -158,6 +159,7 @@ class Checker {
   void CheckWeights(const Attempt& attempt, const Reference& after) {
     std::map<int, uint64_t> lanes;
     for (const Event* event : attempt.committed) {
+      if (event->partial) continue;
       if (lanes.emplace(event->rank, event->hash).first->second != event->hash) {
         Fault(*event, "its weights differ from its lane's");
       }

@@ -86,6 +86,7 @@ std::string Text(int value) { return std::to_string(value); }
 std::string Text(bool value) { return value ? "true" : "false"; }
 std::string Text(absl::Duration value) { return absl::FormatDuration(value); }
 std::string Text(HealMode value) {
+  if (value == HealMode::kRolling) return "rolling";
   return value == HealMode::kBlocking ? "blocking" : "overlapped";
 }
 

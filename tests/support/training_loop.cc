@@ -174,6 +174,7 @@ class Loop {
               .participants = manager_.num_participants(),
               .contributing = manager_.contributing(),
               .primary = manager_.is_primary(),
+              .partial = !manager_.contributing() && !manager_.committed_step(),
               .batches = manager_.batches()};
     NoteWeights();
   }

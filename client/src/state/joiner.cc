@@ -108,7 +108,9 @@ HealResult Joiner::Roll(const HealRoute& route, uint64_t round, bool afresh) {
   if (afresh) {
     catch_up_ = {};
     cannot_align_ = false;
+    lacks_per_replica_ = true;
   }
+  afresh = lacks_per_replica_;  // An earlier first round may have failed.
   in_rolling_round_ = true;
   if (catch_up_.caught_up()) return {};
   if (!fetcher_) fetcher_.emplace(route);
@@ -126,6 +128,7 @@ HealResult Joiner::Roll(const HealRoute& route, uint64_t round, bool afresh) {
   if (*outline && !cannot_align_) {
     HealResult aligned = Align(**outline, *std::move(own), afresh);
     if (aligned.kind != Kind::kDone) return aligned;
+    lacks_per_replica_ = false;
     own = registry_.Save(Use::kReceive);
     if (!own.ok()) return Installed(own.status());
     cannot_align_ =

@@ -84,6 +84,7 @@ class Joiner {
 
   CatchUp catch_up_;
   bool in_rolling_round_ = false;
+  bool lacks_per_replica_ = false;
   // Loading the donor's outline has not given this rank the same, so it is not tried in each round.
   bool cannot_align_ = false;
 
