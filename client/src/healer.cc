@@ -5,7 +5,6 @@
 
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "lib/collective/memory.h"
 
 namespace lightship::client {
 
@@ -14,17 +13,12 @@ using Use = StateRegistry::Use;
 absl::Status Healer::Serve(const HealRoute& route, uint64_t round) {
   // Only its own donor gives a joiner per-replica state, and only when an epoch starts.
   const bool all = round == 0 && !route.joiners.empty();
-  absl::StatusOr<SavedState> saved = registry_.Save(all ? Use::kServeAll : Use::kServeReplicated);
+  const Use use = !route.chunks ? Use::kStream : all ? Use::kServeAll : Use::kServeReplicated;
+  absl::StatusOr<SavedState> saved = registry_.Save(use);
   RETURN_IF_ERROR(base::Annotate(saved.status(), "cannot save the state for a heal"));
-  if (route.chunks) {
-    return donor_.Offer(route, round,
-                        std::make_shared<ChunkSource>(std::move(saved->snapshot), saved->traits));
-  }
-  for (auto& [name, state] : saved->snapshot) {
-    if (std::ranges::none_of(state.tensors, collective::OnGpu, &State::Entry::tensor)) continue;
-    ASSIGN_OR_RETURN(state, CopyToHost(state));
-  }
-  return donor_.Stream(route, std::move(saved->snapshot));
+  if (!route.chunks) return donor_.Stream(route, std::move(saved->snapshot));
+  return donor_.Offer(route, round,
+                      std::make_shared<ChunkSource>(std::move(saved->snapshot), saved->traits));
 }
 
 HealResult Healer::Fetch(const HealRoute& route, bool in_place) {

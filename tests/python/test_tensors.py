@@ -147,3 +147,15 @@ def test_a_gradient_from_a_peer_alone_becomes_a_tensor(job):
     received, nothing = job.on_threads(run, 2)
     assert (received["expert"].dtype, received["expert"].tolist()) == (torch.bfloat16, [1.5, 1.5])
     assert nothing == {}
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (3, 0, 1, 2), (1, 0, 2, 3)])
+def test_a_permuted_tensor_is_lent_to_a_heal_without_a_copy(order, bare):
+    tensor = torch.arange(120.0).reshape(2, 3, 4, 5).permute(order)
+    tree, buffers = _codec.encode(_codec.Bare(tensor) if bare else tensor, "t", in_place=True)
+    ((_, buffer),) = buffers
+    torch.from_dlpack(buffer.export()).view(torch.float32).add_(1)
+    assert tensor.min() == 1
+    decoded = _codec.decode(tree, [buffer])
+    assert torch.equal(decoded, tensor) and decoded.stride() == tensor.stride()

@@ -63,6 +63,7 @@ class Extension:
     encode: Callable[[Any], object]
     decode: Callable[[Any], object]
     detail: bool = False  # It only adds what `Bare` and an audit leave out.
+    in_place: bool = False  # It spares a copy, and is used only by `encode(in_place=True)`.
     storable: bool = False  # Its values are offered to a checkpoint's `Store`.
 
 
@@ -79,6 +80,7 @@ def encode(
     name: str,
     *,
     for_audit: bool = False,
+    in_place: bool = False,
     store: Store | None = None,
     read_only: set[int] | None = None,
 ) -> tuple[bytes, list[tuple[str, native.Buffer]]]:
@@ -86,8 +88,10 @@ def encode(
 
     A heal keeps the order of a dict. `for_audit` sorts it, and encodes the value as `Bare`, so that
     equal values hash alike. `read_only` gets the indices of the buffers that must not be written.
+    With `in_place`, more buffers are the arrays' own memory, in a form that the first release
+    cannot decode.
     """
-    encoder = _Encoder(name, for_audit, store)
+    encoder = _Encoder(name, for_audit, in_place, store)
     tree = _dumps(encoder.encode(Bare(value) if for_audit else value, (), 0)).encode()
     if len(tree) > MAX_TREE_BYTES:
         raise StateError(
@@ -144,7 +148,8 @@ def _dumps(node: object) -> str:
 
 
 class _Encoder:
-    def __init__(self, name: str, sort_dicts: bool, store: Store | None) -> None:
+    def __init__(self, name: str, sort_dicts: bool, in_place: bool, store: Store | None) -> None:
+        self._in_place = in_place
         self._name = name
         self._sort_dicts = sort_dicts
         self._store = store
@@ -209,7 +214,8 @@ class _Encoder:
 
     def _extended(self, value: object, path: Path, depth: int) -> object:
         for extension in reversed(_extensions.values()):
-            if (extension.detail and self._bare) or not extension.matches(value):
+            off = (extension.detail and self._bare) or (extension.in_place and not self._in_place)
+            if off or not extension.matches(value):
                 continue
             if extension.storable and self._store and (reference := self._store(value, path)):
                 return [_STORED, self.encode(reference, path, depth)]

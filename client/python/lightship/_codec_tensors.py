@@ -1,7 +1,8 @@
 """The codec's extensions for PyTorch's types. Only decoding one of them imports torch.
 
-A tensor's elements travel in row-major order. Its strides, device and class travel beside them,
-unless they are the usual ones. A DTensor needs its mesh, so lightship.torch adds that type.
+A tensor's elements travel in row-major order, or in that of its memory. Its strides, device and
+class travel beside them, unless they are the usual ones. A DTensor needs its mesh, so
+lightship.torch adds that type.
 """
 
 import importlib
@@ -96,6 +97,24 @@ def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
             return False
         filled *= length
     return True
+
+
+def _is_permuted(value: Any) -> bool:
+    """Whether a tensor fills its memory in another order than row-major, as with channels_last."""
+    if not is_tensor(value) or value.layout != _torch().strided or value.is_contiguous():
+        return False
+    return _is_dense(value.shape, value.stride())
+
+
+def _encode_permuted(tensor: Any) -> object:
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    # As a key, the order is in the buffer's path. So no heal pairs it with one in another order.
+    return {",".join(map(str, order)): Bare(tensor.detach().permute(order))}
+
+
+def _decode_permuted(parts: Any) -> Any:
+    ((order, tensor),) = parts.items()
+    return tensor.movedim(tuple(range(tensor.dim())), tuple(map(int, order.split(","))))
 
 
 def _unusual_strides(tensor: Any) -> tuple[int, ...] | None:
@@ -207,6 +226,9 @@ def register_all() -> None:
         of_type("device", lambda device: device.type, _decode_device),
         of_type("Size", tuple, lambda lengths: _torch().Size(lengths)),
         Extension("torch.Tensor", is_tensor, _encode_elements, _decode_elements, storable=True),
+        Extension(
+            "torch.permuted", _is_permuted, _encode_permuted, _decode_permuted, in_place=True
+        ),
         Extension("torch.detailed", _has_details, _encode_detailed, _decode_detailed, detail=True),
         Extension("torch.opaque", _is_opaque, _refuse_opaque, _refuse_opaque),
         Extension("torch.sparse", _is_sparse, _encode_sparse, _decode_sparse),

@@ -37,7 +37,7 @@ class Work:
         """Makes the descriptor of open_mailbox() readable once the collective is done."""
 
 _Entry: TypeAlias = tuple[str, Buffer, bool, bool, str]
-_Save: TypeAlias = Callable[[bool], tuple[bytes, Sequence[_Entry], bool]]
+_Save: TypeAlias = Callable[[bool, bool], tuple[bytes, Sequence[_Entry], bool]]
 _Load: TypeAlias = Callable[[bytes, list[Buffer]], None]
 
 @final
@@ -47,7 +47,7 @@ class Session:
     def register_state(
         self, name: str, save: _Save, load: _Load, replicated: bool, frozen: bool
     ) -> None:
-        """The argument of `save` is True if the result is only to be hashed."""
+        """`save` takes `for_audit` and `in_place`, as the codec does."""
     def block_for_last_heal(self) -> None: ...
     def save_progress(self) -> bytes: ...
     def restore_progress(self, progress: bytes) -> None: ...

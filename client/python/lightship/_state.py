@@ -40,7 +40,7 @@ class ArrayState:
         self._array = array
         self._lend(writable=True)
 
-    def save(self, for_audit: bool) -> Saved:
+    def save(self, for_audit: bool, in_place: bool) -> Saved:
         return b"", [("", self._lend(writable=False).buffer, False, False, "")], True
 
     def load(self, tree: bytes, buffers: list[native.Buffer]) -> None:
@@ -69,12 +69,13 @@ class CallbackState:
         self._name = name
         self._save = save
         self._load = load
-        self.save(for_audit=False)  # Fails now, and not at the first heal, hours later.
+        # This fails now, and not at the first heal, hours later.
+        self.save(for_audit=False, in_place=False)
 
-    def save(self, for_audit: bool) -> Saved:
+    def save(self, for_audit: bool, in_place: bool) -> Saved:
         fixed: set[int] = set()
         tree, buffers = _codec.encode(
-            self._save(), self._name, for_audit=for_audit, read_only=fixed
+            self._save(), self._name, for_audit=for_audit, in_place=in_place, read_only=fixed
         )
         describe = self._traits.describer()
         described = []
@@ -102,9 +103,9 @@ def register(
     """
     weak: State = weakref.proxy(state)
 
-    def save(for_audit: bool) -> Saved:
+    def save(for_audit: bool, in_place: bool) -> Saved:
         with _explained():
-            return weak.save(for_audit)
+            return weak.save(for_audit, in_place)
 
     def load(tree: bytes, buffers: list[native.Buffer]) -> None:
         with _explained():

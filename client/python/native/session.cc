@@ -46,7 +46,9 @@ StateRegistry::Describe Saver(const std::shared_ptr<nb::object>& save) {
   return [save](StateRegistry::Use use, client::StateTraits& traits) -> absl::StatusOr<State> {
     State state;
     RETURN_IF_ERROR(WithGil([&] {
-      const nb::object saved = (*save)(/*for_audit=*/use == StateRegistry::Use::kAudit);
+      const bool for_audit = use == StateRegistry::Use::kAudit;
+      const bool in_place = !for_audit && use != StateRegistry::Use::kStream;
+      const nb::object saved = (*save)(for_audit, in_place);
       const auto tree = nb::cast<nb::bytes>(saved[0]);
       state.metadata.assign(tree.c_str(), tree.size());
       for (const nb::handle entry : saved[1]) {

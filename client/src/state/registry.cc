@@ -1,5 +1,6 @@
 #include "client/src/state/registry.h"
 
+#include <algorithm>
 #include <exception>
 #include <utility>
 
@@ -108,7 +109,7 @@ absl::StatusOr<State> StateRegistry::SaveOne(const Entry& entry, Use use, StateT
 
 absl::StatusOr<SavedState> StateRegistry::Save(Use use) const {
   SavedState saved;
-  const bool per_replica = use == Use::kServeAll || use == Use::kReceive;
+  const bool per_replica = use != Use::kServeReplicated && use != Use::kAudit;
   for (const auto& [name, entry] : entries_) {
     StateTraits& traits = saved.traits.emplace_back(
         StateTraits{.replicated = entry.options.replicated, .plain = !entry.save});
@@ -123,7 +124,10 @@ absl::StatusOr<SavedState> StateRegistry::Save(Use use) const {
   if (use == Use::kAudit || use == Use::kReceive) return saved;
   RETURN_IF_ERROR(ContentBytes(ManifestOf(saved.snapshot)).status());
   for (auto& [name, state] : saved.snapshot) {
-    if (!per_replica || entries_.at(name).options.replicated) continue;
+    const bool on_gpu =
+        std::ranges::any_of(state.tensors, collective::OnGpu, &State::Entry::tensor);
+    const bool may_change = per_replica && !entries_.at(name).options.replicated;
+    if (!may_change && !(on_gpu && use == Use::kStream)) continue;
     absl::StatusOr<State> copy = CopyToHost(state);
     RETURN_IF_ERROR(About("save", name, copy.status()));
     state = *std::move(copy);

@@ -44,7 +44,8 @@ absl::StatusOr<State> CopyToHost(const State& state);
 class StateRegistry {
  public:
   enum class Use : uint8_t {
-    kServeAll,         // Per-replica state is copied, since the step may change it.
+    kServeAll,  // Per-replica state is copied, since the step may change it.
+    kStream,    // The same, with all in host memory, for a peer that may be of the first release.
     kServeReplicated,  // Per-replica state is left empty, and the same goes for an audit.
     kAudit,
     kReceive,  // State that cannot be saved is left empty, since it is about to be replaced.

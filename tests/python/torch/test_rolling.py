@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 import subprocess
 import time
 
@@ -15,20 +17,60 @@ from harness import BINARY, wait_until
 from lightship import UsageError
 from lightship.torch import Checkpoints, DiLoCo, Replica
 from trainer import emit
-from training import me, report_commit, scratch, sgd, shard, small_model, until_stopped, warnings_of
+from training import (
+    me,
+    report_commit,
+    scratch,
+    sgd,
+    shard,
+    small_model,
+    until_stopped,
+    warnings_of,
+    whole,
+)
 
-WIDTH = 48
+# `scripts/acceptance rolling` slows the loopback link, so that the state takes many steps to move.
+SLOW_LINK = "TEST_SLOW_LINK" in os.environ
+WIDTH = 256 if SLOW_LINK else 48
+
+
+class Factored(torch.optim.Optimizer):
+    """Adafactor's rule, for shards too. PyTorch's own fails on a DTensor."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for parameter in group["params"]:
+            state, square = self.state[parameter], whole(parameter.grad).square()
+            for key, axis in (("rows", 1), ("columns", 0)):
+                state.setdefault(key, torch.zeros(WIDTH)).lerp_(square.mean(axis), 0.1)
+            variance = state["rows"].outer(state["columns"]) / state["rows"].mean().clamp(1e-30)
+            update = whole(parameter.grad) / variance.clamp(1e-30).sqrt()
+            update /= update.square().mean().sqrt().clamp(1)
+            update *= whole(parameter).square().mean().sqrt()
+            mine = update.chunk(parameter.device_mesh.size())[parameter.device_mesh.get_rank()]
+            parameter.to_local().sub_(mine, alpha=group["lr"])
+
+
 OPTIMIZERS = {
     "AdamW": lambda p: torch.optim.AdamW(p, lr=0.01),
     "SGD": lambda p: torch.optim.SGD(p, lr=0.01, momentum=0.9, weight_decay=0.01),
     "Muon": lambda p: torch.optim.Muon(p, lr=0.01),
-    "Adafactor": lambda p: torch.optim.Adafactor(p, lr=0.01),
+    "Adafactor": lambda p: (torch.optim.Adafactor if os.environ["WORLD_SIZE"] == "1" else Factored)(
+        p
+    ),
 }
 
 
 def wide_model(seed):
     torch.manual_seed(seed)
-    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3)))
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3)))
+    if os.environ["WORLD_SIZE"] == "1":  # As with channels_last, its memory is in another order.
+        model[1].weight.data = model[1].weight.data.t()
+    return model
 
 
 def wide_loss(model, batch):
@@ -38,7 +80,7 @@ def wide_loss(model, batch):
 
 def digest(value):
     if isinstance(value, torch.Tensor):
-        value = getattr(value, "to_local", lambda: value)().tolist()
+        value = getattr(value, "to_local", lambda: value)().detach().numpy().tobytes()
     elif isinstance(value, dict):
         value = sorted((str(key), digest(item)) for key, item in value.items())
     elif isinstance(value, list | tuple):
@@ -75,7 +117,7 @@ def train_with_everything(kind, coupled=False):
     state = {"scheduler": scheduler, "average": average}
     with Replica(model, optimizer, state=state, scaler=scaler, heal="rolling") as replica:
         for _ in until_stopped(replica):
-            whole = replica.committed_step() is not None
+            is_whole = replica.committed_step() is not None
             optimizer.zero_grad()
             for batch in replica.batches():
                 scaler.scale(wide_loss(model, batch)).backward()
@@ -90,7 +132,9 @@ def train_with_everything(kind, coupled=False):
                         for parameter in model.parameters():
                             parameter.div_(size * 4)
                 parts = [model, average, optimizer, scheduler, scaler]
-                report_commit(replica, whole=whole, state=digest([p.state_dict() for p in parts]))
+                report_commit(
+                    replica, whole=is_whole, state=digest([p.state_dict() for p in parts])
+                )
 
 
 def join_rolling(cluster, trainer, ranks=1, **keywords):
@@ -112,11 +156,18 @@ def join_rolling(cluster, trainer, ranks=1, **keywords):
 def test_a_rolling_joiner_ends_bit_identical(new_cluster, kind, ranks):
     if not hasattr(torch.optim, kind):
         pytest.skip(f"this PyTorch has no {kind}")
-    join_rolling(new_cluster(audit_every=1), train_with_everything, ranks, kind=kind)
+    joiner = join_rolling(new_cluster(audit_every=1), train_with_everything, ranks, kind=kind)
+    if SLOW_LINK:
+        print(f"{kind}, {ranks} rank(s): rolled for {len(joiner.events(whole=False))} steps")
+        assert len(joiner.events(whole=False)) >= (5 if ranks == 1 else 2)
+        if kind in ("AdamW", "SGD"):
+            assert "did not stay current" not in joiner[0].output
 
 
 def test_an_update_that_couples_all_parameters_ends_right(new_cluster):
-    join_rolling(new_cluster(audit_every=1), train_with_everything, kind="SGD", coupled=True)
+    cluster = new_cluster(audit_every=1)
+    joiner = join_rolling(cluster, train_with_everything, kind="SGD", coupled=True)
+    assert not SLOW_LINK or re.search("did not stay current: .*0.weight", joiner[0].output)
 
 
 def test_a_hot_spare_steps_in_with_the_same_state_and_no_heal(new_cluster):
@@ -124,8 +175,8 @@ def test_a_hot_spare_steps_in_with_the_same_state_and_no_heal(new_cluster):
     first = cluster.start(train_with_everything, 0, kind="AdamW")
     first.contributed(step=3)
     spare = cluster.start(train_with_everything, 1, kind="AdamW")
-    whole = spare[0].wait_for("commit", whole=True)["step"]
-    spare[0].wait_for("commit", step=whole + 5)
+    healed = spare[0].wait_for("commit", whole=True)["step"]
+    spare[0].wait_for("commit", step=healed + 5)
     assert not spare.events(contributing=True)
     first.kill()
     took_over = spare.contributed()["step"]

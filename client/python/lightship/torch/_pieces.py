@@ -23,7 +23,7 @@ from lightship.torch._copies import map_tensors, owned
 from lightship.torch._model import Model
 from lightship.torch._shards import local
 
-_INDICES = re.compile(r"(/\d+)+$")
+_INDICES = re.compile(r"(/[\d,]+)+$")
 _OPTIMIZER_STATE = re.compile(r"state/(\d+)/")
 
 
