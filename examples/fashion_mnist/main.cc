@@ -73,8 +73,8 @@ int main(int argc, char** argv) {
 
   // The lighthouse's address and this replica's name come from the environment. With
   // global_batches, a step covers the same images however many replicas are alive.
-  const auto manager =
-      Check(lightship::Manager::Connect({.global_batches = settings.global_batches}));
+  const auto manager = Check(lightship::Manager::Connect(
+      {.global_batches = settings.global_batches, .heal = lightship::HealMode::kRolling}));
   // Register everything that an update changes, so that a heal copies it.
   manager->RegisterState("weights", lightship::Tensor(model.weights));
   manager->RegisterState("velocity", lightship::Tensor(model.velocity));

@@ -82,6 +82,7 @@ def main() -> int:
         state={"scheduler": scheduler},
         global_batches=4,
         seed=0,
+        heal="rolling",  # A joiner follows with no batches while its state arrives.
         checkpoints=Checkpoints(flags.checkpoints, every=100) if flags.checkpoints else None,
     ) as replica:
         loader = Loader(replica, dataset, batch_size=32, num_workers=flags.workers)

@@ -83,6 +83,7 @@ def main() -> int:
         state={"scheduler": scheduler},
         global_batches=flags.global_batches,
         seed=0,
+        heal="rolling",  # A joiner follows with no batches while its state arrives.
         checkpoints=Checkpoints(flags.checkpoints, every=50) if flags.checkpoints else None,
     ) as replica:
         loader = Loader(replica, dataset, batch_size=4 * replica.ranks_per_replica)

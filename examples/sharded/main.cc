@@ -59,7 +59,8 @@ int main(int argc, char** argv) {
     return EXIT_FAILURE;
   }
   std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
-  const auto manager = OrExit(lightship::Manager::Connect({.global_batches = kBatchesPerStep}));
+  const auto manager = OrExit(lightship::Manager::Connect(
+      {.global_batches = kBatchesPerStep, .heal = lightship::HealMode::kRolling}));
 
   // Each rank registers only its shard, and is healed by the rank of another replica that has it.
   const int ranks = manager->ranks_per_replica();
