@@ -24,7 +24,7 @@ def test_joins_losses_aborts_heals_and_drains(site, lighthouse):
     assert heal["donor"] == "a"
     assert re.search(
         r"heal +llm: c was healed to step \d+ from a at 127\.0\.0\.1:\d+: "
-        r"4\.19 MB( of 4\.19 MB)? in [\d.]+ m?s, [\d.]+ .B/s \[cost [\d.e-]+ m?s\]$",
+        r"4\.19 MB of 4\.19 MB in [\d.]+ m?s, [\d.]+ .B/s \[cost [\d.e-]+ m?s\]$",
         lighthouse.cli("events"),
         re.M,
     )

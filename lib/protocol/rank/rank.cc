@@ -163,7 +163,9 @@ v1::Report* Rank::SendReport(bool heartbeat) {
   if (audit_) audit_->Describe(*report.mutable_audit());
   report.set_drain(drain_);
   report.set_heal_bytes(heal_bytes_);
-  if (quorum().has_plan() && part() >= Part::kHealer && (rolled_ || !up_to_date())) {
+  // A quick heal is over before the first heartbeat, so the vote on it carries its figures too.
+  if (quorum().has_plan() && part() >= Part::kHealer &&
+      (rolled_ || !up_to_date() || epoch_.round() == 0)) {
     *report.mutable_heal() = heal_progress_;
   }
   report.set_rolling(part() == Part::kRolling);
