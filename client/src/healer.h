@@ -52,6 +52,8 @@ class Healer {
 
   // Once this returns, the state may change. True if a rolling heal has caught up.
   bool EndRound() ABSL_LOCKS_EXCLUDED(mutex_);
+  // Before a vote: whether it has caught up already.
+  bool CaughtUpEarly() { return joiner_.EndRoundIfComplete(); }
   // Closes the connections of a heal. With `whole`, it also frees what a failed one has staged.
   void Rest(bool whole);
 

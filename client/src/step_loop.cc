@@ -315,11 +315,7 @@ void StepLoop::MoveState(bool new_epoch) {
 void StepLoop::ServeJoiners() {
   const HealRoute route = data_plane_.heal_route();
   const uint64_t round = driver_.rank().round();
-  absl::Status serving;
-  {
-    const MutexUnlock unlock(mutex());
-    serving = healer_.Serve(route, round);
-  }
+  const absl::Status serving = Unlocked([&] { return healer_.Serve(route, round); });
   if (serving.ok() || driver_.rank().stopped()) return;
   Log(LogLevel::kError, driver_.name(), ": ", serving.message());
   // Naming the joiner as a suspect makes it back off, so that the rest can train meanwhile.
@@ -335,11 +331,7 @@ void StepLoop::FetchState() {
   const bool was_torn = std::exchange(torn_, true);
   const Time start = Clock::now();
   const uint64_t bytes_before = healer_.bytes_fetched();
-  HealResult result;
-  {
-    const MutexUnlock unlock(mutex());
-    result = healer_.Fetch(route, in_place);
-  }
+  const HealResult result = Unlocked([&] { return healer_.Fetch(route, in_place); });
   if (result.kind == HealResult::Kind::kTransferFailed) torn_ = was_torn;
   if (!Succeeded(result, route)) return;
   torn_ = false;
@@ -364,11 +356,7 @@ void StepLoop::RollState() {
   const HealRoute route = data_plane_.heal_route();
   const uint64_t round = driver_.rank().round();
   const bool afresh = driver_.rank().starts_rolling();
-  HealResult result;
-  {
-    const MutexUnlock unlock(mutex());
-    result = healer_.Roll(route, round, afresh);
-  }
+  const HealResult result = Unlocked([&] { return healer_.Roll(route, round, afresh); });
   Succeeded(result, route);
 }
 
@@ -387,22 +375,16 @@ bool StepLoop::StartHashingOrVeto(protocol::StateHashes::Method method) {
   // Regular audits take the samples in turn.
   const uint64_t turn = driver_.rank().attempted_step() /
                         std::max(config_.identity.settings().audit_every(), uint32_t{1});
-  absl::Status started;
-  {
-    const MutexUnlock unlock(mutex());
-    started = healer_.StartHashing(method.sample ? std::optional(turn) : std::nullopt,
-                                   method.beside_compute);
-  }
+  const absl::Status started = Unlocked([&] {
+    return healer_.StartHashing(method.sample ? std::optional(turn) : std::nullopt,
+                                method.beside_compute);
+  });
   if (!started.ok()) driver_.Refuse(v1::Cause::KIND_VETO, CannotAudit(started));
   return started.ok();
 }
 
 std::optional<Healer::Hashes> StepLoop::HashesOrVeto() {
-  absl::StatusOr<Healer::Hashes> hashes;
-  {
-    const MutexUnlock unlock(mutex());
-    hashes = healer_.TakeHashes();
-  }
+  absl::StatusOr<Healer::Hashes> hashes = Unlocked([&] { return healer_.TakeHashes(); });
   if (hashes.ok()) return *std::move(hashes);
   driver_.Refuse(v1::Cause::KIND_VETO, CannotAudit(hashes.status()));
   return std::nullopt;
@@ -638,14 +620,14 @@ absl::StatusOr<bool> StepLoop::EndAttempt() {
 }
 
 absl::StatusOr<bool> StepLoop::EndRound(std::vector<v1::Metric> metrics) {
+  // Saying so in this vote and not in the next saves a step, which in DiLoCo is a long time.
+  if (driver_.rank().part() == Part::kRolling &&
+      Unlocked([&] { return healer_.CaughtUpEarly(); })) {
+    driver_.CaughtUp();
+  }
   absl::StatusOr<bool> verdict = driver_.Vote(std::move(metrics));
   // The user's code is about to change the state, or to read it.
-  bool caught_up = false;
-  {
-    const MutexUnlock unlock(mutex());
-    caught_up = healer_.EndRound();
-  }
-  if (caught_up) driver_.CaughtUp();
+  if (Unlocked([&] { return healer_.EndRound(); })) driver_.CaughtUp();
   return verdict;
 }
 

@@ -158,6 +158,11 @@ class StepLoop {
   void Veto(const std::string& reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
 
   // These may let go of the mutex for a while.
+  template <typename Call>
+  auto Unlocked(Call call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex()) {
+    const base::MutexUnlock unlock(mutex());
+    return call();
+  }
   absl::StatusOr<bool> BeginAttempt() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   absl::StatusOr<bool> EndAttempt() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   absl::StatusOr<protocol::Rank::Start> BeginRound() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());

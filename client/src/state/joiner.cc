@@ -176,6 +176,13 @@ bool Joiner::EndRound() {
   return catch_up_.caught_up();
 }
 
+bool Joiner::EndRoundIfComplete() {
+  if (const base::MutexLock lock(mutex_); background_ == nullptr || !background_->complete()) {
+    return false;
+  }
+  return EndRound();
+}
+
 void Joiner::Close() {
   const base::MutexLock lock(mutex_);
   closed_ = true;

@@ -51,6 +51,8 @@ class Joiner {
   HealResult Roll(const HealRoute& route, uint64_t round, bool afresh);
   // Once this returns, no memory is written. True if a rolling heal has caught up.
   bool EndRound() ABSL_LOCKS_EXCLUDED(mutex_);
+  // The same if the round's sweep is complete already. Otherwise it goes on, and this is false.
+  bool EndRoundIfComplete() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Closes the epoch's connections.
   void EndEpoch() { fetcher_.reset(); }

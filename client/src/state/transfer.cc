@@ -152,6 +152,11 @@ absl::Status Transfer::Fetch(DonorLink& link, Request request, Chunks& missing) 
   return fetched;
 }
 
+bool Transfer::complete() {
+  const base::MutexLock lock(mutex_);
+  return sweep_.done();
+}
+
 Transfer::Result Transfer::Stop() {
   gate_.Close();
   const base::MutexLock lock(mutex_);

@@ -44,6 +44,7 @@ class Transfer {
   absl::Status Work(DonorLink& link, const net::Cancellation& cancellation, bool main,
                     Duration patience);
 
+  bool complete() ABSL_LOCKS_EXCLUDED(mutex_);
   // Once this returns, the arrival is no longer used. It never waits for the network.
   Result Stop() ABSL_LOCKS_EXCLUDED(mutex_);
 

@@ -60,13 +60,13 @@ def by_hand(replicas_in_window, window):
     return history
 
 
-def train_two_numbers(windows, pause_after=(), veto_at=None):
+def train_two_numbers(windows, pause_after=(), veto_at=None, heal=None):
     """Windows have 3 inner steps. A "commit" has the fragment that was just synchronised."""
     model = nn.ParameterList([torch.tensor(w, dtype=torch.float64) for w in (1.0, -1.0)])
     inner, outer = sgd(model, INNER), sgd(model, OUTER, momentum=MOMENTUM, nesterov=True)
     scheduler = torch.optim.lr_scheduler.ConstantLR(inner, 1.0)
     with DiLoCo(
-        model, inner, outer, sync_every=6, fragments=list(model), state={"lr": scheduler}
+        model, inner, outer, sync_every=6, fragments=list(model), state={"lr": scheduler}, heal=heal
     ) as diloco:
 
         def report(*_):
@@ -144,6 +144,23 @@ def test_a_replica_joins_at_any_inner_offset(new_cluster, offset):
     expected = by_hand([[0]] * alone + [[0, 1]] * (10 - alone), 3)
     assert weights_of(first) == pytest.approx(expected, rel=1e-12)
     assert weights_of(second) == weights_of(first)[alone:]
+
+
+@pytest.mark.parametrize("offset", [1, 5])
+def test_a_rolling_joiner_follows_whole_windows_and_then_counts_like_any_other(new_cluster, offset):
+    cluster = new_cluster(audit_every=1)
+    first = cluster.start(train_two_numbers, 0, windows=12, pause_after=[6 + offset])
+    first[0].wait_for("paused")
+    second = cluster.start(train_two_numbers, 1, windows=12, heal="rolling")
+    second[0].wait_for_text("waiting for the next commit")
+    first[0].resume()
+    wait([first, second])
+    alone = inner_steps(second)[0] // 3
+    assert len(second.events(contributing=False)) == alone - 3 - offset // 3 > 0
+    assert inner_steps(second) == list(range(alone * 3, 36))
+    expected = by_hand([[0]] * alone + [[0, 1]] * (12 - alone), 3)
+    assert weights_of(first) == pytest.approx(expected, rel=1e-12)
+    assert weights_of(second)[alone - 12 :] == weights_of(first)[alone:]
 
 
 @pytest.mark.parametrize("left", [[1], [1, 2]])

@@ -222,7 +222,7 @@ def test_a_pass_before_the_loop_compiles_while_nobody_waits(cluster, warm_up):
 
 
 def train_diloco():
-    model = wide_model(me())
+    model = shard(wide_model(me()))
     inner = torch.optim.AdamW(model.parameters(), lr=0.01)
     outer = sgd(model, lr=0.7, momentum=0.9, nesterov=True)
     scheduler = lr_scheduler.ExponentialLR(inner, 0.99)
@@ -240,11 +240,12 @@ def train_diloco():
             time.sleep(0.005)  # This leaves the processor to the replica that is starting.
 
 
-def test_diloco_rolls_without_running_the_loop_on_partial_state(new_cluster):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_diloco_rolls_without_running_the_loop_on_partial_state(new_cluster, ranks):
     cluster = new_cluster(audit_every=1)
-    first = cluster.start(train_diloco, 0)
+    first = cluster.start(train_diloco, 0, ranks)
     first.contributed(step=3)
-    second = cluster.start(train_diloco, 1)
+    second = cluster.start(train_diloco, 1, ranks)
     second.contributed(step=second.contributed()["step"] + 3)
     assert_whole_states_agree(first, second)
     assert heal_of(cluster, "r1")["rolled"]

@@ -19,6 +19,8 @@ from lightship.torch._windows import WindowAveraging
 
 # The seconds between a draining replica's tries to leave in the middle of a window.
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 4.0
+# A model this small arrives in an instant, which costs less than the window that rolling takes.
+_TINY_BYTES = 16 << 10
 
 
 class DiLoCo(ModelManager):
@@ -67,6 +69,7 @@ class DiLoCo(ModelManager):
             modules.groups_of(optimizer)
         self.__window = WindowAveraging(modules, inner, outer, state or {}, fragments, sync_every)
         self._inner_step = 0
+        tiny = sum(p.numel() * p.element_size() for p in modules.parameters.values()) < _TINY_BYTES
         super().__init__(
             modules,
             self.__window,
@@ -74,7 +77,7 @@ class DiLoCo(ModelManager):
             seed=seed,
             checkpoints=checkpoints,
             reduction={"wire": wire},
-            options={**options, "heal": options.get("heal") or "rolling"},
+            options={**options, "heal": options.get("heal") or ("blocking" if tiny else "rolling")},
         )
 
     @property
