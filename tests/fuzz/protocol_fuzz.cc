@@ -104,6 +104,7 @@ class Run {
     // In half the runs the last rank is of the first release.
     if ((variant_ & 64) != 0 || index + 1 < kRanks) {
       hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
+      hello.mutable_capabilities()->add_offers(protocol::kQuickChangeCapability);
     }
     hello.mutable_endpoint()->set_incarnation(++last_id_);
     hello.mutable_endpoint()->set_address("host:1");

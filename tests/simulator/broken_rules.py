@@ -77,6 +77,18 @@ BREAKS = [
         [("lighthouse/epoch.cc", ".kind = may_have_gone_on ?", ".kind = false ?")],
     ),
     Break(
+        "8",
+        "Let a new leader abort a step after a prepared ending",
+        "an ending stands",
+        [("lighthouse/epoch.cc", "end.commits_open_round && in_last_round() ?", "false ?")],
+    ),
+    Break(
+        "8",
+        "Announce a start that differs from the prepared one with no write",
+        "stored before it is announced",
+        [("lighthouse/job_log.cc", " && StartsAsPrepared(next, *prepared);", ".has_value();")],
+    ),
+    Break(
         "Rolling",
         "Take partial state for a holder's",
         "partial state is never taken for whole",

@@ -23,6 +23,16 @@ uint64_t FinalStep(const History::Epoch& epoch) {
   return epoch.plan.step() + (epoch.plan.heal_only() ? 0 : epoch.ending->commits());
 }
 
+bool Same(const v1::Plan& a, const v1::Plan& b) {
+  return a.SerializeAsString() == b.SerializeAsString();
+}
+
+// Whether the record starts the epoch that an earlier lighthouse prepared to follow `before`.
+bool IsTakenUp(const History::Epoch& before, const v1::JobRecord& record) {
+  return before.prepared && record.term() > before.term &&
+         before.prepared->secret() == record.secret();
+}
+
 // The members that do not contribute: the hot spares, the healers and those that roll.
 uint32_t FirstHealer(const v1::Plan& plan) { return plan.holders() + plan.spares(); }
 uint32_t FirstRolling(const v1::Plan& plan) { return plan.members() - plan.rolling(); }
@@ -235,6 +245,9 @@ std::string DescribeQuorum(const v1::JobRecord& record) {
 
 void NoteParts(World& world, const History::Epoch& before, const v1::JobRecord& record) {
   const v1::Plan& plan = record.plan();
+  if (before.ended_as_prepared && !Same(before.prepared->plan(), plan)) {
+    world.Reach(Path::kPreparedStartDropped);
+  }
   if (plan.spares() > 0 && !plan.chunks()) world.Reach(Path::kSpareBesideReleased);
   if (plan.lineage() != before.plan.lineage()) return;
   const bool benign = before.ending->ending().cause().kind() == v1::Cause::KIND_MEMBERSHIP;
@@ -263,6 +276,9 @@ void NotePaths(World& world, const History::Epoch& epoch) {
   if (cause == v1::Cause::KIND_STRAGGLER) world.Reach(Path::kStraggler);
   if (cause == v1::Cause::KIND_MISMATCH) world.Reach(Path::kMismatch);
   if (!ending.diverged().empty()) world.Reach(Path::kDiverged);
+  if (epoch.prepared && ending.kind() == v1::Ending::KIND_CLEAN && epoch.ending_term > epoch.term) {
+    world.Reach(Path::kPreparedEndingInherited);
+  }
   if (ending.audit_again()) world.Reach(Path::kAuditAgain);
   if (!ending.drained().empty()) world.Reach(Path::kDrained);
   if (cause == v1::Cause::KIND_MEMBERSHIP && epoch.ending_term > epoch.term) {
@@ -299,7 +315,8 @@ void Checker::OnReport(Session& session, const v1::Report& report) {
   }
 }
 
-void Checker::OnAnnounced(Session& session, const v1::LighthouseMessage& message) {
+void Checker::OnAnnounced(Session& session, const v1::LighthouseMessage& message,
+                          const Sessions& sessions) {
   if (message.has_pulse()) return;
   History& job = history(session.hello.job());
   if (message.has_welcome()) {
@@ -310,10 +327,7 @@ void Checker::OnAnnounced(Session& session, const v1::LighthouseMessage& message
       job.Breach(kStoredFirst, "term ", session.term, " welcomes a rank before it has the record");
     }
   } else if (message.has_quorum()) {
-    const v1::Plan& plan = message.quorum().plan();
-    if (job.Find(plan.history(), plan.epoch()) == nullptr) {
-      job.Breach(kStoredFirst, "the start of epoch ", plan.epoch());
-    }
+    CheckStart(job, session, message.quorum().plan(), sessions);
   } else if (message.has_verdict()) {
     CheckVerdict(job, session, message.verdict());
   } else if (message.dismissal().kind() == v1::Dismissal::KIND_FINISHED) {
@@ -321,6 +335,30 @@ void Checker::OnAnnounced(Session& session, const v1::LighthouseMessage& message
   } else if (absl::StrContains(message.redirect().reason(), "term is behind")) {
     world_.Reach(Path::kTermBehind);
   }
+}
+
+// A start that is not in the store must be one that this lighthouse has prepared there.
+void Checker::CheckStart(History& job, const Session& session, const v1::Plan& plan,
+                         const Sessions& sessions) {
+  if (const History::Epoch* known = job.Find(plan.history(), plan.epoch())) {
+    if (!Same(known->plan, plan))
+      job.Breach(kEpochsGrow, "two epochs have the number ", plan.epoch());
+    return;
+  }
+  const auto before = std::ranges::find_if(job.epochs, [&](const auto& entry) {
+    const History::Epoch& epoch = entry.second;
+    return epoch.ended_as_prepared && epoch.term == session.term &&
+           Same(epoch.prepared->plan(), plan);
+  });
+  if (before == job.epochs.end())
+    return job.Breach(kStoredFirst, "the start of epoch ", plan.epoch());
+  world_.Reach(Path::kStartedAsPrepared);
+  v1::JobRecord record = job.latest;
+  record.set_term(session.term);
+  *record.mutable_plan() = plan;
+  *record.mutable_members() = before->second.prepared->members();
+  OnPlanned(job, record, sessions);
+  OnStarted(job, record);
 }
 
 void Checker::CheckVerdict(History& job, const Session& session, const v1::Verdict& verdict) {
@@ -333,6 +371,19 @@ void Checker::CheckVerdict(History& job, const Session& session, const v1::Verdi
   // The other kinds say only that the record has nothing to tell.
   const v1::Ending::Kind kind = verdict.ending().kind();
   if (kind != v1::Ending::KIND_CLEAN && kind != v1::Ending::KIND_ABORTED) return;
+  // The lighthouse that has stored a change as prepared may announce it with no further write.
+  History::Epoch* own = job.Find(session.history, verdict.epoch());
+  if (own != nullptr && own->prepared && own->term == session.term &&
+      own->prepared->commits() == verdict.commits() && kind == v1::Ending::KIND_CLEAN &&
+      verdict.ending().drained().empty()) {
+    own->ended_as_prepared |= !own->ending || own->ending_term > own->term;
+    if (own->ending && own->ending->ending().kind() == v1::Ending::KIND_UNKNOWN) return;
+    v1::PastEpoch past;
+    past.set_epoch(verdict.epoch());
+    past.set_commits(verdict.commits());
+    *past.mutable_ending() = verdict.ending();
+    return OnEnded(job, session.history, session.term, past);
+  }
   const bool stored = std::ranges::any_of(job.terms, [&](const auto& claim) {
     const History::Epoch* epoch = job.Find(claim.first, verdict.epoch());
     return epoch != nullptr && epoch->ending &&
@@ -349,31 +400,41 @@ void Checker::OnEvent(const protocol::Event& event) {
   }
 }
 
+bool Checker::EndedAsPrepared(const protocol::Event& event) {
+  History& job = history(event.job.job);
+  const History::Epoch* epoch = job.Find(job.latest.history(), event.epoch);
+  return epoch != nullptr && epoch->ended_as_prepared;
+}
+
 void Checker::OnWriteBegun(const std::string& value, const Sessions& sessions) {
   const auto record = protocol::DecodeJobRecord(value);
   if (!record.ok()) return world_.Violate(kWellFormed, record.status().ToString());
-  History& job = history(record->job());
-  const v1::Plan& plan = record->plan();
+  OnPlanned(history(record->job()), *record, sessions);
+}
+
+void Checker::OnPlanned(History& job, const v1::JobRecord& record, const Sessions& sessions) {
+  const v1::Plan& plan = record.plan();
   // Only the first try counts, since a holder may turn up while the write is being repeated.
-  if (!proposed_.emplace(&job, record->term(), plan.epoch()).second) return;
+  if (!proposed_.emplace(&job, record.term(), plan.epoch()).second) return;
   const History::Epoch* before = job.Find(plan.history(), job.latest.plan().epoch());
   if (before == nullptr || !before->ending || plan.epoch() <= before->plan.epoch() ||
-      record->term() != job.latest.term()) {
+      record.term() != job.latest.term()) {
     return;
   }
-  if (const auto healed = FindNeedlessHeal(sessions, *record)) {
+  if (IsTakenUp(*before, record)) return;
+  if (const auto healed = FindNeedlessHeal(sessions, record)) {
     job.Breach(kNoNeedlessHeal, "epoch ", plan.epoch(), " heals ", *healed);
   }
-  const std::vector<const Session*> source = SessionsOf(sessions, record->members(0));
+  const std::vector<const Session*> source = SessionsOf(sessions, record.members(0));
   if (plan.heal_only() && plan.holders() == 1 && std::ranges::any_of(source, &Session::drain)) {
     handovers_.emplace(plan.history(), plan.epoch());
-  } else if (!OnlyHotSparesExceed(sessions, *record)) {
+  } else if (!OnlyHotSparesExceed(sessions, record)) {
     job.Breach(kQuorumSize, "epoch ", plan.epoch(), " has a spare that is not hot");
   } else if (plan.lineage() == before->plan.lineage()) {
-    if (const auto healed = FindNeedlessStall(sessions, *record)) {
+    if (const auto healed = FindNeedlessStall(sessions, record)) {
       job.Breach(kJoinStallsNobody, "epoch ", plan.epoch(), " waits for the heal of ", *healed);
     }
-    if (const auto absent = FindLeftOut(sessions, *record, *before, job.aborts)) {
+    if (const auto absent = FindLeftOut(sessions, record, *before, job.aborts)) {
       job.Breach(kNoMissedUpdate, "epoch ", plan.epoch(), " goes without ", *absent);
     }
   }
@@ -384,7 +445,7 @@ void Checker::OnWriteBegun(const std::string& value, const Sessions& sessions) {
       before->ending->ending().kind() == v1::Ending::KIND_UNKNOWN) {
     return;
   }
-  if (const auto holder = FindHolder(sessions, *record, *before)) {
+  if (const auto holder = FindHolder(sessions, record, *before)) {
     job.Breach(kHolderKeepsLineage, "epoch ", plan.epoch(), " passes over ", *holder);
   }
 }
@@ -436,8 +497,17 @@ void Checker::OnJobStored(v1::JobRecord record) {
     job.forked = job.forked || store_is_empty;
     job.Breach(kEpochsGrow, "epoch ", record.plan().epoch(), " is stored over a later one");
   }
+  // A lighthouse that takes up a prepared change stores an ending and a start in one write.
+  for (const v1::PastEpoch& past : record.past()) {
+    if (past.epoch() < record.plan().epoch()) OnEnded(job, record.history(), record.term(), past);
+  }
   if (record.has_plan()) OnStarted(job, record);
-  for (const v1::PastEpoch& past : record.past()) OnEnded(job, record, past);
+  for (const v1::PastEpoch& past : record.past()) {
+    if (past.epoch() == record.plan().epoch()) OnEnded(job, record.history(), record.term(), past);
+  }
+  if (record.has_prepared()) {
+    job.Find(record.history(), record.plan().epoch())->prepared = record.prepared();
+  }
   if (record.finished() && !job.finished_whole) job.Breach(kPartialIsNoHolder, "the job's finish");
   if (record.finished() && !job.finish) job.finish = record.closure();
   if (record.closure().dismissal().kind() == v1::Dismissal::KIND_ERROR) {
@@ -448,10 +518,19 @@ void Checker::OnJobStored(v1::JobRecord record) {
 
 void Checker::OnStarted(History& job, const v1::JobRecord& record) {
   const v1::Plan& plan = record.plan();
+  // After a wipe, two lighthouses may each write a record of their own.
+  const History::Epoch* before = job.Find(plan.history(), job.latest.plan().epoch());
+  const bool taken_up = before != nullptr && IsTakenUp(*before, record);
+  if (taken_up) {
+    const bool in_doubt = std::ranges::any_of(record.past(), [&](const v1::PastEpoch& past) {
+      return past.epoch() == before->plan.epoch() &&
+             past.ending().kind() == v1::Ending::KIND_UNKNOWN;
+    });
+    world_.Reach(in_doubt ? Path::kPreparedChangeInDoubt : Path::kPreparedChangeTakenUp);
+  }
   if (const History::Epoch* known = job.Find(plan.history(), plan.epoch())) {
-    if (known->plan.SerializeAsString() != plan.SerializeAsString()) {
+    if (!Same(known->plan, plan))
       job.Breach(kEpochsGrow, "two epochs have the number ", plan.epoch());
-    }
     return;
   }
   const bool handover = handovers_.contains({plan.history(), plan.epoch()});
@@ -460,11 +539,12 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
   if (job.finish && !record.run_id().empty() && !job.wiped) {
     job.Breach(kEndingStands, "epoch ", plan.epoch(), " starts after the run has finished");
   }
-  // After a wipe, two lighthouses may each write a record of their own.
-  const History::Epoch* before = job.Find(plan.history(), job.latest.plan().epoch());
-  if (before != nullptr && job.latest.history() == plan.history()) {
+  if (before != nullptr && job.latest.history() == plan.history() && !taken_up) {
+    // A prepared ending needs no write, and nobody may have been left to hear it.
+    const bool unheard = before->prepared && before->term == record.term();
     if (!before->ending) {
-      job.Breach(kStoredFirst, "epoch ", plan.epoch(), " starts before the last has ended");
+      if (!unheard)
+        job.Breach(kStoredFirst, "epoch ", plan.epoch(), " starts before the last has ended");
     } else if (before->plan.lineage() == plan.lineage() && FinalStep(*before) != plan.step()) {
       job.Breach(kEqualState, "epoch ", plan.epoch(), " does not start where the last ended");
     } else if (HealsInRetry(job, *before, record) && !handover) {
@@ -491,12 +571,18 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
   job.epochs[{plan.history(), plan.epoch()}] = {
       .plan = plan,
       .members = {record.members().begin(), record.members().end()},
-      .term = record.term()};
+      .term = taken_up ? before->term : record.term(),
+      .taken_up = taken_up};
 }
 
-void Checker::OnEnded(History& job, const v1::JobRecord& record, const v1::PastEpoch& past) {
-  History::Epoch* epoch = job.Find(record.history(), past.epoch());
+void Checker::OnEnded(History& job, uint64_t history, uint64_t term, const v1::PastEpoch& past) {
+  History::Epoch* epoch = job.Find(history, past.epoch());
   if (epoch == nullptr) return job.Breach(kStoredFirst, "epoch ", past.epoch(), " never started");
+  // A lighthouse that has heard from nobody cannot know whether a prepared ending was announced.
+  if (epoch->ended_as_prepared && past.ending().kind() == v1::Ending::KIND_UNKNOWN) {
+    job.any_unknown = true;
+    return;
+  }
   if (epoch->ending) {
     if (!SameEnding(*epoch->ending, past.commits(), past.ending())) {
       job.Breach(kEndingStands, "epoch ", past.epoch(), " is given a second ending");
@@ -504,7 +590,7 @@ void Checker::OnEnded(History& job, const v1::JobRecord& record, const v1::PastE
     return;
   }
   epoch->ending = past;
-  epoch->ending_term = record.term();
+  epoch->ending_term = term;
   NotePaths(world_, *epoch);
   if (SendsLastHolderAway(*epoch)) job.Breach(kLastHolderStays, "epoch ", past.epoch());
   if (StrandsRollingMember(*epoch)) {

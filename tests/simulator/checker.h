@@ -37,8 +37,12 @@ class Checker {
   History& history(const std::string& job);
 
   void OnReport(Session& session, const v1::Report& report);
-  void OnAnnounced(Session& session, const v1::LighthouseMessage& message);
+  // `sessions` are all those of the lighthouse that speaks.
+  void OnAnnounced(Session& session, const v1::LighthouseMessage& message,
+                   const Sessions& sessions);
   void OnEvent(const protocol::Event& event);
+  // Whether the event's epoch has had its ending announced with no write.
+  bool EndedAsPrepared(const protocol::Event& event);
   // A lighthouse with these sessions asks to store a job's record.
   void OnWriteBegun(const std::string& value, const Sessions& sessions);
 
@@ -50,10 +54,13 @@ class Checker {
   // A term, and an epoch.
   using View = std::tuple<const History*, uint64_t, uint64_t>;
 
+  void OnPlanned(History& job, const v1::JobRecord& record, const Sessions& sessions);
+  void CheckStart(History& job, const Session& session, const v1::Plan& plan,
+                  const Sessions& sessions);
   void OnLeaderStored(const v1::LeaderRecord& leader);
   void OnJobStored(v1::JobRecord record);
   void OnStarted(History& job, const v1::JobRecord& record);
-  void OnEnded(History& job, const v1::JobRecord& record, const v1::PastEpoch& past);
+  void OnEnded(History& job, uint64_t history, uint64_t term, const v1::PastEpoch& past);
   void CheckVerdict(History& job, const Session& session, const v1::Verdict& verdict);
 
   World& world_;

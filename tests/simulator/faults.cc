@@ -16,7 +16,7 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
     Fault fault;
     int percent_of_runs;
   };
-  static constexpr std::array<Kind, 25> kKinds = {{
+  static constexpr std::array<Kind, 26> kKinds = {{
       {&Faults::CrashRank, 30},
       {&Faults::CrashReplica, 25},
       {&Faults::CrashJob, 10},
@@ -36,11 +36,12 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
       {&Faults::SplitLighthouses, 30},
       {&Faults::Partition, 30},
       {&Faults::CutData, 25},
-      {&Faults::SlowDown, 15},
+      {&Faults::SlowDown, 25},
       {&Faults::StoreOutage, 25},
       {&Faults::WipeStore, 5},
       {&Faults::LoseRefusal, 15},
       {&Faults::DozeThroughFailover, 20},
+      {&Faults::FailAfterPreparedEnding, 15},
       {&Faults::ChangeWeather, 40},
   }};
   if (!cluster_.sidecars().empty()) {
@@ -142,7 +143,8 @@ void Faults::BreakStream() {
 
 void Faults::Misbehave() {
   static constexpr std::array kCounts = {&Quirks::vetoes, &Quirks::broken_links,
-                                         &Quirks::skipped_collectives, &Quirks::other_shapes};
+                                         &Quirks::broken_updates, &Quirks::skipped_collectives,
+                                         &Quirks::other_shapes};
   Trainer* trainer = PickTrainer();
   if (trainer == nullptr) return;
   world_.Trace("FAULT: ", trainer->name(), " will misbehave");
@@ -215,6 +217,16 @@ void Faults::DozeThroughFailover() {
   }
   ambushes_.push_back({Moment::kCommit, &Faults::CrashLighthouse});
   if (random_.Percent(70)) ambushes_.push_back({Moment::kTakeover, &Faults::Drain});
+}
+
+// A lighthouse fails when it has just announced what the store has only as prepared, and what it
+// expected of the members may no longer be true.
+void Faults::FailAfterPreparedEnding() {
+  ambushes_.push_back({Moment::kPreparedEnding, &Faults::CrashLighthouse});
+  for (Trainer& trainer : PickJob().job().trainers()) {
+    if (random_.Percent(15)) trainer.quirks().broken_updates = 1;
+  }
+  if (random_.Percent(50)) CrashReplica();
 }
 
 void Faults::ResignLighthouse() {

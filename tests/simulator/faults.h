@@ -46,6 +46,7 @@ class Faults {
   void CrashLighthouse();
   void LoseRefusal();
   void DozeThroughFailover();
+  void FailAfterPreparedEnding();
   void ResignLighthouse();
   void FreezeLighthouse();
   void CutOffLighthouse();

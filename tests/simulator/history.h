@@ -46,11 +46,14 @@ struct History {
   struct Epoch {
     v1::Plan plan;
     std::vector<v1::Member> members;
-    uint64_t term = 0;  // That started it.
+    uint64_t term = 0;      // That started it, or prepared it.
+    bool taken_up = false;  // It was started by a later lighthouse than the one that prepared it.
     std::optional<v1::PastEpoch> ending;
     uint64_t ending_term = 0;
     // The most commits that any rank has acted on.
     uint64_t commits_heard = 0;
+    std::optional<v1::PreparedChange> prepared;
+    bool ended_as_prepared = false;  // `ending` was announced, and the store has only `prepared`.
     // The replicas that were lost or held back during it, or before the next began.
     std::set<std::string> at_fault;
 

@@ -55,7 +55,10 @@ void Job::StartRank(Replica& replica, uint32_t rank) {
   hello.set_overlapped_heal(replica.joining.overlapped);
   hello.set_rolling_heal(replica.joining.rolling);
   hello.set_hot_spare(replica.joining.hot_spare);
-  if (replica.joining.chunks) hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
+  if (replica.joining.chunks) {
+    hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
+    hello.mutable_capabilities()->add_offers(protocol::kQuickChangeCapability);
+  }
   if (spec_.tests_links) hello.mutable_capabilities()->add_offers(protocol::kLinkTestCapability);
   const uint64_t incarnation = hello.endpoint().incarnation();
   ++replica.launches;

@@ -14,7 +14,8 @@ inline constexpr uint64_t kEndless = std::numeric_limits<uint64_t>::max();
 
 // How a replica joins. The replicas of one job may differ in this.
 struct Joining {
-  bool chunks = true;  // Trainers of the first release have none, and only `overlapped` below.
+  bool chunks = true;  // Trainers of the first release have none, change no quorum quickly, and
+                       // have only `overlapped` below.
   bool overlapped = false;
   bool rolling = false;
   int rolling_rounds = 3;  // How many rounds of fetching each rank needs to catch up.

@@ -72,7 +72,7 @@ void LighthouseHost::Announce(const protocol::Send& send) {
     if (session == sessions_.end()) {
       return world_.Violate(kWellFormed, name() + " sends on a session that is closed");
     }
-    around_.checker.OnAnnounced(session->second, send.message);
+    around_.checker.OnAnnounced(session->second, send.message, sessions_);
   }
   Deliver(send);
 }
@@ -94,6 +94,9 @@ void LighthouseHost::Note(const protocol::Event& event) {
   if (world_.fingerprint != nullptr) world_.fingerprint->AddEvent(event);
   if (!event.text.empty()) world_.Trace(name(), " says: ", event.job.job, " ", event.text);
   if (event.kind == Kind::kCommitted) world_.on_moment(Moment::kCommit, *this);
+  if (event.kind == Kind::kCommitted && around_.checker.EndedAsPrepared(event)) {
+    world_.on_moment(Moment::kPreparedEnding, *this);
+  }
   if (event.kind == Kind::kLeading) world_.on_moment(Moment::kTakeover, *this);
   if (event.kind == Kind::kHeldBack) world_.Reach(Path::kHeldBack);
   if (around_.on_event) around_.on_event(event);

@@ -58,6 +58,14 @@ enum class Path : uint8_t {
   kSpareBesideReleased,
   kAuditAgain,
   kAuditOfBothKinds,
+  kStartedAsPrepared,
+  kPreparedStartDropped,
+  kPreparedChangeTakenUp,
+  kPreparedChangeInDoubt,
+  kPreparedEndingInherited,
+  kNamedWithoutState,
+  kReplicaGroupKept,
+  kLaneGroupKept,
   kLargeQuorum,
 };
 
@@ -113,6 +121,14 @@ inline constexpr std::array kPathNames = {
     "a hot spare follows a released trainer",
     "an audit is inconclusive, and is repeated",
     "an audit has both samples and whole hashes",
+    "an epoch starts as prepared, with no write",
+    "an epoch ends as prepared, and another than the prepared one follows",
+    "a new lighthouse learns of a prepared change from a rank (rule 8)",
+    "a new lighthouse cannot tell whether a prepared change was made",
+    "a new lighthouse commits a round that was prepared as the last",
+    "a rank that lacks the state is named as a holder",
+    "the group inside a replica is kept",
+    "a lane's group is kept",
     "a quorum of more than 32 replicas",
 };
 static_assert(kPathNames.size() == static_cast<size_t>(Path::kLargeQuorum) + 1);

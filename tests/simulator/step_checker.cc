@@ -111,6 +111,16 @@ void StepChecker::OnVoting(const Attempt& attempt, const Model& model, bool hash
   voter.sample = sample;
 }
 
+// Only an epoch that was planned before the rank asked for it may be wrong about that.
+void StepChecker::OnNamedWithoutState(const Attempt& attempt, bool refused) {
+  const History::Epoch* epoch = history_.Find(KeyOf(attempt).first, KeyOf(attempt).second);
+  history_.world.Reach(Path::kNamedWithoutState);
+  if (!refused || (epoch != nullptr && !epoch->taken_up)) {
+    history_.Breach(kPartialIsNoHolder, Where(attempt), attempt.rank.name(),
+                    " is named as a holder");
+  }
+}
+
 void StepChecker::OnUsedAsWhole(const Process& rank, const Model& model, const char* how) {
   if (model.partial) history_.Breach(kPartialIsNoHolder, rank.name(), " ", how);
 }

@@ -54,6 +54,9 @@ class StepChecker {
   // The rank uses its model as only a holder may. `how` continues a sentence that names the rank.
   void OnUsedAsWhole(const Process& rank, const Model& model, const char* how);
 
+  // The rank has entered an epoch as a holder, which it is not.
+  void OnNamedWithoutState(const Attempt& attempt, bool refused);
+
   void OnBitFlipped() { bit_flipped_ = true; }
   // `restarted` says whether any process of the rank's replica has been replaced.
   void OnError(const Process& rank, const absl::Status& error, bool restarted);

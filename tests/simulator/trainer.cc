@@ -91,25 +91,21 @@ Task Trainer::StartRound() {
   if (*start == Start::kNewEpoch) EnterEpoch(damaged);
   Flush();
   reduced_.reset();
-  if (rank_.part() <= Part::kSpare) checker_.OnUsedAsWhole(*this, model_, "is taken for a holder");
+  const v1::Plan& plan = rank_.quorum().plan();
+  if (rank_.part() <= Part::kSpare && round_ == 0 &&
+      (damaged || rank_.position().lineage() != plan.lineage() || model_.step != plan.step())) {
+    checker_.OnNamedWithoutState(attempt(), rank_.round_is_lost());
+  }
   checker_.OnRound(attempt(), rank_.batches());
   checker_.OnState(*this, lane(), rank_.position(), model_);
 }
 
 void Trainer::EnterEpoch(bool damaged) {
   const v1::Quorum& quorum = rank_.quorum();
-  const uint32_t index = quorum.member().index();
-  const uint32_t lanes = quorum.member().ranks_size();
   world_.Trace(name(), " enters epoch ", quorum.plan().epoch());
   if (quorum.secret().empty()) world_.Reach(Path::kEpochRunLate);
   round_ = 0;
-  LeaveGroups(&lane_cancelled_);
-  LeaveGroups(&replica_cancelled_);
-  lane_cancelled_ = replica_cancelled_ = absl::OkStatus();
-  slots_ = {Join(Use::kLane, lane(), quorum.plan().members(), index),
-            Join(Use::kReplica, index, lanes, lane()),
-            Join(Use::kGradients, lane(), quorum.plan().members(), index)};
-  offer_ = nullptr;
+  MakeGroups();
   if (quorum.plan().chunks() && !launch_.joining.chunks) {
     world_.Violate(kWellFormed, name() + " is asked to use chunks, which it lacks");
   }
@@ -119,8 +115,35 @@ void Trainer::EnterEpoch(bool damaged) {
   }
 }
 
+// Leaves the groups of the epoch before, but for those that are kept, and joins the new ones.
+void Trainer::MakeGroups() {
+  const v1::Quorum& quorum = rank_.quorum();
+  const uint32_t index = quorum.member().index();
+  const bool keeps_lanes = quorum.plan().keeps_lane_groups();
+  const bool keeps_replica = quorum.member().keeps_replica_group();
+  if ((keeps_lanes || keeps_replica) && !launch_.joining.chunks) {
+    world_.Violate(kWellFormed, name() + " is asked to keep a group, which it cannot");
+  }
+  std::vector<GroupSlot> slots = {Join(Use::kLane, lane(), quorum.plan().members(), index),
+                                  Join(Use::kReplica, index, quorum.member().ranks_size(), lane()),
+                                  Join(Use::kGradients, lane(), quorum.plan().members(), index)};
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    const bool inside = slots_[i].cancelled == &replica_cancelled_;
+    if (slots_[i].used && (inside ? keeps_replica : keeps_lanes)) {
+      world_.Reach(inside ? Path::kReplicaGroupKept : Path::kLaneGroupKept);
+      slots[i] = slots_[i];
+    } else {
+      slots_[i].group->Leave(slots_[i].member, replica());
+    }
+  }
+  slots_ = std::move(slots);
+  if (offer_ != nullptr) std::exchange(offer_, nullptr)->Close(replica());
+  lane_cancelled_ = replica_cancelled_ = absl::OkStatus();
+}
+
 void Trainer::Serve() {
   const v1::Quorum& quorum = rank_.quorum();
+  checker_.OnUsedAsWhole(*this, model_, "serves its state");
   if (world_.random.Percent(30)) world_.on_moment(Moment::kHeal, *this);
   if (quorum.plan().chunks()) {
     offer_ = &OfferOf(quorum.member().index());
@@ -352,7 +375,9 @@ void Trainer::Apply() {
 
 Task Trainer::AfterCommit() {
   if (spec_.sharding == JobSpec::Sharding::kManaged) {
-    co_await Collective(protocol::Group::kReplica, NewCall("allgather of updates"));
+    const auto call = NewCall("allgather of updates");
+    call->break_link = Spend(quirks_.broken_updates);
+    co_await Collective(protocol::Group::kReplica, call);
   }
   if (spec_.logs_between_steps) {
     co_await Collective(protocol::Group::kLane, NewCall("allreduce of the loss"));
@@ -397,7 +422,9 @@ Task Trainer::Hang() {
 Task Trainer::Collective(protocol::Group group, std::shared_ptr<Call> call) {
   const uint32_t number = rank_.Issue(group, call->description);
   absl::StrAppend(&call->description, " (", round_, ".", number, ")");
-  co_await Await(slots_[static_cast<int>(group)], call);
+  GroupSlot& slot = slots_[static_cast<int>(group)];
+  if (!std::exchange(slot.used, true)) ++groups_used_[static_cast<int>(group)];
+  co_await Await(slot, call);
   co_await Transfer(call->transfer, &protocol::Rank::SetCollectiveBytes, *call);
   const bool spoils =
       group != protocol::Group::kGradients || absl::IsFailedPrecondition(*call->result);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -23,6 +24,7 @@ struct Checkpoint {
 struct Quirks {
   int vetoes = 0;
   int broken_links = 0;
+  int broken_updates = 0;  // The collective inside its replica fails, after a commit.
   int skipped_collectives = 0;
   int other_shapes = 0;
   int audit_requests = 0;
@@ -98,6 +100,8 @@ class Trainer : public RankHost {
   Time updated_at() const { return updated_at_; }
   // How often its state has been overwritten although it was whole.
   int heals() const { return heals_; }
+  // How many groups of this kind it has run a collective in. A group that is kept counts once.
+  int groups_used(protocol::Group group) const { return groups_used_[static_cast<int>(group)]; }
   // How often it has begun to roll, or begun again.
   int rolling_starts() const { return rolling_starts_; }
 
@@ -107,11 +111,13 @@ class Trainer : public RankHost {
     Group* group = nullptr;
     uint32_t member = 0;
     const absl::Status* cancelled = nullptr;
+    bool used = false;  // It has run a collective.
   };
 
   Task Train();
   Task StartRound();
   void EnterEpoch(bool damaged);
+  void MakeGroups();
   void Serve();
   Task Heal();
   Task FetchChunks();
@@ -182,7 +188,8 @@ class Trainer : public RankHost {
   absl::Status replica_cancelled_;
   std::vector<GroupSlot> slots_;  // The first are by protocol::Group, and the rest for heals.
   std::shared_ptr<Call> fetch_;   // Of its latest heal, with the state that it may pass on.
-  Offer* offer_ = nullptr;        // Its own, once it has served chunks in this epoch.
+  std::array<int, protocol::kGroupCount> groups_used_{};
+  Offer* offer_ = nullptr;  // Its own, once it has served chunks in this epoch.
   Group* own_group_ = nullptr;
   bool among_strangers_ = false;  // A quorum has given it siblings from another launch.
 

@@ -25,7 +25,7 @@ struct Weather {
 };
 
 // The instants at which a fault does most harm.
-enum class Moment : uint8_t { kVote, kCommit, kRecordWrite, kTakeover, kHeal };
+enum class Moment : uint8_t { kVote, kCommit, kRecordWrite, kTakeover, kHeal, kPreparedEnding };
 
 // What passes between machines. A cut that stops one kind stops the later kinds too.
 enum class Traffic : uint8_t { kControl, kSmallData, kLargeData };

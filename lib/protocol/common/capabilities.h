@@ -23,6 +23,9 @@ inline constexpr const char* kAuditCapability = "audit";
 // The rank serves and fetches state in hashed chunks, and audits samples of frozen state. Whoever
 // drives a Rank offers this.
 inline constexpr const char* kChunksCapability = "chunks";
+// The rank keeps its groups when a quorum says so, and copes with an epoch that names it as a
+// holder although it is none. Whoever drives a Rank offers this.
+inline constexpr const char* kQuickChangeCapability = "quick_change";
 // The lighthouse follows Hello.hot_spare.
 inline constexpr const char* kHotSparesCapability = "hot_spares";
 

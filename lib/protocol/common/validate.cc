@@ -107,6 +107,29 @@ absl::Status Validate(const v1::Member& member, const v1::Plan& plan) {
                  "member");
 }
 
+absl::Status Validate(const google::protobuf::RepeatedPtrField<v1::Member>& members,
+                      const v1::Plan& plan) {
+  RETURN_IF_ERROR(Require(std::cmp_equal(members.size(), plan.members()), "member count"));
+  std::set<std::string> names;
+  for (const v1::Member& member : members) {
+    RETURN_IF_ERROR(Validate(member, plan));
+    RETURN_IF_ERROR(Require(member.index() == names.size() &&
+                                names.insert(member.replica()).second &&
+                                member.ranks_size() == members[0].ranks_size(),
+                            "member list"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Validate(const v1::PreparedChange& change, const v1::JobRecord& record) {
+  RETURN_IF_ERROR(Validate(change.plan()));
+  RETURN_IF_ERROR(Validate(change.members(), change.plan()));
+  return Require(change.epoch() > 0 && change.epoch() < change.plan().epoch() &&
+                     change.commits() > 0 && change.commits() <= kMaxCount &&
+                     change.plan().history() == record.history(),
+                 "prepared change");
+}
+
 }  // namespace
 
 absl::Status ValidateName(absl::string_view what, absl::string_view name) {
@@ -211,16 +234,8 @@ absl::Status Validate(const v1::JobRecord& record) {
   RETURN_IF_ERROR(Validate(record.settings()));
   RETURN_IF_ERROR(Require(record.term() <= kMaxTerm && record.history() != 0, "term or history"));
   if (record.has_plan()) RETURN_IF_ERROR(Validate(record.plan()));
-  RETURN_IF_ERROR(
-      Require(std::cmp_equal(record.members_size(), record.plan().members()), "member count"));
-  std::set<std::string> names;
-  for (const v1::Member& member : record.members()) {
-    RETURN_IF_ERROR(Validate(member, record.plan()));
-    RETURN_IF_ERROR(Require(member.index() == names.size() &&
-                                names.insert(member.replica()).second &&
-                                member.ranks_size() == record.members(0).ranks_size(),
-                            "member list"));
-  }
+  RETURN_IF_ERROR(Validate(record.members(), record.plan()));
+  if (record.has_prepared()) RETURN_IF_ERROR(Validate(record.prepared(), record));
   for (const v1::PastEpoch& past : record.past()) {
     RETURN_IF_ERROR(Require(
         past.epoch() > 0 && past.epoch() <= record.plan().epoch() && past.commits() <= kMaxCount,

@@ -41,8 +41,11 @@ bool Epoch::Count(RankRef rank) {
   const std::shared_ptr<const v1::Report>& report = rank.state().report;
   const v1::Plan& plan = record_.plan();
   const bool here = report->epoch() == plan.epoch();
+  // It may have heard of a prepared ending, and have yet to act on it.
+  const bool awaits_last =
+      report->vote().yes() && record_.prepared().commits() == report->round() + 1;
   if (report->epoch() > plan.epoch() ||
-      (here && (report->ended() || report->history() != plan.history() ||
+      (here && ((report->ended() && !awaits_last) || report->history() != plan.history() ||
                 (plan.heal_only() && report->round() > 0)))) {
     // Only a store that went back to an old copy lets a rank be ahead of the record.
     members_.Lose(*rank.replica->member, {.why = rank.replica->name + " has left the epoch"});
@@ -51,6 +54,16 @@ bool Epoch::Count(RankRef rank) {
   }
   ballot_.Record(*rank.replica->member, rank.rank, report);
   return true;
+}
+
+bool Epoch::ShowsPreparedChange(const v1::Report& report) const {
+  if (!inherited_at_ || !record_.has_prepared() || report.history() != record_.history()) {
+    return false;
+  }
+  const v1::Plan& next = record_.prepared().plan();
+  return report.epoch() == next.epoch() ||
+         (report.epoch() == record_.plan().epoch() && report.ended() &&
+          report.position().lineage() == next.lineage() && report.position().step() == next.step());
 }
 
 bool Epoch::FinishRecovery() { return ballot_.all_reported() && std::exchange(recovering_, false); }
@@ -182,7 +195,8 @@ v1::PastEpoch Epoch::End(const EpochEnd& end) {
     past.add_dropped(MemberAt(record_, index).replica());
   }
   v1::Ending& ending = *past.mutable_ending();
-  ending.set_kind(end.kind);
+  // Rule 8: whoever commits the last round, some ranks may have heard that it ends the epoch.
+  ending.set_kind(end.commits_open_round && in_last_round() ? v1::Ending::KIND_CLEAN : end.kind);
   ending.set_audit_again(end.audit_again);
   *ending.mutable_cause() = end.cause;
   for (const uint32_t index : end.diverged) ending.add_diverged(MemberAt(record_, index).replica());

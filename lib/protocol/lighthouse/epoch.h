@@ -46,6 +46,11 @@ class Epoch {
   // the report shows that the member has left the epoch, which loses it.
   bool Count(RankRef rank);
 
+  // Rule 8: the report proves that the leader before made the change that the record has prepared.
+  bool ShowsPreparedChange(const v1::Report& report) const;
+  // The open round is the last, by a prepared change.
+  bool in_last_round() const { return record_.prepared().commits() == round() + 1; }
+
   // Rule 5: an inherited epoch decides nothing until all its ranks have reported to this leader.
   bool recovering() const { return recovering_; }
   // True if the last of them has reported since the previous call.

@@ -78,6 +78,10 @@ void Job::OnReport(SessionId session, v1::Report report) {
   const Roster::Change change = roster_.OnReport(*rank, std::move(report));
   if (change.arrived) Emit(Event::Kind::kArrived, replica.name, replica.name + " asks to join");
   auto* running = std::get_if<Running>(&phase_);
+  if (running != nullptr && running->epoch.ShowsPreparedChange(*rank->state().report)) {
+    TakeUpPreparedChange(v1::Ending::KIND_CLEAN);
+    running = &std::get<Running>(phase_);
+  }
   if (running != nullptr && replica.member) Count(running->epoch, *rank);
   const v1::Report& latest = *rank->state().report;
   if (survey_ && latest.has_links()) survey_->OnResult(*rank, latest.links());
@@ -120,6 +124,7 @@ std::optional<uint64_t> Job::OnStoreReply(const StoreReply& reply) {
   if (outcome == JobLog::Outcome::kClaimed) OnLoaded();
   if (outcome == JobLog::Outcome::kStored) OnStored();
   if (outcome == JobLog::Outcome::kFailed) OnStoreFailed(/*first=*/!was_failing);
+  PrepareNewPlan();
   return std::nullopt;
 }
 
@@ -155,8 +160,15 @@ void Job::Tick() {
     Apply(CheckStragglers(view()));
     roster_.Prune();
   }
-  if (view().recovering()) {
-    Apply({.end = std::get<Running>(phase_).epoch.GiveUpRecovery(roster_, leader_.now)});
+  if (view().recovering() && !log_.storing()) {
+    std::optional<EpochEnd> end =
+        std::get<Running>(phase_).epoch.GiveUpRecovery(roster_, leader_.now);
+    // If nobody can say how the epoch ended, the one that was prepared may have run too.
+    if (end && end->kind == v1::Ending::KIND_UNKNOWN && record().has_prepared()) {
+      TakeUpPreparedChange(v1::Ending::KIND_UNKNOWN);
+    } else if (end) {
+      End(*std::move(end));
+    }
   }
   FinishSurvey();
   FinishAudit();
@@ -494,11 +506,7 @@ void Job::Commit(Running& running, Epoch::Commit commit) {
   JobStats::OnAllVoted(job);
   TimeRound(job, leader_.effects.events);
   metrics_ = {epoch.ballot().Metrics(), job.plan().epoch(), epoch.round() + 1};
-  // An ending cannot be taken back, so none is begun by choice unless the store seems to work.
-  const bool probe_passed = running.store_probed && !log_.writing();
-  const bool healed = HoldersAfter(job.plan(), 0) < HoldersAfter(job.plan(), 1);
-  if (job.store_works() && (healed || RollingIsOver(job) || running.outrun || DrainIsDue(job) ||
-                            (probe_passed && WantsNewPlan()))) {
+  if (epoch.in_last_round() || ChangeIsDue(running)) {
     return End(epoch.EndAfterCommit());
   }
   epoch.Advance();
@@ -506,6 +514,16 @@ void Job::Commit(Running& running, Epoch::Commit commit) {
 }
 
 bool Job::WantsNewPlan() const { return admission_.CanGrow() || WantsNewShares(view()); }
+
+// Whether the epoch should end with the open round's commit. An ending cannot be taken back, so
+// none is begun by choice unless the store seems to work.
+bool Job::ChangeIsDue(const Running& running) const {
+  const JobView job = view();
+  const bool probe_passed = running.store_probed && !log_.writing();
+  const bool healed = HoldersAfter(job.plan(), 0) < HoldersAfter(job.plan(), 1);
+  return job.store_works() && (healed || RollingIsOver(job) || running.outrun || DrainIsDue(job) ||
+                               (probe_passed && WantsNewPlan()));
+}
 
 // A newcomer is let in only after its links have been tested. Neither that nor a change of shares
 // happens before a write has shown that the epoch's ending could be stored. The members go on
@@ -516,9 +534,65 @@ void Job::PrepareNewPlan() {
   if (!survey_ && !running->epoch.recovering()) {
     if (const auto entrants = NewcomersToTest(view()); !entrants.empty()) StartSurvey(entrants);
   }
-  if (running->store_probed || !WantsNewPlan()) return;
+  PrepareChange(*running);
+  if (log_.storing() || record().has_prepared() || running->store_probed || !WantsNewPlan()) return;
   running->store_probed = true;
   log_.Probe();
+}
+
+// Rule 8: stores a change that is due while the members compute, so that they need not wait for it.
+void Job::PrepareChange(Running& running) {
+  const Epoch& epoch = running.epoch;
+  // The write holds back all announcements, so it waits until every member has been sent its
+  // quorum.
+  if (epoch.inherited_at() || record().plan().heal_only() || record().has_prepared() ||
+      epoch.round() < running.prepare_from || answer_from_ || running.outrun || finishing_ ||
+      !ChangeIsDue(running)) {
+    return;
+  }
+  running.prepare_from = epoch.round() + 1;
+  std::optional<NewEpoch> next = PlanAhead(view());
+  if (!next || !log_.CanPrepare(*next)) return;
+  log_.RecordPrepared(epoch.round() + 1, *std::move(next));
+  Store();
+}
+
+// Goes from an inherited epoch, which has ended as `kind` says, to the one prepared to follow it.
+// That is inherited too, since the leader before may have started it.
+void Job::TakeUpPreparedChange(v1::Ending::Kind kind) {
+  Epoch& epoch = std::get<Running>(phase_).epoch;
+  const Time inherited_at = *epoch.inherited_at();
+  const bool clean = kind == v1::Ending::KIND_CLEAN;
+  v1::PastEpoch past =
+      epoch.End({.kind = kind,
+                 .cause = clean ? MakeCause(v1::Cause::KIND_MEMBERSHIP, "the quorum is changing")
+                                : MakeCause(v1::Cause::KIND_LOST,
+                                            "no whole replica reported to a new lighthouse")});
+  if (clean) past.set_commits(record().prepared().commits());
+  std::map<std::string, Membership::Loss> losses;
+  for (const auto& [index, loss] : members().losses()) {
+    losses.emplace(MemberAt(record(), index).replica(), loss);
+  }
+  std::optional<v1::PastEpoch> previous = EndingToKeep(view(), past);
+  members().Disband();
+  log_.RecordPreparedStart(std::move(previous));
+  Membership next(record(), roster_.TakeIntoPreparedQuorum());
+  Epoch& taken_up =
+      phase_.emplace<Running>(Running{Epoch(record(), std::move(next), inherited_at)}).epoch;
+
+  for (Replica* member : members().replicas()) {
+    if (member == nullptr) continue;
+    if (const auto loss = losses.find(member->name); loss != losses.end()) {
+      members().Lose(*member->member, loss->second);
+    } else if (!roster_.eligible(*member)) {
+      members().Lose(*member->member, {.why = member->name + " has left"});
+    }
+    for (uint32_t rank = 0; rank < member->ranks.size(); ++rank) {
+      if (member->ranks[rank].report != nullptr) taken_up.Count({member, rank});
+    }
+  }
+  admission_.OnLoaded(members());
+  Store();
 }
 
 void Job::StartSurvey(const std::vector<LinkSurvey::Entrant>& entrants) {
@@ -602,7 +676,7 @@ void Job::End(EpochEnd end) {
   for (const std::string& name : job.ending()->ending().drained()) {
     EmitOnceStored(Event::Kind::kDrained, name, name + " was drained");
   }
-  finishing_ ? Close(absl::OkStatus()) : log_.Store();
+  finishing_ ? Close(absl::OkStatus()) : Store();
 }
 
 void Job::Form(Forming& forming) {
@@ -677,7 +751,11 @@ bool Job::Start(const Gathering::Start& start) {
   EmitOnceStored(Event::Kind::kFormed, "",
                  absl::StrCat("epoch ", job.plan().epoch(), " starts at step ", job.step(),
                               " with ", DescribeMembers(job), DescribeShares(job)));
-  log_.Store();
+  if (!log_.Store()) return true;
+  OnStored();
+  PrepareNewPlan();
+  // The sooner the store has this as the running epoch, the less a successor has to find out.
+  if (view().running() && !log_.writing()) log_.Probe();
   return true;
 }
 
@@ -694,7 +772,11 @@ void Job::Close(const absl::Status& outcome) {
                    absl::StrCat("the job has failed: ", outcome.message()));
   }
   admission_.OnClose();
-  log_.Store();
+  Store();
+}
+
+void Job::Store() {
+  if (log_.Store()) OnStored();
 }
 
 void Job::Answer(RankRef rank) {

@@ -62,7 +62,8 @@ class Job {
   struct Running {
     Epoch epoch;
     bool store_probed = false;
-    bool outrun = false;  // A replica has come with later state, from before a wipe.
+    uint64_t prepare_from = 0;  // The first round in which no change has been considered yet.
+    bool outrun = false;        // A replica has come with later state, from before a wipe.
   };
   // The latest epoch has ended, or there has been none.
   struct Forming {
@@ -95,7 +96,10 @@ class Job {
   void Decide();
   void Commit(Running& running, Epoch::Commit commit);
   bool WantsNewPlan() const;
+  bool ChangeIsDue(const Running& running) const;
   void PrepareNewPlan();
+  void PrepareChange(Running& running);
+  void TakeUpPreparedChange(v1::Ending::Kind kind);
   void StartSurvey(const std::vector<LinkSurvey::Entrant>& entrants);
   bool FinishSurvey();
   void OnAuditRequest(RankRef rank);
@@ -105,6 +109,7 @@ class Job {
   void Form(Forming& forming);
   bool Start(const Gathering::Start& start);
   void Close(const absl::Status& outcome);
+  void Store();
 
   // Output.
   void Answer(RankRef rank);

@@ -1,5 +1,6 @@
 #include "lib/protocol/lighthouse/job_log.h"
 
+#include <algorithm>
 #include <limits>
 #include <utility>
 
@@ -22,6 +23,19 @@ constexpr size_t kSpareBytesPerBatch = 2;
 
 // What an epoch's ending may add for a member, which it can list twice.
 size_t BytesInEnding(const v1::Member& member) { return 2 * (member.replica().size() + 2); }
+
+bool EndsAsPrepared(const v1::PastEpoch& past, const v1::PreparedChange& change) {
+  return past.commits() == change.commits() && past.ending().kind() == v1::Ending::KIND_CLEAN &&
+         past.ending().cause().kind() == v1::Cause::KIND_MEMBERSHIP && past.dropped().empty() &&
+         past.ending().drained().empty();
+}
+
+bool StartsAsPrepared(const NewEpoch& next, const v1::PreparedChange& change) {
+  const auto same = [](const auto& a, const auto& b) {
+    return a.SerializeAsString() == b.SerializeAsString();
+  };
+  return same(next.plan, change.plan()) && std::ranges::equal(next.members, change.members(), same);
+}
 
 }  // namespace
 
@@ -79,6 +93,9 @@ void JobLog::Claim(v1::JobRecord record, const v1::Settings& settings) {
     record_.set_history(leader_.config.random() | 1);
     *record_.mutable_settings() = settings;
   }
+  if (record_.prepared().epoch() != record_.plan().epoch() || LatestEnding(record_) != nullptr) {
+    record_.clear_prepared();
+  }
   inherited_ = inherited_ || record_.term() < leader_.term;
   record_.set_term(leader_.term);
   Write();
@@ -102,6 +119,16 @@ size_t JobLog::MembersThatFit(const NewEpoch& next) const {
   return next.members.size();
 }
 
+bool JobLog::CanPrepare(const NewEpoch& next) const {
+  const size_t limit = leader_.config.max_record_bytes;
+  if (limit == 0) return true;
+  size_t bytes = kFixedRecordBytes + record_.ByteSizeLong() + next.plan.ByteSizeLong();
+  for (const v1::Member& member : next.members) {
+    bytes += member.ByteSizeLong() + kSpareBytesPerMember;
+  }
+  return bytes <= limit && MembersThatFit(next) == next.members.size();
+}
+
 void JobLog::RecordStart(NewEpoch next) {
   const v1::Plan& plan = next.plan;
   INVARIANT(claimed_ && !storing_);
@@ -110,22 +137,53 @@ void JobLog::RecordStart(NewEpoch next) {
   INVARIANT(plan.holders() >= 1 && HoldersAfter(plan, 0) <= HoldersAfter(plan, 1));
   INVARIANT(plan.members() == next.members.size());
   INVARIANT(plan.members() >= record_.settings().min_replicas() || plan.heal_only());
-  storing_ = true;
+  const std::optional<v1::PreparedChange> prepared = std::exchange(prepared_, std::nullopt);
+  as_prepared_ = prepared && StartsAsPrepared(next, *prepared);
+  if (record_.has_plan()) record_.mutable_past()->RemoveLast();
+  ReplaceEpoch(std::move(next), as_prepared_ ? prepared->secret() : NewSecret());
+}
 
-  if (record_.has_plan()) {
-    record_.mutable_past()->RemoveLast();
-    if (next.previous) *record_.add_past() = *std::move(next.previous);
-    if (record_.past_size() >= kMaxPastEpochs) record_.mutable_past()->DeleteSubrange(0, 1);
+void JobLog::RecordPrepared(uint64_t commits, NewEpoch next) {
+  INVARIANT(claimed_ && !storing_ && record_.has_plan() && LatestEnding(record_) == nullptr);
+  INVARIANT(!record_.has_prepared() && next.plan.epoch() > record_.plan().epoch());
+  storing_ = true;
+  v1::PreparedChange& change = *record_.mutable_prepared();
+  change.set_epoch(record_.plan().epoch());
+  change.set_commits(commits);
+  *change.mutable_plan() = std::move(next.plan);
+  for (v1::Member& member : next.members) *change.add_members() = std::move(member);
+  change.set_secret(NewSecret());
+  prepared_ = change;
+}
+
+void JobLog::RecordPreparedStart(std::optional<v1::PastEpoch> previous) {
+  INVARIANT(claimed_ && !storing_ && record_.has_prepared() && !prepared_);
+  const v1::PreparedChange change = std::move(*record_.mutable_prepared());
+  record_.clear_prepared();
+  ReplaceEpoch(
+      {change.plan(), {change.members().begin(), change.members().end()}, std::move(previous)},
+      change.secret());
+}
+
+std::string JobLog::NewSecret() const {
+  std::string secret;
+  for (int i = 0; i < kSecretWords; ++i) {
+    absl::StrAppend(&secret, absl::Hex(leader_.config.random(), absl::kZeroPad16));
   }
+  return secret;
+}
+
+// The record must have no ending of the epoch that is replaced.
+void JobLog::ReplaceEpoch(NewEpoch next, std::string secret) {
+  storing_ = true;
+  if (next.previous) *record_.add_past() = *std::move(next.previous);
+  if (record_.past_size() >= kMaxPastEpochs) record_.mutable_past()->DeleteSubrange(0, 1);
   record_.clear_members();
   for (v1::Member& member : next.members) *record_.add_members() = std::move(member);
   *record_.mutable_plan() = std::move(next.plan);
   record_.set_finished(false);
   record_.clear_finished_unix_ms();
-  record_.clear_secret();
-  for (int i = 0; i < kSecretWords; ++i) {
-    absl::StrAppend(record_.mutable_secret(), absl::Hex(leader_.config.random(), absl::kZeroPad16));
-  }
+  record_.set_secret(std::move(secret));
 
   // Old endings give way, so that this epoch's will fit into the store.
   const size_t limit = leader_.config.max_record_bytes;
@@ -143,6 +201,9 @@ void JobLog::RecordEnding(v1::PastEpoch ending) {
   INVARIANT(record_.has_plan() && LatestEnding(record_) == nullptr);
   INVARIANT(ending.epoch() == record_.plan().epoch());
   storing_ = true;
+  as_prepared_ = prepared_ && EndsAsPrepared(ending, *prepared_);
+  if (!as_prepared_) prepared_.reset();
+  record_.clear_prepared();
   *record_.add_past() = std::move(ending);
 }
 
@@ -165,19 +226,24 @@ void JobLog::RecordFailure(const absl::Status& why) {
 void JobLog::CloseRun(uint64_t births_below, v1::Dismissal dismissal) {
   INVARIANT(claimed_ && record_.has_plan() == (LatestEnding(record_) != nullptr));
   storing_ = true;
+  as_prepared_ = false;
+  prepared_.reset();
   record_.mutable_closure()->set_births_below(births_below);
   *record_.mutable_closure()->mutable_dismissal() = std::move(dismissal);
   // A fatal ending has had its effect, and must not fail the next run too.
   if (record_.has_plan()) record_.mutable_past()->rbegin()->set_fatal(false);
 }
 
-void JobLog::Store() {
+bool JobLog::Store() {
   INVARIANT(storing_);
-  Write();
+  storing_ = !std::exchange(as_prepared_, false);
+  if (storing_) Write();
+  return !storing_;
 }
 
 void JobLog::Probe() {
-  INVARIANT(claimed_ && !storing_);
+  // A write between epochs would take the prepared start out of the store.
+  INVARIANT(claimed_ && !storing_ && LatestEnding(record_) == nullptr);
   Write();
 }
 

@@ -12,9 +12,9 @@
 
 namespace lightship::protocol {
 
-// A job's record, with the proof that the store has every start and ending in it. Only JobLog can
-// make one, and every message that announces a start or an ending is built from one. That is how
-// rule 3 is kept. It is valid until the record next changes.
+// A job's record, with the proof that the store has every start and ending in it, if only as a
+// prepared change. Only JobLog can make one, and every message that announces a start or an ending
+// is built from one. That is how rule 3 is kept. It is valid until the record next changes.
 class StoredRecord {
  public:
   const v1::JobRecord& operator*() const { return *record_; }
@@ -63,8 +63,15 @@ class JobLog {
   // How many of the epoch's members, counted from the first, a record in this store has room for.
   size_t MembersThatFit(const NewEpoch& next) const;
 
+  // Whether the record has room for `next` beside the epoch that is running.
+  bool CanPrepare(const NewEpoch& next) const;
+
   void RecordStart(NewEpoch next);
   void RecordEnding(v1::PastEpoch ending);
+  // The running epoch is to end cleanly once it has `commits`, and `next` may follow it.
+  void RecordPrepared(uint64_t commits, NewEpoch next);
+  // Ends the running epoch, and starts the one that an earlier leader has prepared.
+  void RecordPreparedStart(std::optional<v1::PastEpoch> previous);
   // These two close the run, between epochs. Its ranks are then dismissed.
   void RecordFinish(uint64_t step);
   void RecordFailure(const absl::Status& why);
@@ -74,7 +81,9 @@ class JobLog {
   // Hands those events out, after kStored.
   std::vector<Event> TakeEvents();
 
-  void Store();
+  // True if the store has the change already, because this leader prepared just that. No kStored
+  // follows then.
+  [[nodiscard]] bool Store();
 
   // Writes the record unchanged, to find out at no risk whether an ending could be stored.
   void Probe();
@@ -104,6 +113,8 @@ class JobLog {
   Outcome OnFound(const Versioned& found, const v1::Settings* wanted_with);
   Outcome OnWritten();
   void Claim(v1::JobRecord record, const v1::Settings& settings);
+  void ReplaceEpoch(NewEpoch next, std::string secret);
+  std::string NewSecret() const;
   void CloseRun(uint64_t births_below, v1::Dismissal dismissal);
   void Write();
 
@@ -112,6 +123,9 @@ class JobLog {
   StoredKey key_;
   v1::JobRecord record_;
   std::vector<Event> events_;
+  // What this leader has prepared, for as long as the stored record has it.
+  std::optional<v1::PreparedChange> prepared_;
+  bool as_prepared_ = false;  // The change that waits for Store is part of that.
   bool claimed_ = false;
   bool storing_ = false;
   bool failing_ = false;

@@ -15,7 +15,7 @@ Membership::Membership(const v1::JobRecord& record, std::vector<Replica*> replic
       INVARIANT(!replica->member && std::cmp_equal(replica->ranks.size(), member.ranks_size()));
       replica->member = member.index();
     } else {
-      Lose(member.index(), {.why = member.replica() + " had other settings"});
+      Lose(member.index(), {.why = member.replica() + " was replaced, or had other settings"});
     }
   }
 }

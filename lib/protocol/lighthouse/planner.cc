@@ -22,8 +22,7 @@ namespace {
 constexpr uint64_t kStepsAuditedAfterHeal = 2;
 
 const v1::Report& FirstReport(const Replica& replica) {
-  // Every rank of a ready replica has a report, with a request to join in it.
-  INVARIANT(replica.ready);
+  INVARIANT(replica.ranks[0].report != nullptr);
   return *replica.ranks[0].report;
 }
 
@@ -53,20 +52,26 @@ void ShareBatches(const JobView& job, const std::vector<const Replica*>& holders
                   NewEpoch& next) {
   const v1::Settings& settings = job.settings();
   std::vector<std::vector<uint64_t>> held(holders.size());
-  if (same_lineage) std::ranges::transform(holders, held.begin(), [](auto* h) { return Held(*h); });
+  // An epoch that is planned ahead follows a commit, which leaves nothing to keep or to throw away.
+  const bool asked = !job.running();
+  if (same_lineage && asked) {
+    std::ranges::transform(holders, held.begin(), [](auto* h) { return Held(*h); });
+  }
   AssignBatches(settings, held, next.plan, next.members, SharesBySpeed(job, holders));
   // Survivors that have kept their gradients can just wait while a newcomer computes. But with
   // global_batches, or with collectives of the trainer's own, all must go through the step again.
-  const bool own_collectives = std::ranges::any_of(holders, [](const Replica* holder) {
-    return std::ranges::any_of(
-        holder->ranks, [](const RankState& rank) { return rank.report->join().own_collectives(); });
-  });
+  const bool own_collectives =
+      asked && std::ranges::any_of(holders, [](const Replica* holder) {
+        return std::ranges::any_of(holder->ranks, [](const RankState& rank) {
+          return rank.report->join().own_collectives();
+        });
+      });
   const bool all_or_none = settings.global_batches() > 0 || own_collectives;
   // A member without batches always goes through the step again.
   if (own_collectives && next.members.size() > holders.size()) next.plan.set_recompute(true);
   for (size_t i = 0; i < holders.size(); ++i) {
     v1::Member& member = next.members[i];
-    const bool spoiled = Spoiled(*holders[i]);
+    const bool spoiled = asked && Spoiled(*holders[i]);
     if (spoiled) member.set_kept(false);
     const int in_hand = member.kept() ? static_cast<int>(held[i].size()) : 0;
     const bool missing = all_or_none && member.first_batches_size() > in_hand;
@@ -81,6 +86,31 @@ bool AllHaveChunks(const Selection& selection) {
     });
   };
   return all_have(selection.holders) && all_have(selection.spares) && all_have(selection.healers);
+}
+
+// Whether all the replica's ranks come from one epoch, in which `group` has not failed on any.
+bool CanKeep(const Replica& replica, const v1::Progress& (v1::Report::*group)() const) {
+  const v1::Report& first = FirstReport(replica);
+  return first.epoch() != 0 && std::ranges::all_of(replica.ranks, [&](const RankState& rank) {
+           const v1::Report& report = *rank.report;
+           return rank.changes_quickly && report.history() == first.history() &&
+                  report.epoch() == first.epoch() && !(report.*group)().failed();
+         });
+}
+
+// Marks the groups that go on into `next`, which has `members`.
+void KeepGroups(const JobView& job, const std::vector<const Replica*>& members, NewEpoch& next) {
+  bool lanes = members.size() == job.plan().members();
+  for (uint32_t index = 0; index < members.size(); ++index) {
+    const Replica& member = *members[index];
+    // A member of the running epoch is about to come from that, whatever it last reported.
+    const bool stays = job.running() && member.member;
+    next.members[index].set_keeps_replica_group(stays || CanKeep(member, &v1::Report::replica));
+    lanes =
+        lanes && member.member == index &&
+        (stays || (CanKeep(member, &v1::Report::lane) && CanKeep(member, &v1::Report::gradients)));
+  }
+  next.plan.set_keeps_lane_groups(lanes);
 }
 
 bool IsAtJobsStep(const JobView& job, const v1::Report& report) {
@@ -103,23 +133,7 @@ bool WantsToRoll(const JobView& job, const Replica& replica, uint64_t step) {
 
 bool HealsBesideStep(const Replica* healer) {
   return healer->overlapped_heal ||
-         (healer->rolling_heal && !FirstReport(*healer).join().last_heal_blocks());
-}
-
-// The latest epoch's ending is kept only for members that have yet to act on it.
-std::optional<v1::PastEpoch> EndingToKeep(const JobView& job) {
-  std::optional<v1::PastEpoch> kept;
-  for (const Replica* member : job.members.replicas()) {
-    if (member == nullptr || member->ready) continue;
-    if (!kept) kept.emplace(*job.ending()).clear_dropped();
-    const bool all_entered = std::ranges::all_of(
-        member->ranks, [&](const RankState& rank) { return rank.entered_epoch >= kept->epoch(); });
-    if (!all_entered && member->ranks.size() > 1) {
-      *kept->add_unclaimed() = MemberAt(job.record(), *member->member);
-      *kept->mutable_plan() = job.plan();
-    }
-  }
-  return kept;
+         (healer->rolling_heal && !FirstReport(*healer).last_heal_blocks());
 }
 
 }  // namespace
@@ -246,20 +260,42 @@ std::vector<LinkSurvey::Entrant> NewcomersToTest(const JobView& job) {
   return entrants;
 }
 
+std::optional<v1::PastEpoch> EndingToKeep(const JobView& job, const v1::PastEpoch& ending) {
+  std::optional<v1::PastEpoch> kept;
+  for (const Replica* member : job.members.replicas()) {
+    if (member == nullptr || member->ready) continue;
+    if (!kept) kept.emplace(ending).clear_dropped();
+    const bool all_entered = std::ranges::all_of(
+        member->ranks, [&](const RankState& rank) { return rank.entered_epoch >= kept->epoch(); });
+    if (!all_entered && member->ranks.size() > 1) {
+      *kept->add_unclaimed() = MemberAt(job.record(), *member->member);
+      *kept->mutable_plan() = job.plan();
+    }
+  }
+  return kept;
+}
+
 NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t lineage) {
   INVARIANT(!selection.holders.empty());
   const v1::JobRecord& record = job.record();
   const uint64_t epoch = std::max(record.plan().epoch(), job.roster.highest_epoch()) + 1;
   const bool same_lineage = lineage == record.plan().lineage();
-  const v1::Report& source = FirstReport(*selection.holders[0]);
   const size_t holders = selection.holders.size();
-  NewEpoch next{.previous = EndingToKeep(job)};
+  NewEpoch next;
+  if (job.ending() != nullptr) next.previous = EndingToKeep(job, *job.ending());
   v1::Plan& plan = next.plan;
   plan.set_history(record.history());
   plan.set_epoch(epoch);
   plan.set_lineage(lineage);
-  plan.set_step(source.position().step());
-  *plan.mutable_ledger() = source.join().ledger();
+  plan.set_lineage_goes_on(same_lineage);
+  if (job.running()) {
+    plan.set_step(job.step() + 1);
+    *plan.mutable_ledger() = LedgerAfter(job.plan(), job.commits() + 1);
+  } else {
+    const v1::Report& source = FirstReport(*selection.holders[0]);
+    plan.set_step(source.position().step());
+    *plan.mutable_ledger() = source.join().ledger();
+  }
   plan.set_holders(holders);
   plan.set_spares(selection.spares.size());
   plan.set_chunks(AllHaveChunks(selection));
@@ -294,6 +330,10 @@ NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t line
       member.set_healed_until(plan.step() + kStepsAuditedAfterHeal);
     }
   }
+  std::vector<const Replica*> members = selection.holders;
+  members.insert(members.end(), selection.spares.begin(), selection.spares.end());
+  members.insert(members.end(), joiners.begin(), joiners.end());
+  KeepGroups(job, members, next);
   for (const v1::Member& member : next.members) {
     plan.set_audit_until(std::max(plan.audit_until(), member.healed_until()));
   }
@@ -303,8 +343,38 @@ NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t line
   if (!plan.heal_only()) ShareBatches(job, selection.holders, same_lineage, next);
   plan.set_rollback(base::Printable(DescribeRollback(job, selection, plan), kMaxTextBytes));
   // A lineage is a chain of commits without a break.
-  INVARIANT(!same_lineage || plan.step() == job.step());
+  INVARIANT(!same_lineage || plan.step() == job.step() + (job.running() ? 1 : 0));
   return next;
+}
+
+std::optional<NewEpoch> PlanAhead(const JobView& job) {
+  INVARIANT(job.running() && !job.plan().heal_only());
+  if (!job.members.losses().empty()) return std::nullopt;
+  const auto goes_on = [&](const RankState& rank) {
+    return rank.report != nullptr && rank.changes_quickly &&
+           !(rank.report->has_until() && rank.report->until() <= job.step() + 1);
+  };
+  Selection all;
+  for (const auto& [name, replica] : job.roster.replicas()) {
+    const bool wanted = !replica.drain && job.roster.eligible(replica);
+    if (replica.member && !(wanted && std::ranges::all_of(replica.ranks, goes_on))) {
+      return std::nullopt;
+    }
+    if (replica.member && *replica.member < HoldersAfter(job.plan(), 1)) {
+      all.holders.push_back(&replica);
+    } else if (replica.member || (replica.ready && wanted)) {
+      all.healers.push_back(&replica);
+    }
+  }
+  const auto anybody = [](const Replica&) { return true; };
+  NewEpoch next = PlanEpoch(job, Select(job.settings(), std::move(all), anybody, job.now()),
+                            job.plan().lineage());
+  const auto stay = std::ranges::count_if(next.members, [&](const v1::Member& member) {
+    return job.roster.replicas().at(member.replica()).member.has_value();
+  });
+  const bool sound = std::cmp_equal(stay, job.plan().members()) && next.plan.step() <= kMaxCount &&
+                     next.plan.ledger().next() <= kMaxBatchIndex;
+  return sound ? std::optional(std::move(next)) : std::nullopt;
 }
 
 std::string DescribeRollback(const JobView& job, const Selection& selection, const v1::Plan& plan) {

@@ -9,7 +9,8 @@
 #include "lib/base/clock.h"
 #include "lib/protocol/lighthouse/job_view.h"
 
-// Who is in the next quorum, and with which part. All the replicas passed in must be ready.
+// Who is in the next quorum, and with which part. All the replicas passed in must be ready,
+// or members of the running epoch whose ranks have all reported.
 namespace lightship::protocol {
 
 // The state that all the replica's ranks have, or nothing if they differ or it is damaged.
@@ -54,6 +55,13 @@ std::vector<LinkSurvey::Entrant> NewcomersToTest(const JobView& job);
 // Plans the epoch that follows the job's latest. It starts from the first holder's state, which
 // becomes the state of `lineage`.
 NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t lineage);
+
+// While an epoch runs: the one that would follow the open round's commit, if nothing changed until
+// then. Nothing if some member could not be named in it without having asked.
+std::optional<NewEpoch> PlanAhead(const JobView& job);
+
+// What the record must keep of the latest epoch's `ending`, for members that have yet to act on it.
+std::optional<v1::PastEpoch> EndingToKeep(const JobView& job, const v1::PastEpoch& ending);
 
 // Says which committed steps `plan` gives up, or returns an empty string if it gives up none.
 std::string DescribeRollback(const JobView& job, const Selection& selection, const v1::Plan& plan);

@@ -22,8 +22,9 @@ namespace lightship::protocol {
 struct RankState {
   v1::Endpoint endpoint;  // It has no incarnation until a process has taken this rank.
   std::string node;
-  bool tests_links = false;  // It has that capability, and the next is likewise.
+  bool tests_links = false;  // It has that capability, and the next two are likewise.
   bool has_chunks = false;
+  bool changes_quickly = false;
   SessionId session = SessionId::kNone;
   bool alive = false;  // A rank stays alive for a while after a sidecar's stream has broken.
   Time heard;

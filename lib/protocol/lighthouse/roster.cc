@@ -51,16 +51,24 @@ std::vector<Replica*> Roster::Load() {
   INVARIANT(replicas_.empty());
   last_in_use_ = last_arrival_ = leader_.now;
   std::vector<Replica*> members;
-  for (const v1::Member& member : record_.members()) {
-    const bool fits = std::cmp_equal(member.ranks_size(), record_.settings().ranks_per_replica());
-    Replica* replica = members.emplace_back(fits && !full() ? &Add(member.replica()) : nullptr);
-    if (replica == nullptr) continue;
-    replica->introduced = true;
-    for (int rank = 0; rank < member.ranks_size(); ++rank) {
-      replica->ranks[rank].endpoint = member.ranks(rank);
-    }
+  members.reserve(record_.members_size());
+  for (const v1::Member& member : record_.members()) members.push_back(AddMember(member));
+  for (const v1::Member& member : record_.prepared().members()) {
+    if (Find(member.replica()) == nullptr) AddMember(member);
   }
   return members;
+}
+
+Replica* Roster::AddMember(const v1::Member& member) {
+  if (std::cmp_not_equal(member.ranks_size(), record_.settings().ranks_per_replica()) || full()) {
+    return nullptr;
+  }
+  Replica& replica = Add(member.replica());
+  replica.introduced = true;
+  for (int rank = 0; rank < member.ranks_size(); ++rank) {
+    replica.ranks[rank].endpoint = member.ranks(rank);
+  }
+  return &replica;
 }
 
 absl::StatusOr<Replica*> Roster::Entry(const std::string& name) {
@@ -118,6 +126,8 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
   state.node = hello.node();
   state.tests_links = std::ranges::count(hello.capabilities().offers(), kLinkTestCapability) > 0;
   state.has_chunks = std::ranges::count(hello.capabilities().offers(), kChunksCapability) > 0;
+  state.changes_quickly =
+      std::ranges::count(hello.capabilities().offers(), kQuickChangeCapability) > 0;
   state.session = session;
   state.alive = true;
   last_arrival_ = leader_.now;
@@ -216,6 +226,22 @@ std::vector<Replica*> Roster::TakeIntoQuorum() {
     Replica* replica = members.emplace_back(Find(member.replica()));
     INVARIANT(replica != nullptr && replica->ready && eligible(*replica));
     replica->ready = false;
+  }
+  return members;
+}
+
+std::vector<Replica*> Roster::TakeIntoPreparedQuorum() {
+  const auto same = [](const RankState& rank, const v1::Endpoint& endpoint) {
+    return rank.endpoint.incarnation() == endpoint.incarnation();
+  };
+  std::vector<Replica*> members;
+  members.reserve(record_.members_size());
+  for (const v1::Member& member : record_.members()) {
+    Replica* replica = Find(member.replica());
+    const bool here =
+        replica != nullptr && std::ranges::equal(replica->ranks, member.ranks(), same);
+    members.push_back(here ? replica : nullptr);
+    if (here) replica->ready = false;
   }
   return members;
 }

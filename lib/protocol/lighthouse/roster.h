@@ -48,6 +48,9 @@ class Roster {
 
   // Returns the members of the epoch that has just been recorded, by index, and ends their wait.
   std::vector<Replica*> TakeIntoQuorum();
+  // The same for an epoch that an earlier leader prepared. An entry is null if that member's
+  // processes have been replaced.
+  std::vector<Replica*> TakeIntoPreparedQuorum();
 
   // Finds or makes the entry for a name. Its address does not change until Prune or Clear.
   absl::StatusOr<Replica*> Entry(const std::string& name);
@@ -128,6 +131,7 @@ class Roster {
  private:
   static RankState& StateOf(RankRef rank) { return rank.replica->ranks[rank.rank]; }
   Replica& Add(const std::string& name);
+  Replica* AddMember(const v1::Member& member);
   bool full() const;
   bool AllAskToJoin(const Replica& replica) const;
 

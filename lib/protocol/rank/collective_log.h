@@ -30,6 +30,7 @@ class CollectiveLog {
 
   size_t running() const { return running_.size(); }
   bool closed() const { return closed_; }
+  bool failed() const { return failed_; }
   bool used() const { return issued_ > 0 || failed_ || closed_; }
 
   v1::Progress progress() const;

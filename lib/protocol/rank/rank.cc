@@ -170,6 +170,7 @@ v1::Report* Rank::SendReport(bool heartbeat) {
   }
   report.set_rolling(part() == Part::kRolling);
   report.set_caught_up(caught_up_);
+  report.set_last_heal_blocks(last_heal_blocks_);
   report.set_collective_bytes(collective_bytes_);
   report.set_excused(excused_);
   if (until_) report.set_until(*until_);
@@ -180,7 +181,6 @@ v1::Report* Rank::SendReport(bool heartbeat) {
   join.mutable_held()->Add(work_.batches.begin(), work_.batches.end());
   join.set_spoiled(work_.spoiled);
   join.set_own_collectives(work_.own_collectives);
-  join.set_last_heal_blocks(last_heal_blocks_);
   return &report;
 }
 
@@ -253,6 +253,9 @@ absl::StatusOr<Rank::Start> Rank::PollBegin() {
 }
 
 void Rank::EnterEpoch() {
+  const bool lane_failed =
+      epoch_.log(Group::kLane).failed() || epoch_.log(Group::kGradients).failed();
+  const bool replica_failed = epoch_.log(Group::kReplica).failed();
   offer_ = std::exchange(epoch_, RankEpoch(std::move(offer_))).TakeQuorum();
   offered_ = false;
   effects_.cancel_lane = effects_.cancel_replica = absl::OkStatus();
@@ -261,7 +264,7 @@ void Rank::EnterEpoch() {
   // Gradients belong to the lineage that they were computed in.
   if (position_.lineage() != plan().lineage()) work_.batches.clear();
   // The source of a new lineage starts it with the state that it has.
-  if (part() <= Part::kSpare) position_.set_lineage(plan().lineage());
+  if (part() <= Part::kSpare && !plan().lineage_goes_on()) position_.set_lineage(plan().lineage());
   rolled_ = rolled_ && position_.lineage() == plan().lineage() && position_.step() == plan().step();
   caught_up_ = caught_up_ && rolled_;
   // An epoch that is over already fetches nothing, so it must not cost the rank its state.
@@ -278,6 +281,13 @@ void Rank::EnterEpoch() {
     const absl::Status late = absl::AbortedError("the epoch ended before this rank heard of it");
     CancelLane(late);
     CancelReplica(late);
+  }
+  // The quorum may have been planned before the lighthouse knew what has become of this rank.
+  const absl::Status broken = absl::AbortedError("the group has failed in the epoch before");
+  if (lane_failed && plan().keeps_lane_groups()) CancelLane(broken);
+  if (replica_failed && quorum().member().keeps_replica_group()) CancelReplica(broken);
+  if (part() <= Part::kSpare && !up_to_date()) {
+    Refuse(v1::Cause::KIND_LINK, "this rank lacks the step's state");
   }
   // The answer to this brings anything that was said of the epoch before the trainer entered it.
   SendReport(/*heartbeat=*/false);
@@ -454,7 +464,7 @@ bool Rank::up_to_date() const {
 }
 
 bool Rank::must_serve() const {
-  if (!contributing() || quorum().secret().empty()) return false;
+  if (!contributing() || !up_to_date() || quorum().secret().empty()) return false;
   if (!plan().chunks()) return epoch_.round() == 0 && !quorum().joiners().empty();
   return HoldersAfter(plan(), epoch_.round()) < plan().members();
 }

@@ -98,7 +98,7 @@ class Rank {
   // For a rolling member: more rounds would gain nothing, so it asks to be healed. That is
   // forgotten if it misses an update.
   void CaughtUp() { caught_up_ = rolled_; }
-  // Has the heal that follows a rolling one be blocking.
+  // Has the heal that follows a rolling one be blocking. To be called before the first Begin.
   void BlockForLastHeal() { last_heal_blocks_ = true; }
   // For the operator to see, and for the others to see that a heal moves.
   void SetHealProgress(v1::HealProgress progress) { heal_progress_ = std::move(progress); }
