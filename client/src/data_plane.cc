@@ -13,6 +13,7 @@
 #include "lib/base/wait_hook.h"
 #include "lib/collective/cuda/api.h"
 #include "lib/collective/gpu_input.h"
+#include "lib/protocol/common/capabilities.h"
 
 namespace lightship::client {
 namespace {
@@ -56,22 +57,30 @@ absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config) {
   }
   ASSIGN_OR_RETURN(auto port, net::DataPort::Listen(config.data));
   config.identity.mutable_endpoint()->set_address(port->address().ToString());
+  config.identity.mutable_capabilities()->add_offers(protocol::kQuickChangeCapability);
   LinkTester::Offer(*port, config.identity);
   return port;
 }
 
 DataPlane::DataPlane(const Config& config, std::unique_ptr<net::DataPort> port,
                      GpuFailed gpu_failed)
-    : config_(config), gpu_failed_(std::move(gpu_failed)), port_(std::move(port)) {
+    : config_(config),
+      gpu_{.abort_timeout = config.abort_timeout, .failed = std::move(gpu_failed)},
+      port_(std::move(port)) {
   for (auto& thread : continuations_) thread = std::make_shared<collective::ContinuationThread>();
 }
 
 std::unique_ptr<EpochGroups> DataPlane::StartEpoch(const v1::Quorum& quorum) {
-  const collective::GpuSpec gpu = {.abort_timeout = config_.abort_timeout, .failed = gpu_failed_};
   const base::MutexLock lock(mutex_);
   INVARIANT(port_ != nullptr);
-  return std::exchange(
-      groups_, std::make_unique<EpochGroups>(port_, config_.identity, quorum, gpu, lane_bytes_));
+  std::unique_ptr<EpochGroups> previous =
+      std::exchange(groups_, std::make_unique<EpochGroups>(port_, config_.identity, quorum, gpu_,
+                                                           lane_bytes_, groups_.get()));
+  if (previous == nullptr) return nullptr;
+  previous->Close();
+  // NCCL's abort waits for the whole device, so it must be over before the new groups use that.
+  if (gpu_index_ >= 0) return previous;
+  return std::exchange(retired_, std::move(previous));
 }
 
 bool DataPlane::has_groups() const {
@@ -125,9 +134,11 @@ void DataPlane::CancelAll() {
 void DataPlane::Close() {
   // These outlive the lock, and are destroyed from the last to the first.
   std::shared_ptr<net::DataPort> port;
+  std::unique_ptr<EpochGroups> retired;
   std::unique_ptr<EpochGroups> groups;
   const base::MutexLock lock(mutex_);
   port = std::move(port_);
+  retired = std::move(retired_);
   groups = std::move(groups_);
 }
 

@@ -34,8 +34,9 @@ class DataPlane {
   // before it completes the collective.
   DataPlane(const Config& config, std::unique_ptr<net::DataPort> port, GpuFailed gpu_failed);
 
-  // Sets up the groups for a new quorum, and returns those that are no longer needed, if any.
-  // Destroying them joins their threads, so the caller does that with no mutex held.
+  // Sets up the groups for a new quorum. No collective may be running. Returns groups that are no
+  // longer needed, if any. Destroying them joins their threads, so the caller does that with no
+  // mutex held, and before the next collective.
   [[nodiscard]] std::unique_ptr<EpochGroups> StartEpoch(const v1::Quorum& quorum)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -72,7 +73,7 @@ class DataPlane {
 
  private:
   const Config& config_;
-  const GpuFailed gpu_failed_;
+  const collective::GpuSpec gpu_;    // The same in all epochs, since a group may outlast one.
   std::atomic<int> gpu_index_ = -1;  // The GPU of the first collective that was on one.
   std::atomic<uint64_t> lane_bytes_ = 0;
 
@@ -81,6 +82,8 @@ class DataPlane {
   // Close runs.
   std::shared_ptr<net::DataPort> port_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<EpochGroups> groups_ ABSL_GUARDED_BY(mutex_);
+  // Those of the epoch before, whose threads exit by themselves and are joined an epoch later.
+  std::unique_ptr<EpochGroups> retired_ ABSL_GUARDED_BY(mutex_);
 
   // Destroying these runs the continuations that are still queued, so they go first.
   std::array<std::shared_ptr<collective::ContinuationThread>, protocol::kGroupCount> continuations_;

@@ -20,7 +20,7 @@ GroupShape ShapeOf(Group group, const v1::Hello& identity, const v1::Quorum& quo
 
 EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hello& identity,
                          const v1::Quorum& quorum, const collective::GpuSpec& gpu,
-                         std::atomic<uint64_t>& lane_bytes)
+                         std::atomic<uint64_t>& lane_bytes, EpochGroups* previous)
     : data_port_(std::move(data_port)) {
   const auto lane = static_cast<int>(identity.rank());
   const auto peer_of = [&](const v1::Peer& peer) {
@@ -57,7 +57,19 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
   for (const auto& [group, purpose] : {std::pair(Group::kLane, net::Purpose::kLane),
                                        std::pair(Group::kReplica, net::Purpose::kReplica),
                                        std::pair(Group::kGradients, net::Purpose::kGradients)}) {
-    const GroupShape shape = ShapeOf(group, identity, quorum);
+    const auto slot = static_cast<size_t>(group);
+    const GroupShape shape = shapes_[slot] = ShapeOf(group, identity, quorum);
+    const bool used = previous != nullptr && previous->backends_[slot]->used();
+    used_before_[slot] = used || (previous != nullptr && previous->used_before_[slot]);
+    const bool keep = group == Group::kReplica ? quorum.member().keeps_replica_group()
+                                               : quorum.plan().keeps_lane_groups();
+    // The shape can differ only for a rank that has missed an epoch, and whose step is refused.
+    if (keep && used && previous->shapes_[slot].rank == shape.rank &&
+        previous->shapes_[slot].size == shape.size) {
+      backends_[slot] = std::move(previous->backends_[slot]);
+      backends_[slot]->SetContributors(shape.contributors);
+      continue;
+    }
     collective::GroupSpec spec{heal_route_.key,
                                shape.rank,
                                shape.size,
@@ -66,7 +78,10 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
                                gpu};
     spec.key.purpose = purpose;
     if (group != Group::kReplica) spec.bytes_received = &lane_bytes;
-    backends_[static_cast<int>(group)] = collective::MakeGlooBackend(*data_port_, std::move(spec));
+    backends_[slot] = collective::MakeGlooBackend(*data_port_, std::move(spec));
+    if (used_before_[slot] && !quorum.secret().empty() && !quorum.plan().heal_only()) {
+      backends_[slot]->Connect();
+    }
   }
 }
 
@@ -79,6 +94,12 @@ void EpochGroups::CancelLane(const absl::Status& why) {
 void EpochGroups::CancelAll() {
   for (const auto& backend : backends_) {
     backend->Cancel(absl::CancelledError("the group was closed"));
+  }
+}
+
+void EpochGroups::Close() {
+  for (const auto& backend : backends_) {
+    if (backend != nullptr) backend->Close();
   }
 }
 

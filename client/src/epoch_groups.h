@@ -26,13 +26,15 @@ GroupShape ShapeOf(protocol::Group group, const v1::Hello& identity, const v1::Q
 // The backends of a rank's process groups in one epoch. Thread-safe.
 class EpochGroups {
  public:
-  // Opens `data_port` for the epoch. Connects nothing yet. What the lane's groups receive is added
-  // to `lane_bytes`, which must outlive this.
+  // Opens `data_port` for the epoch. What the lane's groups receive is added to `lane_bytes`, which
+  // must outlive this. `previous` is null in the rank's first epoch. Otherwise it must have no
+  // collective running, gives up the groups that the quorum says to keep, and may then only be
+  // closed. A new group begins to connect at once if the rank has used one of its kind.
   EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hello& identity,
               const v1::Quorum& quorum, const collective::GpuSpec& gpu,
-              std::atomic<uint64_t>& lane_bytes);
+              std::atomic<uint64_t>& lane_bytes, EpochGroups* previous);
   // Joins the backends' threads, so the caller must hold no mutex that their callbacks take.
-  ~EpochGroups() { CancelAll(); }
+  ~EpochGroups() { Close(); }
 
   collective::Backend& backend(protocol::Group group) {
     return *backends_[static_cast<int>(group)];
@@ -45,9 +47,14 @@ class EpochGroups {
   // Cancels every group without waiting for any, so that NCCL's aborts run side by side.
   void CancelAll();
 
+  // Has the groups' threads close their connections and exit, and does not wait for that.
+  void Close();
+
  private:
   const std::shared_ptr<net::DataPort> data_port_;  // Must outlive the backends.
   std::array<std::unique_ptr<collective::Backend>, protocol::kGroupCount> backends_;
+  std::array<GroupShape, protocol::kGroupCount> shapes_;
+  std::array<bool, protocol::kGroupCount> used_before_{};  // In some earlier epoch.
   const std::shared_ptr<net::Cancellation> heal_cancellation_ =
       std::make_shared<net::Cancellation>();
   HealRoute heal_route_;

@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
 #include "lib/base/mutex.h"
@@ -35,29 +36,48 @@ class QueueBackend : public Backend {
   }
 
   ~QueueBackend() override {
+    Close();
     std::thread thread;
     {
       const base::MutexLock lock(mutex_);
-      if (!started_) return;
-      closing_ = true;
-      cancellation_.Cancel(absl::CancelledError("the group was closed"));
       thread = std::move(thread_);
     }
-    changed_.NotifyOne();
-    thread.join();
+    if (thread.joinable()) thread.join();
   }
 
   absl::Status Submit(const Collective& collective, CallPosition position, Done done) override {
     {
       const base::MutexLock lock(mutex_);
-      if (!started_) {
-        ASSIGN_OR_RETURN(thread_, base::StartThread("lightship-gloo", [this] { Run(); }));
-        started_ = true;
-      }
+      RETURN_IF_ERROR(Start(/*connect=*/false));
+      used_ = true;
       queue_.push_back({collective, position, std::move(done)});
     }
     changed_.NotifyOne();
     return absl::OkStatus();
+  }
+
+  void Connect() override {
+    const base::MutexLock lock(mutex_);
+    // If there is no thread to be had now, the first Submit tries again, and says so.
+    if (spec_.size > 1) Start(/*connect=*/true).IgnoreError();
+  }
+
+  bool used() const override {
+    const base::MutexLock lock(mutex_);
+    return used_;
+  }
+
+  void SetContributors(int contributors) override {
+    const base::MutexLock lock(mutex_);
+    INVARIANT(queue_.empty() && contributors >= 1 && contributors <= spec_.size);
+    spec_.contributors = contributors;
+  }
+
+  void Close() final {
+    const base::MutexLock lock(mutex_);
+    closing_ = true;
+    cancellation_.Cancel(absl::CancelledError("the group was closed"));
+    changed_.NotifyOne();
   }
 
   void Cancel(absl::Status why) override {
@@ -73,10 +93,28 @@ class QueueBackend : public Backend {
     Done done;
   };
 
-  void Run() {
+  absl::Status Start(bool connect) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (started_) return absl::OkStatus();
+    ASSIGN_OR_RETURN(thread_,
+                     base::StartThread("lightship-gloo", [this, connect] { Run(connect); }));
+    started_ = true;
+    return absl::OkStatus();
+  }
+
+  void Run(bool connect) {
     // A thread inherits its creator's rounding mode and flush-to-zero, which ranks need not share.
     std::fesetenv(FE_DFL_ENV);
-    while (std::optional<Request> request = Next()) request->done(Execute(*request));
+    if (connect) {
+      Try([this] {
+        algorithms_->Connect();
+        return absl::OkStatus();
+      }).IgnoreError();
+    }
+    while (std::optional<Request> request = Next()) {
+      request->done(Try([&] { return Execute(*request); }));
+    }
+    gpu_.reset();
+    algorithms_.reset();
   }
 
   // Blocks for the next request. Returns nothing once the backend is closing and the queue is
@@ -102,15 +140,19 @@ class QueueBackend : public Backend {
     return request;
   }
 
-  // A failure is kept as the cancellation's reason, so all later requests fail with the first one.
   absl::Status Execute(const Request& request) {
+    if (OnGpu(request.collective.input)) return RunOnGpu(request);
+    algorithms_ ? algorithms_->Run(request.collective, request.position)
+                : RunAlone(request.collective);
+    return absl::OkStatus();
+  }
+
+  // A failure is kept as the cancellation's reason, so all later requests fail with the first one.
+  absl::Status Try(absl::FunctionRef<absl::Status()> work) {
     if (cancellation_.cancelled()) return cancellation_.status();
     try {
       if (spec_.size > 1 && !algorithms_) algorithms_.emplace(data_port_, spec_, cancellation_);
-      if (OnGpu(request.collective.input)) return RunOnGpu(request);
-      algorithms_ ? algorithms_->Run(request.collective, request.position)
-                  : RunAlone(request.collective);
-      return absl::OkStatus();
+      return work();
     } catch (const TransportError& error) {
       Cancel(error.status);
     } catch (const std::bad_alloc&) {
@@ -133,16 +175,17 @@ class QueueBackend : public Backend {
   }
 
   net::DataPort& data_port_;
-  const GroupSpec spec_;
+  GroupSpec spec_;  // It changes only while the backend's thread waits for a request.
   net::Cancellation cancellation_;
   // Only the backend's thread uses these two.
   std::optional<GlooAlgorithms> algorithms_;
   std::optional<GpuRunner> gpu_;
 
-  base::Mutex mutex_;
+  mutable base::Mutex mutex_;
   base::CondVar changed_;
   std::deque<Request> queue_ ABSL_GUARDED_BY(mutex_);
   bool started_ ABSL_GUARDED_BY(mutex_) = false;
+  bool used_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_ ABSL_GUARDED_BY(mutex_);
 };

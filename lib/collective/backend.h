@@ -43,7 +43,7 @@ struct GroupSpec {
   std::atomic<uint64_t>* bytes_received = nullptr;
 };
 
-// Moves and reduces the data of one group. It is never reconfigured: a new quorum makes a new one.
+// Moves and reduces the data of one group. Its ranks never change: other members make a new one.
 // Thread-safe.
 class Backend {
  public:
@@ -65,6 +65,21 @@ class Backend {
   //
   // If the thread cannot start, this returns ResourceExhausted and `done` is never called.
   virtual absl::Status Submit(const Collective& collective, CallPosition position, Done done) = 0;
+
+  // Makes the connections that every collective needs, in the background, so that the first one
+  // need not. What goes wrong fails that collective. Peers need not call this.
+  virtual void Connect() = 0;
+
+  // Whether a collective has been submitted. Once one has succeeded, the group has all the
+  // connections that it will ever need, so it outlasts the epoch of its key.
+  virtual bool used() const = 0;
+
+  // Changes GroupSpec::contributors. Every collective that was submitted must be done.
+  virtual void SetContributors(int contributors) = 0;
+
+  // Cancels, and has the backend's thread close the connections and exit. Does not block. Submit
+  // and Connect must not be called afterwards.
+  virtual void Close() = 0;
 
   // Makes the running collective and all later ones fail with `why`. Does not block. A connection
   // that is still being made is dropped, which that peer may see as a broken link.

@@ -337,5 +337,53 @@ TEST_F(GlooScriptedPeer, AWrongLengthIsALinkError) {
   EXPECT_THAT(work_.Wait(), Fails(StatusCode::kUnavailable, "9 bytes in place of 0"));
 }
 
+TEST(GlooGroup, ConnectsBeforeItsFirstCollectiveIfAskedTo) {
+  LocalGroup group(2);
+  group[0].backend().Connect();
+  const net::Cancellation never;
+  EXPECT_OK(group.data_port(1).Accept(group.ConnectionKeyOf(1), group.PeerOf(0), never).status());
+  EXPECT_FALSE(group[0].backend().used());
+}
+
+TEST(GlooGroup, WorksIfOnlySomeRanksConnectEarly) {
+  LocalGroup group(7);
+  for (const int rank : {0, 3, 4}) group[rank].backend().Connect();
+  EXPECT_THAT(group.Run(Barrier), Each(absl::OkStatus()));
+}
+
+TEST(GlooGroup, AnEarlyConnectionThatFailsFailsTheFirstCollective) {
+  LocalGroup group(2);
+  group.Kill(1);
+  group[0].backend().Connect();
+  EXPECT_THAT(group[0].Barrier().Wait(), Fails(StatusCode::kUnavailable, "b/0"));
+}
+
+// The ports then admit only another epoch, so any connection that was still to be made would fail.
+TEST(GlooGroup, NeedsNoConnectionAfterItsFirstCollective) {
+  for (const int size : {2, 3, 6, 7, 13}) {
+    LocalGroup group(size);
+    ASSERT_THAT(group.Run(Barrier), Each(absl::OkStatus()));
+    for (int rank = 0; rank < size; ++rank) {
+      net::ConnectionKey later = group.ConnectionKeyOf(rank);
+      ++later.epoch;
+      group.data_port(rank).Open(later);
+    }
+    std::vector<std::vector<float>> whole(size, std::vector<float>(kLarge * size));
+    std::vector<std::vector<float>> part(size, std::vector<float>(kLarge));
+    const auto expect_ok = [&](const std::function<Work(LocalRank&, Tensor, Tensor)>& call) {
+      const auto run = [&](LocalRank& r) {
+        return call(r, Tensor(whole[r.rank()]), Tensor(part[r.rank()]));
+      };
+      EXPECT_THAT(group.Run(run), Each(absl::OkStatus())) << size << " ranks";
+    };
+    expect_ok([](LocalRank& r, Tensor, Tensor own) { return r.Allreduce(own); });
+    expect_ok([](LocalRank& r, Tensor all, Tensor own) { return r.Allgather(all, own); });
+    expect_ok([](LocalRank& r, Tensor all, Tensor own) { return r.ReduceScatter(own, all); });
+    for (int root = 0; root < size; ++root) {
+      expect_ok([&](LocalRank& r, Tensor, Tensor own) { return r.Broadcast(own, root); });
+    }
+  }
+}
+
 }  // namespace
 }  // namespace lightship::collective

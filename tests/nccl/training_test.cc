@@ -200,5 +200,21 @@ TEST_P(Training, LaterStepsAllocateNothingAndKeepTheirCommunicators) {
   });
 }
 
+TEST_P(Training, TheReplicasCommunicatorOutlastsItsEpoch) {
+  NEEDS_STAND_IN();
+  Run({.replicas = 1, .options = {.ranks_per_replica = 2}}, [&](Rank& rank) {
+    Manager& manager = rank.manager();
+    for (int attempt = 0; attempt < 4; ++attempt) {
+      rank.Begin();
+      EXPECT_EQ(manager.epoch(), attempt + 1);
+      Array value = Place({kFloat32, 1, {1}});
+      Require(manager.replica_group().Allreduce(value.tensor()).Wait());
+      manager.ReportError("to end the epoch");
+      EXPECT_FALSE(rank.Commit());
+    }
+    EXPECT_EQ(ReadControl("communicators"), by_nccl() ? 1 : 0);
+  });
+}
+
 }  // namespace
 }  // namespace lightship::test

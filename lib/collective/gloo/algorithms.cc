@@ -48,6 +48,13 @@ GlooAlgorithms::GlooAlgorithms(net::DataPort& data_port, const GroupSpec& spec,
       transport_(data_port, spec, cancellation),
       context_(MakeGlooContext(transport_, spec)) {}
 
+void GlooAlgorithms::Connect() {
+  for (int distance = 1; distance < spec_.size; distance *= 2) {
+    transport_.ConnectEarly(RankAt(distance));
+    transport_.ConnectEarly(RankAt(-distance));
+  }
+}
+
 void GlooAlgorithms::Run(const Collective& collective, CallPosition position) {
   transport_.Begin(position, SignatureOf(collective));
   const bool all_have_input =

@@ -24,6 +24,9 @@ class GlooAlgorithms {
   GlooAlgorithms(net::DataPort& data_port, const GroupSpec& spec,
                  const net::Cancellation& cancellation);
 
+  // Makes this rank's side of the connections that Run would make. Throws as that does.
+  void Connect();
+
   // Throws TransportError, std::bad_alloc or whatever Gloo does, and is of no use after that.
   void Run(const Collective& collective, CallPosition position);
 

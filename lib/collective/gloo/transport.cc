@@ -41,6 +41,10 @@ Transport::Transport(net::DataPort& data_port, const GroupSpec& spec,
       cancellation_(cancellation),
       incoming_(std::make_shared<net::Descriptor>(ValueOrThrow(net::MakeEvent()))) {}
 
+void Transport::ConnectEarly(int peer) {
+  if (peer > spec_.rank) Connect(peer);
+}
+
 void Transport::Begin(CallPosition position, const Signature& call) {
   position_ = position;
   call_ = call;

@@ -43,6 +43,9 @@ class Transport {
   // The arguments must outlive it.
   Transport(net::DataPort& data_port, const GroupSpec& spec, const net::Cancellation& cancellation);
 
+  // Connects now, if this rank is the one to do so.
+  void ConnectEarly(int peer);
+
   // Names the collective that the next messages, either way, must belong to.
   void Begin(CallPosition position, const Signature& call);
 
