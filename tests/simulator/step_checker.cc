@@ -182,7 +182,9 @@ void StepChecker::CheckAudit(const Attempt& attempt) {
   const uint32_t every = settings_.audit_every();
   const uint32_t whole = plan.members() - plan.rolling();
   if (plan.heal_only() || whole < 2) return;
-  const bool after_heal = plan.holders() + plan.spares() < whole && attempt.round == 0;
+  const bool healing = plan.holders() + plan.spares() < whole && attempt.round == 0;
+  const bool after_heal =
+      healing ? !plan.chunks() : plan.step() + attempt.round < plan.audit_until();
   const bool due = every != 0 && ((plan.step() + attempt.round) % every == 0 || after_heal);
   const std::vector<Voter>& voters = RoundOf(attempt).voters;
   const uint32_t lanes = settings_.ranks_per_replica();

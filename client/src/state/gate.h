@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "lib/base/mutex.h"
@@ -11,16 +13,9 @@ class Gate {
  public:
   // Returns what `use` returns, or Cancelled without calling it once Close has been called.
   template <typename Use>
-  auto Pass(Use use) ABSL_LOCKS_EXCLUDED(mutex_) -> decltype(use()) {
-    {
-      const base::MutexLock lock(mutex_);
-      if (closed_) return absl::CancelledError("the round is over");
-      ++inside_;
-    }
-    const absl::Cleanup leave = [this] {
-      const base::MutexLock lock(mutex_);
-      if (--inside_ == 0 && closed_) empty_.NotifyAll();
-    };
+  std::invoke_result_t<Use> Pass(Use use) {
+    if (!Enter()) return absl::CancelledError("the round is over");
+    const absl::Cleanup leave = [this] { Leave(); };
     return use();
   }
 
@@ -32,6 +27,17 @@ class Gate {
   }
 
  private:
+  bool Enter() ABSL_LOCKS_EXCLUDED(mutex_) {
+    const base::MutexLock lock(mutex_);
+    if (!closed_) ++inside_;
+    return !closed_;
+  }
+
+  void Leave() ABSL_LOCKS_EXCLUDED(mutex_) {
+    const base::MutexLock lock(mutex_);
+    if (--inside_ == 0 && closed_) empty_.NotifyAll();
+  }
+
   base::Mutex mutex_;
   base::CondVar empty_;
   int inside_ ABSL_GUARDED_BY(mutex_) = 0;

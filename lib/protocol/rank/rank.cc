@@ -481,7 +481,11 @@ bool Rank::audit_due() const {
   if (!audits() || plan().heal_only() || HoldersAfter(plan(), 1) <= 1 || part() == Part::kRolling) {
     return false;
   }
-  return whole_audit_due() || attempted_step() < plan().audit_until() ||
+  // A heal in chunks hashes all the state in its step already. The next step's audit comes before
+  // the joiner has contributed to anything.
+  const bool healing =
+      plan().chunks() && HoldersAfter(plan(), epoch_.round()) < HoldersAfter(plan(), 1);
+  return whole_audit_due() || (attempted_step() < plan().audit_until() && !healing) ||
          attempted_step() % settings().audit_every() == 0;
 }
 
