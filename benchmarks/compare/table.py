@@ -96,6 +96,8 @@ def _heal(found: dict[str, Any]) -> Rows:
     yield from (Times(f"Heal of {HEAL_BYTES >> 30} GiB", *row) for row in times.items())
     for name, floor in [("plain TCP", 0.6), ("torchft", 2)]:
         yield Target(f"Heal rate, over {name}'s", _ratio(times, name, "Lightship"), at_least=floor)
+    warm = _ratio(times, "plain TCP", "Lightship, warm pages")
+    yield Target("Heal rate with warm pages, over plain TCP's", warm)
     for end, limit in [("joiner", 1), ("donor", 0)]:
         copies = round(max(found["Lightship"][end]), 1)
         yield Target(f"Extra copies of the state in the {end}", copies, limit)

@@ -1,5 +1,6 @@
 """Moving bytes between ranks: allreduce, and healing."""
 
+import itertools
 import os
 import socket
 import threading
@@ -60,7 +61,7 @@ def _copies_since(pid: int, resident: int) -> float:
     return (status(pid, "VmHWM") - resident) * 1024 / HEAL_BYTES
 
 
-def _hold(tell: Tell, index: int, contender: Contender, address: str) -> None:
+def _hold(tell: Tell, index: int, contender: Contender, address: str, warm: bool) -> None:
     """Replica 0 is the donor, and reports its memory. A joiner reports its heal's cost."""
     state = _state(int(index == 0))
     installed: list[float] = []
@@ -74,6 +75,10 @@ def _hold(tell: Tell, index: int, contender: Contender, address: str) -> None:
         ReplicaConfig(address, index, 1), State(lambda: state, load), torch.zeros(1)
     )
     next(steps)
+    if warm:
+        # A virtual machine hands idle pages back to its host, and pays dearly to touch them again.
+        # The plain copy touches no new page.
+        _state(1)
     resident, start = status(os.getpid(), "VmRSS"), time.monotonic()
     while not next(steps) or (index > 0 and not installed):
         pass
@@ -107,15 +112,16 @@ def heal(share: float) -> dict[str, Any]:
     for _ in range(max(1, round(5 * share))):
         with Worker(_copy_plainly) as copier:
             found["plain TCP"]["seconds"].append(copier.result())
-        for contender in contenders.AT_DEFAULTS:
+        for contender, warm in itertools.product(contenders.AT_DEFAULTS, (False, True)):
             with (
                 contender.lighthouse(1) as lighthouse,
-                Worker(_hold, 0, contender, lighthouse.address) as donor,
+                Worker(_hold, 0, contender, lighthouse.address, False) as donor,
             ):
                 resident = donor.result()
-                with Worker(_hold, 1, contender, lighthouse.address) as joiner:
+                with Worker(_hold, 1, contender, lighthouse.address, warm) as joiner:
                     seconds, copies = joiner.result()
-                row = found.setdefault(contender.name, {"seconds": [], "joiner": [], "donor": []})
+                name = f"{contender.name}, warm pages" if warm else contender.name
+                row = found.setdefault(name, {"seconds": [], "joiner": [], "donor": []})
                 row["seconds"].append(seconds)
                 row["joiner"].append(copies)
                 row["donor"].append(_copies_since(donor.pid, resident))
