@@ -91,7 +91,7 @@ class Pair {
     const HealRoute route = {.key = joiner_.key,
                              .donor = donor_.peer,
                              .cancellation = std::make_shared<net::Cancellation>()};
-    return Joiner(joiner_.registry).Fetch(route, in_place, {}).error;
+    return Joiner(joiner_.registry).Fetch(route, in_place, donor).error;
   }
 
   absl::Status CheckAndClear() {

@@ -22,11 +22,7 @@ absl::Status Healer::Serve(const HealRoute& route, uint64_t round) {
 }
 
 HealResult Healer::Fetch(const HealRoute& route, bool in_place) {
-  if (!route.chunks) return joiner_.FetchStream(route);
-  if (!route.passes_on) return joiner_.Fetch(route, in_place, {});
-  return joiner_.Fetch(route, in_place, [&](std::shared_ptr<ChunkSource> arriving) {
-    return donor_.Offer(route, 0, std::move(arriving));
-  });
+  return route.chunks ? joiner_.Fetch(route, in_place, donor_) : joiner_.FetchStream(route);
 }
 
 HealResult Healer::Roll(const HealRoute& route, uint64_t round, bool afresh) {

@@ -213,6 +213,7 @@ absl::StatusOr<bool> StepLoop::StartStep(int64_t until) {
   RETURN_IF_ERROR(net::RefuseForkedChild());
   const MutexLock lock(mutex());
   updating_ = false;
+  if (!busy() && !driver_.final_error().ok()) LetGoOfState();
   RETURN_IF_ERROR(RequireBetweenSteps("StartStep"));
   outcome_.reset();
   const bool limited = until != Manager::kForever && !finished_early_;
@@ -222,7 +223,7 @@ absl::StatusOr<bool> StepLoop::StartStep(int64_t until) {
     if (finished_early_ ||
         (std::cmp_greater_equal(position.step(), until) && !position.damaged())) {
       outcome_ = FinishedOutcome();
-      FinishHashing();  // The caller may free its state now.
+      LetGoOfState();
       return false;
     }
     // The rank is already in a round if Rejoin began an attempt, or if an earlier StartStep began
@@ -246,6 +247,7 @@ absl::StatusOr<std::shared_ptr<const Attempt>> StepLoop::Rejoin() {
   RETURN_IF_ERROR(RequireBetweenSteps("Commit"));
   ASSIGN_OR_RETURN(const bool begun, BeginAttempt());
   outcome_.reset();
+  FinishHashing();  // The caller may be about to leave its loop, and free its state.
   return begun ? attempt_.terms : nullptr;
 }
 
@@ -277,8 +279,7 @@ absl::StatusOr<bool> StepLoop::BeginAttempt() {
   const protocol::StateHashes::Method method = rank.audit_method();
   const bool hashing = rank.audit_due() && !rank.round_is_lost() && StartHashingOrVeto(method);
   if (const absl::Status error = driver_.final_error(); !error.ok()) {
-    const MutexUnlock unlock(mutex());
-    healer_.EndRound();
+    LetGoOfState();
     return error;
   }
   attempt_ = {.terms = std::make_shared<Attempt>(AttemptAfter(*attempt_.terms, rank)),
@@ -397,6 +398,12 @@ void StepLoop::FinishHashing() {
   if (auto hashes = HashesOrVeto()) {
     driver_.SetStateHashes(std::move(hashes->list), {method->sample, hashes->provisional});
   }
+}
+
+// For a caller that is done with its steps while a round is open, and may now free its state.
+void StepLoop::LetGoOfState() {
+  FinishHashing();
+  Unlocked([&] { return healer_.EndRound(); });
 }
 
 absl::StatusOr<v1::AuditAnswer> StepLoop::Audit() {
@@ -641,6 +648,7 @@ absl::Status StepLoop::Finish() {
   updating_ = false;
   RETURN_IF_ERROR(RequireBetweenSteps("Finish"));
   finished_early_ = true;
+  LetGoOfState();
   driver_.SetUntil(std::nullopt);
   if (!driver_.rank().stopped()) outcome_ = FinishedOutcome();
   return absl::OkStatus();
@@ -648,8 +656,7 @@ absl::Status StepLoop::Finish() {
 
 // A replica that is still rolling has the state of no step, whatever its loop thinks.
 Outcome StepLoop::FinishedOutcome() const {
-  const Rank& rank = driver_.rank();
-  const bool partial = rank.part() == Part::kRolling && rank.position().damaged();
+  const bool partial = config_.identity.rolling_heal() && driver_.rank().position().damaged();
   return partial ? Outcome::kFinishedElsewhere : Outcome::kFinished;
 }
 

@@ -176,6 +176,7 @@ class StepLoop {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   bool StartHashingOrVeto(protocol::StateHashes::Method method)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  void LetGoOfState() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   void FinishHashing() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   std::optional<Healer::Hashes> HashesOrVeto() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
 

@@ -11,12 +11,14 @@
 #include "client/src/state/checksum.h"
 #include "lib/base/mutex.h"
 #include "tests/gradients/lab.h"
+#include "tests/support/log_capture.h"
 #include "tests/support/proxied_ports.h"
 
 namespace lightship::test {
 namespace {
 
 constexpr auto kOutward = TcpProxy::Direction::kFromTarget;
+constexpr const char* kLeftovers = "did not stay current";
 constexpr size_t kRolledCount = 128 << 10;
 constexpr uint64_t kRolledBytes = 2 * kRolledCount * sizeof(float);
 
@@ -70,7 +72,7 @@ class Roller {
   std::atomic<int> followed = 0;  // Committed steps in which it had no batches, and the others.
   std::atomic<int> contributed = 0;
   std::atomic<int> steps_when_partial = 0;
-  // One, at the start, if no update was missed and the last heal found all the momentum current.
+  // One at the start and one at the end, unless it has missed an update.
   std::atomic<int> loads = 0;
   std::atomic<bool> ended = false;
 
@@ -169,6 +171,7 @@ class RollingHeal : public ::testing::Test {
     Await("a replica to contribute", [&] { return roller.contributed >= until; });
   }
 
+  LogCapture log_;
   Options options_ = {.heal = HealMode::kRolling};
   Roller::Program program_;
   uint64_t sent_before_ = 0;
@@ -184,7 +187,7 @@ TEST_F(RollingHeal, KeepsWhatHasArrivedCurrentAndLeavesNothingForTheLastStep) {
   Roller& b = Start("b");
   AwaitContribution(b);
   EXPECT_GT(b.steps_when_partial, 1);
-  EXPECT_EQ(b.loads, 1);
+  EXPECT_THAT(log_.Lines(kLeftovers), ::testing::IsEmpty());
   EXPECT_THAT(lighthouse_.events(EventKind::kAborted), ::testing::IsEmpty());
 }
 
@@ -203,9 +206,8 @@ TEST_F(RollingHeal, HoldsNobodyUpWhileItsChunksAreStuck) {
 TEST_F(RollingHeal, EndsRightWhenAnUpdateCouplesAllTheWeights) {
   program_.coupled = true;
   StartSlowHolders({"a"});
-  Roller& b = Start("b");
-  AwaitContribution(b);
-  EXPECT_EQ(b.loads, 2);
+  AwaitContribution(Start("b"));
+  EXPECT_THAT(log_.AwaitLine(kLeftovers), ::testing::HasSubstr("optimizer/momentum and weights"));
 }
 
 TEST_F(RollingHeal, GivesEachRankItsShard) {
@@ -221,7 +223,8 @@ TEST_F(RollingHeal, KeepsWhatHasArrivedWhenADonorDies) {
   Await("half to arrive", [&] { return Sent("a") + Sent("b") - sent_before_ > kRolledBytes / 2; });
   rollers_.erase("a");
   AwaitContribution(c);
-  EXPECT_EQ(c.loads, 1);
+  EXPECT_EQ(c.loads, 2);
+  EXPECT_THAT(log_.Lines(kLeftovers), ::testing::IsEmpty());
 }
 
 TEST_F(RollingHeal, CostsOneAbortWhenTheJoinerDies) {

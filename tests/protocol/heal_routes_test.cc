@@ -54,7 +54,7 @@ void ExpectSoundRoutes(const v1::Plan& plan) {
   }
   EXPECT_EQ(from_holders, std::min(plan.holders(), HoldersAfter(plan, 1) - HoldersAfter(plan, 0)));
   for (uint32_t index = 0; index < plan.members(); ++index) {
-    ASSERT_EQ(PassesOn(plan, index), served[index] > 0) << index;
+    ASSERT_EQ(PassesOn(plan, index), served[index]) << index;
   }
 }
 

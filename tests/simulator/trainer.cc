@@ -201,7 +201,7 @@ Task Trainer::FetchChunks() {
                        more);
     fetch_->result = more->result;
   }
-  if (!fetch_->result->ok() || !quorum.passes_on()) co_return;
+  if (!fetch_->result->ok() || quorum.passes_on() == 0) co_return;
   world_.Reach(Path::kPassedOn);
   offer_ = &OfferOf(quorum.member().index());
   offer_->Make(*this, round_, *fetch_->model);

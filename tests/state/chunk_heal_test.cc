@@ -84,7 +84,7 @@ struct HealingRank {
     return route;
   }
   HealResult Fetch(const std::vector<HealingRank*>& donors, bool in_place = false) {
-    return joiner.Fetch(RouteTo(donors), in_place, {});
+    return joiner.Fetch(RouteTo(donors), in_place, donor);
   }
 
   bool Equals(const HealingRank& other) const {
@@ -140,14 +140,14 @@ TEST(ChunkedHeal, MovesNothingOfEqualStateAndOnlyTheChunksThatDiffer) {
   EXPECT_LE(b.joiner.received_bytes(), 2 * kMaxChunkBytes);
 }
 
-TEST(ChunkedHeal, InPlaceLoadsOnlyWhatDifferedAndNamesIt) {
+TEST(ChunkedHeal, InPlaceNamesWhatDifferedAndAlwaysCallsTheProgramsCallbacks) {
   HealingRank a("a", 1);
   HealingRank b("b", 1);
   a.moments = b.moments = {{"mean", Noise(999, 2)}};
   ++b.weights[7];
   a.Offer();
   EXPECT_THAT(b.Fetch({&a}, /*in_place=*/true).differed, testing::ElementsAre("weights"));
-  EXPECT_EQ(b.loads, 0);
+  EXPECT_EQ(b.loads, 1);
   ++b.moments[0].second[7];
   EXPECT_THAT(b.Fetch({&a}, /*in_place=*/true).differed, testing::ElementsAre("optimizer/mean"));
   EXPECT_TRUE(b.Equals(a));
@@ -190,8 +190,8 @@ TEST(ChunkedHeal, GoesOnWithoutDonorsThatDieFallSilentNeverStartOrListTheirState
   HealingRank joiner("joiner", 5);
   HealRoute route = joiner.RouteTo(donors);
   route.key.connect_timeout = 1s;
-  auto fetch =
-      std::async(std::launch::async, [&] { return joiner.joiner.Fetch(route, false, {}); });
+  auto fetch = std::async(std::launch::async,
+                          [&] { return joiner.joiner.Fetch(route, false, joiner.donor); });
   test::Await("the others to have work",
               [&] { return ranks[1].sent() >= 50'000 && ranks[2].proxy.stalled(); });
   ranks[0].proxy.Restore();
@@ -232,10 +232,9 @@ TEST(ChunkedHeal, IsPassedOnBeforeItIsWhole) {
   a.proxy.StallAfter(kToJoiner, kLarge / 20);
   a.Offer();
   auto first = std::async(std::launch::async, [&] {
-    const HealRoute route = b.RouteTo({&a});
-    return b.joiner.Fetch(route, /*in_place=*/true, [&](std::shared_ptr<ChunkSource> source) {
-      return b.donor.Offer(route, 0, std::move(source));
-    });
+    HealRoute route = b.RouteTo({&a});
+    route.passes_on = 1;
+    return b.joiner.Fetch(route, /*in_place=*/true, b.donor);
   });
   auto second = std::async(std::launch::async, [&] { return c.Fetch({&b}); });
   test::Await("c to get some", [&] { return c.joiner.received_bytes() > 100; });
@@ -246,6 +245,61 @@ TEST(ChunkedHeal, IsPassedOnBeforeItIsWhole) {
   EXPECT_TRUE(b.Equals(a) && c.Equals(a));
 }
 
+TEST(ChunkedHeal, IsNotInstalledUntilItHasBeenPassedOn) {
+  HealingRank a("a", 1);
+  HealingRank b("b", 2);
+  HealingRank c("c", 3);
+  a.Offer();
+  HealRoute route = b.RouteTo({&a});
+  route.passes_on = 1;
+  auto first =
+      std::async(std::launch::async, [&] { return b.joiner.Fetch(route, false, b.donor); });
+  test::Await("b to have all", [&] { return b.joiner.received_bytes() == kLarge + 100; });
+  EXPECT_EQ(first.wait_for(100ms), std::future_status::timeout);
+  EXPECT_OK(c.Fetch({&b}).error);
+  EXPECT_OK(first.get().error);
+  EXPECT_TRUE(b.Equals(a) && c.Equals(a));
+}
+
+TEST(ChunkedHeal, RestoresEqualStateThatALoadCallbackResets) {
+  HealingRank a("a", 1);
+  HealingRank b("b", 1);
+  for (HealingRank* rank : {&a, &b}) {
+    Require(rank->registry.Add(
+        "config", [] { return State(); },
+        [rank](const State&) {
+          std::ranges::fill(rank->weights, 0);
+          return absl::OkStatus();
+        },
+        {}));
+  }
+  a.Offer();
+  EXPECT_OK(b.Fetch({&a}).error);
+  EXPECT_TRUE(b.Equals(a));
+  EXPECT_EQ(b.joiner.received_bytes(), 0);
+}
+
+TEST(ChunkedHeal, InPlaceTellsApartTensorsThatShareMemoryOnlyOnTheJoiner) {
+  HealingRank a("a", 1);
+  HealingRank b("b", 2);
+  Bytes best = Noise(kLarge, 3);
+  Bytes loaded;
+  Require(a.registry.Add(
+      "~best", [&] { return State{"", {{"", Tensor(best)}}}; },
+      [](const State&) { return absl::OkStatus(); }, {}));
+  Require(b.registry.Add(
+      "~best", [&] { return State{"", {{"", Tensor(b.weights)}}}; },
+      [&](const State& state) {
+        const auto* data = static_cast<uint8_t*>(state.tensors[0].tensor.data());
+        loaded.assign(data, data + kLarge);
+        return absl::OkStatus();
+      },
+      {}));
+  a.Offer();
+  EXPECT_OK(b.Fetch({&a}, /*in_place=*/true).error);
+  EXPECT_TRUE(b.Equals(a) && loaded == best);
+}
+
 TEST(ChunkedHeal, EndsWhenItIsCancelledOrTheDonorLeavesTheRound) {
   HealingRank a("a", 1);
   HealingRank b("b", 2);
@@ -254,7 +308,8 @@ TEST(ChunkedHeal, EndsWhenItIsCancelledOrTheDonorLeavesTheRound) {
   for (const bool cancel : {true, false}) {
     const HealRoute route = b.RouteTo({&a});
     const uint64_t before = b.joiner.received_bytes();
-    auto fetch = std::async(std::launch::async, [&] { return b.joiner.Fetch(route, false, {}); });
+    auto fetch =
+        std::async(std::launch::async, [&] { return b.joiner.Fetch(route, false, b.donor); });
     test::Await("some to arrive", [&] { return b.joiner.received_bytes() > before + 100; });
     if (cancel) {
       b.cancellation->Cancel(absl::AbortedError("verdict"));

@@ -80,6 +80,8 @@ class Manager {
 
   // Declares what a heal carries: everything that an update changes. All replicas register the
   // same names, outside a step. The tensor's memory and the callbacks must outlive the last step.
+  // Other threads use that memory during a step, so a loop that is left in the middle of one, or
+  // after a false Commit, must call Close before it frees the memory.
   //
   // A bad name, tensor or callback, or a call within a step, is a final error, which the next
   // StartStep returns, so that no state is ever left out unnoticed.

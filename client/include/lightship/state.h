@@ -36,8 +36,9 @@ using SaveState = std::function<absl::StatusOr<State>()>;
 // Loading gets the whole of a peer's state, already checksummed, in host memory. To use its tensors
 // after returning, keep a copy of `owner`.
 //
-// With HealMode::kRolling it is called only if something differs, at first with tensors that are
-// stale or zero. If the saved state had an `owner`, they may be the very tensors that were saved.
+// With HealMode::kRolling it may first be called with tensors that are stale or zero, and must not
+// change other registered state. If the saved state had an `owner`, they may be the very tensors
+// that were saved.
 using LoadState = std::function<absl::Status(const State&)>;
 
 // For one piece of state, in Manager::RegisterState.

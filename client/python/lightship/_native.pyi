@@ -37,7 +37,7 @@ class Work:
         """Makes the descriptor of open_mailbox() readable once the collective is done."""
 
 _Entry: TypeAlias = tuple[str, Buffer, bool, bool, str]
-_Save: TypeAlias = Callable[[bool, bool], tuple[bytes, Sequence[_Entry], bool]]
+_Save: TypeAlias = Callable[[bool, bool], tuple[bytes, Sequence[_Entry], bool, bool]]
 _Load: TypeAlias = Callable[[bytes, list[Buffer]], None]
 
 @final

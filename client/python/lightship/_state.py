@@ -20,14 +20,16 @@ class Traits(NamedTuple):
 
     # Its `load` only copies each array into place, so it can be given the very arrays of `save`.
     loads_in_place: bool = False
+    # Its `load` sets what was saved and does nothing else, so it may be skipped if all is equal.
+    loads_only_itself: bool = False
     # Called after `save`. The result maps the path of an array, as in "state/3/exp_avg/2", to
     # whether it is frozen, and to the parameter that it is or that it is an optimizer's state for.
     describer: Callable[[], Callable[[str], tuple[bool, str]]] = lambda: lambda path: (False, "")
 
 
 # The tree; each buffer's path, memory, whether it is frozen and read-only, and its parameter; and
-# whether the state loads in place.
-Saved = tuple[bytes, list[tuple[str, native.Buffer, bool, bool, str]], bool]
+# the first two of the traits.
+Saved = tuple[bytes, list[tuple[str, native.Buffer, bool, bool, str]], bool, bool]
 
 
 class ArrayState:
@@ -41,7 +43,7 @@ class ArrayState:
         self._lend(writable=True)
 
     def save(self, for_audit: bool, in_place: bool) -> Saved:
-        return b"", [("", self._lend(writable=False).buffer, False, False, "")], True
+        return b"", [("", self._lend(writable=False).buffer, False, False, "")], True, True
 
     def load(self, tree: bytes, buffers: list[native.Buffer]) -> None:
         loan = self._lend(writable=True)
@@ -82,7 +84,7 @@ class CallbackState:
         for index, (path, buffer) in enumerate(buffers):
             frozen, parameter = describe(path)
             described.append((path, buffer, frozen, index in fixed, parameter))
-        return tree, described, self._traits.loads_in_place
+        return tree, described, self._traits.loads_in_place, self._traits.loads_only_itself
 
     def load(self, tree: bytes, buffers: list[native.Buffer]) -> None:
         if not tree:

@@ -58,6 +58,7 @@ StateRegistry::Describe Saver(const std::shared_ptr<nb::object>& save) {
                                   .parameter = nb::cast<std::string>(entry[4])});
       }
       traits.loads_in_place = nb::cast<bool>(saved[2]);
+      traits.loads_only_itself = nb::cast<bool>(saved[3]);
       state.owner = Share(saved);
     }));
     return state;

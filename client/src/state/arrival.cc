@@ -60,13 +60,47 @@ absl::StatusOr<std::shared_ptr<Arrival>> Arrival::Prepare(Snapshot outline, Save
 
 Arrival::Arrival(Snapshot outline, SavedState own, Way way)
     : ChunkSource(std::move(outline), own.traits), own_(std::move(own)), way_(way) {
+  const std::set<Place> sharing = FindSharing();
+  // Callbacks load in the order of their names, and plain tensors come last.
+  const auto first_with_effects =
+      std::ranges::find(own_.traits, false, &StateTraits::loads_only_itself);
   for (const auto& [name, theirs] : this->outline()) {
-    slots_.push_back(SlotsFor(theirs, own_.snapshot.at(name), own_.traits[slots_.size()]));
+    const auto traits = own_.traits.begin() + std::ssize(slots_);
+    const bool may_be_changed = first_with_effects < (traits->plain ? own_.traits.end() : traits);
+    slots_.push_back(
+        SlotsFor(theirs, slots_.size(), own_.snapshot.at(name), sharing, may_be_changed));
   }
 }
 
-std::vector<Arrival::Slot> Arrival::SlotsFor(const State& theirs, const State& ours,
-                                             const StateTraits& traits) const {
+// Of own tensors that overlap in memory, all but one.
+std::set<Arrival::Place> Arrival::FindSharing() const {
+  std::set<Place> sharing;
+  if (way_ == Way::kStaged) return sharing;
+  std::multimap<uintptr_t, std::pair<size_t, Place>> by_address;
+  size_t index = 0;
+  for (const auto& [name, state] : own_.snapshot) {
+    for (size_t i = 0; own_.traits[index].replicated && i < state.tensors.size(); ++i) {
+      const Tensor& tensor = state.tensors[i].tensor;
+      by_address.insert({reinterpret_cast<uintptr_t>(tensor.data()), {tensor.bytes(), {index, i}}});
+    }
+    ++index;
+  }
+  uintptr_t end = 0;
+  for (const auto& [address, range] : by_address) {
+    if (address < end) {
+      sharing.insert(range.second);
+    } else {
+      end = address + range.first;
+    }
+  }
+  return sharing;
+}
+
+// With `may_be_changed`, a load callback that runs before this state's turn might write to it.
+std::vector<Arrival::Slot> Arrival::SlotsFor(const State& theirs, size_t index, const State& ours,
+                                             const std::set<Place>& sharing,
+                                             bool may_be_changed) const {
+  const StateTraits& traits = own_.traits[index];
   // Tensors with the same name are paired in order.
   std::multimap<absl::string_view, size_t> unpaired;
   for (size_t i = 0; i < ours.tensors.size(); ++i) unpaired.emplace(ours.tensors[i].name, i);
@@ -76,20 +110,23 @@ std::vector<Arrival::Slot> Arrival::SlotsFor(const State& theirs, const State& o
     Slot& slot = slots.emplace_back();
     slot.bytes = tensor.bytes();
     bool writable = false;
+    bool stays = !may_be_changed;
     if (const auto pair = unpaired.lower_bound(name);
         pair != unpaired.end() && pair->first == name) {
-      const size_t index = unpaired.extract(pair).mapped();
-      const Tensor& own = ours.tensors[index].tensor;
+      const size_t i = unpaired.extract(pair).mapped();
+      const Tensor& own = ours.tensors[i].tensor;
       if (own.type() == tensor.type() && own.count() == tensor.count()) slot.own = own;
-      writable = slot.own && !traits.tensors[index].read_only;
-      slot.parameter = traits.tensors[index].parameter;
+      slot.shares_memory = sharing.contains({index, i});
+      writable = slot.own && !traits.tensors[i].read_only && !slot.shares_memory;
+      stays = stays || traits.tensors[i].frozen;
+      slot.parameter = traits.tensors[i].parameter;
     }
     if (way_ != Way::kStaged && writable && traits.replicated) {
       slot.mode = Slot::Mode::kOverwrite;
     } else if (way_ != Way::kOnlyInPlace) {
       // A load callback takes host memory.
-      const bool patch =
-          writable && (traits.plain || (traits.loads_in_place && !collective::OnGpu(*slot.own)));
+      const bool patch = writable && stays &&
+                         (traits.plain || (traits.loads_in_place && !collective::OnGpu(*slot.own)));
       slot.mode = patch ? Slot::Mode::kPatch : Slot::Mode::kCopy;
       slot.is_staged.resize(BlocksIn(slot.bytes));
       slot.is_settled.resize(BlocksIn(slot.bytes));
@@ -129,10 +166,11 @@ std::vector<Strand> Arrival::Strands(Scope scope) const {
   std::vector<Strand> strands;
   uint32_t index = 0;
   for (const auto& [name, state] : outline()) {
-    const bool wanted = own_.traits[index].replicated == (scope == Scope::kReplicated);
+    const bool wanted = own_.traits[index].replicated == (scope != Scope::kPerReplica);
     for (uint32_t i = 0; wanted && i < state.tensors.size(); ++i) {
       const Slot& slot = slots_[index][i];
       if (slot.mode == Slot::Mode::kLeftOut || slot.bytes == 0) continue;
+      if (slot.shares_memory != (scope == Scope::kSharingMemory)) continue;
       strands.push_back({index, i, slot.bytes, slot.parameter, state.tensors[i].tensor.count()});
     }
     ++index;
@@ -142,11 +180,18 @@ std::vector<Strand> Arrival::Strands(Scope scope) const {
 
 uint64_t Arrival::CertainNeed() const {
   uint64_t bytes = 0;
-  for (const std::vector<Slot>& slots : slots_) {
-    for (const Slot& slot : slots) {
-      if (slot.mode != Slot::Mode::kCopy) continue;
-      bytes += std::min<uint64_t>(slot.bytes, kBlockBytes * std::ranges::count(slot.is_staged, 0));
+  size_t index = 0;
+  for (const auto& [name, state] : outline()) {
+    const bool loads = !own_.traits[index].loads_only_itself || Differs(index, name);
+    for (const Slot& slot : slots_[index]) {
+      if (slot.mode == Slot::Mode::kCopy) {
+        bytes +=
+            std::min<uint64_t>(slot.bytes, kBlockBytes * std::ranges::count(slot.is_staged, 0));
+      } else if (slot.own && loads && !CanLoadOwn(index, name, *slot.own)) {
+        bytes += slot.bytes;
+      }
     }
+    ++index;
   }
   return bytes;
 }
@@ -230,15 +275,17 @@ bool Arrival::Differs(size_t index, const std::string& name) const {
                              [](const Slot& slot) { return slot.written || !slot.own; });
 }
 
-absl::Status Arrival::Install(const StateRegistry& registry, bool per_replica) {
+absl::Status Arrival::Install(const StateRegistry& registry, Occasion occasion) {
   // Load callbacks go first, so that one that rejects the state leaves the plain tensors unchanged.
   for (const bool plain : {false, true}) {
     size_t next = 0;
     for (const auto& [name, theirs] : outline()) {
       const size_t index = next++;
       const StateTraits& traits = own_.traits[index];
+      const bool always =
+          way_ == Way::kStaged || (occasion == Occasion::kWhole && !traits.loads_only_itself);
       const bool due =
-          traits.replicated ? way_ == Way::kStaged || Differs(index, name) : per_replica;
+          traits.replicated ? always || Differs(index, name) : occasion != Occasion::kLaterRound;
       if (traits.plain != plain || !due) continue;
       ASSIGN_OR_RETURN(const State state, Assemble(index, name));
       RETURN_IF_ERROR(registry.Load(name, state));
@@ -247,10 +294,15 @@ absl::Status Arrival::Install(const StateRegistry& registry, bool per_replica) {
   return absl::OkStatus();
 }
 
+// A callback might free memory that has no owner before it reads it, and cannot read a GPU's.
+bool Arrival::CanLoadOwn(size_t index, const std::string& name, const Tensor& own) const {
+  return own_.traits[index].plain ||
+         (own_.snapshot.at(name).owner != nullptr && !collective::OnGpu(own));
+}
+
 // Puts one state together for loading. It has the joiner's own memory wherever that can be.
 absl::StatusOr<State> Arrival::Assemble(size_t index, const std::string& name) {
   const State& ours = own_.snapshot.at(name);
-  const bool plain = own_.traits[index].plain;
   State state = outline().at(name);
   auto owners = std::make_shared<std::vector<std::shared_ptr<void>>>(1, staging_.at(name).owner);
   bool has_own_memory = false;
@@ -272,11 +324,10 @@ absl::StatusOr<State> Arrival::Assemble(size_t index, const std::string& name) {
       }));
     }
     tensor = *slot.own;
-    if (plain || (ours.owner != nullptr && !collective::OnGpu(tensor))) {
+    if (CanLoadOwn(index, name, tensor)) {
       has_own_memory = true;
       continue;
     }
-    // The callback might free this memory before it reads it, or cannot read it where it is.
     ASSIGN_OR_RETURN(const State copy, CopyToHost({.tensors = {{"", tensor}}}));
     tensor = copy.tensors[0].tensor;
     owners->push_back(copy.owner);

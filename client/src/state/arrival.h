@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -28,7 +30,15 @@ class Arrival final : public ChunkSource {
     // The same, but tensors that cannot be overwritten are left out, and nothing is installed.
     kOnlyInPlace,
   };
-  enum class Scope : uint8_t { kPerReplica, kReplicated };
+  enum class Scope : uint8_t {
+    kPerReplica,
+    kReplicated,
+    // Replicated tensors whose own memory is also that of one which is overwritten. They need not
+    // be equal on the donor, and can be compared only once that one is done.
+    kSharingMemory,
+  };
+  // All has arrived, or a rolling heal is in one of its rounds.
+  enum class Occasion : uint8_t { kWhole, kFirstRound, kLaterRound };
 
   // `outline` must fit the registry that `own` was saved from. With kStaged this takes over what an
   // `earlier` staged heal has fetched, if the tensors are still the same in shape. That one may be
@@ -54,10 +64,12 @@ class Arrival final : public ChunkSource {
   bool Await(const Chunk& chunk) const override;
   void Interrupt() override;
 
-  // Makes what has arrived the joiner's state. With kInPlace, tensors that have not arrived stay as
-  // they were or are zero, and replicated state is loaded only if something in it differed. Without
-  // `per_replica` that state is left alone. After an error the state may be half installed.
-  absl::Status Install(const StateRegistry& registry, bool per_replica);
+  // Makes what has arrived the joiner's state. After an error the state may be half installed.
+  //
+  // With kInPlace, replicated state in which nothing differs is loaded only with kWhole, and only
+  // if its callback may do more than set it. Tensors that have not arrived stay as they were, or
+  // are zero. kLaterRound leaves per-replica state alone.
+  absl::Status Install(const StateRegistry& registry, Occasion occasion);
 
   // The names of the replicated tensors that have been written to.
   std::vector<std::string> Written() const;
@@ -75,6 +87,7 @@ class Arrival final : public ChunkSource {
     Mode mode = Mode::kLeftOut;
     uint64_t bytes = 0;
     std::optional<Tensor> own;  // The joiner's tensor of the same name and shape.
+    bool shares_memory = false;
     std::string parameter;
     Tensor staged;
     // For each block, with kPatch and kCopy. A byte each, so that threads can share the lists.
@@ -83,13 +96,17 @@ class Arrival final : public ChunkSource {
     bool written = false;
   };
 
+  using Place = std::pair<size_t, size_t>;  // A state, and one of its own tensors.
+
   const Slot& SlotOf(const Chunk& chunk) const { return slots_[chunk.state][chunk.tensor]; }
   Slot& SlotOf(const Chunk& chunk) { return slots_[chunk.state][chunk.tensor]; }
-  std::vector<Slot> SlotsFor(const State& theirs, const State& ours,
-                             const StateTraits& traits) const;
+  std::vector<Slot> SlotsFor(const State& theirs, size_t index, const State& ours,
+                             const std::set<Place>& sharing, bool may_be_changed) const;
+  std::set<Place> FindSharing() const;
   absl::Status AllocateStaging(Arrival* earlier);
   void Settle(const Chunk& chunk, bool written);
   bool Differs(size_t index, const std::string& name) const;
+  bool CanLoadOwn(size_t index, const std::string& name, const Tensor& own) const;
   absl::StatusOr<State> Assemble(size_t index, const std::string& name);
 
   const SavedState own_;

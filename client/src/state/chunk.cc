@@ -67,7 +67,7 @@ absl::StatusOr<Request> DecodeRequest(absl::string_view bytes) {
              in.Number<uint32_t>()};
     if (chunk.bytes == 0 || chunk.bytes > kMaxChunkBytes) return MalformedRequest();
   }
-  if (!in.finished() || ask > Request::Ask::kBytes || urgent > 1) return MalformedRequest();
+  if (!in.finished() || ask > Request::Ask::kNothing || urgent > 1) return MalformedRequest();
   return request;
 }
 

@@ -47,6 +47,7 @@ struct Request {
     kOutline,  // A frame with the manifest, and then one with each state's metadata.
     kHashes,   // One frame, with the hash of each chunk in 8 bytes.
     kBytes,    // The chunks' bytes, in frames as ChunksInFrame divides them.
+    kNothing,  // The joiner has all that it needs. There is no answer.
   };
 
   Ask ask = Ask::kOutline;

@@ -1,5 +1,7 @@
 #include "client/src/state/chunk_server.h"
 
+#include <poll.h>
+
 #include <string>
 #include <utility>
 
@@ -115,6 +117,7 @@ absl::StatusOr<std::unique_ptr<ChunkServer>> ChunkServer::Start(
   std::unique_ptr<ChunkServer> server(
       new ChunkServer(std::move(port), std::move(key), std::move(failed)));
   RETURN_IF_ERROR(server->stop_.status());
+  ASSIGN_OR_RETURN(server->joiner_done_, net::MakeEvent());
   ASSIGN_OR_RETURN(server->acceptor_, base::StartThread("lightship-heal", [self = server.get()] {
                      const absl::Status why =
                          base::CatchAsStatus([&] { return self->AcceptAll(); });
@@ -166,6 +169,13 @@ void ChunkServer::Withdraw() {
   offered->source.reset();
 }
 
+absl::Status ChunkServer::AwaitJoiners(uint32_t count, const net::Cancellation& cancellation) {
+  for (; joiners_done_ < count; net::Drain(joiner_done_)) {
+    RETURN_IF_ERROR(net::WaitFor(joiner_done_, POLLIN, cancellation));
+  }
+  return absl::OkStatus();
+}
+
 void ChunkServer::SetReducing(bool reducing) {
   const base::MutexLock lock(mutex_);
   if (std::exchange(reducing_, reducing) && !reducing) changed_.NotifyAll();
@@ -203,6 +213,11 @@ absl::Status ChunkServer::AnswerAll(const net::Descriptor& socket) {
     bytes.resize(kRequestHeaderBytes + rest);
     RETURN_IF_ERROR(net::ReceiveAll(socket, net::WritableBytesOf(bytes).last(rest), stop_));
     ASSIGN_OR_RETURN(const Request request, DecodeRequest(bytes));
+    if (request.ask == Request::Ask::kNothing) {
+      ++joiners_done_;
+      net::Signal(joiner_done_);
+      return absl::OkStatus();
+    }
     const std::shared_ptr<Offered> offered = AwaitOffer(request);
     RETURN_IF_ERROR(stop_.status());
     RETURN_IF_ERROR(

@@ -35,6 +35,9 @@ class ChunkServer {
   // for the network.
   void Withdraw() ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // Blocks until that many joiners have said that they have all, or until the cancellation.
+  absl::Status AwaitJoiners(uint32_t count, const net::Cancellation& cancellation);
+
   // Gradients have the link first: while this is set, only urgent requests are answered.
   void SetReducing(bool reducing) ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -62,6 +65,8 @@ class ChunkServer {
   const net::ConnectionKey key_;
   const std::function<void(absl::Status)> failed_;
   net::Cancellation stop_;
+  std::atomic<uint32_t> joiners_done_ = 0;
+  net::Descriptor joiner_done_;  // An event.
   std::thread acceptor_;
   std::list<Worker> workers_;  // For the acceptor's thread, and then for the destructor.
 

@@ -29,6 +29,18 @@ absl::Status Donor::Stream(const HealRoute& route, Snapshot snapshot) {
   return stream_->server->status();
 }
 
+absl::Status Donor::FinishPassingOn(const HealRoute& route) {
+  std::shared_ptr<ChunkServer> chunks;
+  {
+    const base::MutexLock lock(mutex_);
+    chunks = chunks_;
+  }
+  if (chunks == nullptr) return absl::CancelledError("the Manager has been closed");
+  absl::Status passed = chunks->AwaitJoiners(route.passes_on, *route.cancellation);
+  chunks->Withdraw();
+  return passed;
+}
+
 void Donor::CountReduction(int change) {
   const base::MutexLock lock(mutex_);
   reductions_ += change;

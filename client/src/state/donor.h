@@ -24,6 +24,10 @@ class Donor {
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status Stream(const HealRoute& route, Snapshot snapshot) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // For a joiner that passes the state on: blocks until the route's joiners have all of it, and
+  // then ends the offer.
+  absl::Status FinishPassingOn(const HealRoute& route) ABSL_LOCKS_EXCLUDED(mutex_);
+
   // A collective across replicas has started or ended. Any mutex may be held.
   void CountReduction(int change) ABSL_LOCKS_EXCLUDED(mutex_);
 

@@ -40,6 +40,9 @@ class DonorLink {
       const Request& request,
       absl::FunctionRef<absl::Status(const Chunk&, std::span<const std::byte>)> take);
 
+  // Tells the donor that the joiner has all that it needs.
+  absl::Status SayDone() { return Send({.ask = Request::Ask::kNothing}); }
+
   // From now on, fails a call for which the donor is silent this long. Nothing means no limit.
   void SetPatience(std::optional<Duration> patience) { patience_ = patience; }
 

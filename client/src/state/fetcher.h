@@ -30,6 +30,9 @@ class Fetcher {
   // the route's cancellation. With `from_all`, the other donors help.
   absl::Status Complete(const std::shared_ptr<Transfer>& transfer, bool from_all);
 
+  // A main donor that passes the state on waits for this before it installs its own.
+  absl::Status SayDone() { return main_.SayDone(); }
+
   // Has all the donors work on the transfer in the background, until it is complete or stopped.
   void Begin(std::shared_ptr<Transfer> transfer) ABSL_LOCKS_EXCLUDED(mutex_);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -12,7 +13,7 @@ struct HealRoute {
   std::shared_ptr<net::DataPort> port;
   net::ConnectionKey key;
   bool chunks = false;                 // As in v1::Plan.
-  bool passes_on = false;              // As in v1::Quorum.
+  uint32_t passes_on = 0;              // As in v1::Quorum.
   net::Peer donor;                     // Set if this rank is to be healed.
   std::vector<net::Peer> more_donors;  // With chunks, these have the replicated state too.
   std::vector<net::Peer> joiners;      // The ranks whose donor this one is.

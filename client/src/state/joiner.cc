@@ -42,7 +42,7 @@ HealResult Joiner::FetchStream(const HealRoute& route) {
   return snapshot.ok() ? Installed(registry_.Install(*snapshot)) : Failed(snapshot.status());
 }
 
-HealResult Joiner::Fetch(const HealRoute& route, bool in_place, const PassOn& pass_on) {
+HealResult Joiner::Fetch(const HealRoute& route, bool in_place, Donor& own_donor) {
   done_ = total_ = 0;
   fetcher_.emplace(route);
   const absl::Cleanup disconnect = [this] { fetcher_.reset(); };
@@ -53,8 +53,8 @@ HealResult Joiner::Fetch(const HealRoute& route, bool in_place, const PassOn& pa
   if (!*outline) return Failed(absl::DataLossError("the donor sent no outline"));
   if (absl::Status fits = registry_.CheckFit(**outline); !fits.ok()) return Installed(fits);
 
-  // What is passed on must stay as it is while the load callbacks run, which takes a staged copy.
-  in_place = in_place && !pass_on;
+  // Only a staged copy says which chunks have come, and so can be passed on.
+  in_place = in_place && route.passes_on == 0;
   const absl::Status fetched = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(unfinished_,
                      Arrival::Prepare(**std::move(outline), *std::move(own),
@@ -62,17 +62,22 @@ HealResult Joiner::Fetch(const HealRoute& route, bool in_place, const PassOn& pa
                                       std::exchange(unfinished_, nullptr)));
     std::vector<Strand> per_replica = unfinished_->Strands(Scope::kPerReplica);
     std::vector<Strand> replicated = unfinished_->Strands(Scope::kReplicated);
-    total_ = TotalOf(per_replica) + TotalOf(replicated);
+    std::vector<Strand> sharing = unfinished_->Strands(Scope::kSharingMemory);
+    total_ = TotalOf(per_replica) + TotalOf(replicated) + TotalOf(sharing);
     RETURN_IF_ERROR(CheckRoomFor(unfinished_));
-    if (pass_on) RETURN_IF_ERROR(pass_on(unfinished_));
+    if (route.passes_on > 0) RETURN_IF_ERROR(own_donor.Offer(route, 0, unfinished_));
     done_ = 0;
     const Transfer::Terms terms = {.received = &received_, .done = &done_};
     RETURN_IF_ERROR(Complete(unfinished_, std::move(per_replica), terms, false).status());
-    return Complete(unfinished_, std::move(replicated), terms, true).status();
+    RETURN_IF_ERROR(Complete(unfinished_, std::move(replicated), terms, true).status());
+    RETURN_IF_ERROR(Complete(unfinished_, std::move(sharing), terms, true).status());
+    RETURN_IF_ERROR(fetcher_->SayDone());
+    // The load callbacks may change what they are given, so they wait until nobody reads it.
+    return route.passes_on > 0 ? own_donor.FinishPassingOn(route) : absl::OkStatus();
   }();
   if (!fetched.ok()) return Failed(fetched);
   const std::shared_ptr<Arrival> arrival = std::exchange(unfinished_, nullptr);
-  HealResult result = Installed(arrival->Install(registry_, /*per_replica=*/true));
+  HealResult result = Installed(arrival->Install(registry_, Arrival::Occasion::kWhole));
   if (in_place) result.differed = arrival->Written();
   return result;
 }
@@ -165,7 +170,9 @@ HealResult Joiner::Align(const Snapshot& outline, SavedState own, bool afresh) {
                      /*replicated=*/false)
                 .status();
   }
-  return ready.ok() ? Installed((*arrival)->Install(registry_, afresh)) : Failed(ready);
+  if (!ready.ok()) return Failed(ready);
+  return Installed((*arrival)->Install(
+      registry_, afresh ? Arrival::Occasion::kFirstRound : Arrival::Occasion::kLaterRound));
 }
 
 bool Joiner::EndRound() {

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "client/src/state/arrival.h"
 #include "client/src/state/catch_up.h"
+#include "client/src/state/donor.h"
 #include "client/src/state/fetcher.h"
 #include "client/src/state/heal_route.h"
 #include "client/src/state/registry.h"
@@ -35,16 +35,14 @@ struct HealResult {
 // where noted. It runs the user's callbacks, so no mutex may be held.
 class Joiner {
  public:
-  using PassOn = std::function<absl::Status(std::shared_ptr<ChunkSource>)>;
-
   // `registry` must outlive this.
   explicit Joiner(const StateRegistry& registry) : registry_(registry) {}
 
   // Each blocks until the whole state has been received and installed, or that fails. The first is
   // for an epoch without chunks. What the second has staged by then is kept for the next try.
-  // `pass_on`, if set, gets the state as soon as its outline is known.
+  // `own_donor` passes the state on as it arrives, if the route says so.
   HealResult FetchStream(const HealRoute& route);
-  HealResult Fetch(const HealRoute& route, bool in_place, const PassOn& pass_on);
+  HealResult Fetch(const HealRoute& route, bool in_place, Donor& own_donor);
 
   // One round of a rolling heal. Blocks to load what is not in the large tensors, and then fetches
   // those in place in the background, until EndRound. With `afresh`, the rank has missed updates.

@@ -111,8 +111,10 @@ absl::StatusOr<SavedState> StateRegistry::Save(Use use) const {
   SavedState saved;
   const bool per_replica = use != Use::kServeReplicated && use != Use::kAudit;
   for (const auto& [name, entry] : entries_) {
-    StateTraits& traits = saved.traits.emplace_back(
-        StateTraits{.replicated = entry.options.replicated, .plain = !entry.save});
+    StateTraits& traits =
+        saved.traits.emplace_back(StateTraits{.replicated = entry.options.replicated,
+                                              .plain = !entry.save,
+                                              .loads_only_itself = !entry.save});
     absl::StatusOr<State> state = State();
     if (traits.replicated || per_replica) state = SaveOne(entry, use, traits);
     if (!state.ok() && use == Use::kReceive && !traits.plain) state = State();

@@ -26,6 +26,9 @@ struct StateTraits {
   bool plain = false;  // It was registered as a tensor, without callbacks.
   // Its load callback only copies each tensor into place, so it can take the memory that was saved.
   bool loads_in_place = false;
+  // Its load callback sets what was saved and does nothing else, so it may be skipped if all is
+  // equal.
+  bool loads_only_itself = false;
   std::vector<TensorTraits> tensors = {};
 };
 
@@ -51,7 +54,7 @@ class StateRegistry {
     kReceive,  // State that cannot be saved is left empty, since it is about to be replaced.
   };
 
-  // A save callback that may also fill in `loads_in_place` and `tensors`.
+  // A save callback that may also fill in what it knows of the traits.
   using Describe = std::function<absl::StatusOr<State>(Use use, StateTraits& traits)>;
 
   // A name is 1 to 256 bytes of printable UTF-8. InvalidArgument for a bad name, tensor or

@@ -24,13 +24,14 @@ std::optional<uint32_t> PassedOnBy(const v1::Plan& plan, uint32_t index) {
   return index - (place - parent) * plan.holders();
 }
 
-bool PassesOn(const v1::Plan& plan, uint32_t index) {
-  if (PartOf(plan, index) != Part::kHealer) return false;
+uint32_t PassesOn(const v1::Plan& plan, uint32_t index) {
+  if (PartOf(plan, index) != Part::kHealer) return 0;
   const uint64_t place = (index - HoldersAfter(plan, 0)) / plan.holders();
-  return std::ranges::any_of(std::array{place + 1, (place + 1) * kLongestChain}, [&](uint64_t to) {
-    const uint64_t child = index + (to - place) * plan.holders();
-    return child < plan.members() && PassedOnBy(plan, child) == index;
-  });
+  return std::ranges::count_if(std::array{place + 1, (place + 1) * kLongestChain},
+                               [&](uint64_t to) {
+                                 const uint64_t child = index + (to - place) * plan.holders();
+                                 return child < plan.members() && PassedOnBy(plan, child) == index;
+                               });
 }
 
 std::vector<uint32_t> MoreDonors(const v1::Plan& plan, const v1::Member& member) {

@@ -14,7 +14,8 @@ namespace lightship::protocol {
 // which pass it on as it arrives. This is the one that passes it to `index`, if any does. No joiner
 // serves more than two, and a chunk makes fewer than a hundred hops.
 std::optional<uint32_t> PassedOnBy(const v1::Plan& plan, uint32_t index);
-bool PassesOn(const v1::Plan& plan, uint32_t index);
+// To how many joiners the member passes it on.
+uint32_t PassesOn(const v1::Plan& plan, uint32_t index);
 
 // The holders, besides its own donor, from which a member fetches if nobody passes the state to it.
 std::vector<uint32_t> MoreDonors(const v1::Plan& plan, const v1::Member& member);

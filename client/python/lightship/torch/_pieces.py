@@ -56,7 +56,11 @@ def of_tensors(tensors: Callable[[], Mapping[str, torch.Tensor]]) -> Piece:
             if _memory(target) != _memory(source):
                 target.copy_(source)
 
-    return Piece(lambda: Bare(_unwrapped(tensors())), load, traits=Traits(loads_in_place=True))
+    return Piece(
+        lambda: Bare(_unwrapped(tensors())),
+        load,
+        traits=Traits(loads_in_place=True, loads_only_itself=True),
+    )
 
 
 def parameter_traits(model: Model, *, optimized: bool) -> Traits:
@@ -73,7 +77,7 @@ def parameter_traits(model: Model, *, optimized: bool) -> Traits:
             name = name.rpartition(".")[0]
         return bool(name) and not model.parameters[name].requires_grad, name if optimized else ""
 
-    return Traits(loads_in_place=True, describer=lambda: describe)
+    return Traits(loads_in_place=True, loads_only_itself=True, describer=lambda: describe)
 
 
 def of_array(name: str, array: Any) -> Piece:
@@ -148,7 +152,7 @@ def of_optimizer(optimizer: Optimizer, model: Model) -> Piece:
 
         return describe
 
-    return Piece(save, load, traits=Traits(describer=describer))
+    return Piece(save, load, traits=Traits(loads_only_itself=True, describer=describer))
 
 
 def of_settings(optimizer: Optimizer) -> Piece:
