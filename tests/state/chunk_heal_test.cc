@@ -157,7 +157,7 @@ TEST(ChunkedHeal, UsesSeveralConnectionsToEachDonorAndTakesPerReplicaStateFromIt
   HealingRank a("a", 1);
   HealingRank b("b", 1);
   HealingRank c("c", 2);
-  b.statistics = Noise(100, 9);
+  std::ranges::copy(Noise(100, 9), b.statistics.begin());  // The registry points at this memory.
   for (HealingRank* donor : {&a, &b}) {
     donor->proxy.StallAfter(kToJoiner, kLarge / 10);
     donor->Offer();
