@@ -38,8 +38,13 @@ absl::Status ForEachRun(const std::vector<uint8_t>& flags, uint64_t offset, uint
   return absl::OkStatus();
 }
 
-absl::Status CopyRange(const Tensor& to, const Tensor& from, uint64_t offset, size_t bytes) {
-  return collective::CopyBytes(BytesAt(to, offset, bytes), BytesAt(from, offset, bytes));
+// Copies those blocks from `offset` to `end` whose flag is `wanted`.
+absl::Status CopyBlocks(const Tensor& to, const Tensor& from, const std::vector<uint8_t>& flags,
+                        bool wanted, uint64_t offset, uint64_t end) {
+  return ForEachRun(flags, offset, end, [&](uint64_t at, size_t bytes, bool flag) {
+    if (flag != wanted) return absl::OkStatus();
+    return collective::CopyBytes(BytesAt(to, at, bytes), BytesAt(from, at, bytes));
+  });
 }
 
 }  // namespace
@@ -221,11 +226,8 @@ absl::Status Arrival::Read(const Chunk& chunk, const TakeBytes& take) const {
 absl::Status Arrival::Keep(const Chunk& chunk) {
   Slot& slot = SlotOf(chunk);
   if (slot.mode == Slot::Mode::kCopy) {
-    RETURN_IF_ERROR(ForEachRun(slot.is_staged, chunk.offset, chunk.offset + chunk.bytes,
-                               [&](uint64_t offset, size_t bytes, bool staged) {
-                                 return staged ? absl::OkStatus()
-                                               : CopyRange(slot.staged, *slot.own, offset, bytes);
-                               }));
+    RETURN_IF_ERROR(CopyBlocks(slot.staged, *slot.own, slot.is_staged, /*wanted=*/false,
+                               chunk.offset, chunk.offset + chunk.bytes));
     std::ranges::fill(BlocksOf(slot.is_staged, chunk), 1);
   }
   Settle(chunk, /*written=*/false);
@@ -312,16 +314,14 @@ absl::StatusOr<State> Arrival::Assemble(size_t index, const std::string& name) {
     if (slot.mode == Slot::Mode::kCopy) {
       // What has not arrived, if anything, stays as it was.
       if (!slot.own) continue;
-      RETURN_IF_ERROR(ForEachRun(slot.is_staged, 0, slot.bytes, [&](auto at, auto bytes, bool has) {
-        return has ? absl::OkStatus() : CopyRange(slot.staged, *slot.own, at, bytes);
-      }));
+      RETURN_IF_ERROR(
+          CopyBlocks(slot.staged, *slot.own, slot.is_staged, /*wanted=*/false, 0, slot.bytes));
       continue;
     }
     if (slot.mode == Slot::Mode::kPatch) {
       if (std::ranges::count(slot.is_staged, 0) == 0) continue;
-      RETURN_IF_ERROR(ForEachRun(slot.is_staged, 0, slot.bytes, [&](auto at, auto bytes, bool has) {
-        return has ? CopyRange(*slot.own, slot.staged, at, bytes) : absl::OkStatus();
-      }));
+      RETURN_IF_ERROR(
+          CopyBlocks(*slot.own, slot.staged, slot.is_staged, /*wanted=*/true, 0, slot.bytes));
     }
     tensor = *slot.own;
     if (CanLoadOwn(index, name, tensor)) {

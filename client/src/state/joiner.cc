@@ -17,12 +17,6 @@ using Use = StateRegistry::Use;
 // Less than this is worth neither more connections nor a look at the free memory.
 constexpr uint64_t kSmallStateBytes = 512 << 10;
 
-uint64_t TotalOf(const std::vector<Strand>& strands) {
-  uint64_t bytes = 0;
-  for (const Strand& strand : strands) bytes += strand.bytes;
-  return bytes;
-}
-
 HealResult Failed(absl::Status why) {
   return {absl::IsResourceExhausted(why) ? Kind::kCannotInstall : Kind::kTransferFailed,
           std::move(why)};

@@ -22,12 +22,6 @@ uint64_t RatioOf(const Unit& unit, const Strand& strand) {
   return ratio * strand.bytes == unit[0].bytes && 8 % ratio == 0 ? ratio : 0;
 }
 
-uint64_t BytesOf(const Unit& unit) {
-  uint64_t bytes = 0;
-  for (const Strand& strand : unit) bytes += strand.bytes;
-  return bytes;
-}
-
 // How many of a tensor's bytes come before `offset` in its unit.
 uint64_t Before(const Unit& unit, const Strand& strand, uint64_t offset) {
   const uint64_t ratio = RatioOf(unit, strand);
@@ -53,6 +47,12 @@ Chunks TakeFront(Chunks& from, uint64_t bytes) {
 }
 
 }  // namespace
+
+uint64_t TotalOf(const std::vector<Strand>& strands) {
+  uint64_t bytes = 0;
+  for (const Strand& strand : strands) bytes += strand.bytes;
+  return bytes;
+}
 
 std::vector<Unit> UnitsApart(std::vector<Strand> strands) {
   std::vector<Unit> units;
@@ -142,7 +142,7 @@ Sweep::Place Sweep::finished_up_to() const {
 
 uint64_t Sweep::BytesBefore(Place place) const {
   uint64_t bytes = 0;
-  for (size_t i = 0; i < place.unit; ++i) bytes += BytesOf(units_[i]);
+  for (size_t i = 0; i < place.unit; ++i) bytes += TotalOf(units_[i]);
   if (place.unit == units_.size()) return bytes;
   const Unit& unit = units_[place.unit];
   for (const Strand& strand : unit) bytes += Before(unit, strand, place.offset);

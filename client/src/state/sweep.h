@@ -24,6 +24,9 @@ struct Strand {
   uint64_t count = 0;
 };
 
+// The bytes of all these tensors.
+uint64_t TotalOf(const std::vector<Strand>& strands);
+
 // Tensors that are swept side by side, so that the same range of each arrives at the same time. The
 // largest is first.
 using Unit = std::vector<Strand>;

@@ -124,10 +124,12 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
   INVARIANT(added);
   if (!Taken(state)) state.endpoint = hello.endpoint();
   state.node = hello.node();
-  state.tests_links = std::ranges::count(hello.capabilities().offers(), kLinkTestCapability) > 0;
-  state.has_chunks = std::ranges::count(hello.capabilities().offers(), kChunksCapability) > 0;
-  state.changes_quickly =
-      std::ranges::count(hello.capabilities().offers(), kQuickChangeCapability) > 0;
+  const auto offers = [&](const char* capability) {
+    return std::ranges::count(hello.capabilities().offers(), capability) > 0;
+  };
+  state.tests_links = offers(kLinkTestCapability);
+  state.has_chunks = offers(kChunksCapability);
+  state.changes_quickly = offers(kQuickChangeCapability);
   state.session = session;
   state.alive = true;
   last_arrival_ = leader_.now;
