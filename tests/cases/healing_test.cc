@@ -24,6 +24,10 @@ TEST_P(Healing, SixJoinAtOnce) {
   const Names joiners = {"c", "d", "e", "f", "g", "h"};
   job.Start(joiners);
   for (const std::string& name : joiners) lighthouse_.AwaitRole(name, Role::kWaiting);
+  // A commit lets in only those whose links have been tested by then.
+  Await("every joiner's link test", [&] {
+    return std::ranges::none_of(lighthouse_.status().replicas, &protocol::ReplicaStatus::untested);
+  });
   job.Resume({"a", "b"});
 
   const bool blocking = GetParam() == HealMode::kBlocking;

@@ -109,12 +109,13 @@ struct ReplicaStatus {
   Duration batch_time{};  // Its time to compute one, or 0 if that is not known.
   double slowdown = 0;    // If it is slow, that time over the typical replica's. Otherwise 0.
   bool draining = false;
-  bool blocked = false;  // It asks for a quorum that cannot form.
-  bool spare = false;    // It waits because the quorum is full.
-  bool dropped = false;  // It was in the job, and has not asked to come back.
-  bool left = false;     // It was drained, or its run is over.
-  bool rolling =
-      false;  // It is healing, and follows the job meanwhile. Nobody waits for its state.
+  bool blocked = false;   // It asks for a quorum that cannot form.
+  bool spare = false;     // It waits because the quorum is full.
+  bool dropped = false;   // It was in the job, and has not asked to come back.
+  bool left = false;      // It was drained, or its run is over.
+  bool untested = false;  // It asks to join, and only the test of its links keeps it out.
+  // It is healing, and follows the job meanwhile. Nobody waits for its state.
+  bool rolling = false;
   std::optional<HealStatus> heal;  // Set while it is healing and lacks the state.
 };
 

@@ -61,6 +61,7 @@ ReplicaStatus DescribeReplica(const JobView& job, const Replica& replica) {
     status.role = replica.ready ? Role::kWaiting : Role::kStarting;
     status.spare = replica.ready && job.record().has_plan() && !job.admission.HasRoomFor(replica) &&
                    job.members.losses().empty();
+    status.untested = job.admission.IsNewcomer(replica) && replica.needs_link_test(job.now());
     status.dropped = !replica.ready && replica.introduced && !status.left;
   }
   return status;
