@@ -152,7 +152,8 @@ class CheckpointFiles:
                     "each rank loads its own, or rank 0's if it is new, and the rest is dropped",
                 )
         rank = ranks.rank if ranks.rank < count else 0
-        pieces: dict[str, Any] = each(lambda: _checkpoint_state.read(reader, rank, state.mesh))
+        mesh = state.layout.model.mesh
+        pieces: dict[str, Any] = each(lambda: _checkpoint_state.read(reader, rank, mesh))
         return pieces
 
     def _fetch(self, ranks: Ranks, folder: Folder) -> bytes | None:

@@ -60,7 +60,7 @@ def snapshot(position: Position, state: TrainingState) -> Snapshot:
         if (
             type(shard) is not torch.Tensor
             or shard.shape != shape
-            or value.device_mesh != state.mesh
+            or value.device_mesh != state.layout.model.mesh
             or any(placement.is_partial() for placement in value.placements)
         ):
             # It is no plain block of a whole. The codec keeps it as this rank's own.

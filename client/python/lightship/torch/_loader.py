@@ -41,7 +41,7 @@ class Loader:
         new_order: bool = False,
         **options: Any,
     ) -> None:
-        """The ranks of a replica divide `batch_size` between them.
+        """The data-parallel ranks of a replica divide `batch_size` between them.
 
         `replica` is a Replica, a LocalSGD or a DiLoCo, and `dataset` has len() and indexing. With
         `shuffle` each pass has a new order, which the replica's `seed` picks. A heal or a resume
@@ -57,8 +57,7 @@ class Loader:
             raise UsageError(
                 "a Loader's first argument must be a Replica, a LocalSGD or a DiLoCo"
             ) from None
-        position = self.__steps.position
-        _check(dataset, size, position.ranks_per_replica, options)
+        _check(dataset, size, self.__steps.data_size, options)
         self._forecast = _BatchForecast()
         self._ahead: Iterator[Any] = iter(())
         self.__dataset = cast(Sized, dataset)
@@ -66,12 +65,13 @@ class Loader:
         self.__order = Order(len(self.__dataset), (self.__steps.seed or 0) if shuffle else None)
         self.__new_order = new_order
         self.__steps.data_order.declare(self.__order)
-        share = size // position.ranks_per_replica
+        share = size // self.__steps.data_size
+        first = self.__steps.data_rank * share
         self.__requests = _Requests(
             self._forecast,
             Cursor(self.__order, size * self.__steps.batches_per_index),
             size,
-            range(position.rank * share, (position.rank + 1) * share),
+            range(first, first + share),
         )
         slices = _BatchSlices(dataset, self.__steps.seed, collate_fn or default_collate)
         generator = torch.Generator()  # Or restarting the workers would use torch's global one.
@@ -229,7 +229,7 @@ def _check(dataset: object, batch_size: int, ranks: int, options: dict[str, Any]
     if batch_size <= 0 or batch_size % ranks:
         raise UsageError(
             f"batch_size is {batch_size}; it must be a positive multiple of {ranks}, since the "
-            "ranks of a replica divide each batch"
+            "data-parallel ranks of a replica divide each batch"
         )
     for name in options.keys() & _NOT_PASSED_ON:
         raise UsageError(f"a Loader takes no {name}: the job decides which samples form a batch")

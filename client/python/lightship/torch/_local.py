@@ -13,6 +13,7 @@ from lightship import _options
 from lightship._errors import UsageError
 from lightship.torch._checkpoints import Checkpoints
 from lightship.torch._fragments import Fragments
+from lightship.torch._layout import DataParallel, Layout
 from lightship.torch._model import Model, listed
 from lightship.torch._model_manager import ModelManager, setting
 from lightship.torch._windows import WindowAveraging
@@ -47,6 +48,7 @@ class DiLoCo(ModelManager):
         sync_every: int,
         fragments: Fragments = 1,
         state: Mapping[str, object] | None = None,
+        data_parallel: DataParallel = None,
         seed: int | None = None,
         checkpoints: Checkpoints | None = None,
         wire: str = "widen",
@@ -56,8 +58,8 @@ class DiLoCo(ModelManager):
 
         Each fragment is synchronised once in `sync_every` inner steps. `fragments` is a number that
         divides it, or a list with the modules or parameters of each. `state` is what the inner loop
-        changes, such as a scheduler: a joiner gets it, and it is not audited. `seed`, `checkpoints`
-        and `wire` are as for Replica.
+        changes, such as a scheduler: a joiner gets it, and it is not audited. `data_parallel`,
+        `seed`, `checkpoints` and `wire` are as for Replica.
         """
         _check_options(options)
         modules = Model(model)
@@ -71,7 +73,7 @@ class DiLoCo(ModelManager):
         self._inner_step = 0
         tiny = sum(p.numel() * p.element_size() for p in modules.parameters.values()) < _TINY_BYTES
         super().__init__(
-            modules,
+            Layout(modules, data_parallel),
             self.__window,
             self.__window.make_pieces(),
             seed=seed,
@@ -151,6 +153,7 @@ class LocalSGD(DiLoCo):
         *,
         sync_every: int,
         state: Mapping[str, object] | None = None,
+        data_parallel: DataParallel = None,
         seed: int | None = None,
         checkpoints: Checkpoints | None = None,
         wire: str = "widen",
@@ -168,6 +171,7 @@ class LocalSGD(DiLoCo):
             mean,
             sync_every=sync_every,
             state=state,
+            data_parallel=data_parallel,
             seed=seed,
             checkpoints=checkpoints,
             wire=wire,

@@ -11,7 +11,7 @@ from lightship._errors import LightshipError, StateError, UsageError
 from lightship._gradients import GradientSync
 from lightship._manager import Manager
 from lightship.torch._checkpoints import Checkpointer, Checkpoints
-from lightship.torch._model import Model
+from lightship.torch._layout import Layout
 from lightship.torch._pieces import Piece
 from lightship.torch._steps import Algorithm, Steps
 from lightship.torch._training_state import TrainingState
@@ -27,7 +27,7 @@ class ModelManager(Manager):
 
     def __init__(
         self,
-        model: Model,
+        layout: Layout,
         algorithm: Algorithm,
         pieces: Iterable[dict[str, Piece]],
         *,
@@ -36,7 +36,7 @@ class ModelManager(Manager):
         reduction: dict[str, Any],
         options: _options.Options,
     ) -> None:
-        self._model = model
+        self._model = model = layout.model
         seed = None if seed is None else _options.integer("seed", seed, bits=65)
         checkpointer = None if checkpoints is None else Checkpointer(checkpoints)
         self._undo: list[Callable[[], object]] = []
@@ -52,13 +52,14 @@ class ModelManager(Manager):
         self.__steps = Steps(
             self,
             algorithm,
-            TrainingState(super().register_state, progress, model.mesh),
+            TrainingState(super().register_state, progress, layout),
+            layout,
             start=super().start_step,
             seed=seed,
             checkpointer=checkpointer,
         )
         try:
-            model.check_spans(self.ranks_per_replica)
+            layout.attach(self)
             self._sync = GradientSync(self, **reduction)
             self._undo.append(self._sync.close)
             for name, (save, load, replicated, traits) in named.items():
@@ -93,6 +94,16 @@ class ModelManager(Manager):
         """Leaves the job, and takes all hooks off the model and the optimizers."""
         super().close()
         self._release()
+
+    @property
+    def data_rank(self) -> int:
+        """Which slice of each batch this rank reads. Ranks with the same one read the same data."""
+        return self.__steps.data_rank
+
+    @property
+    def data_size(self) -> int:
+        """Into how many slices the ranks of this replica divide each batch."""
+        return self.__steps.data_size
 
     def register_state(
         self,

@@ -14,6 +14,7 @@ from lightship.torch import _pieces
 from lightship.torch._averaging import ACCUMULATES, GradientAveraging
 from lightship.torch._buffers import Buffers
 from lightship.torch._checkpoints import Checkpoints
+from lightship.torch._layout import DataParallel, Layout
 from lightship.torch._model import Model, listed
 from lightship.torch._model_manager import ModelManager, with_default
 from lightship.torch._shards import counted_here
@@ -43,6 +44,7 @@ class Replica(ModelManager):
         *,
         state: Mapping[str, object] | None = None,
         scaler: GradScaler | None = None,
+        data_parallel: DataParallel = None,
         seed: int | None = None,
         checkpoints: Checkpoints | None = None,
         op: str = "avg",
@@ -83,7 +85,7 @@ class Replica(ModelManager):
             checkpointed=checkpoints is not None,
         )
         super().__init__(
-            modules,
+            Layout(modules, data_parallel),
             self.__averaging,
             pieces,
             seed=seed,

@@ -21,6 +21,7 @@ from lightship._manager import Manager
 from lightship.torch import _random
 from lightship.torch._checkpoints import Checkpointer
 from lightship.torch._data_order import DataOrder
+from lightship.torch._layout import Layout
 from lightship.torch._pieces import Piece
 from lightship.torch._position import Position
 from lightship.torch._training_state import TrainingState
@@ -90,6 +91,7 @@ class Steps:
         manager: Manager,
         algorithm: Algorithm,
         state: TrainingState,
+        layout: Layout,
         *,
         start: Callable[[int | None], bool],
         seed: int | None,
@@ -100,6 +102,7 @@ class Steps:
         self._session = manager.__lightship_session__()
         self._algorithm = algorithm
         self._state = state
+        self._layout = layout
         self._start = start
         self._seed = seed
         self._checkpointer = checkpointer
@@ -204,6 +207,16 @@ class Steps:
     def data_order(self) -> DataOrder:
         """Where in its datasets the run is."""
         return self._data_order
+
+    @property
+    def data_rank(self) -> int:
+        """Which slice of each batch this rank reads. Ranks with the same one read the same data."""
+        return self._layout.data_rank
+
+    @property
+    def data_size(self) -> int:
+        """Into how many slices the ranks of the replica divide each batch."""
+        return self._layout.data_size
 
     @property
     def batches_per_index(self) -> int:
@@ -317,7 +330,7 @@ class Steps:
 
     def _seed_batch(self, index: int) -> None:
         if self._seed is not None:
-            _random.seed_torch(self._seed, "step", index, self._manager.rank)
+            self._layout.seed_batch(self._seed, index)
 
     def _seed_update(self) -> Callable[[], None]:
         """Has all replicas draw the same numbers, until the result is called or a batch is taken.
@@ -328,7 +341,7 @@ class Steps:
         if self._seed is None:
             return lambda: None
         restore = (lambda: None) if self._takes_batches else _random.remember()
-        _random.seed_torch(self._seed, "update", self._manager.step, self._manager.rank)
+        self._layout.seed_update(self._seed, self._manager.step)
         return restore
 
 

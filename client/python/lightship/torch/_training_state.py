@@ -3,10 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.distributed.device_mesh import DeviceMesh
-
 from lightship import _codec
 from lightship.torch import _pieces
+from lightship.torch._layout import Layout
 from lightship.torch._pieces import Piece
 
 # Trainers of the first release refuse a heal with a name that they do not know, but ignore further
@@ -18,7 +17,7 @@ class TrainingState:
     """Everything that an update changes, by name. Heals and checkpoints carry the same pieces."""
 
     def __init__(
-        self, register_for_heals: Callable[..., None], progress: Piece, mesh: DeviceMesh | None
+        self, register_for_heals: Callable[..., None], progress: Piece, layout: Layout
     ) -> None:
         """`register_for_heals` is the plain Manager's `register_state`."""
         self._register_for_heals = register_for_heals
@@ -27,8 +26,8 @@ class TrainingState:
         self._healed: dict[str, Piece] = {}
         # The step and the batches used so far. A heal carries these by itself.
         self.progress = progress
-        # The mesh onto which a checkpoint's DTensors are loaded.
-        self.mesh = mesh
+        # Which rank holds what, for checkpoints.
+        self.layout = layout
         # Whether optional pieces hold work since the last commit, as in DiLoCo's open window.
         self.is_past_commit: Callable[[], bool] = lambda: False
 
