@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from cluster import on_replicas
@@ -70,11 +69,8 @@ def test_a_scheduler_stepped_without_a_commit():
 
 @on_replicas(1)
 def test_models_that_cannot_be_trained():
-    join_ranks()
     other = sgd(small_model())
     for model, match in [
-        (DistributedDataParallel(small_model()), "DistributedDataParallel.*pass the plain module"),
-        ([small_model(), DistributedDataParallel(small_model())], "1 is wrapped in Distributed"),
         (nn.Sequential(nn.Embedding(3, 2, sparse=True)), "0 has sparse gradients.*sparse=False"),
         (nn.LazyLinear(2), "'weight' has no values yet.*one forward pass"),
         (nn.Linear(2, 2, device="meta"), "'weight' has no values yet.*to_empty"),

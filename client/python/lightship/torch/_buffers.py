@@ -36,7 +36,7 @@ class Buffers:
                 _mailbox.log(logging.WARNING, f"{error}. Heals and checkpoints leave it out")
                 self._left_out.add(name)
         # A buffer that appears later is a cache, which a peer need not have made yet.
-        self._from_the_start = {*map(_private.unwrapped, self._listed()), *self._unlisted()}
+        self._from_the_start = {*map(model.plain, self._listed()), *self._unlisted()}
         # Each buffer as the program built it, with its version, and each module's mode.
         self._built = {n: (weakref.ref(b), _version(b)) for n, b in self._tensors().items()}
         self._modes = {name: module.training for name, module in model.modules.items()}
@@ -46,7 +46,7 @@ class Buffers:
         # A model that is being evaluated says nothing of how it is trained.
         changed = modes.items() - self._modes.items() if self._model.module.training else ()
         return {
-            "buffers": self._listed(),
+            "buffers": {self._model.without_ddp(k): v for k, v in self._listed().items()},
             "unlisted": self._unlisted(),
             "rebound": self._rebound(),
             "constant": self._constant(),
@@ -60,7 +60,7 @@ class Buffers:
         unlisted = saved.get("unlisted", self._unlisted())
         rebound, constant = set(saved.get("rebound", ())), set(saved.get("constant", ()))
         ours = self._listed()
-        keys = {_private.unwrapped(key): key for key in ours}
+        keys = {self._model.plain(key): key for key in ours}
         for name in (*keys, *(n for n, buffer in self._unlisted().items() if buffer is not None)):
             if name in self._from_the_start and name not in listed and name not in unlisted:
                 raise _only_on_one_side(name, "here")
@@ -80,7 +80,7 @@ class Buffers:
         entries.clear()
         entries.update({keys.get(name, name): owned(value) for name, value in listed.items()})
         for key in self._model.module.load_state_dict(entries, strict=False).unexpected_keys:
-            name = _private.unwrapped(key)
+            name = self._model.plain(key)
             if name not in keys:
                 self._put(name, listed[name], persistent=True)
         self._built |= {

@@ -4,6 +4,7 @@ All the ranks of a replica make the same calls, and get the same results and the
 """
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -137,23 +138,29 @@ class CheckpointFiles:
 
         reader = each(lambda: Reader(self._directory, folder.name, hashed=hashed))
         count = _checkpoint_state.saved_ranks(reader)
-        if count != ranks.count:
+        saved, stages = manifest.stages or (0,) * count, state.layout.stages.of_rank
+        if max(saved) != max(stages):
+            raise StateError(
+                f"{where} was saved by {max(saved) + 1} stage(s) of a pipeline, and this replica "
+                f"has {max(stages) + 1}; resume with the same stages"
+            )
+        if saved != stages:
             change = f"{where} was saved by {count} rank(s), and this replica has {ranks.count}"
+            change += " in another order" if count == ranks.count else ""
             if manifest.bound_to_ranks:
                 raise StateError(
                     f"{change}, but {manifest.bound_to_ranks[0]} cannot be divided anew, as its "
                     f"shards are not plain blocks of one tensor; resume with {count}"
                 )
-            differ = ranks.gather(each(lambda: _differing(reader, ranks, count)))
+            differ = ranks.gather(each(lambda: _differing(reader, ranks, saved)))
             if names := sorted(set().union(*differ)):
                 _mailbox.log(
                     logging.WARNING,
                     f"{change}. The state {', '.join(map(repr, names))} differed between them: "
                     "each rank loads its own, or rank 0's if it is new, and the rest is dropped",
                 )
-        rank = ranks.rank if ranks.rank < count else 0
-        mesh = state.layout.model.mesh
-        pieces: dict[str, Any] = each(lambda: _checkpoint_state.read(reader, rank, mesh))
+        rank, model = _predecessor(ranks.rank, stages, saved), state.layout.model
+        pieces: dict[str, Any] = each(lambda: _checkpoint_state.read(reader, rank, model))
         return pieces
 
     def _fetch(self, ranks: Ranks, folder: Folder) -> bytes | None:
@@ -202,7 +209,9 @@ class CheckpointFiles:
             index = _checkpoint_tensors.write_index(directory, draft.folder, chunks)
             files = {_checkpoint_tensors.INDEX: index} | {w.name: w.file for w in written}
             bound = sorted({path for _, paths in parts for path in paths})
-            content = Manifest(snapshot.step, snapshot.progress, files, bound).encode()
+            content = Manifest(
+                snapshot.step, snapshot.progress, files, bound, snapshot.stages
+            ).encode()
             with directory.create(draft.folder, _checkpoint_manifest.NAME) as stream:
                 stream.write(content)
             folder = directory.publish(draft)
@@ -251,14 +260,20 @@ class _DamageError(Exception):
     pass
 
 
-def _differing(reader: Reader, ranks: Ranks, count: int) -> set[str]:
-    """The pieces in which this rank's share of the `count` that saved differs from the first."""
-    first = _checkpoint_state.fingerprints(reader, 0)
-    others = range(1 + ranks.rank, count, ranks.count)
+def _predecessor(rank: int, stages: tuple[int, ...], saved: tuple[int, ...]) -> int:
+    """The rank that saved in the same place of the same stage, or else that stage's first."""
+    place = stages[:rank].count(stages[rank])
+    candidates = [other for other, stage in enumerate(saved) if stage == stages[rank]]
+    return candidates[place if place < len(candidates) else 0]
+
+
+def _differing(reader: Reader, ranks: Ranks, saved: tuple[int, ...]) -> set[str]:
+    """The pieces in which this rank's share of those that saved differs from its stage's first."""
+    hashes = functools.cache(lambda rank: _checkpoint_state.fingerprints(reader, rank).items())
     return {
         name
-        for rank in others
-        for name, _ in _checkpoint_state.fingerprints(reader, rank).items() ^ first.items()
+        for rank in range(1 + ranks.rank, len(saved), ranks.count)
+        for name, _ in hashes(rank) ^ hashes(saved.index(saved[rank]))
     }
 
 

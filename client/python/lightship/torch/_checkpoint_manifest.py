@@ -35,6 +35,8 @@ class Manifest(NamedTuple):
     files: dict[str, File]
     # The paths of DTensors that only the same number of ranks can load.
     bound_to_ranks: list[str]
+    # The stage of a pipeline that each rank had. A manifest without them is not a pipeline's.
+    stages: tuple[int, ...] = ()
     version: int = VERSION
 
     def encode(self) -> bytes:
@@ -70,11 +72,12 @@ def decode(content: bytes | None, where: str) -> Manifest:
                 "upgrade Lightship"
             )
         if version == 1 and not seal:
-            return Manifest(fields["step"], fields, {}, [], version)
+            return Manifest(fields["step"], fields, {}, [], version=version)
         if not seal:
             raise ValueError(f"it says layout version {version}, and does not end in its own hash")
         files = {name: File(**file) for name, file in fields["files"].items()}
-        return Manifest(fields["step"], fields["progress"], files, fields["bound_to_ranks"])
+        bound, stages = fields["bound_to_ranks"], tuple(fields.get("stages", ()))
+        return Manifest(fields["step"], fields["progress"], files, bound, stages)
     except StateError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

@@ -3,22 +3,25 @@
 A DTensor is one tensor under its path, of which each rank has a chunk. Anything else may differ
 between ranks, so each keeps its own: plain tensors under their paths, and the rest encoded as for a
 heal, in more tensors of bytes.
+
+A DTensor that belongs to a parameter, as an optimizer's moments do, is loaded in whichever way that
+parameter is divided by then.
 """
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate
 
 from lightship import _codec, _gpu
 from lightship._errors import StateError
 from lightship._extension import native
 from lightship.torch import _private, _shards
-from lightship.torch._checkpoint_tensors import Chunk, Reader, Shape
+from lightship.torch._checkpoint_tensors import Chunk, Reader
+from lightship.torch._model import Model
 from lightship.torch._position import Position
 from lightship.torch._training_state import TrainingState
 
@@ -34,13 +37,17 @@ class Snapshot(NamedTuple):
     progress: dict[str, Any]
     chunks: list[Chunk]
     bound_to_ranks: list[str]
+    stages: tuple[int, ...] = ()
 
 
 def snapshot(position: Position, state: TrainingState) -> Snapshot:
-    own = _prefix(position.rank)
+    layout = state.layout
+    own, stage = _prefix(position.rank), layout.stages.of_rank[position.rank]
+    leads_stage = position.rank == layout.stages.of_rank.index(stage)
     keys = {own + _TREE}
     chunks: list[Chunk] = []
     bound_to_ranks: list[str] = []
+    saved = {name: piece.save() for name, piece in {**state.pieces, **state.optional}.items()}
 
     def unused(key: str) -> str:
         while key in keys:
@@ -50,33 +57,37 @@ def snapshot(position: Position, state: TrainingState) -> Snapshot:
 
     def store(value: torch.Tensor, path: _codec.Path) -> object:
         where = ".".join(map(str, path))
+        # The stages' weights together are one model, which PyTorch alone should be able to read.
+        in_model = layout.stages.distinct_names and path[:1] == ("model",)
         if not isinstance(value, DTensor):
             if not _is_plain(value):
                 return None
-            chunks.append(_whole(unused(own + where), value.detach().as_subclass(torch.Tensor)))
-            return chunks[-1].key, None
-        shard, key, whole = _shards.local(value), unused(where), tuple(value.shape)
-        offsets, shape = _region(whole, value.device_mesh, value.placements)
-        if (
-            type(shard) is not torch.Tensor
-            or shard.shape != shape
-            or value.device_mesh != state.layout.model.mesh
-            or any(placement.is_partial() for placement in value.placements)
-        ):
+            key = unused(where if in_model and leads_stage else own + where)
+            chunks.append(_whole(key, value.detach().as_subclass(torch.Tensor)))
+            return key, None
+        key = unused(where if in_model or not stage else f"stage{stage}/{where}")
+        shard, block = _shards.local(value), _shards.region(value)
+        parameter = _parameter_like(value, _names_on(path, saved), layout.model)
+        mesh = value.device_mesh
+        divisible = parameter or (
+            mesh == layout.model.mesh and mesh.size() == position.ranks_per_replica
+        )
+        if not (divisible and block and type(shard) is torch.Tensor and shard.shape == block.shape):
             # It is no plain block of a whole. The codec keeps it as this rank's own.
             bound_to_ranks.append(where)
             return None
+        counted = layout.counts(parameter) if parameter else _shards.is_first_copy(value)
         # Empty shards would share their offsets. The first is kept, in case there is no other.
-        if _shards.counted_here(value) and (shard.numel() or position.rank == 0):
-            chunks.append(Chunk(key, whole, offsets, shard))
+        if counted and (shard.numel() or leads_stage):
+            chunks.append(Chunk(key, tuple(value.shape), block.offsets, shard))
         details = {
             "strides": value.stride(),
             "order": sorted(range(shard.ndim), key=lambda dim: -shard.stride()[dim]),
-            "offloaded": shard.device.type != value.device_mesh.device_type,
+            "offloaded": shard.device.type != mesh.device_type,
+            "parameter": parameter,
         }
         return key, _shards.encode_placements(value), details
 
-    saved = {name: piece.save() for name, piece in {**state.pieces, **state.optional}.items()}
     tree, buffers = _codec.encode(saved, "state", store=store)
     chunks.append(_whole(own + _TREE, torch.frombuffer(bytearray(tree), dtype=torch.uint8)))
     for index, (_, buffer) in enumerate(buffers):
@@ -86,7 +97,32 @@ def snapshot(position: Position, state: TrainingState) -> Snapshot:
     # Other threads will read the tensors, on other streams.
     _finish_copies(chunks)
     progress = json.loads(json.dumps(state.progress.save()))
-    return Snapshot(position.replica, position.step, progress, chunks, bound_to_ranks)
+    stages = layout.stages.of_rank
+    return Snapshot(position.replica, position.step, progress, chunks, bound_to_ranks, stages)
+
+
+def _names_on(path: _codec.Path, saved: Any) -> Iterator[object]:
+    """The keys along a path into `saved`, with an optimizer's indices as its parameters' names."""
+    yield from path
+    for depth, key in enumerate(path[:-1]):
+        if key == "state" and isinstance(saved, Mapping) and {"names", "param_groups"} <= {*saved}:
+            for names, group in zip(saved["names"], saved["param_groups"], strict=False):
+                pairs = zip(names, group["params"], strict=False)
+                yield from (name for name, index in pairs if index == path[depth + 1])
+        try:
+            saved = saved[key]
+        except (LookupError, TypeError):
+            return  # The rest of the path is inside something that the codec has converted.
+
+
+def _parameter_like(tensor: DTensor, names: Iterator[object], model: Model) -> str | None:
+    """The first of `names` that is a parameter with the shape and the sharding of `tensor`."""
+    for name in names:
+        if isinstance(name, str) and isinstance(other := model.parameters.get(name), DTensor):
+            alike = (other.shape, other.placements) == (tensor.shape, tensor.placements)
+            if alike and other.device_mesh == tensor.device_mesh:
+                return name
+    return None
 
 
 class Staging:
@@ -120,13 +156,13 @@ def saved_ranks(reader: Reader) -> int:
     return count
 
 
-def read(reader: Reader, rank: int, mesh: DeviceMesh | None) -> dict[str, Any]:
-    """Each piece as `rank` saved it, with this process's shards of the DTensors on `mesh`."""
+def read(reader: Reader, rank: int, model: Model) -> dict[str, Any]:
+    """Each piece as `rank` saved it, with this process's shards of the DTensors."""
     tree, buffers = _read_tree(reader, rank)
     wanted: list[Chunk] = []
     tensors = {}
     for key, *how in _codec.references(tree):
-        chunk, tensors[key] = _allocate(reader, key, mesh, *how)
+        chunk, tensors[key] = _allocate(reader, key, model, *how)
         wanted.append(chunk)
     reader.fill(wanted)
     pieces: dict[str, Any] = _codec.decode(tree, buffers, lambda to: tensors[to[0]])
@@ -179,42 +215,36 @@ def _read_tree(reader: Reader, rank: int) -> tuple[bytes, list[native.Buffer]]:
 def _allocate(
     reader: Reader,
     key: str,
-    mesh: DeviceMesh | None,
-    placed: list[int | str | None] | None,
+    model: Model | None,
+    placed: list[_shards.Encoded] | None,
     details: dict[str, Any] | None = None,
 ) -> tuple[Chunk, torch.Tensor]:
     """The chunk to read, and the tensor that is on its memory. Layout 1 has no `details`."""
     whole, dtype = reader.chunks[key][0].whole, reader.chunks[key][0].dtype
     details = details or {"strides": torch.empty(whole, device="meta").stride()}
     order = details.get("order", range(len(whole)))
+    mesh, parameter = None, None
+    if placed is not None and model is not None:
+        parameter = model.parameters.get(details.get("parameter") or "")
+        mesh = model.mesh if parameter is None else getattr(parameter, "device_mesh", None)
     if placed is None or mesh is None:
         tensor = torch.empty_permuted(whole, list(order), dtype=dtype, device="cpu")
         return _whole(key, tensor), tensor
     placements = _shards.decode_placements(placed)
-    if len(placements) != mesh.ndim:
+    if isinstance(parameter, DTensor) and parameter.shape == whole:
+        placements = list(parameter.placements)
+    elif len(placements) != mesh.ndim:
         # fully_shard shards along a mesh's last dimension, and replicates along the other.
         placements = [*[Replicate()] * (mesh.ndim - 1), placements[-1]]
-    offsets, shape = _region(whole, mesh, placements)
+    if (block := _shards.region_on(mesh, placements, whole)) is None:
+        raise StateError(f"{key} cannot be divided as {placements}; resume with the same meshes")
+    offsets, shape = block
     device = "cpu" if details.get("offloaded") else mesh.device_type
     shard = torch.empty_permuted(shape, list(order), dtype=dtype, device=device)
     outline = DTensor.from_local(
         shard.to("meta"), mesh, placements, shape=torch.Size(whole), stride=details["strides"]
     )
     return Chunk(key, whole, offsets, shard), _private.with_shard(outline, shard)
-
-
-def _region(whole: Shape, mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[Shape, Shape]:
-    """The offsets and the shape of this rank's shard. A DTensor divides as torch.chunk does."""
-    offsets, shape = [0] * len(whole), list(whole)
-    places = zip(placements, mesh.get_coordinate() or (), mesh.shape, strict=False)
-    for placement, index, parts in places:
-        if isinstance(placement, Shard):
-            length = shape[placement.dim]
-            full = -(-length // parts)
-            start = min(index * full, length)
-            offsets[placement.dim] += start
-            shape[placement.dim] = min(full, length - start)
-    return tuple(offsets), tuple(shape)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -18,7 +18,7 @@ from lightship import _codec, _mailbox
 from lightship._errors import UsageError
 from lightship._manager import Manager
 from lightship.torch import _private
-from lightship.torch._model import Model
+from lightship.torch._layout import Layout
 from lightship.torch._pieces import Piece
 from lightship.torch._process_group import ManagedProcessGroup
 from lightship.torch._shards import local
@@ -44,12 +44,13 @@ class Mistakes:
     def __init__(
         self,
         manager: Manager,
-        model: Model,
+        layout: Layout,
         optimizers: Sequence[Optimizer],
         state: Mapping[str, object],
     ) -> None:
         self._manager = manager
-        self._model = model
+        self._layout = layout
+        self._model = layout.model
         self._optimizers = optimizers
         self._known = {id(each) for each in (*optimizers, *state.values())}
         self._schedulers = {n: s for n, s in state.items() if isinstance(s, LRScheduler)}
@@ -137,7 +138,7 @@ class Mistakes:
         # A step may unfreeze a parameter, or give an optimizer a new one.
         for optimizer in self._optimizers:
             self._model.groups_of(optimizer)
-        self._model.check_spans(self._manager.ranks_per_replica)
+        self._layout.check()
         self._check_batch_norms()
         now = self._trainable_versions()
         if changed := [name for name, was in self._versions.items() if now.get(name, was) != was]:
@@ -194,8 +195,8 @@ class Mistakes:
             return
         kinds = [DistributedSampler, *DistributedSampler.__subclasses__()]
         samplers = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
-        ranks = self._manager.ranks_per_replica
-        if any(getattr(sampler, "num_replicas", 0) == ranks for sampler in samplers):
+        ranks = self._manager.ranks_per_replica, self._layout.data_size
+        if any(getattr(sampler, "num_replicas", 0) in ranks for sampler in samplers):
             self._warn_of_equal_data("a DistributedSampler knows only this replica's ranks")
 
     def _sample_gradients(self) -> torch.Tensor:

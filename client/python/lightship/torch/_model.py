@@ -5,6 +5,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
@@ -41,12 +42,15 @@ class Model:
     """
 
     def __init__(self, modules: nn.Module | Iterable[nn.Module]) -> None:
-        given = listed("the model", modules, nn.Module)
-        self.module = given[0] if len(given) == 1 else nn.ModuleList(given)
+        self.roots = listed("the model", modules, nn.Module)
+        self.module = self.roots[0] if len(self.roots) == 1 else nn.ModuleList(self.roots)
         self.modules: dict[str, nn.Module] = {}
         self.parameters: dict[str, nn.Parameter] = {}
         self.synchronised_norms: dict[str, nn.SyncBatchNorm] = {}
         self.sharded = [unit for unit in self.module.modules() if isinstance(unit, FSDPModule)]
+        # By the id of each parameter that DistributedDataParallel reduces, over which ranks.
+        self.ddp_groups: dict[int, ProcessGroup] = {}
+        self._ddp: dict[str, DistributedDataParallel] = {}
         # Whether the state that was loaded last had been saved from a model on a GPU.
         self.loaded_from_gpu = False
         self._names: dict[int, str] = {}
@@ -66,21 +70,39 @@ class Model:
         parameters = list(self.module.named_parameters())
         for name, module in modules:
             _check_module(name or "the model", module)
+        self._ddp = {n: m for n, m in modules if isinstance(m, DistributedDataParallel)}
         for name, parameter in parameters:
             if nn.parameter.is_lazy(parameter) or parameter.is_meta:
                 raise UsageError(
-                    f"parameter {_private.unwrapped(name)!r} has no values yet; materialize the "
+                    f"parameter {self.plain(name)!r} has no values yet; materialize the "
                     "model first, with to_empty() or, for a lazy module, one forward pass"
                 )
         self._walked = [module for _, module in modules]
         self._members = _private.own_members(self._walked)
         # A wrapper comes before the module inside it, which takes the name from it.
-        self.modules = {_private.unwrapped(name): module for name, module in modules}
-        self.parameters = {_private.unwrapped(name): parameter for name, parameter in parameters}
+        self.modules = {self.plain(name): module for name, module in modules}
+        self.parameters = {self.plain(name): parameter for name, parameter in parameters}
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
+        self.ddp_groups = {
+            id(parameter): wrapper.process_group
+            for wrapper in self._ddp.values()
+            for parameter in _private.reduced_by(wrapper)
+        }
         self.synchronised_norms = {
             name: norm for name, norm in self.modules.items() if isinstance(norm, nn.SyncBatchNorm)
         }
+
+    def plain(self, name: str) -> str:
+        """The name of a module, parameter or buffer, as it is in the model without wrappers."""
+        return _private.unwrapped(self.without_ddp(name))
+
+    def without_ddp(self, name: str) -> str:
+        """Leaves out DistributedDataParallel's "module", which only this model can tell apart."""
+        for wrapper in reversed(self._ddp):
+            inner = f"{wrapper}.module".removeprefix(".")
+            if name == inner or name.startswith(f"{inner}."):
+                name = (wrapper + name.removeprefix(inner)).removeprefix(".")
+        return name
 
     def refresh_unless_sharded(self) -> None:
         """For every step, where it would undo the gathering of weights that a program asked for."""
@@ -124,21 +146,6 @@ class Model:
         shard = local(parameter)
         return Gradient(name, shard.numel(), str(dtype).removeprefix("torch."), _gpu.index(shard))
 
-    def check_spans(self, ranks: int) -> None:
-        """Raises unless every trainable parameter is sharded over all `ranks` of the replica.
-
-        Lightship reduces only between replicas, so fully_shard has to reduce within one.
-        """
-        for name in self.trainable():
-            parameter = self.parameters[name]
-            spans = parameter.device_mesh.size() if isinstance(parameter, DTensor) else 1
-            if spans != ranks:
-                raise UsageError(
-                    f"this replica has {ranks} rank(s), but parameter {name!r} is sharded over "
-                    f"{spans}, so the ranks would drift apart; apply fully_shard to the root "
-                    "module over all of the replica's ranks, or run each rank as its own replica"
-                )
-
     @property
     def on_gpu(self) -> bool:
         return any(parameter.is_cuda for parameter in self.parameters.values())
@@ -147,16 +154,6 @@ class Model:
     def mesh(self) -> DeviceMesh | None:
         meshes = (p.device_mesh for p in self.parameters.values() if isinstance(p, DTensor))
         return next(meshes, None)
-
-    def shard_divisor(self, ranks: int) -> float:
-        """What fully_shard divides the sum of the ranks' gradients by."""
-        divisors = {divisor or ranks for divisor in _private.gradient_divisors(self.sharded)}
-        if len(divisors) > 1:
-            raise UsageError(
-                f"the fully_shard modules divide gradients by {sorted(divisors)}, so no weight "
-                "suits them all; call set_gradient_divide_factor on all of them or on none"
-            )
-        return float(divisors.pop() if divisors else ranks)
 
     def sharded_roots(self) -> list[nn.Module]:
         """The fully_shard modules that are inside no other."""
@@ -180,10 +177,13 @@ class Model:
 
 
 def _check_module(name: str, module: nn.Module) -> None:
-    if isinstance(module, DistributedDataParallel):
+    if isinstance(module, DistributedDataParallel) and any(
+        isinstance(p, DTensor) or _private.is_flattened_dtensor(p)
+        for p in _private.reduced_by(module)
+    ):
         raise UsageError(
-            f"{name} is wrapped in DistributedDataParallel, which would reduce a second time over "
-            "a fixed set of ranks; pass the plain module, and run each rank as its own replica"
+            f"{name} has DTensors inside DistributedDataParallel, which hides their placements; "
+            "use fully_shard, with a mesh of the shape (ranks, 1) if it is not to shard"
         )
     if isinstance(module, FullyShardedDataParallel):
         raise UsageError(f"{name} is wrapped in FullyShardedDataParallel; use fully_shard")

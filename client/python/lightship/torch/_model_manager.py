@@ -60,6 +60,7 @@ class ModelManager(Manager):
         )
         try:
             layout.attach(self)
+            self._undo.append(layout.close)
             self._sync = GradientSync(self, **reduction)
             self._undo.append(self._sync.close)
             for name, (save, load, replicated, traits) in named.items():

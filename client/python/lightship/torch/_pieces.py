@@ -21,7 +21,7 @@ from lightship.torch import _private
 from lightship.torch._buffers import Buffers
 from lightship.torch._copies import map_tensors, owned
 from lightship.torch._model import Model
-from lightship.torch._shards import local
+from lightship.torch._shards import local, region
 
 _INDICES = re.compile(r"(/[\d,]+)+$")
 _OPTIMIZER_STATE = re.compile(r"state/(\d+)/")
@@ -212,7 +212,10 @@ def _describe(tensor: torch.Tensor | None) -> str:
     if tensor is None:
         return "missing"
     whole, shard = tuple(tensor.shape), tuple(local(tensor).shape)
-    return f"{tensor.dtype} {whole}" + ("" if shard == whole else f" with the shard {shard}")
+    if shard == whole:
+        return f"{tensor.dtype} {whole}"
+    place = f" at {block.offsets}" if all(shard) and (block := region(tensor)) else ""
+    return f"{tensor.dtype} {whole} with the shard {shard}{place}"
 
 
 def _regroup(optimizer: Optimizer, model: Model, names: list[list[str]]) -> None:

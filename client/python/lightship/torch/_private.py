@@ -1,8 +1,9 @@
 """Every use of PyTorch's private names, and whatever differs between its releases."""
 
+import gc
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -11,11 +12,17 @@ import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import PrefixStore, _register_process_group
 from torch.amp.grad_scaler import GradScaler, OptState
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _get_default_store, _world
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
-from torch.distributed.tensor import DTensor
+from torch.distributed.pipelining.stage import PipelineStage, _PipelineStageBase
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._random import manual_seed
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
@@ -30,7 +37,7 @@ _WRAPPER_NAMES = re.compile(r"(?:^|\.)(?:_orig_mod|_checkpoint_wrapped_module)(?
 
 
 def unwrapped(name: str) -> str:
-    """The name of a module, parameter or buffer, as it is in the model without wrappers."""
+    """The name of a module, parameter or buffer, less the wrappers that are known by name."""
     return _WRAPPER_NAMES.sub("", name).removeprefix(".")
 
 
@@ -57,6 +64,31 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 def with_shard(tensor: DTensor, shard: torch.Tensor) -> DTensor:
     """A DTensor like `tensor` on `shard`, which from_local would move to the mesh's device."""
     return DTensor(shard, tensor._spec, requires_grad=False)
+
+
+def strided_shard(dim: int, split_factor: int) -> Placement:
+    """A Shard that divides `dim` after later dimensions of the mesh have, into that many parts."""
+    return _StridedShard(dim, split_factor=split_factor)
+
+
+def as_strided_shard(placement: Placement) -> tuple[int, int] | None:
+    """The arguments of `strided_shard`, if that is what `placement` is."""
+    if not isinstance(placement, _StridedShard):
+        return None
+    return placement.dim, int(placement.split_factor)
+
+
+def arrived(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor behind the result of a functional collective. Any other is itself."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def seed_dtensors(seed: int, mesh: DeviceMesh) -> None:
+    """Seeds the random operators of DTensors on an accelerator, with no collective.
+
+    Left alone, a process's first such operator takes over the generator of the world's rank 0.
+    """
+    manual_seed(seed, mesh)
 
 
 def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
@@ -95,17 +127,90 @@ def _parameter_groups(state: Any) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
-def gradient_divisors(units: Iterable[FSDPModule]) -> set[float | None]:
-    """What set_gradient_divide_factor has set in these fully_shard modules. None is the default."""
-    groups = [group for unit in units for group in _parameter_groups(unit._get_fsdp_state())]
+def _groups_in(units: Iterable[FSDPModule]) -> list[Any]:
+    return [group for unit in units for group in _parameter_groups(unit._get_fsdp_state())]
+
+
+def shard_meshes(units: Iterable[FSDPModule]) -> dict[int, DeviceMesh]:
+    """By the id of each parameter, the mesh over which fully_shard reduces its gradient."""
+    parameters = (each for group in _groups_in(units) for each in group.fsdp_params)
+    return {id(each.sharded_param): each.mesh_info.mesh for each in parameters}
+
+
+def gradient_divisors(units: Iterable[FSDPModule]) -> dict[int, float | None]:
+    """By the id of each parameter, what set_gradient_divide_factor has set. None is the default."""
+    groups = _groups_in(units)
     if RELEASE >= (2, 8):
-        return {group.gradient_divide_factor for group in groups}
+        return {
+            id(p.sharded_param): g.gradient_divide_factor for g in groups for p in g.fsdp_params
+        }
     if any(group.reduce_scatter_reduce_op is not None for group in groups):
         raise UsageError(
             "a weight cannot allow for set_reduce_scatter_divide_factor, whose effect in PyTorch "
             "2.7 depends on the dtype and the backend; remove that call, or use 2.8 or later"
         )
-    return {None for _ in groups}
+    return {}
+
+
+def reduced_by(wrapper: DistributedDataParallel) -> list[nn.Parameter]:
+    """The parameters whose gradients it averages."""
+    return [
+        p
+        for name, p in wrapper.module.named_parameters()
+        if name not in wrapper.parameters_to_ignore
+    ]
+
+
+def is_flattened_dtensor(parameter: torch.Tensor) -> bool:
+    """Whether DistributedDataParallel has put this plain tensor in the place of a DTensor."""
+    return hasattr(parameter, "_st_info")
+
+
+def is_in_pipeline(modules: Iterable[nn.Module]) -> bool:
+    """Whether a stage of torch.distributed.pipelining runs any of these modules."""
+    kinds: list[type] = [_PipelineStageBase]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    stages = (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+    inside = {id(module) for stage in stages for module in stage.submod.modules()}
+    return any(id(module) in inside for module in modules)
+
+
+def _wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Has `wrapper` called with the method and its arguments, until the result is called."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **keywords: wrapper(original, *arguments, **keywords))
+    return lambda: setattr(owner, name, original)
+
+
+def watch_pipeline_scaling(callback: Callable[[nn.Module, int], None]) -> Callable[[], None]:
+    """Reports each module whose gradients a schedule has divided, until the result is called."""
+
+    def scale(original: Callable[..., None], stage: Any, grad_scale_factor: int) -> None:
+        original(stage, grad_scale_factor)
+        callback(stage.submod, grad_scale_factor)
+
+    return _wrap_method(_PipelineStageBase, "scale_grads", scale)
+
+
+def keep_shape_inference_from_drawing(
+    remember: Callable[[], Callable[[], None]],
+) -> Callable[[], None]:
+    """A stage runs one more forward pass in its first batch, which must not shift the dropout.
+
+    Later releases see to that themselves. It lasts until the result is called.
+    """
+
+    def infer(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        restore = remember()
+        try:
+            return original(*arguments, **keywords)
+        finally:
+            restore()
+
+    if not hasattr(PipelineStage, "_shape_inference"):
+        return lambda: None
+    return _wrap_method(PipelineStage, "_shape_inference", infer)
 
 
 def forget_pass(units: Iterable[FSDPModule]) -> None:

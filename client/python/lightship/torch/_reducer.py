@@ -15,7 +15,7 @@ from lightship._session import Veto
 from lightship.torch import _private
 from lightship.torch._bucket_order import BucketOrder
 from lightship.torch._model import Model
-from lightship.torch._shards import like, local
+from lightship.torch._shards import like, local, settle_gradient
 
 
 class _Fingerprint(NamedTuple):
@@ -181,6 +181,8 @@ class Reducer:
 
     def _on_gradient(self, name: str, parameter: torch.Tensor) -> None:
         """The backward hook. Raising would leave fully_shard in the middle of an iteration."""
+        if not self.more_to_come:
+            settle_gradient(parameter)
         gradient = parameter.grad
         if gradient is None:
             return
@@ -191,7 +193,8 @@ class Reducer:
             self._order.on_gradient(name)
             if name in self._fingerprints:
                 self._added_to_again.add(name)
-            if self.more_to_come:
+            # DistributedDataParallel has yet to write its average into the gradient.
+            if self.more_to_come or id(parameter) in self._model.ddp_groups:
                 return
             if name in self._late or name in self._fingerprints or gradient.layout != torch.strided:
                 return

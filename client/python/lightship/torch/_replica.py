@@ -1,4 +1,4 @@
-"""Synchronous data-parallel training of a plain or a fully_shard model."""
+"""Synchronous data-parallel training of a model that may itself be parallel."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ from lightship.torch._checkpoints import Checkpoints
 from lightship.torch._layout import DataParallel, Layout
 from lightship.torch._model import Model, listed
 from lightship.torch._model_manager import ModelManager, with_default
-from lightship.torch._shards import counted_here
+from lightship.torch._weights import WEIGHTED
 
 
 class Replica(ModelManager):
@@ -62,6 +62,9 @@ class Replica(ModelManager):
         `checkpoints` saves to disk and resumes. With `sync_buffers`, every commit gives all
         replicas the primary's buffers.
 
+        `data_parallel` has the ranks of this replica that read different samples. By default they
+        are those of fully_shard or DistributedDataParallel.
+
         `op` is "avg" or "sum". `predivide` divides before the sum and multiplies after it.
         Gradients of one dtype share a collective up to `bucket_bytes`. `wire` is "widen" (16-bit
         gradients travel as float32), "native", or "compress" (float32 travels as bfloat16).
@@ -80,6 +83,7 @@ class Replica(ModelManager):
             optimizers,
             scaler,
             state or {},
+            op=op,
             bucket_bytes=bucket_bytes,
             sync_buffers=bool(sync_buffers),
             checkpointed=checkpoints is not None,
@@ -108,15 +112,17 @@ class Replica(ModelManager):
     @property
     def metrics(self) -> dict[str, float]:
         """As Manager's."""
-        return {name: value for name, value in super().metrics.items() if name != ACCUMULATES}
+        internal = ACCUMULATES, WEIGHTED
+        return {name: value for name, value in super().metrics.items() if name not in internal}
 
     def add_weight(self, weight: object) -> None:
         """Adds to this rank's weight, such as its count of tokens, for a loss that is a sum.
 
         The result is then the sum of all ranks' gradients over the sum of all ranks' weights.
+        Tensor-parallel ranks give the weight of the loss that they share, and it counts once. In a
+        pipeline it counts once too, whether every stage gives it or only the last.
         """
-        divisor = self._model.shard_divisor(self.ranks_per_replica)
-        self._sync.add_weight(_options.number("weight", weight) / divisor)
+        self.__averaging.weights.add(_options.number("weight", weight))
 
     def commit(self) -> bool:
         """Reduces the gradients and votes. If a peer fails it reduces again by itself.
@@ -138,11 +144,11 @@ class Replica(ModelManager):
 
         If it is not finite, the gradients are left alone.
         """
-        gradients = self.__averaging.gradients_for_norm()
+        counted, copies = self.__averaging.gradients_for_norm()
         return clip_global_norm(
-            [gradient for gradient in gradients if counted_here(gradient)],
+            counted,
             max_norm,
             _options.number("norm_type", norm_type),
             [self.replica_group.__lightship_group__()] if self.ranks_per_replica > 1 else [],
-            uncounted=[gradient for gradient in gradients if not counted_here(gradient)],
+            uncounted=copies,
         )
