@@ -22,6 +22,8 @@ from lightship import StateError, UsageError
 from lightship.torch import Checkpoints, _checkpoint_manifest, _checkpoint_objects
 from lightship.torch import _checkpoint_tensors as tensors
 from lightship.torch._checkpoints import Checkpointer
+from lightship.torch._layout import Layout
+from lightship.torch._model import Model
 from lightship.torch._pieces import Piece
 from lightship.torch._training_state import TrainingState
 
@@ -40,7 +42,9 @@ class Saver:
             replica="r", rank=0, ranks_per_replica=1, epoch=epoch, is_primary=True, outcome=None
         )
         progress = Piece(lambda: {"at": self.position.step}, lambda p: setattr(self, "progress", p))
-        self.state = TrainingState(lambda *_, **__: None, progress, None)
+        layout = Layout(Model(torch.nn.Identity()), None)
+        layout.attach(self.position)
+        self.state = TrainingState(lambda *_, **__: None, progress, layout)
         self.state.register("value", save=lambda: self.value, load=self._load)
         self.checkpointer = Checkpointer(Checkpoints(url, every=1, **settings))
 

@@ -43,6 +43,8 @@ class Manifest(NamedTuple):
         files = {name: file._asdict() for name, file in self.files.items()}
         tools = {"python": platform.python_version(), "torch": str(torch.__version__)}
         fields = {"version": self.version, **self._asdict(), "files": files, "written_with": tools}
+        if not any(self.stages):
+            del fields["stages"]
         body = json.dumps(fields)
         head = body.removesuffix("}").encode()
         return head + f', "manifest_sha256": "{hashlib.sha256(head).hexdigest()}"}}\n'.encode()
