@@ -12,8 +12,11 @@
 #include "lib/base/text.h"
 #include "lib/base/wait_hook.h"
 #include "lib/collective/cuda/api.h"
-#include "lib/collective/gpu_input.h"
+#include "lib/collective/cuda/room.h"
+#include "lib/collective/gpu_call.h"
+#include "lib/collective/nccl/pair.h"
 #include "lib/protocol/common/capabilities.h"
+#include "lib/protocol/common/messages.h"
 
 namespace lightship::client {
 namespace {
@@ -62,10 +65,12 @@ absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config) {
   return port;
 }
 
-DataPlane::DataPlane(const Config& config, std::unique_ptr<net::DataPort> port,
-                     GpuFailed gpu_failed)
+DataPlane::DataPlane(const Config& config, std::unique_ptr<net::DataPort> port, Hooks hooks)
     : config_(config),
-      gpu_{.abort_timeout = config.abort_timeout, .failed = std::move(gpu_failed)},
+      nccl_{.watchdog = std::make_shared<collective::AbortWatchdog>(
+                protocol::RankName(config.identity.replica(), config.identity.rank()),
+                config.abort_timeout, std::move(hooks.abort_hung)),
+            .failed = std::move(hooks.gpu_failed)},
       port_(std::move(port)) {
   for (auto& thread : continuations_) thread = std::make_shared<collective::ContinuationThread>();
 }
@@ -73,13 +78,13 @@ DataPlane::DataPlane(const Config& config, std::unique_ptr<net::DataPort> port,
 std::unique_ptr<EpochGroups> DataPlane::StartEpoch(const v1::Quorum& quorum) {
   const base::MutexLock lock(mutex_);
   INVARIANT(port_ != nullptr);
+  const collective::NcclRank* nccl = config_.backend == Backend::kGloo ? nullptr : &nccl_;
   std::unique_ptr<EpochGroups> previous =
-      std::exchange(groups_, std::make_unique<EpochGroups>(port_, config_.identity, quorum, gpu_,
+      std::exchange(groups_, std::make_unique<EpochGroups>(port_, config_.identity, quorum, nccl,
                                                            lane_bytes_, groups_.get()));
+  if (auto* gpu = expected_gpu_.load()) groups_->nccl(protocol::Group::kLane)->Start(*gpu);
   if (previous == nullptr) return nullptr;
   previous->Close();
-  // NCCL's abort waits for the whole device, so it must be over before the new groups use that.
-  if (gpu_index_ >= 0) return previous;
   return std::exchange(retired_, std::move(previous));
 }
 
@@ -88,15 +93,53 @@ bool DataPlane::has_groups() const {
   return groups_ != nullptr;
 }
 
-absl::Status DataPlane::PrepareForGpu(collective::Collective& collective) {
-  collective.by_nccl = config_.backend != Backend::kGloo;
-  RETURN_IF_ERROR(collective::MarkGpuInput(collective));
+absl::Status DataPlane::PrepareForGpu(collective::Collective& collective, bool may_use_nccl) {
+  collective.by_nccl = may_use_nccl && config_.backend != Backend::kGloo;
+  ASSIGN_OR_RETURN(collective.gpu_call, collective::GpuCall::Mark(collective));
   const int index = collective.input.device().index;
   int first = -1;
   if (gpu_index_.compare_exchange_strong(first, index) || first == index) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("the tensor is on GPU ", index,
                                                  ", but this rank's collectives are on GPU ", first,
                                                  "; run one rank for each GPU"));
+}
+
+// What is wrong with NCCL or the GPU is left for the first collective to report.
+void DataPlane::ExpectGpu(int index) {
+  if (config_.backend == Backend::kGloo || expected_gpu_ != nullptr) return;
+  const absl::StatusOr<collective::cuda::Gpu*> gpu = collective::cuda::Gpu::Get(index);
+  if (!gpu.ok() || !collective::cuda::LoadNccl().ok()) return;
+  const base::MutexLock lock(mutex_);
+  expected_gpu_ = *gpu;
+  if (groups_ != nullptr) groups_->nccl(protocol::Group::kLane)->Start(**gpu);
+}
+
+void DataPlane::BeforeAttempt() const {
+  nccl_.watchdog->NoteTrainer();
+  collective::cuda::MakeRoomIfAsked();
+}
+
+bool DataPlane::lane_uses_nccl() const {
+  const base::MutexLock lock(mutex_);
+  const auto* nccl = groups_ == nullptr ? nullptr : groups_->nccl(protocol::Group::kLane).get();
+  return nccl != nullptr && nccl->gpu() != nullptr;
+}
+
+void DataPlane::EndEarlyServing() {
+  const base::MutexLock lock(mutex_);
+  if (groups_ != nullptr) groups_->EndEarlyServing();
+}
+
+absl::Status DataPlane::TestNccl(const net::Peer& peer, Time deadline,
+                                 const net::Cancellation& cancellation) {
+  HealRoute route;
+  if (const base::MutexLock lock(mutex_); groups_ != nullptr) route = groups_->heal_route();
+  if (route.nccl == nullptr || route.nccl->gpu() == nullptr) return absl::OkStatus();
+  const int rank = route.key.self < peer.name() ? 0 : 1;
+  collective::GroupSpec pair = {route.key, rank, 2, 2, {{1 - rank, peer}}};
+  pair.key.purpose = net::Purpose::kNcclTest;
+  return collective::TestNcclLink(*route.nccl->gpu(), route.port, std::move(pair), nccl_.watchdog,
+                                  deadline, cancellation);
 }
 
 collective::Promise DataPlane::MakePromise(protocol::Group group) const {
@@ -107,6 +150,8 @@ absl::Status DataPlane::Submit(protocol::Group group, const collective::Collecti
                                collective::CallPosition position, collective::Backend::Done done) {
   const base::MutexLock lock(mutex_);
   INVARIANT(groups_ != nullptr);
+  if (group != protocol::Group::kReplica) groups_->EndEarlyServing();
+  if (collective.by_nccl) collective.gpu_call->Assign(groups_->nccl(group));
   return groups_->backend(group).Submit(collective, position, std::move(done));
 }
 
@@ -116,14 +161,14 @@ HealRoute DataPlane::heal_route() const {
   return groups_->heal_route();
 }
 
-void DataPlane::CancelLane(const absl::Status& why) {
+void DataPlane::CancelLane(const absl::Status& why, bool well) {
   const base::MutexLock lock(mutex_);
-  if (groups_ != nullptr) groups_->CancelLane(why);
+  if (groups_ != nullptr) groups_->CancelLane(why, well);
 }
 
 void DataPlane::CancelReplica(const absl::Status& why) {
   const base::MutexLock lock(mutex_);
-  if (groups_ != nullptr) groups_->backend(protocol::Group::kReplica).Cancel(why);
+  if (groups_ != nullptr) groups_->CancelReplica(why);
 }
 
 void DataPlane::CancelAll() {
@@ -132,6 +177,7 @@ void DataPlane::CancelAll() {
 }
 
 void DataPlane::Close() {
+  nccl_.watchdog->Close();
   // These outlive the lock, and are destroyed from the last to the first.
   std::shared_ptr<net::DataPort> port;
   std::unique_ptr<EpochGroups> retired;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "client/src/config.h"
@@ -28,11 +29,14 @@ absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config);
 // may be called under RankDriver's mutex unless they say otherwise.
 class DataPlane {
  public:
-  using GpuFailed = std::function<void(const absl::Status&)>;
+  // Both are called with no mutex held.
+  struct Hooks {
+    std::function<void(const absl::Status&)> gpu_failed;  // As NcclRank::failed.
+    std::function<void(const std::string&)> abort_hung;   // As in AbortWatchdog.
+  };
 
-  // `config` must outlive this. A group's thread calls `gpu_failed` when CUDA or NCCL fails,
-  // before it completes the collective.
-  DataPlane(const Config& config, std::unique_ptr<net::DataPort> port, GpuFailed gpu_failed);
+  // `config` must outlive this.
+  DataPlane(const Config& config, std::unique_ptr<net::DataPort> port, Hooks hooks);
 
   // Sets up the groups for a new quorum. No collective may be running. Returns groups that are no
   // longer needed, if any. Destroying them joins their threads, so the caller does that with no
@@ -45,7 +49,18 @@ class DataPlane {
 
   // Readies a valid collective on a GPU for Submit. All of a rank's must be on the same GPU. CUDA
   // may block, so no mutex may be held.
-  absl::Status PrepareForGpu(collective::Collective& collective);
+  absl::Status PrepareForGpu(collective::Collective& collective, bool may_use_nccl);
+  // Says that the lane's collectives will be on this GPU, so that NCCL can be set up ahead of them.
+  // No mutex may be held.
+  void ExpectGpu(int index) ABSL_LOCKS_EXCLUDED(mutex_);
+  // For the training thread, before each attempt. No mutex may be held.
+  void BeforeAttempt() const;
+  bool lane_uses_nccl() const ABSL_LOCKS_EXCLUDED(mutex_);
+  // As NcclGroup's. Submit does it too.
+  void EndEarlyServing() ABSL_LOCKS_EXCLUDED(mutex_);
+  // TestNcclLink with another member of the latest epoch. No mutex may be held.
+  absl::Status TestNccl(const net::Peer& peer, Time deadline, const net::Cancellation& cancellation)
+      ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Makes a promise whose continuations run on the group's continuation thread, which is the same
   // in every epoch.
@@ -64,7 +79,7 @@ class DataPlane {
 
   // These fail the running collectives and all later ones of the epoch, and do not block.
   // CancelLane covers both lane groups, and any heal that is being fetched.
-  void CancelLane(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mutex_);
+  void CancelLane(const absl::Status& why, bool well) ABSL_LOCKS_EXCLUDED(mutex_);
   void CancelReplica(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mutex_);
   void CancelAll() ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -73,7 +88,8 @@ class DataPlane {
 
  private:
   const Config& config_;
-  const collective::GpuSpec gpu_;    // The same in all epochs, since a group may outlast one.
+  const collective::NcclRank nccl_;
+  std::atomic<collective::cuda::Gpu*> expected_gpu_ = nullptr;
   std::atomic<int> gpu_index_ = -1;  // The GPU of the first collective that was on one.
   std::atomic<uint64_t> lane_bytes_ = 0;
 

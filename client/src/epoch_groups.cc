@@ -6,6 +6,7 @@
 
 namespace lightship::client {
 
+using collective::NcclGroup;
 using protocol::Group;
 
 GroupShape ShapeOf(Group group, const v1::Hello& identity, const v1::Quorum& quorum) {
@@ -19,7 +20,7 @@ GroupShape ShapeOf(Group group, const v1::Hello& identity, const v1::Quorum& quo
 }
 
 EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hello& identity,
-                         const v1::Quorum& quorum, const collective::GpuSpec& gpu,
+                         const v1::Quorum& quorum, const collective::NcclRank* nccl,
                          std::atomic<uint64_t>& lane_bytes, EpochGroups* previous)
     : data_port_(std::move(data_port)) {
   const auto lane = static_cast<int>(identity.rank());
@@ -42,7 +43,14 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
   for (const v1::Peer& more : quorum.more_donors()) {
     heal_route_.more_donors.push_back(peer_of(more));
   }
-  for (const v1::Peer& joiner : quorum.joiners()) heal_route_.joiners.push_back(peer_of(joiner));
+  for (const v1::Peer& joiner : quorum.joiners()) {
+    heal_route_.joiners.push_back(peer_of(joiner));
+    if (protocol::PartOf(quorum.plan(), joiner.index()) == protocol::Part::kHealer) {
+      ++heal_route_.awaited_joiners;
+    }
+  }
+  heal_route_.nccl_patience =
+      std::chrono::milliseconds(identity.settings().straggler_timeout_ms()) / 4;
   heal_route_.cancellation = heal_cancellation_;
 
   std::vector<collective::GroupPeer> across;
@@ -53,6 +61,21 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
   for (int rank = 0; rank < quorum.member().ranks_size(); ++rank) {
     if (rank == lane) continue;
     siblings.push_back({rank, {identity.replica(), rank, quorum.member().ranks(rank).address()}});
+  }
+  const auto spec_of = [&](Group group, net::Purpose purpose) {
+    const auto [rank, size, contributors] = ShapeOf(group, identity, quorum);
+    collective::GroupSpec spec{heal_route_.key, rank, size, contributors,
+                               group == Group::kReplica ? siblings : across};
+    spec.key.purpose = purpose;
+    return spec;
+  };
+  if (nccl != nullptr) {
+    heal_route_.nccl = lane_nccl_ = std::make_shared<NcclGroup>(
+        data_port_, spec_of(Group::kLane, net::Purpose::kLaneNccl), *nccl,
+        previous != nullptr ? std::move(previous->lane_nccl_) : nullptr);
+    replica_nccl_ = std::make_shared<NcclGroup>(
+        data_port_, spec_of(Group::kReplica, net::Purpose::kReplicaNccl), *nccl,
+        previous != nullptr ? std::move(previous->replica_nccl_) : nullptr);
   }
   for (const auto& [group, purpose] : {std::pair(Group::kLane, net::Purpose::kLane),
                                        std::pair(Group::kReplica, net::Purpose::kReplica),
@@ -70,13 +93,7 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
       backends_[slot]->SetContributors(shape.contributors);
       continue;
     }
-    collective::GroupSpec spec{heal_route_.key,
-                               shape.rank,
-                               shape.size,
-                               shape.contributors,
-                               group == Group::kReplica ? siblings : across,
-                               gpu};
-    spec.key.purpose = purpose;
+    collective::GroupSpec spec = spec_of(group, purpose);
     if (group != Group::kReplica) spec.bytes_received = &lane_bytes;
     backends_[slot] = collective::MakeGlooBackend(*data_port_, std::move(spec));
     if (used_before_[slot] && !quorum.secret().empty() && !quorum.plan().heal_only()) {
@@ -85,16 +102,32 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
   }
 }
 
-void EpochGroups::CancelLane(const absl::Status& why) {
+EpochGroups::~EpochGroups() {
+  if (lane_nccl_ != nullptr) CancelAll();
+  Close();
+  backends_ = {};
+  for (const auto& nccl : {lane_nccl_, replica_nccl_}) {
+    if (nccl != nullptr) nccl->Close();
+  }
+}
+
+void EpochGroups::CancelLane(const absl::Status& why, bool well) {
   backend(Group::kLane).Cancel(why);
   backend(Group::kGradients).Cancel(why);
   heal_cancellation_->Cancel(why);
+  if (lane_nccl_ == nullptr) return;
+  lane_nccl_->Cancel(why, well ? NcclGroup::Fate::kKeepIfInStep : NcclGroup::Fate::kAbort);
+}
+
+void EpochGroups::CancelReplica(const absl::Status& why) {
+  backend(Group::kReplica).Cancel(why);
+  if (replica_nccl_ != nullptr) replica_nccl_->Cancel(why, NcclGroup::Fate::kAbort);
 }
 
 void EpochGroups::CancelAll() {
-  for (const auto& backend : backends_) {
-    backend->Cancel(absl::CancelledError("the group was closed"));
-  }
+  const absl::Status closed = absl::CancelledError("the group was closed");
+  CancelLane(closed, /*well=*/false);
+  CancelReplica(closed);
 }
 
 void EpochGroups::Close() {

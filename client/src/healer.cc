@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/src/state/gpu_state.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 
@@ -17,6 +18,7 @@ absl::Status Healer::Serve(const HealRoute& route, uint64_t round) {
   absl::StatusOr<SavedState> saved = registry_.Save(use);
   RETURN_IF_ERROR(base::Annotate(saved.status(), "cannot save the state for a heal"));
   if (!route.chunks) return donor_.Stream(route, std::move(saved->snapshot));
+  StartNcclFor(saved->snapshot, route);
   return donor_.Offer(route, round,
                       std::make_shared<ChunkSource>(std::move(saved->snapshot), saved->traits));
 }

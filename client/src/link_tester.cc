@@ -1,5 +1,6 @@
 #include "client/src/link_tester.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
@@ -80,21 +81,38 @@ void LinkTester::Serve() {
 // The links are tested side by side, so that many broken ones take no longer than one.
 v1::LinkResult LinkTester::Run(const v1::LinkTest& test,
                                const net::Cancellation& cancellation) const {
+  const auto peer_of = [lane = static_cast<int>(identity_.rank())](const auto& partner) {
+    return net::Peer{std::string(absl::StripSuffix(partner.name(), absl::StrCat("/", lane))), lane,
+                     partner.endpoint().address()};
+  };
   std::vector<absl::Status> outcomes(test.partners_size());
   std::vector<std::thread> threads;
   threads.reserve(outcomes.size());
   for (const v1::LinkTest::Partner& partner : test.partners()) {
     threads.push_back(StartIfPossible([&, &outcome = outcomes[threads.size()]] {
-      const auto lane = static_cast<int>(identity_.rank());
-      const net::Peer peer{std::string(absl::StripSuffix(partner.name(), absl::StrCat("/", lane))),
-                           lane, partner.endpoint().address()};
-      outcome = net::TestLink(LinkTestKey(identity_, partner.endpoint()), peer, cancellation);
+      outcome =
+          net::TestLink(LinkTestKey(identity_, partner.endpoint()), peer_of(partner), cancellation);
     }));
+  }
+  // The turns end at fixed times, so both ends of a link have a whole one for it, whatever became
+  // of their other links.
+  const Time start = Clock::now();
+  const Duration turn_time =
+      std::chrono::milliseconds(identity_.settings().straggler_timeout_ms()) / 4;
+  std::vector<absl::Status> by_nccl(outcomes.size());
+  for (const uint32_t turn : {1, 2, 3}) {
+    const auto partner =
+        std::ranges::find(test.partners(), turn, &v1::LinkTest::Partner::nccl_turn);
+    if (partner == test.partners().end()) continue;
+    const net::Peer peer = peer_of(*partner);
+    const absl::Status tried = test_nccl_(peer, start + turn * turn_time, cancellation);
+    if (!tried.ok()) by_nccl[partner - test.partners().begin()] = net::LinkError(peer, tried);
   }
   v1::LinkResult result;
   result.set_test(test.id());
   for (uint32_t index = 0; index < threads.size(); ++index) {
     if (threads[index].joinable()) threads[index].join();
+    outcomes[index].Update(by_nccl[index]);
     if (net::SuspectOf(outcomes[index]).empty()) continue;
     if (result.failed().empty()) result.set_error(std::string(outcomes[index].message()));
     result.add_failed(index);

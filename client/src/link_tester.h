@@ -17,12 +17,16 @@ namespace lightship::client {
 class LinkTester {
  public:
   using Done = std::function<void(v1::LinkResult)>;
+  // Tries NCCL with a peer until a deadline.
+  using TestNccl = std::function<absl::Status(const net::Peer&, Time, const net::Cancellation&)>;
 
   // Makes the port answer other ranks' tests, and says so in the rank's capabilities.
   static void Offer(net::DataPort& port, v1::Hello& identity);
 
-  // `identity` must outlive this. `done` is called on the tester's thread, with no mutex held.
-  LinkTester(const v1::Hello& identity, Done done) : identity_(identity), done_(std::move(done)) {}
+  // `identity` must outlive this. The functions are called on the tester's thread, with no mutex
+  // held.
+  LinkTester(const v1::Hello& identity, TestNccl test_nccl, Done done)
+      : identity_(identity), test_nccl_(std::move(test_nccl)), done_(std::move(done)) {}
   ~LinkTester() { Stop(); }
 
   // Starts a test without blocking. One that is still running is given up, and has no result.
@@ -36,6 +40,7 @@ class LinkTester {
   v1::LinkResult Run(const v1::LinkTest& test, const net::Cancellation& cancellation) const;
 
   const v1::Hello& identity_;
+  const TestNccl test_nccl_;
   const Done done_;
 
   base::Mutex mutex_;

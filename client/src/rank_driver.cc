@@ -82,6 +82,7 @@ bool RankDriver::DrainRequested() {
 
 void RankDriver::OnCollectiveDone(Group group, absl::Status result,
                                   const collective::Promise& promise) {
+  if (collective::cuda::IsFinal(result)) Fail(result);
   const MutexLock lock(mutex_);
   rank_.Complete(group, result, net::SuspectOf(result));
   promise.Complete(std::move(result));
@@ -91,8 +92,15 @@ void RankDriver::OnCollectiveDone(Group group, absl::Status result,
 void RankDriver::OnGpuFailure(const absl::Status& why) {
   if (collective::cuda::IsFinal(why)) return Fail(why);
   const MutexLock lock(mutex_);
-  Refuse(absl::IsUnavailable(why) ? v1::Cause::KIND_LINK : v1::Cause::KIND_VETO,
-         std::string(why.message()));
+  rank_.SetUsesNccl(hooks_.uses_nccl());
+  Refuse(protocol::RefusalFor(why), std::string(why.message()), net::SuspectOf(why));
+}
+
+void RankDriver::OnAbortHung(const std::string& text) {
+  Log(LogLevel::kError, name_, ": ", text);
+  const MutexLock lock(mutex_);
+  rank_.RequestDrain();
+  Refuse(v1::Cause::KIND_LINK, text);
 }
 
 void RankDriver::OnServeFailure(const absl::Status& why) {
@@ -126,6 +134,7 @@ absl::StatusOr<protocol::Rank::Start> RankDriver::AwaitRound(
 absl::StatusOr<bool> RankDriver::Vote(std::vector<v1::Metric> metrics) {
   DrainIfSignalled();
   ReadHealProgress();
+  rank_.SetUsesNccl(hooks_.uses_nccl());
   rank_.SetComputeTime(compute_timer_.Lap());
   rank_.Vote(std::move(metrics));
   Flush();
@@ -255,6 +264,7 @@ void RankDriver::OnTick() {
   rank_.SetExcused(now < excused_until_);
   ReadHealProgress();
   rank_.SetCollectiveBytes(hooks_.collective_bytes());
+  rank_.SetUsesNccl(hooks_.uses_nccl());
   rank_.Tick(now);
   Flush();
 }
@@ -267,7 +277,7 @@ void RankDriver::Flush() {
     // Ending the stream tells the job at once that this rank is out, even if its process lives on.
     if (rank_.stopped()) uplink_->Stop();
   }
-  if (!effects.cancel_lane.ok()) hooks_.cancel_lane(effects.cancel_lane);
+  if (!effects.cancel_lane.ok()) hooks_.cancel_lane(effects.cancel_lane, effects.lane_is_well);
   if (!effects.cancel_replica.ok()) hooks_.cancel_replica(effects.cancel_replica);
   if (effects.link_test) hooks_.test_links(*std::move(effects.link_test));
   for (const std::string& warning : effects.warnings) Log(LogLevel::kWarning, name_, ": ", warning);

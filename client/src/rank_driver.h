@@ -31,12 +31,13 @@ class RankDriver final : private net::Uplink::Listener {
   // How the driver reaches the data plane and a running heal. Any thread may call these, with the
   // mutex held, so they must neither block nor call the driver.
   struct Hooks {
-    std::function<void(const absl::Status&)> cancel_lane;
+    std::function<void(const absl::Status&, bool lane_is_well)> cancel_lane;
     std::function<void(const absl::Status&)> cancel_replica;
     std::function<void(v1::LinkTest)> test_links;
     std::function<uint64_t()> heal_bytes;
     std::function<v1::HealProgress()> heal_progress;
     std::function<uint64_t()> collective_bytes;
+    std::function<bool()> uses_nccl;
   };
 
   struct Admission {
@@ -78,6 +79,8 @@ class RankDriver final : private net::Uplink::Listener {
                         const collective::Promise& promise) ABSL_LOCKS_EXCLUDED(mutex_);
   // Called on a group's thread. Refuses the round, or fails the rank if no retry can succeed.
   void OnGpuFailure(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mutex_);
+  // An abort of NCCL's has hung, so the replica drains.
+  void OnAbortHung(const std::string& text) ABSL_LOCKS_EXCLUDED(mutex_);
   // Called on a serving thread when the state cannot be sent to a joiner. Refuses the round.
   void OnServeFailure(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mutex_);
   // Called on the link tester's thread.

@@ -12,6 +12,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/collective/cuda/api.h"
+#include "lib/collective/gpu_call.h"
 #include "lib/collective/memory.h"
 #include "lib/net/fork.h"
 #include "lib/protocol/common/formats.h"
@@ -46,8 +47,9 @@ class ManagedGroup final : public ProcessGroup {
 
  private:
   Work Submit(const collective::Collective& collective) override {
-    const absl::StatusOr<Work> work =
-        Shielded(loop_, [&] { return loop_.Submit(group_, collective); });
+    collective::Collective call = collective;
+    if (group_ == Group::kGradients) call.launch = collective::LaunchBy::kCallerUnchecked;
+    const absl::StatusOr<Work> work = Shielded(loop_, [&] { return loop_.Submit(group_, call); });
     return work.ok() ? *work : Work(work.status());
   }
 
@@ -115,10 +117,13 @@ StepLoop::StepLoop(Config config, std::unique_ptr<net::DataPort> data_port)
                         .test_links = std::bind_front(&LinkTester::Start, &link_tester_),
                         .heal_bytes = std::bind_front(&Healer::bytes_fetched, &healer_),
                         .heal_progress = std::bind_front(&Healer::progress, &healer_),
-                        .collective_bytes = std::bind_front(&DataPlane::lane_bytes, &data_plane_)}),
-      link_tester_(config_.identity, std::bind_front(&RankDriver::OnLinksTested, &driver_)),
+                        .collective_bytes = std::bind_front(&DataPlane::lane_bytes, &data_plane_),
+                        .uses_nccl = std::bind_front(&DataPlane::lane_uses_nccl, &data_plane_)}),
+      link_tester_(config_.identity, std::bind_front(&DataPlane::TestNccl, &data_plane_),
+                   std::bind_front(&RankDriver::OnLinksTested, &driver_)),
       data_plane_(config_, std::move(data_port),
-                  std::bind_front(&RankDriver::OnGpuFailure, &driver_)) {
+                  {.gpu_failed = std::bind_front(&RankDriver::OnGpuFailure, &driver_),
+                   .abort_hung = std::bind_front(&RankDriver::OnAbortHung, &driver_)}) {
   for (int group = 0; group < protocol::kGroupCount; ++group) {
     groups_[group] = std::make_unique<ManagedGroup>(*this, static_cast<Group>(group));
   }
@@ -266,6 +271,7 @@ absl::StatusOr<bool> StepLoop::BeginAttempt() {
   const Rank& rank = driver_.rank();
   driver_.AwaitCollectives();
   for (;;) {
+    Unlocked([&] { data_plane_.BeforeAttempt(); });
     ASSIGN_OR_RETURN(const Rank::Start start, BeginRound());
     if (const std::optional<Outcome> outcome = OutcomeOf(start)) {
       outcome_ = outcome;
@@ -476,6 +482,19 @@ void StepLoop::KeepDuring(const Attempt& attempt, std::shared_ptr<void> value) {
   if (&attempt == attempt_.terms.get()) attempt_.kept_alive.push_back(std::move(value));
 }
 
+bool StepLoop::MayLaunchEarly() {
+  // A trainer's first pass may be unlike its later ones.
+  constexpr uint64_t kPassesToWatch = 2;
+  const MutexLock lock(mutex());
+  if (!std::exchange(attempt_.bucket_full, true)) ++attempts_with_buckets_;
+  if (attempts_with_buckets_ > kPassesToWatch && !lane_follows_buckets_) return true;
+  const Rank& rank = driver_.rank();
+  const v1::Plan& plan = rank.quorum().plan();
+  const uint32_t batches = config_.identity.settings().global_batches();
+  return rank.round() >= kPassesToWatch && protocol::HoldersAfter(plan, 1) == plan.members() &&
+         (batches == 0 || batches >= plan.members());
+}
+
 bool StepLoop::vetoed() const {
   const MutexLock lock(mutex());
   return attempt_.vetoed;
@@ -503,10 +522,21 @@ GroupShape StepLoop::shape(Group group) const {
   return ShapeOf(group, config_.identity, driver_.rank().quorum());
 }
 
-absl::StatusOr<Work> StepLoop::Submit(Group group, collective::Collective collective) {
+absl::StatusOr<Work> StepLoop::Submit(Group group, collective::Collective& collective) {
   RETURN_IF_ERROR(net::RefuseForkedChild());
-  absl::Status refused;
-  if (collective::OnGpu(collective.input)) refused = PrepareForGpu(group, collective);
+  const bool on_gpu = collective::OnGpu(collective.input);
+  absl::StatusOr<Work> work =
+      Start(group, collective, on_gpu ? PrepareForGpu(group, collective) : absl::OkStatus());
+  if (work.ok() && collective.by_nccl && collective.launch != collective::LaunchBy::kBackend &&
+      !work->done()) {
+    const bool average = collective.op == ReduceOp::kAverage;
+    collective.gpu_call->Launch(collective, average ? shape(group).contributors : 1);
+  }
+  return work;
+}
+
+absl::StatusOr<Work> StepLoop::Start(Group group, const collective::Collective& collective,
+                                     absl::Status refused) {
   const MutexLock lock(mutex());
   if (refused.ok()) refused = Admit(group, collective);
   if (!refused.ok()) {
@@ -524,6 +554,7 @@ absl::StatusOr<Work> StepLoop::Submit(Group group, collective::Collective collec
   const collective::Promise promise = data_plane_.MakePromise(group);
   const collective::CallPosition position = driver_.Issue(group, collective);
   if (group != Group::kReplica) healer_.CountReduction(1);
+  if (group == Group::kLane && in_step() && attempt_.bucket_full) lane_follows_buckets_ = true;
   const auto done = [this, group, promise](absl::Status result) {
     if (group != Group::kReplica) healer_.CountReduction(-1);
     driver_.OnCollectiveDone(group, std::move(result), promise);
@@ -541,7 +572,14 @@ absl::StatusOr<Work> StepLoop::Submit(Group group, collective::Collective collec
 absl::Status StepLoop::PrepareForGpu(Group group, collective::Collective& collective) {
   const GroupShape now = shape(group);
   RETURN_IF_ERROR(collective::Validate(collective, now.rank, now.size, now.contributors));
-  absl::Status prepared = data_plane_.PrepareForGpu(collective);
+  // The lane has one communicator, and its ranks launch their buckets at different points among
+  // the trainer's own collectives. So those go through the host while a step has buckets.
+  bool beside_buckets = false;
+  if (group == Group::kLane) {
+    const MutexLock lock(mutex());
+    beside_buckets = has_gradient_sync_ && in_step();
+  }
+  absl::Status prepared = data_plane_.PrepareForGpu(collective, !beside_buckets);
   if (collective::cuda::IsFinal(prepared)) Fail(prepared);
   return prepared;
 }
@@ -627,6 +665,7 @@ absl::StatusOr<bool> StepLoop::EndAttempt() {
 }
 
 absl::StatusOr<bool> StepLoop::EndRound(std::vector<v1::Metric> metrics) {
+  data_plane_.EndEarlyServing();
   // Saying so in this vote and not in the next saves a step, which in DiLoCo is a long time.
   if (driver_.rank().part() == Part::kRolling &&
       Unlocked([&] { return healer_.CaughtUpEarly(); })) {

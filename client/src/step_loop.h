@@ -87,8 +87,9 @@ class StepLoop {
   // The same object in every epoch. It submits to the current epoch's group.
   ProcessGroup& group(protocol::Group group) { return *groups_[static_cast<int>(group)]; }
   GroupShape shape(protocol::Group group) const;
-  // Starts a collective. Returns an error if it was refused, and so never started.
-  absl::StatusOr<Work> Submit(protocol::Group group, collective::Collective collective);
+  // Starts a collective, and sets its `gpu_call`. Returns an error if it was refused, and so never
+  // started. It blocks only to launch one that is to be launched by its caller.
+  absl::StatusOr<Work> Submit(protocol::Group group, collective::Collective& collective);
 
   // The attempt in progress. Between steps this is the final error, or else FailedPrecondition.
   absl::StatusOr<std::shared_ptr<const Attempt>> attempt() const;
@@ -103,6 +104,16 @@ class StepLoop {
   // caller that keeps only a weak_ptr thus cannot carry the value into another attempt. The value
   // may be destroyed under the mutex.
   void KeepDuring(const Attempt& attempt, std::shared_ptr<void> value);
+
+  // As DataPlane's.
+  void ExpectGpu(int index) { data_plane_.ExpectGpu(index); }
+  bool uses_nccl() const { return config_.backend != Backend::kGloo; }
+  // Whether a bucket that is full before the commit may go to NCCL at once. Its kernel would wait
+  // for any replica that launches later. If that one is waiting in a collective that this trainer
+  // has yet to reach, and this trainer synchronises its GPU first, neither would go on. So a
+  // trainer whose collectives follow its gradients launches early only in steps that all go through
+  // alike.
+  bool MayLaunchEarly();
 
   // Whether this rank has vetoed the latest attempt, and whether ReadBatches was called in it.
   bool vetoed() const;
@@ -137,6 +148,7 @@ class StepLoop {
     std::shared_ptr<const Attempt> terms = std::make_shared<Attempt>();
     bool vetoed = false;
     bool batches_read = false;
+    bool bucket_full = false;  // MayLaunchEarly has been called.
     // Set while the state is being hashed for this attempt's audit.
     std::optional<protocol::StateHashes::Method> hashing;
     std::vector<std::shared_ptr<void>> kept_alive;
@@ -152,6 +164,8 @@ class StepLoop {
   absl::Status RequireBetweenSteps(const char* call) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   absl::Status Admit(protocol::Group group, const collective::Collective& collective) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  absl::StatusOr<Work> Start(protocol::Group group, const collective::Collective& collective,
+                             absl::Status refused) ABSL_LOCKS_EXCLUDED(mutex());
   absl::Status PrepareForGpu(protocol::Group group, collective::Collective& collective)
       ABSL_LOCKS_EXCLUDED(mutex());
   Outcome FinishedOutcome() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
@@ -199,6 +213,9 @@ class StepLoop {
   bool torn_ ABSL_GUARDED_BY(mutex()) = false;
   bool finished_early_ ABSL_GUARDED_BY(mutex()) = false;
   bool has_gradient_sync_ ABSL_GUARDED_BY(mutex()) = false;
+  // The attempts in which a bucket was full, and whether a collective of the lane ever followed.
+  uint64_t attempts_with_buckets_ ABSL_GUARDED_BY(mutex()) = 0;
+  bool lane_follows_buckets_ ABSL_GUARDED_BY(mutex()) = false;
 
   // Destroyed first, because that runs the user's queued continuations, which may call this object.
   DataPlane data_plane_;

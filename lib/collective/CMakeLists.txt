@@ -2,9 +2,11 @@ lightship_library(lightship_collective
   SOURCES collective.cc continuation_queue.cc kernels.cc kernels/avx2.cc kernels/portable.cc
           process_group.cc promise.cc tensor.cc work.cc work_state.cc
           gloo/algorithms.cc gloo/context.cc gloo/frame.cc gloo/transport.cc
-          backend.cc gpu_input.cc gpu_runner.cc memory.cc cuda/api.cc cuda/gpu.cc cuda/stream.cc
-          nccl/algorithms.cc nccl/communicator.cc nccl/watchdog.cc
-  DEPS lightship_base lightship_net gloo ${CMAKE_DL_LIBS})
+          backend.cc gpu_call.cc gpu_runner.cc memory.cc
+          cuda/api.cc cuda/gpu.cc cuda/hash.cc cuda/room.cc cuda/stream.cc
+          nccl/agreement.cc nccl/algorithms.cc nccl/communicator.cc nccl/group.cc nccl/pair.cc
+          nccl/watchdog.cc
+  DEPS lightship_base lightship_net gloo PkgConfig::xxhash ${CMAKE_DL_LIBS})
 target_include_directories(lightship_collective PUBLIC include PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # The GPU kernels, as text for the driver to compile.

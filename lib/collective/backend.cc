@@ -14,18 +14,13 @@
 #include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/collective/gloo/algorithms.h"
+#include "lib/collective/gpu_call.h"
 #include "lib/collective/gpu_runner.h"
 #include "lib/collective/kernels.h"
 #include "lib/collective/memory.h"
 
 namespace lightship::collective {
 namespace {
-
-// In a group of one, every collective is a copy, and only a weight can change a value.
-void RunAlone(const Collective& collective) {
-  const double weight = collective.weight.value_or(0);
-  Divide(collective.output, collective.input, weight == 0 ? 1 : weight);
-}
 
 class QueueBackend : public Backend {
  public:
@@ -80,11 +75,7 @@ class QueueBackend : public Backend {
     changed_.NotifyOne();
   }
 
-  void Cancel(absl::Status why) override {
-    const base::MutexLock lock(mutex_);
-    cancellation_.Cancel(std::move(why));
-    if (started_) changed_.NotifyOne();
-  }
+  void Cancel(absl::Status why) override { cancellation_.Cancel(std::move(why)); }
 
  private:
   struct Request {
@@ -111,7 +102,12 @@ class QueueBackend : public Backend {
       }).IgnoreError();
     }
     while (std::optional<Request> request = Next()) {
-      request->done(Try([&] { return Execute(*request); }));
+      const Collective& collective = request->collective;
+      const absl::Status result = Try([&] { return Execute(*request); });
+      if (!result.ok() && collective.by_nccl) {
+        collective.gpu_call->Abandon(collective, std::exchange(found_, {}));
+      }
+      request->done(result);
     }
     gpu_.reset();
     algorithms_.reset();
@@ -121,16 +117,6 @@ class QueueBackend : public Backend {
   // empty.
   std::optional<Request> Next() {
     const base::MutexLock lock(mutex_);
-    if (gpu_) {
-      changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-        return cancellation_.cancelled() || !queue_.empty();
-      });
-      // Even an idle communicator is aborted at once, since peers' aborts may wait for this one.
-      if (cancellation_.cancelled()) {
-        const base::MutexUnlock unlock(mutex_);
-        gpu_.reset();
-      }
-    }
     changed_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       return closing_ || !queue_.empty();
     });
@@ -141,43 +127,42 @@ class QueueBackend : public Backend {
   }
 
   absl::Status Execute(const Request& request) {
-    if (OnGpu(request.collective.input)) return RunOnGpu(request);
-    algorithms_ ? algorithms_->Run(request.collective, request.position)
-                : RunAlone(request.collective);
+    const Collective& collective = request.collective;
+    if (OnGpu(collective.input)) {
+      if (!gpu_) gpu_.emplace(algorithms_ ? &*algorithms_ : nullptr, cancellation_);
+      return gpu_->Run(collective, request.position);
+    }
+    algorithms_ ? algorithms_->Run(collective, request.position)
+                : Divide(collective.output, collective.input, DivisorAlone(collective));
     return absl::OkStatus();
   }
 
   // A failure is kept as the cancellation's reason, so all later requests fail with the first one.
   absl::Status Try(absl::FunctionRef<absl::Status()> work) {
     if (cancellation_.cancelled()) return cancellation_.status();
+    absl::Status result;
     try {
       if (spec_.size > 1 && !algorithms_) algorithms_.emplace(data_port_, spec_, cancellation_);
-      return work();
+      result = work();
     } catch (const TransportError& error) {
-      Cancel(error.status);
+      result = error.status;
     } catch (const std::bad_alloc&) {
-      Cancel(base::NoMemoryFor("a collective's buffers"));
+      result = base::NoMemoryFor("a collective's buffers");
     } catch (const std::exception& error) {
-      Cancel(absl::InternalError(absl::StrCat("Gloo failed: ", error.what())));
+      result = absl::InternalError(absl::StrCat("Gloo failed: ", error.what()));
     }
-    return cancellation_.status();
-  }
-
-  absl::Status RunOnGpu(const Request& request) {
-    if (!gpu_) gpu_.emplace(spec_, algorithms_ ? &*algorithms_ : nullptr, cancellation_);
-    const absl::Status result = gpu_->Run(request.collective, request.position);
     if (result.ok()) return result;
-    const bool report = !cancellation_.cancelled() || cuda::IsFinal(result);
+    if (!cancellation_.cancelled()) found_ = result;
     Cancel(result);
-    if (report && spec_.gpu.failed) spec_.gpu.failed(result);
-    gpu_.reset();  // Only then is the GPU done with the tensors.
-    return cancellation_.status();
+    // The rank must hear of a ruined GPU, even if the group had failed for another reason.
+    return cuda::IsFinal(result) ? result : cancellation_.status();
   }
 
   net::DataPort& data_port_;
   GroupSpec spec_;  // It changes only while the backend's thread waits for a request.
   net::Cancellation cancellation_;
-  // Only the backend's thread uses these two.
+  // Only the backend's thread uses these three.
+  absl::Status found_;  // A failure of this backend's own, until a collective by NCCL is abandoned.
   std::optional<GlooAlgorithms> algorithms_;
   std::optional<GpuRunner> gpu_;
 

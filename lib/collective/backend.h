@@ -9,7 +9,6 @@
 
 #include "absl/status/status.h"
 #include "lib/collective/collective.h"
-#include "lib/collective/nccl/lock.h"
 #include "lib/net/data_port.h"
 
 namespace lightship::collective {
@@ -17,16 +16,6 @@ namespace lightship::collective {
 struct GroupPeer {
   int index = 0;
   net::Peer peer;
-};
-
-// What a group needs for tensors on a GPU.
-struct GpuSpec {
-  // Shared by all of a rank's groups. Each uses its key's purpose as its priority.
-  std::shared_ptr<NcclLock> nccl_lock = std::make_shared<NcclLock>();
-  Duration abort_timeout = std::chrono::seconds(30);
-  // Called with a failure in CUDA or NCCL before the collective's `done` is, on the same thread.
-  // Between the two comes NCCL's abort, which may wait until the peers have been told to abort too.
-  std::function<void(const absl::Status&)> failed;
 };
 
 // Describes a group, which is a fixed set of ranks, from one rank's point of view.
@@ -38,7 +27,6 @@ struct GroupSpec {
   // All the other ranks in a group of up to 32. In a larger one, only those at a distance of a
   // power of two round the ring, either way.
   std::vector<GroupPeer> peers;
-  GpuSpec gpu;
   // If set, the bytes that arrive over the data port are added to this. It must outlive the group.
   std::atomic<uint64_t>* bytes_received = nullptr;
 };
@@ -52,8 +40,8 @@ class Backend {
   // Cancels, waits until every `done` has returned, and closes the connections.
   virtual ~Backend() = default;
 
-  // Queues a validated collective without blocking. A collective on GPU tensors must have been
-  // through MarkGpuInput, and all of those must use the same GPU. Collectives run in order. `done`
+  // Queues a validated collective without blocking. A collective on GPU tensors must have its
+  // `gpu_call`, and all of those must use the same GPU. Collectives run in order. `done`
   // is called once, in that order, on the backend's thread, and never from inside Submit or Cancel.
   // By then the backend has let go of the tensors. `done` may call Submit and Cancel.
   //
@@ -86,10 +74,9 @@ class Backend {
   virtual void Cancel(absl::Status why) = 0;
 };
 
-// Makes a backend that runs Gloo's algorithms over our transport, and uses NCCL for the collectives
-// that ask for it.
-// Starts its thread, connects and makes a communicator only when first needed.
-// `data_port` must outlive the result.
+// Makes a backend that runs Gloo's algorithms over our transport. Collectives by NCCL go to the
+// NcclGroup that their GpuCall was assigned, which must be cancelled with the backend. It starts
+// its thread and connects only when first needed. `data_port` must outlive the result.
 std::unique_ptr<Backend> MakeGlooBackend(net::DataPort& data_port, GroupSpec spec);
 
 }  // namespace lightship::collective

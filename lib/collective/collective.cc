@@ -175,6 +175,11 @@ DataType AccumulatorFor(const Collective& collective) {
   return type;
 }
 
+double DivisorAlone(const Collective& collective) {
+  const double weight = collective.weight.value_or(0);
+  return weight == 0 ? 1 : weight;
+}
+
 std::string Describe(const Signature& signature) {
   std::string text = NameOf(signature.kind);
   if (signature.kind == Kind::kBarrier) return text;

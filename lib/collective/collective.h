@@ -13,7 +13,19 @@ namespace lightship::collective {
 
 enum class Kind : uint8_t { kAllreduce, kAllgather, kReduceScatter, kBroadcast, kBarrier };
 
-struct GpuInput;
+class GpuCall;
+
+// Which thread puts a collective by NCCL on the GPU.
+enum class LaunchBy : uint8_t {
+  // The backend's, once the hosts have compared their calls. The caller never blocks.
+  kBackend,
+  // The caller's, so that it has its place among the kernels of other libraries' communicators.
+  // The hosts compare their calls meanwhile. It has no weight.
+  kCaller,
+  // The same, but the hosts exchange nothing. The caller must know that the ranks' calls match, and
+  // trust the result only once a later collective of the group has succeeded on the hosts.
+  kCallerUnchecked,
+};
 
 // One call on a ProcessGroup. An in-place collective has the same input and output.
 struct Collective {
@@ -25,7 +37,8 @@ struct Collective {
   std::optional<double> weight;
   // For tensors on a GPU. Those that do not go by NCCL are staged through the host.
   bool by_nccl = false;
-  std::shared_ptr<const GpuInput> gpu_input;
+  LaunchBy launch = LaunchBy::kBackend;
+  std::shared_ptr<GpuCall> gpu_call;
 };
 
 // A collective's position in the run. Calls at different positions do not match, even if their
@@ -55,6 +68,9 @@ Signature SignatureOf(const Collective& collective);
 
 // The type to reduce in. The sum behind an average must not overflow, or round at every hop.
 DataType AccumulatorFor(const Collective& collective);
+
+// In a group of one, every collective is a copy, and only a weight can change a value.
+double DivisorAlone(const Collective& collective);
 
 // InvalidArgument, with the remedy, for a null or misaligned pointer, an unknown type or kind of
 // device, or a size that overflows. Calls no CUDA: CheckDevice does the rest.

@@ -9,9 +9,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
-#include "lib/base/mutex.h"
 #include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
+#include "lib/collective/cuda/room.h"
 #include "lib/collective/cuda/stream.h"
 #include "lib/collective/kernels.h"
 
@@ -95,7 +95,7 @@ absl::StatusOr<Allocation> Allocate(Device device, size_t bytes) {
   }
   ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::Get(device.index));
   Stream& stream = gpu->shared_stream();
-  ASSIGN_OR_RETURN(const std::shared_ptr<void> memory, stream.Allocate(bytes));
+  ASSIGN_OR_RETURN(const std::shared_ptr<void> memory, cuda::AllocateMakingRoom(stream, bytes));
   return Allocation{{memory.get(), bytes, DataType::kUInt8, device, stream.handle()}, memory};
 }
 
@@ -120,7 +120,13 @@ absl::Status ReadBytes(const Tensor& tensor,
 }
 
 absl::Status CopyBytes(const Tensor& to, const Tensor& from) {
-  INVARIANT(to.bytes() == from.bytes() && !(OnGpu(to) && OnGpu(from)));
+  INVARIANT(to.bytes() == from.bytes());
+  if (OnGpu(to) && OnGpu(from)) {
+    ASSIGN_OR_RETURN(Stream* const stream, SharedStreamAfter(to));
+    RETURN_IF_ERROR(stream->Follow(from.stream()));
+    RETURN_IF_ERROR(stream->Copy(to.data(), from.data(), to.bytes()));
+    return stream->Finish();
+  }
   if (!OnGpu(to)) {
     size_t done = 0;
     return ReadBytes(from, [&](std::span<const std::byte> piece) {
@@ -139,69 +145,93 @@ absl::Status CopyBytes(const Tensor& to, const Tensor& from) {
 absl::StatusOr<std::vector<double>> FoldOnGpus(const std::vector<Tensor>& tensors, double p) {
   constexpr size_t kMany = Stream::kMaxThreads;
   constexpr size_t kFew = 4 * Stream::kBlock;
-  // Calls run one at a time, so that they can share the memory for the totals. It is never freed.
-  struct TotalsMemory {
-    base::Mutex mutex;
-    std::map<int, Allocation> by_gpu ABSL_GUARDED_BY(mutex);
-  };
-  static auto& memory = *new TotalsMemory;
-  const base::MutexLock lock(memory.mutex);
-
   std::map<int, std::vector<Tensor>> by_gpu;
   for (const Tensor& tensor : tensors) by_gpu[tensor.device().index].push_back(tensor);
   std::vector<double> result(kFew * by_gpu.size());
-  for (size_t done = 0; const auto& [index, some] : by_gpu) {
-    const Device device = some[0].device();
-    if (memory.by_gpu[index].owner == nullptr) {
-      ASSIGN_OR_RETURN(memory.by_gpu[index], Allocate(device, (kMany + kFew) * sizeof(double)));
-    }
-    const Tensor& bytes = memory.by_gpu[index].bytes;
-    const Tensor totals(bytes.data(), kMany + kFew, DataType::kFloat64, device, bytes.stream());
-    const Tensor many = totals.Slice(0, kMany);
-    const Tensor few = totals.Slice(kMany, kFew);
-    ASSIGN_OR_RETURN(Stream* const stream, SharedStreamAfter(totals));
-    RETURN_IF_ERROR(stream->Zero(totals));
-    for (const Tensor& tensor : some) {
-      RETURN_IF_ERROR(stream->Follow(tensor.stream()));
-      RETURN_IF_ERROR(stream->Fold(many, tensor, p));
-    }
-    RETURN_IF_ERROR(stream->Fold(few, many, std::isinf(p) ? p : 1));
-    RETURN_IF_ERROR(CopyBytes(Tensor(&result[kFew * done++], kFew), few));
+  for (size_t done = 0; const auto& entry : by_gpu) {
+    const std::vector<Tensor>& some = entry.second;
+    ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::Get(entry.first));
+    Stream& stream = gpu->shared_stream();
+    RETURN_IF_ERROR(gpu->WithScratch((kMany + kFew) * sizeof(double), [&](void* scratch) {
+      const Tensor totals(scratch, kMany + kFew, DataType::kFloat64, gpu->device(),
+                          stream.handle());
+      const Tensor many = totals.Slice(0, kMany);
+      const Tensor few = totals.Slice(kMany, kFew);
+      RETURN_IF_ERROR(stream.Zero(totals));
+      RETURN_IF_ERROR(stream.FollowAll(some));
+      RETURN_IF_ERROR(stream.Fold(many, some, p));
+      RETURN_IF_ERROR(stream.Fold(few, {&many, 1}, std::isinf(p) ? p : 1));
+      return CopyBytes(Tensor(&result[kFew * done++], kFew), few);
+    }));
   }
   return result;
 }
 
+// The pairs are all on one GPU.
 template <typename Queue>
-void Arithmetic::OnStream(const Tensor& out, const Tensor& in, Queue queue) {
-  INVARIANT(out.device() == in.device());
-  if (out.count() == 0 || !status_.ok()) return;
+void Arithmetic::OnStream(std::span<const TensorPair> pairs, Queue queue) {
+  if (!status_.ok()) return;
   status_ = [&] {
-    ASSIGN_OR_RETURN(Stream* const stream, SharedStreamAfter(out));
-    if (std::ranges::count(used_, stream) == 0) used_.push_back(stream);
-    if (in.stream() != out.stream()) RETURN_IF_ERROR(stream->Follow(in.stream()));
-    return queue(*stream);
+    ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::Get(pairs[0].out.device().index));
+    Stream& stream = gpu->shared_stream();
+    auto used = std::ranges::find(used_, &stream, &Used::stream);
+    if (used == used_.end()) used = used_.insert(used, {&stream, {}});
+    for (const auto& [out, in] : pairs) {
+      INVARIANT(out.device() == gpu->device() && in.device() == gpu->device());
+      for (void* other : {out.stream(), in.stream()}) {
+        if (std::ranges::count(used->followed, other) == 0) used->followed.push_back(other);
+      }
+    }
+    RETURN_IF_ERROR(stream.FollowAll(pairs, &TensorPair::out));
+    RETURN_IF_ERROR(stream.FollowAll(pairs, &TensorPair::in));
+    return queue(stream);
   }();
 }
 
 void Arithmetic::Divide(const Tensor& out, const Tensor& in, double divisor) {
   if (!OnGpu(out)) return collective::Divide(out, in, divisor);
-  OnStream(out, in, [&](Stream& stream) { return stream.Divide(out, in, divisor); });
+  OnStream({{{out, in}}}, [&](Stream& stream) { return stream.Divide(out, in, divisor); });
+}
+
+void Arithmetic::Divide(std::span<const TensorPair> pairs, double divisor) {
+  std::map<int, std::vector<TensorPair>> by_gpu;
+  for (const TensorPair& pair : pairs) {
+    if (OnGpu(pair.out)) {
+      by_gpu[pair.out.device().index].push_back(pair);
+    } else {
+      collective::Divide(pair.out, pair.in, divisor);
+    }
+  }
+  for (const auto& entry : by_gpu) {
+    OnStream(entry.second, [&](Stream& stream) { return stream.Divide(entry.second, divisor); });
+  }
 }
 
 void Arithmetic::Add(const Tensor& total, const Tensor& term) {
   if (!OnGpu(total)) return Reduce(total, total, term, ReduceOp::kSum);
-  OnStream(total, term,
+  OnStream({{{total, term}}},
            [&](Stream& stream) { return stream.Map(cuda::Mapping::kAdd, total, term); });
 }
 
 void Arithmetic::Zero(const Tensor& tensor) {
   if (!OnGpu(tensor)) return FillIdentity(tensor, ReduceOp::kSum);
-  OnStream(tensor, tensor, [&](Stream& stream) { return stream.Zero(tensor); });
+  OnStream({{{tensor, tensor}}}, [&](Stream& stream) { return stream.Zero(tensor); });
 }
 
 absl::Status Arithmetic::Finish() {
-  for (Stream* stream : used_) status_.Update(stream->Finish());
-  used_.clear();
+  for (const Used& used : std::exchange(used_, {})) status_.Update(used.stream->Finish());
+  return std::exchange(status_, {});
+}
+
+absl::Status Arithmetic::FinishOnStreams(void* stream) {
+  if (!used_.empty()) used_[0].followed.push_back(stream);
+  for (const Used& used : std::exchange(used_, {})) {
+    const absl::StatusOr<cuda::Event> end = used.stream->gpu().Mark(used.stream->handle());
+    status_.Update(end.status());
+    for (void* other : used.followed) {
+      if (end.ok()) status_.Update(end->Precede(other));
+    }
+  }
   return std::exchange(status_, {});
 }
 

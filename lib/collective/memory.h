@@ -24,12 +24,19 @@ inline bool OnGpu(const Tensor& tensor) { return tensor.device().kind == Device:
 // not on the GPU that it names, or if its stream is the per-thread one or is being captured.
 absl::Status CheckDevice(const Tensor& tensor);
 
+// The result and the operand of one operation.
+struct TensorPair {
+  Tensor out;
+  Tensor in;
+};
+
 struct Allocation {
   Tensor bytes;
   std::shared_ptr<void> owner;
 };
 
-// On a GPU, `owner` may be let go of while an Arithmetic still has work on the memory.
+// On a GPU, `owner` may be let go of while an Arithmetic still has work on the memory. If the GPU
+// is full, this has the framework give back what it caches, as cuda/room.h describes.
 absl::StatusOr<Allocation> Allocate(Device device, size_t bytes);
 
 // The same memory, for reading or writing in many small parts. Those come after the work that is
@@ -40,7 +47,7 @@ absl::StatusOr<Tensor> AsOfNow(const Tensor& tensor);
 absl::Status ReadBytes(const Tensor& tensor,
                        const std::function<void(std::span<const std::byte>)>& take);
 
-// Copies between tensors of equal size in bytes, of which at most one is on a GPU. Blocks.
+// Copies between tensors of equal size in bytes, on the host or on one GPU. Blocks.
 absl::Status CopyBytes(const Tensor& to, const Tensor& from);
 
 // Returns partial results for the p-norm of float tensors on GPUs. Their sum is the sum of |x|^p,
@@ -53,17 +60,28 @@ absl::StatusOr<std::vector<double>> FoldOnGpus(const std::vector<Tensor>& tensor
 class Arithmetic {
  public:
   void Divide(const Tensor& out, const Tensor& in, double divisor);
+  // The pairs must not depend on each other. On a GPU they share launches.
+  void Divide(std::span<const TensorPair> pairs, double divisor);
   void Add(const Tensor& total, const Tensor& term);
   void Zero(const Tensor& tensor);
 
   // Blocks until all is done, and takes the first error since the last call.
   absl::Status Finish();
+  // In place of Finish: makes later work wait for all of it, on the tensors' streams and on
+  // `stream`, which is of the GPU that was used first. Does not block.
+  absl::Status FinishOnStreams(void* stream);
 
  private:
-  template <typename Queue>
-  void OnStream(const Tensor& out, const Tensor& in, Queue queue);
+  // One of our streams, and the tensors' streams that it has followed.
+  struct Used {
+    cuda::Stream* stream = nullptr;
+    std::vector<void*> followed;
+  };
 
-  std::vector<cuda::Stream*> used_;
+  template <typename Queue>
+  void OnStream(std::span<const TensorPair> pairs, Queue queue);
+
+  std::vector<Used> used_;
   absl::Status status_;
 };
 

@@ -9,7 +9,17 @@
 namespace lightship::net {
 
 // What a connection is for.
-enum class Purpose : uint8_t { kLane, kReplica, kGradients, kHeal, kLinkTest };
+enum class Purpose : uint8_t {
+  kLane,
+  kReplica,
+  kGradients,
+  kHeal,
+  kLinkTest,
+  // Agreeing on a communicator of NCCL's: the lane's, the replica's, or one to test a link with.
+  kLaneNccl,
+  kReplicaNccl,
+  kNcclTest,
+};
 
 // Identifies and authenticates the connections of one purpose in one epoch.
 struct ConnectionKey {

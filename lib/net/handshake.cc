@@ -107,7 +107,7 @@ std::optional<Hello> DecodeHello(absl::string_view bytes) {
                  .acceptor = std::string(in.Bytes(kDigestBytes)),
                  .nonce = std::string(in.Bytes(kNonceBytes)),
                  .proof = std::string(in.Bytes(kProofBytes))};
-  if (!in.finished() || hello.purpose > Purpose::kLinkTest) return {};
+  if (!in.finished() || hello.purpose > Purpose::kNcclTest) return {};
   return hello;
 }
 

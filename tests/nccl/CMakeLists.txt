@@ -13,9 +13,9 @@ endforeach()
 
 # Runs on the stand-in, or with TEST_ON_GPU=1 on a real GPU.
 lightship_test(nccl_test LABEL nccl
-  SOURCES conformance_test.cc fault_test.cc gpu.cc memory_test.cc ranks.cc stand_in_test.cc
-          training_test.cc
-  DEPS lightship_test_job)
+  SOURCES conformance_test.cc cost_test.cc fault_test.cc gpu.cc heal_test.cc memory_test.cc ranks.cc
+          stand_in_test.cc training_test.cc
+  DEPS lightship_test_job PkgConfig::xxhash)
 add_dependencies(nccl_test stand_in_nccl)
 target_compile_definitions(nccl_test PRIVATE STAND_IN_FOLDER="$<TARGET_FILE_DIR:stand_in_nccl>")
 
@@ -31,7 +31,9 @@ if(LIGHTSHIP_CUDA_HEADERS AND LIGHTSHIP_NCCL_HEADERS)
   add_dependencies(nccl_library_test nccl_abi_check)
 endif()
 find_file(LIGHTSHIP_CUDA_STUB libcuda.so HINTS ${cuda_hints} PATH_SUFFIXES lib64/stubs NO_DEFAULT_PATH)
-target_compile_definitions(nccl_library_test PRIVATE CUDA_STUB="${LIGHTSHIP_CUDA_STUB}")
+add_dependencies(nccl_library_test stand_in_nccl)
+target_compile_definitions(nccl_library_test PRIVATE CUDA_STUB="${LIGHTSHIP_CUDA_STUB}"
+  STAND_IN_NCCL="$<TARGET_FILE:stand_in_nccl>")
 
 add_test(NAME nccl/ptx COMMAND ${PROJECT_SOURCE_DIR}/scripts/ptx --check)
 set_tests_properties(nccl/ptx PROPERTIES LABELS nccl)

@@ -32,6 +32,7 @@ struct Ours<Returned(Parameters...)>
 STANDS_FOR(Result, CUresult);
 STANDS_FOR(int, CUpointer_attribute);
 STANDS_FOR(int, CUstreamCaptureStatus);
+STANDS_FOR(int, CUstreamCaptureMode);
 STANDS_FOR(NcclResult, ncclResult_t);
 STANDS_FOR(NcclOp, ncclRedOp_t);
 STANDS_FOR(NcclType, ncclDataType_t);
@@ -58,11 +59,14 @@ EQUAL(kEventWithoutTiming, CU_EVENT_DISABLE_TIMING);
 EQUAL(kPortableHostMemory, CU_MEMHOSTALLOC_PORTABLE);
 EQUAL(kPointerDeviceOrdinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
 EQUAL(0, CU_STREAM_CAPTURE_STATUS_NONE);
+EQUAL(kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED);
+EQUAL(kUuidBytes, sizeof(CUuuid));
 #define TEXT_OF(macro) EXPANDED(macro)
 static_assert(kPerThreadStream == 2 &&
               std::string_view(TEXT_OF(CU_STREAM_PER_THREAD)).ends_with("0x2)"));
 
 EQUAL(NcclResult::kSuccess, ncclSuccess);
+EQUAL(NcclResult::kCudaError, ncclUnhandledCudaError);
 EQUAL(NcclResult::kInvalidArgument, ncclInvalidArgument);
 EQUAL(NcclResult::kInvalidUsage, ncclInvalidUsage);
 EQUAL(NcclResult::kRemoteError, ncclRemoteError);

@@ -205,10 +205,11 @@ TEST_P(Conformance, HostAndGpuTensorsAlternateInOneStep) {
   });
 }
 
-TEST_P(Conformance, RanksMayStartTheirGroupsInAnyOrder) {
+TEST_P(Conformance, ReplicasMayStartTheirGroupsInAnyOrder) {
   Run({.options = {.ranks_per_replica = 2}}, [&](Rank& rank) {
     Manager& manager = rank.manager();
-    std::mt19937 random(2 * rank.replica + manager.rank());
+    // NCCL needs one order among the ranks of a replica, and the host not even that.
+    std::mt19937 random(2 * rank.replica + (by_nccl() ? 0 : manager.rank()));
     Array gradient = Place(Values(kFloat32, 50));
     GradientSync sync(manager, {.op = ReduceOp::kSum});
     sync.Add("gradient", gradient.tensor());

@@ -1,9 +1,12 @@
 // NCCL's and CUDA's ways of going wrong, and the caller's.
 
+#include <unistd.h>
+
 #include <csignal>
 #include <cstdlib>
 #include <fstream>
 
+#include "lib/collective/cuda/room.h"
 #include "tests/collective/reference.h"
 #include "tests/nccl/ranks.h"
 #include "tests/nccl/stand_in/controls.h"
@@ -50,8 +53,8 @@ TEST(NcclCancel, WhileConnecting) {
     rank.Meet("connecting", 2);
     if (rank.replica == 1) rank.manager().ReportError("enough");
     EXPECT_FALSE(work.Wait().ok());
-    EXPECT_EQ(ReadControl("open_communicators"), 0);
     ExpectARefusalAndThenACommit(rank, "enough");
+    EXPECT_EQ(ReadControl("communicators"), 1) << "the set-up should have gone on";
   });
 }
 
@@ -65,32 +68,33 @@ TEST(NcclCancel, WhileTheCallersStreamIsBusy) {
     EXPECT_EQ(work.WaitFor(absl::Milliseconds(50)), std::nullopt);
     rank.Meet("waiting", 2);
     rank.manager().ReportError("enough");
-    // A real abort waits for the whole device.
-    if (OnRealGpu()) blocker.reset();
-    EXPECT_TRUE(!work.Wait().ok() || OnRealGpu());
+    // The kernel is queued, so the GPU has the tensor until the stream has moved on.
     blocker.reset();
+    EXPECT_FALSE(work.Wait().ok());
     ExpectARefusalAndThenACommit(rank, "enough");
   });
 }
 
 TEST(NcclCancel, WithOneGroupStuckAndAnotherWaiting) {
   NEEDS_STAND_IN();
-  RunRanks({}, [](Rank& rank) {
+  const Options options = {.ranks_per_replica = 2, .heartbeat_timeout = absl::Seconds(3)};
+  RunRanks({.options = options}, [](Rank& rank) {
     Array gradient = Term(rank);
     GradientSync sync(rank.manager());
     sync.Add("gradient", gradient.tensor());
+    rank.Assemble(2, sync);
     rank.Begin();
-    ExpectASum(rank);
     SetControl("stall");
     sync.Ready("gradient");
     AwaitAKernel();
     Array data = Term(rank);
-    const Work work = rank.lane().Allreduce(data.tensor());
+    const Work work = rank.manager().replica_group().Allreduce(data.tensor());
     rank.Meet("waiting", 2);
     rank.manager().ReportError("enough");
-    EXPECT_FALSE(work.Wait().ok());
+    Await("the abort", [] { return ReadControl("aborts") > 0; });
+    SetControl("stall", 0);
     EXPECT_FALSE(Require(sync.Commit()));
-    EXPECT_EQ(ReadControl("open_communicators"), 0);
+    rank.Assemble(2, sync);
   });
 }
 
@@ -100,7 +104,7 @@ TEST(NcclFault, AnErrorOnOneRankReachesAllThoughItsAbortWaitsForThem) {
     rank.Begin();
     if (rank.replica == 1) SetControl("fail_next");
     EXPECT_FALSE(rank.lane().Allreduce(Term(rank).tensor()).Wait().ok());
-    ExpectARefusalAndThenACommit(rank, "ncclAllReduce failed: a remote error");
+    ExpectARefusalAndThenACommit(rank, "a remote error");
   });
 }
 
@@ -132,7 +136,7 @@ TEST(NcclFault, WrongDataFromAPeersAbortIsNeverASuccess) {
   });
 }
 
-TEST(NcclFault, AnAbortThatHangsEndsTheProcessAndTheRestGoOn) {
+TEST(NcclFault, AnAbortThatHangsEndsAProcessWhoseTrainerIsStuckAndTheRestGoOn) {
   NEEDS_STAND_IN();
   const RankSetup setup = {
       .replicas = 3,
@@ -145,14 +149,83 @@ TEST(NcclFault, AnAbortThatHangsEndsTheProcessAndTheRestGoOn) {
     rank.Meet("summed", 3);
     if (rank.replica == 2) {
       SetControl("abort_hangs");
-      rank.manager().ReportError("enough");
+      SetControl("fail_next");
     }
+    const Array data = Term(rank);
+    EXPECT_FALSE(rank.lane().Allreduce(data.tensor()).Wait().ok());
+    if (rank.replica == 2) pause();
     do {
       EXPECT_FALSE(rank.Commit());
       rank.Begin();
     } while (rank.lane().size() == 3);
     ExpectASum(rank);
     EXPECT_TRUE(rank.Commit());
+  });
+}
+
+// The third replica stands for a restart of one of the others.
+TEST(NcclFault, WhenAllAbortsHangTheStateIsHandedOnBeforeTheProcessesExit) {
+  NEEDS_STAND_IN();
+  const std::pair<int, std::string> ending = {70, "has not aborted within 1 s"};
+  const RankSetup setup = {
+      .replicas = 3,
+      .options = {.min_replicas = 1, .max_replicas = 2, .abort_timeout = absl::Seconds(1)},
+      .endings = {{0, ending}, {1, ending}}};
+  RunRanks(setup, [](Rank& rank) {
+    Array weights(InputOf(DataType::kFloat32, rank.replica / 2, 1000), true);
+    if (rank.replica == 2) rank.AwaitAnnouncement("training");
+    rank.manager().RegisterState("weights", weights.tensor());
+    if (rank.replica == 2) {
+      rank.Announce("spare");
+      rank.Begin();
+      EXPECT_GT(rank.manager().step(), 0);
+      EXPECT_TRUE(weights.Read() == InputOf(DataType::kFloat32, 0, 1000));
+      return;
+    }
+    rank.Assemble(2);
+    ExpectASum(rank);
+    ASSERT_TRUE(rank.Commit());
+    rank.Begin();
+    rank.Meet("summed", 2);
+    rank.Announce("training");
+    rank.AwaitAnnouncement("spare");
+    SetControl("abort_hangs");
+    SetControl("fail_next");
+    const Array data = Term(rank);
+    EXPECT_FALSE(rank.lane().Allreduce(data.tensor()).Wait().ok());
+    do {
+      rank.Commit();
+    } while (Require(rank.manager().StartStep()));
+    ASSERT_EQ(rank.manager().outcome(), Outcome::kDrained);
+    rank.manager().Close();
+  });
+}
+
+// Only the healthy replicas hear of anything from NCCL, or nobody does.
+class DeadFabric : public testing::TestWithParam<stand_in::PeerLoss> {};
+INSTANTIATE_TEST_SUITE_P(, DeadFabric, testing::Values(stand_in::kRemoteError, stand_in::kHang));
+
+TEST_P(DeadFabric, PutsOutTheReplicaThatItIsDeadForAndNoOther) {
+  NEEDS_STAND_IN();
+  const RankSetup setup = {.replicas = 3,
+                           .options = {.min_replicas = 1, .straggler_timeout = absl::Seconds(6)},
+                           .endings = {{1, {-SIGKILL, ""}}}};
+  RunRanks(setup, [](Rank& rank) {
+    rank.Assemble(3);
+    ExpectASum(rank);
+    std::array<int32_t, 1> pid = {rank.replica == 1 ? getpid() : 0};
+    Require(rank.lane().Allreduce(Tensor(pid)).Wait());
+    ASSERT_TRUE(rank.Commit());
+    SetControl(rank.replica == 1 ? "fabric_down" : "peer_loss",
+               rank.replica == 1 ? 1 : int64_t{GetParam()});
+    do {
+      rank.Begin();
+      rank.lane().Allreduce(Term(rank).tensor()).Wait().IgnoreError();
+    } while (!rank.Commit());
+    EXPECT_EQ(rank.lane().size(), 2);
+    rank.Announce(absl::StrCat("committed ", rank.replica));
+    rank.AwaitAnnouncement(absl::StrCat("committed ", 2 - rank.replica));
+    if (rank.replica == 0) kill(pid[0], SIGKILL);
   });
 }
 
@@ -200,29 +273,37 @@ TEST(NcclFault, ADrainedReplicaThatLingersHoldsUpNobodysAbort) {
   });
 }
 
+// The second replica joins later, and is refused.
+void ExpectTheJoinerToLeave(Rank& rank, const std::string& error) {
+  if (rank.replica == 1) {
+    rank.AwaitAnnouncement("training");
+  } else {
+    rank.Begin();
+    ASSERT_TRUE(rank.Commit());
+    rank.Announce("training");
+  }
+  rank.Assemble(2);
+  EXPECT_FALSE(rank.lane().Allreduce(Term(rank).tensor()).Wait().ok());
+  if (rank.replica == 1) {
+    EXPECT_THAT(rank.manager().ShouldCommit(), Fails(StatusCode::kFailedPrecondition, error));
+    return;
+  }
+  for (; rank.lane().size() == 2; rank.Begin()) EXPECT_FALSE(rank.Commit());
+  ExpectASum(rank);
+  EXPECT_TRUE(rank.Commit());
+}
+
 TEST(NcclVersion, AReplicaWithAnotherLeavesAndTheJobGoesOn) {
   NEEDS_STAND_IN();
   RunRanks({.options = {.min_replicas = 1}}, [](Rank& rank) {
-    if (rank.replica == 1) {
-      SetControl("version", 22703);
-      rank.AwaitAnnouncement("training");
-    } else {
-      rank.Begin();
-      ASSERT_TRUE(rank.Commit());
-      rank.Announce("training");
-    }
-    rank.Assemble(2);
-    EXPECT_FALSE(rank.lane().Allreduce(Term(rank).tensor()).Wait().ok());
-    if (rank.replica == 1) {
-      EXPECT_THAT(rank.manager().ShouldCommit(),
-                  Fails(StatusCode::kFailedPrecondition,
-                        "this rank has NCCL 2.27.3 but the group's first has 2.28.9"));
-      return;
-    }
-    for (; rank.lane().size() == 2; rank.Begin()) EXPECT_FALSE(rank.Commit());
-    ExpectASum(rank);
-    EXPECT_TRUE(rank.Commit());
+    if (rank.replica == 1) SetControl("version", 22703);
+    ExpectTheJoinerToLeave(rank, "this rank has NCCL 2.27.3 but the group's first has 2.28.9");
   });
+}
+
+TEST(GpuMistake, ASecondReplicaOnOneGpuLeavesAndTheJobGoesOn) {
+  RunRanks({.options = {.min_replicas = 1}, .environment = {{"NCCL_HOSTID", "one"}}},
+           [](Rank& rank) { ExpectTheJoinerToLeave(rank, "set backend to gloo"); });
 }
 
 TEST(NcclVersion, OneThatIsTooOldIsRefusedAtConnect) {
@@ -280,6 +361,74 @@ TEST(GpuFault, AFullMemoryRefusesOnlyTheStep) {
     if (rank.replica == 1) SetControl("memory_full");
     EXPECT_FALSE(rank.lane().Allreduce(data.tensor(), ReduceOp::kAverage).Wait().ok());
     ExpectARefusalAndThenACommit(rank, "out of memory");
+  });
+}
+
+// As PyTorch's does after a backward pass, a cache has taken all the memory that was free.
+void FillTheCache() {
+  SetControl("memory_bytes", 1 << 30);
+  SetControl("cached_bytes", 1 << 30);
+}
+
+TEST(GpuFault, BucketsAndNcclGetMemoryBackFromAGreedyCache) {
+  NEEDS_STAND_IN();
+  RunRanks({}, [](Rank& rank) {
+    collective::cuda::SetEmptyCache([] { return SetControl("cached_bytes", 0), true; });
+    Array gradient(InputOf(DataType::kFloat32, rank.replica, 100), true);
+    GradientSync sync(rank.manager());
+    SetControl("stall_init");
+    sync.Add("gradient", gradient.tensor());
+    FillTheCache();
+    ASSERT_OK(sync.Reserve());
+    rank.Begin();
+    if (rank.replica == 1) SetControl("nccl_bytes", 1 << 20);
+    FillTheCache();
+    SetControl("stall_init", 0);
+    EXPECT_TRUE(Require(sync.Commit()));
+    EXPECT_TRUE(gradient.Read() == Reduced(2, DataType::kFloat32, ReduceOp::kAverage, 0, 100));
+    EXPECT_EQ(ReadControl("communicators"), 2);
+  });
+}
+
+TEST(GpuFault, ALackOfMemoryForTheBucketsIsNotForGood) {
+  NEEDS_STAND_IN();
+  RunRanks({.replicas = 1}, [](Rank& rank) {
+    Array gradient = Term(rank);
+    GradientSync sync(rank.manager());
+    sync.Add("gradient", gradient.tensor());
+    FillTheCache();
+    rank.Begin();
+    EXPECT_THAT(sync.Commit(), Fails(StatusCode::kResourceExhausted, "cannot make a bucket"));
+    SetControl("cached_bytes", 0);
+    rank.Begin();
+    EXPECT_TRUE(Require(sync.Commit()));
+  });
+}
+
+TEST(GpuFault, OurThreadsLeaveAnotherThreadsCaptureOfAGraphAlone) {
+  NEEDS_STAND_IN();
+  RunRanks({}, [](Rank& rank) {
+    rank.Begin();
+    SetControl("other_capture");
+    ExpectASum(rank);
+    EXPECT_TRUE(rank.Commit());
+  });
+}
+
+TEST(GpuMistake, BucketsThatDifferNeverReachNccl) {
+  RunRanks({.options = {.min_replicas = 1}}, [](Rank& rank) {
+    rank.Assemble(2);
+    const bool primary = rank.manager().is_primary();
+    Array gradient({DataType::kFloat32, primary ? 8U : 4U, {1}}, true);
+    GradientSync sync(rank.manager());
+    sync.Add("gradient", gradient.tensor());
+    if (primary) {
+      EXPECT_TRUE(Require(sync.Commit()));
+      EXPECT_TRUE(gradient.Read() == Values(DataType::kFloat32, 8, {1}));
+    } else {
+      EXPECT_THAT(sync.Commit(), Fails(StatusCode::kFailedPrecondition, "not laid out alike"));
+      EXPECT_EQ(ReadControl("collectives"), 0);
+    }
   });
 }
 

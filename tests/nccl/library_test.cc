@@ -69,6 +69,17 @@ TEST(RealDriver, HasEverySymbolAndThenThereIsNoGpu) {
   });
 }
 
+TEST(LoadingNccl, AFailureIsNotKeptAndASuggestedFileIsFound) {
+  Afresh([] {
+    setenv("NCCL_COMM_ID", "x", 1);
+    EXPECT_FALSE(LoadNccl().ok());
+    unsetenv("NCCL_COMM_ID");
+    SuggestNccl(STAND_IN_NCCL);
+    ASSERT_OK_AND_ASSIGN(const Nccl* nccl, LoadNccl());
+    EXPECT_STREQ(nccl->error_text.call(NcclResult::kRemoteError), "a remote error");
+  });
+}
+
 TEST(RealNccl, VariablesThatWouldDefeatAnAbortAreRefused) {
   for (const char* variable : {"NCCL_COMM_BLOCKING", "NCCL_COMM_ID"}) {
     Afresh([&] {

@@ -2,8 +2,11 @@
 
 #include "lib/collective/memory.h"
 
+#include <xxhash.h>
+
 #include <random>
 
+#include "lib/collective/cuda/hash.h"
 #include "lib/collective/kernels.h"
 #include "tests/nccl/gpu.h"
 #include "tests/support/status_matchers.h"
@@ -56,6 +59,46 @@ TEST(GpuKernels, AddGivesTheHostsBits) {
     arithmetic.Add(total.tensor(), on_gpu.tensor());
     ASSERT_OK(arithmetic.Finish());
     EXPECT_TRUE(total.Read() == expected) << NameOf(type);
+  }
+}
+
+TEST(GpuKernels, ManyTensorsOfSeveralTypesShareLaunches) {
+  std::vector<Array> arrays;
+  std::vector<Values> expected;
+  std::vector<collective::TensorPair> pairs;
+  for (size_t i = 0; i < 150; ++i) {
+    Values input(i < 140 ? kBFloat16 : kFloat64, i * i, {1, -7, 2.5 * static_cast<double>(i)});
+    const Tensor tensor = arrays.emplace_back(input, true).tensor();
+    pairs.push_back({tensor, tensor});
+    collective::Divide(input.tensor(), input.tensor(), 3);
+    expected.push_back(std::move(input));
+  }
+  collective::Arithmetic arithmetic;
+  arithmetic.Divide(pairs, 3);
+  ASSERT_OK(arithmetic.Finish());
+  for (size_t i = 0; i < arrays.size(); ++i) EXPECT_TRUE(arrays[i].Read() == expected[i]) << i;
+}
+
+TEST(GpuKernels, HashesAreThoseOfTheHostsLibrary) {
+  Values values(kUInt8, 9 << 20);
+  std::mt19937_64 random(1);
+  for (uint8_t& byte : values.bytes()) byte = random();
+  const Array array(values, true);
+  // Every short length, the edges of blocks, and inputs that take several launches.
+  std::vector<size_t> lengths = {(9 << 20) - 8, (4 << 20) + 1, 4 << 20, (4 << 20) + 1025};
+  for (size_t length = 0; length < 2200; ++length) lengths.push_back(length);
+  std::vector<collective::cuda::HashInput> inputs;
+  std::vector<uint64_t> expected;
+  for (const size_t length : lengths) {
+    for (const uint64_t seed : {uint64_t{0}, random()}) {
+      const size_t offset = seed % 9;
+      inputs.push_back({array.tensor().Slice(offset, length), seed});
+      expected.push_back(XXH3_64bits_withSeed(values.bytes().data() + offset, length, seed));
+    }
+  }
+  const std::vector<uint64_t> hashes = Require(collective::cuda::HashOnGpus(inputs));
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    ASSERT_EQ(hashes[i], expected[i]) << inputs[i].tensor.count() << " bytes";
   }
 }
 

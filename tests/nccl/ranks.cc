@@ -55,6 +55,15 @@ void Rank::Assemble(int replicas) {
   }
 }
 
+void Rank::Assemble(int replicas, GradientSync& sync) {
+  for (int whole = 0; whole < 3;) {
+    Begin();
+    const bool all = manager().num_participants() == replicas;
+    if (!all) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    whole = Require(sync.Commit()) && all ? whole + 1 : 0;
+  }
+}
+
 bool Rank::Commit() { return Require(manager().ShouldCommit()); }
 
 void Rank::Announce(const std::string& text) const { std::ofstream(folder_ + "/" + text) << "\n"; }
@@ -92,8 +101,8 @@ void RunRanks(const RankSetup& setup, const std::function<void(Rank&)>& body) {
         .label = absl::StrCat("replica ", index / ranks, ", rank ", index % ranks)}));
   }
   // Ranks are collected in the order in which they end, since the others would wait for one that
-  // has failed. Ranks that share a real GPU take turns on it, which is slow.
-  const Time deadline = Clock::now() + std::chrono::seconds(OnRealGpu() ? 500 : 100);
+  // has failed.
+  const Time deadline = Clock::now() + std::chrono::seconds(100);
   for (std::vector<bool> ended(children.size()); std::ranges::count(ended, false) > 0;) {
     ASSERT_LT(Clock::now(), deadline) << "some ranks have not ended";
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
@@ -117,7 +126,7 @@ void OnEveryRoute::Run(RankSetup setup, const std::function<void(Rank&)>& body) 
     body(rank);
     rank.Meet("the end", setup.replicas - static_cast<int>(setup.endings.size()));
     rank.manager().Close();
-    EXPECT_EQ(ReadControl("communicators") > 0, by_nccl() && !alone && !OnRealGpu());
+    EXPECT_EQ(ReadControl("collectives") > 0, by_nccl() && !alone && !OnRealGpu());
     EXPECT_EQ(ReadControl("open_communicators"), 0);
     if (!on_gpu()) {
       EXPECT_EQ(ReadControl("allocations"), 0);

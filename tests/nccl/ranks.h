@@ -27,6 +27,9 @@ class Rank {
   // Commits empty steps until it is in one with this many contributors.
   void Assemble(int replicas);
   bool Commit();
+  // The same for a rank that has a GradientSync. It returns between steps, after some of that
+  // quorum.
+  void Assemble(int replicas, GradientSync& sync);
 
   // Lets one rank of a test wait for a word from another.
   void Announce(const std::string& text) const;

@@ -3,49 +3,31 @@
 #include <csignal>
 #include <thread>
 
-#include "tests/nccl/gpu.h"
+#include "tests/nccl/raw_communicator.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/wait.h"
 
 namespace lightship::test {
 namespace {
 
-using collective::cuda::NcclResult;
-
-// A communicator of one rank, with none of the product's care.
-struct RawCommunicator {
-  RawCommunicator() {
-    collective::cuda::NcclId id{};
-    collective::cuda::NcclConfig config;
-    nccl.make_id.call(&id);
-    nccl.init.call(&comm, 1, id, 0, &config);
-    Await("the communicator", [&] { return State() == NcclResult::kSuccess; });
-  }
-
-  NcclResult State() {
-    NcclResult state{};
-    nccl.get_state.call(comm, &state);
-    return state;
-  }
-
-  void Allreduce(void* data) {
-    nccl.allreduce.call(data, data, 1, collective::cuda::NcclType::kFloat32, {}, comm,
-                        ComputeStream().handle());
-  }
-  void Allreduce() { Allreduce(array.tensor().data()); }
-
-  const collective::cuda::Nccl& nccl = *Require(collective::cuda::LoadNccl());
-  const collective::cuda::Gpu::Scope scope{TheGpu()};
-  Array array{{DataType::kFloat32, 1}, true};
-  ncclComm* comm = nullptr;
-};
-
 TEST(StandIn, EndsAProcessThatBreaksARule) {
   NEEDS_STAND_IN();
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const std::vector<std::pair<const char*, void (*)(RawCommunicator&)>> mistakes = {
       {"while another was in progress", [](RawCommunicator& c) { c.Allreduce(), c.Allreduce(); }},
-      {"two threads", [](RawCommunicator& c) { std::jthread([&] { c.State(); }); }},
+      {"two threads",
+       [](RawCommunicator& c) {
+         SetControl("abort_hangs");
+         const std::jthread aborting([&] { c.nccl.abort.call(c.comm); });
+         Await("the abort", [] { return ReadControl("aborts") == 1; });
+         c.State();
+       }},
+      {"capture of a graph",
+       [](RawCommunicator&) {
+         const collective::cuda::Event event = Require(TheGpu().Mark(nullptr));
+         SetControl("other_capture");
+         std::jthread([&] { TheGpu().driver().query_event.call(event.handle()); });
+       }},
       {"after its abort", [](RawCommunicator& c) { c.nccl.abort.call(c.comm), c.State(); }},
       {"before NCCL had launched", [](RawCommunicator& c) { c.Allreduce(), c.array.Settled(); }},
       {"not on its communicator's GPU", [](RawCommunicator& c) { c.Allreduce(&c); }},

@@ -82,15 +82,18 @@ TEST_P(Training, ASurvivorReducesAgainWithoutAnotherPass) {
   const RankSetup setup = {
       .replicas = 3, .options = {.min_replicas = 2}, .endings = {{2, {-SIGKILL, ""}}}};
   Run(setup, [&](Rank& rank) {
-    rank.Assemble(3);
     GradientSync sync(rank.manager());
     Array gradient = Place(InputOf(kBFloat16, rank.replica, 500));
     sync.Add("gradient", gradient.tensor());
+    rank.Assemble(3, sync);
+    rank.Begin();
+    gradient.Write(InputOf(kBFloat16, rank.replica, 500));
     if (rank.replica == 2) SetControl("stall");
     sync.Ready("gradient");
     if (rank.replica == 2) {
       if (by_nccl() && !OnRealGpu())
         Await("a kernel", [] { return ReadControl("running_collectives") > 0; });
+      // On a real GPU the others may have finished already, but they cannot commit.
       raise(SIGKILL);
     }
     EXPECT_TRUE(Require(sync.Commit()));
@@ -196,7 +199,7 @@ TEST_P(Training, LaterStepsAllocateNothingAndKeepTheirCommunicators) {
     const int64_t allocations = ReadControl("allocations");
     train(20);
     EXPECT_EQ(ReadControl("allocations"), allocations);
-    EXPECT_EQ(ReadControl("communicators"), by_nccl() ? 2 : 0);
+    EXPECT_EQ(ReadControl("communicators"), by_nccl() ? 1 : 0);
   });
 }
 

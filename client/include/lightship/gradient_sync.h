@@ -57,7 +57,9 @@ struct GradientOptions {
 // Commit returns it.
 //
 // Gradients may be on the host, on one GPU, or both. Ready and Commit come after the work that is
-// queued on a gradient's stream, and when Commit or ClipNorm returns the GPU has the result.
+// queued on a gradient's stream, and when Commit or ClipNorm returns the GPU has the result. Ready
+// launches NCCL's kernel itself, so the ranks of a replica must call it at the same points among
+// their other uses of NCCL. It blocks while a communicator is being set up, and never for the GPU.
 class GradientSync {
  public:
   explicit GradientSync(Manager& manager, GradientSyncOptions options = {});
@@ -85,6 +87,10 @@ class GradientSync {
   // count and type still has what was kept for it. Allowed when Add is.
   void Clear();
 
+  // Allocates the buckets now, and not at the first Ready. Call it after the last Add and before
+  // the first forward pass, if a caching allocator will have taken the GPU's memory by then.
+  absl::Status Reserve();
+
   // The batches to compute now: this replica's share, less those whose gradients have been kept.
   // If there are none, the contents of the gradients are ignored.
   std::vector<int64_t> batches();
@@ -109,6 +115,9 @@ class GradientSync {
   // itself dropped or just healed. A failed collective of the trainer's own counts as a veto, since
   // the gradients may depend on it.
   absl::StatusOr<bool> Commit();
+  // The same, but it does not wait for the GPU to write the result. Only later work on the CUDA
+  // stream `stream`, and on the gradients' own streams, comes after that.
+  absl::StatusOr<bool> CommitOnStream(void* stream);
 
   // After a commit: whether any replica produced this gradient. If none did, it holds zeros, and
   // an optimizer with momentum or decay should skip it.

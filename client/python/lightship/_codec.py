@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightship import _gpu
 from lightship._arrays import Loan
 from lightship._errors import LightshipError, StateError
 from lightship._extension import native
@@ -33,7 +34,8 @@ Store = Callable[[Any, Path], object]
 class Raw:
     """Bytes that travel beside the tree, and that a donor serves without copying.
 
-    To encode, `memory` is any array of uint8. Decoded, it is a writable, aligned memoryview.
+    To encode, `memory` is any array of uint8. Decoded, it is a writable, aligned memoryview, or
+    a tensor of uint8 for the bytes of a tensor that have gone from GPU to GPU.
     """
 
     memory: Any
@@ -252,7 +254,8 @@ def _decode(
     (item,) = items
     if tag == "raw":
         # Each buffer can be used once, or a short tree could ask for many copies of a large one.
-        return Raw(memoryview(unused.pop(item).export()))
+        buffer = unused.pop(item)
+        return Raw(_gpu.view(buffer) if buffer.on_gpu else memoryview(buffer.export()))
     if tag in _NUMBERS:
         return _NUMBERS[tag](item)
     if tag == _STORED and fetch is not None:

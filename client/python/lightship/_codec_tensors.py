@@ -86,6 +86,8 @@ def _decode_elements(parts: Any) -> Any:
     check_size(shape, dtype.itemsize, raw)
     if raw.memory.nbytes == 0:
         return _torch().empty(shape, dtype=dtype, device="cpu")
+    if is_tensor(raw.memory):
+        return raw.memory.view(dtype).reshape(shape)
     return _torch().frombuffer(raw.memory, dtype=dtype).reshape(shape)
 
 

@@ -17,6 +17,11 @@ class Submitted(NamedTuple):
 
     work: Work
     running: native.Work | None = None  # None if it was refused.
+    in_place: bool = False  # The result needs no copying back.
+
+    def precede(self, stream: int) -> bool:
+        """Has later work on a CUDA stream wait for the result. False if only the host can."""
+        return self.running is not None and self.in_place and self.running.precede(stream)
 
     def when_done(self, callback: Callable[[], None]) -> None:
         """Calls `callback` now if it is over, and otherwise later, from the mailbox's thread."""
@@ -50,11 +55,13 @@ class Group:
         op: str = "sum",
         weight: float | None = None,
         root: int = 0,
+        launches: bool = False,
     ) -> Submitted:
         """Starts the collective that ProcessGroup's method of the name `kind` describes.
 
         The first array is the output and the last is the input. A bad argument raises nothing
-        here: it vetoes the step, and the Work holds the error.
+        here: it vetoes the step, and the Work holds the error. With `launches`, this thread puts
+        it on the GPU, and may have to wait for NCCL's set-up.
         """
         session, staged = self.session.native, self.session.staged
         session.attempt()  # Raises in a forked child, where no Work could complete.
@@ -70,12 +77,12 @@ class Group:
             return self._refuse(type(error)(f"{kind}: {error}"))
         output, input = (loans[0].buffer, loans[-1].buffer) if loans else (None, None)
         try:
-            running = session.submit(self.name, kind, output, input, op, weight, root)
+            running = session.submit(self.name, kind, output, input, op, weight, root, launches)
         except LightshipError as error:
             return self._refuse(error)
         if loans and loans[0].staged:
             staged.add(running, loans[0])
-        return Submitted(Work(running, staged), running)
+        return Submitted(Work(running, staged), running, bool(loans) and not loans[0].staged)
 
     def _refuse(self, error: LightshipError) -> Submitted:
         """Vetoes the step now, since peers may be waiting and the caller may ignore the Work."""

@@ -1,6 +1,8 @@
 """Every call that the package makes to torch.cuda. Callers have a tensor, so torch is loaded."""
 
+import importlib.util
 import sys
+from pathlib import Path
 from typing import Any
 
 # The GPU whose memory this process last lent to Lightship. A rank uses only one.
@@ -19,6 +21,11 @@ def current_stream(gpu: int) -> int:
     return int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream)
 
 
+def own_stream() -> int | None:
+    """Returns this thread's current stream on this rank's GPU, or None if it has used none."""
+    return None if _in_use is None else current_stream(_in_use)
+
+
 def own_device() -> Any:
     """Returns this rank's GPU, for state that was on one. The CPU if the rank has used none."""
     torch = sys.modules["torch"]
@@ -35,3 +42,29 @@ def empty(count: int, dtype: str, gpu: int) -> Any:
     """Allocates through torch, whose allocator knows when the streams are done with memory."""
     torch = sys.modules["torch"]
     return torch.empty(count, dtype=getattr(torch, dtype), device=torch.device("cuda", gpu))
+
+
+def view(buffer: Any) -> Any:
+    """Returns a tensor on the memory of a native Buffer that is on a GPU, which it keeps alive."""
+    return sys.modules["torch"].from_dlpack(buffer.export())
+
+
+def finish_own_stream() -> None:
+    """Waits for this thread's work on this rank's GPU."""
+    if _in_use is not None:
+        sys.modules["torch"].cuda.current_stream(_in_use).synchronize()
+
+
+def empty_cache() -> None:
+    """Has torch give back the memory that it is not using. The native module calls this."""
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.cuda.empty_cache()
+
+
+def packaged_nccl() -> str | None:
+    """The path of the NCCL that pip installs with torch, where the system's loader never looks."""
+    # This finds the folders of the namespace package without importing anything.
+    spec = importlib.util.find_spec("nvidia")
+    folders = (spec and spec.submodule_search_locations) or ()
+    paths = (Path(folder, "nccl/lib/libnccl.so.2") for folder in folders)
+    return next((str(path) for path in paths if path.exists()), None)

@@ -109,7 +109,8 @@ class GradientSync:
 
         `arrays` has the gradients that were not declared ready; those that were are skipped. Any
         that is in neither, or is None, is unused. True: the arrays hold the result, and
-        `take_received` has the rest. False: they have been zeroed.
+        `take_received` has the rest. False: they have been zeroed. On a GPU, the result is there
+        for later work on the current stream.
         """
         current = self._current()
         if not current.number:
@@ -148,7 +149,7 @@ class GradientSync:
     def _decide(self, current: "_Attempt") -> bool:
         with self._session.blocking():
             if current.mistake is None:
-                return self._native.commit()
+                return self._native.commit(_gpu.own_stream())
             self._session.native.should_commit()
             raise current.mistake
 
@@ -213,7 +214,9 @@ def clip_global_norm(
         with contextlib.suppress(LightshipError):
             native.clip_norm([], [], math.nan, _valid_power(p), spanned)
         raise
-    norm = native.clip_norm(_buffers(counted), _buffers(scaled), limit, power, spanned)
+    norm = native.clip_norm(
+        _buffers(counted), _buffers(scaled), limit, power, spanned, _gpu.own_stream()
+    )
     for loan in scaled:
         loan.write_back()
     return norm

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Literal, Self, Unpack, cast, overload
 
-from lightship import _mailbox, _options, _state
+from lightship import _gpu, _mailbox, _options, _state
 from lightship._errors import StateError, UsageError
 from lightship._extension import native
 from lightship._process_group import ProcessGroup
@@ -45,6 +45,7 @@ class Manager:
         """
         checked = _options.check(options)
         _mailbox.start()
+        native.suggest_nccl(_gpu.packaged_nccl() or "")
         self._session = Session(native.Session(checked))
         self._session.belong_to(self)
         self._states: list[_state.State] = []

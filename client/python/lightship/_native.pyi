@@ -20,6 +20,8 @@ class Buffer:
     @property
     def dtype(self) -> str: ...
     @property
+    def on_gpu(self) -> bool: ...
+    @property
     def staged(self) -> bool: ...
     def write_back(self) -> None: ...
     def copy_from(self, source: Buffer) -> None: ...
@@ -31,6 +33,8 @@ class Work:
     def done(self) -> bool: ...
     def wait(self, seconds: float) -> bool:
         """False if the collective is still running."""
+    def precede(self, stream: int) -> bool:
+        """Has later work on a CUDA stream wait for it. False unless the caller has launched it."""
     def failure(self) -> tuple[str, str] | None:
         """The code and the message, once it has failed."""
     def wake_when_done(self) -> None:
@@ -101,8 +105,12 @@ class Session:
         op: str,
         weight: float | None,
         root: int,
+        launches: bool,
     ) -> Work:
-        """Keeps the buffers alive while the collective runs. Raises if it is refused."""
+        """Keeps the buffers alive while the collective runs. Raises if it is refused.
+
+        With `launches`, one that goes by NCCL is on the GPU when this returns, which may block.
+        """
 
 @final
 class GradientSync:
@@ -115,7 +123,8 @@ class GradientSync:
     def mark(self, name: str, memory: Buffer, used: bool) -> None:
         """Keeps `memory` alive until the step is over."""
     def add_weight(self, weight: float) -> None: ...
-    def commit(self) -> bool: ...
+    def commit(self, stream: int | None = None) -> bool:
+        """With a CUDA stream, that waits for the results on the GPU in place of the host."""
     def used(self, name: str) -> bool: ...
 
 def clip_norm(
@@ -124,7 +133,9 @@ def clip_norm(
     max_norm: float,
     p: float,
     groups: Sequence[tuple[Session, str]],
+    stream: int | None = None,
 ) -> float: ...
+def suggest_nccl(path: str, /) -> None: ...
 def parse_duration(text: str) -> float: ...
 def heed_sigterm_only_from(sender: int, /) -> None:
     """Exits on a SIGTERM from that process, and ignores others. Children get the default action."""

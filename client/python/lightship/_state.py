@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from lightship import _codec, _codec_arrays, _codec_tensors, _options
+from lightship import _codec, _codec_arrays, _codec_tensors, _gpu, _options
 from lightship._arrays import Loan
 from lightship._errors import LightshipError, StateError
 from lightship._extension import native
@@ -89,7 +89,12 @@ class CallbackState:
     def load(self, tree: bytes, buffers: list[native.Buffer]) -> None:
         if not tree:
             raise StateError("it has callbacks here but is a plain array on the peer")
-        self._load(_codec.decode(tree, buffers))
+        try:
+            self._load(_codec.decode(tree, buffers))
+        finally:
+            # The buffers may be freed next, and torch only queues its copies from a GPU's memory.
+            if any(buffer.on_gpu for buffer in buffers):
+                _gpu.finish_own_stream()
 
 
 State = ArrayState | CallbackState

@@ -158,7 +158,6 @@ Buffer Empty(size_t count, const std::string& type_name) {
 
 void CopyFrom(const Buffer& to, const Buffer& from) {
   if (to.tensor().bytes() != from.tensor().bytes()) Refuse("the buffers differ in length");
-  if (collective::OnGpu(from.tensor())) Refuse("the source is on a GPU");
   absl::Status copied;
   WithoutGil([&] { copied = collective::CopyBytes(to.tensor(), from.tensor()); });
   Check(copied);
@@ -225,6 +224,7 @@ void BindBuffer(nb::module_& module) {
       .def_static("empty", Empty)
       .def_prop_ro("count", [](const Buffer& self) { return self.tensor().count(); })
       .def_prop_ro("dtype", [](const Buffer& self) { return About(self.tensor().type()).name; })
+      .def_prop_ro("on_gpu", [](const Buffer& self) { return collective::OnGpu(self.tensor()); })
       .def_prop_ro("staged", &Buffer::staged)
       .def("write_back", &Buffer::WriteBack)
       .def("copy_from", CopyFrom)

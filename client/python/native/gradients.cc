@@ -57,6 +57,8 @@ class GradientSyncBinding {
         const auto& [name, count, type_name, gpu] = gradients[i];
         sync.Add(name, count, types[i], {}, gpu ? Device{Device::Kind::kCuda, *gpu} : Device());
       }
+      // An error comes again at the commit, unless memory has been freed by then.
+      sync.Reserve().IgnoreError();
     });
   }
 
@@ -80,10 +82,12 @@ class GradientSyncBinding {
     Call([&](GradientSync& sync) { sync.AddWeight(weight); });
   }
 
-  bool Commit() {
+  bool Commit(std::optional<uintptr_t> stream) {
     const std::shared_ptr<GradientSync> sync = Open();
     const nb::list bound = std::exchange(bound_, nb::list());
-    return Checked(session_.Block([&] { return sync->Commit(); }));
+    return Checked(session_.Block([&] {
+      return stream ? sync->CommitOnStream(reinterpret_cast<void*>(*stream)) : sync->Commit();
+    }));
   }
 
   bool Used(const std::string& name) {
@@ -101,7 +105,7 @@ class GradientSyncBinding {
 
   void Call(const std::function<void(GradientSync&)>& call) {
     const std::shared_ptr<GradientSync> sync = Open();
-    WithoutGil([&] { call(*sync); });
+    WithoutGil([&] { call(*sync); }, [this] { session_.Interrupt(); });
   }
 
   nb::object owner_;
@@ -120,14 +124,17 @@ std::vector<Tensor> TensorsOf(const nb::list& buffers) {
 }
 
 double ClipNorm(const nb::list& counted, const nb::list& scaled, double max_norm, double p,
-                const std::vector<std::pair<Session*, std::string>>& named_groups) {
+                const std::vector<std::pair<Session*, std::string>>& named_groups,
+                std::optional<uintptr_t> stream) {
   const std::vector<Tensor> to_count = TensorsOf(counted);
   const std::vector<Tensor> to_scale = TensorsOf(scaled);
   std::vector<ProcessGroup*> groups;
   groups.reserve(named_groups.size());
   for (const auto& [session, name] : named_groups) groups.push_back(&session->group(name));
+  std::optional<void*> follower;
+  if (stream) follower = reinterpret_cast<void*>(*stream);
   absl::StatusOr<double> norm;
-  WithoutGil([&] { norm = client::Clip(to_count, to_scale, max_norm, p, groups); },
+  WithoutGil([&] { norm = client::Clip(to_count, to_scale, max_norm, p, groups, follower); },
              [&] {
                for (const auto& group : named_groups) group.first->Interrupt();
              });
@@ -148,9 +155,10 @@ void BindGradients(nb::module_& module) {
       .def("batches", &GradientSyncBinding::Batches)
       .def("mark", &GradientSyncBinding::Mark)
       .def("add_weight", &GradientSyncBinding::AddWeight)
-      .def("commit", &GradientSyncBinding::Commit)
+      .def("commit", &GradientSyncBinding::Commit, nb::arg("stream").none() = nb::none())
       .def("used", &GradientSyncBinding::Used);
-  module.def("clip_norm", ClipNorm);
+  module.def("clip_norm", ClipNorm, nb::arg("counted"), nb::arg("scaled"), nb::arg("max_norm"),
+             nb::arg("p"), nb::arg("groups"), nb::arg("stream").none() = nb::none());
 }
 
 }  // namespace lightship::python

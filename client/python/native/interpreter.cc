@@ -118,9 +118,11 @@ absl::Status WithGil(const std::function<void()>& callback) {
       status = absl::CancelledError("interrupted");
     }
   }
-  if (!status.ok()) current.give_up();
+  if (!status.ok() && current.give_up) current.give_up();
   return status;
 }
+
+bool CanTakeGil() { return innermost_release != nullptr; }
 
 std::shared_ptr<nb::object> Share(nb::object object) {
   return {new nb::object(std::move(object)), [](nb::object* dropped) {

@@ -37,6 +37,9 @@ void WithoutGil(const std::function<void()>& body, const std::function<void()>& 
 // likes of KeyboardInterrupt are treated as if a signal handler had raised them.
 absl::Status WithGil(const std::function<void()>& callback);
 
+// Whether this thread is inside WithoutGil's `body`.
+bool CanTakeGil();
+
 // Returns a reference that any thread may drop, under any lock. Python's own reference is released
 // later, when a WithoutGil next returns.
 std::shared_ptr<nb::object> Share(nb::object object);

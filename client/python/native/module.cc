@@ -5,6 +5,19 @@
 #include "client/python/native/interpreter.h"
 #include "client/python/native/worker.h"
 #include "lib/base/text.h"
+#include "lib/collective/cuda/api.h"
+#include "lib/collective/cuda/room.h"
+
+namespace lightship::python {
+namespace {
+
+bool EmptyTorchCache() {
+  const auto empty = [] { nb::module_::import_("lightship._gpu").attr("empty_cache")(); };
+  return CanTakeGil() && WithGil(empty).ok();
+}
+
+}  // namespace
+}  // namespace lightship::python
 
 NB_MODULE(_native, module) {
   using namespace lightship::python;
@@ -15,6 +28,8 @@ NB_MODULE(_native, module) {
     return lightship::InSeconds(Checked(lightship::base::ParseDuration(text)));
   });
   module.def("heed_sigterm_only_from", &HeedSigtermOnlyFrom);
+  module.def("suggest_nccl", &lightship::collective::cuda::SuggestNccl);
+  lightship::collective::cuda::SetEmptyCache(EmptyTorchCache);
   BindBuffer(module);
   BindMailbox(module);
   BindWork(module);

@@ -22,6 +22,7 @@ namespace {
 using client::StateRegistry;
 using client::StepLoop;
 using collective::Kind;
+using collective::LaunchBy;
 
 protocol::Group GroupNamed(const std::string& name) {
   return ParseEnum<protocol::Group>(
@@ -59,6 +60,7 @@ StateRegistry::Describe Saver(const std::shared_ptr<nb::object>& save) {
       }
       traits.loads_in_place = nb::cast<bool>(saved[2]);
       traits.loads_only_itself = nb::cast<bool>(saved[3]);
+      traits.loads_from_gpu = true;
       state.owner = Share(saved);
     }));
     return state;
@@ -155,22 +157,26 @@ void Session::RegisterState(std::string name, nb::object save, nb::object load,
 
 nb::object Session::Submit(const std::string& group, const std::string& kind, nb::handle output,
                            nb::handle input, const std::string& op, std::optional<double> weight,
-                           int root) {
+                           int root, bool launches) {
   StepLoop& loop = StepLoop::Of(manager());
-  const collective::Collective collective = {.kind = KindNamed(kind),
-                                             .input = TensorOf(input),
-                                             .output = TensorOf(output),
-                                             .op = OpNamed(op),
-                                             .root = root,
-                                             .weight = weight};
+  collective::Collective collective = {
+      .kind = KindNamed(kind),
+      .input = TensorOf(input),
+      .output = TensorOf(output),
+      .op = OpNamed(op),
+      .root = root,
+      .weight = weight,
+      .launch = launches && !weight ? LaunchBy::kCaller : LaunchBy::kBackend};
   ForgetDoneWork();
   nb::object pending = nb::cast(PendingWork{Work(), nb::make_tuple(output, input)});
   const protocol::Group chosen = GroupNamed(group);
   absl::StatusOr<Work> work;
   const auto submit = [&] { work = loop.Submit(chosen, collective); };
   // A call to CUDA can block.
-  collective::OnGpu(collective.input) ? WithoutGil(submit) : submit();
-  nb::cast<PendingWork&>(pending).work = Checked(std::move(work));
+  collective::OnGpu(collective.input) ? WithoutGil(submit, [this] { Interrupt(); }) : submit();
+  auto& started = nb::cast<PendingWork&>(pending);
+  started.work = Checked(std::move(work));
+  if (collective.by_nccl && launches) started.launched = collective.gpu_call;
   pending_.push_back(pending);
   return pending;
 }
@@ -277,7 +283,8 @@ void BindSession(nb::module_& module) {
              return std::pair(self.group(name).rank(), self.group(name).size());
            })
       .def("submit", &Session::Submit, nb::arg("group"), nb::arg("kind"), nb::arg("output").none(),
-           nb::arg("input").none(), nb::arg("op"), nb::arg("weight").none(), nb::arg("root"));
+           nb::arg("input").none(), nb::arg("op"), nb::arg("weight").none(), nb::arg("root"),
+           nb::arg("launches"));
 }
 
 }  // namespace lightship::python

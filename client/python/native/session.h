@@ -32,8 +32,8 @@ class Session {
   void Close(bool may_finish);
   void RegisterState(std::string name, nb::object save, nb::object load, StateOptions options);
   nb::object Submit(const std::string& group, const std::string& kind, nb::handle output,
-                    nb::handle input, const std::string& op, std::optional<double> weight,
-                    int root);
+                    nb::handle input, const std::string& op, std::optional<double> weight, int root,
+                    bool launches);
 
  private:
   void ForgetDoneWork();

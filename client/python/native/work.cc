@@ -32,6 +32,15 @@ nb::object Failure(PendingWork& pending) {
   return nb::make_tuple(Text(absl::StatusCodeToString(status.code())), Text(status.message()));
 }
 
+bool Precede(const PendingWork& pending, uintptr_t stream) {
+  Check(net::RefuseForkedChild());
+  const std::shared_ptr<collective::GpuCall> call = pending.launched;
+  bool ordered = false;
+  if (call != nullptr)
+    WithoutGil([&] { ordered = call->Precede(reinterpret_cast<void*>(stream)); });
+  return ordered;
+}
+
 void WakeWhenDone(const PendingWork& pending) {
   Check(net::RefuseForkedChild());
   static_cast<void>(pending.work.Then([](const absl::Status&) { WakeMailboxReader(); }));
@@ -43,6 +52,7 @@ bool PendingWork::Done() {
   Check(net::RefuseForkedChild());
   if (!work.done()) return false;
   const nb::object released = std::move(operands);
+  launched.reset();
   return true;
 }
 
@@ -50,6 +60,7 @@ void BindWork(nb::module_& module) {
   nb::class_<PendingWork>(module, "Work")
       .def("done", &PendingWork::Done)
       .def("wait", Wait)
+      .def("precede", Precede)
       .def("failure", Failure)
       .def("wake_when_done", WakeWhenDone);
 }

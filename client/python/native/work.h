@@ -1,6 +1,9 @@
 #pragma once
 
+#include <memory>
+
 #include "client/python/native/interpreter.h"
+#include "lib/collective/gpu_call.h"
 #include "lightship/work.h"
 
 namespace lightship::python {
@@ -13,6 +16,7 @@ struct PendingWork {
 
   Work work;
   nb::object operands;
+  std::shared_ptr<collective::GpuCall> launched = nullptr;  // Set if the caller has launched it.
 };
 
 }  // namespace lightship::python

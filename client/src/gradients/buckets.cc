@@ -231,22 +231,26 @@ void Buckets::Gather(size_t bucket, bool computed) {
 
 Tensor Buckets::Pack(size_t bucket) {
   const DataType wire = WireType(buckets_[bucket].type);
+  std::vector<collective::TensorPair> present;
   for (const size_t position : buckets_[bucket].gradients) {
     const Gradient& gradient = gradients_[position];
     if (gradient.present) {
-      arithmetic_.Divide(Slot(gradient, wire), gradient.tensor, options_.predivide);
+      present.push_back({Slot(gradient, wire), gradient.tensor});
     } else {
       arithmetic_.Zero(Slot(gradient, wire));
     }
   }
+  arithmetic_.Divide(present, options_.predivide);
   return Contents(buckets_[bucket], wire);
 }
 
 void Buckets::Unpack(double divisor) {
+  std::vector<collective::TensorPair> all;
+  all.reserve(gradients_.size());
   for (const Gradient& gradient : gradients_) {
-    arithmetic_.Divide(gradient.tensor, Slot(gradient, WireType(gradient.tensor.type())),
-                       divisor / options_.predivide);
+    all.push_back({gradient.tensor, Slot(gradient, WireType(gradient.tensor.type()))});
   }
+  arithmetic_.Divide(all, divisor / options_.predivide);
 }
 
 void Buckets::Keep() {

@@ -54,6 +54,7 @@ class Buckets {
   std::string Describe() const;
 
   size_t size() const { return buckets_.size(); }
+  bool on_gpu(size_t bucket) const { return buckets_[bucket].device.kind == Device::Kind::kCuda; }
   const std::vector<Gradient>& gradients() const { return gradients_; }
   const Gradient* Find(const std::string& name) const;
 
@@ -80,6 +81,7 @@ class Buckets {
 
   // Blocks until the GPU has done what was queued, and takes the first error since the last call.
   absl::Status Finish() { return arithmetic_.Finish(); }
+  absl::Status FinishOnStreams(void* stream) { return arithmetic_.FinishOnStreams(stream); }
 
  private:
   struct Bucket {

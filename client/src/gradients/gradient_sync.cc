@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -121,6 +122,12 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     const MutexLock lock(mutex_);
     if (!ChangeLayout(absl::StrCat("gradient ", base::Quoted(name), " was added"))) return;
     broken_.Update(buckets_.Add(std::move(name), gradient, options, moves));
+    if (broken_.ok() && collective::OnGpu(gradient)) loop_->ExpectGpu(gradient.device().index);
+  }
+
+  absl::Status Reserve() {
+    const MutexLock lock(mutex_);
+    return Build();
   }
 
   void Clear() {
@@ -150,7 +157,10 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     if (!Check(entered.status())) return;
     Pass& pass = **entered;
     if (!Prepare(pass) || !Check(buckets_.SetMark(name, mark))) return;
-    while (pass.launched < buckets_.size() && buckets_.full(pass.launched)) GatherAndLaunch(pass);
+    while (pass.launched < buckets_.size() && buckets_.full(pass.launched) &&
+           (!ByNccl(pass.launched) || loop_->MayLaunchEarly())) {
+      GatherAndLaunch(pass);
+    }
   }
 
   void AddWeight(double weight) {
@@ -167,7 +177,8 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     pass.weight_added = true;
   }
 
-  absl::StatusOr<bool> Commit() {
+  // Without `stream`, it waits for the GPU to write the result.
+  absl::StatusOr<bool> Commit(std::optional<void*> stream) {
     const MutexLock lock(mutex_);
     ASSIGN_OR_RETURN(std::shared_ptr<Pass> pass, Enter());
     loop_->CloseGroup(Group::kLane);
@@ -180,7 +191,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     Contribution local = Computed(*pass);
     local.Add(std::exchange(pass->kept, {}));
     for (;;) {
-      const absl::StatusOr<bool> committed = ReduceAndVote(*pass, local);
+      const absl::StatusOr<bool> committed = ReduceAndVote(*pass, local, stream);
       if (committed.value_or(false)) return true;
       absl::Status error = std::exchange(mistake_, {});
       error.Update(committed.status());
@@ -272,11 +283,22 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     return false;
   }
 
+  // A lack of memory may pass, so it is the one error that does not fail every later step too.
+  absl::Status Build() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    RETURN_IF_ERROR(broken_);
+    absl::Status built = buckets_.Build();
+    if (!absl::IsResourceExhausted(built)) broken_ = built;
+    return built;
+  }
+
+  bool ByNccl(size_t bucket) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return buckets_.on_gpu(bucket) && loop_->uses_nccl();
+  }
+
   // Must be called before a pass touches a bucket. Returns false if the step has been vetoed for a
   // mistake of the caller's.
   bool Prepare(Pass& pass) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (broken_.ok()) broken_ = buckets_.Build();
-    if (!Check(broken_) || !Check(mistake_)) return false;
+    if (!Check(mistake_) || !Check(Build())) return false;
     if (std::exchange(pass.marked, true)) return true;
     // A loop that does not ask what is missing computes its whole share again.
     if (!pass.asked) {
@@ -296,12 +318,19 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     layout_check_.Start(loop_->group(Group::kGradients), buckets_.Describe());
   }
 
+  void FinishLayoutCheck() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (const absl::Status differs = layout_check_.Finish(); !Check(differs)) loop_->Fail(differs);
+  }
+
   void GatherAndLaunch(Pass& pass) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     buckets_.Gather(pass.launched, pass.computes);
     Launch(pass.launched++);
   }
 
+  // NCCL's buckets are checked only by the layout before them and by the totals after them, which
+  // go from host to host once each rank's kernels have ended.
   void Launch(size_t bucket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (ByNccl(bucket)) FinishLayoutCheck();
     running_.push_back(loop_->group(Group::kGradients).Allreduce(buckets_.Pack(bucket)));
   }
 
@@ -329,7 +358,8 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
 
   // Once all the buckets have been launched, reduces the totals and votes. After a commit it moves
   // the result into the caller's gradients.
-  absl::StatusOr<bool> ReduceAndVote(const Pass& pass, const Contribution& local)
+  absl::StatusOr<bool> ReduceAndVote(const Pass& pass, const Contribution& local,
+                                     std::optional<void*> stream)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const double weight = ReplicaWeight(pass, local);
     loop_->CloseGroup(Group::kReplica);
@@ -346,14 +376,15 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     AwaitReductions();
     ASSIGN_OR_RETURN(const bool committed, loop_->Decide());
     if (committed) buckets_.Unpack(average_ && totals_.back() > 0 ? totals_.back() : 1);
-    RETURN_IF_ERROR(AwaitGpu());
+    RETURN_IF_ERROR(AwaitGpu(stream));
     return committed;
   }
 
-  // Waits for the buckets' work on the GPU. If that failed, the gradients are unknown, perhaps in a
-  // committed step, so the rank leaves the job.
-  absl::Status AwaitGpu() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    absl::Status status = buckets_.Finish();
+  // Waits for the buckets' work on the GPU, or has `stream` do so. If that failed, the gradients
+  // are unknown, perhaps in a committed step, so the rank leaves the job.
+  absl::Status AwaitGpu(std::optional<void*> stream = std::nullopt)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    absl::Status status = stream ? buckets_.FinishOnStreams(*stream) : buckets_.Finish();
     if (!status.ok()) loop_->Fail(status);
     return status;
   }
@@ -361,7 +392,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   void AwaitReductions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     // This comes first, so that the rest of the backward pass is not timed as a wait for peers.
     AwaitGpu().IgnoreError();
-    if (const absl::Status differs = layout_check_.Finish(); !Check(differs)) loop_->Fail(differs);
+    FinishLayoutCheck();
     // A reduction that fails has already refused the step.
     for (const Work& work : std::exchange(running_, {})) work.Wait().IgnoreError();
   }
@@ -487,7 +518,13 @@ void GradientSync::AddWeight(double weight) {
   Impl::Call(impl_, [&] { impl_->AddWeight(weight); });
 }
 absl::StatusOr<bool> GradientSync::Commit() {
-  return Impl::Call(impl_, [&] { return impl_->Commit(); });
+  return Impl::Call(impl_, [&] { return impl_->Commit(std::nullopt); });
+}
+absl::StatusOr<bool> GradientSync::CommitOnStream(void* stream) {
+  return Impl::Call(impl_, [&] { return impl_->Commit(stream); });
+}
+absl::Status GradientSync::Reserve() {
+  return Impl::Call(impl_, [&] { return impl_->Reserve(); });
 }
 bool GradientSync::used(const std::string& name) const {
   return Impl::Call(impl_, [&] { return impl_->used(name); });

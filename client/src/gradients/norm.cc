@@ -118,7 +118,8 @@ absl::StatusOr<double> Norm(const std::vector<Tensor>& tensors, double p,
 
 absl::StatusOr<double> client::Clip(const std::vector<Tensor>& counted,
                                     const std::vector<Tensor>& scaled, double max_norm, double p,
-                                    const std::vector<ProcessGroup*>& groups) {
+                                    const std::vector<ProcessGroup*>& groups,
+                                    std::optional<void*> stream) {
   absl::Status valid;
   if (std::isnan(max_norm) || max_norm < 0) {
     valid = absl::InvalidArgumentError(
@@ -127,8 +128,11 @@ absl::StatusOr<double> client::Clip(const std::vector<Tensor>& counted,
   ASSIGN_OR_RETURN(const double norm, Norm(counted, p, groups, valid));
   if (std::isfinite(norm) && norm > max_norm) {
     collective::Arithmetic arithmetic;
-    for (const Tensor& tensor : scaled) arithmetic.Divide(tensor, tensor, norm / max_norm);
-    RETURN_IF_ERROR(arithmetic.Finish());
+    std::vector<collective::TensorPair> pairs;
+    pairs.reserve(scaled.size());
+    for (const Tensor& tensor : scaled) pairs.push_back({tensor, tensor});
+    arithmetic.Divide(pairs, norm / max_norm);
+    RETURN_IF_ERROR(stream ? arithmetic.FinishOnStreams(*stream) : arithmetic.Finish());
   }
   return norm;
 }

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/string_view.h"
 #include "client/src/state/manifest.h"
 #include "client/src/state/staging.h"
 #include "lib/base/status_macros.h"
+#include "lib/collective/cuda/room.h"
 #include "lib/collective/memory.h"
 
 namespace lightship::client {
@@ -115,7 +117,7 @@ std::vector<Arrival::Slot> Arrival::SlotsFor(const State& theirs, size_t index, 
     Slot& slot = slots.emplace_back();
     slot.bytes = tensor.bytes();
     bool writable = false;
-    bool stays = !may_be_changed;
+    bool frozen = false;
     if (const auto pair = unpaired.lower_bound(name);
         pair != unpaired.end() && pair->first == name) {
       const size_t i = unpaired.extract(pair).mapped();
@@ -123,16 +125,20 @@ std::vector<Arrival::Slot> Arrival::SlotsFor(const State& theirs, size_t index, 
       if (own.type() == tensor.type() && own.count() == tensor.count()) slot.own = own;
       slot.shares_memory = sharing.contains({index, i});
       writable = slot.own && !traits.tensors[i].read_only && !slot.shares_memory;
-      stays = stays || traits.tensors[i].frozen;
+      frozen = traits.tensors[i].frozen;
       slot.parameter = traits.tensors[i].parameter;
     }
     if (way_ != Way::kStaged && writable && traits.replicated) {
       slot.mode = Slot::Mode::kOverwrite;
     } else if (way_ != Way::kOnlyInPlace) {
-      // A load callback takes host memory.
-      const bool patch = writable && stays &&
-                         (traits.plain || (traits.loads_in_place && !collective::OnGpu(*slot.own)));
+      const bool takes_gpu = traits.plain || traits.loads_from_gpu;
+      const bool patch = writable && (frozen || !may_be_changed) &&
+                         (traits.plain || traits.loads_in_place) &&
+                         (takes_gpu || !collective::OnGpu(*slot.own));
       slot.mode = patch ? Slot::Mode::kPatch : Slot::Mode::kCopy;
+      // Frozen state seldom differs, and on the host only what does takes memory.
+      slot.may_stage_on_gpu = takes_gpu && collective::OnGpu(tensor) && slot.bytes > 0 &&
+                              !(frozen && patch) && (!slot.own || collective::OnGpu(*slot.own));
       slot.is_staged.resize(BlocksIn(slot.bytes));
       slot.is_settled.resize(BlocksIn(slot.bytes));
     }
@@ -145,12 +151,14 @@ absl::Status Arrival::AllocateStaging(Arrival* earlier) {
   if (earlier != nullptr) {
     staging_ = std::move(earlier->staging_);
   } else {
+    RETURN_IF_ERROR(StageOnGpu());
     Manifest manifest = ManifestOf(outline());
     auto slots = slots_.begin();
     for (auto& [name, layout] : manifest) {
       layout.metadata_bytes = 0;
       for (size_t i = 0; i < layout.tensors.size(); ++i) {
-        if ((*slots)[i].mode == Slot::Mode::kOverwrite) layout.tensors[i].count = 0;
+        const Slot& slot = (*slots)[i];
+        if (slot.mode == Slot::Mode::kOverwrite || slot.gpu_memory) layout.tensors[i].count = 0;
       }
       ++slots;
     }
@@ -159,12 +167,48 @@ absl::Status Arrival::AllocateStaging(Arrival* earlier) {
   size_t index = 0;
   for (const auto& [name, state] : staging_) {
     for (size_t i = 0; i < state.tensors.size(); ++i) {
-      slots_[index][i].staged = state.tensors[i].tensor;
-      if (earlier != nullptr) slots_[index][i].is_staged = earlier->slots_[index][i].is_staged;
+      Slot& slot = slots_[index][i];
+      if (earlier != nullptr) {
+        const Slot& before = earlier->slots_[index][i];
+        std::tie(slot.staged, slot.gpu_memory, slot.is_staged) =
+            std::tie(before.staged, before.gpu_memory, before.is_staged);
+      }
+      if (slot.gpu_memory == nullptr) slot.staged = state.tensors[i].tensor;
     }
     ++index;
   }
   return absl::OkStatus();
+}
+
+// Loading may make two more copies of what is staged, so that gets a third of the free memory.
+absl::Status Arrival::StageOnGpu() {
+  constexpr size_t kCopies = 3;
+  std::vector<std::pair<Slot*, Tensor>> wanted;
+  size_t bytes = 0;
+  for (auto slots = slots_.begin(); const auto& [name, state] : outline()) {
+    for (size_t i = 0; Slot & slot : *slots++) {
+      const Tensor& theirs = state.tensors[i++].tensor;
+      if (!slot.may_stage_on_gpu) continue;
+      wanted.emplace_back(&slot, theirs);
+      bytes += slot.bytes;
+    }
+  }
+  if (wanted.empty()) return absl::OkStatus();
+  const Device device = wanted[0].second.device();
+  ASSIGN_OR_RETURN(const auto* gpu, collective::cuda::Gpu::Get(device.index));
+  ASSIGN_OR_RETURN(size_t room, collective::cuda::FreeBytes(*gpu, kCopies * bytes));
+  collective::Arithmetic arithmetic;
+  for (const auto& [slot, theirs] : wanted) {
+    if (kCopies * slot->bytes > room) continue;
+    room -= kCopies * slot->bytes;
+    absl::StatusOr<collective::Allocation> memory = collective::Allocate(device, slot->bytes);
+    if (!memory.ok()) break;
+    slot->gpu_memory = std::move(memory->owner);
+    slot->staged = {memory->bytes.data(), theirs.count(), theirs.type(), device,
+                    memory->bytes.stream()};
+    arithmetic.Zero(slot->staged);
+  }
+  return arithmetic.Finish();
 }
 
 std::vector<Strand> Arrival::Strands(Scope scope) const {
@@ -189,6 +233,7 @@ uint64_t Arrival::CertainNeed() const {
   for (const auto& [name, state] : outline()) {
     const bool loads = !own_.traits[index].loads_only_itself || Differs(index, name);
     for (const Slot& slot : slots_[index]) {
+      if (slot.gpu_memory != nullptr) continue;
       if (slot.mode == Slot::Mode::kCopy) {
         bytes +=
             std::min<uint64_t>(slot.bytes, kBlockBytes * std::ranges::count(slot.is_staged, 0));
@@ -204,7 +249,7 @@ uint64_t Arrival::CertainNeed() const {
 std::vector<Strand> Arrival::StagedWhereDifferent() const {
   std::vector<Strand> strands = Strands(Scope::kReplicated);
   std::erase_if(strands, [&](const Strand& strand) {
-    return slots_[strand.state][strand.tensor].mode != Slot::Mode::kPatch;
+    return slots_[strand.state][strand.tensor].mode != Slot::Mode::kPatch || OnGpu(strand);
   });
   return strands;
 }
@@ -214,13 +259,16 @@ bool Arrival::HasBytes(const Chunk& chunk) const {
   return slot.own || std::ranges::count(BlocksOf(slot.is_staged, chunk), 0) == 0;
 }
 
-absl::Status Arrival::Read(const Chunk& chunk, const TakeBytes& take) const {
+std::vector<Tensor> Arrival::Parts(const Chunk& chunk) const {
   const Slot& slot = SlotOf(chunk);
-  const auto read = [&](uint64_t offset, size_t bytes, bool staged) {
-    return collective::ReadBytes(BytesAt(staged ? slot.staged : *slot.own, offset, bytes), take);
+  if (slot.mode == Slot::Mode::kOverwrite) return {Destination(chunk)};
+  std::vector<Tensor> parts;
+  const auto add = [&](uint64_t offset, size_t bytes, bool staged) {
+    parts.push_back(BytesAt(staged ? slot.staged : *slot.own, offset, bytes));
+    return absl::OkStatus();
   };
-  if (slot.mode == Slot::Mode::kOverwrite) return read(chunk.offset, chunk.bytes, false);
-  return ForEachRun(slot.is_staged, chunk.offset, chunk.offset + chunk.bytes, read);
+  ForEachRun(slot.is_staged, chunk.offset, chunk.offset + chunk.bytes, add).IgnoreError();
+  return parts;
 }
 
 absl::Status Arrival::Keep(const Chunk& chunk) {
@@ -235,14 +283,27 @@ absl::Status Arrival::Keep(const Chunk& chunk) {
 }
 
 absl::Status Arrival::Write(const Chunk& chunk, std::span<const std::byte> bytes) {
-  Slot& slot = SlotOf(chunk);
-  const bool overwrite = slot.mode == Slot::Mode::kOverwrite;
   RETURN_IF_ERROR(collective::CopyBytes(
-      BytesAt(overwrite ? *slot.own : slot.staged, chunk.offset, chunk.bytes),
+      Destination(chunk),
       Tensor(const_cast<std::byte*>(bytes.data()), bytes.size(), DataType::kUInt8)));
-  if (!overwrite) std::ranges::fill(BlocksOf(slot.is_staged, chunk), 1);
-  Settle(chunk, /*written=*/true);
+  NoteWritten(chunk);
   return absl::OkStatus();
+}
+
+Tensor Arrival::Destination(const Chunk& chunk) const {
+  const Slot& slot = SlotOf(chunk);
+  const Tensor& whole = slot.mode == Slot::Mode::kOverwrite ? *slot.own : slot.staged;
+  return BytesAt(whole, chunk.offset, chunk.bytes);
+}
+
+void Arrival::NoteWritten(const Chunk& chunk) {
+  Slot& slot = SlotOf(chunk);
+  if (slot.mode != Slot::Mode::kOverwrite) std::ranges::fill(BlocksOf(slot.is_staged, chunk), 1);
+  Settle(chunk, /*written=*/true);
+}
+
+bool Arrival::OnGpu(const Strand& strand) const {
+  return collective::OnGpu(Destination({strand.state, strand.tensor}));
 }
 
 void Arrival::Settle(const Chunk& chunk, bool written) {
@@ -296,10 +357,11 @@ absl::Status Arrival::Install(const StateRegistry& registry, Occasion occasion) 
   return absl::OkStatus();
 }
 
-// A callback might free memory that has no owner before it reads it, and cannot read a GPU's.
+// A callback might free memory that has no owner before it reads it, and may not expect a GPU's.
 bool Arrival::CanLoadOwn(size_t index, const std::string& name, const Tensor& own) const {
-  return own_.traits[index].plain ||
-         (own_.snapshot.at(name).owner != nullptr && !collective::OnGpu(own));
+  const StateTraits& traits = own_.traits[index];
+  return traits.plain || (own_.snapshot.at(name).owner != nullptr &&
+                          (traits.loads_from_gpu || !collective::OnGpu(own)));
 }
 
 // Puts one state together for loading. It has the joiner's own memory wherever that can be.
@@ -311,6 +373,7 @@ absl::StatusOr<State> Arrival::Assemble(size_t index, const std::string& name) {
   for (size_t i = 0; i < state.tensors.size(); ++i) {
     const Slot& slot = slots_[index][i];
     Tensor& tensor = state.tensors[i].tensor = slot.staged;
+    if (slot.gpu_memory != nullptr) owners->push_back(slot.gpu_memory);
     if (slot.mode == Slot::Mode::kCopy) {
       // What has not arrived, if anything, stays as it was.
       if (!slot.own) continue;

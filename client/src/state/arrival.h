@@ -42,23 +42,29 @@ class Arrival final : public ChunkSource {
 
   // `outline` must fit the registry that `own` was saved from. With kStaged this takes over what an
   // `earlier` staged heal has fetched, if the tensors are still the same in shape. That one may be
-  // null, and nothing else may use it any more. No page of a staged copy is touched yet.
+  // null, and nothing else may use it any more. No page of a staged copy is touched yet. Tensors
+  // that the outline has on a GPU are staged there, as far as there is room.
   static absl::StatusOr<std::shared_ptr<Arrival>> Prepare(Snapshot outline, SavedState own, Way way,
                                                           std::shared_ptr<Arrival> earlier);
   Arrival(Snapshot outline, SavedState own, Way way);
 
   std::vector<Strand> Strands(Scope scope) const;
-  // The memory that the heal takes whatever differs.
+  // The host memory that the heal takes whatever differs.
   uint64_t CertainNeed() const;
-  // The tensors that take memory only where they differ.
+  // The tensors that take host memory only where they differ.
   std::vector<Strand> StagedWhereDifferent() const;
 
-  // Whether the joiner has any bytes for the chunk, which Read then gives.
+  // Whether the joiner has any bytes for the chunk, which Parts then gives.
   bool HasBytes(const Chunk& chunk) const;
-  absl::Status Read(const Chunk& chunk, const TakeBytes& take) const override;
+  std::vector<Tensor> Parts(const Chunk& chunk) const override;
   // Each settles a chunk. The first is for one whose bytes were found equal to the donor's.
   absl::Status Keep(const Chunk& chunk);
   absl::Status Write(const Chunk& chunk, std::span<const std::byte> bytes);
+  // Write in two steps, for a caller that puts the bytes there itself.
+  Tensor Destination(const Chunk& chunk) const;
+  void NoteWritten(const Chunk& chunk);
+  // Whether the bytes of a strand go to a GPU.
+  bool OnGpu(const Strand& strand) const;
 
   // With kStaged, for passing the state on.
   bool Await(const Chunk& chunk) const override;
@@ -89,7 +95,9 @@ class Arrival final : public ChunkSource {
     std::optional<Tensor> own;  // The joiner's tensor of the same name and shape.
     bool shares_memory = false;
     std::string parameter;
+    bool may_stage_on_gpu = false;
     Tensor staged;
+    std::shared_ptr<void> gpu_memory;  // Set if `staged` is on a GPU.
     // For each block, with kPatch and kCopy. A byte each, so that threads can share the lists.
     std::vector<uint8_t> is_staged;
     std::vector<uint8_t> is_settled;  // Guarded by the mutex, as is the next.
@@ -104,6 +112,7 @@ class Arrival final : public ChunkSource {
                              const std::set<Place>& sharing, bool may_be_changed) const;
   std::set<Place> FindSharing() const;
   absl::Status AllocateStaging(Arrival* earlier);
+  absl::Status StageOnGpu();
   void Settle(const Chunk& chunk, bool written);
   bool Differs(size_t index, const std::string& name) const;
   bool CanLoadOwn(size_t index, const std::string& name, const Tensor& own) const;

@@ -7,6 +7,7 @@
 #endif
 
 #include "lib/base/invariant.h"
+#include "lib/base/status_macros.h"
 
 namespace lightship::client {
 
@@ -26,5 +27,11 @@ void Checksum::Add(std::span<const std::byte> bytes) {
 uint64_t Checksum::value() const { return XXH3_64bits_digest(state_.get()); }
 
 void Checksum::Free::operator()(XXH3_state_s* state) const { XXH3_freeState(state); }
+
+absl::Status GpuHashes::Finish(absl::FunctionRef<void(size_t, uint64_t)> take) const {
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes, collective::cuda::HashOnGpus(inputs_));
+  for (size_t i = 0; i < hashes.size(); ++i) take(places_[i], hashes[i]);
+  return absl::OkStatus();
+}
 
 }  // namespace lightship::client

@@ -4,6 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "lib/collective/cuda/hash.h"
 
 struct XXH3_state_s;
 
@@ -26,6 +30,22 @@ class Checksum {
     void operator()(XXH3_state_s* state) const;
   };
   std::unique_ptr<XXH3_state_s, Free> state_;
+};
+
+// Collects tensors on GPUs, to take their checksums there all at once.
+class GpuHashes {
+ public:
+  void Add(const collective::cuda::HashInput& input, size_t place) {
+    inputs_.push_back(input);
+    places_.push_back(place);
+  }
+
+  // Blocks, and calls `take` with each one's place and checksum.
+  absl::Status Finish(absl::FunctionRef<void(size_t, uint64_t)> take) const;
+
+ private:
+  std::vector<collective::cuda::HashInput> inputs_;
+  std::vector<size_t> places_;
 };
 
 }  // namespace lightship::client

@@ -18,6 +18,20 @@ uint64_t SizeOf(std::span<const Chunk> chunks) {
   return bytes;
 }
 
+Chunks Joined(std::span<const Chunk> chunks) {
+  Chunks runs;
+  for (const Chunk& chunk : chunks) {
+    Chunk* last = runs.empty() ? nullptr : &runs.back();
+    if (last != nullptr && last->state == chunk.state && last->tensor == chunk.tensor &&
+        last->offset + last->bytes == chunk.offset) {
+      last->bytes += chunk.bytes;
+    } else {
+      runs.push_back(chunk);
+    }
+  }
+  return runs;
+}
+
 size_t ChunksInFrame(std::span<const Chunk> chunks) {
   size_t count = 0;
   for (size_t bytes = 0; count < chunks.size(); ++count) {
@@ -32,6 +46,8 @@ std::string EncodeRequest(const Request& request) {
   out.reserve(kRequestHeaderBytes + kBytesPerChunk * request.chunks.size());
   net::AppendNumber(out, static_cast<uint8_t>(request.ask));
   net::AppendNumber(out, static_cast<uint8_t>(request.urgent));
+  net::AppendNumber(out, static_cast<uint8_t>(request.early));
+  net::AppendNumber(out, request.rank);
   net::AppendNumber(out, request.round);
   net::AppendNumber(out, request.digest);
   net::AppendNumber(out, static_cast<uint32_t>(request.chunks.size()));
@@ -57,8 +73,11 @@ absl::StatusOr<Request> DecodeRequest(absl::string_view bytes) {
   net::WireReader in(bytes);
   const auto ask = static_cast<Request::Ask>(in.Number<uint8_t>());
   const auto urgent = in.Number<uint8_t>();
+  const auto early = in.Number<uint8_t>();
   Request request = {.ask = ask,
                      .urgent = urgent != 0,
+                     .early = early != 0,
+                     .rank = in.Number<uint32_t>(),
                      .round = in.Number<uint64_t>(),
                      .digest = in.Number<uint64_t>(),
                      .chunks = Chunks(in.Number<uint32_t>())};
@@ -67,7 +86,8 @@ absl::StatusOr<Request> DecodeRequest(absl::string_view bytes) {
              in.Number<uint32_t>()};
     if (chunk.bytes == 0 || chunk.bytes > kMaxChunkBytes) return MalformedRequest();
   }
-  if (!in.finished() || ask > Request::Ask::kNothing || urgent > 1) return MalformedRequest();
+  if (!in.finished() || ask > Request::Ask::kNothing || urgent > 1 || early > 1)
+    return MalformedRequest();
   return request;
 }
 
@@ -88,7 +108,7 @@ absl::StatusOr<Frame> DecodeFrame(absl::string_view header) {
   net::WireReader in(header);
   const Frame frame = {static_cast<Frame::Answer>(in.Number<uint8_t>()), in.Number<uint32_t>(),
                        in.Number<uint64_t>()};
-  if (!in.finished() || frame.answer > Frame::Answer::kOtherOutline ||
+  if (!in.finished() || frame.answer > Frame::Answer::kNotByNccl ||
       (frame.answer != Frame::Answer::kData && frame.payload_bytes != 0)) {
     return absl::DataLossError("the donor's answer is malformed");
   }

@@ -13,7 +13,7 @@
 // The format of a heal in chunks, as pure functions. Numbers are little-endian. On each of its
 // connections the joiner sends one request at a time, and the donor answers with frames:
 //
-//   request  ask:1 urgent:1 round:8 digest:8 chunks:4, and for each chunk
+//   request  ask:1 urgent:1 early:1 rank:4 round:8 digest:8 chunks:4, and for each chunk
 //              state:4 tensor:4 offset:8 bytes:4
 //   frame    answer:1 payload_bytes:4 checksum:8 payload
 //
@@ -39,20 +39,33 @@ using Chunks = std::vector<Chunk>;
 
 uint64_t SizeOf(std::span<const Chunk> chunks);
 
+// Joins each chunk to the one before it where they are neighbours in a tensor. The result's may be
+// larger than kMaxChunkBytes.
+Chunks Joined(std::span<const Chunk> chunks);
+
 // How many of `chunks`, counted from the first, travel in one frame.
 size_t ChunksInFrame(std::span<const Chunk> chunks);
 
 struct Request {
   enum class Ask : uint8_t {
-    kOutline,  // A frame with the manifest, and then one with each state's metadata.
-    kHashes,   // One frame, with the hash of each chunk in 8 bytes.
-    kBytes,    // The chunks' bytes, in frames as ChunksInFrame divides them.
+    // A frame with the manifest, one with a byte for each tensor that says whether NCCL can send
+    // it, and then one with each state's metadata.
+    kOutline,
+    kHashes,  // One frame, with the hash of each chunk in 8 bytes.
+    kBytes,   // The chunks' bytes, in frames as ChunksInFrame divides them.
+    // One frame with the donor's rank in 4 bytes and the chunks' hashes. The Joined chunks follow
+    // by NCCL.
+    kBytesByNccl,
     kNothing,  // The joiner has all that it needs. There is no answer.
   };
 
   Ask ask = Ask::kOutline;
   // The others wait for this joiner, so the donor answers even while it sends gradients.
   bool urgent = true;
+  // Otherwise: the joiner has not begun the round's collectives. It wants an answer only if the
+  // donor has not either, and is told kRoundOver if that has.
+  bool early = false;
+  uint32_t rank = 0;  // For kBytesByNccl, the joiner's in the lane.
   uint64_t round = 0;
   // With kOutline: that of the outline which the joiner has already. Otherwise: that of the outline
   // to which the chunks refer. 0 stands for none, and for any.
@@ -62,7 +75,7 @@ struct Request {
   friend bool operator==(const Request&, const Request&) = default;
 };
 
-inline constexpr size_t kRequestHeaderBytes = 22;
+inline constexpr size_t kRequestHeaderBytes = 27;
 std::string EncodeRequest(const Request& request);
 // From a request's first kRequestHeaderBytes, how many more it has.
 absl::StatusOr<size_t> RestOfRequest(absl::string_view header);
@@ -76,6 +89,7 @@ struct Frame {
     kRoundOver,     // The donor's state may have changed since that round.
     kSameOutline,   // For kOutline.
     kOtherOutline,  // The donor lists its state differently, so the chunks mean nothing to it.
+    kNotByNccl,     // Not all of the chunks are on the donor's GPU.
   };
 
   Answer answer = Answer::kData;

@@ -28,7 +28,8 @@ class ChunkServer::Reply {
       : server_(server), socket_(socket), seed_(seed), frame_(frame) {}
 
   absl::Status Send(const Request& request, Offered* offered) {
-    if (offered == nullptr) return SendEmpty(Frame::Answer::kRoundOver);
+    const bool late = request.early && (server_.nccl_ == nullptr || !server_.nccl_->serves_early());
+    if (offered == nullptr || late) return SendEmpty(Frame::Answer::kRoundOver);
     const absl::Status sent = request.ask == Request::Ask::kOutline ? SendOutline(request, *offered)
                                                                     : SendChunks(request, *offered);
     return absl::IsCancelled(sent) ? SendEmpty(Frame::Answer::kRoundOver) : sent;
@@ -41,6 +42,10 @@ class ChunkServer::Reply {
       const ChunkSource& source = *offered.source;
       if (source.digest() == request.digest) return absl::OkStatus();
       ASSIGN_OR_RETURN(payloads.emplace_back(), EncodeManifest(ManifestOf(source.outline())));
+      std::string& on_gpu = payloads.emplace_back();
+      for (const auto& [name, state] : source.outline()) {
+        for (const auto& [part, tensor] : state.tensors) on_gpu += GoesByNccl(tensor) ? '\1' : '\0';
+      }
       for (const auto& [name, state] : source.outline()) {
         if (!state.metadata.empty()) payloads.push_back(state.metadata);
       }
@@ -61,30 +66,70 @@ class ChunkServer::Reply {
     if (request.digest != 0 && request.digest != own) {
       return SendEmpty(Frame::Answer::kOtherOutline);
     }
+    if (request.ask == Request::Ask::kBytesByNccl) {
+      return offered.gate.Pass([&] { return SendByNccl(request, *offered.source); });
+    }
     const bool hashes = request.ask == Request::Ask::kHashes;
     std::span<const Chunk> rest = request.chunks;
     do {
-      const size_t count = hashes ? rest.size() : ChunksInFrame(rest);
+      const std::span some = rest.first(hashes ? rest.size() : ChunksInFrame(rest));
       Begin();
-      for (const Chunk& chunk : rest.first(count)) {
-        RETURN_IF_ERROR(offered.gate.Pass([&] { return Add(*offered.source, chunk, hashes); }));
-      }
+      RETURN_IF_ERROR(offered.gate.Pass([&] { return Add(*offered.source, some, hashes); }));
       RETURN_IF_ERROR(Flush(Frame::Answer::kData));
-      rest = rest.subspan(count);
+      rest = rest.subspan(some.size());
     } while (!rest.empty());
     return absl::OkStatus();
   }
 
-  absl::Status Add(const ChunkSource& source, const Chunk& chunk, bool hash) {
-    if (!source.Has(chunk)) return absl::InvalidArgumentError("there is no such chunk");
-    if (!source.Await(chunk)) return absl::CancelledError("the chunk will not arrive");
+  // The state is sent from where it is, so this holds the gate until the GPU is done.
+  absl::Status SendByNccl(const Request& request, const ChunkSource& source) {
+    RETURN_IF_ERROR(Await(source, request.chunks));
+    std::vector<Tensor> runs;
+    for (const Chunk& run : Joined(request.chunks)) {
+      const std::vector<Tensor> parts = source.Parts(run);
+      if (parts.size() != 1 || !GoesByNccl(parts[0])) return SendEmpty(Frame::Answer::kNotByNccl);
+      runs.push_back(parts[0]);
+    }
+    if (runs.empty()) return SendEmpty(Frame::Answer::kNotByNccl);
+    const collective::GroupSpec& lane = server_.nccl_->spec();
+    if (std::cmp_greater_equal(request.rank, lane.size) ||
+        std::cmp_equal(request.rank, lane.rank)) {
+      return absl::InvalidArgumentError("there is no such joiner");
+    }
+    Begin();
+    net::AppendNumber(frame_, static_cast<uint32_t>(lane.rank));
+    RETURN_IF_ERROR(Add(source, request.chunks, /*hashes=*/true));
+    ASSIGN_OR_RETURN(const bool sent,
+                     server_.nccl_->Send(runs, static_cast<int>(request.rank), request.urgent,
+                                         [&] { return Flush(Frame::Answer::kData); }));
+    return sent ? absl::OkStatus() : absl::CancelledError("the round's collectives have begun");
+  }
+
+  bool GoesByNccl(const Tensor& tensor) const {
+    const auto* gpu = server_.nccl_ == nullptr ? nullptr : server_.nccl_->gpu();
+    return gpu != nullptr && tensor.device() == gpu->device();
+  }
+
+  static absl::Status Await(const ChunkSource& source, std::span<const Chunk> chunks) {
+    for (const Chunk& chunk : chunks) {
+      if (!source.Has(chunk)) return absl::InvalidArgumentError("there is no such chunk");
+      if (!source.Await(chunk)) return absl::CancelledError("the chunk will not arrive");
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Add(const ChunkSource& source, std::span<const Chunk> chunks, bool hashes) {
+    RETURN_IF_ERROR(Await(source, chunks));
     absl::Status read;
-    if (hash) {
-      const absl::StatusOr<uint64_t> value = source.Hash(chunk);
-      net::AppendNumber(frame_, value.value_or(0));
-      read = value.status();
-    } else {
-      read = source.Read(chunk, [&](std::span<const std::byte> part) {
+    if (hashes) {
+      const absl::StatusOr<std::vector<uint64_t>> values = source.Hashes(chunks);
+      for (size_t i = 0; values.ok() && i < chunks.size(); ++i) {
+        net::AppendNumber(frame_, (*values)[i]);
+      }
+      read = values.status();
+    }
+    for (size_t i = 0; !hashes && read.ok() && i < chunks.size(); ++i) {
+      read = source.Read(chunks[i], [&](std::span<const std::byte> part) {
         frame_.append(reinterpret_cast<const char*>(part.data()), part.size());
       });
     }
@@ -112,10 +157,8 @@ class ChunkServer::Reply {
 };
 
 absl::StatusOr<std::unique_ptr<ChunkServer>> ChunkServer::Start(
-    std::shared_ptr<net::DataPort> port, net::ConnectionKey key,
-    std::function<void(absl::Status)> failed) {
-  std::unique_ptr<ChunkServer> server(
-      new ChunkServer(std::move(port), std::move(key), std::move(failed)));
+    const HealRoute& route, std::function<void(absl::Status)> failed) {
+  std::unique_ptr<ChunkServer> server(new ChunkServer(route, std::move(failed)));
   RETURN_IF_ERROR(server->stop_.status());
   ASSIGN_OR_RETURN(server->joiner_done_, net::MakeEvent());
   ASSIGN_OR_RETURN(server->acceptor_, base::StartThread("lightship-heal", [self = server.get()] {
@@ -127,9 +170,8 @@ absl::StatusOr<std::unique_ptr<ChunkServer>> ChunkServer::Start(
   return server;
 }
 
-ChunkServer::ChunkServer(std::shared_ptr<net::DataPort> port, net::ConnectionKey key,
-                         std::function<void(absl::Status)> failed)
-    : port_(std::move(port)), key_(std::move(key)), failed_(std::move(failed)) {}
+ChunkServer::ChunkServer(const HealRoute& route, std::function<void(absl::Status)> failed)
+    : port_(route.port), key_(route.key), nccl_(route.nccl), failed_(std::move(failed)) {}
 
 ChunkServer::~ChunkServer() {
   stop_.Cancel(absl::AbortedError("the server has stopped"));
@@ -214,6 +256,7 @@ absl::Status ChunkServer::AnswerAll(const net::Descriptor& socket) {
     RETURN_IF_ERROR(net::ReceiveAll(socket, net::WritableBytesOf(bytes).last(rest), stop_));
     ASSIGN_OR_RETURN(const Request request, DecodeRequest(bytes));
     if (request.ask == Request::Ask::kNothing) {
+      if (nccl_ != nullptr) nccl_->NoteJoinerDone();
       ++joiners_done_;
       net::Signal(joiner_done_);
       return absl::OkStatus();
@@ -231,7 +274,8 @@ std::shared_ptr<ChunkServer::Offered> ChunkServer::AwaitOffer(const Request& req
     return offered_ != nullptr && offered_->round == request.round;
   };
   changed_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return stopping_ || (on_offer() ? request.urgent || !reducing_ : request.round < next_round_);
+    return stopping_ || (on_offer() ? request.urgent || request.early || !reducing_
+                                    : request.round < next_round_);
   });
   return on_offer() ? offered_ : nullptr;
 }

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "client/src/state/chunk_source.h"
 #include "client/src/state/gate.h"
+#include "client/src/state/heal_route.h"
 #include "lib/base/mutex.h"
 #include "lib/net/data_port.h"
 
@@ -23,8 +24,7 @@ class ChunkServer {
   // Starts to accept connections. `failed` is called from a background thread if this rank cannot
   // read its own state or serve at all. It must not destroy this.
   static absl::StatusOr<std::unique_ptr<ChunkServer>> Start(
-      std::shared_ptr<net::DataPort> port, net::ConnectionKey key,
-      std::function<void(absl::Status)> failed);
+      const HealRoute& route, std::function<void(absl::Status)> failed);
 
   // Withdraws the state, and joins the threads.
   ~ChunkServer();
@@ -53,8 +53,7 @@ class ChunkServer {
   };
   class Reply;
 
-  ChunkServer(std::shared_ptr<net::DataPort> port, net::ConnectionKey key,
-              std::function<void(absl::Status)> failed);
+  ChunkServer(const HealRoute& route, std::function<void(absl::Status)> failed);
 
   absl::Status AcceptAll();
   absl::Status AnswerAll(const net::Descriptor& socket);
@@ -63,6 +62,7 @@ class ChunkServer {
 
   const std::shared_ptr<net::DataPort> port_;
   const net::ConnectionKey key_;
+  const std::shared_ptr<collective::NcclGroup> nccl_;  // May be null.
   const std::function<void(absl::Status)> failed_;
   net::Cancellation stop_;
   std::atomic<uint32_t> joiners_done_ = 0;

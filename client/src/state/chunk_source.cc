@@ -22,15 +22,38 @@ bool ChunkSource::Has(const Chunk& chunk) const {
   return chunk.offset <= bytes && chunk.bytes <= bytes - chunk.offset;
 }
 
-absl::Status ChunkSource::Read(const Chunk& chunk, const TakeBytes& take) const {
-  const Tensor& tensor = states_[chunk.state]->tensors[chunk.tensor].tensor;
-  return collective::ReadBytes(BytesAt(tensor, chunk.offset, chunk.bytes), take);
+std::vector<Tensor> ChunkSource::Parts(const Chunk& chunk) const {
+  return {BytesAt(states_[chunk.state]->tensors[chunk.tensor].tensor, chunk.offset, chunk.bytes)};
 }
 
-absl::StatusOr<uint64_t> ChunkSource::Hash(const Chunk& chunk) const {
-  Checksum hash;
-  RETURN_IF_ERROR(Read(chunk, [&](std::span<const std::byte> part) { hash.Add(part); }));
-  return hash.value();
+absl::Status ChunkSource::Read(const Chunk& chunk, const TakeBytes& take) const {
+  for (const Tensor& part : Parts(chunk)) RETURN_IF_ERROR(collective::ReadBytes(part, take));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<uint64_t>> ChunkSource::Hashes(std::span<const Chunk> chunks) const {
+  std::vector<std::vector<Tensor>> items;
+  items.reserve(chunks.size());
+  for (const Chunk& chunk : chunks) items.push_back(Parts(chunk));
+  return HashesOf(items);
+}
+
+absl::StatusOr<std::vector<uint64_t>> HashesOf(const std::vector<std::vector<Tensor>>& items) {
+  std::vector<uint64_t> hashes(items.size());
+  GpuHashes on_gpus;
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (items[i].size() == 1 && collective::OnGpu(items[i][0])) {
+      on_gpus.Add({items[i][0]}, i);
+      continue;
+    }
+    Checksum hash;
+    for (const Tensor& part : items[i]) {
+      RETURN_IF_ERROR(collective::ReadBytes(part, [&](auto bytes) { hash.Add(bytes); }));
+    }
+    hashes[i] = hash.value();
+  }
+  RETURN_IF_ERROR(on_gpus.Finish([&](size_t i, uint64_t hash) { hashes[i] = hash; }));
+  return hashes;
 }
 
 Tensor BytesAt(const Tensor& tensor, uint64_t offset, size_t bytes) {

@@ -27,9 +27,11 @@ class ChunkSource {
   // Whether the chunk lies within a tensor. The rest take only chunks that do.
   bool Has(const Chunk& chunk) const;
 
-  // Hands the chunk's bytes to `take`, in one or more parts. This one reads the snapshot's memory.
-  virtual absl::Status Read(const Chunk& chunk, const TakeBytes& take) const;
-  absl::StatusOr<uint64_t> Hash(const Chunk& chunk) const;
+  // Where the chunk's bytes are, in one or more parts. This one gives the snapshot's memory.
+  virtual std::vector<Tensor> Parts(const Chunk& chunk) const;
+  // Hands the chunk's bytes to `take` in host memory, in one or more parts.
+  absl::Status Read(const Chunk& chunk, const TakeBytes& take) const;
+  absl::StatusOr<std::vector<uint64_t>> Hashes(std::span<const Chunk> chunks) const;
 
   // Blocks until the chunk has the job's bytes. False if it never will.
   virtual bool Await(const Chunk& /*chunk*/) const { return true; }
@@ -41,6 +43,10 @@ class ChunkSource {
   const uint64_t digest_;
   std::vector<const State*> states_;
 };
+
+// The hash of each item's bytes, which are those of its parts in order. What is in one part on a
+// GPU is hashed there.
+absl::StatusOr<std::vector<uint64_t>> HashesOf(const std::vector<std::vector<Tensor>>& items);
 
 // A range of a tensor's bytes, on the tensor's device.
 Tensor BytesAt(const Tensor& tensor, uint64_t offset, size_t bytes);

@@ -12,9 +12,10 @@ absl::Status Donor::Offer(const HealRoute& route, uint64_t round,
   const base::MutexLock lock(mutex_);
   if (closed_) return absl::OkStatus();
   if (chunks_ == nullptr) {
-    ASSIGN_OR_RETURN(chunks_, ChunkServer::Start(route.port, route.key, failed_));
+    ASSIGN_OR_RETURN(chunks_, ChunkServer::Start(route, failed_));
     chunks_->SetReducing(reductions_ > 0);
   }
+  if (route.nccl != nullptr) route.nccl->BeginServing(round == 0 ? route.awaited_joiners : 0);
   chunks_->Offer(round, std::move(source));
   return absl::OkStatus();
 }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "client/src/state/checksum.h"
+#include "client/src/state/chunk_source.h"
 #include "client/src/state/manifest.h"
 #include "lib/base/status_macros.h"
 #include "lib/net/connect.h"
@@ -21,18 +22,24 @@ constexpr size_t kLargestBudget = 16 << 20;
 DonorLink::DonorLink(net::ConnectionKey key, net::Peer donor, const net::Cancellation& cancellation)
     : key_(std::move(key)), donor_(std::move(donor)), cancellation_(cancellation) {}
 
-absl::StatusOr<std::optional<Snapshot>> DonorLink::FetchOutline(const Request& request) {
+absl::StatusOr<std::optional<Snapshot>> DonorLink::FetchOutline(const Request& request,
+                                                                std::optional<Device> gpu) {
   RETURN_IF_ERROR(Send(request));
   const absl::Status received = Receive(kMaxManifestBytes, /*exact=*/false);
   if (absl::IsAlreadyExists(received)) return std::nullopt;
   RETURN_IF_ERROR(received);
   const absl::StatusOr<Manifest> manifest = DecodeManifest(payload_);
   if (!manifest.ok()) return Broken(manifest.status());
+  size_t tensors = 0;
+  for (const auto& [name, layout] : *manifest) tensors += layout.tensors.size();
+  RETURN_IF_ERROR(Receive(tensors, /*exact=*/true));
+  const std::string on_gpu = std::exchange(payload_, {});
   Snapshot outline;
-  for (const auto& [name, layout] : *manifest) {
+  for (size_t next = 0; const auto& [name, layout] : *manifest) {
     State& state = outline[name];
     for (const TensorLayout& tensor : layout.tensors) {
-      state.tensors.push_back({tensor.name, Tensor(nullptr, tensor.count, tensor.type)});
+      const Device device = on_gpu[next++] != 0 ? gpu.value_or(Device()) : Device();
+      state.tensors.push_back({tensor.name, Tensor(nullptr, tensor.count, tensor.type, device)});
     }
     if (layout.metadata_bytes == 0) continue;
     RETURN_IF_ERROR(Receive(layout.metadata_bytes, /*exact=*/true));
@@ -86,6 +93,32 @@ absl::Status DonorLink::FetchBytes(
   return taken;
 }
 
+absl::StatusOr<bool> DonorLink::FetchByNccl(Request request, collective::NcclGroup& nccl,
+                                            absl::FunctionRef<Tensor(const Chunk&)> place) {
+  request.ask = Request::Ask::kBytesByNccl;
+  request.rank = nccl.spec().rank;
+  absl::Status answer = Send(request);
+  if (answer.ok()) {
+    answer = Receive(sizeof(uint32_t) + request.chunks.size() * sizeof(uint64_t), /*exact=*/true);
+  }
+  if (absl::IsUnimplemented(answer)) return false;
+  // With the connection gone, the donor may have sent what nobody will receive.
+  if (!answer.ok()) return socket_.valid() ? answer : nccl.Fail(answer);
+  net::WireReader in(payload_);
+  const auto donor = static_cast<int>(in.Number<uint32_t>());
+  std::vector<Tensor> runs;
+  for (const Chunk& run : Joined(request.chunks)) runs.push_back(place(run));
+  RETURN_IF_ERROR(nccl.Receive(runs, donor));
+  std::vector<std::vector<Tensor>> arrived;
+  arrived.reserve(request.chunks.size());
+  for (const Chunk& chunk : request.chunks) arrived.push_back({place(chunk)});
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes, HashesOf(arrived));
+  for (const uint64_t hash : hashes) {
+    if (hash != in.Number<uint64_t>()) return nccl.Fail(Damaged());
+  }
+  return true;
+}
+
 absl::Status DonorLink::Send(const Request& request) {
   if (!socket_.valid()) {
     // A donor whose port accepts the call may take any time to open the epoch.
@@ -98,11 +131,8 @@ absl::Status DonorLink::Send(const Request& request) {
   return sent.ok() ? sent : Broken(sent);
 }
 
-// AlreadyExists stands for the answer kSameOutline.
+// AlreadyExists stands for the answer kSameOutline, and Unimplemented for kNotByNccl.
 absl::Status DonorLink::Receive(size_t most, bool exact) {
-  const auto damaged = [&] {
-    return Broken(absl::DataLossError("the state arrived damaged; check the network"));
-  };
   std::string header(kFrameHeaderBytes, '\0');
   absl::Status got =
       net::ReceiveAll(socket_, net::WritableBytesOf(header), cancellation_, Deadline());
@@ -110,13 +140,13 @@ absl::Status DonorLink::Receive(size_t most, bool exact) {
   const absl::StatusOr<Frame> frame = DecodeFrame(header);
   if (!frame.ok() || frame->payload_bytes > most ||
       (exact && frame->answer == Frame::Answer::kData && frame->payload_bytes != most)) {
-    return damaged();
+    return Damaged();
   }
   payload_.resize(frame->payload_bytes);
   got = net::ReceiveAll(socket_, net::WritableBytesOf(payload_), cancellation_, Deadline());
   if (!got.ok()) return Broken(got);
   if (FrameFor(frame->answer, net::BytesOf(payload_), seed_).checksum != frame->checksum) {
-    return damaged();
+    return Damaged();
   }
   switch (frame->answer) {
     case Frame::Answer::kData:
@@ -127,8 +157,14 @@ absl::Status DonorLink::Receive(size_t most, bool exact) {
       return absl::AlreadyExistsError("the outline is the same");
     case Frame::Answer::kOtherOutline:
       return absl::FailedPreconditionError(donor_.name() + " lists its state differently");
+    case Frame::Answer::kNotByNccl:
+      return absl::UnimplementedError(donor_.name() + " cannot send that by NCCL");
   }
   return absl::OkStatus();
+}
+
+absl::Status DonorLink::Damaged() {
+  return Broken(absl::DataLossError("the state arrived damaged; check the network"));
 }
 
 absl::Status DonorLink::Broken(const absl::Status& why) {

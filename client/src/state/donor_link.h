@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "client/src/state/chunk.h"
 #include "lib/base/clock.h"
+#include "lib/collective/nccl/group.h"
 #include "lib/net/connection_key.h"
 #include "lib/net/peer.h"
 #include "lib/net/socket.h"
@@ -30,8 +31,10 @@ class DonorLink {
   // `cancellation` must outlive this.
   DonorLink(net::ConnectionKey key, net::Peer donor, const net::Cancellation& cancellation);
 
-  // The donor's outline, or nothing if the request has its digest.
-  absl::StatusOr<std::optional<Snapshot>> FetchOutline(const Request& request);
+  // The donor's outline, or nothing if the request has its digest. Its tensors are said to be on
+  // `gpu`, if there is one, where the donor can send them by NCCL.
+  absl::StatusOr<std::optional<Snapshot>> FetchOutline(const Request& request,
+                                                       std::optional<Device> gpu);
   // The donor's hash of each chunk. `meanwhile` runs while the donor works on them.
   absl::StatusOr<std::vector<uint64_t>> FetchHashes(const Request& request,
                                                     absl::FunctionRef<absl::Status()> meanwhile);
@@ -39,6 +42,12 @@ class DonorLink {
   absl::Status FetchBytes(
       const Request& request,
       absl::FunctionRef<absl::Status(const Chunk&, std::span<const std::byte>)> take);
+
+  // Has the chunks sent from the donor's GPU to the memory that `place` gives for a run of them,
+  // and checks their hashes. Returns false, with nothing written, if the donor cannot. After a
+  // failure that memory may hold anything.
+  absl::StatusOr<bool> FetchByNccl(Request request, collective::NcclGroup& nccl,
+                                   absl::FunctionRef<Tensor(const Chunk&)> place);
 
   // Tells the donor that the joiner has all that it needs.
   absl::Status SayDone() { return Send({.ask = Request::Ask::kNothing}); }
@@ -54,6 +63,7 @@ class DonorLink {
   absl::Status Send(const Request& request);
   // Receives a frame's payload, which has at most `most` bytes, and exactly that many if `exact`.
   absl::Status Receive(size_t most, bool exact);
+  absl::Status Damaged();
   absl::Status Broken(const absl::Status& why);
   Time Deadline() const { return patience_ ? Clock::now() + *patience_ : kNever; }
 

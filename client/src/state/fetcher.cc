@@ -26,8 +26,13 @@ Fetcher::~Fetcher() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-absl::StatusOr<std::optional<Snapshot>> Fetcher::FetchOutline(uint64_t round, uint64_t known) {
-  return main_.FetchOutline({.round = round, .digest = known});
+absl::StatusOr<std::optional<Snapshot>> Fetcher::FetchOutline(uint64_t round, uint64_t known,
+                                                              std::optional<Device> gpu) {
+  return main_.FetchOutline({.round = round, .digest = known}, gpu);
+}
+
+absl::Status Fetcher::WorkByNccl(Transfer& transfer) {
+  return transfer.WorkByNccl(main_, *route_.cancellation, *route_.nccl, route_.nccl_patience);
 }
 
 absl::Status Fetcher::Complete(const std::shared_ptr<Transfer>& transfer, bool from_all) {

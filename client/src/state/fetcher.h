@@ -23,12 +23,18 @@ class Fetcher {
   // Closes the connections and joins the threads. Any transfer must have been stopped.
   ~Fetcher();
 
-  // The main donor's outline for a round, or nothing if its digest is `known`.
-  absl::StatusOr<std::optional<Snapshot>> FetchOutline(uint64_t round, uint64_t known);
+  // The main donor's outline for a round, or nothing if its digest is `known`. DonorLink explains
+  // `gpu`.
+  absl::StatusOr<std::optional<Snapshot>> FetchOutline(uint64_t round, uint64_t known,
+                                                       std::optional<Device> gpu);
 
   // Blocks until the transfer is complete. It fails only with the link to the main donor, or with
   // the route's cancellation. With `from_all`, the other donors help.
   absl::Status Complete(const std::shared_ptr<Transfer>& transfer, bool from_all);
+
+  // Works on the transfer with the main donor alone, from GPU to GPU, if NCCL is ready in time. It
+  // ends when that is complete, or for a rolling heal when the donor begins its collectives.
+  absl::Status WorkByNccl(Transfer& transfer);
 
   // A main donor that passes the state on waits for this before it installs its own.
   absl::Status SayDone() { return main_.SayDone(); }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "client/src/state/checksum.h"
+#include "client/src/state/staging.h"
 #include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
@@ -66,6 +67,7 @@ Tensor Hashing::PartToRead(const Tensor& tensor, const TensorTraits& traits) con
 
 absl::StatusOr<std::vector<NamedHash>> Hashing::HashAll() const {
   std::vector<NamedHash> hashes;
+  GpuHashes on_gpus;
   auto next = saved_.traits.begin();
   for (const auto& [name, state] : saved_.snapshot) {
     const StateTraits& traits = *next++;
@@ -78,26 +80,32 @@ absl::StatusOr<std::vector<NamedHash>> Hashing::HashAll() const {
     });
     for (const size_t i : order) {
       const auto& [part, tensor] = state.tensors[i];
-      ASSIGN_OR_RETURN(hashes.emplace_back(),
-                       HashOf(PathOf(name, part), PartToRead(tensor, traits.tensors[i])));
+      const Tensor to_read = PartToRead(tensor, traits.tensors[i]);
+      // The seed tells apart equal bytes of different types. The device makes no difference.
+      const auto seed = static_cast<uint64_t>(tensor.type());
+      NamedHash& named = hashes.emplace_back(NamedHash{PathOf(name, part)});
+      if (collective::OnGpu(tensor)) {
+        on_gpus.Add({to_read, seed}, hashes.size() - 1);
+      } else {
+        ASSIGN_OR_RETURN(named.hash, HashOnHost(to_read, seed));
+      }
     }
     if (traits.plain) continue;
     hashes.push_back({name + " (metadata)", ChecksumOf(net::BytesOf(state.metadata))});
   }
+  RETURN_IF_ERROR(
+      base::Annotate(on_gpus.Finish([&](size_t i, uint64_t hash) { hashes[i].hash = hash; }),
+                     "cannot hash the state on the GPU"));
   return hashes;
 }
 
-// The seed tells apart equal bytes of different types. The device makes no difference.
-absl::StatusOr<NamedHash> Hashing::HashOf(std::string name, const Tensor& tensor) const {
-  Checksum checksum(static_cast<uint64_t>(tensor.type()));
+absl::StatusOr<uint64_t> Hashing::HashOnHost(const Tensor& tensor, uint64_t seed) const {
+  Checksum checksum(seed);
   for (size_t first = 0; first < tensor.count(); first += kStretchCount) {
     if (cancelled_) return absl::CancelledError("the audit was given up");
-    const absl::Status read =
-        collective::ReadBytes(tensor.Slice(first, std::min(kStretchCount, tensor.count() - first)),
-                              [&](auto piece) { checksum.Add(piece); });
-    RETURN_IF_ERROR(base::Annotate(read, "cannot hash state " + base::Quoted(name)));
+    checksum.Add(MemoryOf(tensor.Slice(first, std::min(kStretchCount, tensor.count() - first))));
   }
-  return NamedHash{std::move(name), checksum.value()};
+  return checksum.value();
 }
 
 }  // namespace lightship::client

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "lib/collective/nccl/group.h"
 #include "lib/net/data_port.h"
 
 namespace lightship::client {
@@ -20,6 +21,11 @@ struct HealRoute {
   // Fires when the epoch's lane groups are cancelled. It is shared because a fetch runs without a
   // lock, and so may outlive the groups.
   std::shared_ptr<const net::Cancellation> cancellation;
+
+  // The lane's, by which chunks go from GPU to GPU. Null if the backend is Gloo.
+  std::shared_ptr<collective::NcclGroup> nccl;
+  int awaited_joiners = 0;  // How many of `joiners` are healed in the first round, and do not roll.
+  Duration nccl_patience{};  // How long a joiner waits for NCCL's set-up.
 };
 
 }  // namespace lightship::client

@@ -1,8 +1,10 @@
 #include "client/src/state/joiner.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "client/src/state/gpu_state.h"
 #include "client/src/state/room.h"
 #include "client/src/state/stream.h"
 #include "lib/base/status_macros.h"
@@ -16,6 +18,13 @@ using Use = StateRegistry::Use;
 
 // Less than this is worth neither more connections nor a look at the free memory.
 constexpr uint64_t kSmallStateBytes = 512 << 10;
+// After this many heals in a row have failed by NCCL, the next takes the data port.
+constexpr int kMostNcclFailures = 2;
+
+std::vector<Strand> OnGpu(const Arrival& arrival, std::vector<Strand> strands) {
+  std::erase_if(strands, [&](const Strand& strand) { return !arrival.OnGpu(strand); });
+  return strands;
+}
 
 HealResult Failed(absl::Status why) {
   return {absl::IsResourceExhausted(why) ? Kind::kCannotInstall : Kind::kTransferFailed,
@@ -42,11 +51,13 @@ HealResult Joiner::Fetch(const HealRoute& route, bool in_place, Donor& own_donor
   const absl::Cleanup disconnect = [this] { fetcher_.reset(); };
   absl::StatusOr<SavedState> own = registry_.Save(Use::kReceive);
   if (!own.ok()) return Installed(own.status());
-  absl::StatusOr<std::optional<Snapshot>> outline = fetcher_->FetchOutline(0, /*known=*/0);
+  const std::optional<Device> gpu = GpuFor(*own, route);
+  absl::StatusOr<std::optional<Snapshot>> outline = fetcher_->FetchOutline(0, /*known=*/0, gpu);
   if (!outline.ok()) return Failed(outline.status());
   if (!*outline) return Failed(absl::DataLossError("the donor sent no outline"));
   if (absl::Status fits = registry_.CheckFit(**outline); !fits.ok()) return Installed(fits);
 
+  const bool by_nccl = gpu && HasGpuTensor(**outline);
   // Only a staged copy says which chunks have come, and so can be passed on.
   in_place = in_place && route.passes_on == 0;
   const absl::Status fetched = [&]() -> absl::Status {
@@ -63,6 +74,7 @@ HealResult Joiner::Fetch(const HealRoute& route, bool in_place, Donor& own_donor
     done_ = 0;
     const Transfer::Terms terms = {.received = &received_, .done = &done_};
     RETURN_IF_ERROR(Complete(unfinished_, std::move(per_replica), terms, false).status());
+    if (by_nccl) RETURN_IF_ERROR(CompleteOnGpu(unfinished_, replicated, terms));
     RETURN_IF_ERROR(Complete(unfinished_, std::move(replicated), terms, true).status());
     RETURN_IF_ERROR(Complete(unfinished_, std::move(sharing), terms, true).status());
     RETURN_IF_ERROR(fetcher_->SayDone());
@@ -70,10 +82,29 @@ HealResult Joiner::Fetch(const HealRoute& route, bool in_place, Donor& own_donor
     return route.passes_on > 0 ? own_donor.FinishPassingOn(route) : absl::OkStatus();
   }();
   if (!fetched.ok()) return Failed(fetched);
+  nccl_failures_ = 0;
   const std::shared_ptr<Arrival> arrival = std::exchange(unfinished_, nullptr);
   HealResult result = Installed(arrival->Install(registry_, Arrival::Occasion::kWhole));
   if (in_place) result.differed = arrival->Written();
   return result;
+}
+
+std::optional<Device> Joiner::GpuFor(const SavedState& own, const HealRoute& route) const {
+  const std::optional<Device> gpu = StartNcclFor(own.snapshot, route);
+  return nccl_failures_ < kMostNcclFailures ? gpu : std::nullopt;
+}
+
+// Fetches the strands whose bytes go to the GPU, and takes them out of the list.
+absl::Status Joiner::CompleteOnGpu(const std::shared_ptr<Arrival>& arrival,
+                                   std::vector<Strand>& strands, Transfer::Terms terms) {
+  const auto transfer = std::make_shared<Transfer>(arrival, UnitsApart(OnGpu(*arrival, strands)),
+                                                   Sweep::Place(), terms);
+  const absl::Cleanup stop = [&] { transfer->Stop(); };
+  std::erase_if(strands, [&](const Strand& strand) { return arrival->OnGpu(strand); });
+  absl::Status worked = fetcher_->WorkByNccl(*transfer);
+  if (!worked.ok()) ++nccl_failures_;
+  if (!worked.ok() || transfer->complete()) return worked;
+  return fetcher_->Complete(transfer, /*from_all=*/true);
 }
 
 // If there is no room for the case that all differs, this first finds out how much does.
@@ -115,8 +146,10 @@ HealResult Joiner::Roll(const HealRoute& route, uint64_t round, bool afresh) {
   if (!fetcher_) fetcher_.emplace(route);
   absl::StatusOr<SavedState> own = registry_.Save(Use::kReceive);
   if (!own.ok()) return Installed(own.status());
+  const std::optional<Device> gpu = GpuFor(*own, route);
   absl::StatusOr<std::optional<Snapshot>> outline =
-      fetcher_->FetchOutline(round, afresh ? 0 : OutlineDigest(own->snapshot, own->traits));
+      fetcher_->FetchOutline(round, afresh ? 0 : OutlineDigest(own->snapshot, own->traits), gpu);
+  if (outline.ok() && *outline) donor_has_gpu_ = HasGpuTensor(**outline);
   // Only the first round cannot do without its donor, whose per-replica state the loop may need.
   if (!outline.ok()) return afresh ? Failed(outline.status()) : HealResult();
   if (*outline) {
@@ -144,11 +177,17 @@ HealResult Joiner::Roll(const HealRoute& route, uint64_t round, bool afresh) {
                                  .urgent = false,
                                  .received = &received_,
                                  .done = catch_up_.in_first_sweep() ? &done_ : nullptr};
-  const base::MutexLock lock(mutex_);
-  if (closed_) return {};
-  background_ = std::make_shared<Transfer>(std::move(arrival), UnitsAsUpdated(std::move(strands)),
-                                           catch_up_.place(), terms);
-  fetcher_->Begin(background_);
+  const bool by_nccl = gpu && donor_has_gpu_ && 2 * TotalOf(OnGpu(*arrival, strands)) >= total_;
+  const auto transfer = std::make_shared<Transfer>(
+      std::move(arrival), UnitsAsUpdated(std::move(strands)), catch_up_.place(), terms);
+  {
+    const base::MutexLock lock(mutex_);
+    if (closed_) return {};
+    background_ = transfer;
+  }
+  // What is left, for whatever reason, goes over the data port.
+  if (by_nccl) fetcher_->WorkByNccl(*transfer).IgnoreError();
+  fetcher_->Begin(transfer);
   return {};
 }
 

@@ -44,8 +44,9 @@ class Joiner {
   HealResult FetchStream(const HealRoute& route);
   HealResult Fetch(const HealRoute& route, bool in_place, Donor& own_donor);
 
-  // One round of a rolling heal. Blocks to load what is not in the large tensors, and then fetches
-  // those in place in the background, until EndRound. With `afresh`, the rank has missed updates.
+  // One round of a rolling heal. Blocks to load what is not in the large tensors, and to fetch
+  // those by NCCL until the donor begins its collectives. It goes on with them in the background,
+  // over the data port, until EndRound. With `afresh`, the rank has missed updates.
   HealResult Roll(const HealRoute& route, uint64_t round, bool afresh);
   // Once this returns, no memory is written. True if a rolling heal has caught up.
   bool EndRound() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -73,6 +74,10 @@ class Joiner {
   absl::StatusOr<Transfer::Result> Complete(const std::shared_ptr<Arrival>& arrival,
                                             std::vector<Strand> strands, Transfer::Terms terms,
                                             bool replicated);
+  absl::Status CompleteOnGpu(const std::shared_ptr<Arrival>& arrival, std::vector<Strand>& strands,
+                             Transfer::Terms terms);
+  // This rank's GPU, if the state is to go there by NCCL.
+  std::optional<Device> GpuFor(const SavedState& own, const HealRoute& route) const;
   HealResult Align(const Snapshot& outline, SavedState own, bool afresh);
 
   const StateRegistry& registry_;
@@ -82,9 +87,12 @@ class Joiner {
   std::optional<Fetcher> fetcher_;
   std::shared_ptr<Arrival> unfinished_;
 
+  int nccl_failures_ = 0;  // Of heals in a row.
+
   CatchUp catch_up_;
   bool in_rolling_round_ = false;
   bool lacks_per_replica_ = false;
+  bool donor_has_gpu_ = false;  // By its latest outline.
   // Loading the donor's outline has not given this rank the same, so it is not tried in each round.
   bool cannot_align_ = false;
 

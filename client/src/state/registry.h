@@ -29,6 +29,7 @@ struct StateTraits {
   // Its load callback sets what was saved and does nothing else, so it may be skipped if all is
   // equal.
   bool loads_only_itself = false;
+  bool loads_from_gpu = false;  // Its load callback takes tensors on a GPU too.
   std::vector<TensorTraits> tensors = {};
 };
 
@@ -71,7 +72,7 @@ class StateRegistry {
   // that state count.
   absl::Status CheckFit(const Snapshot& snapshot, bool per_replica = true) const;
 
-  // Loads one state that fits, from host memory or from the very tensor that was registered.
+  // Loads one state that fits, from memory that its traits allow.
   absl::Status Load(const std::string& name, const State& state) const;
 
   // Checks and loads all of a peer's state. If it does not fit, nothing changes. After an error

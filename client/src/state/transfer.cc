@@ -1,10 +1,13 @@
 #include "client/src/state/transfer.h"
 
 #include <algorithm>
+#include <functional>
+#include <tuple>
 #include <utility>
 
 #include "lib/base/status_macros.h"
 #include "lib/base/wait_hook.h"
+#include "lib/collective/memory.h"
 
 namespace lightship::client {
 namespace {
@@ -14,6 +17,9 @@ namespace {
 constexpr uint32_t kProbeBytes = 128;
 // While all is equal, the batches to compare grow up to this size.
 constexpr size_t kLargestComparison = 16 << 20;
+// The batches that go by NCCL. A rolling heal's are smaller, since gradients may wait behind one.
+constexpr size_t kUrgentNcclBatch = kMaxChunksPerRequest * kMaxChunkBytes;
+constexpr size_t kEarlyNcclBatch = kUrgentNcclBatch / 2;
 // A cancellation cannot wake a thread that waits for the others' batches, so it looks this often.
 constexpr Duration kLookInterval = std::chrono::milliseconds(5);
 
@@ -59,14 +65,43 @@ absl::Status Transfer::Work(DonorLink& link, const net::Cancellation& cancellati
       Count(terms_.done, SizeOf(batch->chunks));
       differing_bytes_ += SizeOf(std::exchange(*differing, {}));
     }
-    const base::MutexLock lock(mutex_);
-    changed_.NotifyAll();
-    if (!differing.ok()) {
-      sweep_.GiveBack(*std::move(batch));
-      return differing.status();
-    }
-    sweep_.Finish(*batch, *std::move(differing));
+    RETURN_IF_ERROR(Return(*std::move(batch), std::move(differing)));
   }
+}
+
+absl::Status Transfer::WorkByNccl(DonorLink& link, const net::Cancellation& cancellation,
+                                  collective::NcclGroup& nccl, Duration patience) {
+  Request request = {.ask = Request::Ask::kHashes,
+                     .urgent = terms_.urgent,
+                     .early = !terms_.urgent,
+                     .round = terms_.round};
+  link.SetPatience(std::nullopt);
+  const size_t bytes = terms_.urgent ? kUrgentNcclBatch : kEarlyNcclBatch;
+  for (;;) {
+    ASSIGN_OR_RETURN(std::optional<Sweep::Batch> batch, AwaitBatch(bytes, bytes, cancellation));
+    if (!batch) return absl::OkStatus();
+    request.chunks = batch->chunks;
+    absl::StatusOr<Chunks> differing = Chunks();
+    if (!batch->differs) {
+      differing = Compare(link, request, /*probe=*/false);
+    } else if (!nccl.AwaitReady(patience)) {
+      return Return(*std::move(batch), std::move(request.chunks));
+    } else if (absl::Status got = FetchByNccl(link, request, nccl, batch->chunks); !got.ok()) {
+      differing = std::move(got);
+    }
+    RETURN_IF_ERROR(Return(*std::move(batch), std::move(differing)));
+  }
+}
+
+absl::Status Transfer::Return(Sweep::Batch batch, absl::StatusOr<Chunks> differing) {
+  const base::MutexLock lock(mutex_);
+  changed_.NotifyAll();
+  if (!differing.ok()) {
+    sweep_.GiveBack(std::move(batch));
+    return differing.status();
+  }
+  sweep_.Finish(batch, *std::move(differing));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<Sweep::Batch>> Transfer::AwaitBatch(
@@ -107,15 +142,14 @@ absl::StatusOr<Chunks> Transfer::Compare(DonorLink& link, Request request, bool 
     }
   }
   Chunks differing;
-  for (size_t i = 0; i < chunks.size(); ++i) {
-    if (!equal[i]) {
-      differing.push_back(chunks[i]);
-    } else if (!terms_.only_compare) {
-      RETURN_IF_ERROR(gate_.Pass([&] {
-        Count(terms_.done, chunks[i].bytes);
-        return arrival_->Keep(chunks[i]);
-      }));
-    }
+  Chunks kept;
+  for (size_t i = 0; i < chunks.size(); ++i) (equal[i] ? kept : differing).push_back(chunks[i]);
+  if (terms_.only_compare) return differing;
+  for (const Chunk& run : Joined(kept)) {
+    RETURN_IF_ERROR(gate_.Pass([&] {
+      Count(terms_.done, run.bytes);
+      return arrival_->Keep(run);
+    }));
   }
   return differing;
 }
@@ -123,9 +157,7 @@ absl::StatusOr<Chunks> Transfer::Compare(DonorLink& link, Request request, bool 
 absl::StatusOr<std::vector<bool>> Transfer::AreEqual(DonorLink& link, const Request& request) {
   std::vector<uint64_t> ours;
   const auto hash_ours = [&]() -> absl::Status {
-    for (const Chunk& chunk : request.chunks) {
-      ASSIGN_OR_RETURN(ours.emplace_back(), gate_.Pass([&] { return arrival_->Hash(chunk); }));
-    }
+    ASSIGN_OR_RETURN(ours, gate_.Pass([&] { return arrival_->Hashes(request.chunks); }));
     return absl::OkStatus();
   };
   ASSIGN_OR_RETURN(const std::vector<uint64_t> theirs, link.FetchHashes(request, hash_ours));
@@ -150,6 +182,35 @@ absl::Status Transfer::Fetch(DonorLink& link, Request request, Chunks& missing) 
   });
   missing.erase(missing.begin(), missing.begin() + arrived);
   return fetched;
+}
+
+// As Fetch, which gets what cannot go from GPU to GPU. The training thread calls it, so nobody
+// waits at the gate meanwhile.
+absl::Status Transfer::FetchByNccl(DonorLink& link, Request request, collective::NcclGroup& nccl,
+                                   Chunks& missing) {
+  RETURN_IF_ERROR(gate_.Pass([&]() -> absl::Status {
+    const auto on_gpu = [&](const Chunk& chunk) {
+      return collective::OnGpu(arrival_->Destination(chunk));
+    };
+    std::erase_if(request.chunks, std::not_fn(on_gpu));
+    if (request.chunks.empty()) return absl::OkStatus();
+    std::ranges::sort(request.chunks, {}, [](const Chunk& chunk) {
+      return std::tuple(chunk.state, chunk.tensor, chunk.offset);
+    });
+    ASSIGN_OR_RETURN(const bool arrived, link.FetchByNccl(request, nccl, [&](const Chunk& chunk) {
+      return arrival_->Destination(chunk);
+    }));
+    if (!arrived) return absl::OkStatus();
+    for (const Chunk& run : Joined(request.chunks)) arrival_->NoteWritten(run);
+    const uint64_t bytes = SizeOf(request.chunks);
+    differing_bytes_ += bytes;
+    Count(terms_.received, bytes);
+    Count(terms_.done, bytes);
+    std::erase_if(missing, on_gpu);
+    return absl::OkStatus();
+  }));
+  request.chunks = missing;
+  return missing.empty() ? absl::OkStatus() : Fetch(link, std::move(request), missing);
 }
 
 bool Transfer::complete() {

@@ -44,6 +44,12 @@ class Transfer {
   absl::Status Work(DonorLink& link, const net::Cancellation& cancellation, bool main,
                     Duration patience);
 
+  // The same for the main donor, with large batches whose bytes go by NCCL where both sides have
+  // them on a GPU. The rank must not have begun the round's collectives. It returns OK with work
+  // left if the communicator is not ready within `patience` of its being needed.
+  absl::Status WorkByNccl(DonorLink& link, const net::Cancellation& cancellation,
+                          collective::NcclGroup& nccl, Duration patience);
+
   bool complete() ABSL_LOCKS_EXCLUDED(mutex_);
   // Once this returns, the arrival is no longer used. It never waits for the network.
   Result Stop() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -52,6 +58,11 @@ class Transfer {
   absl::StatusOr<std::optional<Sweep::Batch>> AwaitBatch(size_t compare_bytes, size_t fetch_bytes,
                                                          const net::Cancellation& cancellation)
       ABSL_LOCKS_EXCLUDED(mutex_);
+  // Takes back a batch, with those of its chunks that are still to be fetched.
+  absl::Status Return(Sweep::Batch batch, absl::StatusOr<Chunks> differing)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status FetchByNccl(DonorLink& link, Request request, collective::NcclGroup& nccl,
+                           Chunks& missing);
   absl::StatusOr<Chunks> Compare(DonorLink& link, Request request, bool probe);
   absl::StatusOr<std::vector<bool>> AreEqual(DonorLink& link, const Request& request);
   absl::Status Fetch(DonorLink& link, Request request, Chunks& missing);

@@ -8,6 +8,7 @@ struct CUevent_st;
 struct CUfunc_st;
 struct CUmod_st;
 struct CUstream_st;
+struct CUuuid_st;
 struct ncclComm;
 
 // What Lightship uses of the binary interfaces of the CUDA driver and NCCL, declared here so that
@@ -29,9 +30,12 @@ inline constexpr unsigned kEventWithoutTiming = 2;
 inline constexpr unsigned kPortableHostMemory = 1;
 inline constexpr int kPointerDeviceOrdinal = 9;
 inline constexpr Address kPerThreadStream = 2;
+inline constexpr int kRelaxedCapture = 2;
+inline constexpr size_t kUuidBytes = 16;
 
 enum class NcclResult : int {
   kSuccess = 0,
+  kCudaError = 1,
   kInvalidArgument = 4,
   kInvalidUsage = 5,
   kRemoteError = 6,
@@ -80,10 +84,13 @@ struct NcclConfig {
   X(error_text, cuGetErrorString, "", Result(Result, const char**))                                \
   X(count_devices, cuDeviceGetCount, "", Result(int*))                                             \
   X(get_device, cuDeviceGet, "", Result(int*, int))                                                \
+  X(get_uuid, cuDeviceGetUuid_v2, "", Result(CUuuid_st*, int))                                     \
   X(retain_context, cuDevicePrimaryCtxRetain, "", Result(CUctx_st**, int))                         \
   X(push_context, cuCtxPushCurrent, "_v2", Result(CUctx_st*))                                      \
   X(pop_context, cuCtxPopCurrent, "_v2", Result(CUctx_st**))                                       \
+  X(swap_capture_mode, cuThreadExchangeStreamCaptureMode, "", Result(int*))                        \
   X(pointer_attribute, cuPointerGetAttribute, "", Result(void*, int, Address))                     \
+  X(get_memory, cuMemGetInfo, "_v2", Result(size_t*, size_t*))                                     \
   X(allocate, cuMemAllocAsync, "", Result(Address*, size_t, CUstream_st*))                         \
   X(free, cuMemFreeAsync, "", Result(Address, CUstream_st*))                                       \
   X(allocate_pinned, cuMemHostAlloc, "", Result(void**, size_t, unsigned))                         \
@@ -109,6 +116,10 @@ struct NcclConfig {
   X(init, ncclCommInitRankConfig, "", NcclResult(ncclComm**, int, NcclId, int, NcclConfig*))       \
   X(get_state, ncclCommGetAsyncError, "", NcclResult(ncclComm*, NcclResult*))                      \
   X(abort, ncclCommAbort, "", NcclResult(ncclComm*))                                               \
+  X(begin_batch, ncclGroupStart, "", NcclResult())                                                 \
+  X(end_batch, ncclGroupEnd, "", NcclResult())                                                     \
+  X(send, ncclSend, "", NcclResult(const void*, size_t, NcclType, int, ncclComm*, CUstream_st*))   \
+  X(receive, ncclRecv, "", NcclResult(void*, size_t, NcclType, int, ncclComm*, CUstream_st*))      \
   X(allreduce, ncclAllReduce, "",                                                                  \
     NcclResult(const void*, void*, size_t, NcclType, NcclOp, ncclComm*, CUstream_st*))             \
   X(reduce_scatter, ncclReduceScatter, "",                                                         \

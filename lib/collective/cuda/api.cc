@@ -3,9 +3,11 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
+#include <utility>
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 
 namespace lightship::collective::cuda {
@@ -22,7 +24,10 @@ absl::Status Unusable(const Parts&... parts) {
 // that are already loaded, wherever they came from.
 class Library {
  public:
-  explicit Library(const char* name) : handle_(dlopen(name, RTLD_NOW | RTLD_LOCAL)) {
+  explicit Library(const char* name, const std::string& path = "")
+      : handle_(dlopen(name, kFlags | RTLD_NOLOAD)) {
+    if (handle_ == nullptr && !path.empty()) handle_ = dlopen(path.c_str(), kFlags);
+    if (handle_ == nullptr) handle_ = dlopen(name, kFlags);
     if (handle_ == nullptr) fault_ = dlerror();
   }
 
@@ -37,6 +42,8 @@ class Library {
   const std::string& fault() const { return fault_; }
 
  private:
+  static constexpr int kFlags = RTLD_NOW | RTLD_LOCAL;
+
   void* handle_;
   std::string fault_;
 };
@@ -77,10 +84,10 @@ absl::Status CheckNcclVariables() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<const Nccl*> OpenNccl() {
+absl::StatusOr<const Nccl*> OpenNccl(const std::string& path) {
   static Nccl table;
   RETURN_IF_ERROR(CheckNcclVariables());
-  Library library("libnccl.so.2");
+  Library library("libnccl.so.2", path);
   LIGHTSHIP_NCCL_FUNCTIONS(LIGHTSHIP_RESOLVE)
   const std::string remedy = absl::StrCat("; put libnccl.so.2 of ", NcclVersionText(kOldestNccl),
                                           " or later on LD_LIBRARY_PATH, or set backend to gloo");
@@ -95,18 +102,44 @@ absl::StatusOr<const Nccl*> OpenNccl() {
 
 #undef LIGHTSHIP_RESOLVE
 
+// A failure is not kept, since the program may yet load a library, as by importing PyTorch.
+struct Loaded {
+  base::Mutex mutex;
+  const Driver* driver ABSL_GUARDED_BY(mutex) = nullptr;
+  const Nccl* nccl ABSL_GUARDED_BY(mutex) = nullptr;
+  std::string nccl_path ABSL_GUARDED_BY(mutex);
+};
+
+// Never destroyed, since threads may outlive main.
+Loaded& TheLoaded() {
+  static auto* const loaded = new Loaded;
+  return *loaded;
+}
+
 }  // namespace
 
-// The results are never destroyed, since threads may outlive main.
-
 absl::StatusOr<const Driver*> LoadDriver() {
-  static const auto* const driver = new absl::StatusOr<const Driver*>(OpenDriver());
-  return *driver;
+  Loaded& loaded = TheLoaded();
+  const base::MutexLock lock(loaded.mutex);
+  if (loaded.driver == nullptr) {
+    ASSIGN_OR_RETURN(loaded.driver, OpenDriver());
+  }
+  return loaded.driver;
 }
 
 absl::StatusOr<const Nccl*> LoadNccl() {
-  static const auto* const nccl = new absl::StatusOr<const Nccl*>(OpenNccl());
-  return *nccl;
+  Loaded& loaded = TheLoaded();
+  const base::MutexLock lock(loaded.mutex);
+  if (loaded.nccl == nullptr) {
+    ASSIGN_OR_RETURN(loaded.nccl, OpenNccl(loaded.nccl_path));
+  }
+  return loaded.nccl;
+}
+
+void SuggestNccl(std::string path) {
+  Loaded& loaded = TheLoaded();
+  const base::MutexLock lock(loaded.mutex);
+  loaded.nccl_path = std::move(path);
 }
 
 std::string NcclVersionText(int version) {

@@ -27,10 +27,13 @@ struct Nccl {
 };
 #undef LIGHTSHIP_TABLE_ENTRY
 
-// Each loads its library at the first call, and gives the same answer ever after. A copy that the
-// process already has, such as PyTorch's, is the one used. FailedPrecondition has the remedy.
+// Each loads its library, unless an earlier call has. A copy that the process already has, such as
+// PyTorch's, is the one used. FailedPrecondition has the remedy.
 absl::StatusOr<const Driver*> LoadDriver();
 absl::StatusOr<const Nccl*> LoadNccl();
+
+// Has LoadNccl try this file before it asks the loader, for a copy that the loader cannot find.
+void SuggestNccl(std::string path);
 
 // Such as "2.28.9".
 std::string NcclVersionText(int version);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 
@@ -10,8 +12,11 @@
 
 #ifdef __CUDACC__
 #define LIGHTSHIP_DEVICE __device__ __forceinline__
+// Keeps a loop that seldom runs from being unrolled, which would only make the PTX longer.
+#define LIGHTSHIP_ROLLED _Pragma("unroll 1")
 #else
 #define LIGHTSHIP_DEVICE inline
+#define LIGHTSHIP_ROLLED
 #endif
 
 // What one thread of each GPU kernel does. scripts/ptx compiles it into kernels.ptx, and the tests
@@ -27,10 +32,26 @@ enum class Mapping : uint8_t {
   kFromKey,  // The reverse. The largest and the smallest integer give a NaN.
 };
 
-struct MapArguments {
+// A launch takes up to this many tensors, since one for each would cost the host more than the GPU.
+inline constexpr size_t kMaxSpans = 64;
+// A thread loads this many floats before it uses any, so that its waits for memory overlap.
+inline constexpr size_t kLoadsAtOnce = 4;
+
+struct Span {
   void* out;
   const void* in;
   uint64_t count;
+};
+
+// A thread's place in its grid, which has a row of `threads` for each span.
+struct Place {
+  uint64_t thread;
+  uint64_t threads;
+  uint64_t span;
+};
+
+struct MapArguments {
+  std::array<Span, kMaxSpans> spans;
   double divisor;
   int64_t value;
   DataType out_type;
@@ -38,16 +59,28 @@ struct MapArguments {
   Mapping mapping;
 };
 
-// Thread i adds |x|^p of its elements to totals[i], or for an infinite p keeps the largest |x|.
+// Thread i adds |x|^p of its elements of all the spans to totals[i], or for an infinite p keeps the
+// largest |x|. The grid has one row.
 struct FoldArguments {
+  std::array<Span, kMaxSpans> spans;
+  uint64_t span_count;
   double* totals;
-  const void* in;
-  uint64_t count;
   double p;
   DataType type;
 };
 
 namespace device_code {
+
+// What Map does to one span.
+struct MapJob {
+  void* out;
+  const void* in;
+  double divisor;
+  int64_t value;
+  DataType out_type;
+  DataType in_type;
+  Mapping mapping;
+};
 
 LIGHTSHIP_DEVICE float LoadFloat(const void* in, DataType type, uint64_t i) {
   if (type == DataType::kFloat32) return static_cast<const float*>(in)[i];
@@ -80,7 +113,7 @@ LIGHTSHIP_DEVICE Integer FlipNegative(Integer bits) {
   return bits < 0 ? bits ^ std::numeric_limits<Integer>::max() : bits;
 }
 
-LIGHTSHIP_DEVICE void MapInteger(const MapArguments& a, uint64_t i) {
+LIGHTSHIP_DEVICE void MapInteger(const MapJob& a, uint64_t i) {
   int64_t x = a.mapping == Mapping::kFill ? a.value : LoadInteger(a.in, a.in_type, i);
   if (a.mapping == Mapping::kToFlag) x = x != 0 ? 1 : 0;
   if (a.mapping == Mapping::kDivide && a.divisor != 1) {
@@ -96,7 +129,7 @@ LIGHTSHIP_DEVICE void MapInteger(const MapArguments& a, uint64_t i) {
   StoreInteger(a.out, a.out_type, i, x);
 }
 
-LIGHTSHIP_DEVICE void MapDouble(const MapArguments& a, uint64_t i) {
+LIGHTSHIP_DEVICE void MapDouble(const MapJob& a, uint64_t i) {
   int64_t bits = static_cast<const int64_t*>(a.in)[i];
   if (a.mapping == Mapping::kFromKey) bits = FlipNegative(bits);
   double x = std::bit_cast<double>(bits);
@@ -110,10 +143,31 @@ LIGHTSHIP_DEVICE void MapDouble(const MapArguments& a, uint64_t i) {
       std::isnan(x) ? 0x7FF8'0000'0000'0000 : std::bit_cast<uint64_t>(x);
 }
 
-LIGHTSHIP_DEVICE void MapFloat(const MapArguments& a, uint64_t i) {
-  float x = a.mapping == Mapping::kFromKey
-                ? std::bit_cast<float>(FlipNegative(static_cast<const int32_t*>(a.in)[i]))
-                : LoadFloat(a.in, a.in_type, i);
+// Loads every `stride`-th element from `first` on. Those from `count` on are 0.
+LIGHTSHIP_DEVICE std::array<float, kLoadsAtOnce> LoadFloats(const void* in, DataType type,
+                                                            uint64_t first, uint64_t stride,
+                                                            uint64_t count) {
+  std::array<uint32_t, kLoadsAtOnce> bits{};
+  for (size_t k = 0; k < kLoadsAtOnce; ++k) {
+    const uint64_t i = first + k * stride;
+    if (i < count && type >= DataType::kFloat32) bits[k] = static_cast<const uint32_t*>(in)[i];
+    if (i < count && type < DataType::kFloat32) bits[k] = static_cast<const uint16_t*>(in)[i];
+  }
+  std::array<float, kLoadsAtOnce> values{};
+  for (size_t k = 0; k < kLoadsAtOnce; ++k) {
+    const auto half = static_cast<uint16_t>(bits[k]);
+    values[k] = type >= DataType::kFloat32   ? std::bit_cast<float>(bits[k])
+                : type == DataType::kFloat16 ? HalfToFloat(half)
+                                             : BFloatToFloat(half);
+  }
+  return values;
+}
+
+// `x` is element `i` of the input, or for kFromKey has that key's bits.
+LIGHTSHIP_DEVICE void MapFloat(const MapJob& a, uint64_t i, float x) {
+  if (a.mapping == Mapping::kFromKey) {
+    x = std::bit_cast<float>(FlipNegative(std::bit_cast<int32_t>(x)));
+  }
   if (a.mapping == Mapping::kToKey) {
     static_cast<int32_t*>(a.out)[i] =
         std::isnan(x) ? static_cast<int32_t>(a.value) : FlipNegative(std::bit_cast<int32_t>(x));
@@ -135,36 +189,58 @@ LIGHTSHIP_DEVICE void MapFloat(const MapArguments& a, uint64_t i) {
   }
 }
 
-LIGHTSHIP_DEVICE void Map(const MapArguments& a, uint64_t thread, uint64_t threads) {
+LIGHTSHIP_DEVICE void Map(const MapArguments& a, Place place) {
+  const auto [out, in, count] = a.spans[place.span];
+  if (place.thread >= count) return;
+  const MapJob job = {out, in, a.divisor, a.value, a.out_type, a.in_type, a.mapping};
   const DataType type = a.mapping == Mapping::kToKey ? a.in_type : a.out_type;
-  for (uint64_t i = thread; i < a.count; i += threads) {
-    if (type < DataType::kFloat64) {
-      MapFloat(a, i);
-    } else if (type == DataType::kFloat64) {
-      MapDouble(a, i);
-    } else {
-      MapInteger(a, i);
+  const uint64_t stride = place.threads;
+  if (type >= DataType::kFloat64) {
+    LIGHTSHIP_ROLLED
+    for (uint64_t i = place.thread; i < count; i += stride) {
+      type == DataType::kFloat64 ? MapDouble(job, i) : MapInteger(job, i);
+    }
+    return;
+  }
+  LIGHTSHIP_ROLLED
+  for (uint64_t i = place.thread; i < count; i += kLoadsAtOnce * stride) {
+    const std::array<float, kLoadsAtOnce> values = LoadFloats(in, a.in_type, i, stride, count);
+    for (size_t k = 0; k < kLoadsAtOnce; ++k) {
+      if (i + k * stride < count) MapFloat(job, i + k * stride, values[k]);
     }
   }
 }
 
-LIGHTSHIP_DEVICE void Fold(const FoldArguments& a, uint64_t thread, uint64_t threads) {
-  if (thread >= a.count) return;
-  double total = a.totals[thread];
-  for (uint64_t i = thread; i < a.count; i += threads) {
-    const double x = std::fabs(a.type == DataType::kFloat64 ? static_cast<const double*>(a.in)[i]
-                                                            : LoadFloat(a.in, a.type, i));
-    if (a.p == 2) {
-      total += x * x;
-    } else if (a.p == 1) {
-      total += x;
-    } else if (std::isinf(a.p)) {
-      total = x > total || std::isnan(x) ? x : total;
-    } else {
-      total += std::pow(x, a.p);
+LIGHTSHIP_DEVICE double FoldIn(double total, double value, double p) {
+  const double x = std::fabs(value);
+  if (p == 2) return total + x * x;
+  if (p == 1) return total + x;
+  if (std::isinf(p)) return x > total || std::isnan(x) ? x : total;
+  return total + std::pow(x, p);
+}
+
+LIGHTSHIP_DEVICE void Fold(const FoldArguments& a, Place place) {
+  const uint64_t stride = place.threads;
+  double total = a.totals[place.thread];
+  LIGHTSHIP_ROLLED
+  for (uint64_t span = 0; span < a.span_count; ++span) {
+    const auto [unused, in, count] = a.spans[span];
+    // The usual norm has a loop of its own.
+    if (a.p == 2 && a.type != DataType::kFloat64) {
+      LIGHTSHIP_ROLLED
+      for (uint64_t i = place.thread; i < count; i += kLoadsAtOnce * stride) {
+        for (const float x : LoadFloats(in, a.type, i, stride, count)) total = FoldIn(total, x, 2);
+      }
+      continue;
+    }
+    LIGHTSHIP_ROLLED
+    for (uint64_t i = place.thread; i < count; i += stride) {
+      const bool wide = a.type == DataType::kFloat64;
+      total =
+          FoldIn(total, wide ? static_cast<const double*>(in)[i] : LoadFloat(in, a.type, i), a.p);
     }
   }
-  a.totals[thread] = total;
+  a.totals[place.thread] = total;
 }
 
 }  // namespace device_code

@@ -10,6 +10,7 @@
 #include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/collective/cuda/room.h"
 #include "lib/collective/cuda/stream.h"
 
 namespace lightship::collective::cuda {
@@ -38,11 +39,18 @@ absl::StatusOr<bool> Event::Reached() const {
   return true;
 }
 
+absl::Status Event::Precede(void* stream) const {
+  return gpu_->Call(&Driver::wait_event, static_cast<CUstream_st*>(stream), handle(), 0U);
+}
+
 // If the push fails, so does the call that follows, which reports it.
 Gpu::Scope::Scope(const Gpu& gpu)
-    : driver_(gpu.driver_), pushed_(driver_.push_context.call(gpu.context_) == Result::kSuccess) {}
+    : driver_(gpu.driver_), pushed_(driver_.push_context.call(gpu.context_) == Result::kSuccess) {
+  driver_.swap_capture_mode.call(&capture_mode_);
+}
 
 Gpu::Scope::~Scope() {
+  driver_.swap_capture_mode.call(&capture_mode_);
   CUctx_st* popped = nullptr;
   if (pushed_) driver_.pop_context.call(&popped);
 }
@@ -77,8 +85,10 @@ absl::Status Gpu::Open() {
                            driver_.retain_context.call(&context_, device)));
   CUmod_st* module = nullptr;
   RETURN_IF_ERROR(Call(&Driver::load_module, &module, kKernelsPtx));
-  RETURN_IF_ERROR(Call(&Driver::get_function, &map_kernel_, module, "lightship_map"));
-  RETURN_IF_ERROR(Call(&Driver::get_function, &fold_kernel_, module, "lightship_fold"));
+  for (size_t i = 0; const char* name : {"lightship_map", "lightship_fold", "lightship_hash"}) {
+    RETURN_IF_ERROR(Call(&Driver::get_function, &kernels_[i++], module, name));
+  }
+  RETURN_IF_ERROR(Call(&Driver::get_uuid, reinterpret_cast<CUuuid_st*>(uuid_.data()), device));
   ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, Stream::Create(*this));
   shared_stream_ = stream.release();
   return absl::OkStatus();
@@ -113,6 +123,20 @@ absl::StatusOr<std::shared_ptr<void>> Gpu::Pin(size_t bytes) {
     const base::MutexLock lock(mutex_);
     spare_pinned_.emplace(size, spare);
   });
+}
+
+absl::Status Gpu::WithScratch(size_t bytes, absl::FunctionRef<absl::Status(void*)> use) {
+  std::shared_ptr<void> memory;
+  if (const base::MutexLock lock(mutex_); spare_scratch_.contains(bytes)) {
+    memory = std::move(spare_scratch_.extract(bytes).mapped());
+  }
+  if (memory == nullptr) {
+    ASSIGN_OR_RETURN(memory, AllocateMakingRoom(*shared_stream_, bytes));
+  }
+  absl::Status used = use(memory.get());
+  const base::MutexLock lock(mutex_);
+  spare_scratch_.emplace(bytes, std::move(memory));
+  return used;
 }
 
 }  // namespace lightship::collective::cuda

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "lib/base/mutex.h"
 #include "lib/collective/cuda/api.h"
@@ -16,6 +19,8 @@ namespace lightship::collective::cuda {
 class Gpu;
 class Stream;
 
+enum class Kernel : uint8_t { kMap, kFold, kHash };
+
 // Calls `done` until it returns true or an error. It spins at first, and then backs off.
 absl::Status PollUntil(const std::function<absl::StatusOr<bool>()>& done);
 
@@ -24,6 +29,9 @@ class Event {
  public:
   // Whether the GPU has passed it.
   absl::StatusOr<bool> Reached() const;
+
+  // Makes the work that is queued on `stream` from now on wait for it. Does not block.
+  absl::Status Precede(void* stream) const;
 
   CUevent_st* handle() const { return handle_.get(); }
 
@@ -43,7 +51,8 @@ class Event {
 // or a cancellation needs.
 class Gpu {
  public:
-  // Makes the GPU current on this thread, and then puts back what was.
+  // Makes the GPU current on this thread, and then puts back what was. Meanwhile the thread's calls
+  // do not disturb a CUDA graph that another thread is capturing.
   class Scope {
    public:
     explicit Scope(const Gpu& gpu);
@@ -54,6 +63,7 @@ class Gpu {
    private:
     const Driver& driver_;
     bool pushed_;
+    int capture_mode_ = kRelaxedCapture;
   };
 
   // The first call for a GPU compiles the kernels for it. InvalidArgument for a bad index.
@@ -61,8 +71,9 @@ class Gpu {
 
   const Driver& driver() const { return driver_; }
   Device device() const { return {Device::Kind::kCuda, index_}; }
-  CUfunc_st* map_kernel() const { return map_kernel_; }
-  CUfunc_st* fold_kernel() const { return fold_kernel_; }
+  CUfunc_st* kernel(Kernel kernel) const { return kernels_[static_cast<size_t>(kernel)]; }
+  // No other GPU has the same, on any machine.
+  const std::array<char, kUuidBytes>& uuid() const { return uuid_; }
 
   // The stream for work that is not part of a collective.
   Stream& shared_stream() { return *shared_stream_; }
@@ -80,6 +91,10 @@ class Gpu {
   // synchronise the device.
   absl::StatusOr<std::shared_ptr<void>> Pin(size_t bytes);
 
+  // Lends `use` some memory for work on the shared stream, which it must wait for. The memory is
+  // kept for the next caller.
+  absl::Status WithScratch(size_t bytes, absl::FunctionRef<absl::Status(void*)> use);
+
  private:
   Gpu(const Driver& driver, int index) : driver_(driver), index_(index) {}
   absl::Status Open();
@@ -87,13 +102,14 @@ class Gpu {
   const Driver& driver_;
   const int index_;
   CUctx_st* context_ = nullptr;
-  CUfunc_st* map_kernel_ = nullptr;
-  CUfunc_st* fold_kernel_ = nullptr;
+  std::array<char, kUuidBytes> uuid_{};
+  std::array<CUfunc_st*, 3> kernels_{};
   Stream* shared_stream_ = nullptr;
 
   base::Mutex mutex_;
   std::vector<CUevent_st*> spare_events_ ABSL_GUARDED_BY(mutex_);
   std::multimap<size_t, void*> spare_pinned_ ABSL_GUARDED_BY(mutex_);
+  std::multimap<size_t, std::shared_ptr<void>> spare_scratch_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lightship::collective::cuda

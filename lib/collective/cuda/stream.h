@@ -1,12 +1,18 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "lib/base/status_macros.h"
 #include "lib/collective/cuda/device_code.h"
 #include "lib/collective/cuda/gpu.h"
+#include "lib/collective/memory.h"
 #include "lightship/tensor.h"
 
 namespace lightship::collective::cuda {
@@ -29,6 +35,17 @@ class Stream {
 
   // Makes later work wait for what has been queued on `other` so far.
   absl::Status Follow(void* other);
+  // The same for the stream of each item's tensor, once for each stream.
+  template <typename Items, typename TensorOf = std::identity>
+  absl::Status FollowAll(const Items& items, TensorOf tensor_of = {}) {
+    std::vector<void*> followed;
+    for (const auto& item : items) {
+      void* const other = std::invoke(tensor_of, item).stream();
+      if (std::ranges::count(followed, other) > 0) continue;
+      RETURN_IF_ERROR(Follow(followed.emplace_back(other)));
+    }
+    return absl::OkStatus();
+  }
 
   // Blocks until what has been queued so far is done.
   absl::Status Finish();
@@ -41,16 +58,21 @@ class Stream {
   absl::Status Copy(void* to, const void* from, size_t bytes);
   absl::Status Zero(const Tensor& tensor);
 
-  // As collective::Divide.
+  // As collective::Divide. The second takes pairs that do not depend on each other, in few
+  // launches.
   absl::Status Divide(const Tensor& out, const Tensor& in, double divisor);
+  absl::Status Divide(std::span<const TensorPair> pairs, double divisor);
   absl::Status Map(Mapping mapping, const Tensor& out, const Tensor& in, int64_t value = 0);
 
-  // Folds `in` into the fp64 `totals`, whose count is a multiple of kBlock up to kMaxThreads.
-  absl::Status Fold(const Tensor& totals, const Tensor& in, double p);
+  // Folds `tensors` into the fp64 `totals`, whose count is a multiple of kBlock up to kMaxThreads.
+  absl::Status Fold(const Tensor& totals, std::span<const Tensor> tensors, double p);
+
+  // Runs a kernel on a grid of `rows`, each with at least `threads` or else kMaxThreads.
+  absl::Status Launch(Kernel kernel, size_t threads, size_t rows, void* arguments);
 
  private:
   Stream(Gpu& gpu, CUstream_st* handle) : gpu_(gpu), handle_(handle) {}
-  absl::Status Launch(CUfunc_st* kernel, size_t threads, void* arguments);
+  absl::Status MapAll(MapArguments arguments, std::span<const TensorPair> pairs);
 
   Gpu& gpu_;
   CUstream_st* const handle_;

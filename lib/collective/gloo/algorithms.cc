@@ -72,17 +72,6 @@ double GlooAlgorithms::Rendezvous(const Collective& collective, CallPosition pos
   return Divisor(collective);
 }
 
-std::span<const double> GlooAlgorithms::Exchange(double value) {
-  Gather(Tensor(), value);
-  exchanged_.resize(spec_.size);
-  for (int rank = 0; rank < spec_.size; ++rank) {
-    std::memcpy(&exchanged_[rank], BlockOf(rank), sizeof(double));
-  }
-  return exchanged_;
-}
-
-void GlooAlgorithms::Share(const Tensor& tensor) { TreeBroadcast({.output = tensor}); }
-
 void GlooAlgorithms::RunSmall(const Collective& collective) {
   Gather(collective.input, collective.weight.value_or(0));
   if (collective.kind == Kind::kAllgather) {

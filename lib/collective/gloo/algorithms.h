@@ -30,14 +30,9 @@ class GlooAlgorithms {
   // Throws TransportError, std::bad_alloc or whatever Gloo does, and is of no use after that.
   void Run(const Collective& collective, CallPosition position);
 
-  // The next three are for a collective whose data travels by NCCL. They throw as Run does.
-
-  // Blocks until all ranks have made the same call. Returns the divisor for the call's sum.
+  // For a collective whose data travels by NCCL: blocks until all ranks have made the same call,
+  // and returns the divisor for its sum. Throws as Run does.
   double Rendezvous(const Collective& collective, CallPosition position);
-  // After Rendezvous: returns every rank's value. The result is valid until the next call.
-  std::span<const double> Exchange(double value);
-  // After Rendezvous: copies rank 0's host tensor to all.
-  void Share(const Tensor& tensor);
 
  private:
   // Memory that is kept from one collective to the next.
@@ -86,7 +81,6 @@ class GlooAlgorithms {
   // of the rank below it, and so on round the ring.
   Tensor gathered_;
   std::array<Scratch, 4> scratch_;
-  std::vector<double> exchanged_;
 };
 
 }  // namespace lightship::collective

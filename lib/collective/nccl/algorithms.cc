@@ -70,13 +70,10 @@ absl::Status NcclAlgorithms::ReduceByPieces(const Collective& collective, double
   // A power of two keeps every piece as well aligned as the first.
   const size_t stride =
       std::min(std::bit_floor(kMaxWirePieceBytes / SizeOf(type) / parts), output.count());
-  if (const size_t bytes = std::bit_ceil(stride * parts * SizeOf(type)); bytes > scratch_bytes_) {
-    ASSIGN_OR_RETURN(scratch_, stream_.Allocate(bytes));
-    scratch_bytes_ = bytes;
-  }
+  ASSIGN_OR_RETURN(void* const scratch, communicator_.Scratch(stride * parts * SizeOf(type)));
   for (size_t offset = 0; offset < output.count(); offset += stride) {
     const size_t count = std::min(stride, output.count() - offset);
-    const Tensor wire(scratch_.get(), count * parts, type);
+    const Tensor wire(scratch, count * parts, type);
     for (size_t part = 0; part < parts; ++part) {
       RETURN_IF_ERROR(Encode(wire.Slice(part * count, count),
                              collective.input.Slice(part * output.count() + offset, count), op));

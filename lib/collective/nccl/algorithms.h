@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "lib/collective/backend.h"
 #include "lib/collective/nccl/communicator.h"
 
@@ -12,10 +10,10 @@ namespace lightship::collective {
 class NcclAlgorithms {
  public:
   // The arguments must outlive it.
-  NcclAlgorithms(Communicator& communicator, cuda::Stream& stream, const GroupSpec& spec)
-      : communicator_(communicator), stream_(stream), spec_(spec) {}
+  NcclAlgorithms(Communicator& communicator, const GroupSpec& spec)
+      : communicator_(communicator), stream_(communicator.stream()), spec_(spec) {}
 
-  // Returns with its last kernels still queued on the stream. The tensors must not be empty.
+  // Only queues its kernels on the communicator's stream. The tensors must not be empty.
   absl::Status Run(const Collective& collective, double divisor);
 
  private:
@@ -27,8 +25,6 @@ class NcclAlgorithms {
   Communicator& communicator_;
   cuda::Stream& stream_;
   const GroupSpec& spec_;
-  std::shared_ptr<void> scratch_;
-  size_t scratch_bytes_ = 0;
 };
 
 }  // namespace lightship::collective

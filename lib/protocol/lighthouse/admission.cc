@@ -143,6 +143,9 @@ absl::Status Admission::Judge(const Membership& members) {
   ChargeLosses(members);
   ChargeDiverged(members, end);
   if (!members.losses().empty() || Benign(end.cause)) return absl::OkStatus();
+  // If it happens again, a survey will come before the judgement.
+  if (end.unexplained && retries_.aborts() == 1 && !now_judged.links_failed)
+    return absl::OkStatus();
 
   std::vector<Replica*> suspects;
   bool certain = true;

@@ -53,6 +53,10 @@ class Admission {
   void OnSurvey(const LinkSurvey::Result& result);
   // The latest ending has yet to be passed to Judge.
   bool judgement_due() const { return unjudged_.has_value(); }
+  // That ending was for a link that broke or stalled.
+  bool doubts_links() const {
+    return unjudged_ && unjudged_->end.cause.kind() == v1::Cause::KIND_LINK;
+  }
   // Holds the latest ending against those at fault, once the survivors have all asked to go on. An
   // error means that the job has failed.
   absl::Status Judge(const Membership& members);

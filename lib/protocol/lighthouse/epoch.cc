@@ -140,6 +140,9 @@ EpochEnd Epoch::EndForRefusal(const Ballot::Refusal& refusal) const {
   EpochEnd end{.cause = MakeCause(cause.kind(), absl::StrCat(voter, verb, cause.text())),
                .blamed = {refusal.member}};
   const Replica* suspect = members_.Find(refusal.vote.suspect());
+  const Replica* reporter = members_.replicas()[refusal.member];
+  end.unexplained = cause.kind() == v1::Cause::KIND_LINK && suspect == nullptr &&
+                    reporter != nullptr && reporter->uses_nccl();
   if (suspect != nullptr && suspect->member != refusal.member) {
     end.blamed.push_back(*suspect->member);
   }

@@ -20,8 +20,9 @@ struct EpochEnd {
   std::vector<uint32_t> dropped;   // The next quorum does not wait for these.
   std::vector<uint32_t> blamed;    // These may have caused the abort.
   std::vector<uint32_t> diverged;  // The audit found the state of these to be wrong.
-  bool audit_again = false;        // As in v1::Ending.
-  bool fatal = false;              // The job fails once the survivors have heard of the ending.
+  bool unexplained = false;  // NCCL may have failed, and that tells any rank, not the culprit.
+  bool audit_again = false;  // As in v1::Ending.
+  bool fatal = false;        // The job fails once the survivors have heard of the ending.
 };
 
 // How a member counts as lost if it is dropped by an ending with this cause.

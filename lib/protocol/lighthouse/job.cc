@@ -598,7 +598,9 @@ void Job::TakeUpPreparedChange(v1::Ending::Kind kind) {
 void Job::StartSurvey(const std::vector<LinkSurvey::Entrant>& entrants) {
   // A rank may take one timeout to connect, and another to wait for the large packets.
   const Duration longest = 2 * ConnectTimeout(record().settings()) + HeartbeatTimeout(record());
-  survey_.emplace(leader_.config.random() | 1, entrants, leader_.now + longest);
+  survey_.emplace(
+      leader_.config.random() | 1, entrants, leader_.now + longest,
+      admission_.doubts_links() ? std::optional(StragglerTimeout(record())) : std::nullopt);
   const JobView job = view();
   for (const LinkSurvey::Entrant& entrant : entrants) {
     for (uint32_t rank = 0; rank < entrant.replica->ranks.size(); ++rank) {

@@ -7,7 +7,8 @@
 
 namespace lightship::protocol {
 
-LinkSurvey::LinkSurvey(uint64_t id, const std::vector<Entrant>& entrants, Time deadline)
+LinkSurvey::LinkSurvey(uint64_t id, const std::vector<Entrant>& entrants, Time deadline,
+                       std::optional<Duration> time_for_nccl)
     : id_(id), deadline_(deadline) {
   std::vector<bool> able;
   able.reserve(entrants.size());
@@ -29,7 +30,19 @@ LinkSurvey::LinkSurvey(uint64_t id, const std::vector<Entrant>& entrants, Time d
       party.lanes.push_back({rank.endpoint, /*awaited=*/!party.partners.empty()});
     }
     if (!party.partners.empty()) awaited_ += party.lanes.size();
+    party.tries_nccl = time_for_nccl && !trusted && replica->member && replica->uses_nccl();
   }
+  if (std::ranges::count(parties_, true, &Party::tries_nccl) > 1) {
+    deadline_ += time_for_nccl.value_or(Duration());
+  }
+}
+
+// As in v1::LinkTest. No party has two links in one turn, so a link that hangs delays no other.
+uint32_t LinkSurvey::NcclTurn(uint32_t one, uint32_t other) const {
+  if (!parties_[one].tries_nccl || !parties_[other].tries_nccl) return 0;
+  const auto [low, high] = std::minmax(one, other);
+  if (high == low + 1) return 1 + low % 2;
+  return low == 0 && high + 1 == parties_.size() ? 3 : 0;
 }
 
 std::optional<uint32_t> LinkSurvey::Find(const Replica& replica, uint32_t rank) const {
@@ -50,6 +63,7 @@ std::optional<v1::LinkTest> LinkSurvey::TestFor(const Replica& replica, uint32_t
     v1::LinkTest::Partner& partner = *test.add_partners();
     partner.set_name(RankName(parties_[other].name, rank));
     *partner.mutable_endpoint() = parties_[other].lanes[rank].endpoint;
+    partner.set_nccl_turn(NcclTurn(*index, other));
   }
   return test;
 }

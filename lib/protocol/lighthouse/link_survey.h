@@ -36,7 +36,10 @@ class LinkSurvey {
   };
 
   // Of the two ends of a failed link, the later entrant is blamed unless the other has more.
-  LinkSurvey(uint64_t id, const std::vector<Entrant>& entrants, Time deadline);
+  // With `time_for_nccl`, members that use NCCL also try that, and have so much longer. It takes a
+  // communicator for each link, so only neighbours in a ring do.
+  LinkSurvey(uint64_t id, const std::vector<Entrant>& entrants, Time deadline,
+             std::optional<Duration> time_for_nccl = std::nullopt);
 
   // The test that the rank has yet to answer, if any.
   std::optional<v1::LinkTest> TestFor(const Replica& replica, uint32_t rank) const;
@@ -60,10 +63,12 @@ class LinkSurvey {
     bool has_state = false;
     std::vector<Lane> lanes;
     std::vector<uint32_t> partners;
+    bool tries_nccl = false;
   };
 
   // The party's index, if this process is one of its ranks.
   std::optional<uint32_t> Find(const Replica& replica, uint32_t rank) const;
+  uint32_t NcclTurn(uint32_t one, uint32_t other) const;
   Lane* TakeAwaited(RankRef rank);
   std::optional<uint32_t> FindWorst(const std::vector<std::set<uint32_t>>& failed,
                                     size_t with_state) const;

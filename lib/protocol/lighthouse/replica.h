@@ -42,6 +42,10 @@ struct RankState {
 struct Replica {
   bool whole() const { return std::ranges::all_of(ranks, &RankState::alive); }
   bool any_alive() const { return std::ranges::any_of(ranks, &RankState::alive); }
+  bool uses_nccl() const {
+    return std::ranges::any_of(
+        ranks, [](const RankState& rank) { return rank.report && rank.report->uses_nccl(); });
+  }
   // Its links have not been tested since it arrived or failed, or since its hold ran out.
   bool needs_link_test(Time now) const {
     return !links_tested_at ||

@@ -19,14 +19,13 @@ namespace {
 // failover with a lease of 2 s, and leaves most of a scheduler's grace period for saving the state.
 constexpr Duration kLongestUnheardDrain = std::chrono::seconds(5);
 
-// The kind of refusal that a collective's error amounts to.
-v1::Cause::Kind KindOf(const absl::Status& failure) {
+}  // namespace
+
+v1::Cause::Kind RefusalFor(const absl::Status& failure) {
   if (absl::IsFailedPrecondition(failure)) return v1::Cause::KIND_MISMATCH;
   const bool not_ours = absl::IsUnavailable(failure) || absl::IsAborted(failure);
   return not_ours ? v1::Cause::KIND_LINK : v1::Cause::KIND_VETO;
 }
-
-}  // namespace
 
 Rank::Rank(v1::Hello identity, Duration lighthouse_timeout, Time now)
     : link_(std::move(identity), lighthouse_timeout, now) {}
@@ -119,7 +118,7 @@ void Rank::OnCancel(const v1::Cancel& cancel) {
   if (cancel.replica_group() && only_late && applying_update_) return;
   if (cancel.epoch() == 0 || cancel.epoch() != plan().epoch()) return;
   const absl::Status why = StatusOf(cancel.cause());
-  cancel.replica_group() ? CancelReplica(why) : CancelLane(why);
+  cancel.replica_group() ? CancelReplica(why) : CancelLane(why, cancel.cause().kind());
 }
 
 void Rank::OnPulse(const v1::Pulse& pulse) {
@@ -172,6 +171,7 @@ v1::Report* Rank::SendReport(bool heartbeat) {
   report.set_caught_up(caught_up_);
   report.set_last_heal_blocks(last_heal_blocks_);
   report.set_collective_bytes(collective_bytes_);
+  report.set_uses_nccl(uses_nccl_);
   report.set_excused(excused_);
   if (until_) report.set_until(*until_);
   if (!asking_to_join()) return &report;
@@ -305,11 +305,14 @@ void Rank::CancelLaneIfAborted() {
   if (!ending || ending->kind() == v1::Ending::KIND_CLEAN) return;
   // If nothing went wrong, collectives between steps can still complete.
   if (Benign(ending->cause()) && phase_ != Phase::kInRound) return;
-  CancelLane(StatusOf(ending->cause()));
+  CancelLane(StatusOf(ending->cause()), ending->cause().kind());
 }
 
-void Rank::CancelLane(const absl::Status& why) {
-  if (epoch_.CancelLane()) effects_.cancel_lane = why;
+void Rank::CancelLane(const absl::Status& why, v1::Cause::Kind cause) {
+  if (!epoch_.CancelLane()) return;
+  effects_.cancel_lane = why;
+  effects_.lane_is_well = cause == v1::Cause::KIND_VETO || cause == v1::Cause::KIND_AUDIT ||
+                          cause == v1::Cause::KIND_MEMBERSHIP;
 }
 
 void Rank::CancelReplica(const absl::Status& why) {
@@ -365,7 +368,7 @@ void Rank::Complete(Group group, const absl::Status& result, const std::string& 
   }
   // What was computed may depend on a collective of the trainer's own.
   if (group != Group::kGradients && phase_ == Phase::kInRound) work_.spoiled = true;
-  Refuse(KindOf(result), std::string(result.message()), suspect);
+  Refuse(RefusalFor(result), std::string(result.message()), suspect);
 }
 
 void Rank::Refuse(v1::Cause::Kind kind, const std::string& text, const std::string& suspect) {
@@ -377,7 +380,8 @@ void Rank::Refuse(v1::Cause::Kind kind, const std::string& text, const std::stri
   epoch_.VoteNo(MakeCause(kind, text), suspect);
   if (!epoch_.ending()) SendReport(/*heartbeat=*/false);
   // Peers that cannot complete their collectives cannot vote yes, even if no lighthouse hears this.
-  if (kind == v1::Cause::KIND_VETO) CancelLane(absl::AbortedError("this rank vetoed: " + text));
+  if (kind == v1::Cause::KIND_VETO)
+    CancelLane(absl::AbortedError("this rank vetoed: " + text), kind);
 }
 
 void Rank::Vote(std::vector<v1::Metric> metrics) {

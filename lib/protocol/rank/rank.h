@@ -19,6 +19,9 @@
 
 namespace lightship::protocol {
 
+// The kind of refusal that a collective's error amounts to.
+v1::Cause::Kind RefusalFor(const absl::Status& failure);
+
 // A rank's side of the protocol. It has no socket, thread or clock: the driver feeds it inputs,
 // one at a time, and carries out the effects after each. The trainer goes round this loop:
 //
@@ -105,6 +108,7 @@ class Rank {
   // The bytes received so far, in all heals and in all collectives across replicas.
   void SetHealBytes(uint64_t bytes) { heal_bytes_ = bytes; }
   void SetCollectiveBytes(uint64_t bytes) { collective_bytes_ = bytes; }
+  void SetUsesNccl(bool uses) { uses_nccl_ = uses; }
   // The hashes of the replicated state, in a round that is to be audited. `method` must be that of
   // audit_method(), though they need not have been taken beside the compute.
   void SetStateHashes(std::vector<v1::StateHash> hashes, StateHashes::Method method = {}) {
@@ -215,7 +219,7 @@ class Rank {
   void EnterRound();
   void TakePlanPosition();
   void CancelLaneIfAborted();
-  void CancelLane(const absl::Status& why);
+  void CancelLane(const absl::Status& why, v1::Cause::Kind cause = v1::Cause::KIND_UNSPECIFIED);
   void CancelReplica(const absl::Status& why);
   bool Conclude(bool commit);
   void ApplyCommit();
@@ -264,6 +268,7 @@ class Rank {
   uint64_t heal_bytes_ = 0;
   v1::HealProgress heal_progress_;
   uint64_t collective_bytes_ = 0;
+  bool uses_nccl_ = false;
   Duration compute_time_{};
   std::string refusal_;
   std::vector<v1::Metric> metrics_;

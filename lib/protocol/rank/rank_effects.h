@@ -18,6 +18,7 @@ struct RankEffects {
   bool silent = false;  // The hang-up is because the lighthouse stopped answering.
   // Unless OK, fail the collectives of the epoch's lane groups, and its heal, with this error.
   absl::Status cancel_lane;
+  bool lane_is_well = false;  // That cancellation is for no fault of any rank or link.
   // Unless OK, fail the collectives of the epoch's replica group with this error.
   absl::Status cancel_replica;
   // Test these links, in place of any test that is running, and call Rank::OnLinksTested.

@@ -1,6 +1,7 @@
 #include "tests/nccl/stand_in/device.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -10,6 +11,7 @@
 #include <deque>
 #include <map>
 #include <thread>
+#include <utility>
 
 #include "lib/base/mutex.h"
 
@@ -41,6 +43,7 @@ struct CUevent_st {
   const CUstream_st* stream ABSL_GUARDED_BY(machine_mutex) = nullptr;
   uint64_t position ABSL_GUARDED_BY(machine_mutex) = 0;
   VectorClock follows ABSL_GUARDED_BY(machine_mutex);
+  bool awaited ABSL_GUARDED_BY(machine_mutex) = false;  // By the main thread, since its recording.
 };
 
 namespace lightship::stand_in {
@@ -171,11 +174,19 @@ int CurrentGpu() {
   return Contexts().back();
 }
 
-// Its addresses have no pages behind them, and are never used again.
+size_t FreeBytes() {
+  const int64_t size = StandInGet("memory_bytes");
+  const int64_t taken = StandInGet("cached_bytes") + StandInGet("used_bytes");
+  if (StandInGet("memory_full") != 0) return 0;
+  return size == 0 ? size_t{1} << 40 : std::max<int64_t>(size - taken, 0);
+}
+
+// Its addresses have no pages behind them, unless memory is unified, and are never used again.
 void* AllocateOnGpu(size_t bytes, CUstream_st* stream) {
-  std::byte* memory = MapPages(bytes, PROT_NONE);
   std::byte* contents = MapPages(bytes, PROT_READ | PROT_WRITE);
+  std::byte* memory = StandInGet("unified") != 0 ? contents : MapPages(bytes, PROT_NONE);
   std::memset(contents, 0xCD, bytes);
+  Count("used_bytes", static_cast<int64_t>(bytes));
   {
     const Lock lock(machine_mutex);
     machine.regions[memory] = {bytes, CurrentGpu(), contents};
@@ -193,7 +204,10 @@ void FreeOnGpu(void* memory, CUstream_st* stream) {
     found->second.freed = true;
     region = found->second;
   }
-  Enqueue(stream, {{memory, region.bytes, true}}, [=] { munmap(region.contents, region.bytes); });
+  Count("used_bytes", -static_cast<int64_t>(region.bytes));
+  Enqueue(stream, {{memory, region.bytes, true}}, [=] {
+    mmap(region.contents, region.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+  });
 }
 
 void* AllocatePinned(size_t bytes) {
@@ -238,6 +252,7 @@ void Enqueue(CUstream_st* named, const std::vector<Access>& accesses, std::funct
   CUstream_st& stream = Unreserved(named);
   for (const PendingAccess& earlier : machine.pending) {
     if (stream.follows[earlier.stream] >= earlier.position) continue;
+    if (machine.controls["device_fault"] != 0) break;  // Nothing runs in a ruined context.
     for (const Access& access : accesses) {
       Enforce(!Clash(access, earlier.access), "two streams use the same memory in no set order");
     }
@@ -279,6 +294,8 @@ void WaitFor(CUevent_st* event, CUstream_st* named) {
 bool Reached(CUevent_st* event) {
   const Lock lock(machine_mutex);
   Enforce(event->stream != nullptr, "an event was queried before it was recorded");
+  if (gettid() == getpid() && !std::exchange(event->awaited, true))
+    ++machine.controls["host_waits"];
   if (event->stream->finished < event->position) return false;
   Merge(machine.host, event->follows);
   std::erase_if(machine.pending,

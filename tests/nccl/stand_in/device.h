@@ -23,6 +23,7 @@ void Count(const char* control, int64_t change = 1);
 std::vector<int>& Contexts();
 int CurrentGpu();
 
+size_t FreeBytes();
 void* AllocateOnGpu(size_t bytes, CUstream_st* stream);
 void FreeOnGpu(void* memory, CUstream_st* stream);
 void* AllocatePinned(size_t bytes);

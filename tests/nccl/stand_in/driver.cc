@@ -1,10 +1,14 @@
 // libcuda.so.1. It has no call that synchronises the device, so the product can make none.
 
+#include <algorithm>
 #include <array>
 #include <cstring>
+#include <span>
 #include <string_view>
+#include <utility>
 
 #include "lib/collective/cuda/device_code.h"
+#include "lib/collective/cuda/device_hash.h"
 #include "tests/nccl/stand_in/device.h"
 
 struct CUctx_st {
@@ -15,6 +19,7 @@ struct CUmod_st {
 };
 struct CUfunc_st {
   std::string_view name;
+  size_t argument_bytes;
 };
 
 namespace lightship::stand_in {
@@ -22,7 +27,9 @@ namespace {
 
 using collective::cuda::Address;
 using collective::cuda::FoldArguments;
+using collective::cuda::HashArguments;
 using collective::cuda::MapArguments;
+using collective::cuda::Place;
 using collective::cuda::Result;
 namespace cuda = collective::cuda;
 
@@ -30,44 +37,72 @@ constexpr Result kOk = Result::kSuccess;
 constexpr Result kIllegalAddress{700};
 
 std::array<CUctx_st, kGpus> contexts = {{{0}, {1}}};
-CUfunc_st map_kernel = {"lightship_map"};
-CUfunc_st fold_kernel = {"lightship_fold"};
+std::array<CUfunc_st, 3> kernels = {{{"lightship_map", sizeof(MapArguments)},
+                                     {"lightship_fold", sizeof(FoldArguments)},
+                                     {"lightship_hash", sizeof(HashArguments)}}};
+thread_local int capture_mode = 0;
 
 void* PointerTo(Address address) { return reinterpret_cast<void*>(address); }
 
-// Checks memory that a kernel is given, and describes the access that it will make.
-Access Elements(const void* memory, size_t count, DataType type, bool writes) {
-  constexpr std::array<size_t, 8> kSizes = {2, 2, 4, 8, 4, 8, 1, 1};
-  const size_t size = kSizes.at(static_cast<size_t>(type));
-  Enforce(GpuOf(memory) >= 0, "a kernel was given host memory");
-  Enforce(reinterpret_cast<uintptr_t>(memory) % size == 0, "a kernel was given misaligned memory");
-  return {memory, count * size, writes};
+// The memory that one launch uses.
+class KernelMemory {
+ public:
+  // Checks and notes a range, and returns the address at which the host finds its contents.
+  template <typename T>
+  T* Use(T* memory, size_t count, DataType type, bool writes) {
+    constexpr std::array<size_t, 8> kSizes = {2, 2, 4, 8, 4, 8, 1, 1};
+    const size_t size = kSizes.at(static_cast<size_t>(type));
+    if (count == 0) return memory;
+    Enforce(GpuOf(memory) >= 0, "a kernel was given host memory");
+    Enforce(reinterpret_cast<uintptr_t>(memory) % size == 0,
+            "a kernel was given misaligned memory");
+    accesses_.push_back({memory, count * size, writes});
+    return reinterpret_cast<T*>(HostAddress(memory, count * size));
+  }
+
+  // Runs the source that the PTX was compiled from, for each thread of the grid, last to first.
+  template <typename Arguments, typename Kernel>
+  void Launch(Kernel kernel, const Arguments& arguments, Place grid, CUstream_st* stream) const {
+    Enqueue(stream, accesses_, [=] {
+      for (uint64_t span = grid.span; span-- > 0;) {
+        for (uint64_t thread = grid.threads; thread-- > 0;) {
+          kernel(arguments, {thread, grid.threads, span});
+        }
+      }
+    });
+  }
+
+ private:
+  std::vector<Access> accesses_;
+};
+
+// `grid` has the number of rows as its span.
+void LaunchMap(MapArguments a, Place grid, CUstream_st* stream) {
+  KernelMemory memory;
+  for (auto& [out, in, count] : std::span(a.spans).first(grid.span)) {
+    out = memory.Use(out, count, a.out_type, true);
+    in = memory.Use(in, count, a.in_type, false);
+  }
+  memory.Launch(cuda::device_code::Map, a, grid, stream);
 }
 
-std::byte* Contents(const Access& access) { return HostAddress(access.memory, access.bytes); }
-
-// Runs the source that the PTX was compiled from, for each thread of the grid, last to first.
-template <typename Arguments, typename Kernel>
-std::function<void()> OverGrid(Kernel kernel, Arguments arguments, uint64_t threads) {
-  return [=] {
-    for (uint64_t thread = threads; thread-- > 0;) kernel(arguments, thread, threads);
-  };
+void LaunchFold(FoldArguments a, Place grid, CUstream_st* stream) {
+  KernelMemory memory;
+  a.totals = memory.Use(a.totals, grid.threads, DataType::kFloat64, true);
+  for (cuda::Span& span : std::span(a.spans).first(a.span_count)) {
+    span.in = memory.Use(span.in, span.count, a.type, false);
+  }
+  memory.Launch(cuda::device_code::Fold, a, grid, stream);
 }
 
-void LaunchMap(MapArguments a, uint64_t threads, CUstream_st* stream) {
-  const Access out = Elements(a.out, a.count, a.out_type, true);
-  const Access in = Elements(a.in, a.count, a.in_type, false);
-  a.out = Contents(out);
-  a.in = Contents(in);
-  Enqueue(stream, {out, in}, OverGrid(cuda::device_code::Map, a, threads));
-}
-
-void LaunchFold(FoldArguments a, uint64_t threads, CUstream_st* stream) {
-  const Access totals = Elements(a.totals, std::min(threads, a.count), DataType::kFloat64, true);
-  const Access in = Elements(a.in, a.count, a.type, false);
-  a.totals = reinterpret_cast<double*>(Contents(totals));
-  a.in = Contents(in);
-  Enqueue(stream, {totals, in}, OverGrid(cuda::device_code::Fold, a, threads));
+void LaunchHash(HashArguments a, Place grid, CUstream_st* stream) {
+  KernelMemory memory;
+  a.rows = memory.Use(a.rows, grid.span * cuda::kHashRowWords, DataType::kInt64, true);
+  for (cuda::HashRun& run : std::span(a.runs).first(grid.span)) {
+    run.input = memory.Use(run.input, run.bytes, DataType::kUInt8, false);
+    run.result = memory.Use(run.result, run.result == nullptr ? 0 : 1, DataType::kInt64, true);
+  }
+  memory.Launch(cuda::device_code::Hash, a, grid, stream);
 }
 
 }  // namespace
@@ -88,6 +123,22 @@ Result cuDeviceGetCount(int* count) {
 
 Result cuDeviceGet(int* device, int index) {
   *device = index;
+  return kOk;
+}
+
+Result cuDeviceGetUuid_v2(CUuuid_st* uuid, int device) {
+  std::memset(uuid, 1 + device, cuda::kUuidBytes);
+  return kOk;
+}
+
+Result cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return kOk;
+}
+
+Result cuMemGetInfo_v2(size_t* free, size_t* total) {
+  CurrentGpu();
+  *total = *free = FreeBytes();
   return kOk;
 }
 
@@ -116,7 +167,7 @@ Result cuPointerGetAttribute(void* value, int attribute, Address address) {
 }
 
 Result cuMemAllocAsync(Address* address, size_t bytes, CUstream_st* stream) {
-  if (StandInGet("memory_full") != 0) return Result::kOutOfMemory;
+  if (bytes > FreeBytes()) return Result::kOutOfMemory;
   Count("allocations");
   *address = reinterpret_cast<Address>(AllocateOnGpu(bytes, stream));
   return kOk;
@@ -136,16 +187,19 @@ Result cuMemHostAlloc(void** memory, size_t bytes, unsigned) {
 
 Result cuMemcpyAsync(Address to, Address from, size_t bytes, CUstream_st* stream) {
   Enforce(to + bytes <= from || from + bytes <= to, "a copy's two sides overlap");
-  const Access out = {PointerTo(to), bytes, true};
-  const Access in = {PointerTo(from), bytes, false};
-  Enqueue(stream, {out, in},
-          [out = Contents(out), in = Contents(in), bytes] { std::memcpy(out, in, bytes); });
+  void* const out = PointerTo(to);
+  const void* const in = PointerTo(from);
+  if (GpuOf(out) < 0 || GpuOf(in) < 0) Count("copied_bytes", static_cast<int64_t>(bytes));
+  Enqueue(stream, {{out, bytes, true}, {in, bytes, false}},
+          [out = HostAddress(out, bytes), in = HostAddress(in, bytes), bytes] {
+            std::memcpy(out, in, bytes);
+          });
   return kOk;
 }
 
 Result cuMemsetD8Async(Address to, unsigned char value, size_t bytes, CUstream_st* stream) {
-  const Access out = Elements(PointerTo(to), bytes, DataType::kUInt8, true);
-  Enqueue(stream, {out}, [out = Contents(out), value, bytes] { std::memset(out, value, bytes); });
+  void* const out = KernelMemory().Use(PointerTo(to), bytes, DataType::kUInt8, true);
+  Enqueue(stream, {{PointerTo(to), bytes, true}}, [=] { std::memset(out, value, bytes); });
   return kOk;
 }
 
@@ -183,6 +237,8 @@ Result cuEventRecord(CUevent_st* event, CUstream_st* stream) {
 }
 
 Result cuEventQuery(CUevent_st* event) {
+  Enforce(StandInGet("other_capture") == 0 || capture_mode == cuda::kRelaxedCapture,
+          "a query has ruined another thread's capture of a graph");
   if (StandInGet("device_fault") != 0) return kIllegalAddress;
   return Reached(event) ? kOk : Result::kNotReady;
 }
@@ -194,13 +250,13 @@ Result cuModuleLoadData(CUmod_st** module, const void* text) {
 }
 
 Result cuModuleGetFunction(CUfunc_st** function, CUmod_st* module, const char* name) {
-  const bool map = name == map_kernel.name;
+  auto* const kernel = std::ranges::find(kernels, name, &CUfunc_st::name);
+  Enforce(kernel != kernels.end(), "there is no such kernel");
   const std::string entry = std::string(".entry ") + name + "(\n\t.param .align 8 .b8 " + name +
-                            "_param_0[" +
-                            std::to_string(map ? sizeof(MapArguments) : sizeof(FoldArguments));
+                            "_param_0[" + std::to_string(kernel->argument_bytes);
   Enforce(module->text.find(entry + "]\n)") != std::string_view::npos,
           "the PTX has no such kernel, with arguments of that size");
-  *function = map ? &map_kernel : &fold_kernel;
+  *function = kernel;
   return kOk;
 }
 
@@ -208,13 +264,16 @@ Result cuLaunchKernel(CUfunc_st* kernel, unsigned blocks, unsigned blocks_y, uns
                       unsigned block, unsigned block_y, unsigned block_z, unsigned,
                       CUstream_st* stream, void** arguments, void**) {
   if (StandInGet("device_fault") != 0) return kIllegalAddress;
-  Enforce(blocks > 0 && block > 0 && block <= 1024 && blocks_y * blocks_z * block_y * block_z == 1,
+  Enforce(blocks > 0 && block > 0 && block <= 1024 && blocks_y > 0 && blocks_y <= cuda::kMaxSpans &&
+              blocks_z * block_y * block_z == 1,
           "a kernel was launched on a grid that it cannot take");
-  const uint64_t threads = uint64_t{blocks} * block;
-  if (kernel == &map_kernel) {
-    LaunchMap(*static_cast<MapArguments*>(arguments[0]), threads, stream);
+  const Place grid = {0, uint64_t{blocks} * block, blocks_y};
+  if (kernel->name == "lightship_map") {
+    LaunchMap(*static_cast<MapArguments*>(arguments[0]), grid, stream);
+  } else if (kernel->name == "lightship_fold") {
+    LaunchFold(*static_cast<FoldArguments*>(arguments[0]), grid, stream);
   } else {
-    LaunchFold(*static_cast<FoldArguments*>(arguments[0]), threads, stream);
+    LaunchHash(*static_cast<HashArguments*>(arguments[0]), grid, stream);
   }
   return kOk;
 }

@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <cmath>
 #include <cstring>
+#include <set>
 #include <type_traits>
 
 #include "lib/collective/kernels/float16.h"
@@ -31,6 +32,14 @@ struct Rendezvous {
 static_assert(sizeof(Rendezvous) <= sizeof(NcclId));
 
 int NewSocket() { return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0); }
+
+// Calls bind or connect with a name that has no file.
+template <typename Call>
+bool AtName(Call call, int socket, const std::string& name) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  return call(socket, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0;
+}
 
 // As NCCL's, a maximum or minimum drops a NaN.
 template <typename T>
@@ -94,19 +103,28 @@ NcclId Exchange::MakeId() {
   return id;
 }
 
-bool Exchange::Connect(const NcclId& id) {
+bool Exchange::Connect(const NcclId& id, uint64_t gpu, bool& duplicate) {
   Rendezvous at{};
   std::memcpy(&at, &id, sizeof(at));
   Enforce(at.address.sun_family == AF_UNIX, "an id was used that NCCL did not make");
-  std::array<int, 2> hello = {rank_, size_};
-  char welcome = 0;
+  name_ = std::string(&at.address.sun_path[1]) + "-" + std::to_string(at.process) + "-";
+  listener_ = NewSocket();
+  Enforce(AtName(bind, listener_, name_ + std::to_string(rank_)) && listen(listener_, 64) == 0,
+          "an id was used twice");
+  struct {
+    int rank;
+    int size;
+    uint64_t gpu;
+  } hello = {rank_, size_, gpu};
   if (rank_ != 0) {
     links_ = {NewSocket()};
     return connect(links_[0], reinterpret_cast<sockaddr*>(&at.address), at.length) == 0 &&
-           Move(links_[0], POLLOUT, &hello, sizeof(hello)) && Move(links_[0], POLLIN, &welcome, 1);
+           Move(links_[0], POLLOUT, &hello, sizeof(hello)) &&
+           Move(links_[0], POLLIN, &duplicate, 1);
   }
   Enforce(at.process == getpid(), "the id was not made by rank 0");
   links_.assign(size_ - 1, -1);
+  std::set<uint64_t> gpus = {gpu};
   int joined = 1;
   for (; joined < size_ && Await(at.listener, POLLIN); ++joined) {
     const int link = accept4(at.listener, nullptr, nullptr, SOCK_CLOEXEC);
@@ -114,12 +132,38 @@ bool Exchange::Connect(const NcclId& id) {
       close(link);
       break;
     }
-    Enforce(hello[1] == size_ && links_.at(hello[0] - 1) < 0, "ranks disagree on a communicator");
-    links_[hello[0] - 1] = link;
+    Enforce(hello.size == size_ && links_.at(hello.rank - 1) < 0,
+            "ranks disagree on a communicator");
+    links_[hello.rank - 1] = link;
+    duplicate = !gpus.insert(hello.gpu).second || duplicate;
   }
   close(at.listener);
   return joined == size_ &&
-         std::ranges::all_of(links_, [&](int link) { return Move(link, POLLOUT, &welcome, 1); });
+         std::ranges::all_of(links_, [&](int link) { return Move(link, POLLOUT, &duplicate, 1); });
+}
+
+bool Exchange::Send(int peer, const std::byte* data, uint64_t bytes) {
+  if (int rank = rank_; !to_.contains(peer)) {
+    const int link = to_[peer] = NewSocket();
+    if (!AtName(connect, link, name_ + std::to_string(peer))) return false;
+    if (!Move(link, POLLOUT, &rank, sizeof(rank))) return false;
+  }
+  // As with NCCL's large messages, nothing is sent until the peer is receiving.
+  uint64_t expected = 0;
+  if (!Move(to_[peer], POLLIN, &expected, sizeof(expected))) return false;
+  Enforce(expected == bytes, "a message was received with another size than it was sent with");
+  return Move(to_[peer], POLLOUT, const_cast<std::byte*>(data), bytes);
+}
+
+bool Exchange::Receive(int peer, std::byte* data, uint64_t bytes) {
+  for (int rank = 0; !from_.contains(peer);) {
+    if (!Await(listener_, POLLIN)) return false;
+    const int link = accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC);
+    if (!Move(link, POLLIN, &rank, sizeof(rank))) return false;
+    from_[rank] = link;
+  }
+  return Move(from_[peer], POLLOUT, &bytes, sizeof(bytes)) &&
+         Move(from_[peer], POLLIN, data, bytes);
 }
 
 std::optional<std::vector<std::byte>> Exchange::Run(const NcclCall& call, const std::byte* input) {
@@ -136,7 +180,7 @@ std::optional<std::vector<std::byte>> Exchange::Run(const NcclCall& call, const 
   std::vector<std::byte> result = term;
   for (int rank = 1; rank < size_; ++rank) {
     if (!Move(links_[rank - 1], POLLIN, &theirs, sizeof(theirs))) return std::nullopt;
-    Enforce(theirs == call, "ranks made different calls, which NCCL does not check");
+    if (theirs != call) return std::nullopt;
     if (!Move(links_[rank - 1], POLLIN, term.data(), term.size())) return std::nullopt;
     if (gathers) {
       result.insert(result.end(), term.begin(), term.end());
@@ -157,6 +201,10 @@ void Exchange::HangUp() {
 }
 
 void Exchange::Close(bool wait) {
+  close(listener_);
+  for (const auto* links : {&to_, &from_}) {
+    for (const auto& [peer, link] : *links) close(link);
+  }
   for (const int link : links_) {
     std::array<char, 4096> ignored{};
     while (wait && read(link, ignored.data(), ignored.size()) > 0) continue;

@@ -3,7 +3,9 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "lib/collective/cuda/abi.h"
@@ -34,11 +36,16 @@ class Exchange {
   Exchange(int rank, int size, const std::atomic<bool>& aborted)
       : rank_(rank), size_(size), aborted_(aborted) {}
 
-  // False if aborted or refused.
-  bool Connect(const collective::cuda::NcclId& id);
+  // False if aborted or refused. `gpu` must differ between the ranks, or else this sets
+  // `duplicate`.
+  bool Connect(const collective::cuda::NcclId& id, uint64_t gpu, bool& duplicate);
 
-  // The whole result, or nothing after an abort here or the loss of a peer.
+  // The whole result, or nothing after an abort here, the loss of a peer, or calls that differ.
   std::optional<std::vector<std::byte>> Run(const NcclCall& call, const std::byte* input);
+
+  // One message to or from a peer, over a socket of that pair's own. False as for Run.
+  bool Send(int peer, const std::byte* data, uint64_t bytes);
+  bool Receive(int peer, std::byte* data, uint64_t bytes);
 
   // Peers then see this rank as lost.
   void HangUp();
@@ -53,6 +60,10 @@ class Exchange {
   const int size_;
   const std::atomic<bool>& aborted_;
   std::vector<int> links_;  // On rank 0 to each of the others in order, and on those to rank 0.
+  std::string name_;        // With a rank's number, that of its listener for messages.
+  int listener_ = -1;
+  std::map<int, int> to_;
+  std::map<int, int> from_;
 };
 
 }  // namespace lightship::stand_in

@@ -1,5 +1,6 @@
 """A Manager's lane as a torch.distributed process group."""
 
+import functools
 import itertools
 import logging
 import threading
@@ -28,7 +29,8 @@ class ManagedProcessGroup(dist.ProcessGroup):
 
     Its size and this rank's place change with the quorum: ask `size()` and `rank()`, and name a
     root by `group_src=`. A peer's failure raises nothing, so hooks run to their end. It leaves the
-    tensors unspecified, makes `wait()` false, and refuses the step.
+    tensors unspecified, and refuses the step. It also makes `wait()` false, unless that has only
+    ordered the current CUDA stream after the collective, as it does for NCCL within a step.
     """
 
     def __init__(self, manager: Manager) -> None:
@@ -36,6 +38,7 @@ class ManagedProcessGroup(dist.ProcessGroup):
             raise UsageError(f"manager must be a lightship.Manager, not a {type(manager).__name__}")
         super().__init__(0, 1)  # type: ignore[call-arg, arg-type]  # The stub lacks this form.
         self._lane = manager.process_group.__lightship_group__()
+        self._submit = functools.partial(self._lane.submit, launches=True)
         self._name = f"{_BACKEND}-{next(_numbers)}"
         _private.register_group(self, self._name, _BACKEND)
 
@@ -55,16 +58,16 @@ class ManagedProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
         tensors = _several(tensors)
-        started = [self._lane.submit("allreduce", t, op=_op(opts)) for t in tensors]
+        started = [self._submit("allreduce", t, op=_op(opts)) for t in tensors]
         return self._joined(started, tensors)
 
     def broadcast(self, tensors: Any, opts: Any = 0) -> dist.Work:  # type: ignore[override]
         tensors, root = _several(tensors), getattr(opts, "rootRank", opts)
-        started = [self._lane.submit("broadcast", t, root=root) for t in tensors]
+        started = [self._submit("broadcast", t, root=root) for t in tensors]
         return self._joined(started, tensors)
 
     def barrier(self, opts: Any = None) -> dist.Work:
-        return self._joined([self._lane.submit("barrier")], [])
+        return self._joined([self._submit("barrier")], [])
 
     def allgather(  # type: ignore[override]
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
@@ -75,9 +78,8 @@ class ManagedProcessGroup(dist.ProcessGroup):
         def hand_out() -> None:
             for part, gathered in zip(parts, whole, strict=True):
                 part.detach().copy_(gathered.view(part.shape))
-            _gpu.finish(whole)
 
-        return self._joined([self._lane.submit("allgather", whole, tensor)], parts, hand_out)
+        return self._joined([self._submit("allgather", whole, tensor)], parts, hand_out)
 
     def reduce_scatter(  # type: ignore[override]
         self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
@@ -87,12 +89,12 @@ class ManagedProcessGroup(dist.ProcessGroup):
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> dist.Work:
         pairs = zip(_several(output), _several(input), strict=True)
-        started = [self._lane.submit("allgather", *pair) for pair in pairs]
+        started = [self._submit("allgather", *pair) for pair in pairs]
         return self._joined(started, _several(output))
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> dist.Work:
         pairs = zip(_several(output), _several(input), strict=True)
-        started = [self._lane.submit("reduce_scatter", *pair, op=_op(opts)) for pair in pairs]
+        started = [self._submit("reduce_scatter", *pair, op=_op(opts)) for pair in pairs]
         return self._joined(started, _several(output))
 
     def _joined(
@@ -117,6 +119,7 @@ class _JoinedWork(dist.Work):
         self._works = [each.work for each in started]
         self._result = result
         self._finish = finish
+        self._in_step = in_step
         self._warns = not in_step  # In a step, the refusal is logged.
         self._lock = threading.Lock()
 
@@ -127,6 +130,8 @@ class _JoinedWork(dist.Work):
         with self._lock:
             if self._finish is not None and not errors:
                 self._finish()
+                for tensor in self._result[:1]:
+                    _gpu.finish(tensor)
             if self._warns and errors:
                 _mailbox.log(logging.WARNING, f"a collective between steps failed: {errors[0]}")
             self._finish, self._warns = None, False
@@ -137,8 +142,21 @@ class _JoinedWork(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         # To torch, a timeout of zero means none.
+        if self._in_step and not timeout and self._order_stream():
+            return True
         succeeded = [work.wait(timeout or None) for work in self._works]
         return self.is_completed() and all(succeeded)
+
+    def _order_stream(self) -> bool:
+        """Has the current stream wait in place of the host. The step's vote covers any failure."""
+        stream = _gpu.own_stream()
+        if stream is None or not all(each.precede(stream) for each in self._started):
+            return False
+        with self._lock:
+            if self._finish is not None:
+                self._finish()
+            self._finish = None
+        return True
 
     def result(self) -> Tensors:
         return self._result

@@ -19,7 +19,7 @@ from lightship import _gpu
 REAL = os.environ.get("TEST_ON_GPU") == "1"
 DEVICE = "cuda" if REAL else "cpu"
 _STAND_IN = os.environ.get("TEST_STAND_IN", harness.ROOT / "build/tests/nccl")
-_DLPACK_CUDA = 2
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 
 def libraries():
@@ -39,10 +39,10 @@ def libraries():
 
 def start():
     """Sets up the real or the pretended GPU. A trainer calls it before anything else."""
+    # Ranks can share a GPU if NCCL takes them to be on different hosts.
+    os.environ["NCCL_HOSTID"] = f"process{os.getpid()}"
     if REAL:
-        # Ranks can share a GPU if NCCL takes them to be on different hosts.
         os.environ.update(
-            NCCL_HOSTID=f"process{os.getpid()}",
             NCCL_SOCKET_IFNAME="lo",
             NCCL_NET="Socket",
             NCCL_IB_DISABLE="1",
@@ -54,12 +54,15 @@ def start():
         )
         torch.cuda.set_device(0)
         return
-    _driver().StandInSet(b"unified", ctypes.c_int64(1))
+    control("unified")
     assert "libnccl" in _maps(), "start this trainer from ForkServer(gpu.libraries())"
     export = torch.utils.dlpack.to_dlpack
-    torch.utils.dlpack.to_dlpack = lambda tensor: _as_if_on_gpu(export(tensor))
+    torch.utils.dlpack.to_dlpack = lambda tensor: _moved(export(tensor), _DLPACK_CUDA)
     _gpu.index = lambda tensor: 0
     _gpu.current_stream = lambda gpu: 0
+    _gpu.view = lambda buffer: torch.utils.dlpack.from_dlpack(
+        _moved(buffer.export().__dlpack__(), _DLPACK_CPU)
+    )
     _gpu.empty = lambda count, dtype, gpu: torch.empty(count, dtype=getattr(torch, dtype))
 
 
@@ -74,8 +77,19 @@ def mesh():
 def assert_used(backend):
     """Checks that the tensors took the GPU's code path. Only the stand-in can tell."""
     if not REAL:
-        assert _driver().StandInGet(b"allocations") > 0
-        assert (_driver().StandInGet(b"collectives") > 0) == (backend == "nccl")
+        assert count("allocations") > 0
+        assert (count("collectives") > 0) == (backend == "nccl")
+
+
+def count(name):
+    """One of the stand-in's counters, which tests/nccl/stand_in/controls.h lists."""
+    get = _driver().StandInGet
+    get.restype = ctypes.c_int64
+    return get(name.encode())
+
+
+def control(name, value=1):
+    _driver().StandInSet(name.encode(), ctypes.c_int64(value))
 
 
 def _maps():
@@ -86,10 +100,10 @@ def _driver():
     return ctypes.CDLL(f"{_STAND_IN}/libcuda.so.1")
 
 
-def _as_if_on_gpu(capsule):
+def _moved(capsule, device):
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     # A DLTensor starts with its data and then its device.
-    ctypes.c_int.from_address(pointer_of(capsule, b"dltensor") + 8).value = _DLPACK_CUDA
+    ctypes.c_int.from_address(pointer_of(capsule, b"dltensor") + 8).value = device
     return capsule
