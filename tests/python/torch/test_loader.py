@@ -7,15 +7,15 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import DistributedSampler, WeightedRandomSampler, get_worker_info
 
 from cluster import on_replicas, stop, wait
 from harness import wait_until
 from lightship import UsageError
-from lightship.torch import Loader, Replica
+from lightship.torch import Checkpoints, Loader, Replica
 from lightship.torch._random import derive, shuffled
 from trainer import emit, pause
-from training import loss, report_commit, scratch, sgd, shard, small_model, until_stopped
+from training import loss, me, report_commit, scratch, sgd, shard, small_model, until_stopped
 
 
 def plain_replica(**options):
@@ -123,6 +123,101 @@ def test_the_order_is_that_of_earlier_releases():
     """A job that resumes under another order would repeat some samples and miss others."""
     order = [shuffled(n, 10, derive(0, "pass", 0)) for n in range(10)]
     assert order == [4, 9, 0, 6, 5, 7, 8, 3, 2, 1]
+
+
+def read_passes(until=None, **options):
+    checkpoints = Checkpoints(scratch() / "checkpoints", every=100)
+    with plain_replica(global_batches=3, checkpoints=checkpoints) as replica:
+        loader = Loader(replica, range(11), 4, passes=2, **options)
+        for step in replica.steps(until):
+            for batch in loader:
+                emit("batch", step=step, samples=batch.tolist(), turn=loader.current_pass)
+            assert replica.commit()
+        emit("end", step=replica.step, turn=loader.current_pass, outcome=replica.outcome)
+
+
+def samples_of(replicas):
+    events = [event for replica in replicas for rank in replica for event in rank.events("batch")]
+    return Counter(sample for event in events for sample in event["samples"])
+
+
+def test_the_steps_end_with_the_last_pass(new_cluster):
+    ran = new_cluster().run(read_passes, until=1) + new_cluster().run(read_passes, 2, num_workers=1)
+    assert samples_of(ran) == dict.fromkeys(range(11), 2)
+    assert all(event["turn"] == event["step"] for each in ran for event in each.events("batch"))
+    again = new_cluster().run(read_passes)
+    assert not samples_of(again)
+    for replica in ran[1:] + again:
+        assert replica.events("end", step=2, turn=2, outcome="finished")
+
+
+def test_ranks_fill_the_last_batch_from_the_next_pass(cluster):
+    assert Counter(samples_of(cluster.run(read_passes, 1, 2)).values()) == {2: 9, 3: 2}
+
+
+def two_phases():
+    with plain_replica() as replica:
+        for phase, length in enumerate((3, 10**6)):
+            loader = Loader(replica, range(length), 1, shuffle=False, passes=1)
+            for _ in until_stopped(replica):
+                emit("batch", phase=phase, samples=[int(batch) for batch in loader])
+                if replica.commit():
+                    report_commit(replica, phase=phase)
+
+
+def test_a_joiner_follows_the_job_into_the_loop_of_a_later_loader(cluster):
+    first = cluster.start(two_phases)
+    first.contributed(phase=1)
+    joiner = cluster.start(two_phases, 1)
+    joiner.contributed(phase=1)
+    stop([first, joiner])
+    later = samples_of([first, joiner]) - Counter(range(3))
+    assert later == Counter(range(len(later))) and not joiner.events("batch", phase=0)
+
+
+def read_weighted(workers, generator):
+    torch.manual_seed(me())
+    generator = torch.Generator().manual_seed(os.getpid()) if generator else None
+    sampler = WeightedRandomSampler([0, 1, 9], 40, generator=generator)
+    with plain_replica(global_batches=2, seed=5) as replica:
+        loader = Loader(
+            replica, ["a", "b", "c"], 10, sampler=sampler, passes=3, num_workers=workers
+        )
+        for _ in replica.steps():
+            for index, batch in zip(replica.batches(), loader, strict=True):
+                emit("batch", number=index, samples=batch)
+            assert replica.commit()
+
+
+@pytest.mark.parametrize("generator", [False, True])
+def test_a_sampler_gives_the_same_order_on_any_replicas(new_cluster, generator):
+    alone = batches_of(new_cluster().run(read_weighted, workers=0, generator=generator))
+    assert batches_of(new_cluster().run(read_weighted, 2, workers=1, generator=generator)) == alone
+    samples = [sample for batch in alone for sample in batch["samples"]]
+    assert len({tuple(samples[start : start + 40]) for start in (0, 40, 80)}) == 3
+    assert len(samples) == 120 and "a" not in samples and 4 <= samples.count("b") <= 24
+
+
+@on_replicas(2)
+def test_samplers_that_cannot_work():
+    class Short(list):
+        def __len__(self):
+            return 3
+
+    with plain_replica() as replica:
+        for sampler, error in [
+            (iter([0]), "len"),
+            (DistributedSampler(range(8), 2, 0), "all of it"),
+        ]:
+            with pytest.raises(UsageError, match=error):
+                Loader(replica, range(8), 2, sampler=sampler)
+        assert replica.start_step()
+        list(Loader(replica, range(8), 2, sampler=[me(), 1, 2, 3]))
+        assert not replica.commit() and "its order has the hash" in replica.last_error
+        assert replica.start_step()
+        for sampler, error in [([8], "from 8 to 8"), ([[0, 1]], "single"), (Short([0]), "gave 1")]:
+            with pytest.raises(UsageError, match=error):
+                list(Loader(replica, range(8), 2, sampler=sampler))
 
 
 class Traced:

@@ -7,5 +7,14 @@ from lightship.torch._loader import Loader
 from lightship.torch._local import DiLoCo, LocalSGD
 from lightship.torch._process_group import ManagedProcessGroup
 from lightship.torch._replica import Replica
+from lightship.torch._stream import Stream
 
-__all__ = ["Checkpoints", "DiLoCo", "Loader", "LocalSGD", "ManagedProcessGroup", "Replica"]
+__all__ = [
+    "Checkpoints",
+    "DiLoCo",
+    "Loader",
+    "LocalSGD",
+    "ManagedProcessGroup",
+    "Replica",
+    "Stream",
+]

@@ -2,12 +2,13 @@
 
 import bisect
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lightship import _mailbox
 from lightship._errors import StateError
+from lightship.torch import _random
 from lightship.torch._position import Position
 
 # A program that makes ever new datasets forgets where it was in those before the latest so many.
@@ -19,10 +20,25 @@ class Order(NamedTuple):
 
     length: int
     seed: int | None  # None without shuffling.
+    sampled: bool = False  # The program's own sampler orders each pass.
+
+    def at(self, place: int) -> int:
+        """The sample at a place in the run, unless it is `sampled`."""
+        passes, place = divmod(place, self.length)
+        if self.seed is None:
+            return place
+        return _random.shuffled(place, self.length, _random.derive(self.seed, "pass", passes))
 
     def __str__(self) -> str:
+        if self.sampled:
+            return f"a sampler of length {self.length}, with the seed {self.seed}"
         how = "in order" if self.seed is None else f"shuffled with the seed {self.seed}"
         return f"a dataset of length {self.length}, {how}"
+
+
+def place_among(index: int, returned: list[int], next_index: int) -> int:
+    """How many unused batch indices come before this one."""
+    return bisect.bisect_left(returned, index) + max(0, index - next_index)
 
 
 @dataclass(frozen=True)
@@ -61,7 +77,7 @@ class Cursor:
         return sum(stop - start for start, stop in self.gaps)
 
     def _spans(self, index: int, offsets: range) -> list[tuple[int, int]]:
-        turn = bisect.bisect_left(self.returned, index) + max(0, index - self.next_index)
+        turn = place_among(index, self.returned, self.next_index)
         skip, count = turn * self.size + offsets.start, len(offsets)
         spans = []
         for start, stop in self.gaps:
@@ -72,53 +88,88 @@ class Cursor:
         return [*spans, (start, start + count)] if count else spans
 
 
-class DataOrder:
-    """The cursors of a rank's Loaders. All replicas change them alike, in the same steps."""
+class Continuity:
+    """Notices a Loader that, after a heal or a resume, stands in for one that read other data."""
 
     def __init__(self) -> None:
-        self._cursors: list[tuple[Cursor, int]] = []  # Each with the step that last read it.
-        self._made: set[Order] = set()
-        # The orders that this program had a Loader for when state was last loaded, and those that
-        # were being read when that state was saved.
-        self._made_at_load: set[Order] = set()
-        self._read_at_save: list[Order] = []
+        self._made: set[Hashable] = set()
+        # What this program had a Loader for when state was last loaded, and what was being read
+        # when that state was saved.
+        self._made_at_load: set[Hashable] = set()
+        self._read_at_save: Sequence[Hashable] = []
 
-    def declare(self, order: Order) -> None:
+    def declare(self, data: Hashable) -> None:
         """Notes that the program has made a Loader, which it may read now or in a later phase."""
-        self._made.add(order)
+        self._made.add(data)
 
-    def check(self, order: Order) -> None:
-        """Raises if a Loader seems to stand in for one that read in another order."""
-        known = any(cursor.order == order for cursor, _ in self._cursors)
+    def loaded(self, being_read: Sequence[Hashable]) -> None:
+        self._read_at_save, self._made_at_load = being_read, set(self._made)
+
+    def check(self, data: Hashable) -> None:
+        """For data that the run has not read before. Raises, warns or does nothing."""
         lacking = [saved for saved in self._read_at_save if saved not in self._made]
-        if known or not lacking:
+        if not lacking:
             return
         change = (
-            f"this Loader reads {order}, but the run so far has read {lacking[0]}, so samples may "
+            f"this Loader reads {data}, but the run so far has read {lacking[0]}, so samples may "
             "be repeated and skipped. Use the same dataset, shuffle and seed, or pass "
             "new_order=True to the Loader if the change is meant"
         )
-        if order in self._made_at_load:
+        if data in self._made_at_load:
             raise StateError(change)
         # It was made in the loop, perhaps for a phase that begins at this very step.
         self._read_at_save = []
         _mailbox.log(logging.WARNING, change)
 
-    def cursor(self, order: Order, size: int, position: Position) -> Cursor:
-        """The cursor for this step. One of another size is resized, unless the step reads both."""
+
+class DataOrder:
+    """The cursors of a rank's Loaders. All replicas change them alike, in the same steps."""
+
+    def __init__(self) -> None:
+        self._cursors: list[tuple[Cursor, int]] = []  # Each with the step that last read it.
+        self._continuity = Continuity()
+        # A step, and what it has read so far, in that order.
+        self._reached: tuple[int, list[Cursor | str]] = -1, []
+
+    def declare(self, order: Order) -> None:
+        """Notes that the program has made a Loader, which it may read now or in a later phase."""
+        self._continuity.declare(order)
+
+    def check(self, order: Order) -> None:
+        """Raises if a Loader seems to stand in for one that read in another order."""
+        if self.latest(order) is None:
+            self._continuity.check(order)
+
+    def latest(self, order: Order) -> Cursor | None:
+        """The cursor by which that order was last read, if it has been."""
+        return next((c for c, _ in reversed(self._cursors) if c.order == order), None)
+
+    def cursor(self, fresh: Cursor, position: Position) -> Cursor:
+        """The cursor for this step, which is `fresh` if the run has none for its order.
+
+        One of another size is resized, unless the step reads both.
+        """
         step = position.step
-        alike = [entry for entry in self._cursors if entry[0].order == order]
-        exact = [entry for entry in alike if entry[0].size == size]
+        alike = [entry for entry in self._cursors if entry[0].order == fresh.order]
+        exact = [entry for entry in alike if entry[0].size == fresh.size]
         if exact and exact[0][1] == step:
             return exact[0][0]
         found = next(iter(exact + [entry for entry in alike if entry[1] != step]), None)
         if found is None:
-            cursor = Cursor(order, size)
+            cursor = fresh
         else:
             self._cursors.remove(found)
-            cursor = found[0] if exact else found[0].resized(size, *position.unused_batches)
+            cursor = found[0] if exact else found[0].resized(fresh.size, *position.unused_batches)
         self._cursors = [*self._cursors[1 - _MOST_CURSORS :], (cursor, step)]
+        self.note(step, cursor)
         return cursor
+
+    def note(self, step: int, reading: Cursor | str) -> None:
+        """Adds to what `describe` says of a step."""
+        if self._reached[0] != step:
+            self._reached = step, []
+        if reading not in self._reached[1]:
+            self._reached[1].append(reading)
 
     def describe(self, step: int, next_index: int | None = None) -> str:
         """How a step reads its data, and with `next_index` where, Loader by Loader.
@@ -126,14 +177,21 @@ class DataOrder:
         A replica that has no batch may not reach them all, so its text is the start of the others'.
         """
         parts = []
-        for cursor in (cursor for cursor, read_at in self._cursors if read_at == step):
-            parts.append(f"{cursor.size} at a time from {cursor.order}")
+        for reading in self._reached[1] if self._reached[0] == step else ():
+            if isinstance(reading, str):
+                parts.append(reading)
+                continue
+            parts.append(f"{reading.size} at a time from {reading.order}")
             if next_index is not None:
-                parts[-1] += f" (at sample {cursor.places(next_index, range(1))[0]})"
+                parts[-1] += f" (at sample {reading.places(next_index, range(1))[0]})"
         return " and ".join(parts)
 
     def save(self) -> list[Any]:
-        return [(tuple(cursor.order), *astuple(cursor)[1:], step) for cursor, step in self._cursors]
+        # Earlier releases know only the first two fields of an Order.
+        return [
+            (cursor.order[: 2 + cursor.order.sampled], *astuple(cursor)[1:], step)
+            for cursor, step in self._cursors
+        ]
 
     def load(self, saved: Sequence[Any] | None) -> None:
         if saved is None:
@@ -141,5 +199,5 @@ class DataOrder:
         last = max((step for *_, step in saved), default=0)
         # Here no step has read them yet, so they count back from -1.
         self._cursors = [(Cursor(Order(*o), *rest), step - last - 1) for o, *rest, step in saved]
-        self._read_at_save = [cursor.order for cursor, step in self._cursors if step == -1]
-        self._made_at_load = set(self._made)
+        self._reached = -1, []
+        self._continuity.loaded([cursor.order for cursor, step in self._cursors if step == -1])

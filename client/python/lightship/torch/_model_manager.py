@@ -8,15 +8,17 @@ from typing import Any, cast
 
 from lightship import _codec, _options
 from lightship._errors import LightshipError, StateError, UsageError
-from lightship._gradients import GradientSync
 from lightship._manager import Manager
 from lightship.torch._checkpoints import Checkpointer, Checkpoints
+from lightship.torch._counting_sync import CountingSync
+from lightship.torch._evaluation import Evaluator
 from lightship.torch._layout import Layout
 from lightship.torch._pieces import Piece
 from lightship.torch._steps import Algorithm, Steps
+from lightship.torch._stream_cursors import Slots
 from lightship.torch._training_state import TrainingState
 
-_CURSORS = "loaders"
+_CURSORS, _STREAMS = "loaders", "streams"
 
 
 class ModelManager(Manager):
@@ -57,11 +59,14 @@ class ModelManager(Manager):
             start=super().start_step,
             seed=seed,
             checkpointer=checkpointer,
+            slots=_slots(options),
         )
+        self.__evaluator = Evaluator(self, self.__steps, model)
         try:
             layout.attach(self)
             self._undo.append(layout.close)
-            self._sync = GradientSync(self, **reduction)
+            self._sync = CountingSync(self, **reduction)
+            self.__steps.attach(self._sync)
             self._undo.append(self._sync.close)
             for name, (save, load, replicated, traits) in named.items():
                 self._session.traits[name] = traits
@@ -124,16 +129,18 @@ class ModelManager(Manager):
     def state_dict(self) -> dict[str, str]:
         """As Manager's, with the position of any Loader."""
         cursors = self.__steps.data_order.save()
-        return super().state_dict() | ({_CURSORS: json.dumps(cursors)} if cursors else {})
+        more = {_CURSORS: cursors and json.dumps(cursors), _STREAMS: self.__steps.streams.save()}
+        return super().state_dict() | {name: text for name, text in more.items() if text}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As Manager's."""
         super().load_state_dict(state)
-        if _CURSORS not in state:
-            return
         try:
-            self.__steps.data_order.load(json.loads(state[_CURSORS]))
-        except (TypeError, ValueError) as error:
+            if _CURSORS in state:
+                self.__steps.data_order.load(json.loads(state[_CURSORS]))
+            if _STREAMS in state:
+                self.__steps.streams.load(state[_STREAMS])
+        except (AttributeError, TypeError, ValueError) as error:
             raise StateError(f"that is not what state_dict() returned: {error!r}") from None
 
     def start_step(self, until: int | None = None) -> bool:
@@ -158,6 +165,25 @@ class ModelManager(Manager):
         """
         return self.__steps.batches()
 
+    def evaluate(
+        self,
+        dataset: Any,
+        fn: Callable[[Any], Mapping[str, Any] | None],
+        batch_size: int,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Calls `fn` on each batch of `dataset`, and returns the sums of what it returned, by name.
+
+        Call it on all ranks of all replicas after the same commit and its update. They share the
+        batches, count each sample once, and get the same totals, also if some die meanwhile.
+
+        `dataset` is whatever a Loader takes, and the data-parallel ranks divide `batch_size`. `fn`
+        returns a dict of numbers or tensors, each a sum over the samples that it was given. It runs
+        in eval mode, without gradients. `options` are `collate_fn` and DataLoader's.
+        """
+        with self.__steps.saving_if_final():
+            return self.__evaluator.run(dataset, fn, batch_size, options)
+
     def _release(self) -> None:
         while self._undo and not self._session.inherited:
             self._undo.pop()()
@@ -174,6 +200,16 @@ def with_default(options: _options.Options, name: str, default: object) -> _opti
     if setting(options, name) is not None:
         return options
     return cast(_options.Options, {**options, name: default})
+
+
+def _slots(options: _options.Options) -> Slots:
+    """The options have been checked by now. Either of the two keywords overrides both variables."""
+    names = ("global_batches", "batches_per_replica")
+    given: list[Any] = [options.get(name) for name in names]
+    given = given if any(given) else [setting(options, name) for name in names]
+    total, each = given
+    replicas: Any = setting(options, "min_replicas")
+    return Slots(int(total or 0) or int(each or 1) * int(replicas or 1), fixed=bool(total))
 
 
 def _merged(pieces: Iterable[dict[str, Piece]]) -> dict[str, Piece]:

@@ -44,6 +44,11 @@ class Position:
         return self._manager.__lightship_session__().native.unused_batches()
 
     @property
+    def share(self) -> list[int]:
+        """All of this replica's indices in the step, with any whose gradients have been kept."""
+        return self._manager.__lightship_session__().native.batches()
+
+    @property
     def epoch(self) -> int:
         return self._manager.epoch
 

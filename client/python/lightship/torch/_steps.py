@@ -7,6 +7,7 @@ Replica, DiLoCo and Loader work through `Steps`, and checkpoints see only its `P
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
@@ -20,10 +21,12 @@ from lightship._gradients import GradientSync
 from lightship._manager import Manager
 from lightship.torch import _random
 from lightship.torch._checkpoints import Checkpointer
+from lightship.torch._counting_sync import CountingSync
 from lightship.torch._data_order import DataOrder
 from lightship.torch._layout import Layout
 from lightship.torch._pieces import Piece
 from lightship.torch._position import Position
+from lightship.torch._stream_cursors import Slots, StreamCursors
 from lightship.torch._training_state import TrainingState
 
 _AUDIT_EXCUSE = 3600.0
@@ -96,6 +99,7 @@ class Steps:
         start: Callable[[int | None], bool],
         seed: int | None,
         checkpointer: Checkpointer | None,
+        slots: Slots,
     ) -> None:
         """`start` is the plain Manager's `start_step`, since a Replica's own leads back here."""
         self._manager = manager
@@ -108,17 +112,27 @@ class Steps:
         self._checkpointer = checkpointer
         self._data_order = DataOrder()
         state.add_optional("data", Piece(self._data_order.save, self._data_order.load), healed=True)
+        self._streams = StreamCursors(manager, layout, slots)
+        state.add_optional("streams", Piece(self._streams.save, self._streams.load), healed=True)
+        self._ends: list[weakref.WeakMethod[Callable[[], bool]]] = []
+        self._last_commit: tuple[int, int] | None = None  # Its epoch, and the step after it.
         self._commits = 0
         self._unchecked = False  # There has been a commit since the last `begin` or `end`.
         self._takes_batches = False
         self._warned_of_weights = False
 
+    def attach(self, sync: CountingSync) -> None:
+        """Called once, before any step."""
+        self._streams.attach(sync)
+        self._sync = sync
+
     def begin(self, until: int | None = None) -> bool:
         """Blocks until a step begins. False if the steps are over; `position.outcome` says why.
 
-        They are over once `until` steps are committed, or when this rank is drained. Checkpoints
-        are read and written here, and a heal may replace all registered state. So read `position`
-        afterwards: the step repeats after a refusal, and jumps after a heal or a resume.
+        They are over once `until` steps or a Loader's passes are committed, or when this rank is
+        drained. Checkpoints are read and written here, and a heal may replace all registered state.
+        So read `position` afterwards: the step repeats after a refusal, and jumps after a heal or a
+        resume.
 
         Raises UsageError if an attempt is in progress that was not abandoned.
         """
@@ -129,10 +143,12 @@ class Steps:
             self._after_update()
             if self._checkpointer is not None and not position.in_step:
                 self._resume_or_save(self._checkpointer)
-            begun = self._start(until)
+            begun = self._start_unless_over(until)
         if not begun:
             self.end()
             return False
+        self._last_commit = None
+        self._streams.make_room()
         self._algorithm.begin()
         return True
 
@@ -160,14 +176,29 @@ class Steps:
             self._session.native.set_data_order(
                 self._data_order.describe(position.step, next_index)
             )
+            if position.in_step:
+                self._streams.send()
             if not self._algorithm.commit(position):
                 return False
+            self._streams.receive()
+            self._last_commit = position.epoch, position.step
             self._commits += 1
             self._unchecked = True
             restore = self._seed_update()
             self._algorithm.apply(position)
             restore()
             return True
+
+    def end_when(self, is_over: Callable[[], bool]) -> None:
+        """Has one `begin` return false once this method, which is held weakly, returns true.
+
+        Its answer must follow from committed state, so that all replicas end at the same step.
+        """
+        self._ends = [*(end for end in self._ends if end()), weakref.WeakMethod(is_over)]
+
+    def count_batches(self, computed: int) -> None:
+        """For a reader that may have no samples for some indices. As `CountingSync.count`."""
+        self._sync.count(computed)
 
     def seed_steps_of(self, optimizer: Optimizer) -> list[RemovableHandle]:
         """Has the optimizer draw alike on all replicas, also in a loop that takes no batches."""
@@ -219,6 +250,16 @@ class Steps:
         return self._layout.data_size
 
     @property
+    def streams(self) -> StreamCursors:
+        """Where in its streams the run is."""
+        return self._streams
+
+    @property
+    def after_commit(self) -> bool:
+        """Whether this rank's last attempt was committed, so that its quorum is at this point."""
+        return self._last_commit == (self.position.epoch, self.position.step)
+
+    @property
     def batches_per_index(self) -> int:
         """As the algorithm's. Batch `i` belongs to the job's index `i // batches_per_index`."""
         return self._algorithm.batches_per_index
@@ -268,6 +309,25 @@ class Steps:
         except LightshipError:
             self.save_if_stranded()
             raise
+
+    def _start_unless_over(self, until: int | None) -> bool:
+        position = self.position
+        if position.in_step or not self._claim_end():
+            if not self._start(until):
+                return False
+            if not self._claim_end():
+                return True
+            # The others have gone on to a later loop, and this replica has to follow them there.
+            self._manager.report_error("a heal has taken this replica past its Loader's last pass")
+            self._manager.should_commit()
+        return self._start(position.step)
+
+    def _claim_end(self) -> bool:
+        for end in self._ends:
+            if (is_over := end()) is not None and is_over():
+                self._ends.remove(end)
+                return True
+        return False
 
     def _after_update(self) -> None:
         if not self._unchecked:
