@@ -121,8 +121,9 @@ def test_a_shard_that_moves_again_and_again_gives_the_same_samples(tmp_path, kin
                 number, sample = reader.position, reader.take()
                 samples += [str(sample)] if number == len(samples) else []
             if not reader.has_more():
-                return samples
+                break
             mark = reader.mark() or mark
+        return samples
 
     whole = read([10**6])
     for seed in range(3):

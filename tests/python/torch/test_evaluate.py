@@ -1,6 +1,5 @@
 """evaluate() counts each sample once, and gives all replicas the same totals through any death."""
 
-import os
 import sys
 import time
 
@@ -20,7 +19,6 @@ from training import (
     me,
     report_commit,
     rows,
-    scratch,
     sgd,
     shard,
     small_model,
