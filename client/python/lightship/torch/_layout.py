@@ -40,7 +40,7 @@ class Layout:
         self._spans_for = model.parameters
         self._spans = _spans.of_parameters(model)
         self._me = _spans.own_rank()
-        self._unconfirmed = False  # The stages look like copies of one model.
+        self._unconfirmed = False  # There seem to be stages, which the first commit must confirm.
         self._checked: tuple[dict[str, Span], list[str]] | None = None
 
     def attach(self, manager: Manager) -> None:
@@ -110,20 +110,8 @@ class Layout:
     def check(self) -> None:
         """Before each commit, since a step may unfreeze or add a parameter."""
         self._check_parameters()
-        if not self._unconfirmed or _private.is_in_pipeline(self.model.modules.values()):
-            self._unconfirmed = False
-        elif self.stages.identical:
-            raise self._copies_error()
-        else:
-            self._unconfirmed = False
-            if self._given is None:
-                _mailbox.log(
-                    logging.WARNING,
-                    f"{self._replica}: {self.stages.total} sets of ranks have parameters of the "
-                    "same names and shapes, and are taken for the stages of a pipeline. If they "
-                    "are meant to be copies, apply fully_shard over all of them; if not, pass "
-                    "data_parallel= to end this warning",
-                )
+        if self._unconfirmed:
+            self._confirm_stages()
 
     def _trained(self) -> Iterable[str]:
         """A stage in which all is frozen is still laid out like the others."""
@@ -143,12 +131,32 @@ class Layout:
             raise self._copies_error()
         data, place = (self.data_rank, self.data_size), (rank, self._ranks)
         self.stages = _stages.survey(self.model, self._stage, data, place, self._problem())
-        self._unconfirmed = self.stages.alike
-        # With a mesh there is time until the first commit to make the PipelineStage.
-        suspect = self.stages.identical or (self.stages.alike and self._given is None)
-        unsharded = suspect and len(self._stage) == 1
-        if unsharded and not _private.is_in_pipeline(self.model.modules.values()):
-            raise self._copies_error()
+        self._unconfirmed = True
+        # Any other model has until the first commit to get its PipelineStage.
+        if self.stages.identical and self.model.mesh is None:
+            self._confirm_stages()
+
+    def _confirm_stages(self) -> None:
+        """What seem to be stages may be ranks that nothing reduces between, by an oversight."""
+        stages, length = self.stages, _private.pipeline_length(self.model.modules.values())
+        if length not in (None, stages.total):
+            raise UsageError(
+                f"the pipeline is {length} rank(s) long, but this replica has {stages.total} sets "
+                "of ranks with no parameter in common, so copies of a stage would drift apart; in "
+                "every stage, apply fully_shard or tensor parallelism over all of its ranks"
+            )
+        if length is None and stages.alike:
+            if stages.identical or (self.model.mesh is None and self._given is None):
+                raise self._copies_error()
+            if self._given is None:
+                _mailbox.log(
+                    logging.WARNING,
+                    f"{self._replica}: sets of ranks that have parameters of the same names and "
+                    "shapes are taken for the stages of a pipeline. If they are meant to be "
+                    "copies, apply fully_shard over all of them; if not, pass data_parallel= to "
+                    "end this warning",
+                )
+        self._unconfirmed = False
 
     def _check_parameters(self) -> None:
         now = self.spans, self.model.trainable()
@@ -194,7 +202,7 @@ class Layout:
             f"this replica has {self._ranks} rank(s), but parameter {name!r} is sharded over "
             f"{len(self._stage)}, so the ranks would drift apart; apply fully_shard to the root "
             "module over all of the replica's ranks, or run each rank as its own replica. If the "
-            "ranks are a pipeline, make each PipelineStage first"
+            "ranks are a pipeline, make each PipelineStage first, or pass data_parallel="
         )
 
     def _update_stream(self, rank: int, stage: int) -> tuple[int, ...]:

@@ -216,12 +216,17 @@ class Mistakes:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def on_any_step(self, optimizer: Optimizer) -> None:
         ours = id(optimizer) in self._known or self._stepping
-        if ours or threading.get_ident() != self._thread:
+        if ours or threading.get_ident() != self._thread or self._contains_ours(optimizer):
             return
         # One for a model of its own is fine, unless a step's backward pass turns out to reach that.
         self._others[optimizer] = _gradient_versions(optimizer)
         if any(self._model.has(p) for group in optimizer.param_groups for p in group["params"]):
             self._warn_of_other(optimizer)
+
+    def _contains_ours(self, optimizer: Optimizer) -> bool:
+        """Whether it only steps a list of known ones, such as one for each stage of a pipeline."""
+        lists = (each for each in vars(optimizer).values() if isinstance(each, list | tuple))
+        return any(each and all(id(item) in self._known for item in each) for each in lists)
 
     def _warn_of_other(self, optimizer: Optimizer) -> None:
         self._warn(

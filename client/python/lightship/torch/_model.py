@@ -174,6 +174,8 @@ class Model:
         """Drops what a forward or backward pass left behind, also one that threw half-way."""
         self.clear_gradients()
         _private.forget_pass(self.sharded)
+        for wrapper in self._ddp.values():
+            _private.forget_ddp_pass(wrapper)
 
 
 def _check_module(name: str, module: nn.Module) -> None:

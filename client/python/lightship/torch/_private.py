@@ -166,14 +166,23 @@ def is_flattened_dtensor(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_st_info")
 
 
-def is_in_pipeline(modules: Iterable[nn.Module]) -> bool:
-    """Whether a stage of torch.distributed.pipelining runs any of these modules."""
+def forget_ddp_pass(wrapper: DistributedDataParallel) -> None:
+    """If its backward pass threw half-way, lets it begin another. That is a collective."""
+    try:
+        wrapper.reducer._check_reducer_finalized()
+    except RuntimeError:
+        dist.barrier(wrapper.process_group)  # Buckets may still be under way.
+        wrapper.reducer._reset_state()
+
+
+def pipeline_length(modules: Iterable[nn.Module]) -> int | None:
+    """If a stage of torch.distributed.pipelining runs any of these, the ranks in its pipeline."""
     kinds: list[type] = [_PipelineStageBase]
     for kind in kinds:
         kinds += kind.__subclasses__()
     stages = (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
-    inside = {id(module) for stage in stages for module in stage.submod.modules()}
-    return any(id(module) in inside for module in modules)
+    ours = set(modules)
+    return next((s.group_size for s in stages if ours.intersection(s.submod.modules())), None)
 
 
 def _wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:

@@ -1,6 +1,7 @@
 """Finds the stages of a pipeline: sets of ranks that have no parameter in common."""
 
 import hashlib
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ class Stages(NamedTuple):
     distinct_names: bool = True
     # Whether two stages have the same names and shapes, as ranks with copies of a model would.
     alike: bool = False
-    # Whether all the stages have the same values too.
+    # Whether two have the same values too.
     identical: bool = False
 
     @property
@@ -65,14 +66,14 @@ def survey(
     for rank, report in enumerate(reports):
         _check(rank, report, reports)
     leaders = sorted({report.stage[0] for report in reports})
-    first, *others = (reports[rank] for rank in leaders)
-    names = [name for report in (first, *others) for name in report.shapes]
-    alike = all(report.shapes == first.shapes for report in others)
+    stages = [reports[rank] for rank in leaders]
+    names = [name for stage in stages for name in stage.shapes]
+    pairs = [(a, b) for a, b in itertools.combinations(stages, 2) if a.shapes == b.shapes != {}]
     return Stages(
         tuple(leaders.index(report.stage[0]) for report in reports),
         distinct_names=len(names) == len(set(names)),
-        alike=alike,
-        identical=alike and all(report.values == first.values for report in others),
+        alike=bool(pairs),
+        identical=any(a.values == b.values != b"" for a, b in pairs),
     )
 
 
@@ -94,9 +95,9 @@ def _check(rank: int, report: _Report, reports: list[_Report]) -> None:
 
 
 def _digest(model: Model) -> bytes:
-    """A hash of the first elements of each trainable parameter."""
+    """A hash of the first elements of each trainable parameter. Empty if there is none."""
     digest = hashlib.sha256()
     for name in model.trainable():
         sample = local(model.parameters[name]).flatten()[:_SAMPLE].to("cpu", torch.float64)
         digest.update(repr(sample.tolist()).encode())
-    return digest.digest()
+    return digest.digest() if model.trainable() else b""

@@ -10,7 +10,13 @@ from torch import nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+from torch.distributed.pipelining import (
+    PipelineStage,
+    Schedule1F1B,
+    ScheduleGPipe,
+    ScheduleInterleaved1F1B,
+    ScheduleInterleavedZeroBubble,
+)
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -40,13 +46,17 @@ class Plan:
     wrapper: str | None = None
     sp: bool = False
     ep: bool = False
-    interleaved: bool = False
+    schedule: type = Schedule1F1B
     # Whether the schedule divides by its micro-batches, and all stages give the weight.
     scales: bool = False
 
     @property
     def ranks(self):
         return self.pp * self.dp * self.cp * self.tp
+
+    @property
+    def interleaved(self):
+        return self.schedule not in (Schedule1F1B, ScheduleGPipe)
 
     @property
     def microbatches(self):
@@ -78,7 +88,10 @@ PLANS = {
     "fsdp+1f1b": Plan(pp=2, dp=2, wrapper="fsdp"),
     "fsdp+1f1b, scaled": Plan(pp=2, dp=2, wrapper="fsdp", scales=True),
     "tp+1f1b": Plan(pp=2, tp=2),
-    "interleaved": Plan(pp=2, interleaved=True, scales=True),
+    "gpipe": Plan(pp=2, schedule=ScheduleGPipe),
+    "interleaved": Plan(pp=2, schedule=ScheduleInterleaved1F1B, scales=True),
+    "zero bubble": Plan(pp=2, schedule=ScheduleInterleavedZeroBubble, scales=True),
+    "ddp+1f1b": Plan(pp=2, dp=2, wrapper="ddp", scales=True),
     "ddp": Plan(dp=2, wrapper="ddp"),
 }
 
@@ -217,9 +230,9 @@ class Divided:
         ]
         factor = plan.microbatches if plan.scales else 1
         options = {"loss_fn": lambda *pair: factor * summed_loss(*pair), "scale_grads": plan.scales}
-        if plan.interleaved:
-            return ScheduleInterleaved1F1B(stages, plan.microbatches, **options)
-        return Schedule1F1B(stages[0], plan.microbatches, **options)
+        return plan.schedule(
+            stages if plan.interleaved else stages[0], plan.microbatches, **options
+        )
 
     def _divide(self, model):
         plan, mesh = self.plan, self.mesh
@@ -237,7 +250,9 @@ class Divided:
             own = {b.experts.weight for b in model.blocks.values()} if plan.ep else set()
             fully_shard(model, mesh=reducers, ignored_params=own if plan.ranks == EXPERTS else None)
         if plan.wrapper == "ddp":
-            return DistributedDataParallel(model, process_group=reducers.get_group())
+            # In a pipeline PyTorch fails to rebuild DDP's buckets, which this option stops.
+            options = {"find_unused_parameters": plan.pp > 1}
+            return DistributedDataParallel(model, process_group=reducers.get_group(), **options)
         return model
 
 

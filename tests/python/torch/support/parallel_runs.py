@@ -19,7 +19,7 @@ from trainer import emit
 from training import report_commit, scratch, until_stopped, warnings_of, whole
 
 
-def train(plan, seed=0, until=None, heal="overlapped"):
+def train(plan, seed=0, until=None, heal="overlapped", ballast=0):
     torch.set_num_threads(1)
     model = Divided(PLANS[plan], seed)
     optimizer = adamw(model.modules)
@@ -36,6 +36,8 @@ def train(plan, seed=0, until=None, heal="overlapped"):
     ) as replica:
         assert replica.data_rank == model.mesh["dp"].get_local_rank()
         assert replica.data_size == model.plan.dp
+        if ballast and replica.rank == 0:
+            replica.register_state("ballast", torch.rand(ballast // 4))
         loader = Loader(replica, samples(), BATCH_SIZE, shuffle=False)
         for _ in until_stopped(replica) if until is None else replica.steps(until):
             optimizer.zero_grad()
@@ -65,31 +67,44 @@ def assert_matches(reference, finished, killed=()):
             torch.testing.assert_close(
                 weights, {n: expected[n] for n in weights}, rtol=0, atol=1e-8
             )
-        assert not [line for line in warnings_of(replica) if "replica." in line]
+        # A slow heal may bring the advice to roll.
+        assert [line for line in warnings_of(replica) if "rolling" not in line] == []
 
 
-def go_through_faults(new_cluster, name):
-    """Each of two replicas is killed and returns with other weights. Then the job is resumed."""
+def go_through_faults(new_cluster, name, **options):
+    """Each of two replicas is killed and returns with other weights. Then the job is resumed.
+
+    Returns the replica that came back by a rolling heal.
+    """
     plan, cluster = PLANS[name], new_cluster()
-    replicas, killed = cluster.start_all(train, 2, plan.ranks, plan=name), []
+    replicas, killed = cluster.start_all(train, 2, plan.ranks, plan=name, **options), []
     replicas[1].contributed(replicas=2)
     for victim, heal in [(1, "rolling"), (0, "overlapped")]:
         killed.append(replicas[victim])
         replicas[victim].kill(first=-victim)
         last = killed[-1].events()[-1]["step"]
         replicas[1 - victim].contributed(replicas=1, where=lambda it, last=last: it["step"] > last)
-        replicas[victim] = cluster.start(train, victim, plan.ranks, plan=name, seed=1, heal=heal)
+        returning = {"plan": name, "seed": 1, "heal": heal, **options}
+        replicas[victim] = cluster.start(train, victim, plan.ranks, **returning)
         replicas[victim].contributed(replicas=2)
     end = stop(replicas)[0].events("end")[0]["step"]
     reference = OneProcess(plan).train(plan, end)
     assert_matches(reference, replicas, killed)
-    resume(new_cluster, name, reference)
+    resume(new_cluster, name, reference, **options)
+    return replicas[1]
 
 
-def resume(new_cluster, name, reference):
+def go_through_layouts(new_cluster, *names):
+    """Each layout trains for two steps, and the next resumes from its checkpoint."""
+    reference = OneProcess(PLANS[names[0]])
+    for name in names:
+        resume(new_cluster, name, reference)
+
+
+def resume(new_cluster, name, reference, **options):
     """A new job goes on from the checkpoint for two steps, and so does `reference`."""
     plan, start = PLANS[name], len(reference.norms)
-    seed = 2 if start else 0
-    (replica,) = new_cluster().run(train, 1, plan.ranks, plan=name, seed=seed, until=start + 2)
+    options |= {"plan": name, "seed": 2 if start else 0, "until": start + 2}
+    (replica,) = new_cluster().run(train, 1, plan.ranks, **options)
     assert [commit["step"] for commit in replica.events()] == [start + 1, start + 2]
     assert_matches(reference.train(plan, start + 2), [replica])
