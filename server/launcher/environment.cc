@@ -2,10 +2,15 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <filesystem>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "lib/base/text.h"
 
 namespace lightship::launcher {
@@ -17,6 +22,41 @@ Environment CurrentEnvironment() {
     environment.insert(std::move(variable));
   }
   return environment;
+}
+
+std::vector<std::string> VisibleGpus(const Environment& environment, const std::string& devices) {
+  std::vector<std::string> gpus;
+  if (const auto listed = environment.find("CUDA_VISIBLE_DEVICES"); listed != environment.end()) {
+    for (const absl::string_view entry : absl::StrSplit(listed->second, ',')) {
+      const std::string name(base::Trimmed(entry));
+      // CUDA ignores all from an invalid entry on, and -1 is the usual way to hide the GPUs.
+      if (name.empty() || name.starts_with('-')) break;
+      gpus.push_back(name);
+    }
+    return gpus;
+  }
+  // A container may see the files of GPUs that it cannot open. CUDA numbers the rest from 0.
+  std::error_code ignored;
+  for (const auto& file : std::filesystem::directory_iterator(devices, ignored)) {
+    const std::string name = file.path().filename();
+    absl::string_view number = name;
+    if (unsigned index = 0; absl::ConsumePrefix(&number, "nvidia") &&
+                            absl::SimpleAtoi(number, &index) &&
+                            access(file.path().c_str(), R_OK | W_OK) == 0) {
+      gpus.push_back(absl::StrCat(gpus.size()));
+    }
+  }
+  return gpus;
+}
+
+std::vector<std::string> ShareOfGpus(const std::vector<std::string>& gpus, int replica,
+                                     int replicas, int ranks_per_replica) {
+  const size_t each = std::max<size_t>(ranks_per_replica, gpus.size() / replicas);
+  std::vector<std::string> share;
+  for (size_t i = 0; each < gpus.size() && i < each; ++i) {
+    share.push_back(gpus[(replica * each + i) % gpus.size()]);
+  }
+  return share;
 }
 
 Environment RankEnvironment(Environment inherited, const Placement& placement) {
@@ -35,6 +75,8 @@ Environment RankEnvironment(Environment inherited, const Placement& placement) {
       {"MASTER_ADDR", "127.0.0.1"},
       {"MASTER_PORT", absl::StrCat(placement.master_port)},
   };
+  if (!placement.gpus.empty())
+    environment["CUDA_VISIBLE_DEVICES"] = absl::StrJoin(placement.gpus, ",");
   environment.merge(inherited);
 
   const Environment defaults = {

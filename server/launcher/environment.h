@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 namespace lightship::launcher {
 
@@ -10,6 +11,16 @@ using Environment = std::map<std::string, std::string>;
 
 // The variables of this process.
 Environment CurrentEnvironment();
+
+// The GPUs that a process with these variables may use, as CUDA_VISIBLE_DEVICES names them.
+// `devices` is the folder with the driver's device files.
+std::vector<std::string> VisibleGpus(const Environment& environment,
+                                     const std::string& devices = "/dev");
+
+// One replica's share of a machine's GPUs, with at least one for each of its ranks. If there are
+// too few, replicas share them. Empty if the replica is to see them all.
+std::vector<std::string> ShareOfGpus(const std::vector<std::string>& gpus, int replica,
+                                     int replicas, int ranks_per_replica);
 
 // Where one rank belongs.
 struct Placement {
@@ -20,6 +31,7 @@ struct Placement {
   int ranks_per_replica = 1;
   // For the replica's own torch.distributed rendezvous.
   uint16_t master_port = 0;
+  std::vector<std::string> gpus = {};  // From ShareOfGpus.
 };
 
 // The user's variables, with those added that tell a rank where it belongs.

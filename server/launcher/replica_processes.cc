@@ -20,6 +20,7 @@ ReplicaProcesses::ReplicaProcesses(const RunOptions& options, std::string lighth
       lighthouse_(std::move(lighthouse)),
       run_id_(absl::StrCat(absl::Hex(base::RandomId(), absl::kZeroPad16))),
       environment_(CurrentEnvironment()),
+      gpus_(VisibleGpus(environment_)),
       display_(display),
       replicas_(options.replicas) {}
 
@@ -27,13 +28,15 @@ absl::Status ReplicaProcesses::Start(int replica) {
   ASSIGN_OR_RETURN(const uint16_t port, FreshPort());
   replicas_[replica] = {.master_port = port};
   const int ranks = options_.ranks_per_replica;
+  const std::vector<std::string> gpus = ShareOfGpus(gpus_, replica, options_.replicas, ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     const Placement placement = {.lighthouse = lighthouse_,
                                  .run_id = run_id_,
                                  .replica = ReplicaName(replica),
                                  .rank = rank,
                                  .ranks_per_replica = ranks,
-                                 .master_port = port};
+                                 .master_port = port,
+                                 .gpus = gpus};
     auto process = RankProcess::Start(options_.command, RankEnvironment(environment_, placement));
     RETURN_IF_ERROR(
         base::Annotate(process.status(), "cannot run " + base::Quoted(options_.command.front())));

@@ -61,6 +61,7 @@ class ReplicaProcesses {
   std::string lighthouse_;
   std::string run_id_;
   Environment environment_;
+  std::vector<std::string> gpus_;
   Display& display_;
   Reaper reaper_;
   std::vector<Replica> replicas_;

@@ -6,7 +6,7 @@ lightship_binary(tiny_trainer SOURCES tiny_trainer.cc DEPS lightship::client)
 
 lightship_test(run_test LABEL process
   SOURCES run_test.cc training_test.cc
-  DEPS lightship_test_support)
+  DEPS lightship_launcher_core lightship_test_support)
 target_compile_definitions(run_test PRIVATE
   LIGHTSHIP_BINARY="$<TARGET_FILE:lightship_cli>" TINY_TRAINER="$<TARGET_FILE:tiny_trainer>")
 add_dependencies(run_test lightship_cli tiny_trainer)

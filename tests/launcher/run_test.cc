@@ -9,6 +9,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "server/launcher/environment.h"
 #include "tests/launcher/launch.h"
 #include "tests/support/temp_dir.h"
 #include "tests/support/wait.h"
@@ -68,6 +69,29 @@ TEST(Run, TellsEachRankWhereItBelongs) {
   ASSERT_EQ(jobs.size(), 4);
   EXPECT_THAT(jobs, testing::Each(jobs[0]));
   EXPECT_THAT(jobs[0], ContainsRegex("^default [0-9a-f]{16} 127.0.0.1:[1-9][0-9]* 1s$"));
+}
+
+TEST(Run, GivesEachReplicaItsOwnGpus) {
+  const auto shares = [](const std::string& layout, const std::string& visible) {
+    ChildProcess launcher(
+        Shell(layout, "[ $RANK != 0 ] || echo gpus $LIGHTSHIP_REPLICA=$CUDA_VISIBLE_DEVICES",
+              {{"CUDA_VISIBLE_DEVICES", visible}}));
+    EXPECT_EQ(launcher.Wait(), 0);
+    return After("] gpus ", launcher.output());
+  };
+  using testing::UnorderedElementsAre;
+  EXPECT_THAT(shares("--replicas 2 --ranks-per-replica 2", "7, 5,GPU-a,2,3"),
+              UnorderedElementsAre("a=7,5", "b=GPU-a,2"));
+  EXPECT_THAT(shares("--replicas 3", "0,1"), UnorderedElementsAre("a=0", "b=1", "c=0"));
+  EXPECT_THAT(shares("--replicas 2", "0,-1,1"), UnorderedElementsAre("a=0,-1,1", "b=0,-1,1"));
+}
+
+TEST(Run, CountsTheMachinesGpusByTheirFiles) {
+  const TempDir devices;
+  for (const char* name : {"nvidia2", "nvidia5", "nvidiactl", "nvidia-uvm", "null"}) {
+    std::ofstream(devices.path() + "/" + name) << "";
+  }
+  EXPECT_THAT(launcher::VisibleGpus({}, devices.path()), testing::ElementsAre("0", "1"));
 }
 
 TEST(Run, PassesArgumentsUntouched) {

@@ -37,3 +37,6 @@ target_compile_definitions(nccl_library_test PRIVATE CUDA_STUB="${LIGHTSHIP_CUDA
 
 add_test(NAME nccl/ptx COMMAND ${PROJECT_SOURCE_DIR}/scripts/ptx --check)
 set_tests_properties(nccl/ptx PROPERTIES LABELS nccl)
+# This one downloads NVIDIA's wheels.
+add_test(NAME nccl/oldest-and-newest COMMAND ${PROJECT_SOURCE_DIR}/scripts/check-cuda)
+set_tests_properties(nccl/oldest-and-newest PROPERTIES LABELS nccl TIMEOUT 900)

@@ -106,8 +106,7 @@ class ChunkServer::Reply {
   }
 
   bool GoesByNccl(const Tensor& tensor) const {
-    const auto* gpu = server_.nccl_ == nullptr ? nullptr : server_.nccl_->gpu();
-    return gpu != nullptr && tensor.device() == gpu->device();
+    return server_.nccl_ != nullptr && server_.nccl_->can_send_from(tensor.device());
   }
 
   static absl::Status Await(const ChunkSource& source, std::span<const Chunk> chunks) {

@@ -327,6 +327,12 @@ void NcclGroup::AwaitRelease(const cuda::Event* end) {
   }).IgnoreError();
 }
 
+bool NcclGroup::can_send_from(Device device) const {
+  const MutexLock lock(mutex_);
+  return gpu_ != nullptr && gpu_->device() == device && set_up_error_.ok() &&
+         !rank_.watchdog->hung();
+}
+
 bool NcclGroup::AwaitReady(Duration patience) {
   const base::ComputeTimer::Waiting waiting;
   bool ready = false;

@@ -85,6 +85,8 @@ class NcclGroup {
   // The rest is for heals. Their transfers share the communicator with the lane's collectives, so
   // both ends must agree on their place among those. That place is the start of a round.
 
+  // Whether tensors on `device` can be sent, once the set-up is over.
+  bool can_send_from(Device device) const ABSL_LOCKS_EXCLUDED(mutex_);
   // Blocks for at most `patience` in all calls, and says whether the communicator is ready.
   bool AwaitReady(Duration patience) ABSL_LOCKS_EXCLUDED(mutex_);
   // For a donor at the start of a round. No collective is launched until `awaited` joiners are

@@ -3,24 +3,30 @@
 import contextlib
 import copy
 import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 import exact
 import gpu
+import harness
 import lightship
 import training
 from cluster import on_replicas, stop, wait
 from fork_server import ForkServer
-from lightship.torch import LocalSGD, ManagedProcessGroup, Replica
+from lightship import _gpu
+from lightship.torch import Checkpoints, DiLoCo, LocalSGD, ManagedProcessGroup, Replica
 from trainer import emit
 
 both_backends = pytest.mark.parametrize("backend", ["nccl", "gloo"])
+needs_a_gpu = pytest.mark.skipif(not gpu.REAL, reason="the pretended GPU cannot do this")
+needs_the_stand_in = pytest.mark.skipif(gpu.REAL, reason="a real GPU cannot be made to do this")
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +118,77 @@ def test_torch_distributed_calls_take_tensors_on_a_gpu():
     gpu.assert_used("nccl")
 
 
+@on_replicas(2)
+def test_waiting_in_a_step_orders_the_stream_and_leaves_the_host_free():
+    gpu.start()
+    with lightship.Manager() as manager:
+        group = ManagedProcessGroup(manager)
+        assert manager.start_step()
+        dist.all_reduce(matrix(1), group=group)
+        mine = matrix(group.rank() + 1)
+        with busy_side_stream():
+            gpu.stall(True)
+            work = dist.all_reduce(mine, group=group, async_op=True)
+            assert work.wait()
+            assert not work.is_completed()
+            gpu.stall(False)
+            if gpu.REAL:
+                assert torch.equal(mine, matrix(3))
+        assert manager.should_commit()
+        assert torch.equal(mine, matrix(3))
+
+
+@needs_a_gpu
+@on_replicas(2)
+def test_a_graph_can_be_captured_while_a_collective_runs():
+    gpu.start()
+    with lightship.Manager() as manager:
+        assert manager.start_step()
+        first, second, graph = matrix(1), matrix(1), torch.cuda.CUDAGraph()
+        assert manager.allreduce(first).wait()
+        second *= 2
+        with busy_side_stream():
+            work = manager.allreduce(first)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            second *= 2
+            assert work.wait()
+            graph.capture_end()
+        graph.replay()
+        assert torch.equal(first, second)
+        assert manager.should_commit()
+
+
+@needs_the_stand_in
+@on_replicas(2)
+def test_buckets_are_taken_before_the_first_pass_and_from_a_full_cache():
+    gpu.start()
+    gpu.control("memory_bytes", 1 << 30)
+    gpu.control("cached_bytes", 1 << 30)
+    _gpu.empty_cache = lambda: gpu.control("cached_bytes", 0)
+    model = training.small_model()
+    with Replica(model, training.sgd(model), audit_every=0) as replica:
+        assert replica.start_step()
+        gpu.control("cached_bytes", 1 << 30)
+        _gpu.empty_cache = lambda: None
+        loss(model, 0).backward()
+        assert replica.commit()
+
+
+@needs_the_stand_in
+def test_the_nccl_that_pip_installs_is_found_before_torch_has_loaded_it(tmp_path, job):
+    (tmp_path / "nvidia/nccl/lib").mkdir(parents=True)
+    (tmp_path / "nvidia/nccl/lib/libnccl.so.2").symlink_to(f"{gpu.STAND_IN}/libnccl.so.2")
+    program = f"""
+import ctypes, lightship
+ctypes.CDLL("{gpu.STAND_IN}/libcuda.so.1")
+lightship.Manager(backend="nccl").close()
+assert "{os.path.realpath(gpu.STAND_IN)}/libnccl" in open("/proc/self/maps").read()
+"""
+    environment = harness.environment(**job.options)
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
+
+
 class Experts(nn.Module):
     """The second expert is used by one batch in a step, and so by one replica."""
 
@@ -126,11 +203,12 @@ class Experts(nn.Module):
         return loss(self.main, batch) + (loss(self.rare, batch) if batch % 6 == 0 else 0)
 
 
-def train_experts(backend, seed, dies_at=None):
+def train_experts(backend, seed, dies_at=None, heal="overlapped"):
     gpu.start()
     model = Experts(seed).to(gpu.DEVICE)
     optimizer = training.sgd(model, lr=0.01, momentum=0.5)
-    with Replica(model, optimizer, backend=backend, bucket_bytes=64, audit_every=1) as replica:
+    options = {"backend": backend, "heal": heal, "bucket_bytes": 64, "audit_every": 1}
+    with Replica(model, optimizer, **options) as replica:
         for step in training.until_stopped(replica):
             optimizer.zero_grad()
             for batch in replica.batches():
@@ -142,7 +220,7 @@ def train_experts(backend, seed, dies_at=None):
                 optimizer.step()
                 training.report_commit(replica)
         steps = replica.step
-    gpu.assert_used(backend)
+    gpu.assert_used(backend, healed=seed > 0)
 
     reference = Experts(0).to(gpu.DEVICE)
     optimizer = training.sgd(reference, lr=0.01, momentum=0.5)
@@ -158,13 +236,15 @@ def train_experts(backend, seed, dies_at=None):
     emit("checked")
 
 
-@both_backends
-def test_a_replica_trains_on_a_gpu_through_a_kill_and_a_heal(new_cluster, backend):
+@pytest.mark.parametrize(
+    ("backend", "heal"), [("nccl", "overlapped"), ("nccl", "rolling"), ("gloo", "overlapped")]
+)
+def test_a_replica_trains_on_a_gpu_through_a_kill_and_a_heal(new_cluster, backend, heal):
     cluster = new_cluster(global_batches=6)
     first = cluster.start(train_experts, 0, backend=backend, seed=0)
     first.contributed()
     cluster.start(train_experts, 1, backend=backend, seed=1, dies_at=5).died()
-    second = cluster.start(train_experts, 2, backend=backend, seed=2)
+    second = cluster.start(train_experts, 2, backend=backend, seed=2, heal=heal)
     second.contributed()
     for replica in stop([first, second]):
         assert replica.events("checked")
@@ -182,7 +262,10 @@ def test_local_sgd_on_a_gpu():
             loss(model, step, training.me()).backward()
             optimizer.step()
     gpu.assert_used("nccl")
+    assert_equals_averaging(model, reference)
 
+
+def assert_equals_averaging(model, reference):
     optimizer = training.sgd(reference)
     for step in range(3):
         optimizer.zero_grad()
@@ -217,6 +300,72 @@ def test_fully_shard_on_a_gpu():
     gradients = torch.cat([p.grad.flatten() for p in reference.parameters()])
     assert norm == pytest.approx(gradients.norm().item())
     training.assert_same_weights(model, reference)
+
+
+def train_in_low_precision(how):
+    gpu.start()
+    torch.manual_seed(training.me())
+    model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)).to(gpu.DEVICE)
+    scaler = torch.amp.GradScaler(enabled=how == "scaler")
+    if how != "scaler":
+        policies = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+        policies |= {"offload_policy": CPUOffloadPolicy()} if how == "offload" else {}
+        mesh = gpu.mesh("cuda:nccl,cpu:gloo")
+        for unit in (model[0], model[2], model):
+            fully_shard(unit, mesh=mesh, **policies)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    checkpoints = Checkpoints(training.scratch() / "saved", every=5)
+    options = {"scaler": scaler, "checkpoints": checkpoints, "audit_every": 1, "bucket_bytes": 4096}
+    with Replica(model, optimizer, seed=0, **options) as replica:
+        for step in training.until_stopped(replica):
+            optimizer.zero_grad()
+            for _ in replica.batches():
+                rows = torch.randn(8, 64, device=gpu.DEVICE)
+                with torch.autocast(gpu.DEVICE, torch.float16, enabled=how == "scaler"):
+                    error = (model(rows) - rows).float().square().mean()
+                scaler.scale(error).backward()
+            if training.me() == 1 and replica.num_participants == 2 and step >= 8:
+                training.die()
+            if replica.commit():
+                replica.clip_grad_norm_(1.0)
+                scaler.step(optimizer)
+                scaler.update()
+                training.report_commit(replica)
+    weights = [getattr(p, "to_local", p.detach)().double() for p in model.parameters()]
+    emit("ended", step=replica.step, total=sum(each.sum().item() for each in weights))
+
+
+@needs_a_gpu
+@pytest.mark.parametrize(("how", "ranks"), [("bf16", 2), ("offload", 2), ("scaler", 1)])
+def test_low_precision_goes_through_a_kill_a_heal_and_a_resume(new_cluster, how, ranks):
+    cluster = new_cluster()
+    first = cluster.start(train_in_low_precision, 0, ranks, how=how)
+    first.contributed()
+    cluster.start(train_in_low_precision, 1, ranks, how=how).died()
+    second = cluster.start(train_in_low_precision, 2, ranks, how=how)
+    second.contributed()
+    stop([first, second])
+    (ended,) = first.events("ended")
+    assert [ended] == second.events("ended")
+
+    resumed = new_cluster(max_replicas=1).start(train_in_low_precision, 3, ranks, how=how)
+    assert resumed.contributed()["step"] > ended["step"]
+    stop([resumed])
+
+
+@needs_a_gpu
+@on_replicas(2)
+def test_diloco_on_a_gpu():
+    gpu.start()
+    model = training.small_model().to(gpu.DEVICE)
+    reference = copy.deepcopy(model)
+    inner, outer = training.sgd(model), torch.optim.SGD(model.parameters(), lr=1)
+    with DiLoCo(model, inner, outer, sync_every=1) as diloco:
+        for step in diloco.steps(3):
+            inner.zero_grad()
+            loss(model, step, training.me()).backward()
+            inner.step()
+    assert_equals_averaging(model, reference)
 
 
 class Average:
@@ -265,7 +414,7 @@ def heal_and_resume(role):
         getattr(exact, role)(heal, partial(convolution, heal=heal))
 
 
-@pytest.mark.skipif(not gpu.REAL, reason="the pretended GPU cannot tell devices apart")
+@needs_a_gpu
 def test_state_returns_to_its_device_through_a_heal_and_a_resume(cluster):
     roles = enumerate(["be_donor", "be_successor"])
     wait([cluster.start(heal_and_resume, index, role=role) for index, role in roles])

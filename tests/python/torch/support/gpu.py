@@ -18,7 +18,7 @@ from lightship import _gpu
 
 REAL = os.environ.get("TEST_ON_GPU") == "1"
 DEVICE = "cuda" if REAL else "cpu"
-_STAND_IN = os.environ.get("TEST_STAND_IN", harness.ROOT / "build/tests/nccl")
+STAND_IN = os.environ.get("TEST_STAND_IN", harness.ROOT / "build/tests/nccl")
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 
@@ -31,7 +31,7 @@ def libraries():
     """
     if REAL:
         return []
-    stand_ins = [f"{_STAND_IN}/{name}" for name in ("libcuda.so.1", "libnccl.so.2")]
+    stand_ins = [f"{STAND_IN}/{name}" for name in ("libcuda.so.1", "libnccl.so.2")]
     # This process has imported PyTorch, so it has whichever real ones that needs.
     real = sorted(set(re.findall(r"/.*/lib(?:cuda|nccl)\.so[.\d]*$", _maps(), re.MULTILINE)))
     return [(path, os.RTLD_LOCAL) for path in stand_ins] + [(path, os.RTLD_GLOBAL) for path in real]
@@ -60,25 +60,34 @@ def start():
     torch.utils.dlpack.to_dlpack = lambda tensor: _moved(export(tensor), _DLPACK_CUDA)
     _gpu.index = lambda tensor: 0
     _gpu.current_stream = lambda gpu: 0
+    # PyTorch's work on these tensors is on no stream, so the host must wait for the stand-in's.
+    _gpu.own_stream = lambda: 0 if count("stall") else None
     _gpu.view = lambda buffer: torch.utils.dlpack.from_dlpack(
         _moved(buffer.export().__dlpack__(), _DLPACK_CPU)
     )
     _gpu.empty = lambda count, dtype, gpu: torch.empty(count, dtype=getattr(torch, dtype))
 
 
-def mesh():
+def mesh(backend="nccl"):
     """Returns the mesh of this replica's ranks."""
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = dist.FileStore(os.environ["TEST_STORE"], ranks)
-    dist.init_process_group("nccl" if REAL else "gloo", store=store, rank=rank, world_size=ranks)
+    dist.init_process_group(backend if REAL else "gloo", store=store, rank=rank, world_size=ranks)
     return init_device_mesh(DEVICE, (ranks,))
 
 
-def assert_used(backend):
+def assert_used(backend, healed=False):
     """Checks that the tensors took the GPU's code path. Only the stand-in can tell."""
     if not REAL:
         assert count("allocations") > 0
         assert (count("collectives") > 0) == (backend == "nccl")
+        assert not healed or (count("received_bytes") > 0) == (backend == "nccl")
+
+
+def stall(stalled):
+    """Holds up the stand-in's collectives. On a real GPU, keep the stream busy instead."""
+    if not REAL:
+        control("stall", stalled)
 
 
 def count(name):
@@ -97,7 +106,7 @@ def _maps():
 
 
 def _driver():
-    return ctypes.CDLL(f"{_STAND_IN}/libcuda.so.1")
+    return ctypes.CDLL(f"{STAND_IN}/libcuda.so.1")
 
 
 def _moved(capsule, device):

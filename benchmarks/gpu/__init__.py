@@ -1,0 +1,1 @@
+"""Benchmarks for one GPU. tests/nccl/run starts each under `lightship run`."""
