@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from streams import FULL_LENGTH
 
 EXAMPLES = harness.ROOT / "examples/pytorch"
 needs_data = pytest.mark.skipif(
@@ -15,10 +16,10 @@ needs_data = pytest.mark.skipif(
 )
 
 
-def launch(job, flags, example, *arguments):
+def launch(job, flags, example, *arguments, min_replicas=2):
     command = [harness.BINARY, "run", *flags, "--", sys.executable, EXAMPLES / example, *arguments]
     env = {"GLOO_SOCKET_IFNAME": "lo", "LIGHTSHIP_ADDRESS": ""}
-    return job.run(command, env=env, min_replicas=2).wait().output
+    return job.run(command, env=env, min_replicas=min_replicas).wait().output
 
 
 def accuracy(output):
@@ -54,3 +55,34 @@ def test_transformer_under_torchrun(job):
     command = [*torchrun, EXAMPLES / "transformer.py", "--steps", "12"]
     process = job.run(command, env={"GLOO_SOCKET_IFNAME": "lo"}, replica="a")
     assert_the_loss_fell(process.wait().output)
+
+
+def llama(job, folder, flags, *arguments):
+    """Returns the output, and the last validation loss."""
+    text = folder / "validation.txt"
+    text.write_bytes(b"\xef\xbb\xbfimport os\r\n\r\n" + b"def f():\n\n" * 50)
+    arguments = ["--tp", "2", "--global-batches", "2", "--validation", text, *arguments]
+    output = launch(job, flags, "llama.py", *arguments, min_replicas=1)
+    *_, (loss, tokens) = re.findall(r"validation loss ([0-9.]+) over (\d+)", output)
+    # Each paragraph has an end, and the first token of each of the 8 rows is no target.
+    assert int(tokens) == 10 + 9 * 50 - 8
+    return output, float(loss)
+
+
+def test_llama(job, tmp_path):
+    flags = ["--replicas", "1", "--ranks-per-replica", "2"]
+    assert llama(job, tmp_path, flags, "--steps", "8", "--checkpoints", tmp_path)[1] < 5.4
+    assert (tmp_path / "step-00000008/lightship.json").exists()
+
+
+@pytest.mark.skipif(not FULL_LENGTH, reason="scripts/acceptance streams runs it")
+@pytest.mark.timeout(1800)
+def test_llama_through_kills(new_job, tmp_path, monkeypatch):
+    monkeypatch.setattr(harness, "PATIENCE", 900)
+    ranks, arguments = ["--ranks-per-replica", "4"], ["--steps", "70"]
+    _, expected = llama(new_job(), tmp_path, ["--replicas", "1", *ranks], *arguments)
+    flags = ["--replicas", "2", *ranks, "--kill-every", "5s", "--kill-until-step", "40"]
+    output, loss = llama(new_job(), tmp_path, flags, *arguments, "--checkpoints", tmp_path)
+    assert re.search(r"killed . at step", output)
+    assert loss == pytest.approx(expected, abs=1e-3) and loss < 4
+    print(f"RESULT: {loss} and {expected}, with", *re.findall(r"kills: +\d+", output))
