@@ -11,6 +11,7 @@ import pytest
 from datasets.distributed import split_dataset_by_node
 
 from cluster import on_replicas
+from fork_server import ForkServer
 from lightship import LightshipError, UsageError
 from lightship.torch import Loader, Replica, Stream
 from lightship.torch._shard_reader import ShardReader
@@ -19,6 +20,13 @@ from training import scratch, sgd, small_model
 
 TOTAL = 100_000
 FEATURES = datasets.Features(number=datasets.Value("int64"), text=datasets.Value("string"))
+
+
+@pytest.fixture(scope="module")
+def fork_server():
+    server = ForkServer(modules=["datasets"])
+    yield server
+    server.close()
 
 
 def write(folder, kind, total, shards=16):
@@ -56,9 +64,9 @@ def test_kills_and_a_resume_give_the_run_without_faults(
     new_cluster, tmp_path, kind, shuffled, workers
 ):
     write(tmp_path, kind, TOTAL)
-    keywords = {"kind": kind, "shuffled": shuffled, "num_workers": workers, "batch_size": 32}
+    keywords = {"kind": kind, "shuffled": shuffled, "num_workers": workers, "batch_size": 64}
     firsts = check_through_kills(new_cluster, train, TOTAL, 30, **keywords)
-    assert shuffled or max(event["reads"] for event in firsts) <= 32 * 10
+    assert shuffled or max(event["reads"] for event in firsts) <= 64 * 10
 
 
 def tokens(batch):

@@ -31,7 +31,7 @@ SHARDS = [range(3), range(3, 3), range(3, 24), range(24, 29)]
 
 
 def measure(model, batch):
-    numbers, inputs = batch
+    inputs, numbers = batch.pop(), batch.pop()  # Functions may take their batches apart.
     return {
         "loss": losses(model, inputs).sum(),
         "samples": len(numbers),

@@ -125,10 +125,10 @@ def test_the_order_is_that_of_earlier_releases():
     assert order == [4, 9, 0, 6, 5, 7, 8, 3, 2, 1]
 
 
-def read_passes(until=None, **options):
+def read_passes(until=None, passes=2, **options):
     checkpoints = Checkpoints(scratch() / "checkpoints", every=100)
     with plain_replica(global_batches=3, checkpoints=checkpoints) as replica:
-        loader = Loader(replica, range(11), 4, passes=2, **options)
+        loader = Loader(replica, range(11), 4, passes=passes, **options)
         for step in replica.steps(until):
             for batch in loader:
                 emit("batch", step=step, samples=batch.tolist(), turn=loader.current_pass)
@@ -149,6 +149,7 @@ def test_the_steps_end_with_the_last_pass(new_cluster):
     assert not samples_of(again)
     for replica in ran[1:] + again:
         assert replica.events("end", step=2, turn=2, outcome="finished")
+    assert samples_of(new_cluster().run(read_passes, passes=3)) == Counter(range(11))
 
 
 def test_ranks_fill_the_last_batch_from_the_next_pass(cluster):

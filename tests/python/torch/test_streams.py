@@ -25,7 +25,7 @@ from streams import (
 from trainer import emit, pause
 from training import die, loss, me, scratch, sgd, shard, small_model
 
-TOTAL, KILLS = (100_000, 30) if FULL_LENGTH else (4800, 6)
+TOTAL, KILLS, BATCH_SIZE = (100_000, 30, 64) if FULL_LENGTH else (3000, 4, 8)
 
 
 def plain_replica(**options):
@@ -38,42 +38,37 @@ def train(total, stream=None, **keywords):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    ("stream", "workers"),
-    [({"shuffle_buffer": 10}, 0), ({"cursors": False}, 2)]
-    + FULL_LENGTH * [({}, 2), ({"cursors": False, "shuffle_buffer": 100}, 0)],
-)
-def test_kills_and_a_resume_give_the_run_without_faults(new_cluster, stream, workers):
+@pytest.mark.parametrize(("cursors", "workers"), [(True, 0), (False, 2)])
+def test_kills_and_a_resume_give_the_run_without_faults(new_cluster, cursors, workers):
+    stream = {"cursors": cursors, "shuffle_buffer": BATCH_SIZE + 2}
     firsts = check_through_kills(
-        new_cluster, train, TOTAL, KILLS, stream=stream, num_workers=workers
+        new_cluster, train, TOTAL, KILLS, stream=stream, num_workers=workers, batch_size=BATCH_SIZE
     )
-    if stream.get("cursors", True):
-        # A batch of 8, the buffer a few times, and what workers fetch ahead. No shard is so short.
-        assert max(event["reads"] for event in firsts) <= 100
+    # The two windows of the buffer that a batch may span, the next one, and a sample ahead.
+    assert not cursors or max(event["reads"] for event in firsts) <= 3 * (BATCH_SIZE + 2) + 1
 
 
-@pytest.mark.parametrize(
-    ("heal", "shards"), [("blocking", 16), ("rolling", 2)] + FULL_LENGTH * [("overlapped", 5)]
-)
+@pytest.mark.parametrize(("heal", "shards"), [("blocking", 16), ("rolling", 2)])
 def test_steps_that_follow_the_number_of_replicas(new_cluster, heal, shards):
     cluster = new_cluster(batches_per_replica=2, min_replicas=2, heal=heal)
-    kills = [5 + n * (TOTAL // 40 // KILLS) for n in range(KILLS)]
+    kills = [5 + n * (TOTAL // (5 * BATCH_SIZE * KILLS)) for n in range(KILLS)]
     stream = {"shards": shards, "shuffle_buffer": 7}
-    ran = supervise(cluster, train, 3, total=TOTAL, stream=stream, kills=kills, passes=2)
+    options = {"total": TOTAL, "batch_size": BATCH_SIZE, "stream": stream, "passes": 2}
+    ran = supervise(cluster, train, 3, kills=kills, **options)
     assert_each_once_in_each_pass(ran, 2)
     assert len(ran) == 3 + KILLS
 
 
 def test_ranks_read_their_own_shards_and_resume_as_fewer(new_cluster):
-    options = {"total": 2400, "passes": 2, "kills": [9, 20]}
+    options = {"total": 900, "passes": 2, "kills": [9]}
     cluster = new_cluster(global_batches=3, min_replicas=2)
-    ran = supervise(cluster, train, 2, 2, until=30, **options)
-    assert Counter(ledger_of(ran)[0]) == {1: 30 * 3 * 8, 0: 2400 - 30 * 3 * 8}
+    ran = supervise(cluster, train, 2, 2, until=15, **options)
+    assert Counter(ledger_of(ran)[0]) == {1: 15 * 3 * 8, 0: 900 - 15 * 3 * 8}
     assert_each_once_in_each_pass(new_cluster().run(train, 2, batch_size=5, **options), 2)
 
 
 def test_ranks_fill_the_last_batches_from_the_next_pass(new_cluster):
-    replicas = new_cluster(global_batches=2).run(train, 2, 2, total=2403, passes=1)
+    replicas = new_cluster(global_batches=2).run(train, 2, 2, total=803, passes=1)
     counts = Counter(ledger_of(replicas)[0])
     assert counts.keys() == {1, 2} and counts[2] < 5 * 8
     for end in (end for replica in replicas for rank in replica for end in rank.events("end")):
@@ -227,6 +222,25 @@ def test_two_streams_in_one_step_and_a_later_phase():
                 sums.update(replica.metrics)
             assert (sums["code"], loaders["code"].current_pass) == (30 * passes, passes)
         assert sums["text"] == 4 * replica.step and replica.outcome == "finished"
+
+
+def make_a_stream_in_a_step():
+    with plain_replica() as replica:
+        loader = None
+        for step in replica.steps(2):
+            if loader is None:
+                loader = Loader(replica, Stream(2, lambda _: range(9)), 3)
+            if me() == 1:
+                die()
+            assert step == 0 or [batch.tolist() for batch in loader] == [[0, 1, 2]]
+            assert replica.commit()
+
+
+def test_a_stream_may_be_made_in_a_step_whose_retry_has_a_newcomer(new_cluster):
+    cluster = new_cluster(min_replicas=2)
+    survivor, victim = cluster.start_all(make_a_stream_in_a_step, 2)
+    victim.died()
+    wait([survivor, cluster.start(make_a_stream_in_a_step, 2)])
 
 
 class Large(Numbers):

@@ -73,6 +73,10 @@ class Cursor:
             next_place=next_place,
         )
 
+    def first_unused(self, returned: list[int], next_index: int) -> int:
+        """The earliest place that no commit has used, given the indices that none has."""
+        return self.places(min([*returned, next_index]), range(1))[0]
+
     def _gap_places(self) -> int:
         return sum(stop - start for start, stop in self.gaps)
 
@@ -130,6 +134,7 @@ class DataOrder:
         self._continuity = Continuity()
         # A step, and what it has read so far, in that order.
         self._reached: tuple[int, list[Cursor | str]] = -1, []
+        self._stops: dict[Order, int] = {}
 
     def declare(self, order: Order) -> None:
         """Notes that the program has made a Loader, which it may read now or in a later phase."""
@@ -163,6 +168,18 @@ class DataOrder:
         self._cursors = [*self._cursors[1 - _MOST_CURSORS :], (cursor, step)]
         self.note(step, cursor)
         return cursor
+
+    def stop_at(self, cursor: Cursor, place: int) -> None:
+        """Notes that this step's batches leave out all places from this one on."""
+        self._stops[cursor.order] = place
+
+    def after_commit(self, position: Position) -> None:
+        """Takes back the places that were left out, for a later Loader with more passes."""
+        stops, self._stops = self._stops, {}
+        for n, (cursor, step) in enumerate(self._cursors if stops else ()):
+            unused, stop = position.unused_batches, stops.get(cursor.order)
+            if stop is not None and cursor.first_unused(*unused) > stop:
+                self._cursors[n] = Cursor(cursor.order, cursor.size, *unused, [], stop), step
 
     def note(self, step: int, reading: Cursor | str) -> None:
         """Adds to what `describe` says of a step."""

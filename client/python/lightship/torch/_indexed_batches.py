@@ -46,8 +46,7 @@ class IndexedBatches:
     def current_pass(self) -> int:
         order = self._order._replace(length=len(self._sized))
         cursor = self._steps.data_order.latest(order) or self._fresh(order)
-        returned, next_index = self._steps.position.unused_batches
-        return cursor.places(min([*returned, next_index]), range(1))[0] // order.length
+        return cursor.first_unused(*self._steps.position.unused_batches) // order.length
 
     def enter_step(self) -> None:
         steps = self._steps
@@ -59,6 +58,8 @@ class IndexedBatches:
         if cursor != self._requests.cursor:
             self._requests.cursor = cursor
             self._forecast.forget()
+        if (passes := self._requests.passes) is not None and self.current_pass < passes:
+            steps.data_order.stop_at(cursor, passes * order.length)
         if self._sampled is not None:
             digest = self._sampled.digest(self.current_pass)
             steps.data_order.note(steps.position.step, f"its order has the hash {digest}")

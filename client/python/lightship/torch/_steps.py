@@ -181,6 +181,7 @@ class Steps:
             if not self._algorithm.commit(position):
                 return False
             self._streams.receive()
+            self._data_order.after_commit(position)
             self._last_commit = position.epoch, position.step
             self._commits += 1
             self._unchecked = True

@@ -45,6 +45,9 @@ class _Entry:
     plan: StreamPlan
     room: int = _FIRST_ROOM
     last_read: int = -1  # The step.
+    # It was made in the step in progress, and has not been read. Room for it has to wait for the
+    # next step, since only some replicas may begin another attempt at this one.
+    dormant: bool = False
     # Of the step in progress: a Loader's passes with the plan for them, and its reports.
     limited: tuple[int | None, StreamPlan] | None = None
     reports: dict[int, Report] = field(default_factory=dict)
@@ -61,7 +64,6 @@ class StreamCursors:
         self._entries: dict[str, _Entry] = {}
         self._declared: dict[str, tuple[object, int]] = {}
         self._continuity = Continuity()
-        self._carried: list[str] = []  # Those for which this attempt has room.
 
     def attach(self, sync: CarryingSync) -> None:
         self._sync = sync
@@ -75,9 +77,11 @@ class StreamCursors:
             )
         if key not in self._entries and len(self._entries) >= _MOST_STREAMS:
             raise UsageError(f"a run can read {_MOST_STREAMS} streams; join some into one Stream")
+        dormant = self._position.in_step and key not in self._entries
         self._declared[key] = source, shards
         self._continuity.declare(key)
         self._add_declared()
+        self._entries[key].dormant |= dormant
 
     def check(self, key: str) -> None:
         """Raises if a Loader seems to stand in for one that read another stream."""
@@ -89,8 +93,9 @@ class StreamCursors:
 
     def plan(self, key: str, passes: int | None) -> StreamPlan:
         """The plan by which a Loader reads in this step."""
-        self.make_room()
         entry = self._entries[key]
+        entry.dormant = False
+        self.make_room()
         if entry.limited is None or entry.limited[0] != passes:
             entry.limited = passes, entry.plan.limited(passes)
         return entry.limited[1]
@@ -109,31 +114,29 @@ class StreamCursors:
         self._sync.make_room(
             {
                 key: (self.rows(key), self._layout.data_size * (_REPORT.size + entry.room))
-                for key, entry in self._entries.items()
+                for key, entry in self._carried().items()
             }
         )
-        self._carried = list(self._entries)
 
     def send(self) -> None:
         """Just before the commit: joins the reports of the replica's ranks into the cargo."""
-        for key in sorted(self._carried):
-            entry = self._entries[key]
+        for key, entry in self._carried().items():
             share = self._position.share if entry.reports else []
             reports = [entry.reports[index] for index in share if index in entry.reports]
             self._sync.put(key, [report.slot for report in reports], self._rows(key, reports))
 
     def receive(self) -> None:
         """Just after a true commit: moves each plan on by what all the replicas have read."""
-        for key in self._carried:
+        for key, entry in self._carried().items():
             if rows := self._sync.take(key):
-                self._advance(self._entries[key], rows)
+                self._advance(entry, rows)
         for entry in self._entries.values():
-            entry.limited, entry.reports = None, {}
+            entry.dormant, entry.limited, entry.reports = False, None, {}
 
     def save(self) -> str | None:
         saved = {
             key: [entry.shards, entry.room, entry.last_read, entry.plan.save()]
-            for key, entry in self._entries.items()
+            for key, entry in self._carried().items()
         }
         return json.dumps(saved, separators=(",", ":"), sort_keys=True) if saved else None
 
@@ -146,6 +149,9 @@ class StreamCursors:
         last = max((entry.last_read for entry in entries.values()), default=-1)
         self._continuity.loaded([k for k, entry in entries.items() if entry.last_read == last >= 0])
         self._add_declared()
+
+    def _carried(self) -> dict[str, _Entry]:
+        return {key: entry for key, entry in sorted(self._entries.items()) if not entry.dormant}
 
     def _add_declared(self) -> None:
         for key, (_, shards) in self._declared.items():

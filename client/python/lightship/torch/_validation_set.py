@@ -1,5 +1,6 @@
 """One rank's batches of the parts into which `evaluate` divides a dataset."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -58,7 +59,7 @@ class ValidationSet:
         else:
             shards = range(len(self._stream.shards))
             self._stand_in = self._stand_in or next(iter(self._read(shards)))
-        return self._stand_in
+        return copy.deepcopy(self._stand_in)  # The function may change what it is given.
 
     def _request(self, start: int) -> Request:
         length = len(self._slices.dataset)

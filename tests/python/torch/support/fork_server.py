@@ -19,13 +19,16 @@ _MAX_MESSAGE = 1 << 20
 
 
 class ForkServer:
-    """It first loads the shared `libraries`, each a path and a mode for dlopen."""
+    """It first loads the shared `libraries`, each a path and a mode for dlopen.
 
-    def __init__(self, libraries=()):
+    It also imports any further `modules` that the trainers need.
+    """
+
+    def __init__(self, libraries=(), modules=()):
         self._numbers = itertools.count()
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            command = [sys.executable, __file__, json.dumps(libraries)]
+            command = [sys.executable, __file__, json.dumps(libraries), *modules]
             self._process = subprocess.Popen(command, stdin=theirs, env=harness.environment())
 
     def call(self, *request, descriptors=()):
@@ -95,11 +98,11 @@ def _answer(verb, arguments, descriptors):
     return pid
 
 
-def _serve(libraries):
+def _serve(libraries, modules):
     for path, mode in libraries:
         ctypes.CDLL(path, mode)
     # The first optimizer step would import torch._dynamo. No Lightship object is ever made here.
-    for module in ("pytest", "torch._dynamo", "lightship.torch", "cluster", "training"):
+    for module in ("pytest", "torch._dynamo", "lightship.torch", "cluster", "training", *modules):
         importlib.import_module(module)
     sys.stdout.reconfigure(line_buffering=True)
     gc.freeze()
@@ -113,4 +116,4 @@ def _serve(libraries):
 
 
 if __name__ == "__main__":
-    _serve(json.loads(sys.argv[1]))
+    _serve(json.loads(sys.argv[1]), sys.argv[2:])

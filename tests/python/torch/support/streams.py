@@ -159,9 +159,10 @@ def check_through_kills(new_cluster, function, total, kills, **keywords):
     keywords |= {"total": total, "passes": 2}
     whole = new_cluster(global_batches=6).run(function, 3, **keywords)
     assert_each_once_in_each_pass(whole, 2)
-    for replica in whole:
-        (end,) = replica.events("end")
-        assert end["reads"] <= 1.2 * end["trained"]
+    ends = [replica.events("end")[0] for replica in whole]
+    # A share is a third of all the samples, or what the replica trained on if that is less.
+    shares = [end["reads"] / min(end["trained"], 2 * total / 3) for end in ends]
+    assert max(shares) <= 1.2
     expected, steps = ledger_of(whole), whole[0].events("end")[0]["step"]
 
     keywords["kills"] = [steps * (n + 1) // (kills + 1) + n % 2 for n in range(kills)]
@@ -175,6 +176,8 @@ def check_through_kills(new_cluster, function, total, kills, **keywords):
     assert all(event["least"] >= event["number"] for each in ran for event in each.events("pass"))
     firsts = [event for replica in ran for event in replica.events("first")]
     assert max(event["step"] for event in firsts) > steps * 3 // 4
-    shares = [end["reads"] / end["trained"] for each in whole for end in each.events("end")]
-    print(f"{steps} steps; read {max(shares):.3f} of a share; first batches: {firsts}")
+    print(
+        f"RESULT: {len(ran)} replicas in {steps} steps, which read up to {max(shares):.4f} shares"
+    )
+    print("RESULT: reads before a first batch, by step:", {e["step"]: e["reads"] for e in firsts})
     return firsts
