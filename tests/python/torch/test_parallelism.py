@@ -112,6 +112,7 @@ def test_what_four_ranks_read_draw_and_count():
     mesh = grid()
     check_slices_and_seeds(mesh)
     check_fully_shard_with_tensor_parallelism(mesh)
+    check_two_replicas_in_one_world(mesh)
     check_strided_regions(mesh)
     check_meshes_without_names(mesh)
     check_refusals_of_four(mesh)
@@ -169,6 +170,20 @@ def check_fully_shard_with_tensor_parallelism(mesh):
             for power in (1, 2, torch.inf):
                 norm = nn.utils.get_total_norm([p.grad for p in reference.parameters()], power)
                 assert replica.grad_norm(power) == pytest.approx(norm.item(), rel=1e-12)
+
+
+def check_two_replicas_in_one_world(mesh):
+    model, reference = fully_shard(mlp(), mesh=mesh["inner"]), mlp()
+    reference(inputs(0)).square().sum().div(4).backward()
+    index, rank = mesh.get_coordinate()
+    place = {"replica": f"row{index}", "rank": rank, "ranks_per_replica": 2}
+    with start(model, min_replicas=2, max_replicas=2, **place) as replica:
+        for _ in replica.steps(1):
+            for own in Loader(replica, inputs(0), 2, shuffle=False):
+                model(own).square().sum().backward()
+                replica.add_weight(len(own))
+            assert replica.commit()
+            assert_same_gradients(model, reference)
 
 
 def check_strided_regions(mesh):

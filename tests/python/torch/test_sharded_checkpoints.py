@@ -191,6 +191,25 @@ def test_checkpoints_leave_the_default_group_alone(cluster):
     assert sorted(os.listdir(cluster.scratch / "saved")) == ["step-00000001", "step-00000002"]
 
 
+def keep_with_a_deaf_group(loading):
+    """PyTorch's "fake" backend delivers nothing, so it stands for NCCL that must not be used."""
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+    store = dist.FileStore(os.environ["TEST_STORE"], 2)
+    dist.init_process_group("fake", store=store, rank=int(os.environ["RANK"]), world_size=2)
+    model = shard(small_model(seed=loading))
+    saving = Checkpoints(scratch() / "saved", every=1, background=True)
+    with Replica(model, sgd(model), checkpoints=saving) as replica:
+        for _ in replica.steps(2):
+            assert replica.commit() and not loading
+    assert shards(model) == shards(shard(small_model()))
+
+
+def test_saves_and_resumes_need_nothing_of_the_trainings_backend(new_cluster):
+    for loading in (False, True):
+        new_cluster().run(keep_with_a_deaf_group, 1, 2, loading=loading)
+
+
 class Behind(Replica):
     @property
     def outcome(self):

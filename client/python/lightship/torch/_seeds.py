@@ -53,6 +53,7 @@ class Seeds:
         self._seed(int(torch.randint(2**62, (), device="cpu")), *self._forward)
 
     def _seed(self, *parts: int | str) -> None:
-        _random.seed_torch(*parts)
         if self._mesh is not None and self._mesh.device_type != "cpu":
-            _private.seed_dtensors(_random.derive(*parts), self._mesh)
+            # Older releases keep this seed apart. Later ones put it where the next line does.
+            _private.seed_dtensors(_random.derive(*parts) % 2**63, self._mesh)
+        _random.seed_torch(*parts)
