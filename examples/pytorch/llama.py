@@ -110,9 +110,9 @@ class Llama(nn.Module):
         self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
         self.norm, self.head = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        scores: torch.Tensor = self.head(self.norm(self.blocks(self.embedding(tokens))))
-        return scores
+    def forward(self, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        scores = self.head(self.norm(self.blocks(self.embedding(tokens))))
+        return functional.cross_entropy(scores.mT, targets, ignore_index=PAD, reduction="sum")
 
 
 def parallelize(model: Llama, mesh: DeviceMesh) -> None:
@@ -141,9 +141,8 @@ def parallelize(model: Llama, mesh: DeviceMesh) -> None:
 
 def measure(model: Llama, rows: torch.Tensor) -> dict[str, torch.Tensor]:
     """The loss, summed over the tokens that are not padding, and the number of those."""
-    scores, targets = model(rows[:, :-1]), rows[:, 1:]
-    loss = functional.cross_entropy(scores.mT, targets, ignore_index=PAD, reduction="sum")
-    return {"loss": loss, "tokens": (targets != PAD).sum()}
+    inputs, targets = rows[:, :-1], rows[:, 1:]
+    return {"loss": model(inputs, targets), "tokens": (targets != PAD).sum()}
 
 
 def parse_flags() -> argparse.Namespace:

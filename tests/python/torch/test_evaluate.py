@@ -1,5 +1,7 @@
 """evaluate() counts each sample once, and gives all replicas the same totals through any death."""
 
+import math
+import signal
 import sys
 import time
 
@@ -8,6 +10,7 @@ import torch
 from torch import nn
 
 from cluster import on_replicas, stop, wait
+from harness import wait_until
 from lightship import UsageError
 from lightship.torch import LocalSGD, Replica, Stream
 from streams import FULL_LENGTH
@@ -95,7 +98,7 @@ def die_at_line(count):
     return left
 
 
-def train_with_a_plateau(victim, line):
+def train_with_a_plateau(victims, line):
     model = shard(small_model())
     optimizer = sgd(model)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)
@@ -105,7 +108,8 @@ def train_with_a_plateau(victim, line):
             loss(model, step).backward()
             if replica.commit():
                 optimizer.step()
-                doomed = step == 1 and [me(), replica.rank] == victim
+                place = replica.process_group.rank
+                doomed = step == 1 and replica.rank == 0 and place in victims
                 left, batches = die_at_line(line) if doomed else [line], []
                 totals = replica.evaluate(
                     SAMPLES, lambda batch, b=batches: b.append(1) or measure(model, batch), 4
@@ -113,30 +117,32 @@ def train_with_a_plateau(victim, line):
                 sys.settrace(None)
                 plateau.step(totals["loss"] / totals["samples"])
                 assert totals["seen"].tolist() == [1] * 29 and len(batches) <= 8
-                emit("totals", step=step, loss=totals["loss"].hex(), lines=line - left[0])
+                emit("totals", loss=totals["loss"].hex())
+                emit("lines", step=step, place=place, count=line - left[0])
 
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_death_at_any_point_leaves_the_totals_exact(new_cluster, ranks):
-    def run(victim, line):
+    def run(**keywords):
         cluster = new_cluster(min_replicas=3)
-        return cluster, cluster.start_all(train_with_a_plateau, 3, ranks, victim=victim, line=line)
+        return cluster, cluster.start_all(train_with_a_plateau, 3, ranks, **keywords)
 
     def totals(replica):
-        return [[event["loss"] for event in rank.events("totals")] for rank in replica]
+        return [rank.events("totals") for rank in replica]
 
-    whole = wait(run([0, 0], -1)[1])
-    lines = whole[0].events("totals", step=1)[0]["lines"]
-    # The exchange between the replicas is near the end, where the points are closer together.
+    whole = wait(run(victims=[0, 1, 2], line=-1)[1])
+    lines = {e["place"]: e["count"] for replica in whole for e in replica.events("lines", step=1)}
     points = 40 if FULL_LENGTH else 4 - ranks
     for turn in range(points):
-        victim = [turn % 3, 0]
-        cluster, replicas = run(victim, lines - 20 - int((turn / points) ** 2 * (lines - 21)))
-        dead = replicas.pop(victim[0])
-        dead[0].wait(-9)
+        # The replicas talk to one another near both ends, where the points are closer together.
+        place, share = turn % 3, (1 + math.cos(math.pi * (turn + 0.5) / points)) / 2
+        cluster, replicas = run(victims=[place], line=math.ceil(share * lines[place]))
+        (dead,) = wait_until(lambda all=replicas: [each for each in all if each[0]._ending()])
+        dead[0].wait(-signal.SIGKILL)
         dead.kill()
-        joiner = cluster.start(train_with_a_plateau, 3, ranks, victim=None, line=0)
+        replicas.remove(dead)
+        joiner = cluster.start(train_with_a_plateau, 3, ranks, victims=[], line=0)
         for survivor in wait([*replicas, joiner])[:2]:
             assert totals(survivor) == totals(whole[0])
 

@@ -26,6 +26,7 @@ _RESUME_EXACTLY = {
     "TakeExamplesIterable",
     "VerticallyConcatenatedMultiSourcesExamplesIterable",
 }
+_FILE_LISTS = ("files", "base_files", "tar_paths")
 _SLEEPS = "_sleep_on_threads_shutdown"
 
 
@@ -67,10 +68,9 @@ class Shards:
 
     def files(self, index: int) -> str:
         """The files of a shard, as far as the dataset tells."""
-        listed = (getattr(step, "kwargs", {}).get("files") for step in _steps(self._shard(index)))
-        return " and ".join(
-            str(file) for files in listed if isinstance(files, list) for file in files
-        )
+        given = [getattr(step, "kwargs", {}) for step in _steps(self._shard(index))]
+        listed = [kwargs.get(name) for kwargs in given for name in _FILE_LISTS]
+        return " and ".join(str(f) for files in listed if isinstance(files, list) for f in files)
 
     def _shard(self, index: int) -> Any:
         return self._dataset.shard(self._dataset.num_shards, index)
