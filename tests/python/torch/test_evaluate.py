@@ -209,9 +209,7 @@ def evaluate_slowly():
 
 
 def test_a_slow_replica_is_no_straggler(new_cluster):
-    for replica in new_cluster(straggler_timeout=1.5, heartbeat_timeout=1.5).run(
-        evaluate_slowly, 2
-    ):
+    for replica in new_cluster(straggler_timeout=1.5).run(evaluate_slowly, 2):
         assert "WARNING" not in replica[0].output
 
 
