@@ -12,25 +12,33 @@ TENSORS, ELEMENTS = (300, 10_000_000) if common.REAL else (3, 1000)
 
 
 def heal(name: str, state: list[torch.Tensor], backend: Literal["auto", "gloo"], seed: int) -> None:
-    """The first step heals one replica from the other. The next ones only audit."""
+    """Replica b joins a, which is stepping with no compute. Then each step audits."""
     torch.manual_seed(seed)
     for tensor in state:
         tensor.normal_()
     common.now()
     job = name.replace(" ", "-")
-    options: lightship.Options = {"min_replicas": 2, "max_replicas": 2, "audit_every": 1}
-    with lightship.Manager(job=job, backend=backend, **options) as manager:
-        for index, tensor in enumerate(state):
-            manager.register_state(f"tensor{index}", tensor)
-        common.meet(job, "ab")
-        times = [time.perf_counter()]
-        for _ in range(6):
+    with lightship.Manager(job=job, backend=backend, min_replicas=1, audit_every=1) as manager:
+
+        def step() -> None:
             if not (manager.start_step() and manager.should_commit()):
                 raise RuntimeError(manager.last_error)
-            times.append(time.perf_counter())
+
+        for index, tensor in enumerate(state):
+            manager.register_state(f"tensor{index}", tensor)
         if common.REPLICA == "a":
-            common.report(f"{name}, to the first commit", times[1] - times[0], "s")
-            common.report(f"{name}, a step that audits", 1000 * (times[-1] - times[-4]) / 3, "ms")
+            step()
+        common.meet(job, "ab")
+        start = time.perf_counter()
+        while manager.start_step() and manager.num_participants < 2:
+            time.sleep(0.002)
+            manager.should_commit()
+        healed = time.perf_counter() - start
+        manager.should_commit()
+        audit = common.median_ms(step, 1, warm_up=0)
+        if common.REPLICA == "a":
+            common.report(f"{name}, the heal", healed, "s")
+            common.report(f"{name}, a step that audits", audit, "ms")
         common.meet(f"{job}-end", "ab")
 
 

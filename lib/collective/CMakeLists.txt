@@ -4,8 +4,8 @@ lightship_library(lightship_collective
           gloo/algorithms.cc gloo/context.cc gloo/frame.cc gloo/transport.cc
           backend.cc gpu_call.cc gpu_runner.cc memory.cc
           cuda/api.cc cuda/gpu.cc cuda/hash.cc cuda/room.cc cuda/stream.cc
-          nccl/agreement.cc nccl/algorithms.cc nccl/communicator.cc nccl/group.cc nccl/pair.cc
-          nccl/watchdog.cc
+          nccl/agreement.cc nccl/algorithms.cc nccl/call_thread.cc nccl/communicator.cc
+          nccl/group.cc nccl/pair.cc nccl/watchdog.cc
   DEPS lightship_base lightship_net gloo PkgConfig::xxhash ${CMAKE_DL_LIBS})
 target_include_directories(lightship_collective PUBLIC include PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 

@@ -3,7 +3,6 @@
 #include <csignal>
 #include <thread>
 
-#include "lib/collective/cuda/hash.h"
 #include "tests/collective/reference.h"
 #include "tests/nccl/ranks.h"
 #include "tests/support/status_matchers.h"
@@ -138,11 +137,9 @@ TEST(NcclHealing, StagesOnTheHostWhatTheGpuHasNoRoomFor) {
   NEEDS_STAND_IN();
   RunRanks({.options = {.min_replicas = 1}}, [](Rank& rank) {
     Model model(rank);
-    // The memory for hashing is taken first, so that the rest is known.
-    Require(collective::cuda::HashOnGpus({{{model.gradient.tensor()}}}));
-    SetControl("memory_bytes", ReadControl("used_bytes") + 4 * kMoments);
-    if (rank.replica == 0) SetControl("memory_bytes", 0);
-    model.Join(rank, 2, [] { SetControl("memory_bytes", 0); });
+    // That leaves none for hashing either.
+    if (rank.replica == 1) SetControl("memory_bytes", ReadControl("used_bytes") + 4 * kMoments);
+    model.Join(rank, 2);
     ExpectReceived(rank, kMoments);
     model.ExpectTheDonors();
   });

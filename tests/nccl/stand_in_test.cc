@@ -15,13 +15,7 @@ TEST(StandIn, EndsAProcessThatBreaksARule) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const std::vector<std::pair<const char*, void (*)(RawCommunicator&)>> mistakes = {
       {"while another was in progress", [](RawCommunicator& c) { c.Allreduce(), c.Allreduce(); }},
-      {"two threads",
-       [](RawCommunicator& c) {
-         SetControl("abort_hangs");
-         const std::jthread aborting([&] { c.nccl.abort.call(c.comm); });
-         Await("the abort", [] { return ReadControl("aborts") == 1; });
-         c.State();
-       }},
+      {"two threads", [](RawCommunicator& c) { std::jthread([&] { c.State(); }); }},
       {"capture of a graph",
        [](RawCommunicator&) {
          const collective::cuda::Event event = Require(TheGpu().Mark(nullptr));

@@ -25,9 +25,11 @@ def _local_tensor(tensor: Any) -> Any:
         raise UsageError(
             f"the tensor is on {tensor.device}, which no backend takes; use the CPU or CUDA"
         )
-    tensor = tensor.detach()
     if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
+        # Any operation on a DTensor, even detach(), takes many times as long as this.
+        with sys.modules["torch"].no_grad():
+            tensor = tensor.to_local()
+    tensor = tensor.detach()
     if hasattr(tensor, "trigger_wait"):  # The pending result of a functional collective.
         tensor = tensor.trigger_wait()
     return tensor

@@ -8,6 +8,7 @@
 
 #include "lib/base/invariant.h"
 #include "lib/base/status_macros.h"
+#include "lib/collective/memory.h"
 
 namespace lightship::client {
 
@@ -28,9 +29,22 @@ uint64_t Checksum::value() const { return XXH3_64bits_digest(state_.get()); }
 
 void Checksum::Free::operator()(XXH3_state_s* state) const { XXH3_freeState(state); }
 
+absl::StatusOr<uint64_t> HashOnHost(const std::vector<Tensor>& parts, uint64_t seed) {
+  Checksum hash(seed);
+  for (const Tensor& part : parts) {
+    RETURN_IF_ERROR(collective::ReadBytes(part, [&](auto bytes) { hash.Add(bytes); }));
+  }
+  return hash.value();
+}
+
 absl::Status GpuHashes::Finish(absl::FunctionRef<void(size_t, uint64_t)> take) const {
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes, collective::cuda::HashOnGpus(inputs_));
-  for (size_t i = 0; i < hashes.size(); ++i) take(places_[i], hashes[i]);
+  const absl::StatusOr<std::vector<uint64_t>> hashes = collective::cuda::HashOnGpus(inputs_);
+  if (!absl::IsResourceExhausted(hashes.status())) RETURN_IF_ERROR(hashes.status());
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const auto& [tensor, seed] = inputs_[i];
+    ASSIGN_OR_RETURN(const uint64_t hash, hashes.ok() ? (*hashes)[i] : HashOnHost({tensor}, seed));
+    take(places_[i], hash);
+  }
   return absl::OkStatus();
 }
 

@@ -32,7 +32,11 @@ class Checksum {
   std::unique_ptr<XXH3_state_s, Free> state_;
 };
 
-// Collects tensors on GPUs, to take their checksums there all at once.
+// The checksum of the parts' bytes in order, which are read to the host if they are not there.
+absl::StatusOr<uint64_t> HashOnHost(const std::vector<Tensor>& parts, uint64_t seed = 0);
+
+// Collects tensors on GPUs, to take their checksums there all at once. If a GPU is too full for
+// that, the host takes them.
 class GpuHashes {
  public:
   void Add(const collective::cuda::HashInput& input, size_t place) {

@@ -44,13 +44,9 @@ absl::StatusOr<std::vector<uint64_t>> HashesOf(const std::vector<std::vector<Ten
   for (size_t i = 0; i < items.size(); ++i) {
     if (items[i].size() == 1 && collective::OnGpu(items[i][0])) {
       on_gpus.Add({items[i][0]}, i);
-      continue;
+    } else {
+      ASSIGN_OR_RETURN(hashes[i], HashOnHost(items[i]));
     }
-    Checksum hash;
-    for (const Tensor& part : items[i]) {
-      RETURN_IF_ERROR(collective::ReadBytes(part, [&](auto bytes) { hash.Add(bytes); }));
-    }
-    hashes[i] = hash.value();
   }
   RETURN_IF_ERROR(on_gpus.Finish([&](size_t i, uint64_t hash) { hashes[i] = hash; }));
   return hashes;

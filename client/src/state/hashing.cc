@@ -87,7 +87,7 @@ absl::StatusOr<std::vector<NamedHash>> Hashing::HashAll() const {
       if (collective::OnGpu(tensor)) {
         on_gpus.Add({to_read, seed}, hashes.size() - 1);
       } else {
-        ASSIGN_OR_RETURN(named.hash, HashOnHost(to_read, seed));
+        ASSIGN_OR_RETURN(named.hash, HashInStretches(to_read, seed));
       }
     }
     if (traits.plain) continue;
@@ -99,7 +99,7 @@ absl::StatusOr<std::vector<NamedHash>> Hashing::HashAll() const {
   return hashes;
 }
 
-absl::StatusOr<uint64_t> Hashing::HashOnHost(const Tensor& tensor, uint64_t seed) const {
+absl::StatusOr<uint64_t> Hashing::HashInStretches(const Tensor& tensor, uint64_t seed) const {
   Checksum checksum(seed);
   for (size_t first = 0; first < tensor.count(); first += kStretchCount) {
     if (cancelled_) return absl::CancelledError("the audit was given up");

@@ -44,7 +44,7 @@ class Hashing {
  private:
   Tensor PartToRead(const Tensor& tensor, const TensorTraits& traits) const;
   absl::StatusOr<std::vector<NamedHash>> HashAll() const;
-  absl::StatusOr<uint64_t> HashOnHost(const Tensor& tensor, uint64_t seed) const;
+  absl::StatusOr<uint64_t> HashInStretches(const Tensor& tensor, uint64_t seed) const;
 
   const SavedState saved_;
   const std::optional<uint64_t> sample_;

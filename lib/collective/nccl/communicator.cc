@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 #include "lib/collective/cuda/room.h"
@@ -33,7 +34,8 @@ bool Accepted(NcclResult result) {
 }
 
 // A peer's death can show as almost any result, so all but misuse are reported as Unavailable.
-absl::Status Failure(const cuda::Nccl& nccl, const char* call, NcclResult result) {
+absl::Status Checked(const cuda::Nccl& nccl, const char* call, NcclResult result) {
+  if (Accepted(result)) return absl::OkStatus();
   // NCCL has no result of its own for a full GPU.
   if (result == NcclResult::kCudaError) cuda::AskForRoom();
   const char* last = nccl.last_error.call(nullptr);
@@ -46,30 +48,43 @@ absl::Status Failure(const cuda::Nccl& nccl, const char* call, NcclResult result
 
 }  // namespace
 
+absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Create(const cuda::Nccl& nccl,
+                                                                   cuda::Gpu& gpu, int rank,
+                                                                   int size) {
+  std::unique_ptr<Communicator> made(new Communicator(nccl, rank, size));
+  ASSIGN_OR_RETURN(made->stream_, cuda::Stream::Create(gpu));
+  ASSIGN_OR_RETURN(made->thread_, CallThread::Start());
+  return made;
+}
+
 Communicator::~Communicator() {
-  if (handle_ != nullptr) {
-    const cuda::Gpu::Scope scope(stream_->gpu());
-    if (const NcclResult result = nccl_.abort.call(handle_); !Accepted(result)) {
-      base::Log(base::LogLevel::kWarning, Failure(nccl_, nccl_.abort.name, result).message());
-    }
-  }
+  if (handle_ == nullptr) return;
+  const absl::Status aborted =
+      OnThread([&] { return Checked(nccl_, nccl_.abort.name, nccl_.abort.call(handle_)); });
+  if (!aborted.ok()) base::Log(base::LogLevel::kWarning, aborted.message());
   stream_->Finish().IgnoreError();
+}
+
+absl::Status Communicator::OnThread(absl::FunctionRef<absl::Status()> call) {
+  return thread_->Run([&] {
+    const cuda::Gpu::Scope scope(stream_->gpu());
+    return call();
+  });
 }
 
 absl::StatusOr<cuda::NcclId> Communicator::MakeId(const cuda::Nccl& nccl, const cuda::Gpu& gpu) {
   const cuda::Gpu::Scope scope(gpu);
   cuda::NcclId id{};
-  const NcclResult result = nccl.make_id.call(&id);
-  if (result != NcclResult::kSuccess) return Failure(nccl, nccl.make_id.name, result);
+  RETURN_IF_ERROR(Checked(nccl, nccl.make_id.name, nccl.make_id.call(&id)));
   return id;
 }
 
 // NCCL writes the handle before it has connected, so one that never does can still be aborted.
 absl::Status Communicator::Join(const cuda::NcclId& id) {
-  const cuda::Gpu::Scope scope(stream_->gpu());
-  cuda::NcclConfig config;
-  const NcclResult result = nccl_.init.call(&handle_, size_, id, rank_, &config);
-  return Accepted(result) ? absl::OkStatus() : Failure(nccl_, nccl_.init.name, result);
+  return OnThread([&] {
+    cuda::NcclConfig config;
+    return Checked(nccl_, nccl_.init.name, nccl_.init.call(&handle_, size_, id, rank_, &config));
+  });
 }
 
 absl::StatusOr<void*> Communicator::Scratch(size_t bytes) {
@@ -84,22 +99,23 @@ absl::StatusOr<void*> Communicator::Scratch(size_t bytes) {
 
 template <typename Signature, typename... Arguments>
 absl::Status Communicator::Run(const cuda::Function<Signature>& function, Arguments... arguments) {
-  const cuda::Gpu::Scope scope(stream_->gpu());
-  return Settle(function.name, function.call(arguments..., handle_, stream_->handle()));
+  return Launch(function.name,
+                [&] { return function.call(arguments..., handle_, stream_->handle()); });
 }
 
 template <typename Signature>
 absl::Status Communicator::RunForEach(const cuda::Function<Signature>& function,
                                       std::span<const Tensor> tensors, int peer) {
-  const cuda::Gpu::Scope scope(stream_->gpu());
-  NcclResult result = nccl_.begin_batch.call();
-  if (!Accepted(result)) return Failure(nccl_, nccl_.begin_batch.name, result);
-  for (size_t i = 0; i < tensors.size() && Accepted(result); ++i) {
-    result = function.call(tensors[i].data(), tensors[i].bytes(), NcclType::kUInt8, peer, handle_,
-                           stream_->handle());
-  }
-  const NcclResult ended = nccl_.end_batch.call();
-  return Settle(function.name, Accepted(result) ? ended : result);
+  return Launch(function.name, [&] {
+    NcclResult result = nccl_.begin_batch.call();
+    if (!Accepted(result)) return result;
+    for (size_t i = 0; i < tensors.size() && Accepted(result); ++i) {
+      result = function.call(tensors[i].data(), tensors[i].bytes(), NcclType::kUInt8, peer, handle_,
+                             stream_->handle());
+    }
+    const NcclResult ended = nccl_.end_batch.call();
+    return Accepted(result) ? ended : result;
+  });
 }
 
 absl::Status Communicator::Allreduce(const Tensor& tensor, ReduceOp op) {
@@ -128,21 +144,36 @@ absl::Status Communicator::Receive(std::span<const Tensor> tensors, int peer) {
   return RunForEach(nccl_.receive, tensors, peer);
 }
 
-// Until this returns, the kernel may not be on the stream yet, and an event would precede it.
-absl::Status Communicator::Settle(const char* call, NcclResult result) {
-  if (!Accepted(result)) return Failure(nccl_, call, result);
+// Until NCCL is idle, the kernel may not be on the stream yet, and an event would precede it. As a
+// rule that is soon, so the communicator's thread waits for a while before the caller takes over.
+absl::Status Communicator::Launch(const char* name, absl::FunctionRef<NcclResult()> call) {
+  constexpr Duration kUsualLaunch = std::chrono::milliseconds(1);
+  bool idle = false;
+  RETURN_IF_ERROR(OnThread([&] {
+    RETURN_IF_ERROR(Checked(nccl_, name, call()));
+    return cuda::PollUntil([&, until = Clock::now() + kUsualLaunch]() -> absl::StatusOr<bool> {
+      ASSIGN_OR_RETURN(idle, AskIfIdle(name));
+      return idle || Clock::now() >= until;
+    });
+  }));
+  if (idle) return absl::OkStatus();
   return cuda::PollUntil([&]() -> absl::StatusOr<bool> {
     RETURN_IF_ERROR(go_on_());
-    return Idle(call);
+    return Idle();
   });
 }
 
-absl::StatusOr<bool> Communicator::Idle(const char* call) {
-  const cuda::Gpu::Scope scope(stream_->gpu());
+absl::StatusOr<bool> Communicator::Idle() {
+  absl::StatusOr<bool> idle;
+  RETURN_IF_ERROR(OnThread([&] { return (idle = AskIfIdle("the background")).status(); }));
+  return idle;
+}
+
+absl::StatusOr<bool> Communicator::AskIfIdle(const char* name) {
   NcclResult state = NcclResult::kSuccess;
   const NcclResult asked = nccl_.get_state.call(handle_, &state);
   if (asked != NcclResult::kSuccess) state = asked;
-  if (!Accepted(state)) return Failure(nccl_, call, state);
+  RETURN_IF_ERROR(Checked(nccl_, name, state));
   return state == NcclResult::kSuccess;
 }
 

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "lib/collective/cuda/stream.h"
+#include "lib/collective/nccl/call_thread.h"
 #include "lightship/process_group.h"
 
 namespace lightship::collective {
@@ -17,11 +18,11 @@ namespace lightship::collective {
 // aborts can let the others finish with wrong data.
 class Communicator {
  public:
-  // One rank calls MakeId and shares the result. Then all ranks, that one included, call Join,
-  // which only begins to connect. The communicator is ready once it is Idle.
+  // One rank calls MakeId and shares the result. Then all ranks, that one included, call Create
+  // and Join, which only begins to connect. The communicator is ready once it is Idle.
   static absl::StatusOr<cuda::NcclId> MakeId(const cuda::Nccl& nccl, const cuda::Gpu& gpu);
-  Communicator(const cuda::Nccl& nccl, std::unique_ptr<cuda::Stream> stream, int rank, int size)
-      : nccl_(nccl), stream_(std::move(stream)), rank_(rank), size_(size) {}
+  static absl::StatusOr<std::unique_ptr<Communicator>> Create(const cuda::Nccl& nccl,
+                                                              cuda::Gpu& gpu, int rank, int size);
   absl::Status Join(const cuda::NcclId& id);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -36,7 +37,7 @@ class Communicator {
 
   // Whether NCCL has done all that was asked of it on the host. An error is one that NCCL has met
   // at any time, also in a kernel's transfers.
-  absl::StatusOr<bool> Idle() { return Idle("the background"); }
+  absl::StatusOr<bool> Idle();
 
   // An operation can wait for the peers, the first time that it needs a connection. Meanwhile it
   // keeps calling `go_on`, and gives up if that returns an error.
@@ -55,18 +56,24 @@ class Communicator {
   absl::Status Receive(std::span<const Tensor> tensors, int peer);
 
  private:
+  Communicator(const cuda::Nccl& nccl, int rank, int size)
+      : nccl_(nccl), rank_(rank), size_(size) {}
+
+  // Runs `call` on the communicator's thread, with its GPU current.
+  absl::Status OnThread(absl::FunctionRef<absl::Status()> call);
   template <typename Signature, typename... Arguments>
   absl::Status Run(const cuda::Function<Signature>& function, Arguments... arguments);
   template <typename Signature>
   absl::Status RunForEach(const cuda::Function<Signature>& function,
                           std::span<const Tensor> tensors, int peer);
-  absl::Status Settle(const char* call, cuda::NcclResult result);
-  absl::StatusOr<bool> Idle(const char* call);
+  absl::Status Launch(const char* name, absl::FunctionRef<cuda::NcclResult()> call);
+  absl::StatusOr<bool> AskIfIdle(const char* name);
 
   const cuda::Nccl& nccl_;
-  const std::unique_ptr<cuda::Stream> stream_;
   const int rank_;
   const int size_;
+  std::unique_ptr<cuda::Stream> stream_;
+  std::unique_ptr<CallThread> thread_;
   ncclComm* handle_ = nullptr;
   std::function<absl::Status()> go_on_;
   std::shared_ptr<void> scratch_;

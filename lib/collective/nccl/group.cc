@@ -179,9 +179,8 @@ absl::Status NcclGroup::SetUp(cuda::Gpu& gpu, GlooAlgorithms& hosts) {
     }
     const Tensor bytes = BytesOf(std::span(&id, 1));
     hosts.Run({.kind = Kind::kBroadcast, .input = bytes, .output = bytes}, {});
-    ASSIGN_OR_RETURN(std::unique_ptr<cuda::Stream> stream, cuda::Stream::Create(gpu));
-    Hold({std::make_unique<Communicator>(*nccl, std::move(stream), spec_.rank, spec_.size),
-          HistoryAfter(0, id.bytes)});
+    ASSIGN_OR_RETURN(auto made, Communicator::Create(*nccl, gpu, spec_.rank, spec_.size));
+    Hold({std::move(made), HistoryAfter(0, id.bytes)});
     const MutexLock lock(calls_);
     RETURN_IF_ERROR(communicator_->Join(id));
   }
@@ -307,9 +306,15 @@ absl::StatusOr<cuda::Event> NcclGroup::Launch(const Collective& collective, doub
 
 // There is no deadline as a rule: the lighthouse decides who is too slow, and its verdict cancels.
 absl::Status NcclGroup::Await(const cuda::Event& end) {
+  // To ask NCCL holds up any launch, so it is not done at every look.
+  constexpr Duration kAskEvery = std::chrono::milliseconds(2);
+  Time asked = Clock::now();
   const absl::Status status = cuda::PollUntil([&]() -> absl::StatusOr<bool> {
     ASSIGN_OR_RETURN(const bool reached, end.Reached());
-    RETURN_IF_ERROR(Idle().status());
+    if (reached || Clock::now() >= asked + kAskEvery) {
+      RETURN_IF_ERROR(Idle().status());
+      asked = Clock::now();
+    }
     // This comes last, since an abort lets a kernel end as if it had finished.
     RETURN_IF_ERROR(GoOn());
     return reached;

@@ -22,7 +22,7 @@ struct ncclComm {
   const int rank;
   const int size;
   const int gpu = lightship::stand_in::CurrentGpu();
-  std::atomic<bool> in_call = false;
+  const std::thread::id owner = std::this_thread::get_id();
   std::atomic<bool> aborted = false;
   std::atomic<NcclResult> state = NcclResult::kInProgress;
   lightship::stand_in::Exchange exchange;
@@ -50,19 +50,12 @@ void SpinUntil(Condition condition) {
   while (!condition()) std::this_thread::sleep_for(std::chrono::microseconds(200));
 }
 
-// Marks a communicator as in use during one call.
-class Call {
- public:
-  explicit Call(ncclComm* comm) : comm_(comm) {
-    Enforce(comm != nullptr, "a null communicator was used");
-    Enforce(!comm->aborted, "a communicator was used after its abort");
-    Enforce(!comm->in_call.exchange(true), "two threads used one communicator at once");
-  }
-  ~Call() { comm_->in_call = false; }
-
- private:
-  ncclComm* comm_;
-};
+ncclComm& Usable(ncclComm* comm) {
+  Enforce(comm != nullptr, "a null communicator was used");
+  Enforce(!comm->aborted, "a communicator was used after its abort");
+  Enforce(comm->owner == std::this_thread::get_id(), "two threads used one communicator");
+  return *comm;
+}
 
 void Sleep(const char* control) {
   std::this_thread::sleep_for(std::chrono::milliseconds(StandInGet(control)));
@@ -130,7 +123,7 @@ thread_local Batch* open_batch = nullptr;
 
 NcclResult AddMessage(Access message, NcclType type, int peer, ncclComm* comm,
                       CUstream_st* stream) {
-  const Call call(comm);
+  Usable(comm);
   Enforce(open_batch != nullptr && type == NcclType::kUInt8,
           "only batches of bytes are known here");
   if (peer < 0 || peer >= comm->size || peer == comm->rank) return NcclResult::kInvalidArgument;
@@ -155,8 +148,7 @@ bool MoveMessage(Exchange& exchange, int peer, const Access& message) {
 
 NcclResult Start(NcclCall call, const void* input, void* output, size_t count, ncclComm* handle,
                  CUstream_st* stream) {
-  const Call in_use(handle);
-  ncclComm& comm = *handle;
+  ncclComm& comm = Usable(handle);
   const size_t part = count * SizeOf(call.type);
   call.input_bytes = part * (call.kind == Kind::kReduceScatter ? comm.size : 1);
   const size_t bytes = part * (call.kind == Kind::kAllgather ? comm.size : 1);
@@ -237,8 +229,7 @@ NcclResult ncclCommInitRankConfig(ncclComm** handle, int size, NcclId id, int ra
 }
 
 NcclResult ncclCommGetAsyncError(ncclComm* handle, NcclResult* state) {
-  const Call call(handle);
-  ncclComm& comm = *handle;
+  ncclComm& comm = Usable(handle);
   if (comm.launch && ++comm.polls == 2) {
     NcclResult in_progress = NcclResult::kInProgress;
     comm.state.compare_exchange_strong(in_progress, NcclResult::kSuccess);
@@ -250,8 +241,7 @@ NcclResult ncclCommGetAsyncError(ncclComm* handle, NcclResult* state) {
 }
 
 NcclResult ncclCommAbort(ncclComm* handle) {
-  const Call call(handle);
-  ncclComm& comm = *handle;
+  ncclComm& comm = Usable(handle);
   Count("aborts");
   SpinUntil([] { return StandInGet("abort_hangs") == 0; });
   comm.aborted = true;
@@ -275,7 +265,6 @@ NcclResult ncclGroupStart() {
 NcclResult ncclGroupEnd() {
   const std::unique_ptr<Batch> batch(std::exchange(open_batch, nullptr));
   if (batch->messages.empty()) return NcclResult::kSuccess;
-  const Call call(batch->comm);
   std::vector<Access> contents = batch->messages;
   for (Access& message : contents) message.memory = HostAddress(message.memory, message.bytes);
   return Queue(*batch->comm, batch->stream, batch->messages,

@@ -11,7 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import exact
 import gpu
@@ -351,6 +353,38 @@ def test_low_precision_goes_through_a_kill_a_heal_and_a_resume(new_cluster, how,
     resumed = new_cluster(max_replicas=1).start(train_in_low_precision, 3, ranks, how=how)
     assert resumed.contributed()["step"] > ended["step"]
     stop([resumed])
+
+
+@needs_a_gpu
+@on_replicas(1, ranks=4)
+def test_the_seed_reaches_dropout_under_fully_shard_with_tensor_parallelism():
+    gpu.start()
+    gpu.mesh()
+    mesh = init_device_mesh(gpu.DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))
+
+    def train(job, seed, disturbance):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.5), nn.Linear(16, 8)).to(gpu.DEVICE)
+        plan = {"0": ColwiseParallel(use_local_output=False), "2": RowwiseParallel()}
+        fully_shard(parallelize_module(model, mesh["tp"], plan), mesh=mesh["dp"])
+        optimizer = training.sgd(model)
+        job = f"{os.environ['LIGHTSHIP_JOB']}-{job}"
+        with Replica(model, optimizer, data_parallel=mesh["dp"], seed=seed, job=job) as replica:
+            for _ in replica.steps(3):
+                optimizer.zero_grad()
+                with torch.no_grad():
+                    for _ in range(disturbance):
+                        model(torch.ones(4, 8, device=gpu.DEVICE))
+                for _ in replica.batches():
+                    model(torch.randn(4, 8, device=gpu.DEVICE)).square().mean().backward()
+                if replica.commit():
+                    replica.clip_grad_norm_(1.0)
+                    optimizer.step()
+        return training.shards(model)
+
+    first = train("first", seed=1, disturbance=0)
+    assert train("again", seed=1, disturbance=2) == first
+    assert train("other", seed=2, disturbance=0) != first
 
 
 @needs_a_gpu
