@@ -82,6 +82,7 @@ TEST_P(NcclHeal, CopiesNoStateToTheHostAndNeitherDoAudits) {
     Model model(rank);
     // A rolling heal has NCCL during the forward pass, which here lasts until the joiner has all.
     model.Join(rank, 2, [&] {
+      if (GetParam() != HealMode::kRolling) return;
       rank.replica == 1 ? rank.Announce("fetched") : rank.AwaitAnnouncement("fetched");
     });
     EXPECT_LT(ReadControl("copied_bytes"), kFewBytes);
