@@ -190,6 +190,17 @@ void RankDriver::RequestAudit() {
   rank_.RequestAudit();
 }
 
+std::string RankDriver::Agree(uint64_t topic, std::string value) {
+  const MutexLock lock(mutex_);
+  rank_.Propose(topic, std::move(value));
+  Flush();
+  std::optional<std::string> choice;
+  base::Await(changed_, mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return (choice = rank_.PollChoice()).has_value();
+  });
+  return choice.value_or("");
+}
+
 void RankDriver::StartAudit(std::vector<v1::StateHash> hashes) {
   rank_.StartAudit(std::move(hashes));
   Flush();

@@ -72,6 +72,8 @@ class RankDriver final : private net::Uplink::Listener {
   // Rank states the contract of these two.
   void SetDataOrder(const std::string& text) ABSL_LOCKS_EXCLUDED(mutex_);
   void RequestAudit() ABSL_LOCKS_EXCLUDED(mutex_);
+  // Blocks for the answer to Rank::Propose.
+  std::string Agree(uint64_t topic, std::string value) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Called on a group's thread when the group's oldest collective ends. It tells the Rank and
   // completes `promise` under one lock, so that no thread sees one without the other.

@@ -70,6 +70,10 @@ class StepLoop {
   void SetDataOrder(const std::string& text) { driver_.SetDataOrder(text); }
   void RequestAudit() { driver_.RequestAudit(); }
   void BlockForLastHeal();
+  // Blocks for the answer to Rank::Propose.
+  std::string Agree(uint64_t topic, std::string value) {
+    return driver_.Agree(topic, std::move(value));
+  }
   // Between an update and the next step: compares the state with that of the members that call this
   // at the same step, and blocks for the answer. Calling again gives the same answer. If the rank
   // has finished, doubt is a final error.

@@ -2,8 +2,8 @@ lightship_library(lightship_protocol
   SOURCES common/capabilities.cc common/formats.cc common/heal_text.cc
           common/leader_search.cc common/ledger.cc
           common/messages.cc common/metrics.cc common/validate.cc lighthouse/admission.cc
-          lighthouse/audit.cc lighthouse/ballot.cc lighthouse/blame.cc lighthouse/diagnosis.cc
-          lighthouse/election.cc lighthouse/epoch.cc lighthouse/gathering.cc
+          lighthouse/audit.cc lighthouse/ballot.cc lighthouse/blame.cc lighthouse/choices.cc
+          lighthouse/diagnosis.cc lighthouse/election.cc lighthouse/epoch.cc lighthouse/gathering.cc
           lighthouse/heal_meter.cc lighthouse/heal_routes.cc lighthouse/job.cc
           lighthouse/job_log.cc lighthouse/job_stats.cc lighthouse/leader_context.cc
           lighthouse/leaving.cc lighthouse/lighthouse.cc lighthouse/link_survey.cc

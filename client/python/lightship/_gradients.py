@@ -1,12 +1,13 @@
 """Wraps the C++ GradientSync and norms for gradients whose memory changes from step to step."""
 
 import contextlib
+import logging
 import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lightship import _gpu, _options
+from lightship import _gpu, _mailbox, _options
 from lightship._arrays import Loan
 from lightship._collectives import Group
 from lightship._errors import LightshipError, UsageError
@@ -44,14 +45,16 @@ class GradientSync:
             raise UsageError(f"bucket_bytes is {bucket_bytes}; it must be positive")
         self._manager = manager
         self._session = manager.__lightship_session__()
+        wire = _options.word("wire", wire, "widen", "native", "compress")
         self._native = native.GradientSync(
             self._session.native,
             _options.word("op", op, "avg", "sum"),
             factor,
             bucket_bytes,
-            _options.word("wire", wire, "widen", "native", "compress"),
+            wire,
         )
         self._gradients: dict[str, Gradient] = {}
+        self._widens_unsaid = wire == "widen"
         self._lock = threading.Lock()
         self._attempt = _Attempt(0)
         self._received: dict[str, Any] = {}
@@ -70,6 +73,10 @@ class GradientSync:
         if wanted != list(self._gradients.values()):
             self._native.replace(wanted)
             self._gradients = {gradient.name: gradient for gradient in wanted}
+        if self._widens_unsaid and any(g.gpu is not None and "16" in g.dtype for g in wanted):
+            self._widens_unsaid = False
+            advice = 'wire="native" would halve their bytes, and round their sum more'
+            _mailbox.log(logging.INFO, f"16-bit gradients travel as float32; {advice}")
 
     def batches(self) -> list[int]:
         """The batches to compute now: the replica's share, less those that have been kept."""

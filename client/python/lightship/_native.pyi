@@ -68,6 +68,11 @@ class Session:
         Returns whether this replica's is in doubt, and whether the primary's is. Asking again gives
         the same answer. If the rank has finished, doubt is a final error.
         """
+    def agree(self, topic: int, value: str) -> str:
+        """After a commit: the first value that a replica with whole state has given for `topic`.
+
+        It is this one's own if that has over 64 KiB, or if no lighthouse says otherwise in time.
+        """
     def request_audit(self) -> None:
         """Has the state after the latest or the current step audited, even if audits are off."""
     def set_data_order(self, text: str) -> None:

@@ -237,6 +237,15 @@ void BindSession(nb::module_& module) {
              }));
              return std::pair(answer.doubted(), answer.primary_doubted());
            })
+      .def("agree",
+           [](Session& self, uint64_t topic, std::string value) {
+             StepLoop& loop = StepLoop::Of(self.manager());
+             Checked(self.Block([&] {
+               value = loop.Agree(topic, std::move(value));
+               return true;
+             }));
+             return Text(value);
+           })
       .def("request_audit", [](Session& self) { StepLoop::Of(self.manager()).RequestAudit(); })
       .def("set_data_order",
            [](Session& self, const std::string& text) {

@@ -29,6 +29,7 @@ v1::Capabilities OwnCapabilities() {
   own.add_offers(kBalanceCapability);
   own.add_offers(kAuditCapability);
   own.add_offers(kHotSparesCapability);
+  own.add_offers(kChoicesCapability);
   own.add_needs(kCoreCapability);
   return own;
 }

@@ -26,6 +26,8 @@ inline constexpr const char* kChunksCapability = "chunks";
 // The rank keeps its groups when a quorum says so, and copes with an epoch that names it as a
 // holder although it is none. Whoever drives a Rank offers this.
 inline constexpr const char* kQuickChangeCapability = "quick_change";
+// The lighthouse answers a Proposal.
+inline constexpr const char* kChoicesCapability = "choices";
 // The lighthouse follows Hello.hot_spare.
 inline constexpr const char* kHotSparesCapability = "hot_spares";
 

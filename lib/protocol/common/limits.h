@@ -34,6 +34,7 @@ inline constexpr uint32_t kMaxRanksPerJob = 1 << 18;
 inline constexpr size_t kMaxNameBytes = 100;
 inline constexpr size_t kMaxAddressBytes = 300;
 inline constexpr size_t kMaxTextBytes = 600;
+inline constexpr size_t kMaxProposalBytes = 64 << 10;
 inline constexpr int kMaxMetrics = 32;
 inline constexpr int kMaxStateHashes = 8192;
 

@@ -212,6 +212,9 @@ absl::Status Validate(const v1::Report& report) {
                               report.links().error().size() <= kMaxTextBytes,
                           "result of a link test"));
   RETURN_IF_ERROR(Validate(report.audit().hashes()));
+  if (report.proposal().value().size() > kMaxProposalBytes) {
+    return absl::InvalidArgumentError("the proposed value is too long");
+  }
   RETURN_IF_ERROR(Require(report.data_order().size() <= kMaxTextBytes, "order of the data"));
   RETURN_IF_ERROR(Validate(report.lane()));
   RETURN_IF_ERROR(Validate(report.replica()));

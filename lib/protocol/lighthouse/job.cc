@@ -94,6 +94,9 @@ void Job::OnReport(SessionId session, v1::Report report) {
   }
   Answer(*rank);
   if (latest.has_audit()) OnAuditRequest(*rank);
+  if (latest.has_proposal()) {
+    leader_.Post(choices_.OnProposal(session, latest, view().plan().lineage()));
+  }
   if (roster_.replicas().size() <= kMostReplicasToReadAtOnce) FinishAudit();
   if (running != nullptr || finished || surveyed || change.readiness) Review();
   if (asks || surveyed) PrepareNewPlan();

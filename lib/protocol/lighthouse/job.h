@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "lib/protocol/lighthouse/choices.h"
 #include "lib/protocol/lighthouse/gathering.h"
 #include "lib/protocol/lighthouse/job_stats.h"
 #include "lib/protocol/lighthouse/job_view.h"
@@ -134,6 +135,7 @@ class Job {
   std::variant<Loading, Running, Forming> phase_;
   std::optional<LinkSurvey> survey_;
   std::optional<StepAudit> audit_;
+  Choices choices_;
 
   CommitMetrics metrics_;  // See JobView for this and the next two.
   Time unblocked_at_;

@@ -66,6 +66,7 @@ void Rank::Tick(Time now) {
                                 " goes unaudited here, as not all replicas reached it in ",
                                 base::FormatDuration(patience)));
   }
+  if (proposed_at_ && link_.now() - *proposed_at_ >= patience) proposed_at_.reset();
   if (link_.Tick(plan().members(), effects_)) SendReport(/*heartbeat=*/true);
 }
 
@@ -126,6 +127,10 @@ void Rank::OnPulse(const v1::Pulse& pulse) {
       audit_->OnAnswer(pulse.audit())) {
     SendReport(/*heartbeat=*/false);
   }
+  if (pulse.has_choice() && proposed_at_ && pulse.choice().topic() == proposal_.topic()) {
+    if (pulse.choice().has_value()) proposal_ = pulse.choice();
+    proposed_at_.reset();
+  }
   if (pulse.step() > 0) link_.NoteJobStep(pulse.step());
   if (pulse.lease_lapsed() || pulse.waiting_for() == waiting_for_) return;
   waiting_for_ = pulse.waiting_for();
@@ -160,6 +165,8 @@ v1::Report* Rank::SendReport(bool heartbeat) {
   report.set_finished(phase_ == Phase::kFinishing);
   report.set_between_rounds(phase_ == Phase::kBetween && applying_update_);
   if (audit_) audit_->Describe(*report.mutable_audit());
+  if (proposed_at_) *report.mutable_proposal() = proposal_;
+  if (proposed_at_ && position_.damaged()) report.mutable_proposal()->clear_value();
   report.set_drain(drain_);
   report.set_heal_bytes(heal_bytes_);
   // A quick heal is over before the first heartbeat, so the vote on it carries its figures too.
@@ -354,6 +361,21 @@ void Rank::StartAudit(std::vector<v1::StateHash> hashes) {
 std::optional<v1::AuditAnswer> Rank::PollAudit() const {
   if (audit_ && (audit_->answer() || !stopped())) return audit_->answer();
   return v1::AuditAnswer();
+}
+
+void Rank::Propose(uint64_t topic, std::string value) {
+  proposal_.set_topic(topic);
+  proposal_.set_value(std::move(value));
+  if (!applying_update_ || proposal_.value().size() > kMaxProposalBytes ||
+      !link_.leader_offers(kChoicesCapability)) {
+    return;
+  }
+  proposed_at_ = link_.now();
+  SendReport(/*heartbeat=*/false);
+}
+
+std::optional<std::string> Rank::PollChoice() const {
+  return proposed_at_ && !stopped() ? std::nullopt : std::optional(proposal_.value());
 }
 
 void Rank::Complete(Group group, const absl::Status& result, const std::string& suspect) {

@@ -130,6 +130,13 @@ class Rank {
   // straggler_timeout, it is one that doubts nobody.
   std::optional<v1::AuditAnswer> PollAudit() const;
 
+  // After a commit and before Begin: asks for the first value that any rank at this position
+  // proposes for `topic`. A rank whose state is not whole only listens.
+  void Propose(uint64_t topic, std::string value);
+  // That value, or nothing while it is awaited. It is the rank's own if that is too long, if the
+  // lighthouse cannot choose, or after a wait of straggler_timeout.
+  std::optional<std::string> PollChoice() const;
+
   // Returns the collective's number. Allowed in a round, and between rounds of an epoch.
   uint32_t Issue(Group group, std::string description) {
     return epoch_.log(group).Issue(std::move(description));
@@ -255,7 +262,9 @@ class Rank {
   PendingWork work_;
   bool applying_update_ = false;  // From a commit until the next Begin.
   std::optional<RankAudit> audit_;
-  std::optional<uint64_t> audit_step_;        // From RequestAudit.
+  v1::Proposal proposal_;               // The latest. Once it is answered it has the chosen value.
+  std::optional<Time> proposed_at_;     // Set until then.
+  std::optional<uint64_t> audit_step_;  // From RequestAudit.
   std::optional<uint64_t> audit_again_step_;  // The last whose audit was inconclusive.
   bool audit_before_compute_ = false;  // No audit has borne out the difference that it found.
   bool rolled_ = false;  // It has been a rolling member, and has applied every update since.

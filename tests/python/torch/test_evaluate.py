@@ -1,6 +1,7 @@
 """evaluate() counts each sample once, and gives all replicas the same totals through any death."""
 
 import math
+import random
 import signal
 import sys
 import time
@@ -22,6 +23,7 @@ from training import (
     me,
     report_commit,
     rows,
+    scratch,
     sgd,
     shard,
     small_model,
@@ -170,6 +172,27 @@ def test_survivors_agree_despite_their_own_buffers_and_randomness(new_cluster):
     replicas = new_cluster(min_replicas=3).start_all(evaluate_with_own_statistics, 3, victim=2)
     a, b = (replica.events("totals")[0] for replica in wait(replicas[:2]))
     assert a.pop("own") != b.pop("own") and a == b
+
+
+def evaluate_differently(victim):
+    model = small_model()
+    random.seed(me())
+    with Replica(model, sgd(model)) as replica:
+        assert replica.start_step() and replica.commit()
+        if me() == victim:
+            die()
+        for _ in range(2):
+            totals = replica.evaluate(range(4), lambda batch: {"own": random.random()}, 2)
+            emit("totals", **totals)
+        # The first to close would end the job, and the other would have no lighthouse to ask.
+        (scratch() / f"done-{me()}").touch()
+        wait_until((scratch() / f"done-{1 - me()}").exists)
+
+
+def test_survivors_agree_although_their_numbers_differ(new_cluster):
+    replicas = new_cluster(min_replicas=3).start_all(evaluate_differently, 3, victim=2)
+    a, b = (replica.events("totals") for replica in wait(replicas[:2]))
+    assert a == b and a[0] != a[1]
 
 
 def evaluate_at_each_step():

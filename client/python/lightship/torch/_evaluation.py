@@ -1,15 +1,16 @@
 """Shares a validation set between the replicas of the last commit, and adds up their results.
 
-Between steps there is no vote, and after a death no group until the next step. So the totals are
-made to agree by construction. The set has one part for each contributor, a part's sums do not
-depend on who computes them, and the parts are added in order. A replica that does not hear from
-the others computes their parts itself, and comes to the very numbers that they have or would have.
+The set has one part for each contributor, and the parts are added in order. After a death there is
+no group until the next step, so a replica that does not hear from the others computes their parts
+itself. Its numbers can then differ a little from theirs, as with other hardware or buffers of its
+own. So all replicas return the totals that have reached the lighthouse first.
 """
 
 import array
 import contextlib
 import json
 import logging
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -45,6 +46,7 @@ class Evaluator:
         # Both are made for the first evaluation.
         self._buffers: Buffers | None = None
         self._ranks: Ranks | None = None
+        self._latest = -1, 0  # A step, and how many shared evaluations have followed it.
 
     def run(
         self, dataset: Any, measure: Measure, batch_size: int, options: dict[str, Any]
@@ -71,6 +73,8 @@ class Evaluator:
             for part in range(parts):
                 sums = done[part] if part in done else self._part(ranks, data, measure, part, parts)
                 _add(totals, sums)
+            if shared:
+                totals = self._agreed(ranks, f"{data}", totals)
         return {name: sum.item() if sum.ndim == 0 else sum for name, sum in totals.items()}
 
     @contextlib.contextmanager
@@ -151,6 +155,18 @@ class Evaluator:
                 "same arguments on all"
             )
         return {part: _decoded(sums) for part, (_, (sums,)) in enumerate(heard)}
+
+    def _agreed(self, ranks: Ranks, what: str, totals: Sums) -> Sums:
+        """The totals that all replicas return. The first rank asks for its replica."""
+        step, count = self._latest
+        self._latest = self._manager.step, count + 1 if step == self._manager.step else 0
+        topic = zlib.crc32(json.dumps([what, sorted(totals), self._latest]).encode())
+        session, chosen = self._manager.__lightship_session__(), ""
+        with self._manager.extend_deadline(_BATCH_SECONDS):
+            if ranks.rank == 0:
+                with session.blocking():
+                    chosen = session.native.agree(topic, json.dumps(_encoded(totals)))
+            return _decoded(json.loads(ranks.gather(chosen)[0]))
 
     def _gather(self, message: bytes) -> list[bytes] | None:
         lane, longest = self._manager.process_group, array.array("q", [len(message)])
