@@ -64,8 +64,8 @@ def meet(place: str, replicas: Iterable[str]) -> None:
 
 
 def join_world(name: str, rank: int, size: int) -> None:
-    store = dist.FileStore(str(SCRATCH / name), size)
-    dist.init_process_group("nccl" if REAL else "gloo", store=store, rank=rank, world_size=size)
+    backend, place = "nccl" if REAL else "gloo", (SCRATCH / name).as_uri()
+    dist.init_process_group(backend, init_method=place, rank=rank, world_size=size)
 
 
 class Block(nn.Module):

@@ -16,8 +16,6 @@ import lightship
 from gpu import common
 from lightship.torch import ManagedProcessGroup, Replica
 
-TWO: lightship.Options = {"min_replicas": 2, "max_replicas": 2}
-
 
 def managed_step(
     manager: lightship.Manager, model: Any, optimizer: torch.optim.Optimizer, batch: torch.Tensor
@@ -56,12 +54,12 @@ def main() -> None:
     measure("stock HSDP", model, partial(common.stock_step, model, optimizer, batch))
 
     model, optimizer = build(mesh["shard"])
-    with Replica(model, optimizer, job="replica", **TWO) as replica:
+    with Replica(model, optimizer, job="replica", min_replicas=2) as replica:
         measure("Replica", model, partial(common.replica_step, replica, model, optimizer, batch))
         replica.finish()
 
     model, optimizer = build(mesh["shard"])
-    with lightship.Manager(job="managed", **TWO) as manager:
+    with lightship.Manager(job="managed", min_replicas=2) as manager:
         average = partial(dist.all_reduce, op=dist.ReduceOp.AVG, group=ManagedProcessGroup(manager))
         for unit in (*model.blocks, model):
             unit.set_all_reduce_hook(average)

@@ -173,7 +173,7 @@ nb::object Session::Submit(const std::string& group, const std::string& kind, nb
   absl::StatusOr<Work> work;
   const auto submit = [&] { work = loop.Submit(chosen, collective); };
   // A call to CUDA can block.
-  collective::OnGpu(collective.input) ? WithoutGil(submit, [this] { Interrupt(); }) : submit();
+  collective::OnGpu(collective.input) ? WithoutGil(submit) : submit();
   auto& started = nb::cast<PendingWork&>(pending);
   started.work = Checked(std::move(work));
   if (collective.by_nccl && launches) started.launched = collective.gpu_call;

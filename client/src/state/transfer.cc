@@ -189,6 +189,7 @@ absl::Status Transfer::Fetch(DonorLink& link, Request request, Chunks& missing) 
 absl::Status Transfer::FetchByNccl(DonorLink& link, Request request, collective::NcclGroup& nccl,
                                    Chunks& missing) {
   RETURN_IF_ERROR(gate_.Pass([&]() -> absl::Status {
+    const base::WaitHook none(nullptr);  // A signal handler might close the gate.
     const auto on_gpu = [&](const Chunk& chunk) {
       return collective::OnGpu(arrival_->Destination(chunk));
     };

@@ -7,6 +7,7 @@
 #include "lib/base/resources.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/wait_hook.h"
+#include "lib/collective/cuda/room.h"
 #include "lib/collective/gloo/algorithms.h"
 #include "lib/collective/nccl/algorithms.h"
 
@@ -98,8 +99,9 @@ absl::Status NcclGroup::why() const {
   return why_;
 }
 
+// It does not poll the WaitHook. A signal handler might close the Manager, which waits for
+// launches.
 absl::Status NcclGroup::GoOn() {
-  base::WaitHook::Poll();
   bool late = false;
   {
     const MutexLock lock(mutex_);
@@ -121,6 +123,7 @@ void NcclGroup::Run(cuda::Gpu& gpu) {
       return error.status;
     }
   });
+  if (absl::IsResourceExhausted(served)) cuda::AskForRoom();
   bool keep = false;
   {
     const MutexLock lock(mutex_);

@@ -61,7 +61,9 @@ def busy_side_stream():
     if not gpu.REAL:
         yield
         return
-    with torch.cuda.stream(torch.cuda.Stream()):
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
         torch.cuda._sleep(200_000_000)
         yield
 
@@ -353,6 +355,22 @@ def test_low_precision_goes_through_a_kill_a_heal_and_a_resume(new_cluster, how,
     resumed = new_cluster(max_replicas=1).start(train_in_low_precision, 3, ranks, how=how)
     assert resumed.contributed()["step"] > ended["step"]
     stop([resumed])
+
+
+@needs_a_gpu
+@on_replicas(1)
+def test_an_offloaded_gradient_is_read_only_once_it_has_reached_the_host():
+    gpu.start()
+    model = nn.Linear(4096, 4096, bias=False, device=gpu.DEVICE)
+    fully_shard(model, mesh=gpu.mesh("cuda:nccl,cpu:gloo"), offload_policy=CPUOffloadPolicy())
+    with Replica(model, training.sgd(model), bucket_bytes=1) as replica:
+        for step in replica.steps(5):
+            model.zero_grad()
+            total = model(torch.full((1, 4096), step + 1.0, device=gpu.DEVICE)).sum()
+            torch.cuda._sleep(100_000_000)
+            total.backward()
+            assert replica.commit()
+            assert model.weight.grad.to_local().unique().tolist() == [step + 1]
 
 
 @needs_a_gpu

@@ -15,7 +15,7 @@ from lightship._session import Veto
 from lightship.torch import _private
 from lightship.torch._bucket_order import BucketOrder
 from lightship.torch._model import Model
-from lightship.torch._shards import like, local, settle_gradient
+from lightship.torch._shards import is_offloaded, like, local, settle_gradient
 
 
 class _Fingerprint(NamedTuple):
@@ -186,6 +186,9 @@ class Reducer:
         gradient = parameter.grad
         if gradient is None:
             return
+        # Some releases of fully_shard call the hook while the gradient is still being offloaded.
+        if is_offloaded(gradient):
+            torch.cuda.current_stream().synchronize()
         with self._lock:
             self._listener.on_gradient(name, gradient)
             if not self._in_pass:

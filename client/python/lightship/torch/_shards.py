@@ -33,6 +33,12 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
         return _private.arrived(tensor.to_local()).detach()
 
 
+def is_offloaded(tensor: torch.Tensor) -> bool:
+    """Whether it belongs to a mesh of GPUs, but has its shard on the host."""
+    on_gpus = isinstance(tensor, DTensor) and tensor.device_mesh.device_type == "cuda"
+    return on_gpus and tensor.device.type == "cpu"
+
+
 def like(tensor: torch.Tensor, elements: torch.Tensor) -> torch.Tensor:
     """The reverse of `local`: `elements` with the shape and the sharding of `tensor`."""
     elements = elements.view(local(tensor).shape)
