@@ -46,7 +46,11 @@ def empty(count: int, dtype: str, gpu: int) -> Any:
 
 def view(buffer: Any) -> Any:
     """Returns a tensor on the memory of a native Buffer that is on a GPU, which it keeps alive."""
-    return sys.modules["torch"].from_dlpack(buffer.export())
+    torch = sys.modules["torch"]
+    if buffer.count == 0:
+        return torch.empty(0, dtype=torch.uint8)
+    # Given a capsule, torch asks for no order between streams. The bytes are there already.
+    return torch.from_dlpack(buffer.export().__dlpack__())
 
 
 def finish_own_stream() -> None:

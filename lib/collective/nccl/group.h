@@ -68,7 +68,7 @@ class NcclGroup {
   const std::shared_ptr<LaunchOrder>& order() const { return rank_.order; }
 
   // Reports a fault that was found on this rank, aborts, and returns the group's first error.
-  absl::Status Fail(const absl::Status& why) ABSL_LOCKS_EXCLUDED(mutex_, calls_);
+  absl::Status Fail(const absl::Status& error) ABSL_LOCKS_EXCLUDED(mutex_, calls_);
 
   // Puts a collective on the GPU behind `inputs`, and returns the event of its end. Blocks for the
   // set-up, for awaited joiners and for `turn`, but not for the GPU. The tensors must not be empty.
