@@ -19,7 +19,7 @@
 //   peer_loss       What a collective does when a peer has died or aborted: a PeerLoss.
 //   abort_hangs     An abort never returns.
 //   abort_alone     An abort does not wait for the peers' aborts, as it may on one host.
-//   device_fault    Queries and launches report an illegal address.
+//   device_fault    Queries, launches and frees report an illegal address.
 //   capturing       All streams are being captured into graphs.
 //   other_capture   Some thread is capturing a graph in global mode, which forbids queries.
 //   memory_full     Allocations fail.

@@ -252,7 +252,6 @@ void Enqueue(CUstream_st* named, const std::vector<Access>& accesses, std::funct
   CUstream_st& stream = Unreserved(named);
   for (const PendingAccess& earlier : machine.pending) {
     if (stream.follows[earlier.stream] >= earlier.position) continue;
-    if (machine.controls["device_fault"] != 0) break;  // Nothing runs in a ruined context.
     for (const Access& access : accesses) {
       Enforce(!Clash(access, earlier.access), "two streams use the same memory in no set order");
     }

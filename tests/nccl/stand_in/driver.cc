@@ -174,6 +174,7 @@ Result cuMemAllocAsync(Address* address, size_t bytes, CUstream_st* stream) {
 }
 
 Result cuMemFreeAsync(Address address, CUstream_st* stream) {
+  if (StandInGet("device_fault") != 0) return kIllegalAddress;
   FreeOnGpu(PointerTo(address), stream);
   return kOk;
 }
