@@ -156,6 +156,27 @@ def test_ranks_fill_the_last_batch_from_the_next_pass(cluster):
     assert Counter(samples_of(cluster.run(read_passes, 1, 2)).values()) == {2: 9, 3: 2}
 
 
+def take_turns(rounds):
+    checkpoints = Checkpoints(scratch() / "checkpoints", every=100)
+    with plain_replica(global_batches=2, checkpoints=checkpoints) as replica:
+        for passes in range(1, rounds + 1):
+            for data in (range(8), range(100, 121)):
+                loader = Loader(replica, data, 2 * passes, shuffle=False, passes=passes)
+                for _ in replica.steps():
+                    for batch in loader:
+                        emit("batch", samples=batch.tolist())
+                    assert replica.commit()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_dataset_waits_at_its_last_pass_while_another_is_read(new_cluster, ranks):
+    ran = [new_cluster().run(take_turns, 1, ranks, rounds=rounds)[0] for rounds in (2, 3)]
+    counts = samples_of(ran)
+    for data in (range(8), range(100, 121)):
+        read = [counts[sample] for sample in data]
+        assert read == sorted(read, reverse=True) and read[-1] == 3 and read[0] <= 2 + ranks
+
+
 def two_phases():
     with plain_replica() as replica:
         for phase, length in enumerate((3, 10**6)):

@@ -47,6 +47,7 @@ class Cursor:
 
     When it was made, the indices in `returned` and all from `next_index` on were unused, and so
     were the places in `gaps` and all from `next_place` on. Each index takes the next `size` places.
+    One that is `resting` has come to the end of a Loader's passes, and indices take none.
     """
 
     order: Order
@@ -55,6 +56,7 @@ class Cursor:
     next_index: int = 0
     gaps: list[tuple[int, int]] = field(default_factory=list)
     next_place: int = 0
+    resting: bool = False
 
     def places(self, index: int, offsets: range) -> list[int]:
         """The places at these offsets of an index."""
@@ -62,6 +64,8 @@ class Cursor:
 
     def resized(self, size: int, returned: list[int], next_index: int) -> "Cursor":
         """The cursor that goes on from here with another size, given the indices now unused."""
+        if self.resting:
+            return Cursor(self.order, size, returned, next_index, self.gaps, self.next_place)
         gaps = [span for index in returned for span in self._spans(index, range(self.size))]
         *later, (next_place, _) = self._spans(next_index, range(self._gap_places() + 1))
         return replace(
@@ -75,6 +79,8 @@ class Cursor:
 
     def first_unused(self, returned: list[int], next_index: int) -> int:
         """The earliest place that no commit has used, given the indices that none has."""
+        if self.resting:
+            returned, next_index = self.returned, self.next_index
         return self.places(min([*returned, next_index]), range(1))[0]
 
     def _gap_places(self) -> int:
@@ -134,7 +140,7 @@ class DataOrder:
         self._continuity = Continuity()
         # A step, and what it has read so far, in that order.
         self._reached: tuple[int, list[Cursor | str]] = -1, []
-        self._stops: dict[Order, int] = {}
+        self._stops: dict[Order, tuple[int, bool]] = {}
 
     def declare(self, order: Order) -> None:
         """Notes that the program has made a Loader, which it may read now or in a later phase."""
@@ -152,7 +158,7 @@ class DataOrder:
     def cursor(self, fresh: Cursor, position: Position) -> Cursor:
         """The cursor for this step, which is `fresh` if the run has none for its order.
 
-        One of another size is resized, unless the step reads both.
+        One of another size is resized, unless the step reads both. One that rests goes on.
         """
         step = position.step
         alike = [entry for entry in self._cursors if entry[0].order == fresh.order]
@@ -164,22 +170,27 @@ class DataOrder:
             cursor = fresh
         else:
             self._cursors.remove(found)
-            cursor = found[0] if exact else found[0].resized(fresh.size, *position.unused_batches)
+            cursor = found[0]
+            if cursor.resting or not exact:
+                cursor = cursor.resized(fresh.size, *position.unused_batches)
         self._cursors = [*self._cursors[1 - _MOST_CURSORS :], (cursor, step)]
         self.note(step, cursor)
         return cursor
 
-    def stop_at(self, cursor: Cursor, place: int) -> None:
-        """Notes that this step's batches leave out all places from this one on."""
-        self._stops[cursor.order] = place
+    def stop_at(self, cursor: Cursor, place: int, *, cut: bool) -> None:
+        """Notes where a Loader's passes end. With `cut`, this step's batches end there too."""
+        self._stops[cursor.order] = place, cut
 
     def after_commit(self, position: Position) -> None:
-        """Takes back the places that were left out, for a later Loader with more passes."""
+        """Has a cursor rest at the end of its passes, for a later Loader with more of them."""
         stops, self._stops = self._stops, {}
-        for n, (cursor, step) in enumerate(self._cursors if stops else ()):
-            unused, stop = position.unused_batches, stops.get(cursor.order)
-            if stop is not None and cursor.first_unused(*unused) > stop:
-                self._cursors[n] = Cursor(cursor.order, cursor.size, *unused, [], stop), step
+        for n, (cursor, step) in enumerate(self._cursors):
+            if cursor.order not in stops:
+                continue
+            unused, (stop, cut) = position.unused_batches, stops[cursor.order]
+            if cursor.first_unused(*unused) >= stop:
+                rest = replace(cursor.resized(cursor.size, *unused), resting=True)
+                self._cursors[n] = replace(rest, gaps=[], next_place=stop) if cut else rest, step
 
     def note(self, step: int, reading: Cursor | str) -> None:
         """Adds to what `describe` says of a step."""
@@ -204,10 +215,10 @@ class DataOrder:
         return " and ".join(parts)
 
     def save(self) -> list[Any]:
-        # Earlier releases know only the first two fields of an Order.
+        # Earlier releases know only the first two fields of an Order, and six of a Cursor.
         return [
-            (cursor.order[: 2 + cursor.order.sampled], *astuple(cursor)[1:], step)
-            for cursor, step in self._cursors
+            (each.order[: 2 + each.order.sampled], *astuple(each)[1 : 6 + each.resting], step)
+            for each, step in self._cursors
         ]
 
     def load(self, saved: Sequence[Any] | None) -> None:

@@ -49,6 +49,8 @@ class IndexedBatches:
         return cursor.first_unused(*self._steps.position.unused_batches) // order.length
 
     def enter_step(self) -> None:
+        if self._is_over():
+            return
         steps = self._steps
         order = self._order._replace(length=len(self._sized))
         # A dataset that grows while it is read has a new order each time.
@@ -58,14 +60,15 @@ class IndexedBatches:
         if cursor != self._requests.cursor:
             self._requests.cursor = cursor
             self._forecast.forget()
-        if (passes := self._requests.passes) is not None and self.current_pass < passes:
-            steps.data_order.stop_at(cursor, passes * order.length)
+        if (passes := self._settings.passes) is not None:
+            cut = self._requests.passes is not None
+            steps.data_order.stop_at(cursor, passes * order.length, cut=cut)
         if self._sampled is not None:
             digest = self._sampled.digest(self.current_pass)
             steps.data_order.note(steps.position.step, f"its order has the hash {digest}")
 
     def fetch(self, batches: list[int]) -> Iterator[Any]:
-        if self._settings.passes is not None and self.current_pass >= self._settings.passes:
+        if self._is_over():
             yield from [MISSING] * len(batches)
             return
         if batches and not self._forecast.accept(batches, self._steps.position.num_participants):
@@ -73,6 +76,9 @@ class IndexedBatches:
         for _ in batches:
             self._forecast.taken += 1
             yield next(iter(next(self._ahead)), MISSING)
+
+    def _is_over(self) -> bool:
+        return self._settings.passes is not None and self.current_pass >= self._settings.passes
 
     def _fresh(self, order: Order) -> Cursor:
         """A Loader that counts its passes starts at the first, and any other by the job's index."""
