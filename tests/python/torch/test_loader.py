@@ -177,6 +177,21 @@ def test_a_dataset_waits_at_its_last_pass_while_another_is_read(new_cluster, ran
         assert read == sorted(read, reverse=True) and read[-1] == 3 and read[0] <= 2 + ranks
 
 
+@on_replicas(1)
+def test_a_loader_whose_passes_are_over_leaves_the_weight_to_another():
+    model = torch.nn.Linear(1, 1, bias=False)
+    with Replica(model, sgd(model), global_batches=3) as replica:
+        short, endless = Loader(replica, range(4), 1, passes=1), Loader(replica, range(9), 1)
+        for _ in range(2):
+            for _ in replica.steps(4):
+                model.zero_grad()
+                list(short)
+                for _ in endless:
+                    model(torch.ones(1)).backward()
+                assert replica.commit() and model.weight.grad.item() == 1
+        assert replica.step == 4
+
+
 def two_phases():
     with plain_replica() as replica:
         for phase, length in enumerate((3, 10**6)):

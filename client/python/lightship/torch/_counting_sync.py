@@ -11,14 +11,19 @@ class CountingSync(CarryingSync):
     """A GradientSync whose default weight can be a count of batches, in place of their indices."""
 
     _counted = 0, 0  # An attempt, and its batches.
+    _lacking_in = 0  # The last attempt in which a reader may have lacked batches.
     _weighed_in = 0  # The last attempt in which `add_weight` was called.
 
-    def count(self, batches: int) -> None:
+    def count(self, batches: int, *, may_lack: bool) -> None:
         """Says that at least so many batches are computed in this attempt, alike on all ranks.
 
-        Call it in every attempt, since a count hides the default weight of a kept attempt.
+        The count is the weight only if some reader `may_lack` batches. That one must call this in
+        every attempt, since a count hides the default weight of a kept attempt.
         """
-        self._counted = max(self._counted, (self._session.native.attempt(), batches))
+        attempt = self._session.native.attempt()
+        self._counted = max(self._counted, (attempt, batches))
+        if may_lack:
+            self._lacking_in = attempt
 
     def add_weight(self, weight: object) -> None:
         super().add_weight(weight)
@@ -26,7 +31,7 @@ class CountingSync(CarryingSync):
 
     def commit(self, arrays: Mapping[str, object] | None = None) -> bool:
         attempt, batches = self._counted
-        if attempt and attempt == self._session.native.attempt():
+        if attempt and attempt == self._lacking_in == self._session.native.attempt():
             ranks = Group(self._manager, "replica")
             weighed = array.array("q", [self._weighed_in == attempt])
             if ranks.size > 1:

@@ -105,8 +105,7 @@ class Loader:
         for data in self.__batches.fetch(batches[:]):  # A slice does not count as taking them.
             next(taking)  # Seeds torch, and so comes after the dataset's own use of it.
             given += data is not MISSING
-            if self.__may_lack_batches:
-                self.__steps.count_batches(given)
+            self.__steps.count_batches(given, may_lack=self.__may_lack_batches)
             if data is not MISSING:
                 yield data
         next(taking, None)
@@ -114,8 +113,7 @@ class Loader:
     def __enter_step(self) -> None:
         if self.__steps.position.in_step:
             self.__batches.enter_step()
-            if self.__may_lack_batches:
-                self.__steps.count_batches(0)
+            self.__steps.count_batches(0, may_lack=self.__may_lack_batches)
 
     def __is_over(self) -> bool:
         return self.__passes is not None and self.current_pass >= self.__passes

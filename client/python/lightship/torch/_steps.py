@@ -197,9 +197,9 @@ class Steps:
         """
         self._ends = [*(end for end in self._ends if end()), weakref.WeakMethod(is_over)]
 
-    def count_batches(self, computed: int) -> None:
-        """For a reader that may have no samples for some indices. As `CountingSync.count`."""
-        self._sync.count(computed)
+    def count_batches(self, computed: int, *, may_lack: bool) -> None:
+        """For readers, which may have no samples for some indices. As `CountingSync.count`."""
+        self._sync.count(computed, may_lack=may_lack)
 
     def seed_steps_of(self, optimizer: Optimizer) -> list[RemovableHandle]:
         """Has the optimizer draw alike on all replicas, also in a loop that takes no batches."""
