@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler, WeightedRandomSampler, get_work
 from cluster import on_replicas, stop, wait
 from harness import wait_until
 from lightship import UsageError
-from lightship.torch import Checkpoints, Loader, Replica
+from lightship.torch import Checkpoints, Loader, Replica, Stream
 from lightship.torch._random import derive, shuffled
 from trainer import emit, pause
 from training import loss, me, report_commit, scratch, sgd, shard, small_model, until_stopped
@@ -190,6 +190,20 @@ def test_a_loader_whose_passes_are_over_leaves_the_weight_to_another():
                     model(torch.ones(1)).backward()
                 assert replica.commit() and model.weight.grad.item() == 1
         assert replica.step == 4
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_len_leaves_out_the_batches_that_the_last_pass_lacks(cluster, ranks):
+    cluster.run(count_to_the_end, 1, ranks)
+
+
+def count_to_the_end():
+    with plain_replica(global_batches=3) as replica:
+        for data in (range(14), Stream(6, lambda shard: range(2 + 5 * shard))):
+            loader = Loader(replica, data, 4, passes=1)
+            for _ in replica.steps():
+                assert len(loader) == len(list(loader)) and replica.commit()
+            assert replica.start_step() and len(loader) == 0 and replica.commit()
 
 
 def two_phases():

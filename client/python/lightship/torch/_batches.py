@@ -48,6 +48,9 @@ class Batches(Protocol):
     def enter_step(self) -> None:
         """Called in a step before anything is read, also on a replica that has no batches."""
 
+    def count(self, batches: list[int]) -> int:
+        """How many of these indices have samples, as far as is known without reading."""
+
     def fetch(self, batches: list[int]) -> Iterator[Any]:
         """Yields the data for each index, or MISSING."""
 

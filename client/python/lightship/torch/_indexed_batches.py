@@ -67,6 +67,9 @@ class IndexedBatches:
             digest = self._sampled.digest(self.current_pass)
             steps.data_order.note(steps.position.step, f"its order has the hash {digest}")
 
+    def count(self, batches: list[int]) -> int:
+        return 0 if self._is_over() else sum(bool(self._requests.places(each)) for each in batches)
+
     def fetch(self, batches: list[int]) -> Iterator[Any]:
         if self._is_over():
             yield from [MISSING] * len(batches)
@@ -143,14 +146,17 @@ class _Requests:
     passes: int | None
     sampled: SampledOrder | None
 
+    def places(self, batch: int) -> list[int]:
+        index, turn = divmod(batch, self.cursor.size // self.batch_size)
+        start = turn * self.batch_size + self.offsets.start
+        places = self.cursor.places(index, range(start, start + len(self.offsets)))
+        if self.passes is None:
+            return places
+        return [place for place in places if place < self.passes * self.cursor.order.length]
+
     def __iter__(self) -> Iterator[Request]:
         for batch in self.forecast:
-            order = self.cursor.order
-            index, turn = divmod(batch, self.cursor.size // self.batch_size)
-            start = turn * self.batch_size + self.offsets.start
-            places = self.cursor.places(index, range(start, start + len(self.offsets)))
-            if self.passes is not None:
-                places = [place for place in places if place < self.passes * order.length]
+            order, places = self.cursor.order, self.places(batch)
             if self.sampled is not None:
                 order, places = Order(self.sampled.bound, None), [*map(self.sampled.at, places)]
             yield Request((batch, self.offsets.start), order, places)

@@ -84,9 +84,13 @@ class Loader:
         return self.__batches.current_pass
 
     def __len__(self) -> int:
-        """The number of batches to compute now. At the end of the last pass there may be fewer."""
+        """The number of batches to compute now.
+
+        A stream with one data-parallel rank may give fewer, where its last pass runs out.
+        """
         self.__enter_step()
-        return len(self.__steps.batches())
+        batches = self.__steps.batches()[:]
+        return self.__batches.count(batches) if batches else 0
 
     def __iter__(self) -> Iterator[Any]:
         # An idle replica must follow a change of the batch size too, though it may never iterate.

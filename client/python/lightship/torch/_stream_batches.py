@@ -50,17 +50,14 @@ class StreamBatches:
         reading = f"{size} at a time from {self._key}{passes}"
         self._steps.data_order.note(self._steps.position.step, reading)
 
+    def count(self, batches: list[int]) -> int:
+        return len(self._requests(self._slots(batches)))
+
     def fetch(self, batches: list[int]) -> Iterator[Any]:
-        steps, plan, passes = self._steps, self._plan(), self._settings.passes
+        steps, passes = self._steps, self._settings.passes
         window, share = steps.batches_per_index, steps.position.share
-        unused, size = steps.position.unused_batches, self._settings.batch_size // steps.data_size
+        requests = self._requests(slots := self._slots(batches))
         reports, rows = steps.streams.reports(self._key), steps.streams.rows(self._key)
-        slots = {batch: place_among(batch // window, *unused) for batch in batches}
-        requests = {
-            batch: _Request(reading, size, window, batch % window, len(share))
-            for batch, slot in slots.items()
-            if slot < rows and (reading := plan.reading(Seat(steps.data_rank, slot)))
-        }
         for feed in self._feeds:
             feed.expect([request for request in requests.values() if self._feed(request) is feed])
         for batch, slot in slots.items():
@@ -78,6 +75,21 @@ class StreamBatches:
                 all_slots = len(share) * steps.position.num_participants
                 reports[index] = Report(slot, all_slots, passes, span)
             yield data
+
+    def _slots(self, batches: list[int]) -> dict[int, int]:
+        window, unused = self._steps.batches_per_index, self._steps.position.unused_batches
+        return {batch: place_among(batch // window, *unused) for batch in batches}
+
+    def _requests(self, slots: dict[int, int]) -> "dict[int, _Request]":
+        """By batch, for those whose seats have something to read."""
+        steps, plan = self._steps, self._plan()
+        window, share = steps.batches_per_index, steps.position.share
+        size, rows = self._settings.batch_size // steps.data_size, steps.streams.rows(self._key)
+        return {
+            batch: _Request(reading, size, window, batch % window, len(share))
+            for batch, slot in slots.items()
+            if slot < rows and (reading := plan.reading(Seat(steps.data_rank, slot)))
+        }
 
     def _plan(self) -> StreamPlan:
         return self._steps.streams.plan(self._key, self._settings.passes)
