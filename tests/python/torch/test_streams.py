@@ -1,5 +1,7 @@
 """A Loader over a stream gives each sample to one committed step of its pass, whatever fails."""
 
+import gc
+import multiprocessing
 import os
 from collections import Counter
 
@@ -167,6 +169,17 @@ def test_each_shard_stays_with_one_worker_which_reads_ahead():
             wait_until(lambda n=expected: (scratch() / "reads").stat().st_size == n, "the reads")
             assert replica.commit()
     assert len(set(workers.values()) - {os.getpid()}) == 2
+
+
+@on_replicas(1)
+def test_workers_end_with_their_loader():
+    gc.disable()
+    with plain_replica() as replica:
+        loader = Loader(replica, Stream(1, lambda _: range(9)), 3, num_workers=1)
+        assert replica.start_step() and len(list(loader)) == 1 and replica.commit()
+        assert multiprocessing.active_children()
+        del loader
+        assert not multiprocessing.active_children()
 
 
 def faulty(path):

@@ -145,6 +145,21 @@ class _Account:
         return runs if [run[1:] for run in runs] == [run[1:] for run in self.runs] else None
 
 
+@dataclass
+class _Forecast:
+    """A feed's sampler. It does not refer to the feed, so that the worker ends with the Loader."""
+
+    requests: list[_Request] = field(default_factory=list)
+    asked: int = 0  # It counts from the first of `requests`.
+
+    def __iter__(self) -> Iterator[_Request]:
+        while True:
+            ahead, place = divmod(self.asked, len(self.requests))
+            self.asked += 1
+            request = self.requests[place]
+            yield request._replace(inner_step=request.inner_step + ahead)
+
+
 class _Feed:
     """One worker, or the trainer itself. It fetches ahead, as if its tracks went on as they are.
 
@@ -156,29 +171,24 @@ class _Feed:
         options = dict(settings.options)
         if (start := options.get("worker_init_fn")) is not None:
             options["worker_init_fn"] = partial(_start_as, number, start)
-        self._loader = _workers.data_loader(fetcher, self, min(1, settings.workers), options)
+        self._forecast = _Forecast()
+        workers = min(1, settings.workers)
+        self._loader = _workers.data_loader(fetcher, self._forecast, workers, options)
         self._fetched: Iterator[_Fetched] | None = None
-        self._requests: list[_Request] = []
-        # Both count from the first of `_requests`.
-        self._asked = self._taken = 0
-
-    def __iter__(self) -> Iterator[_Request]:
-        while True:
-            ahead, place = divmod(self._asked, len(self._requests))
-            self._asked += 1
-            request = self._requests[place]
-            yield request._replace(inner_step=request.inner_step + ahead)
+        self._taken = 0  # Of the forecast's requests.
 
     def expect(self, requests: list[_Request]) -> None:
         """Sets what the next calls of `take` return."""
-        self._requests, self._asked, self._taken = requests, self._asked - self._taken, 0
+        self._forecast.requests = requests
+        self._forecast.asked -= self._taken
+        self._taken = 0
 
     def take(self) -> tuple[Any, Span | None]:
-        request = self._requests[self._taken]
+        request = self._forecast.requests[self._taken]
         # After an error, the next call starts afresh.
         ahead, self._fetched = self._fetched, None
         if ahead is None or (runs := (fetched := next(ahead)).account.runs_for(request)) is None:
-            self._asked = self._taken
+            self._forecast.asked = self._taken
             fetched = next(ahead := iter(self._loader))
             runs = fetched.account.runs
         self._fetched = ahead
@@ -191,12 +201,12 @@ class _Feed:
 
     def span_of(self, request: _Request) -> Span | None:
         """Fetches a batch out of turn, to learn where a window began before a resume or a heal."""
-        before = self._requests, self._taken
-        self._requests, self._taken, self._fetched = [request], 0, None
+        before = self._forecast.requests, self._taken
+        self._forecast.requests, self._taken, self._fetched = [request], 0, None
         try:
             return self.take()[1]
         finally:
-            (self._requests, self._taken), self._fetched = before, None
+            (self._forecast.requests, self._taken), self._fetched = before, None
 
 
 def _start_as(number: int, start: Callable[[int], None], _: int) -> None:
