@@ -299,6 +299,15 @@ def test_a_resume_with_another_stream_is_refused_unless_it_is_meant(new_cluster)
     new_cluster().run(resume_with, shards=4, new_order=True)
 
 
+@on_replicas(1)
+def test_a_checkpoint_without_streams_names_none_for_earlier_releases_to_refuse():
+    with plain_replica(checkpoints=Checkpoints(scratch() / "checkpoints", every=100)) as replica:
+        for _ in replica.steps(1):
+            assert replica.commit()
+    saved = b"".join(path.read_bytes() for path in scratch().glob("checkpoints/*/*.distcp"))
+    assert b"lightship.data" in saved and b"lightship.streams" not in saved
+
+
 def differ():
     with plain_replica(retry_timeout=0.2) as replica:
         loader = Loader(replica, Stream(4, lambda _: range(100)), 2 + me())

@@ -48,6 +48,8 @@ def snapshot(position: Position, state: TrainingState) -> Snapshot:
     chunks: list[Chunk] = []
     bound_to_ranks: list[str] = []
     saved = {name: piece.save() for name, piece in {**state.pieces, **state.optional}.items()}
+    # A release that does not know an optional piece would refuse the checkpoint for its name.
+    saved = {n: value for n, value in saved.items() if value is not None or n in state.pieces}
 
     def unused(key: str) -> str:
         while key in keys:
