@@ -17,6 +17,8 @@ struct Attempt {
   bool kept = false;
   // Some replica has batches to compute before this attempt's gradients can be reduced.
   bool recompute = false;
+  // This rank was to get state before the attempt, and has not. It has refused the attempt.
+  bool heal_failed = false;
 };
 
 }  // namespace lightship::client

@@ -77,7 +77,7 @@ std::optional<Outcome> OutcomeOf(Rank::Start start) {
 }
 
 // Describes the attempt in the round that `rank` has just entered.
-Attempt AttemptAfter(const Attempt& previous, const Rank& rank) {
+Attempt AttemptAfter(const Attempt& previous, const Rank& rank, bool heal_failed) {
   const v1::Quorum& quorum = rank.quorum();
   const bool first_of_epoch = previous.epoch != quorum.plan().epoch();
   const std::vector<uint64_t> batches = rank.batches();
@@ -88,7 +88,8 @@ Attempt AttemptAfter(const Attempt& previous, const Rank& rank) {
           .batches = {batches.begin(), batches.end()},
           .contributing = rank.contributing(),
           .kept = first_of_epoch && quorum.member().kept(),
-          .recompute = first_of_epoch && quorum.plan().recompute()};
+          .recompute = first_of_epoch && quorum.plan().recompute(),
+          .heal_failed = heal_failed};
 }
 
 }  // namespace
@@ -288,7 +289,7 @@ absl::StatusOr<bool> StepLoop::BeginAttempt() {
     LetGoOfState();
     return error;
   }
-  attempt_ = {.terms = std::make_shared<Attempt>(AttemptAfter(*attempt_.terms, rank)),
+  attempt_ = {.terms = std::make_shared<Attempt>(AttemptAfter(*attempt_.terms, rank, heal_failed_)),
               .hashing = hashing ? std::optional(method) : std::nullopt};
   return true;
 }
@@ -307,6 +308,7 @@ absl::StatusOr<Rank::Start> StepLoop::BeginRound() {
 // Does this rank's part in any heal of the round that it has just entered.
 void StepLoop::MoveState(bool new_epoch) {
   const Rank& rank = driver_.rank();
+  heal_failed_ = false;
   if (new_epoch) {
     const bool whole = rank.part() <= Part::kSpare;
     const MutexUnlock unlock(mutex());
@@ -375,7 +377,8 @@ bool StepLoop::Succeeded(const HealResult& result, const HealRoute& route) {
   } else if (result.kind == HealResult::Kind::kCannotInstall) {
     driver_.Stop(base::Annotate(result.error, "cannot take the state of " + route.donor.name()));
   }
-  return result.kind == HealResult::Kind::kDone;
+  heal_failed_ = result.kind != HealResult::Kind::kDone;
+  return !heal_failed_;
 }
 
 bool StepLoop::StartHashingOrVeto(protocol::StateHashes::Method method) {

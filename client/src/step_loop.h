@@ -215,6 +215,7 @@ class StepLoop {
   bool updating_ ABSL_GUARDED_BY(mutex()) = false;
   // A heal or an update may have been left half done. The next heal or commit clears this.
   bool torn_ ABSL_GUARDED_BY(mutex()) = false;
+  bool heal_failed_ ABSL_GUARDED_BY(mutex()) = false;  // In the latest round.
   bool finished_early_ ABSL_GUARDED_BY(mutex()) = false;
   bool has_gradient_sync_ ABSL_GUARDED_BY(mutex()) = false;
   // The attempts in which a bucket was full, and whether a collective of the lane ever followed.

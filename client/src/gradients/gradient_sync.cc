@@ -315,7 +315,10 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   // Starts to compare the layout with the primary's, once for each epoch and layout.
   void CheckLayout(const Attempt& attempt) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (std::exchange(checked_epoch_, attempt.epoch) == attempt.epoch) return;
-    layout_check_.Start(loop_->group(Group::kGradients), buckets_.Describe());
+    // The layout may follow from state that a failed heal has not brought, so it can still come
+    // right.
+    layout_check_.Start(loop_->group(Group::kGradients), buckets_.Describe(),
+                        /*binding=*/!attempt.heal_failed);
   }
 
   void FinishLayoutCheck() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

@@ -43,8 +43,9 @@ std::string FirstDifference(const std::string& layout, const std::vector<uint8_t
 
 }  // namespace
 
-void LayoutCheck::Start(ProcessGroup& lane, std::string layout) {
+void LayoutCheck::Start(ProcessGroup& lane, std::string layout, bool binding) {
   layout_ = std::move(layout);
+  binding_ = binding;
   primary_ = Encode(layout_);
   broadcast_ = lane.Broadcast(Tensor(primary_));
 }
@@ -52,7 +53,7 @@ void LayoutCheck::Start(ProcessGroup& lane, std::string layout) {
 absl::Status LayoutCheck::Finish() {
   const bool heard = broadcast_.Wait().ok();
   const std::vector<uint8_t> primary = std::exchange(primary_, {});
-  if (!heard || primary.empty() || primary == Encode(layout_)) return absl::OkStatus();
+  if (!heard || !binding_ || primary.empty() || primary == Encode(layout_)) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       "the replicas' gradients are not laid out alike: ", FirstDifference(layout_, primary),
       ". Add the same gradients in the same order, with the same options, on every replica"));

@@ -13,8 +13,9 @@ namespace lightship::client {
 // add up whatever they hold.
 class LayoutCheck {
  public:
-  // Starts to broadcast the primary's layout. Finish must be called before the next Start.
-  void Start(ProcessGroup& lane, std::string layout);
+  // Starts to broadcast the primary's layout. Finish must be called before the next Start. Unless
+  // `layout` is `binding`, this rank only takes part, and finds no difference.
+  void Start(ProcessGroup& lane, std::string layout, bool binding);
 
   // Waits for the broadcast, if one was started. FailedPrecondition names the first difference. A
   // broadcast that failed has aborted the step, and counts as no difference.
@@ -22,6 +23,7 @@ class LayoutCheck {
 
  private:
   std::string layout_;
+  bool binding_ = true;
   std::vector<uint8_t> primary_;
   Work broadcast_;
 };
