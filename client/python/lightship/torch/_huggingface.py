@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lightship._errors import UsageError
-from lightship.torch import _random
+from lightship.torch import _private, _random
 
 # The steps that go on from their state_dict() with the very next sample. A shuffle does not: it
 # forgets what was in its buffer.
@@ -43,7 +43,7 @@ class Shards:
                 f"this {type(dataset).__name__} is no datasets.IterableDataset; pick a split of "
                 "load_dataset(..., streaming=True), or call to_iterable_dataset(num_shards=...)"
             )
-        if getattr(dataset, "_distributed", None):
+        if _private.is_split_by_node(dataset):
             raise UsageError(
                 "this dataset has been through split_dataset_by_node, so each replica would see "
                 "only a part of it; pass the whole dataset, which the job divides by itself"
@@ -77,7 +77,8 @@ class Shards:
 
 
 def _steps(dataset: object) -> Iterator[Any]:
-    return _with_inputs(getattr(dataset, "_ex_iterable", SimpleNamespace()))
+    last = _private.last_step_of(dataset)
+    return _with_inputs(SimpleNamespace() if last is None else last)
 
 
 def _with_inputs(last: object) -> Iterator[Any]:

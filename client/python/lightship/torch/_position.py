@@ -50,7 +50,7 @@ class Position:
 
     @property
     def epoch(self) -> int:
-        return self._manager.epoch
+        return self._manager.__lightship_session__().native.epoch()
 
     @property
     def outcome(self) -> Outcome | None:

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private names, and whatever differs between its releases."""
+"""Every use of PyTorch's and `datasets`' private names, and what differs between releases."""
 
 import gc
 import itertools
@@ -347,3 +347,13 @@ def storage_info(file: str, offset: int, length: int) -> object:
 def tensors_in(value: object) -> list[torch.Tensor]:
     """The tensors in a module's output, however it nests them."""
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def is_split_by_node(dataset: object) -> bool:
+    """Whether a Hugging Face IterableDataset has been through split_dataset_by_node."""
+    return bool(getattr(dataset, "_distributed", None))
+
+
+def last_step_of(dataset: object) -> object | None:
+    """The last step of a Hugging Face IterableDataset's pipeline, if that can be found."""
+    return getattr(dataset, "_ex_iterable", None)

@@ -162,9 +162,12 @@ class StreamPlan:
         if limit == self._limit:
             return self
         plan = copy.deepcopy(self)
-        plan._limit = limit  # noqa: SLF001
-        plan._regroup()  # noqa: SLF001
+        plan.set_limit(limit)
         return plan
+
+    def set_limit(self, limit: int) -> None:
+        self._limit = limit
+        self._regroup()
 
     def seat(self, slots: int, data_size: int) -> None:
         """Makes room for steps of `slots` batches, each in `data_size` slices."""
