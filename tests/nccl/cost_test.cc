@@ -180,11 +180,12 @@ TEST(NcclCost, AVetoMakesANewCommunicatorOnlyIfAKernelWasLeftWaiting) {
       EXPECT_FALSE(Require(gradients.sync.Commit()));
       rank.Assemble(3, gradients.sync);
     };
+    const int64_t before = ReadControl("communicators");
     veto("before any bucket", 0);
     veto("after all buckets", 2);
-    EXPECT_EQ(ReadControl("communicators"), OnRealGpu() ? 0 : 1);
+    EXPECT_EQ(ReadControl("communicators"), before);
     veto("in between", rank.replica == 2 ? 1 : 2);
-    EXPECT_EQ(ReadControl("communicators"), OnRealGpu() ? 0 : 2);
+    EXPECT_EQ(ReadControl("communicators") - before, OnRealGpu() ? 0 : 1);
   });
 }
 

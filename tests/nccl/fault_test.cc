@@ -386,7 +386,7 @@ TEST(GpuFault, BucketsAndNcclGetMemoryBackFromAGreedyCache) {
     SetControl("stall_init", 0);
     EXPECT_TRUE(Require(sync.Commit()));
     EXPECT_TRUE(gradient.Read() == Reduced(2, DataType::kFloat32, ReduceOp::kAverage, 0, 100));
-    EXPECT_EQ(ReadControl("communicators"), 2);
+    EXPECT_EQ(ReadControl("cached_bytes") == 0, rank.replica == 1);
   });
 }
 

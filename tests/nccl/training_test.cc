@@ -197,9 +197,11 @@ TEST_P(Training, LaterStepsAllocateNothingAndKeepTheirCommunicators) {
       while (events.size() < 8) events.push_back(Require(TheGpu().Mark(nullptr)));
     }
     const int64_t allocations = ReadControl("allocations");
+    const int64_t communicators = ReadControl("communicators");
     train(20);
     EXPECT_EQ(ReadControl("allocations"), allocations);
-    EXPECT_EQ(ReadControl("communicators"), by_nccl() ? 1 : 0);
+    EXPECT_EQ(ReadControl("communicators"), communicators);
+    EXPECT_EQ(ReadControl("open_communicators"), by_nccl() ? 1 : 0);
   });
 }
 
