@@ -255,6 +255,17 @@ def test_a_replica_trains_on_a_gpu_through_a_kill_and_a_heal(new_cluster, backen
 
 
 @on_replicas(2)
+def test_buffers_on_a_gpu_are_broadcast():
+    gpu.start()
+    model = nn.BatchNorm1d(3).double().to(gpu.DEVICE)
+    with Replica(model, training.sgd(model), sync_buffers=True) as replica:
+        assert replica.start_step()
+        model(training.rows(replica.process_group.rank).to(gpu.DEVICE)).sum().backward()
+        assert replica.commit()
+    torch.testing.assert_close(model.running_mean.cpu(), 0.1 * training.rows(0).mean(0))
+
+
+@on_replicas(2)
 def test_local_sgd_on_a_gpu():
     gpu.start()
     model = training.small_model().to(gpu.DEVICE)
