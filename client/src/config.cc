@@ -11,6 +11,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/base/variables.h"
+#include "lib/net/advertise.h"
 #include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/validate.h"
@@ -102,6 +103,7 @@ absl::Status ReadEnvironment(Options& o) {
   environment.Fill(o.job, "job");
   environment.Fill(o.run_id, "run_id");
   environment.Fill(o.replica, "replica");
+  environment.Fill(o.node, "node");
   environment.Fill(o.rank, "rank");
   environment.FillFrom(o.rank, "RANK");
   environment.Fill(o.ranks_per_replica, "ranks_per_replica");
@@ -210,7 +212,9 @@ absl::StatusOr<v1::Hello> MakeIdentity(const Options& o) {
   hello.set_generated_name(!o.replica);
   ASSIGN_OR_RETURN(*hello.mutable_token(),
                    net::LoadToken(o.token.value_or(""), o.token_file.value_or("")));
-  hello.set_node(net::HostName());
+  hello.set_node(o.node ? base::Trimmed(*o.node) : net::HostName());
+  hello.set_node_chosen(o.node.has_value());
+  if (o.node) RETURN_IF_ERROR(protocol::ValidateNode(hello.node()));
   if (hello.settings().balance_by_speed()) {
     hello.mutable_capabilities()->add_needs(protocol::kBalanceCapability);
   }
@@ -231,9 +235,9 @@ absl::StatusOr<net::Address> DataAddress(const Options& o) {
         absl::StrCat("data_port is ", port, "; it must be from 0 (any) to 65535"));
   }
   if (!o.advertise) return net::Address{.port = static_cast<uint16_t>(port)};
-  auto address = net::ParseAddress(*o.advertise, port);
+  auto address = net::AdvertisedAddress(*o.advertise, port);
   if (!address.ok()) return base::Annotate(address.status(), "advertise");
-  if (address->is_unix() || address->is_wildcard()) {
+  if (address->is_unix()) {
     return base::Annotate(NotA(*o.advertise, "a host at which peers can reach this machine"),
                           "advertise");
   }

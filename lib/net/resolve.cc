@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/net/advertise.h"
 
 namespace lightship::net {
 namespace {
@@ -96,7 +97,9 @@ absl::StatusOr<Address> ToAddress(const Endpoint& endpoint) {
 
 absl::StatusOr<std::string> LocalHostFor(const Address& target) {
   if (target.is_unix()) return "127.0.0.1";
-  ASSIGN_OR_RETURN(const std::vector<Endpoint> endpoints, Resolve(target));
+  // A server that is called by this machine's name has clients on other machines too.
+  ASSIGN_OR_RETURN(const std::vector<Endpoint> endpoints,
+                   Resolve({.host = ReachableHost(target.host), .port = target.port}));
   absl::StatusOr<Address> source;
   for (const Endpoint& endpoint : endpoints) {
     source = SourceFor(endpoint);

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/mutex.h"
 #include "lib/base/resources.h"
+#include "lib/net/advertise.h"
 #include "lib/net/dial_schedule.h"
 #include "lib/net/dialer.h"
 #include "lib/net/grpc_time.h"
@@ -112,7 +113,10 @@ class Uplink::Impl {
   }
 
   std::string local_host() const {
-    const Address local = {.host = LocalHostFor(server_.address).value_or("127.0.0.1")};
+    Address server = server_.address;
+    // The name says more than the loopback address that it has led to.
+    if (server.is_local() && IsOwnName(server_.name)) server.host = server_.name;
+    const Address local = {.host = LocalHostFor(server).value_or("127.0.0.1")};
     return local.is_local() ? "" : local.host;
   }
 

@@ -82,7 +82,8 @@ CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
       ->type_name("URI");
   command
       ->add_option("--advertise", flags.advertise,
-                   "Where standbys on the same store send ranks. Default: the first --listen")
+                   "Where standbys on the same store send ranks: a host, an interface or a subnet. "
+                   "Default: the first --listen")
       ->type_name("ADDRESS");
   command
       ->add_option("--lease", flags.lease,

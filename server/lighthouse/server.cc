@@ -1,5 +1,6 @@
 #include "server/lighthouse/server.h"
 
+#include <algorithm>
 #include <future>
 #include <optional>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/net/address.h"
+#include "lib/net/advertise.h"
 #include "lib/protocol/common/formats.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
@@ -32,19 +34,43 @@ namespace {
 constexpr std::chrono::seconds kResignWait{1};
 constexpr int kRefusalsRecordedPerSecond = 10;
 
-absl::StatusOr<net::Address> Advertised(const std::string& wanted, net::Address bound) {
-  if (base::Trimmed(wanted).empty()) {
-    if (bound.is_wildcard()) bound.host = net::HostName();
-    return bound;
+absl::StatusOr<net::Address> Advertised(const LighthouseOptions& options,
+                                        const std::vector<net::Address>& bound) {
+  const auto outer = std::ranges::find_if_not(bound, &net::Address::is_local);
+  if (base::Trimmed(options.advertise).empty()) {
+    net::Address address = outer != bound.end() ? *outer : bound.front();
+    if (!address.is_wildcard()) return address;
+    // A certificate has the machine's name, and seldom its number.
+    address.host = options.tls.any() ? net::HostName() : net::ReachableHost(net::HostName());
+    return address;
   }
-  const uint16_t port = bound.is_unix() ? protocol::kDefaultPort : bound.port;
-  ASSIGN_OR_RETURN(net::Address address, net::ParseAddress(wanted, port));
-  if (!address.is_unix() && (address.is_wildcard() || address.port == 0)) {
+  const uint16_t port = bound.front().is_unix() ? protocol::kDefaultPort : bound.front().port;
+  absl::StatusOr<net::Address> address = net::AdvertisedAddress(options.advertise, port);
+  RETURN_IF_ERROR(base::Annotate(address.status(), "cannot advertise"));
+  if (!address->is_unix() && address->port == 0) {
     return absl::InvalidArgumentError(
-        absl::StrCat("cannot advertise ", address.ToString(),
+        absl::StrCat("cannot advertise ", address->ToString(),
                      "; give a host and port at which ranks can reach this lighthouse"));
   }
-  return address;
+  // The name also stays if it is where the lighthouse listens.
+  const absl::StatusOr<net::Address> typed = net::ParseAddress(options.advertise, port);
+  const bool needs_name = options.tls.any() || outer == bound.end();
+  return needs_name && typed.ok() && net::IsOwnName(typed->host) ? typed : address;
+}
+
+// Warns of an address that names this machine and so looks public, but leads to loopback.
+void WarnOfOwnNameOnLoopback(const std::vector<std::string>& listen) {
+  for (const std::string& each : listen) {
+    for (const net::Address& address :
+         net::ParseAddresses(each, protocol::kDefaultPort).value_or(std::vector<net::Address>())) {
+      const std::string reachable = net::ReachableHost(address.host);
+      if (reachable == address.host) continue;
+      base::Log(
+          base::LogLevel::kWarning, "the name ", address.host,
+          " leads to loopback here, so no other machine can reach this lighthouse; listen on ",
+          reachable, " or 0.0.0.0 instead");
+    }
+  }
 }
 
 absl::StatusOr<AccessPolicy> MakeAccess(const LighthouseOptions& options, bool exposed) {
@@ -278,7 +304,8 @@ absl::StatusOr<std::unique_ptr<LighthouseServer>> LighthouseServer::Start(
   ASSIGN_OR_RETURN(std::unique_ptr<Listener> listener,
                    Frontend::Bind(options.listen, protocol::kDefaultPort));
   const net::Address bound = listener->addresses().front();
-  ASSIGN_OR_RETURN(const net::Address advertised, Advertised(options.advertise, bound));
+  ASSIGN_OR_RETURN(const net::Address advertised, Advertised(options, listener->addresses()));
+  WarnOfOwnNameOnLoopback(options.listen);
   const protocol::LighthouseConfig config = {
       .address = advertised.ToString(),
       .seat = absl::StrCat(net::HostName(), " ", base::Printable(bound.ToString())),

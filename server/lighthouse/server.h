@@ -22,8 +22,8 @@ struct LighthouseOptions {
   std::vector<std::string> listen = {"127.0.0.1:0"};
   // Null means a new "memory:" store.
   std::shared_ptr<Store> store;
-  // Where standbys send ranks while this one leads. Empty means the first address listened on, with
-  // the machine's name in place of 0.0.0.0 or [::].
+  // Where standbys send ranks while this one leads, as for net::AdvertisedAddress. Empty means the
+  // first address listened on beyond loopback, with the machine's own in place of 0.0.0.0 or [::].
   std::string advertise;
   // As in protocol::LighthouseConfig. Without a lease, it is the store's default.
   std::optional<Duration> lease;

@@ -49,7 +49,10 @@ v1::Event::Kind KindOf(protocol::Event::Kind kind) {
     case Kind::kLeading:
     case Kind::kStandingBy:
       return v1::Event::KIND_ELECTION;
+    case Kind::kCordon:
+      return v1::Event::KIND_CORDON;
     case Kind::kCommitted:
+    case Kind::kRecalled:
       break;
   }
   return v1::Event::KIND_UNSPECIFIED;

@@ -3,3 +3,8 @@ lightship_test(net_test LABEL unit
   DEPS lightship_net lightship_test_support)
 
 lightship_test(dial_schedule_test LABEL unit SOURCES dial_schedule_test.cc DEPS lightship_uplink)
+
+# A program of its own, because it moves into other namespaces.
+lightship_test(advertise_test LABEL process
+  SOURCES advertise_test.cc
+  DEPS lightship_net lightship_test_support)

@@ -98,6 +98,7 @@ Environment EnvironmentFor(const Options& options, Environment environment) {
   set("JOB", options.job);
   set("RUN_ID", options.run_id);
   set("REPLICA", options.replica);
+  set("NODE", options.node);
   set("RANK", options.rank);
   set("RANKS_PER_REPLICA", options.ranks_per_replica);
   set("MIN_REPLICAS", options.min_replicas);

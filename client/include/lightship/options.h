@@ -78,8 +78,9 @@ struct Options {
   // If NCCL takes longer than this to abort, the process exits with code 70. Default 30 s.
   std::optional<absl::Duration> abort_timeout = {};
 
-  // The host at which peers reach this rank, and on which it listens. Default: the local address
-  // that reaches the lighthouse.
+  // The host at which peers reach this rank, and on which it listens. An interface such as "ib0",
+  // or a subnet such as "10.1.0.0/16", stands for this machine's address there. Default: the local
+  // address that reaches the lighthouse.
   std::optional<std::string> advertise = {};
   // The port at which peers reach this rank. Default: any free port.
   std::optional<int> data_port = {};
@@ -121,6 +122,10 @@ struct Options {
 
   // How this replica waits as a spare. Default cold.
   std::optional<Spares> spares = {};
+
+  // The name by which `lightship drain`, `evict` and `cordon` know this machine. Default: the
+  // sidecar's name for it, or else the host name.
+  std::optional<std::string> node = {};
 };
 
 }  // namespace lightship

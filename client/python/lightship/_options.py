@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     job: str | None
     run_id: str | None
     replica: str | None
+    node: str | None
     rank: int | None
     ranks_per_replica: int | None
     min_replicas: int | None

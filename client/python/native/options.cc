@@ -53,6 +53,7 @@ Options OptionsFrom(const nb::dict& given) {
   take("job", o.job);
   take("run_id", o.run_id);
   take("replica", o.replica);
+  take("node", o.node);
   take("rank", o.rank);
   take("ranks_per_replica", o.ranks_per_replica);
   take("min_replicas", o.min_replicas);

@@ -42,6 +42,8 @@ struct Event {
     kFailed,
     kInherited,  // This leader has taken over an unfinished job. It has no text.
     kSlow,       // A replica has become much slower than the rest, or has recovered.
+    kCordon,     // A node was cordoned or uncordoned.
+    kRecalled,   // An earlier event has been found in a job's record. It has only `encoded`.
   };
 
   Kind kind = Kind::kLeading;
@@ -67,6 +69,9 @@ struct Event {
   uint64_t total_bytes = 0;  // The size of its state, or 0 if its ranks have not said.
   bool rolled = false;       // It was a rolling member first.
   bool as_spare = false;     // The quorum is full, so it becomes a hot spare.
+
+  uint64_t key = 0;     // As in v1::Event.
+  std::string encoded;  // For kRecalled, the earlier event as a v1::Event.
 };
 
 // How far a heal has come. Bytes are summed over the replica's ranks.
@@ -117,6 +122,7 @@ struct ReplicaStatus {
   // It is healing, and follows the job meanwhile. Nobody waits for its state.
   bool rolling = false;
   std::optional<HealStatus> heal;  // Set while it is healing and lacks the state.
+  bool cordoned = false;           // One of its ranks is on a cordoned node.
 };
 
 struct JobStatus {

@@ -160,6 +160,7 @@ Send WelcomeFor(const JobView& job, const RankState& rank) {
   welcome.set_leader(job.leader.leader);
   welcome.set_birth(rank.endpoint.birth());
   welcome.set_step(job.record().finished() ? 0 : job.step());
+  welcome.set_node(rank.node);
   *welcome.mutable_capabilities() = OwnCapabilities();
   return send;
 }

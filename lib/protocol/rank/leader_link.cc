@@ -81,6 +81,7 @@ absl::Status LeaderLink::OnWelcome(const v1::Welcome& welcome, RankEffects& effe
   identity_.set_term(welcome.term());
   identity_.set_leader(welcome.leader());
   if (!admitted()) identity_.mutable_endpoint()->set_birth(welcome.birth());
+  if (!welcome.node().empty() && !identity_.node_chosen()) identity_.set_node(welcome.node());
   // A lighthouse that knows of no step may just have lost its store.
   if (welcome.step() > 0) NoteJobStep(welcome.step());
   state_ = State::kWelcomed;

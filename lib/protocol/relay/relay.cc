@@ -30,7 +30,7 @@ Relay::Relay(std::string node, Time now) : node_(std::move(node)), clock_(now, 3
 void Relay::OnHello(SessionId id, v1::Hello hello, Time now) {
   clock_.Advance(now);
   // A rank behind another sidecar is on that one's node.
-  if (!hello.relayed()) hello.set_node(node_);
+  if (!hello.relayed() && !hello.node_chosen()) hello.set_node(node_);
   hello.set_relayed(true);
   jobs_[JobOf(hello)].insert(id);
   const auto session = sessions_.emplace(id, Session{std::move(hello), clock_.now()}).first;
