@@ -26,6 +26,7 @@ if(LIGHTSHIP_BUILD_EXAMPLES)
 endif()
 if(LIGHTSHIP_BUILD_TESTS)
   enable_testing()
+  add_custom_target(unit_tests)  # The programs that `ctest -L unit` runs.
   add_subdirectory(tests)
 endif()
 if(LIGHTSHIP_BUILD_BENCHMARKS)

@@ -4,10 +4,11 @@ find_package(nlohmann_json CONFIG REQUIRED)
 add_subdirectory(store)
 
 lightship_library(lightship_rpc
-  SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/listener.cc rpc/outbox.cc
+  SOURCES rpc/event_loop.cc rpc/frontend.cc rpc/library_logs.cc rpc/listener.cc rpc/outbox.cc
           rpc/request_reader.cc rpc/rpc_server.cc rpc/server_tls.cc rpc/session_table.cc
           rpc/stream_service.cc
-  DEPS lightship_grpc lightship_net lightship_protocol absl::synchronization)
+  DEPS lightship_grpc lightship_net lightship_protocol absl::synchronization
+       $<TARGET_NAME_IF_EXISTS:absl::log_initialize> $<TARGET_NAME_IF_EXISTS:absl::log_sink_registry>)
 
 lightship_library(lightship_lighthouse
   SOURCES lighthouse/access.cc lighthouse/event_log.cc lighthouse/operator_service.cc

@@ -4,7 +4,7 @@ if(NOT SKBUILD)
   set(Python_EXECUTABLE ${LIGHTSHIP_PYTHON})
 endif()
 # A wheel for 3.12 or later uses the stable ABI. Any other build is for one Python release.
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
@@ -20,10 +20,14 @@ set_source_files_properties(native/module.cc PROPERTIES
 
 # Two shared gRPCs in one process, such as this one and conda's grpcio, bind to each other's unique
 # symbols and crash. So the archives come first, and --as-needed drops the shared libraries.
-foreach(name grpc++ grpc gpr upb address_sorting)
-  find_library(LIGHTSHIP_STATIC_${name} lib${name}.a REQUIRED)
-  list(APPEND static_grpc ${LIGHTSHIP_STATIC_${name}})
-endforeach()
+# conda-forge has no archives. There, all share one gRPC, and scripts/wheel makes its copy private.
+get_target_property(grpc_file gRPC::grpc++ LOCATION)
+cmake_path(GET grpc_file PARENT_PATH grpc_folder)
+if(grpc_file MATCHES "[.]so" AND EXISTS ${grpc_folder}/libgrpc++.a)
+  foreach(name grpc++ grpc gpr upb address_sorting)
+    list(APPEND static_grpc ${grpc_folder}/lib${name}.a)
+  endforeach()
+endif()
 target_link_libraries(lightship_python PRIVATE
   lightship_client_core lightship_uplink lightship_grpc ${static_grpc})
 target_link_options(lightship_python PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL

@@ -2,8 +2,12 @@
 
 #include <grpc/support/sync.h>
 #include <grpcpp/support/channel_arguments.h>
+#include <grpcpp/version_info.h>
 
 #include "lib/net/fork.h"
+
+// The releases in which src/core/lib/iomgr/socket_mutator.h is known to match the layout below.
+#if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR >= 51 && GRPC_CPP_VERSION_MINOR <= 86
 
 // A socket mutator is the only way to learn a channel's descriptor. SetSocketMutator is public, but
 // gRPC does not install the header that lays out its argument, so the layout is restated here.
@@ -41,3 +45,12 @@ void HideChannelFromChildren(grpc::ChannelArguments& arguments) {
 }
 
 }  // namespace lightship::net
+
+#else
+
+#warning With this gRPC, the death of a trainer with forked children is noticed only by its \
+silence. Compare socket_mutator.h with the layout in this file, and widen the range of releases.
+
+void lightship::net::HideChannelFromChildren(grpc::ChannelArguments&) {}
+
+#endif

@@ -156,8 +156,8 @@ struct HttpServer::Callbacks {
   static MHD_Result OnRequest(void* self, MHD_Connection* connection, const char* path,
                               const char* method, const char*, const char* piece, size_t* size,
                               void** state) {
-    [[maybe_unused]] thread_local const int lowered = setpriority(
-        PRIO_PROCESS, gettid(), std::max(getpriority(PRIO_PROCESS, gettid()), kNiceness));
+    [[maybe_unused]] thread_local const int lowered =  // On Linux, 0 is the calling thread alone.
+        setpriority(PRIO_PROCESS, 0, std::max(getpriority(PRIO_PROCESS, 0), kNiceness));
     const HttpServer& server = *static_cast<HttpServer*>(self);
     if (*state != nullptr) {
       HttpRequest& request = *static_cast<HttpRequest*>(*state);

@@ -67,10 +67,11 @@ class ServiceDescriptions {
 
  private:
   void Add(const FileDescriptor& file) {
-    if (files_.contains(file.name())) return;
+    const std::string name(file.name());
+    if (files_.contains(name)) return;
     google::protobuf::FileDescriptorProto definition;
     file.CopyTo(&definition);
-    files_[file.name()] = definition.SerializeAsString();
+    files_[name] = definition.SerializeAsString();
     for (int i = 0; i < file.dependency_count(); ++i) Add(*file.dependency(i));
   }
 

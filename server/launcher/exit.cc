@@ -1,7 +1,7 @@
 #include "server/launcher/exit.h"
 
 #include <csignal>
-#include <cstring>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 
@@ -16,8 +16,18 @@ std::string Exit::ToString() const {
 }
 
 std::string SignalName(int signal) {
-  const char* name = sigabbrev_np(signal);
-  return name != nullptr ? absl::StrCat("SIG", name) : absl::StrCat("signal ", signal);
+  // Those that end a process. glibc can name them only from 2.32, and the wheels run on 2.28.
+  static constexpr std::pair<int, const char*> kNames[] = {
+      {SIGABRT, "SIGABRT"}, {SIGALRM, "SIGALRM"}, {SIGBUS, "SIGBUS"},       {SIGFPE, "SIGFPE"},
+      {SIGHUP, "SIGHUP"},   {SIGILL, "SIGILL"},   {SIGINT, "SIGINT"},       {SIGKILL, "SIGKILL"},
+      {SIGPIPE, "SIGPIPE"}, {SIGPROF, "SIGPROF"}, {SIGPWR, "SIGPWR"},       {SIGQUIT, "SIGQUIT"},
+      {SIGSEGV, "SIGSEGV"}, {SIGSYS, "SIGSYS"},   {SIGTERM, "SIGTERM"},     {SIGTRAP, "SIGTRAP"},
+      {SIGUSR1, "SIGUSR1"}, {SIGUSR2, "SIGUSR2"}, {SIGVTALRM, "SIGVTALRM"}, {SIGXCPU, "SIGXCPU"},
+      {SIGXFSZ, "SIGXFSZ"}};
+  for (const auto& [number, name] : kNames) {
+    if (number == signal) return name;
+  }
+  return absl::StrCat("signal ", signal);
 }
 
 }  // namespace lightship::launcher

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "lib/base/invariant.h"
 #include "lib/protocol/common/limits.h"
 
 namespace lightship::server {
@@ -12,7 +13,7 @@ void Outbox::Add(const v1::SessionResponse& response) {
     batches_.emplace_back();
   }
   // Two serialised messages in a row are one message with the repeated fields of both.
-  response.AppendToString(&batches_.back());
+  INVARIANT(response.AppendToString(&batches_.back()));
   bytes_ += size;
 }
 

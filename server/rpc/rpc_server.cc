@@ -1,22 +1,17 @@
 #include "server/rpc/rpc_server.h"
 
-#include <google/protobuf/stubs/logging.h>
-#include <grpc/support/log.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
 #include <chrono>
-#include <cstdlib>
 #include <mutex>
-#include <string>
 
-#include "absl/strings/match.h"
 #include "absl/synchronization/mutex.h"
-#include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 #include "lib/protocol/common/limits.h"
+#include "server/rpc/library_logs.h"
 #include "server/rpc/server_tls.h"
 
 namespace lightship::server {
@@ -30,23 +25,6 @@ constexpr int kIdleConnectionMs = 60'000;
 constexpr size_t kMaxReadBufferBytes = size_t{1} << 30;
 
 constexpr std::chrono::milliseconds kShutdownGrace{100};
-
-// Most errors that gRPC and protobuf log are a client's bad input, which we report ourselves, so
-// they go to the debug level. A message just before an abort must still be seen.
-void LogFromLibrary(bool fatal, absl::string_view library, absl::string_view message) {
-  base::Log(fatal ? base::LogLevel::kError : base::LogLevel::kDebug, library, ": ", message);
-}
-
-void RedirectLibraryLogs() {
-  if (std::getenv("GRPC_VERBOSITY") != nullptr) return;
-  gpr_set_log_function([](gpr_log_func_args* entry) {
-    LogFromLibrary(absl::StrContains(entry->message, "assertion failed"), "gRPC", entry->message);
-  });
-  google::protobuf::SetLogHandler(
-      [](google::protobuf::LogLevel level, const char*, int, const std::string& message) {
-        LogFromLibrary(level == google::protobuf::LOGLEVEL_FATAL, "protobuf", message);
-      });
-}
 
 void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);

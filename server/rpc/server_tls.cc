@@ -5,6 +5,7 @@
 #include <grpcpp/security/server_credentials.h>
 
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "lib/base/log.h"
@@ -16,19 +17,18 @@ namespace {
 
 constexpr Duration kReadTlsFilesEvery = std::chrono::seconds(1);
 
-// gRPC's own watcher of files serves no TLS at all while a certificate and its key do not match, as
-// happens half-way through a renewal.
-class RenewingTlsCredentials final : public grpc::ServerCredentials {
+// Owns credentials of gRPC's C core. The base class of a newer gRPC does that itself.
+template <typename Base, bool kOlderGrpc = std::is_abstract_v<Base>>
+class CoreCredentials : public Base {
  public:
-  RenewingTlsCredentials(const net::TlsFiles& files, net::TlsKeys keys)
-      : keys_(files, std::move(keys)),
-        core_(grpc_ssl_server_credentials_create_with_options(
-            grpc_ssl_server_credentials_create_options_using_config_fetcher(
-                files.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                                 : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY,
-                Fetch, this))) {}
+  explicit CoreCredentials(grpc_server_credentials* core) : Base(core) {}
+};
 
-  ~RenewingTlsCredentials() override { grpc_server_credentials_release(core_); }
+template <typename Base>
+class CoreCredentials<Base, true> : public Base {
+ public:
+  explicit CoreCredentials(grpc_server_credentials* core) : core_(core) {}
+  ~CoreCredentials() override { grpc_server_credentials_release(core_); }
 
   // Never called: our tokens travel in messages, not in metadata.
   void SetAuthMetadataProcessor(const std::shared_ptr<grpc::AuthMetadataProcessor>&) override {}
@@ -38,6 +38,22 @@ class RenewingTlsCredentials final : public grpc::ServerCredentials {
     return grpc_server_add_http2_port(server, address.c_str(), core_);
   }
 
+  grpc_server_credentials* const core_;
+};
+
+// gRPC's own watcher of files serves no TLS at all while a certificate and its key do not match, as
+// happens half-way through a renewal.
+class RenewingTlsCredentials final : public CoreCredentials<grpc::ServerCredentials> {
+ public:
+  RenewingTlsCredentials(const net::TlsFiles& files, net::TlsKeys keys)
+      : CoreCredentials(grpc_ssl_server_credentials_create_with_options(
+            grpc_ssl_server_credentials_create_options_using_config_fetcher(
+                files.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                                 : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY,
+                Fetch, this))),
+        keys_(files, std::move(keys)) {}
+
+ private:
   // Called when the server starts, and before each handshake.
   static grpc_ssl_certificate_config_reload_status Fetch(
       void* self, grpc_ssl_server_certificate_config** config) {
@@ -57,7 +73,6 @@ class RenewingTlsCredentials final : public grpc::ServerCredentials {
   base::Mutex mutex_;
   RenewableKeys keys_ ABSL_GUARDED_BY(mutex_);
   bool fetched_ ABSL_GUARDED_BY(mutex_) = false;
-  grpc_server_credentials* const core_;
 };
 
 }  // namespace

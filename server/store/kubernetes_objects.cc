@@ -78,7 +78,8 @@ Object ObjectFor(const std::string& prefix, const std::string& key) {
 
 std::optional<std::string> WriteBody(const Object& object, const std::string& version,
                                      const std::string& value) {
-  std::optional<Json> metadata = version.empty() ? Json::object() : Preconditions(version);
+  std::optional<Json> metadata =
+      version.empty() ? std::make_optional(Json::object()) : Preconditions(version);
   if (!metadata) return std::nullopt;
   (*metadata)["name"] = object.name();
   (*metadata)["labels"][kStoreLabel] = object.prefix;

@@ -1,5 +1,6 @@
 #include "client/python/native/interpreter.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <exception>
@@ -92,7 +93,8 @@ void WithoutGil(const std::function<void()>& body, const std::function<void()>& 
       TakeGil(current.thread);
     };
     // Python runs signal handlers on the main thread alone.
-    const base::WaitHook hook(give_up && gettid() == getpid() ? RunSignalHandlers : nullptr);
+    const base::WaitHook hook(give_up && syscall(SYS_gettid) == getpid() ? RunSignalHandlers
+                                                                         : nullptr);
     body();
   }
   ReleaseDropped();

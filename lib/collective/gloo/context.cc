@@ -67,6 +67,12 @@ class InertPair : public gloo::transport::Pair {
   BoundBuffer createRecvBuffer(int, void*, size_t) override { Unsupported(); }
   void send(UnboundBuffer*, uint64_t, size_t, size_t) override { Unsupported(); }
   void recv(UnboundBuffer*, uint64_t, size_t, size_t) override { Unsupported(); }
+  // Only a Gloo from 2024 or later has this, and nothing tells its releases apart.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wpragmas"
+#pragma GCC diagnostic ignored "-Winconsistent-missing-override"
+  virtual bool isConnected() { return true; }  // NOLINT(readability-identifier-naming)
+#pragma GCC diagnostic pop
 };
 
 class TransportContext : public gloo::transport::Context {

@@ -31,7 +31,7 @@ std::string Checksum(absl::string_view bytes) {
 std::string Seal(const char* magic, const google::protobuf::MessageLite& message) {
   std::string bytes = magic;
   bytes.push_back(kFormatVersion);
-  message.AppendToString(&bytes);
+  bytes += message.SerializeAsString();
   return bytes + Checksum(bytes);
 }
 

@@ -1,6 +1,7 @@
 #include "tests/nccl/stand_in/device.h"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -293,7 +294,7 @@ void WaitFor(CUevent_st* event, CUstream_st* named) {
 bool Reached(CUevent_st* event) {
   const Lock lock(machine_mutex);
   Enforce(event->stream != nullptr, "an event was queried before it was recorded");
-  if (gettid() == getpid() && !std::exchange(event->awaited, true))
+  if (syscall(SYS_gettid) == getpid() && !std::exchange(event->awaited, true))
     ++machine.controls["host_waits"];
   if (event->stream->finished < event->position) return false;
   Merge(machine.host, event->follows);
