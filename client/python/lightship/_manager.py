@@ -5,13 +5,14 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Literal, Self, Unpack, cast, overload
+from typing import Any, Literal, cast, overload
 
 from lightship import _gpu, _mailbox, _options, _state
 from lightship._errors import StateError, UsageError
 from lightship._extension import native
 from lightship._process_group import ProcessGroup
 from lightship._session import Session
+from lightship._typing import Self, Unpack
 from lightship._work import Work
 
 Outcome = Literal["finished", "finished_elsewhere", "drained"]

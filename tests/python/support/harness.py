@@ -21,6 +21,7 @@ BINARY = os.environ.get("LIGHTSHIP_TEST_BINARY", str(ROOT / "build/bin/lightship
 PATIENCE = 120
 # So that no trainer is dropped for being starved. A kill is noticed at once all the same.
 OPTIONS = {"heartbeat_timeout": 30, "straggler_timeout": 200, "lighthouse_timeout": PATIENCE}
+_OWN_GROUP = {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
 
 
 def wait_until(condition, what="the condition"):
@@ -66,7 +67,7 @@ class Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            process_group=0,
+            **_OWN_GROUP,
         )
 
     def _read(self):

@@ -5,9 +5,9 @@ import importlib
 import re
 import subprocess
 import sys
-import tomllib
 
 import pytest
+import tomllib
 
 import harness
 from lightship.torch._releases import NEWEST, OLDEST

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Unpack
 
 import torch
 from torch import nn
@@ -11,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightship import _options
 from lightship._errors import UsageError
+from lightship._typing import Unpack
 from lightship.torch._checkpoints import Checkpoints
 from lightship.torch._fragments import Fragments
 from lightship.torch._layout import DataParallel, Layout

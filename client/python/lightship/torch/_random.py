@@ -13,7 +13,7 @@ _MASK = 2**64 - 1
 
 def derive(*parts: int | str) -> int:
     """Hashes `parts` to a 64-bit seed."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big")
 
 
 def seed_torch(*parts: int | str) -> None:

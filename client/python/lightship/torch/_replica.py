@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Unpack
 
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightship import _options
 from lightship._gradients import clip_global_norm
+from lightship._typing import Unpack
 from lightship.torch import _pieces
 from lightship.torch._averaging import ACCUMULATES, GradientAveraging
 from lightship.torch._buffers import Buffers

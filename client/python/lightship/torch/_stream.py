@@ -1,10 +1,11 @@
 """A dataset that can only be read from the front, in shards."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, TypedDict
 
 from lightship import _options
 from lightship._errors import UsageError
+from lightship._typing import Self, Unpack
 from lightship.torch import _huggingface
 
 _LONGEST_NAME = 100
