@@ -1,7 +1,7 @@
 # Messages and gRPC stubs are separate targets, so that the protocol links no gRPC.
 set(out ${CMAKE_CURRENT_BINARY_DIR})
-set(message_files operator quorum record session status)
-set(service_files operator session status)
+set(message_files agent operator quorum record session status)
+set(service_files agent operator session status)
 
 foreach(name IN LISTS message_files)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/lightship/v1/${name}.proto)

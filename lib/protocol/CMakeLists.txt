@@ -7,6 +7,7 @@ lightship_library(lightship_protocol
           lighthouse/heal_meter.cc lighthouse/heal_routes.cc lighthouse/job.cc
           lighthouse/job_log.cc lighthouse/job_stats.cc lighthouse/leader_context.cc
           lighthouse/leaving.cc lighthouse/lighthouse.cc lighthouse/link_survey.cc
+          lighthouse/meetings.cc
           lighthouse/membership.cc lighthouse/pace.cc lighthouse/planner.cc lighthouse/record.cc
           lighthouse/replies.cc lighthouse/reputation.cc lighthouse/retries.cc lighthouse/roster.cc
           lighthouse/speeds.cc lighthouse/standby_list.cc lighthouse/status_view.cc

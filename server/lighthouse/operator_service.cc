@@ -7,6 +7,8 @@
 #include "absl/strings/match.h"
 #include "lib/base/status_macros.h"
 #include "lib/protocol/common/validate.h"
+#include "lib/protocol/lighthouse/meetings.h"
+#include "lightship/v1/agent.grpc.pb.h"
 #include "lightship/v1/operator.grpc.pb.h"
 #include "lightship/v1/status.grpc.pb.h"
 #include "server/health/standard_services.h"
@@ -28,7 +30,7 @@ absl::string_view BearerToken(const grpc::ServerContext& context) {
 struct OperatorService::Impl {
   explicit Impl(const protocol::Lighthouse& core)
       : standard({"lightship.v1.LighthouseService", v1::OperatorService::service_full_name(),
-                  v1::StatusService::service_full_name()},
+                  v1::StatusService::service_full_name(), v1::AgentService::service_full_name()},
                  [&core] { return core.leading(); }) {}
 
   StandardServices standard;
@@ -38,6 +40,9 @@ struct OperatorService::Impl {
   v1::StatusService::AsyncService reading;
   std::optional<UnaryMethod<v1::GetStatusRequest, v1::GetStatusResponse>> status;
   std::optional<UnaryMethod<v1::ListEventsRequest, v1::ListEventsResponse>> events;
+  v1::AgentService::AsyncService agents;
+  std::optional<UnaryMethod<v1::MeetRequest, v1::MeetResponse>> meet;
+  protocol::Meetings meetings;
 };
 
 OperatorService::OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor,
@@ -48,7 +53,7 @@ OperatorService::~OperatorService() = default;
 
 std::vector<grpc::Service*> OperatorService::services() const {
   std::vector<grpc::Service*> services = impl_->standard.services();
-  services.insert(services.end(), {&impl_->service, &impl_->reading});
+  services.insert(services.end(), {&impl_->service, &impl_->reading, &impl_->agents});
   return services;
 }
 
@@ -91,12 +96,34 @@ void OperatorService::Start(EventLoop& loop) {
   using Reading = v1::StatusService::AsyncService;
   show(impl_->status, &Reading::RequestGetStatus, &monitor::History::Status);
   show(impl_->events, &Reading::RequestListEvents, &monitor::History::Events);
+
+  impl_->meet.emplace(
+      [this, queue = loop.queue()](auto* context, auto* request, auto* writer, void* tag) {
+        impl_->agents.RequestMeet(context, request, writer, queue, queue, tag);
+      },
+      [this](const grpc::ServerContext& context,
+             const v1::MeetRequest& request) -> absl::StatusOr<v1::MeetResponse> {
+        RETURN_IF_ERROR(protocol::Meetings::Validate(request));
+        // An agent may do what its ranks may.
+        v1::Hello rank;
+        rank.set_job(request.job());
+        rank.set_token(std::string(BearerToken(context)));
+        RETURN_IF_ERROR(access_.CheckRank(rank));
+        if (!core_.leading()) {
+          v1::MeetResponse response;
+          *response.mutable_redirect() = core_.NotLeader();
+          return response;
+        }
+        const bool finished = request.state() == v1::MeetRequest::STATE_WAITING &&
+                              core_.HasFinished({request.job(), request.run_id()}, Clock::now());
+        return impl_->meetings.Meet(request, finished, Clock::now());
+      });
   impl_->standard.Start(loop);
 }
 
 bool OperatorService::drained() const {
   return impl_->drain->drained() && impl_->evict->drained() && impl_->status->drained() &&
-         impl_->events->drained() && impl_->standard.drained();
+         impl_->events->drained() && impl_->meet->drained() && impl_->standard.drained();
 }
 
 }  // namespace lightship::server

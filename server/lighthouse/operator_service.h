@@ -14,8 +14,8 @@ class Service;
 
 namespace lightship::server {
 
-// Serves v1.OperatorService, health and reflection on the loop that runs `core`, and
-// v1.StatusService from the monitor.
+// Serves v1.OperatorService, v1.AgentService, health and reflection on the loop that runs `core`,
+// and v1.StatusService from the monitor.
 class OperatorService {
  public:
   OperatorService(protocol::Lighthouse& core, monitor::Monitor& monitor,

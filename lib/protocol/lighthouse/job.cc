@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
 #include "lib/base/text.h"
+#include "lib/protocol/common/agent_report.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/validate.h"
 #include "lib/protocol/lighthouse/leaving.h"
@@ -33,7 +34,7 @@ constexpr size_t kMostReplicasToReadAtOnce = 32;
 
 absl::Status Replaced(const std::string& replica) {
   return absl::AbortedError(
-      absl::StrCat("a newer process has taken the replica name ", base::Quoted(replica),
+      absl::StrCat(kReplacedError, base::Quoted(replica),
                    ", or an operator has evicted this one. Restart all the ranks of a replica "
                    "together, and give each replica a name of its own"));
 }

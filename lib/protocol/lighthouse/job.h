@@ -48,6 +48,7 @@ class Job {
   bool loaded() const { return !std::holds_alternative<Loading>(phase_); }
   // The job is loaded, or the store's failure to give its record is worth showing.
   bool has_status() const { return loaded() || log_.failing(); }
+  bool finished() const { return log_.finished(); }
   bool awaits_store() const { return log_.awaits_reply(); }
   // The job has no more to do, and can be loaded again when a rank comes.
   bool expired() const;

@@ -76,6 +76,7 @@ JobLog::Outcome JobLog::OnFound(const Versioned& found, const v1::Settings* want
     later_term_ = record->term();
     return Outcome::kOutranked;
   }
+  found_finished_ = record->finished();
   if (claimed_) {
     key_.Retry();
   } else if (wanted_with != nullptr) {

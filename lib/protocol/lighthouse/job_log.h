@@ -108,6 +108,8 @@ class JobLog {
   // The record was last written in an earlier term.
   bool inherited() const { return inherited_; }
   uint64_t later_term() const { return later_term_; }
+  // Whether the store says that the job has finished. This needs a read, but no claim.
+  bool finished() const { return claimed_ ? record_.finished() && !storing_ : found_finished_; }
 
  private:
   Outcome OnFound(const Versioned& found, const v1::Settings* wanted_with);
@@ -131,6 +133,7 @@ class JobLog {
   bool failing_ = false;
   bool inherited_ = false;
   uint64_t later_term_ = 0;
+  bool found_finished_ = false;
 };
 
 }  // namespace lightship::protocol

@@ -131,6 +131,30 @@ class Lighthouse::Impl {
     return response;
   }
 
+  bool HasFinished(const JobId& id) {
+    const std::string key = JobKey(id);
+    if (const auto found = jobs_.find(key); found != jobs_.end()) {
+      return found->second->id() == id && found->second->finished();
+    }
+    const auto unloaded = static_cast<size_t>(std::ranges::count_if(jobs_, [&](const auto& job) {
+      return job.second->id().job == id.job && !job.second->loaded();
+    }));
+    if (leader_.term != 0 && !orphaned_keys_.contains(key) && jobs_.size() < kMaxJobs &&
+        unloaded < kMaxRunsLoadingPerJob / 2) {
+      jobs_.emplace(key, std::make_unique<Job>(id, leader_));
+    }
+    return false;
+  }
+
+  v1::Redirect NotLeader() const {
+    const absl::Status& store = election_.store_status();
+    v1::Redirect redirect = TryAgain(
+        absl::StrCat("this lighthouse is not the leader", store.ok() ? "" : ": ", store.message()));
+    redirect.set_address(election_.leader_address());
+    redirect.set_not_leader(true);
+    return redirect;
+  }
+
   void GiveWay() {
     election_.GiveWay();
     drains_expected_until_ = leader_.now + kTimeToAskForDrain;
@@ -181,15 +205,6 @@ class Lighthouse::Impl {
   void ForgetHangups() {
     const std::vector<SessionId>& hangups = leader_.effects.hangups;
     while (hangups_forgotten_ < hangups.size()) sessions_.erase(hangups[hangups_forgotten_++]);
-  }
-
-  v1::Redirect NotLeader() const {
-    const absl::Status& store = election_.store_status();
-    v1::Redirect redirect = TryAgain(
-        absl::StrCat("this lighthouse is not the leader", store.ok() ? "" : ": ", store.message()));
-    redirect.set_address(election_.leader_address());
-    redirect.set_not_leader(true);
-    return redirect;
   }
 
   // A leader that cannot renew its lease goes on serving, since the store may be down for every
@@ -355,6 +370,13 @@ v1::EvictResponse Lighthouse::Evict(const v1::Selector& selector, Time now) {
   impl_->Advance(now);
   return impl_->Remove<v1::EvictResponse>(&Job::Evict, selector);
 }
+
+bool Lighthouse::HasFinished(const JobId& id, Time now) {
+  impl_->Advance(now);
+  return impl_->HasFinished(id);
+}
+
+v1::Redirect Lighthouse::NotLeader() const { return impl_->NotLeader(); }
 
 void Lighthouse::GiveWay(Time now) {
   impl_->Advance(now);

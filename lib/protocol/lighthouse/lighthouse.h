@@ -40,6 +40,12 @@ class Lighthouse {
   v1::DrainResponse Drain(const v1::Selector& selector, Time now);
   v1::EvictResponse Evict(const v1::Selector& selector, Time now);
 
+  // For an agent that waits for other nodes. The record of a job that is not loaded is read, so the
+  // answer may be false at first.
+  bool HasFinished(const JobId& id, Time now);
+  // What to tell a client if this lighthouse does not lead.
+  v1::Redirect NotLeader() const;
+
   // Begins to stop. A standby may take over at once, and until one does, this goes on serving.
   void GiveWay(Time now);
   // After GiveWay: no other lighthouse has taken over, and some rank is draining or may be about to
