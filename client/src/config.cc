@@ -12,6 +12,7 @@
 #include "lib/base/text.h"
 #include "lib/base/variables.h"
 #include "lib/net/advertise.h"
+#include "lib/protocol/common/agent_report.h"
 #include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/validate.h"
@@ -148,7 +149,8 @@ absl::StatusOr<uint32_t> Count(const char* name, std::optional<int> value, int l
       absl::StrCat(name, " is ", *value, "; it must be at least ", least));
 }
 
-// Rounds a timeout to milliseconds. One above the limit is cut to it, which is as good as for ever.
+// Rounds a timeout to milliseconds. One above the limit is cut to it, which is as good as for
+// ever.
 absl::StatusOr<uint64_t> Milliseconds(const char* name, absl::Duration value) {
   if (value < absl::ZeroDuration()) {
     return absl::InvalidArgumentError(absl::StrCat(name, " must not be negative"));
@@ -274,6 +276,7 @@ absl::StatusOr<Config> Resolve(const Options& options) {
   config.tls = {o.tls_ca.value_or(""), o.tls_cert.value_or(""), o.tls_key.value_or("")};
   RETURN_IF_ERROR(net::LoadTls(config.tls).status());
   config.drain_on_sigterm = o.drain_on_sigterm.value_or(true);
+  if (const char* agent = std::getenv(protocol::AgentReport::kVariable)) config.agent = agent;
   return config;
 }
 

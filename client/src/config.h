@@ -26,6 +26,7 @@ struct Config {
   Backend backend = Backend::kAuto;
   Duration abort_timeout{};
   bool drain_on_sigterm = true;
+  std::string agent;  // See protocol::AgentReport.
 };
 
 // Builds the Config. Nothing else in the client reads the environment. InvalidArgument names the

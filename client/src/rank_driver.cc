@@ -296,7 +296,10 @@ void RankDriver::Flush() {
     Log(notice == rank_.quorum().plan().rollback() ? LogLevel::kError : LogLevel::kInfo, name_,
         ": ", notice);
   }
-  final_error_.Update(rank_.error());
+  if (const absl::Status error = rank_.error(); final_error_.ok() && !error.ok()) {
+    final_error_ = error;
+    hooks_.stopped(error);
+  }
   changed_.NotifyAll();
 }
 

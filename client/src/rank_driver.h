@@ -38,6 +38,7 @@ class RankDriver final : private net::Uplink::Listener {
     std::function<v1::HealProgress()> heal_progress;
     std::function<uint64_t()> collective_bytes;
     std::function<bool()> uses_nccl;
+    std::function<void(const absl::Status&)> stopped;  // By an error of the protocol, once.
   };
 
   struct Admission {

@@ -112,6 +112,7 @@ absl::StatusOr<std::shared_ptr<StepLoop>> StepLoop::Connect(const Options& optio
 
 StepLoop::StepLoop(Config config, std::unique_ptr<net::DataPort> data_port)
     : config_(std::move(config)),
+      agent_(config_.agent),
       healer_(std::bind_front(&RankDriver::OnServeFailure, &driver_)),
       driver_(config_, {.cancel_lane = std::bind_front(&DataPlane::CancelLane, &data_plane_),
                         .cancel_replica = std::bind_front(&DataPlane::CancelReplica, &data_plane_),
@@ -119,7 +120,8 @@ StepLoop::StepLoop(Config config, std::unique_ptr<net::DataPort> data_port)
                         .heal_bytes = std::bind_front(&Healer::bytes_fetched, &healer_),
                         .heal_progress = std::bind_front(&Healer::progress, &healer_),
                         .collective_bytes = std::bind_front(&DataPlane::lane_bytes, &data_plane_),
-                        .uses_nccl = std::bind_front(&DataPlane::lane_uses_nccl, &data_plane_)}),
+                        .uses_nccl = std::bind_front(&DataPlane::lane_uses_nccl, &data_plane_),
+                        .stopped = std::bind_front(&AgentReporter::OnError, &agent_)}),
       link_tester_(config_.identity, std::bind_front(&DataPlane::TestNccl, &data_plane_),
                    std::bind_front(&RankDriver::OnLinksTested, &driver_)),
       data_plane_(config_, std::move(data_port),
@@ -138,7 +140,19 @@ void StepLoop::Close() {
   std::call_once(closed_, [this] {
     {
       const MutexLock lock(mutex());
-      driver_.Leave(/*finished=*/outcome_ == Outcome::kFinished && !busy());
+      const bool finished = outcome_ == Outcome::kFinished && !busy();
+      // Until now the program could have gone on to a later `until`.
+      if ((finished && driver_.final_error().ok()) || outcome_ == Outcome::kFinishedElsewhere) {
+        agent_.OnFinished();
+      }
+      if (outcome_ == Outcome::kDrained && !drain_seen_) {
+        Log(LogLevel::kWarning, driver_.name(), ": this replica was drained at step ",
+            driver_.rank().position().step(),
+            ", before the end of training, and the program never looked at `outcome`. Do not take "
+            "its model for the result. Exit with 75 after a drain, or start it with `lightship "
+            "run`, so that a scheduler starts it again");
+      }
+      driver_.Leave(finished);
     }
     // The rank has stopped, so no other thread can start an epoch, a collective or a heal now.
     // These join threads that take the mutex.
@@ -164,6 +178,12 @@ std::string StepLoop::last_error() const {
 }
 
 std::optional<Outcome> StepLoop::outcome() const {
+  const MutexLock lock(mutex());
+  drain_seen_ = drain_seen_ || outcome_ == Outcome::kDrained;
+  return outcome_;
+}
+
+std::optional<Outcome> StepLoop::PeekOutcome() const {
   const MutexLock lock(mutex());
   return outcome_;
 }
@@ -276,6 +296,7 @@ absl::StatusOr<bool> StepLoop::BeginAttempt() {
     ASSIGN_OR_RETURN(const Rank::Start start, BeginRound());
     if (const std::optional<Outcome> outcome = OutcomeOf(start)) {
       outcome_ = outcome;
+      if (outcome == Outcome::kDrained) agent_.OnDrained();
       data_plane_.CancelAll();
       return false;
     }
@@ -658,6 +679,8 @@ absl::StatusOr<bool> StepLoop::EndAttempt() {
     metrics_ = {};
     updating_ = true;
     torn_ = false;
+    // A replica that fails after each heal must not pass the others' steps off as its progress.
+    if (attempt_.terms->contributing) agent_.OnCommit(attempt_.terms->step + 1);
   } else if (verdict.ok()) {
     Log(LogLevel::kWarning, driver_.name(), ": step ", attempt_.terms->step,
         " was not committed: ", last_error_,

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "client/src/agent_reporter.h"
 #include "client/src/attempt.h"
 #include "client/src/config.h"
 #include "client/src/data_plane.h"
@@ -55,6 +56,8 @@ class StepLoop {
   const v1::Hello& identity() const { return config_.identity; }
   std::string last_error() const;
   std::optional<Outcome> outcome() const;
+  // The same for the library's own use. A drain that only this has seen earns a warning at Close.
+  std::optional<Outcome> PeekOutcome() const;
   std::optional<int64_t> committed_step() const;
   // The rank is out of the job against the program's will, or has drained with no lighthouse. So
   // it cannot count on a primary to save the state.
@@ -199,6 +202,7 @@ class StepLoop {
   std::optional<Healer::Hashes> HashesOrVeto() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
 
   const Config config_;
+  AgentReporter agent_;
   Healer healer_;
   RankDriver driver_;
   LinkTester link_tester_;
@@ -211,6 +215,7 @@ class StepLoop {
   protocol::MetricSet metrics_ ABSL_GUARDED_BY(mutex());
   std::string last_error_ ABSL_GUARDED_BY(mutex());
   std::optional<Outcome> outcome_ ABSL_GUARDED_BY(mutex());
+  mutable bool drain_seen_ ABSL_GUARDED_BY(mutex()) = false;  // By the user's program.
   // From a commit until the trainer shows that it has applied the update.
   bool updating_ ABSL_GUARDED_BY(mutex()) = false;
   // A heal or an update may have been left half done. The next heal or commit clears this.

@@ -60,6 +60,8 @@ constexpr auto kVariables = std::to_array<absl::string_view>({"ABORT_TIMEOUT",
 bool IsRead(absl::string_view name) {
   return absl::ConsumePrefix(&name, kPrefix) &&
          (std::ranges::find(kVariables, name) != kVariables.end() ||
+          // `lightship run` sets this for its ranks.
+          name == "AGENT" ||
           // The project's scripts and tests read these.
           name == "PYTHON_ENV" || absl::StartsWith(name, "TEST_") ||
           absl::StartsWith(name, "CHAOS_"));

@@ -1,6 +1,6 @@
 lightship_library(lightship_net
   SOURCES address.cc advertise.cc connect.cc credentials.cc data_port.cc fork.cc handshake.cc
-          peer.cc pending_connections.cc resolve.cc socket.cc tcp.cc
+          local_datagrams.cc peer.cc pending_connections.cc resolve.cc socket.cc tcp.cc
   DEPS lightship_base absl::cord OpenSSL::Crypto)
 
 # Apart, so that the data plane links no gRPC.

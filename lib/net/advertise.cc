@@ -171,6 +171,12 @@ absl::StatusOr<std::string> AdvertisedHost(absl::string_view setting) {
       absl::StrCat(base::Quoted(setting), " is not a host at which others can reach this machine"));
 }
 
+std::string InterfaceOf(const std::string& host) {
+  const auto all = ListInterfaceAddresses().value_or(std::vector<InterfaceAddress>());
+  const auto found = std::ranges::find(all, host, &InterfaceAddress::host);
+  return found == all.end() ? "" : found->interface;
+}
+
 bool IsOwnName(absl::string_view host) {
   const std::string own = HostName();
   const auto extends = [](absl::string_view longer, absl::string_view shorter) {

@@ -24,6 +24,9 @@ absl::StatusOr<Address> AdvertisedAddress(absl::string_view setting, uint16_t de
 // The host of that address, without brackets. InvalidArgument for a Unix socket.
 absl::StatusOr<std::string> AdvertisedHost(absl::string_view setting);
 
+// The interface that has the numeric address `host`, or an empty string.
+std::string InterfaceOf(const std::string& host);
+
 // Whether `host` is this machine's name, alone or with a domain.
 bool IsOwnName(absl::string_view host);
 

@@ -79,7 +79,8 @@ LoadState Loader(const std::shared_ptr<nb::object>& load) {
   };
 }
 
-const char* NameOf(Outcome outcome) {
+std::optional<const char*> NameOf(std::optional<Outcome> outcome) {
+  if (!outcome) return std::nullopt;
   if (outcome == Outcome::kFinished) return "finished";
   return outcome == Outcome::kDrained ? "drained" : "finished_elsewhere";
 }
@@ -281,11 +282,9 @@ void BindSession(nb::module_& module) {
       .def("ranks_per_replica", Forward<&Manager::ranks_per_replica>)
       .def("replica", Forward<&Manager::replica>)
       .def("last_error", [](Session& self) { return Text(self.manager().last_error()); })
-      .def("outcome",
-           [](Session& self) -> std::optional<const char*> {
-             const std::optional<Outcome> outcome = self.manager().outcome();
-             return outcome ? std::optional(NameOf(*outcome)) : std::nullopt;
-           })
+      .def("outcome", [](Session& self) { return NameOf(self.manager().outcome()); })
+      .def("peek_outcome",
+           [](Session& self) { return NameOf(StepLoop::Of(self.manager()).PeekOutcome()); })
       .def("attempt", &Session::attempt)
       .def("shape",
            [](Session& self, const std::string& name) {

@@ -60,7 +60,7 @@ class Evaluator:
         settings = Settings.checked(batch_size, steps.data_size, options)
         data = ValidationSet(dataset, settings, steps.data_rank, steps.data_size, steps.seed or 0)
         # Before the first step, and after a refusal or a drain, a replica is on its own.
-        shared = steps.after_commit and manager.outcome in (None, "finished")
+        shared = steps.after_commit and steps.position.outcome in (None, "finished")
         parts = manager.num_participants if shared else 1
         lane = manager.process_group
         mine = lane.rank if shared else 0  # The contributors come first.

@@ -1,5 +1,7 @@
 """The position of the step interface."""
 
+from typing import cast
+
 from lightship._manager import Manager, Outcome
 
 
@@ -54,7 +56,8 @@ class Position:
 
     @property
     def outcome(self) -> Outcome | None:
-        return self._manager.outcome
+        """Reading it here does not count as the program having noticed a drain."""
+        return cast(Outcome | None, self._manager.__lightship_session__().native.peek_outcome())
 
     @property
     def replica(self) -> str:
