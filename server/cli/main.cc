@@ -188,17 +188,25 @@ int Report(const CLI::App& command, const absl::Status& status) {
 }
 
 CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
-  CLI::App* command = app.add_subcommand("run", "Train on this machine, restarting what fails");
+  CLI::App* command =
+      app.add_subcommand("run", "Run trainers on this machine, restarting what fails");
   const auto add = [&](const char* name, const char* type, auto& value, const char* help) {
     return command->add_option(name, value, help)->type_name(type);
   };
-  add("--replicas", "N", flags.replicas, "How many replicas to start, named a, b, c and so on")
-      ->required();
-  add("--ranks-per-replica", "N", flags.ranks_per_replica, "The processes in each. Default: 1");
+  add("--replicas", "N", flags.replicas,
+      "How many replicas to start, named a, b, c and so on. With --address, how many have ranks "
+      "on this node. Default then: 1");
+  add("--ranks-per-replica", "N", flags.ranks_per_replica,
+      "The processes in each, on all its nodes. Default: one for each node");
+  add("--address", "ADDRESS", flags.address,
+      "Be one node's agent in a job on this lighthouse. Several addresses go with commas");
+  add("--nodes-per-replica", "N", flags.nodes_per_replica,
+      "With --address, how many agents share each replica. Default: LWS_GROUP_SIZE, or 1");
   add("--max-restarts", "N", flags.max_restarts,
-      "Fail if one replica needs more restarts, not counting kills. Default: no limit");
+      "Fail if one replica needs more restarts, not counting kills. Default: no limit. With "
+      "--address, each new step starts the count afresh. Default then: 10");
   add("--stop-grace", "DURATION", flags.stop_grace,
-      "From SIGTERM to SIGKILL when the run is stopped. Default: 5s");
+      "From SIGTERM to SIGKILL when the run is stopped. Default: 5s, or 10min with --address");
   add("--log", "FILE", flags.log, "Copy the output to this file, replacing it");
   add("--http", "ADDRESS", flags.http,
       "Where to serve the dashboard, or off. Default: a free port");
@@ -209,7 +217,8 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   command->footer(
       "The trainer's command follows --, and no shell reads it:\n"
       "  lightship run --replicas 3 --kill-every 5s -- ./train --steps 1000\n"
-      "A replica is done when its ranks exit with 0. Any other end restarts all its ranks.");
+      "A replica is done when its ranks exit with 0. Any other end restarts all its ranks.\n"
+      "With --address, it exits with 0 once training has finished, and with 75 after a drain.");
   command->allow_extras()->callback([command, &flags] { flags.unknown = command->remaining(); });
   return command;
 }

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/status_macros.h"
 #include "lib/protocol/common/limits.h"
+#include "lightship/v1/agent.grpc.pb.h"
 #include "lightship/v1/operator.grpc.pb.h"
 #include "lightship/v1/status.grpc.pb.h"
 
@@ -28,7 +29,9 @@ bool WorthRetrying(const grpc::Status& status) {
 
 std::string Explain(const grpc::Status& status) {
   const bool other_server = status.error_code() == grpc::StatusCode::UNIMPLEMENTED;
-  return other_server ? "that is a sidecar or another server" : status.error_message();
+  return other_server
+             ? "that is a sidecar or another server, or a lighthouse too old for this request"
+             : status.error_message();
 }
 
 absl::Status NoLeader(absl::string_view why) {
@@ -56,6 +59,7 @@ OperatorClient::OperatorClient(std::vector<net::Address> addresses, const net::T
       deadline_(deadline) {}
 
 absl::StatusOr<net::Dialer::Connection> OperatorClient::Connect(Time start) {
+  if (kept_) return *std::exchange(kept_, std::nullopt);
   std::vector<net::Target> targets;
   if (leader_) targets.push_back(*leader_);
   for (size_t i = 0; i < addresses_.size(); ++i) {
@@ -92,6 +96,7 @@ absl::StatusOr<Response> OperatorClient::Call(grpc::Status (Stub::*method)(grpc:
     const grpc::Status status = (stub.*method)(&context, request, &response);
     if (status.ok() && !response.has_redirect()) {
       leader_ = server.target;
+      kept_ = server;
       dialer_->Reset();
       return response;
     }
@@ -129,6 +134,10 @@ absl::StatusOr<v1::GetStatusResponse> OperatorClient::Status(const v1::GetStatus
 absl::StatusOr<v1::ListEventsResponse> OperatorClient::Events(
     const v1::ListEventsRequest& request) {
   return Call(&v1::StatusService::Stub::ListEvents, request);
+}
+
+absl::StatusOr<v1::MeetResponse> OperatorClient::Meet(const v1::MeetRequest& request) {
+  return Call(&v1::AgentService::Stub::Meet, request);
 }
 
 }  // namespace lightship::cli

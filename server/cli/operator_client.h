@@ -3,11 +3,13 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "lib/base/clock.h"
 #include "lib/net/dialer.h"
+#include "lightship/v1/agent.pb.h"
 #include "lightship/v1/operator.pb.h"
 #include "lightship/v1/status.pb.h"
 
@@ -18,8 +20,8 @@ class Status;
 
 namespace lightship::cli {
 
-// Calls the operator API of whichever lighthouse leads. Each call blocks, and goes on trying
-// through failovers until the deadline.
+// Calls the operator's or the agent's API of whichever lighthouse leads. Each call blocks, and goes
+// on trying through failovers until the deadline.
 class OperatorClient {
  public:
   using Targets = google::protobuf::RepeatedPtrField<v1::Target>;
@@ -32,7 +34,9 @@ class OperatorClient {
   absl::StatusOr<Targets> Evict(const v1::Selector& selector);
   absl::StatusOr<v1::GetStatusResponse> Status(const v1::GetStatusRequest& request);
   absl::StatusOr<v1::ListEventsResponse> Events(const v1::ListEventsRequest& request);
+  absl::StatusOr<v1::MeetResponse> Meet(const v1::MeetRequest& request);
 
+  void set_token(std::string token) { token_ = std::move(token); }
   void set_deadline(Time deadline) { deadline_ = deadline; }
   bool expired() const { return Clock::now() >= deadline_; }
 
@@ -52,6 +56,7 @@ class OperatorClient {
   std::optional<net::Target> leader_;  // If this is known, it comes before them all.
   std::unique_ptr<net::NameCache> names_;
   std::unique_ptr<net::Dialer> dialer_;
+  std::optional<net::Dialer::Connection> kept_;  // The one that gave the last answer.
   std::string token_;
   Time deadline_;
 };

@@ -12,6 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "lib/base/text.h"
+#include "lib/protocol/common/agent_report.h"
 
 namespace lightship::launcher {
 
@@ -22,6 +23,11 @@ Environment CurrentEnvironment() {
     environment.insert(std::move(variable));
   }
   return environment;
+}
+
+std::string ValueOf(const Environment& environment, const std::string& name) {
+  const auto found = environment.find(name);
+  return found == environment.end() ? "" : base::Trimmed(found->second);
 }
 
 std::vector<std::string> VisibleGpus(const Environment& environment, const std::string& devices) {
@@ -62,33 +68,49 @@ std::vector<std::string> ShareOfGpus(const std::vector<std::string>& gpus, int r
 Environment RankEnvironment(Environment inherited, const Placement& placement) {
   const std::string rank = absl::StrCat(placement.rank);
   const std::string ranks = absl::StrCat(placement.ranks_per_replica);
+  const int local_ranks = placement.ranks_per_replica / placement.nodes;
   // torch.distributed sees one replica as its whole world.
   Environment environment = {
       {"LIGHTSHIP_ADDRESS", placement.lighthouse},
       {"LIGHTSHIP_REPLICA", placement.replica},
-      {"LIGHTSHIP_RANK", rank},
-      {"LIGHTSHIP_RANKS_PER_REPLICA", ranks},
+      {protocol::AgentReport::kVariable, placement.agent},
       {"RANK", rank},
       {"WORLD_SIZE", ranks},
-      {"LOCAL_RANK", rank},
-      {"LOCAL_WORLD_SIZE", ranks},
-      {"MASTER_ADDR", "127.0.0.1"},
+      {"LOCAL_RANK", absl::StrCat(placement.rank % local_ranks)},
+      {"LOCAL_WORLD_SIZE", absl::StrCat(local_ranks)},
+      {"GROUP_RANK", absl::StrCat(placement.node)},
+      {"MASTER_ADDR", placement.master_host},
       {"MASTER_PORT", absl::StrCat(placement.master_port)},
   };
-  if (!placement.gpus.empty())
+  if (!placement.gpus.empty()) {
     environment["CUDA_VISIBLE_DEVICES"] = absl::StrJoin(placement.gpus, ",");
-  environment.merge(inherited);
-
-  const Environment defaults = {
-      {"LIGHTSHIP_JOB", "default"},
+  }
+  // What is no port is left for the trainer to refuse.
+  if (int port = 0; absl::SimpleAtoi(ValueOf(inherited, "LIGHTSHIP_DATA_PORT"), &port) &&
+                    port > 0 && port <= UINT16_MAX) {
+    environment["LIGHTSHIP_DATA_PORT"] = absl::StrCat(port + placement.index_on_node);
+  }
+  Environment defaults = {
+      {"LIGHTSHIP_JOB", placement.job},
       {"LIGHTSHIP_RUN_ID", placement.run_id},
-      // On one machine, a holder that has vanished is dead and not merely out of reach.
-      {"LIGHTSHIP_RESTART_GRACE", "1s"},
+      // Gloo would listen wherever the host's name points, which is often loopback.
+      {"GLOO_SOCKET_IFNAME", placement.interface},
       // Python holds its output back when that goes to a pipe.
       {"PYTHONUNBUFFERED", "1"},
   };
+  // These two outrank RANK and WORLD_SIZE. An agent leaves them out, so that its command may be a
+  // torchrun that starts the ranks itself.
+  inherited.erase("LIGHTSHIP_RANK");
+  inherited.erase("LIGHTSHIP_RANKS_PER_REPLICA");
+  if (placement.on_one_machine) {
+    environment["LIGHTSHIP_RANK"] = rank;
+    environment["LIGHTSHIP_RANKS_PER_REPLICA"] = ranks;
+    // A holder that has vanished is dead, and not merely out of reach.
+    defaults["LIGHTSHIP_RESTART_GRACE"] = "1s";
+  }
+  environment.merge(inherited);
   for (const auto& [name, value] : defaults) {
-    if (base::Trimmed(environment[name]).empty()) environment[name] = value;
+    if (!value.empty() && ValueOf(environment, name).empty()) environment[name] = value;
   }
   return environment;
 }

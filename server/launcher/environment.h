@@ -12,6 +12,9 @@ using Environment = std::map<std::string, std::string>;
 // The variables of this process.
 Environment CurrentEnvironment();
 
+// A variable's value without surrounding white space. Empty if it is not set.
+std::string ValueOf(const Environment& environment, const std::string& name);
+
 // The GPUs that a process with these variables may use, as CUDA_VISIBLE_DEVICES names them.
 // `devices` is the folder with the driver's device files.
 std::vector<std::string> VisibleGpus(const Environment& environment,
@@ -25,13 +28,22 @@ std::vector<std::string> ShareOfGpus(const std::vector<std::string>& gpus, int r
 // Where one rank belongs.
 struct Placement {
   std::string lighthouse;
+  std::string job = "default";
   std::string run_id;
   std::string replica;
   int rank = 0;
   int ranks_per_replica = 1;
-  // For the replica's own torch.distributed rendezvous.
+  // Which of the replica's nodes this is.
+  int node = 0;
+  int nodes = 1;
+  int index_on_node = 0;       // Among the ranks of all the replicas here.
+  bool on_one_machine = true;  // The whole job is.
+  // For the replica's own torch.distributed rendezvous, and the interface that reaches it.
+  std::string master_host = "127.0.0.1";
   uint16_t master_port = 0;
+  std::string interface;
   std::vector<std::string> gpus = {};  // From ShareOfGpus.
+  std::string agent;                   // See protocol::AgentReport.
 };
 
 // The user's variables, with those added that tell a rank where it belongs.

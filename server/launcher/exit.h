@@ -2,10 +2,20 @@
 
 #include <string>
 
+#include "absl/status/status.h"
+
 namespace lightship::launcher {
 
 // What a trainer exits with after a drain: EX_TEMPFAIL.
 inline constexpr int kDrainedCode = 75;
+// A run that a signal has stopped exits with this plus the signal, as a shell would report.
+inline constexpr int kSignalledCode = 128;
+
+// How `lightship run` ends.
+struct RunResult {
+  absl::Status status;
+  int exit_code = 0;
+};
 
 // How a process ended.
 struct Exit {

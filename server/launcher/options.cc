@@ -1,6 +1,7 @@
 #include "server/launcher/options.h"
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/random.h"
 
 namespace lightship::launcher {
 
@@ -11,13 +12,24 @@ absl::Status RunOptions::Validate() const {
         "./train");
   }
   if (replicas < 1) return absl::InvalidArgumentError("--replicas must be at least 1");
-  if (ranks_per_replica < 1) {
+  if (ranks_per_replica.value_or(1) < 1) {
     return absl::InvalidArgumentError("--ranks-per-replica must be at least 1");
   }
-  if (int64_t{replicas} * ranks_per_replica > kMaxRanks) {
+  if (nodes_per_replica.value_or(1) < 1) {
+    return absl::InvalidArgumentError("--nodes-per-replica must be at least 1");
+  }
+  if (!address && nodes_per_replica.value_or(1) > 1) {
     return absl::InvalidArgumentError(
-        absl::StrCat("--replicas times --ranks-per-replica must be at most ", kMaxRanks,
-                     "; for a larger job, start `lightship lighthouse` and the ranks separately"));
+        "--nodes-per-replica needs --address, since the nodes meet at a lighthouse");
+  }
+  if (address && kill_every) {
+    return absl::InvalidArgumentError(
+        "--kill-every cannot go with --address, since one node cannot tell who has the state");
+  }
+  if (!address && int64_t{replicas} * ranks_per_replica.value_or(1) > kMaxRanks) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--replicas times --ranks-per-replica must be at most ", kMaxRanks,
+        "; for a larger job, start `lightship lighthouse`, and use --address on each node"));
   }
   if (max_restarts.value_or(0) < 0) {
     return absl::InvalidArgumentError("--max-restarts must not be negative");
@@ -44,9 +56,10 @@ std::string ReplicaName(int index) {
   return name;
 }
 
-std::string RankName(int replica, int rank, int ranks_per_replica) {
-  const std::string name = ReplicaName(replica);
-  return ranks_per_replica == 1 ? name : absl::StrCat(name, "/", rank);
+std::string RankName(const std::string& replica, int rank, int ranks_per_replica) {
+  return ranks_per_replica == 1 ? replica : absl::StrCat(replica, "/", rank);
 }
+
+std::string RandomName() { return absl::StrCat(absl::Hex(base::RandomId(), absl::kZeroPad16)); }
 
 }  // namespace lightship::launcher

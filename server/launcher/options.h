@@ -19,8 +19,12 @@ struct RunOptions {
   // The program and its arguments.
   std::vector<std::string> command;
   int replicas = 1;
-  int ranks_per_replica = 1;
-  // How often any one replica may be restarted. The launcher's own kills do not count.
+  std::optional<int> ranks_per_replica;
+  // With these the launcher is one node's agent, and the lighthouse is elsewhere.
+  std::optional<std::string> address;
+  std::optional<int> nodes_per_replica;
+  // How often any one replica may be restarted. The launcher's own kills do not count, and for an
+  // agent neither do restarts before the replica's latest progress.
   std::optional<int> max_restarts;
   // From SIGTERM to SIGKILL, when the run is stopped.
   Duration stop_grace = std::chrono::seconds(5);
@@ -43,6 +47,9 @@ struct RunOptions {
 std::string ReplicaName(int index);
 
 // "a" if replicas have one rank, or else "a/0".
-std::string RankName(int replica, int rank, int ranks_per_replica);
+std::string RankName(const std::string& replica, int rank, int ranks_per_replica);
+
+// 16 random hexadecimal digits.
+std::string RandomName();
 
 }  // namespace lightship::launcher

@@ -1,10 +1,8 @@
 #include "server/launcher/run.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <unistd.h>
 
-#include <csignal>
+#include <cstdlib>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -13,10 +11,8 @@
 #include "lib/base/mutex.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
-#include "server/launcher/console.h"
-#include "server/launcher/display.h"
 #include "server/launcher/kill_schedule.h"
-#include "server/launcher/log_file.h"
+#include "server/launcher/output.h"
 #include "server/launcher/replica_processes.h"
 #include "server/launcher/report.h"
 #include "server/launcher/run_stats.h"
@@ -63,52 +59,51 @@ class EventQueue {
 class Launcher {
  public:
   Launcher(const RunOptions& options, Signals& signals, EventQueue& events,
-           const server::LighthouseServer& lighthouse, LogFile& log)
+           const server::LighthouseServer& lighthouse, Output& output, ReplicaProcesses& processes)
       : options_(options),
         signals_(signals),
         events_(events),
         lighthouse_(lighthouse),
-        log_(log),
+        output_(output),
+        processes_(processes),
         supervisor_(options),
-        kills_(options),
-        display_(Console::Style(), start_),
-        processes_(options, lighthouse.address(), display_) {}
+        kills_(options) {}
 
   RunResult Run() {
     Introduce();
     for (Turn(); !supervisor_.done(); Turn()) Wait();
     const absl::Status status = supervisor_.result();
-    display_.Finish(SummaryLines({.succeeded = status.ok(),
-                                  .steps = job_.step,
-                                  .elapsed = Clock::now() - start_,
-                                  .typical_step = stats_.TypicalStep(),
-                                  .restarts = supervisor_.restarts(),
-                                  .costs = stats_.costs()}),
-                    Clock::now());
-    Flush();
-    return {status, stop_signal_};
+    output_.display().Finish(SummaryLines({.succeeded = status.ok(),
+                                           .steps = job_.step,
+                                           .elapsed = Clock::now() - start_,
+                                           .typical_step = stats_.TypicalStep(),
+                                           .restarts = supervisor_.restarts(),
+                                           .costs = stats_.costs()}),
+                             Clock::now());
+    output_.Flush(signals_, /*stopped=*/stop_signal_ != 0);
+    if (status.ok()) return {};
+    return {status, stop_signal_ != 0 ? kSignalledCode + stop_signal_ : EXIT_FAILURE};
   }
 
  private:
   void Introduce() {
-    const int ranks = options_.ranks_per_replica;
-    Note(absl::StrCat("starting ", Count(options_.replicas, "replica"),
-                      ranks > 1 ? absl::StrCat(" of ", ranks, " ranks") : "",
-                      ", with the lighthouse at ", lighthouse_.address()));
-    if (!lighthouse_.url().empty()) Note("the dashboard is at " + lighthouse_.url());
+    const int ranks = options_.ranks_per_replica.value_or(1);
+    output_.Note(absl::StrCat("starting ", Count(options_.replicas, "replica"),
+                              ranks > 1 ? absl::StrCat(" of ", ranks, " ranks") : "",
+                              ", with the lighthouse at ", lighthouse_.address()));
+    if (!lighthouse_.url().empty()) output_.Note("the dashboard is at " + lighthouse_.url());
     if (!options_.kill_every) return;
-    Note(options_.replicas == 1
-             ? "--kill-every will kill nothing: the only replica has the only copy of the state"
-             : absl::StrCat("killing one every ", base::FormatDuration(*options_.kill_every),
-                            " (--seed ", options_.seed, ")"));
+    output_.Note(
+        options_.replicas == 1
+            ? "--kill-every will kill nothing: the only replica has the only copy of the state"
+            : absl::StrCat("killing one every ", base::FormatDuration(*options_.kill_every),
+                           " (--seed ", options_.seed, ")"));
   }
 
   void Turn() {
     HandleSignals();
-    if (!console_.full()) processes_.ForwardOutput();
-    while (const auto ended = processes_.NextExit()) {
-      supervisor_.OnExit(ended->replica, ended->rank, ended->exit, Clock::now());
-    }
+    if (!output_.full()) processes_.ForwardOutput();
+    processes_.ReportTo(supervisor_);
     // Poll after collecting the exits and before the supervisor judges them, so that it knows of
     // every event that led up to them.
     PollLighthouse();
@@ -123,8 +118,8 @@ class Launcher {
   }
 
   void Wait() {
-    std::vector<pollfd> interests = {{.fd = signals_.fd(), .events = POLLIN}, console_.Interest()};
-    if (!console_.full()) processes_.AddInterests(interests);
+    std::vector<pollfd> interests = {{.fd = signals_.fd(), .events = POLLIN}, output_.Interest()};
+    processes_.AddInterests(interests, /*output=*/!output_.full());
     poll(interests.data(), interests.size(), kTickMilliseconds);
   }
 
@@ -135,8 +130,9 @@ class Launcher {
         continue;
       }
       stop_signal_ = *signal;
-      Note(absl::StrCat("stopping the replicas; they have ",
-                        base::FormatDuration(options_.stop_grace), ", or until a second signal"));
+      output_.Note(absl::StrCat("stopping the replicas; they have ",
+                                base::FormatDuration(options_.stop_grace),
+                                ", or until a second signal"));
       supervisor_.Stop(absl::CancelledError("stopped by " + SignalName(*signal)), Clock::now());
     }
   }
@@ -147,11 +143,11 @@ class Launcher {
       // The trainer may name its job itself, whatever the environment says.
       if (event.kind == protocol::Event::Kind::kFormed) job_.id = event.job;
       if (const auto note = NoteFor(event); note && !stats_.FollowsFromKill(event)) {
-        Note(*note, at);
+        output_.Note(*note, at);
       }
       supervisor_.OnEvent(event, Clock::now());
       stats_.OnEvent(event, at);
-      for (const std::string& note : stats_.TakeNotes()) Note(note, at);
+      for (const std::string& note : stats_.TakeNotes()) output_.Note(note, at);
     }
     for (protocol::JobStatus& job : jobs) {
       if (jobs.size() == 1 || job.id == job_.id) job_ = std::move(job);
@@ -164,20 +160,21 @@ class Launcher {
     if (!victim) return;
     supervisor_.Kill(*victim, now);
     stats_.OnKill(ReplicaName(*victim), now);
-    Note(absl::StrCat("killed ", ReplicaName(*victim), " at step ", job_.step));
+    output_.Note(absl::StrCat("killed ", ReplicaName(*victim), " at step ", job_.step));
   }
 
   void CarryOutDecisions() {
     const Decisions decisions = supervisor_.TakeDecisions();
-    for (const std::string& note : decisions.notes) Note(note);
+    for (const std::string& note : decisions.notes) output_.Note(note);
     for (const auto& [kind, replica] : decisions.actions) {
-      if (kind == Action::Kind::kKill) {
-        processes_.Signal(replica, SIGKILL);
-      } else if (kind == Action::Kind::kTerminate) {
-        processes_.Signal(replica, SIGTERM);
-        processes_.Signal(replica, SIGCONT);  // A stopped process would not act on SIGTERM.
+      if (kind != Action::Kind::kStart) {
+        processes_.End(replica, kind);
       } else if (!supervisor_.stopping()) {
-        StopIfFailed(processes_.Start(replica));
+        StopIfFailed(processes_.Start(
+            replica, {.lighthouse = lighthouse_.address(),
+                      .run_id = run_id_,
+                      .replica = ReplicaName(replica),
+                      .ranks_per_replica = options_.ranks_per_replica.value_or(1)}));
       }
     }
   }
@@ -192,62 +189,31 @@ class Launcher {
     for (int i = 0; i < options_.replicas; ++i) {
       progress.replicas.push_back(ViewOf(i, supervisor_.phase(i), StatusOf(job_, i)));
     }
-    if (!console_.full()) display_.Update(progress, Clock::now());
-    StopIfFailed(Write());
-  }
-
-  absl::Status Write() {
-    const Display::Text text = display_.Take();
-    if (const absl::Status logged = log_.Append(text.plain); !logged.ok()) {
-      Note(absl::StrCat(logged.message(), "; going on without it"));
-    }
-    return console_.Write(text.screen);
-  }
-
-  // Waits for a slow reader, but not for long if the user wants to stop.
-  void Flush() {
-    const Time deadline = stop_signal_ == 0 ? kNever : Clock::now() + std::chrono::seconds(1);
-    while (Write().ok() && !console_.empty() && Clock::now() < deadline && !signals_.NextStop()) {
-      Wait();
-    }
+    if (!output_.full()) output_.display().Update(progress, Clock::now());
+    StopIfFailed(output_.Write());
   }
 
   void StopIfFailed(const absl::Status& status) {
     if (!status.ok()) supervisor_.Stop(status, Clock::now());
   }
 
-  // While nobody reads the output, the ranks wait, and the launcher's own lines are dropped.
-  void Note(const std::string& text, Time at = Clock::now()) {
-    if (!console_.full()) display_.Note(text, at);
-  }
-
   const RunOptions& options_;
   Signals& signals_;
   EventQueue& events_;
   const server::LighthouseServer& lighthouse_;
-  LogFile& log_;
+  Output& output_;
+  ReplicaProcesses& processes_;
+  const std::string run_id_ = RandomName();
   const Time start_ = Clock::now();
   Supervisor supervisor_;
   KillSchedule kills_;
   RunStats stats_;
-  Display display_;
-  Console console_;
-  ReplicaProcesses processes_;
   protocol::JobStatus job_;
   int stop_signal_ = 0;
 };
 
-// Opens /dev/null for each standard stream that is closed. Otherwise the next pipe or socket would
-// get that descriptor, and be mistaken for the stream.
-void OpenStandardStreams() {
-  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
-    if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDWR);
-  }
-}
-
 absl::StatusOr<RunResult> Launch(const RunOptions& options) {
   RETURN_IF_ERROR(options.Validate());
-  OpenStandardStreams();
   ASSIGN_OR_RETURN(Signals signals, Signals::Capture());
   ASSIGN_OR_RETURN(LogFile log, LogFile::Create(options.log));
   EventQueue events;
@@ -256,14 +222,18 @@ absl::StatusOr<RunResult> Launch(const RunOptions& options) {
                        {.log_events = false,
                         .on_event = [&](const protocol::Event& event) { events.Push(event); },
                         .http = options.http}));
-  return Launcher(options, signals, events, *lighthouse, log).Run();
+  Output output(Console::Style(), std::move(log));
+  ASSIGN_OR_RETURN(
+      const auto processes,
+      ReplicaProcesses::Create(options, options.ranks_per_replica.value_or(1), output.display()));
+  return Launcher(options, signals, events, *lighthouse, output, *processes).Run();
 }
 
 }  // namespace
 
 RunResult Run(const RunOptions& options) {
   const absl::StatusOr<RunResult> result = Launch(options);
-  return result.ok() ? *result : RunResult{result.status()};
+  return result.ok() ? *result : RunResult{result.status(), EXIT_FAILURE};
 }
 
 }  // namespace lightship::launcher

@@ -17,8 +17,12 @@ protocol::ReplicaStatus StatusOf(const protocol::JobStatus& job, int replica) {
   return found == job.replicas.end() ? protocol::ReplicaStatus() : *found;
 }
 
-Supervisor::Supervisor(const RunOptions& options)
-    : options_(options), replicas_(options.replicas) {}
+Supervisor::Supervisor(const RunOptions& options) : options_(options) {
+  for (int i = 0; i < options.replicas; ++i) {
+    replicas_.push_back(
+        {ReplicaLife(i, options.ranks_per_replica.value_or(1), options.stop_grace, decisions_)});
+  }
+}
 
 void Supervisor::Tick(const protocol::JobStatus& job, Time now) {
   job_ = job;
@@ -28,22 +32,13 @@ void Supervisor::Tick(const protocol::JobStatus& job, Time now) {
     for (Replica& replica : replicas_) replica.failures_since_progress = 0;
   }
   for (int i = 0; i < options_.replicas; ++i) {
-    if (now >= replicas_[i].deadline) OnDeadline(i, now);
-  }
-}
-
-void Supervisor::OnDeadline(int index, Time now) {
-  const Replica& replica = replicas_[index];
-  if (replica.phase == Phase::kBackingOff) {
-    Start(index, now);
-  } else if (replica.phase == Phase::kRunning) {
-    Terminate(index, kFailureGrace, now);
-  } else if (replica.phase == Phase::kStopping && !replica.instance.sent_kill) {
-    SendKill(index, now);
-  } else if (replica.phase == Phase::kStopping) {
-    decisions_.notes.push_back(
-        absl::StrCat("a process of ", ReplicaName(index), " outlives SIGKILL; giving up on it"));
-    OnGone(index, now);
+    if (replicas_[i].life.due(now)) {
+      Start(i, now);
+    } else if (replicas_[i].life.Tick(now)) {
+      decisions_.notes.push_back(
+          absl::StrCat("a process of ", ReplicaName(i), " outlives SIGKILL; giving up on it"));
+      OnGone(i, now);
+    }
   }
 }
 
@@ -58,46 +53,32 @@ void Supervisor::OnEvent(const Event& event, Time now) {
   }
 }
 
-void Supervisor::OnExit(int replica, int rank, Exit exit, Time now) {
-  Instance& instance = replicas_[replica].instance;
-  ++instance.exits;
-  // A rank's fault matters more than the drain of another.
-  const bool first = instance.cause.succeeded() || (instance.cause.drained() && !exit.succeeded() &&
-                                                    phase(replica) == Phase::kRunning);
-  if (first) {
-    instance.cause = exit;
-    instance.cause_rank = rank;
-  }
-  const bool broken = !exit.succeeded() && !exit.drained();
-  if (broken || instance.exits == options_.ranks_per_replica) {
-    Terminate(replica, kFailureGrace, now);
-  } else if (exit.drained() && phase(replica) == Phase::kRunning) {
-    // The other ranks are leaving too, and may be writing a checkpoint.
-    replicas_[replica].deadline = now + options_.stop_grace;
-  }
+void Supervisor::OnReport(int replica, const protocol::AgentReport& report) {
+  replicas_[replica].life.OnReport(report.kind);
 }
 
-void Supervisor::OnGone(int replica, Time now) {
-  if (phase(replica) != Phase::kStopping) return;
-  replicas_[replica].phase = Phase::kDone;
-  const Instance& instance = replicas_[replica].instance;
-  if (stopping_) return;
-  if (instance.victim) {
-    replicas_[replica].back_off = kFirstBackOff;
-    if (!job_finished_) BackOff(replica, now);
-  } else if (instance.cause.succeeded()) {
+void Supervisor::OnExit(int replica, int rank, Exit exit, Time now) {
+  replicas_[replica].life.OnExit(rank, exit, now);
+}
+
+void Supervisor::OnGone(int index, Time now) {
+  Replica& replica = replicas_[index];
+  if (!replica.life.OnGone() || stopping_) return;
+  if (replica.victim) {
+    if (!job_finished_) replica.life.BackOff(/*blameless=*/true, now);
+  } else if (replica.life.instance().cause.succeeded()) {
     any_succeeded_ = true;
   } else {
-    OnFailure(replica, now);
+    OnFailure(index, now);
   }
 }
 
 void Supervisor::OnFailure(int index, Time now) {
   Replica& replica = replicas_[index];
-  const Instance& instance = replica.instance;
-  const std::string what =
-      absl::StrCat(RankName(index, instance.cause_rank, options_.ranks_per_replica), " ",
-                   instance.cause.ToString());
+  const ReplicaLife::Instance& instance = replica.life.instance();
+  const std::string what = absl::StrCat(
+      RankName(ReplicaName(index), instance.cause_rank, options_.ranks_per_replica.value_or(1)),
+      " ", instance.cause.ToString());
   ++replica.failures;
   ++replica.failures_since_progress;
 
@@ -116,10 +97,9 @@ void Supervisor::OnFailure(int index, Time now) {
              " times with no new step committed; the last time, ", what, " (see its output)")),
          now);
   } else {
-    if (now - instance.began >= kLongestBackOff) replica.back_off = kFirstBackOff;
+    const Duration wait = replica.life.BackOff(/*blameless=*/false, now);
     decisions_.notes.push_back(
-        absl::StrCat(what, "; restarting it in ", base::FormatDuration(replica.back_off)));
-    BackOff(index, now);
+        absl::StrCat(what, "; restarting it in ", base::FormatDuration(wait)));
   }
 }
 
@@ -127,23 +107,23 @@ void Supervisor::Stop(absl::Status why, Time now) {
   if (std::exchange(stopping_, true)) return;
   error_.Update(std::move(why));
   CancelRestarts();
-  for (int i = 0; i < options_.replicas; ++i) Terminate(i, options_.stop_grace, now);
+  for (Replica& replica : replicas_) replica.life.Terminate(options_.stop_grace, now);
 }
 
 void Supervisor::KillStoppingReplicas(Time now) {
   for (int i = 0; i < options_.replicas; ++i) {
-    if (phase(i) == Phase::kStopping) SendKill(i, now);
+    if (phase(i) == Phase::kStopping) replicas_[i].life.Kill(now);
   }
 }
 
 std::vector<int> Supervisor::Holders() const {
   std::vector<int> holders;
   for (int i = 0; i < options_.replicas; ++i) {
-    const Instance& instance = replicas_[i].instance;
+    const Replica& replica = replicas_[i];
     const Role role = StatusOf(job_, i).role;
     // Until the epoch moves on, the lighthouse may be describing the replica's previous instance.
-    if (phase(i) == Phase::kRunning && instance.exits == 0 && job_.epoch > instance.epoch &&
-        (role == Role::kContributing || role == Role::kHotSpare)) {
+    if (phase(i) == Phase::kRunning && replica.life.instance().exits == 0 &&
+        job_.epoch > replica.epoch && (role == Role::kContributing || role == Role::kHotSpare)) {
       holders.push_back(i);
     }
   }
@@ -151,14 +131,15 @@ std::vector<int> Supervisor::Holders() const {
 }
 
 void Supervisor::Kill(int replica, Time now) {
-  replicas_[replica].instance.victim = true;
-  SendKill(replica, now);
+  replicas_[replica].victim = true;
+  replicas_[replica].life.Kill(now);
 }
 
 Decisions Supervisor::TakeDecisions() { return std::exchange(decisions_, {}); }
 
 bool Supervisor::done() const {
-  return std::ranges::all_of(replicas_, [](const Replica& r) { return r.phase == Phase::kDone; });
+  return std::ranges::all_of(replicas_,
+                             [](const Replica& r) { return r.life.phase() == Phase::kDone; });
 }
 
 absl::Status Supervisor::result() const {
@@ -169,39 +150,13 @@ absl::Status Supervisor::result() const {
 void Supervisor::Start(int index, Time now) {
   Replica& replica = replicas_[index];
   if (replica.starts++ > 0) ++restarts_;
-  replica.phase = Phase::kRunning;
-  replica.deadline = kNever;
-  replica.instance = {.began = now, .epoch = job_.epoch};
-  decisions_.actions.push_back({Action::Kind::kStart, index});
-}
-
-void Supervisor::Terminate(int index, Duration grace, Time now) {
-  Replica& replica = replicas_[index];
-  if (replica.phase != Phase::kRunning) return;
-  replica.phase = Phase::kStopping;
-  replica.deadline = now + grace;
-  decisions_.actions.push_back({Action::Kind::kTerminate, index});
-}
-
-void Supervisor::SendKill(int index, Time now) {
-  Replica& replica = replicas_[index];
-  if (std::exchange(replica.instance.sent_kill, true)) return;
-  replica.phase = Phase::kStopping;
-  replica.deadline = now + kKillTimeout;
-  decisions_.actions.push_back({Action::Kind::kKill, index});
-}
-
-void Supervisor::BackOff(int index, Time now) {
-  Replica& replica = replicas_[index];
-  replica.phase = Phase::kBackingOff;
-  replica.deadline = now + replica.back_off;
-  replica.back_off = std::min(2 * replica.back_off, kLongestBackOff);
+  replica.epoch = job_.epoch;
+  replica.victim = false;
+  replica.life.Start(now);
 }
 
 void Supervisor::CancelRestarts() {
-  for (Replica& replica : replicas_) {
-    if (replica.phase == Phase::kBackingOff) replica.phase = Phase::kDone;
-  }
+  for (Replica& replica : replicas_) replica.life.CancelRestart();
 }
 
 // A step may take longer than several failures do, so a healthy contributor counts as progress.

@@ -10,43 +10,27 @@
 #include "lib/protocol/common/effects.h"
 #include "server/launcher/exit.h"
 #include "server/launcher/options.h"
+#include "server/launcher/replica_life.h"
 
 namespace lightship::launcher {
 
-// The wait before a restart doubles from the first to the longest, and starts over once a replica
-// has lived for as long as the longest.
-inline constexpr Duration kFirstBackOff = std::chrono::milliseconds(100);
-inline constexpr Duration kLongestBackOff = std::chrono::seconds(10);
-// How long the rest of a replica has to say what went wrong, once one rank has failed.
-inline constexpr Duration kFailureGrace = std::chrono::seconds(1);
-// How long to wait for a process to end after SIGKILL. One that is stuck in a driver never does.
-inline constexpr Duration kKillTimeout = std::chrono::seconds(30);
 // This many failures of one replica, with no new step and nobody training, fail the run.
 inline constexpr int kCrashLoopFailures = 5;
 
-// What to do to all the ranks of one replica.
-struct Action {
-  enum class Kind : uint8_t { kStart, kTerminate, kKill };
-  Kind kind = Kind::kStart;
-  int replica = 0;
-};
-
-struct Decisions {
-  std::vector<Action> actions;
-  std::vector<std::string> notes;  // For the user, one line each.
-};
-
-// Decides when replicas start and stop, and how the run ends. It has no process or clock: the
-// driver feeds it inputs and carries out the decisions.
+// Decides when the replicas of a run on one machine start and stop, and how it ends. It has no
+// process or clock: the driver feeds it inputs and carries out the decisions.
 class Supervisor {
  public:
-  enum class Phase : uint8_t { kBackingOff, kRunning, kStopping, kDone };
+  using Phase = ReplicaLife::Phase;
 
   explicit Supervisor(const RunOptions& options);
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
 
   // Call often, with the lighthouse's latest view.
   void Tick(const protocol::JobStatus& job, Time now);
   void OnEvent(const protocol::Event& event, Time now);
+  void OnReport(int replica, const protocol::AgentReport& report);
   void OnExit(int replica, int rank, Exit exit, Time now);
   // Nothing is left of the replica: no rank, and nothing in the ranks' process groups.
   void OnGone(int replica, Time now);
@@ -63,7 +47,7 @@ class Supervisor {
 
   Decisions TakeDecisions();
 
-  Phase phase(int replica) const { return replicas_[replica].phase; }
+  Phase phase(int replica) const { return replicas_[replica].life.phase(); }
   int restarts() const { return restarts_; }
   bool stopping() const { return stopping_; }
   bool done() const;
@@ -71,40 +55,22 @@ class Supervisor {
   absl::Status result() const;
 
  private:
-  // One run of a replica, from its start until none of its processes is left.
-  struct Instance {
-    Time began;
-    uint64_t epoch = 0;  // The job's epoch at the start.
-    int exits = 0;
-    // The exit that explains why it ended, and that rank's index. It is a success only if every
-    // rank succeeded.
-    Exit cause;
-    int cause_rank = 0;
-    bool victim = false;
-    bool sent_kill = false;
-  };
-
   struct Replica {
-    Phase phase = Phase::kBackingOff;
-    // When to start it, or when to stop waiting for it to end.
-    Time deadline = Time::min();
-    Instance instance;
-    Duration back_off = kFirstBackOff;
+    ReplicaLife life;
+    uint64_t epoch = 0;   // The job's epoch at its latest start.
+    bool victim = false;  // It has been killed on purpose since then.
     int starts = 0;
     int failures = 0;
     int failures_since_progress = 0;
   };
 
   void Start(int index, Time now);
-  void Terminate(int index, Duration grace, Time now);
-  void SendKill(int index, Time now);
-  void OnDeadline(int index, Time now);
   void OnFailure(int index, Time now);
-  void BackOff(int index, Time now);
   void CancelRestarts();
   bool SomebodyTrains() const;
 
   RunOptions options_;
+  Decisions decisions_;
   std::vector<Replica> replicas_;
   protocol::JobStatus job_;
   uint64_t highest_step_ = 0;
@@ -113,7 +79,6 @@ class Supervisor {
   bool any_succeeded_ = false;
   int restarts_ = 0;
   absl::Status error_;
-  Decisions decisions_;
 };
 
 // What the lighthouse reports for the launcher's replica with this index.

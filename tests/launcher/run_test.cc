@@ -169,6 +169,11 @@ TEST(Run, SaysWhyACommandCannotBeRun) {
 TEST(Run, RefusesBadFlags) {
   const std::map<std::string, std::string> cases = {
       {"--seed 1", "--replicas is required"},
+      {"--replicas 1 --nodes-per-replica 2", "--nodes-per-replica needs --address"},
+      {"--address 127.0.0.1:port", "--address: "},
+      {"--address 127.0.0.1:1 --kill-every 1s", "--kill-every cannot go with --address"},
+      {"--address 127.0.0.1:1 --http off", "--http cannot go with --address"},
+      {"--address 127.0.0.1:1 --ranks-per-replica 3 --nodes-per-replica 2", "a multiple of"},
       {"--replicas 0", "--replicas must be at least 1"},
       {"--replicas three", "--replicas: \"three\" is not a whole number"},
       {"--replicas 1 --ranks-per-replica -1", "--ranks-per-replica must be"},

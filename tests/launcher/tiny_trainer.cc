@@ -3,8 +3,9 @@
 // Adds up the indices of all the batches, so that the result shows any that was lost or repeated.
 // It uses only the public API, and the package test builds it outside the checkout.
 //
-// SCRIPT is `veto` to refuse every step, `crash` to die in step 3, or `fail-late` to exit with 3
-// after the last step.
+// SCRIPT is `veto` to refuse every step, `crash` to die in step 3, `crash-soon` to die after its
+// third commit, `fail-late` to exit with 3 after the last step, or `ignore-outcome` to exit with 0
+// however the loop ends.
 
 #include <lightship/lightship.h>
 #include <sysexits.h>
@@ -20,7 +21,7 @@ namespace {
 
 absl::Status Train(lightship::Manager& manager, int64_t steps, const std::string& script,
                    double& total) {
-  while (true) {
+  for (int commits = 0;;) {
     const absl::StatusOr<bool> started = manager.StartStep(steps);
     if (!started.value_or(false)) return started.status();
     if (script == "veto") manager.ReportError("told to veto");
@@ -33,6 +34,7 @@ absl::Status Train(lightship::Manager& manager, int64_t steps, const std::string
     const absl::StatusOr<bool> committed = manager.ShouldCommit();
     if (!committed.ok()) return committed.status();
     if (*committed) total += sum;
+    if (*committed && ++commits == 3 && script == "crash-soon") std::_Exit(9);
   }
 }
 
@@ -53,6 +55,7 @@ int main(int argc, char** argv) {
   manager.RegisterState("total", lightship::Tensor(&total, 1));
   const absl::Status status = Train(manager, std::stoll(arguments.at(0)), script, total);
   if (!status.ok()) return Fail(status);
+  if (script == "ignore-outcome") return EXIT_SUCCESS;
 
   if (manager.outcome() == lightship::Outcome::kFinishedElsewhere) return EXIT_SUCCESS;
   // After n batches it should be 0 + 1 + ... + (n - 1).

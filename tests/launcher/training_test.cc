@@ -53,7 +53,8 @@ TEST(RunTraining, SaysThatItWillNotKillAnOnlyReplica) {
 
 TEST(RunTraining, RestartsAReplicaThatSomebodyElseDrained) {
   ChildProcess launcher(Launch(
-      "--replicas 2", {"sh", "-c", R"(echo pid $$; exec "$0" "$1")", TINY_TRAINER, kForever}));
+      "--replicas 2",
+      {"sh", "-c", R"(echo pid $$; exec "$0" "$1" ignore-outcome)", TINY_TRAINER, kForever}));
   const std::string line = launcher.AwaitLine("[b] pid ");
   launcher.AwaitLine("training: a and b");
   kill(std::stoi(line.substr(line.rfind(' '))), SIGTERM);
