@@ -1,74 +1,173 @@
 #!/usr/bin/env bash
 # Usage: sbatch --nodes=N deploy/slurm/train.sbatch COMMAND...
 #
-# Runs COMMAND as one replica on each node, and restarts a replica that fails. For several ranks in
-# a replica, let COMMAND be `torchrun --standalone --nproc-per-node=R ...`. Slurm ends a job whose
-# first node fails, so the lighthouse runs there. Submit from a directory that all nodes share.
+# Trains with COMMAND on every node. At a time limit or a preemption the trainers drain, and the job
+# is requeued. Submit from a directory that all nodes share. docs/slurm.md has the details.
+#
+#   RANKS_PER_REPLICA    The processes of one replica. By default, one on each of its nodes.
+#   NODES_PER_REPLICA    1 by default.
+#   MAX_RESTARTS         How often in a row a replica may restart with no committed step. 10.
+#   LIGHTSHIP_ADVERTISE  The interface or subnet that carries gradients, such as ib0.
+#   LIGHTHOUSE_STORE     The lighthouses' --store. By default, a folder in this directory.
+#
+# This script dies with the first node while Slurm lets the rest go on. So it only starts a copy of
+# itself on each node, and three of those, the keepers, run the lighthouses and end the job.
 #
 #SBATCH --job-name=lightship
-#SBATCH --no-kill
 #SBATCH --exclusive
+#SBATCH --no-kill
+#SBATCH --requeue
+#SBATCH --signal=TERM@120
+#SBATCH --open-mode=append
 set -euo pipefail
+shopt -s nullglob
 
-if (($# == 0)); then
-  echo "usage: sbatch --nodes=N train.sbatch COMMAND..." >&2
+span=${NODES_PER_REPLICA:-1}
+if (($# == 0)) || [[ ! $span =~ ^[1-9][0-9]*$ ]] || ((SLURM_JOB_NUM_NODES % span)); then
+  echo "usage: sbatch --nodes=N train.sbatch COMMAND..., where NODES_PER_REPLICA divides N" >&2
   exit 2
 fi
-max_restarts=${MAX_RESTARTS:-10}
-drained=75
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+mapfile -t keepers < <(printf '%s\n' "${nodes[0]}" "${nodes[${#nodes[@]} / 2]}" "${nodes[-1]}" | uniq)
+# For one task of an array, SLURM_JOB_ID can stand for the whole array.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 
-private=$(mktemp -d "$PWD/.lightship-$SLURM_JOB_ID.XXXXXX")
-store=$(mktemp -d)
-trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$private" "$store"' EXIT
-
-export LIGHTSHIP_JOB=$SLURM_JOB_NAME LIGHTSHIP_RUN_ID=$SLURM_JOB_ID
-export LIGHTSHIP_TOKEN_FILE=$private/token
-od -An -N32 -tx1 /dev/urandom | tr -d ' \n' >"$private/key"
-lightship token --job "$LIGHTSHIP_JOB" --token-key-file "$private/key" >"$LIGHTSHIP_TOKEN_FILE"
-
-# Starts the lighthouse at the address $1, and sets `lighthouse` and LIGHTSHIP_ADDRESS.
-start_lighthouse() {
-  lightship lighthouse --listen "$1" --store "file:$store" --token-key-file "$private/key" \
-    --http 127.0.0.1:0 >"$store/address" &
-  lighthouse=$!
-  until read -r _ _ LIGHTSHIP_ADDRESS <"$store/address"; do
-    kill -0 "$lighthouse"
-    sleep 0.1
-  done
-  export LIGHTSHIP_ADDRESS
+# Prints how each node's agent has ended so far: " NODE=finished NODE=drained NODE=failed".
+ends() {
+  local files=("$shared"/ends/*)
+  printf ' %s' "${files[@]##*/}"
 }
 
-# replica NODE COMMAND...
-replica() {
-  local restarts=0 status
-  while true; do
-    status=0
-    LIGHTSHIP_REPLICA=$1 srun --nodes=1 --ntasks=1 --nodelist="$1" "${@:2}" || status=$?
-    ((status != 0)) || return 0
-    ((status == drained || ++restarts <= max_restarts)) || return 1
-    echo "restarting the replica on $1, which exited with $status" >&2
-    sleep 1
-  done
+batch() {
+  local output
+  output=$(readlink "/proc/$$/fd/1")
+  [[ -f $output ]] || output=$PWD/slurm-$job.out
+  # Slurm signals the nodes itself, and this script must stay until they have saved.
+  trap : TERM
+  rm -rf ".lightship-$SLURM_JOB_ID".*
+  shared=$(mktemp -d "$PWD/.lightship-$SLURM_JOB_ID.XXXXXX")
+  trap 'rm -rf "$shared"' EXIT
+  mkdir "$shared/ends"
+  cp "$0" "$shared/script"
+
+  unset LIGHTSHIP_REPLICA LIGHTSHIP_TOKEN
+  export LIGHTSHIP_JOB=$SLURM_JOB_NAME LIGHTSHIP_RUN_ID=$SLURM_JOB_ID
+  export LIGHTSHIP_TOKEN_FILE=$shared/token
+  od -An -N32 -tx1 /dev/urandom | tr -d ' \n' >"$shared/key"
+  lightship token --job "$LIGHTSHIP_JOB" --token-key-file "$shared/key" >"$LIGHTSHIP_TOKEN_FILE"
+
+  echo "Starting on $SLURM_JOB_NODELIST. Each node writes to $output.NODE"
+  srun --nodes="${#nodes[@]}" --ntasks="${#nodes[@]}" --ntasks-per-node=1 --export=ALL --mpi=none \
+    --no-kill --kill-on-bad-exit=0 --wait=0 --input=none \
+    bash "$shared/script" --on-node "$shared" "$output" "$@" || true
+  case $(ends) in
+    *=finished*) exit 0 ;;
+    *=drained*) exit 75 ;;
+    *) exit 1 ;;
+  esac
 }
 
-: >"$store/address"
-start_lighthouse "$SLURMD_NODENAME:0"
-# Slurm ends a job by sending SIGTERM to all its processes. The lighthouse then stays for up to 25 s
-# while the trainers drain, and the signal from the trap above would cut that short.
-trap 'timeout 26 tail --pid="$lighthouse" --sleep-interval=0.1 -f /dev/null || true; exit 143' TERM
-replicas=()
-for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
-  replica "$node" "$@" &
-  replicas+=($!)
-done
+node() {
+  local status=0 how=failed agent
+  if [[ " ${keepers[*]} " == *" $SLURMD_NODENAME "* ]]; then keep & fi
+  run_agent "$@" &
+  agent=$!
+  # Some clusters signal only this process, and others all. A signal also cuts a wait short.
+  trap 'kill "$agent" 2>/dev/null || true' TERM
+  while kill -0 "$agent" 2>/dev/null; do wait "$agent" || true; done
+  trap '' TERM
+  wait "$agent" || status=$?
+  case $status in
+    0) how=finished ;;
+    75 | 143) how=drained ;;
+  esac
+  touch "$shared/ends/$SLURMD_NODENAME=$how"
+  wait
+  exit "$status"
+}
 
-# The job has succeeded if any replica got to the end.
-result=1
-for pid in "${replicas[@]}"; do
-  while kill -0 "$pid" 2>/dev/null; do
-    kill -0 "$lighthouse" 2>/dev/null || start_lighthouse "$LIGHTSHIP_ADDRESS"
+run_agent() {
+  local addresses
+  for _ in {1..300}; do
+    mapfile -t addresses < <(awk 'FNR == 1 { print $3 }' /dev/null "$shared"/lighthouse.*)
+    ((${#addresses[@]} < ${#keepers[@]})) || break
+    sleep 0.2
+  done
+  exec lightship run --address "$(IFS=, && echo "${addresses[*]}")" --nodes-per-replica "$span" \
+    --ranks-per-replica "${RANKS_PER_REPLICA:-$span}" --max-restarts "${MAX_RESTARTS:-10}" -- "$@"
+}
+
+# Prints the address from which this node reaches another. Its own name may well mean 127.0.1.1.
+own_address() {
+  local peer=${nodes[0]}
+  [[ $peer != "$SLURMD_NODENAME" ]] || peer=${nodes[-1]}
+  peer=$(sinfo --noheader --Node --nodes="$peer" --format=%o | sed -n 1p)
+  peer=$(getent ahosts "$peer" | awk 'NR == 1 { print $1 }')
+  PATH=$PATH:/usr/sbin:/sbin ip route get "$peer" | sed -n 's/.* src \([^ ]*\).*/\1/p' | sed '/:/s/.*/[&]/'
+}
+
+# Keeps a lighthouse running on one port, and reviews the job every 30 s and when a node has ended.
+keep() {
+  local listen said=$shared/lighthouse.$SLURMD_NODENAME lighthouse='' seen='' due=0
+  trap '' TERM
+  listen=$(own_address):0
+  while [[ -e $shared/script ]]; do
+    if ! kill -0 "$lighthouse" 2>/dev/null; then
+      [[ ! -s $said ]] || read -r _ _ listen <"$said"
+      lightship lighthouse --listen "$listen" --store "${LIGHTHOUSE_STORE:-file:$shared/store}" \
+        --token-key-file "$shared/key" --http 127.0.0.1:0 >>"$said" &
+      lighthouse=$!
+    fi
+    if [[ $(ends) != "$seen" ]] || ((SECONDS >= due)); then
+      seen=$(ends) due=$((SECONDS + 30))
+      review "$seen" || break
+    fi
     sleep 1
   done
-  if wait "$pid"; then result=0; fi
-done
-exit "$result"
+  { kill -KILL "$lighthouse" && wait; } 2>/dev/null || true
+  [[ -e $shared/script ]] || rm -rf "$shared"
+}
+
+# review ENDS: requeues the job if it is time to, and returns whether any node is still at work.
+review() {
+  local state left first list alive index working='' why='' broken=()
+  read -r state left first list < <(squeue -h --jobs="$job" --format='%T %L %B %N') || return 0
+  alive=" $(scontrol show hostnames "$list" | tr '\n' ' ')"
+  for index in "${!nodes[@]}"; do
+    if [[ $alive != *" ${nodes[index]} "* ]]; then
+      broken[index / span]=yes
+    elif [[ $1 != *" ${nodes[index]}="* ]]; then
+      working=yes
+    fi
+  done
+
+  if [[ ! $working && $1 == *=drained* ]]; then
+    why="the trainers have drained"
+  elif [[ $left == 0:[0-3]? ]]; then
+    why="less than 40 s are left"
+  elif ((${#broken[@]} && ${#nodes[@]} / span - ${#broken[@]} < ${LIGHTSHIP_MIN_REPLICAS:-1})); then
+    why="too few replicas have all their nodes"
+  fi
+  # A job that is not running has been cancelled or requeued already.
+  if [[ $state == RUNNING && $why && $1 != *=finished* ]] && mkdir "$shared/requeue" 2>/dev/null; then
+    echo "Requeueing the job, since $why"
+    scontrol requeue "$job" || scancel "$job"
+  fi
+  # Without the batch script, one keeper ends the job, and the others see that and clear up.
+  if [[ ! $working && $alive != *" $first "* ]] && rm "$shared/script" 2>/dev/null; then
+    if [[ $state == RUNNING && ! -d $shared/requeue ]]; then
+      echo "Cancelling the job, since $first is not there to end it:$1"
+      scancel "$job"
+    fi
+  fi
+  [[ $working ]]
+}
+
+if [[ $1 == --on-node ]]; then
+  shared=$2
+  # Output that went through srun would block once the first node had died.
+  exec >>"$3.$SLURMD_NODENAME" 2>&1
+  node "${@:4}"
+else
+  batch "$@"
+fi
