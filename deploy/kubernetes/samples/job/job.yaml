@@ -3,14 +3,15 @@ kind: Job
 metadata:
   name: fashion-mnist
 spec:
-  # Each index is a replica. A failed one is replaced alone, under the same name.
+  # Each index is a replica. `lightship run` restarts a failed trainer inside its pod, so the Job
+  # replaces a pod only after a drain, an eviction, or many failures with no progress.
   completionMode: Indexed
   completions: 3
   parallelism: 3
   backoffLimitPerIndex: 10
   podFailurePolicy:
     rules:
-      # Exit code 75 means that a drained replica asks to be started again.
+      # `lightship run` exits with 0 only when training has finished, and with 75 after a drain.
       - action: Ignore
         onExitCodes:
           operator: In
@@ -18,6 +19,11 @@ spec:
       - action: Ignore
         onPodConditions:
           - type: DisruptionTarget
+      # A wrong flag, which no retry will mend.
+      - action: FailJob
+        onExitCodes:
+          operator: In
+          values: [2]
   template:
     spec:
       restartPolicy: Never
@@ -34,12 +40,15 @@ spec:
       containers:
         - name: trainer
           image: lightship-example
-          command: [fashion_mnist]
+          command:
+            - lightship
+            - run
+            # The first that answers is used, so a sidecar that is missing drops nobody.
+            - --address=sidecar.lightship.svc:29511,lighthouse.lightship.svc:29510
+            - --
+            - fashion_mnist
           args: [--steps=20000]
           env:
-            # The first that answers is used, so a sidecar that is missing drops nobody.
-            - name: LIGHTSHIP_ADDRESS
-              value: sidecar.lightship.svc:29511,lighthouse.lightship.svc:29510
             - name: LIGHTSHIP_JOB
               value: fashion-mnist
             # The run id is new with each Job. A replica that restarts after its run has finished
@@ -48,10 +57,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
-            - name: LIGHTSHIP_REPLICA
+            # The name that `lightship drain --node` and `lightship cordon` know.
+            - name: LIGHTSHIP_NODE
               valueFrom:
                 fieldRef:
-                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+                  fieldPath: spec.nodeName
             - name: LIGHTSHIP_ADVERTISE
               valueFrom:
                 fieldRef:
@@ -62,7 +72,7 @@ spec:
               value: /etc/lightship/token/token
           resources:
             requests:
-              cpu: "1"
+              cpu: 250m
               memory: 256Mi
             limits:
               memory: 1Gi
