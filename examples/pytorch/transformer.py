@@ -34,8 +34,8 @@ class Transformer(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        hidden = self.tokens(tokens) + self.positions(torch.arange(CONTEXT))
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        hidden = self.tokens(tokens) + self.positions(torch.arange(CONTEXT, device=tokens.device))
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, device=tokens.device)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         scores: torch.Tensor = self.head(hidden)
@@ -51,10 +51,10 @@ def read_dataset(path: Path) -> TensorDataset:
     return TensorDataset(runs[:, :-1], runs[:, 1:])
 
 
-def sharded_model() -> Transformer:
+def sharded_model(device: str) -> Transformer:
     """To torch.distributed the world is one replica. Lightship joins the replicas."""
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    model = Transformer()
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    model = Transformer().to(device)
     for block in model.blocks:
         fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
@@ -67,13 +67,18 @@ def main() -> int:
     parser.add_argument("--text", type=Path, default=argparse.__file__, help="default: some Python")
     parser.add_argument("--global-batches", type=int, default=4, help="micro-batches in a step")
     parser.add_argument("--checkpoints", metavar="FOLDER", help="save there, and resume from there")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     flags = parser.parse_args()
 
     torch.set_num_threads(1)  # The ranks may share a machine.
     torch.manual_seed(0)
-    dist.init_process_group("gloo")
+    if flags.device == "cuda":
+        if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
+            sys.exit("--device cuda needs a GPU for each rank, and PyTorch built for CUDA")
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if flags.device == "cuda" else "gloo")
     dataset = read_dataset(flags.text)
-    model = sharded_model()
+    model = sharded_model(flags.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, flags.steps)
 
@@ -90,7 +95,8 @@ def main() -> int:
         for step in replica.steps(flags.steps):
             optimizer.zero_grad()
             for inputs, targets in loader:  # The replicas reduce once, however many these are.
-                loss = functional.cross_entropy(model(inputs).mT, targets, reduction="sum")
+                scores = model(inputs.to(flags.device)).mT
+                loss = functional.cross_entropy(scores, targets.to(flags.device), reduction="sum")
                 loss.backward()
                 tokens = targets.numel()
                 replica.add_weight(tokens)
