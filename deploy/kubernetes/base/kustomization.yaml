@@ -8,6 +8,7 @@ labels:
     includeTemplates: true
 resources:
   - namespace.yaml
+  - priority.yaml
   - rbac.yaml
   - lighthouse.yaml
   - sidecar.yaml

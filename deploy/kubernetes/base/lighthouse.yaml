@@ -18,9 +18,16 @@ spec:
         app.kubernetes.io/component: lighthouse
     spec:
       serviceAccountName: lighthouse
+      priorityClassName: lightship-lighthouse
       enableServiceLinks: false
       # With no standby to take over, the lighthouse waits up to 25 s for trainers to drain.
       terminationGracePeriodSeconds: 30
+      nodeSelector:
+        kubernetes.io/os: linux
+      # By default the lighthouse of a lost node would be replaced only after 300 s.
+      tolerations:
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
       affinity:
         # Spreading over nodes is preferred but not required, so that a small cluster can still run
         # and upgrade the lighthouses.

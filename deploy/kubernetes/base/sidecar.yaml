@@ -17,9 +17,22 @@ spec:
         app.kubernetes.io/component: sidecar
     spec:
       serviceAccountName: sidecar
+      priorityClassName: lightship-sidecar
       enableServiceLinks: false
       # The sidecar waits up to 25 s for local trainers to drain.
       terminationGracePeriodSeconds: 30
+      nodeSelector:
+        kubernetes.io/os: linux
+      # Leaves out nodes on which nobody trains, and those that are labelled lightship-sidecar=false.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: node-role.kubernetes.io/control-plane, operator: DoesNotExist}
+                  - {key: type, operator: NotIn, values: [virtual-kubelet]}
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+                  - {key: lightship-sidecar, operator: NotIn, values: ["false"]}
       # Accelerator nodes are often tainted.
       tolerations:
         - operator: Exists

@@ -6,6 +6,8 @@ metadata:
   namespace: lightship
   labels:
     app.kubernetes.io/name: lightship
+    # By default, kube-prometheus-stack takes only objects that have its release's name here.
+    release: kube-prometheus-stack
 spec:
   groups:
     - name: lightship-jobs

@@ -30,6 +30,8 @@ spec:
       automountServiceAccountToken: false
       # Time to finish a step and leave.
       terminationGracePeriodSeconds: 30
+      # The list is empty so that a kustomize component can append to it.
+      tolerations: []
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -47,7 +49,7 @@ spec:
             - --address=sidecar.lightship.svc:29511,lighthouse.lightship.svc:29510
             - --
             - fashion_mnist
-          args: [--steps=20000]
+          args: [--steps=5000]
           env:
             - name: LIGHTSHIP_JOB
               value: fashion-mnist

@@ -4,7 +4,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: training
 resources:
-  - namespace.yaml
+  - ../namespace
   - job.yaml
 images:
   - name: lightship-example

@@ -1,0 +1,11 @@
+# Two replicas that each span two pods, as one Indexed Job. Its pods wait for the Secret
+# sharded-token: see docs/kubernetes.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: training
+resources:
+  - ../namespace
+  - job.yaml
+images:
+  - name: lightship-example
+    newTag: 0.1.0
