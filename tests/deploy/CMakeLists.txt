@@ -1,7 +1,7 @@
 find_package(nlohmann_json CONFIG REQUIRED)
 
 lightship_test(deploy_test LABEL process ONE_PROCESS TIMEOUT 600
-  SOURCES etcd_test.cc handover.cc kubernetes_test.cc node.cc
+  SOURCES cluster_fixture.cc etcd_test.cc handover.cc helm_test.cc kubernetes_test.cc node.cc
   DEPS lightship_test_job lightship_test_probe lightship_test_servers nlohmann_json::nlohmann_json)
 target_compile_definitions(deploy_test PRIVATE
   LIGHTSHIP_BINARY="$<TARGET_FILE:lightship_cli>"

@@ -55,6 +55,42 @@ Replacements Relocations(const Pod& pod) {
   return moves;
 }
 
+void AddVariable(Json& pod, const char* name, const std::string& value) {
+  pod["spec"]["containers"][0]["env"].push_back({{"name", name}, {"value", value}});
+}
+
+Json PodOfJob(const Json& job, int index) {
+  Json pod = job.at("spec").at("template");
+  if (job.at("spec").value("completionMode", "") == "Indexed") {
+    AddVariable(pod, "JOB_COMPLETION_INDEX", absl::StrCat(index));
+  }
+  return pod;
+}
+
+Json PodOfJobSet(const Json& set, int index) {
+  const Json& job = set.at("spec").at("replicatedJobs").at(0).at("template");
+  const int size = job.at("spec").at("completions");
+  Json pod = PodOfJob(job, index % size);
+  pod["metadata"]["labels"] = {
+      {"batch.kubernetes.io/controller-uid", absl::StrCat("child-", index / size)},
+      {"jobset.sigs.k8s.io/jobset-uid", set.at("metadata").at("uid")},
+      {"jobset.sigs.k8s.io/job-index", absl::StrCat(index / size)}};
+  return pod;
+}
+
+Json PodOfLeaderWorkerSet(const Json& set, int index) {
+  const Json& group = set.at("spec").at("leaderWorkerTemplate");
+  const int size = group.at("size");
+  const std::string name = set.at("metadata").at("name");
+  const std::string space = set.at("metadata").at("namespace");
+  Json pod = group.at("workerTemplate");
+  AddVariable(pod, "LWS_LEADER_ADDRESS",
+              absl::StrCat(name, "-", index / size, ".", name, ".", space));
+  AddVariable(pod, "LWS_GROUP_SIZE", absl::StrCat(size));
+  AddVariable(pod, "LWS_WORKER_INDEX", absl::StrCat(index % size));
+  return pod;
+}
+
 }  // namespace
 
 void Pod::Start() {
@@ -76,14 +112,15 @@ Json Node::Get(const std::string& space, const std::string& object) const {
 
 Json Node::PodOf(const std::string& space, const std::string& workload, int index) const {
   const Json owner = Get(space, workload);
-  Json pod = owner.at("spec").at("template");
+  const std::string kind = owner.at("kind");
+  Json pod = kind == "Job"               ? PodOfJob(owner, index)
+             : kind == "JobSet"          ? PodOfJobSet(owner, index)
+             : kind == "LeaderWorkerSet" ? PodOfLeaderWorkerSet(owner, index)
+                                         : owner.at("spec").at("template");
   pod.update({{"apiVersion", "v1"}, {"kind", "Pod"}});
   const std::string name = owner.at("metadata").at("name");
-  pod["metadata"].update({{"namespace", space}, {"name", absl::StrCat(name, "-", index)}});
-  if (owner.at("spec").value("completionMode", "") == "Indexed") {
-    pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"] =
-        absl::StrCat(index);
-  }
+  pod["metadata"]["namespace"] = space;
+  pod["metadata"]["name"] = absl::StrCat(name, "-", index);
   return pod;
 }
 
@@ -110,6 +147,7 @@ Pod& Node::Prepare(const std::string& space, const std::string& workload, int in
     pod.spec.environment[name] = value;
     replacements.emplace_back("$(" + name + ")", value);
   }
+  pod.spec.environment["PATH"] = LIGHTSHIP_BIN_FOLDER;
   pod.spec.environment["KUBERNETES_SERVICE_HOST"] = "127.0.0.1";
   pod.spec.environment["KUBERNETES_SERVICE_PORT"] = absl::StrCat(server_.port());
 

@@ -35,8 +35,8 @@ class Node {
  public:
   explicit Node(ApiServer& server) : server_(server) {}
 
-  // The pod that a controller would make for `workload`, such as "job/x". `index` is the pod's
-  // completion index in a Job.
+  // The pod that a controller would make for `workload`, such as "job/x". `index` counts all the
+  // workload's pods, through the child Jobs of a JobSet or the groups of a LeaderWorkerSet.
   Json PodOf(const std::string& space, const std::string& workload, int index = 0) const;
 
   // Makes that pod ready to start, with its variables, volumes and addresses filled in. It lives as
