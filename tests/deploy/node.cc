@@ -196,9 +196,10 @@ std::string Node::Endpoints(const std::string& space, const std::string& name, i
   std::vector<std::string> addresses;
   for (const Pod& pod : pods_) {
     const Json& metadata = pod.manifest.at("metadata");
+    if (metadata.at("namespace") != space) continue;
     Json labels = metadata.at("labels");
     labels.update(service.at("selector"));
-    if (metadata.at("namespace") != space || labels != metadata.at("labels")) continue;
+    if (labels != metadata.at("labels")) continue;
     addresses.push_back(
         pod.address(Find(ContainerOf(pod).at("ports"), "name", target).at("containerPort")));
   }
