@@ -54,7 +54,9 @@ def test_a_preemption_requeues(cluster, submit, partition):
     urgent = ["--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true"]
     cluster.run("sbatch", *urgent)
     job.wait_for_training(4, run=1)
-    assert job.finish() == ("COMPLETED", 1)
+    # From 24.05 on, Slurm remembers the grace period, and itself requeues the job at its next exit.
+    remembers = partition == "graceful" and cluster.run("sbatch", "-V").split()[1] >= "24.05"
+    assert job.finish() == ("COMPLETED", 2 if remembers else 1)
     job.check_steps()
 
 
