@@ -198,7 +198,9 @@ std::optional<int64_t> StepLoop::committed_step() const {
 bool StepLoop::stranded() const {
   const MutexLock lock(mutex());
   const absl::Status& error = driver_.final_error();
-  return driver_.rank().left_unheard() || !(error.ok() || absl::IsCancelled(error));
+  const Rank& rank = driver_.rank();
+  return rank.left_unheard() || rank.left_primary_in_doubt() ||
+         !(error.ok() || absl::IsCancelled(error));
 }
 
 void StepLoop::Register(const std::function<absl::Status(StateRegistry&)>& add) {

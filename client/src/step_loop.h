@@ -59,8 +59,8 @@ class StepLoop {
   // The same for the library's own use. A drain that only this has seen earns a warning at Close.
   std::optional<Outcome> PeekOutcome() const;
   std::optional<int64_t> committed_step() const;
-  // The rank is out of the job against the program's will, or has drained with no lighthouse. So
-  // it cannot count on a primary to save the state.
+  // The rank is out of the job against the program's will, or has drained with no lighthouse or
+  // with no sign that the primary lives. So it cannot count on a primary to save the state.
   bool stranded() const;
 
   // Calls `add` with the registry, under the mutex. Its error is final, as is a call in a step.

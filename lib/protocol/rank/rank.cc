@@ -203,6 +203,13 @@ void Rank::Stop(v1::Dismissal dismissal) {
 
 void Rank::Fail(const absl::Status& why) { Stop(MakeDismissal(why)); }
 
+bool Rank::left_primary_in_doubt() const {
+  if (!dismissal_ || dismissal_->kind() != v1::Dismissal::KIND_DRAINED) return false;
+  if (plan().epoch() == 0 || (contributing() && quorum().member().index() == 0)) return false;
+  const std::optional<v1::Ending>& ending = epoch_.ending();
+  return !ending || ending->kind() != v1::Ending::KIND_CLEAN || !listed(ending->drained());
+}
+
 absl::Status Rank::error() const {
   if (!dismissal_ || dismissal_->kind() == v1::Dismissal::KIND_FINISHED ||
       dismissal_->kind() == v1::Dismissal::KIND_DRAINED) {

@@ -80,6 +80,9 @@ class Rank {
   absl::Status error() const;
   // It has stopped as drained by itself, because no lighthouse answered.
   bool left_unheard() const { return left_unheard_; }
+  // It has been drained, was not the primary, and cannot tell whether the primary still lives. Only
+  // a drain that comes with a commit shows that it does.
+  bool left_primary_in_doubt() const;
 
   // Inputs from the trainer.
 

@@ -1,5 +1,6 @@
 """What is saved when a job must end, or when one replica ends it early."""
 
+import json
 import signal
 import subprocess
 
@@ -53,6 +54,13 @@ def paused(replicas):
     return [rank for replica in replicas for rank in replica]
 
 
+def draining(cluster):
+    status = [harness.BINARY, "status", "--json", "--job", cluster.options["job"]]
+    environment = harness.environment(address=cluster.options["address"])
+    (job,) = json.loads(subprocess.check_output(status, env=environment))["jobs"]
+    return sum(bool(replica.get("draining")) for replica in job["replicas"])
+
+
 @pytest.fixture
 def assert_resumes_as(new_cluster):
     def check(replica, step):
@@ -102,6 +110,39 @@ def test_sigterm_with_no_lighthouse_saves_without_the_primary(
     assert wait([other])[0].events("end", outcome="drained", step=3)
     assert saved(own_cluster) == ["step-00000003"]
     assert_resumes_as(other, 3)
+
+
+@pytest.mark.parametrize(("when", "ranks"), [("in the step", 1), ("while it waits", 2)])
+def test_a_drain_saves_if_the_primary_has_died(new_cluster, assert_resumes_as, when, ranks):
+    cluster = new_cluster(min_replicas=2)
+    primary, other = cluster.start_all(train, 2, ranks, pause_at=3)
+    paused([primary, other])
+    if when == "in the step":
+        for rank in [*primary, *other]:
+            rank.signal(signal.SIGTERM)
+        harness.wait_until(lambda: draining(cluster) == 2, "the lighthouse to hear of both drains")
+    primary.kill()
+    for rank in other:
+        rank.resume()
+    if when == "while it waits":
+        harness.wait_until(lambda: "have 1, need 2" in other[0].output.split("not committed")[-1])
+        for rank in other:
+            rank.signal(signal.SIGTERM)
+    assert wait([other])[0].events("end", outcome="drained", step=3)
+    assert saved(cluster) == ["step-00000003"]
+    assert_resumes_as(other, 3)
+
+
+def test_a_drain_beside_a_live_primary_saves_nothing(new_cluster):
+    cluster = new_cluster(min_replicas=2)
+    primary, other = cluster.start_all(train, 2, pause_at=3)
+    ranks = paused([primary, other])
+    other[0].signal(signal.SIGTERM)
+    harness.wait_until(lambda: draining(cluster) == 1, "the lighthouse to hear of the drain")
+    for rank in ranks:
+        rank.resume()
+    assert wait([other])[0].events("end", outcome="drained", step=4)
+    assert saved(cluster) == []
 
 
 def test_a_replica_that_is_behind_leaves_newer_checkpoints_alone(new_cluster):

@@ -36,7 +36,8 @@ class Position:
     def stranded(self) -> bool:
         """Whether this rank is out of the job, and cannot count on a primary to save the state.
 
-        That is so after a final error, and after a drain that no lighthouse heard of.
+        That is so after a final error, after a drain that no lighthouse heard of, and after one
+        that came with an abort or during the wait for a quorum, when the primary may be dead.
         """
         return self._manager.__lightship_session__().native.stranded()
 
