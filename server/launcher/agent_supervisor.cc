@@ -183,12 +183,11 @@ void AgentSupervisor::OnOrder(Replica& replica, const MeetResponse& answer, Time
       NoteOnce(replica, answer.reason());
     }
   } else if (replica.state == MeetRequest::STATE_RUNNING) {
-    // Ranks that are already leaving may be writing a checkpoint, so they are left alone.
+    const bool running = replica.life.phase() == ReplicaLife::Phase::kRunning;
+    if (order != MeetResponse::ORDER_RESTART || !running) return;
+    // Ranks that are already leaving may be writing a checkpoint.
     const ReplicaLife::Instance& instance = replica.life.instance();
-    if (order != MeetResponse::ORDER_RESTART || instance.drained || instance.finished ||
-        replica.life.phase() != ReplicaLife::Phase::kRunning) {
-      return;
-    }
+    if (instance.drained || instance.finished) return replica.life.AwaitExits(now);
     replica.interrupted = answer.reason().empty() ? "its meeting is over" : answer.reason();
     replica.life.Terminate(kFailureGrace, now);
   } else if (replica.state == MeetRequest::STATE_DRAINED) {

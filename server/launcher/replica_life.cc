@@ -44,6 +44,10 @@ void ReplicaLife::OnExit(int rank, Exit exit, Time now) {
   }
 }
 
+void ReplicaLife::AwaitExits(Time now) {
+  if (phase_ == Phase::kRunning) deadline_ = std::min(deadline_, now + stop_grace_);
+}
+
 bool ReplicaLife::Tick(Time now) {
   if (now < deadline_) return false;
   if (phase_ == Phase::kRunning) {

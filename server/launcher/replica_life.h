@@ -70,6 +70,8 @@ class ReplicaLife {
   // Nothing is left of its processes. False if they were not expected to end, or this is known.
   bool OnGone();
 
+  // Leaves ranks that are on their way out to end by themselves, but only for the stop grace.
+  void AwaitExits(Time now);
   // SIGTERM now, and SIGKILL after `grace`. Only for a replica that runs.
   void Terminate(Duration grace, Time now);
   void Kill(Time now);

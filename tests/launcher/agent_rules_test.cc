@@ -268,6 +268,15 @@ TEST_F(Spanning, ADrainOfOneNodeLetsTheOtherSaveAndStay) {
   EXPECT_TRUE(Nodes::Together(first_, successor));
 }
 
+TEST_F(Spanning, RanksThatHangOnTheirWayOutAreEndedAfterTheGrace) {
+  nodes_.Say(first_, Said::kDrained);
+  nodes_.End(second_, {.code = 1});
+  nodes_.Advance(9min);
+  EXPECT_EQ(first_.starts, 1);
+  nodes_.Advance(2min);
+  EXPECT_TRUE(Nodes::Together(first_, second_));
+}
+
 TEST_F(Spanning, ANodeThatWaitsLeavesWhenTheJobHasFinished) {
   second_.agent.reset();
   nodes_.End(first_, {.code = 1});
