@@ -9,7 +9,10 @@
 namespace lightship::net {
 
 Target::Target(const Address& configured)
-    : address(configured), name(configured.is_unix() ? "localhost" : configured.host) {}
+    : address(configured), name(configured.is_unix() ? "localhost" : configured.host) {
+  // A final dot spares the resolver its list of domains, and is in no certificate.
+  if (name.ends_with('.')) name.pop_back();
+}
 
 Target Target::RedirectedTo(const Address& leader) const {
   Target next(leader);

@@ -31,6 +31,12 @@ constexpr int kGapsInTry = 10;
 constexpr Duration kLongestUnused = std::chrono::seconds(1);
 // A fault of TLS is final for a new rank, so other addresses get this long to answer first.
 constexpr Duration kTimeBeforeTlsIsFinal = std::chrono::seconds(2);
+// One lookup can be many queries, as in a pod with its list of domains to search, and all of a
+// job's ranks reconnect at once. So a name's last answer serves until a search has gone on for the
+// first of these. The gap between lookups then grows to the second, which must leave the ranks
+// time to follow each other to a new address within heartbeat_timeout.
+constexpr Duration kShortestGapBetweenLookups = std::chrono::milliseconds(250);
+constexpr Duration kLongestGapBetweenLookups = std::chrono::seconds(1);
 
 // One connection, and the empty session on it. Its address is its tag in the completion queue.
 struct Try {
@@ -74,6 +80,7 @@ class Dialer::Impl {
     resolved_.clear();
     failure_ = absl::OkStatus();
     if (tls_checked()) tls_check_ = {};
+    searching_since_ = std::min(searching_since_, Clock::now());
     const std::vector<std::string> addresses = Resolve(DialSchedule::kHeadStart);
     start_ = std::max(start, Clock::now());
     schedule_.Begin(addresses, start_, retry_gap);
@@ -100,6 +107,7 @@ class Dialer::Impl {
     tries_.clear();
     schedule_ = {};
     won_before_ = false;
+    searching_since_ = kNever;
   }
 
  private:
@@ -108,7 +116,12 @@ class Dialer::Impl {
     std::vector<Address> names;
     names.reserve(targets_.size());
     for (const Target& target : targets_) names.push_back(target.address);
-    names_.Refresh(names, patience);
+    const Duration searched = Clock::now() - searching_since_;
+    names_.Refresh(names,
+                   searched < kShortestGapBetweenLookups
+                       ? NameCache::kAnyAge
+                       : std::min(searched, kLongestGapBetweenLookups),
+                   patience);
     std::vector<std::string> added;
     absl::Status unresolved;
     for (const Target& target : targets_) {
@@ -219,7 +232,8 @@ class Dialer::Impl {
   NameCache& names_;
   std::minstd_rand random_{base::RandomId()};
   bool ever_won_ = false;
-  bool won_before_ = false;  // Since the last Reset.
+  bool won_before_ = false;        // Since the last Reset.
+  Time searching_since_ = kNever;  // The first Begin since then.
 
   std::vector<Target> targets_;
   std::map<std::string, Target> resolved_;  // By numeric address.

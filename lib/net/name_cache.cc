@@ -16,7 +16,7 @@ namespace {
 
 using Numbers = absl::StatusOr<std::vector<Address>>;
 
-constexpr Duration kGapBetweenLookups = std::chrono::milliseconds(250);
+constexpr Duration kGapWhileUnresolved = std::chrono::milliseconds(250);
 constexpr size_t kMostNames = 64;
 constexpr size_t kMostNumbersPerName = 16;
 
@@ -36,21 +36,22 @@ Numbers LookUpNumbers(const Address& name) {
 struct NameCache::Shared {
   struct Entry {
     Numbers numbers = std::vector<Address>();
-    Time next_lookup = Time::min();  // kNever while one is running.
+    Time looked_up_at = Time::min();  // kNever while a lookup is running.
+
+    bool resolved() const { return numbers.ok() && !numbers->empty(); }
   };
 
   void Record(const Address& name, Numbers found) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     Entry& entry = entries[name.ToString()];
-    if (found.ok() || !entry.numbers.ok() || entry.numbers->empty())
-      entry.numbers = std::move(found);
-    entry.next_lookup = Clock::now() + kGapBetweenLookups;
+    if (found.ok() || !entry.resolved()) entry.numbers = std::move(found);
+    entry.looked_up_at = Clock::now();
     changed.NotifyAll();
   }
 
   // Forgets the name that was looked up longest ago.
   void ForgetOldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     entries.erase(std::ranges::min_element(
-        entries, {}, [](const auto& entry) { return entry.second.next_lookup; }));
+        entries, {}, [](const auto& entry) { return entry.second.looked_up_at; }));
   }
 
   base::Mutex mutex;
@@ -60,15 +61,17 @@ struct NameCache::Shared {
 
 NameCache::NameCache() : shared_(std::make_shared<Shared>()) {}
 
-void NameCache::Refresh(const std::vector<Address>& addresses, Duration patience) {
+void NameCache::Refresh(const std::vector<Address>& addresses, Duration max_age,
+                        Duration patience) {
   Shared& shared = *shared_;
   const base::MutexLock lock(shared.mutex);
   std::vector<std::string> begun;
   for (const Address& name : addresses) {
     if (!name.is_name()) continue;
-    Time& next_lookup = shared.entries[name.ToString()].next_lookup;
-    if (Clock::now() < next_lookup) continue;
-    next_lookup = kNever;
+    Shared::Entry& entry = shared.entries[name.ToString()];
+    if (entry.looked_up_at > Clock::now() - (entry.resolved() ? max_age : kGapWhileUnresolved))
+      continue;
+    entry.looked_up_at = kNever;
     begun.push_back(name.ToString());
     absl::StatusOr<std::thread> thread =
         base::StartThread("lightship-dns", [name, owner = shared_] {
@@ -83,7 +86,7 @@ void NameCache::Refresh(const std::vector<Address>& addresses, Duration patience
   for (const std::string& name : begun) {
     shared.changed.WaitUntil(shared.mutex, deadline,
                              [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(shared.mutex) {
-                               return shared.entries[name].next_lookup != kNever;
+                               return shared.entries[name].looked_up_at != kNever;
                              });
   }
 }

@@ -13,11 +13,15 @@ namespace lightship::net {
 // is slow or down keeps nobody from a server that it has named before. Thread-safe.
 class NameCache {
  public:
+  // As a `max_age`: any answer will do.
+  static constexpr Duration kAnyAge = std::chrono::years(100);
+
   NameCache();
 
-  // Begins a lookup of each name, unless one is running or has just ended. Blocks for up to
-  // `patience` while those that it began are running. A lookup may outlive this object.
-  void Refresh(const std::vector<Address>& addresses, Duration patience = {});
+  // Begins a lookup of each name whose last one ended `max_age` ago or more. One that has never
+  // resolved is tried again sooner. Blocks for up to `patience` while those that it began are
+  // running. A lookup may outlive this object.
+  void Refresh(const std::vector<Address>& addresses, Duration max_age, Duration patience = {});
 
   // The numeric addresses that `address` last resolved to, or itself if it is no name. If it never
   // has resolved, the error of the last lookup, or an empty list while the first is running.

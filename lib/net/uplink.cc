@@ -177,7 +177,8 @@ class Uplink::Impl {
     const std::optional<Target> target = Locate(probe.target);
     if (!target) return servers;
     const base::MutexUnlock unlock(mutex_);
-    names_.Refresh({target->address}, DialSchedule::kHeadStart);
+    names_.Refresh({target->address}, protocol::LeaderSearch::kProbeTimeout,
+                   DialSchedule::kHeadStart);
     for (const Address& number : names_.Find(target->address).value_or(std::vector<Address>())) {
       servers.push_back(target->At(number));
     }
@@ -188,7 +189,8 @@ class Uplink::Impl {
   void NoteStandbys() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     leader_ = server_;
     for (const std::string& standby : search_.standbys()) {
-      if (const auto target = Locate({.given = standby})) names_.Refresh({target->address});
+      if (const auto target = Locate({.given = standby}))
+        names_.Refresh({target->address}, NameCache::kAnyAge);
     }
   }
 

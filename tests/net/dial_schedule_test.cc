@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "lib/net/dial.h"
 
 namespace lightship::net {
 namespace {
@@ -64,6 +65,12 @@ TEST_F(DialScheduleTest, SlowsDownAtAnAddressThatStaysSilent) {
   EXPECT_GE(std::ranges::count(Tries(2000), 'a'), 17);
   Tries(10'000);
   EXPECT_EQ(std::ranges::count(Tries(2000), 'a'), 4);
+}
+
+TEST(Target, AFinalDotGoesToTheResolverAndIsNotAskedOfTheCertificate) {
+  const Target target(ParseAddress("lighthouse.example.:1").value());
+  EXPECT_EQ(target.address.host, "lighthouse.example.");
+  EXPECT_EQ(target.name, "lighthouse.example");
 }
 
 }  // namespace
