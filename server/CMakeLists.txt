@@ -28,8 +28,8 @@ lightship_library(lightship_status_text
   DEPS lightship_monitor lightship_protocol)
 
 lightship_binary(lightship_cli
-  SOURCES cli/agent_client.cc
-          cli/daemon.cc cli/health_flag.cc cli/lighthouse_command.cc cli/main.cc
+  SOURCES cli/agent_client.cc cli/daemon.cc cli/default_store.cc cli/health_flag.cc
+          cli/lighthouse_command.cc cli/main.cc
           cli/operator_client.cc cli/read_command.cc cli/remove_command.cc cli/run_command.cc
           cli/sidecar_command.cc cli/sidecar_metrics.cc cli/token_command.cc
   DEPS lightship_health lightship_launcher lightship_lighthouse lightship_sidecar

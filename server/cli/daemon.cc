@@ -65,19 +65,21 @@ void ServeUntilSignalled(const std::string& address) {
   base::Log(base::LogLevel::kInfo, "stopping on ", signal == SIGINT ? "SIGINT" : "SIGTERM");
 }
 
-void StayForDrains(Duration grace, const std::function<bool()>& needed) {
+void StayForDrains(Duration grace, const std::function<bool()>& draining,
+                   const std::function<bool()>& handing_over) {
   constexpr timespec kPoll = {.tv_nsec = 20'000'000};
   const sigset_t signals = StopSignals();
   const Time start = Clock::now();
   bool explained = false;
   // One more wait follows the last drain, in which the last messages go out.
   for (bool stay = true; stay;) {
-    stay = needed();
+    const bool drains = draining();
+    stay = drains || handing_over();
     const Duration waited = Clock::now() - start;
     if (stay && waited >= grace) {
       return base::Log(base::LogLevel::kInfo, "stopping now, as --stop-grace is over");
     }
-    if (stay && waited > 2 * protocol::kTimeToAskForDrain && !std::exchange(explained, true)) {
+    if (drains && waited > 2 * protocol::kTimeToAskForDrain && !std::exchange(explained, true)) {
       base::Log(base::LogLevel::kInfo, "staying for up to ", base::FormatDuration(grace),
                 " while ranks drain; a second signal stops at once");
     }

@@ -16,7 +16,10 @@ absl::Status PrepareDaemon(const std::string& log_level, const std::string& log_
 // Prints "listening on ADDRESS" to standard output, and blocks until SIGTERM or SIGINT.
 void ServeUntilSignalled(const std::string& address);
 
-// Blocks while `needed` holds, for up to `grace`, or until a second signal comes.
-void StayForDrains(Duration grace, const std::function<bool()>& needed);
+// Blocks while ranks are `draining` or the server is `handing_over`, for up to `grace`, or until a
+// second signal comes.
+void StayForDrains(
+    Duration grace, const std::function<bool()>& draining,
+    const std::function<bool()>& handing_over = [] { return false; });
 
 }  // namespace lightship::cli

@@ -1,6 +1,5 @@
 #include "server/cli/lighthouse_command.h"
 
-#include <cstdlib>
 #include <memory>
 #include <utility>
 
@@ -9,6 +8,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "server/cli/daemon.h"
+#include "server/cli/default_store.h"
 #include "server/cli/health_flag.h"
 #include "server/lighthouse/server.h"
 
@@ -19,17 +19,22 @@ namespace {
 constexpr Duration kShortestLease = std::chrono::milliseconds(100);
 constexpr Duration kLongestLease = std::chrono::hours(1);
 
-absl::StatusOr<std::string> StoreUri(const std::string& flag) {
-  if (!base::Trimmed(flag).empty()) return flag;
-  // The XDG specification says to ignore a path that is not absolute.
-  if (const char* state = std::getenv("XDG_STATE_HOME"); state != nullptr && *state == '/') {
-    return absl::StrCat("file:", state, "/lightship");
+// Starts a lighthouse on the store `uri`. If that is empty, it becomes the default one.
+absl::StatusOr<std::unique_ptr<server::LighthouseServer>> StartOnStore(
+    server::LighthouseOptions options, std::string& uri) {
+  const bool by_default = base::Trimmed(uri).empty();
+  if (by_default) {
+    ASSIGN_OR_RETURN(uri, DefaultStoreUri());
   }
-  if (const char* home = std::getenv("HOME"); home != nullptr && *home == '/') {
-    return absl::StrCat("file:", home, "/.local/state/lightship");
-  }
-  return absl::FailedPreconditionError(
-      "neither XDG_STATE_HOME nor HOME says where to keep records; give --store file:DIRECTORY");
+  ASSIGN_OR_RETURN(options.store, server::OpenStore(uri));
+  ASSIGN_OR_RETURN(auto lighthouse, server::LighthouseServer::Start(options));
+  if (!by_default || lighthouse->leading()) return lighthouse;
+  // Another machine's lighthouse may have started at the same moment, and won the store.
+  ASSIGN_OR_RETURN(const std::string own, DefaultStoreUri());
+  if (own == uri) return lighthouse;
+  lighthouse.reset();
+  uri = own;
+  return StartOnStore(std::move(options), uri);
 }
 
 absl::StatusOr<Duration> ParseLease(const std::string& flag) {
@@ -65,9 +70,8 @@ absl::Status RunLighthouse(const LighthouseFlags& flags) {
   }
   const absl::StatusOr<Duration> stop_grace = base::ParseDuration(flags.stop_grace);
   RETURN_IF_ERROR(base::Annotate(stop_grace.status(), "--stop-grace"));
-  ASSIGN_OR_RETURN(const std::string uri, StoreUri(flags.store));
-  ASSIGN_OR_RETURN(options.store, server::OpenStore(uri));
-  ASSIGN_OR_RETURN(const auto lighthouse, server::LighthouseServer::Start(std::move(options)));
+  std::string uri = flags.store;
+  ASSIGN_OR_RETURN(const auto lighthouse, StartOnStore(std::move(options), uri));
   ASSIGN_OR_RETURN(const auto health,
                    ServeHealth(flags.health, [&] { return lighthouse->last_turn(); }));
   base::Log(base::LogLevel::kInfo, "the store is ", base::Trimmed(uri));
@@ -76,7 +80,9 @@ absl::Status RunLighthouse(const LighthouseFlags& flags) {
   }
   ServeUntilSignalled(lighthouse->address());
   lighthouse->GiveWay();
-  StayForDrains(*stop_grace, [&] { return lighthouse->StillNeeded(); });
+  StayForDrains(
+      *stop_grace, [&] { return lighthouse->StillNeeded(); },
+      [&] { return lighthouse->HandingOver(); });
   return absl::OkStatus();
 }
 

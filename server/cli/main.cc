@@ -106,7 +106,7 @@ CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
   AddFile(*command, "--token-key-file", flags.token_key_file,
           "Admit only ranks with a token made from a key in this file");
   AddFile(*command, "--operator-token-file", flags.operator_token_file,
-          "The token that drain and evict need");
+          "The token that drain, evict and cordon need");
   AddServerSecurity(*command, flags.tls, flags.insecure);
   AddLogging(*command, flags.log_level, flags.log_format);
   return command;
@@ -167,6 +167,12 @@ CLI::App* AddRead(CLI::App& app, const char* name, const char* help, ReadFlags& 
   return command;
 }
 
+void AddOperator(CLI::App& command, RemoveFlags& flags) {
+  AddFile(command, "--token-file", flags.token_file, "Holds the operator token");
+  command.add_option("--timeout", flags.timeout, "The longest to wait. Default: 10s")
+      ->type_name("DURATION");
+}
+
 CLI::App* AddRemove(CLI::App& app, const char* name, const char* help, RemoveFlags& flags) {
   CLI::App* command = app.add_subcommand(name, help);
   AddConnection(*command, flags.address, flags.tls);
@@ -174,9 +180,15 @@ CLI::App* AddRemove(CLI::App& app, const char* name, const char* help, RemoveFla
   command->add_option("--replica", flags.replica, "One replica of that job")->type_name("NAME");
   command->add_option("--node", flags.node, "Every replica with a rank on this node")
       ->type_name("NAME");
-  AddFile(*command, "--token-file", flags.token_file, "Holds the operator token");
-  command->add_option("--timeout", flags.timeout, "The longest to wait. Default: 10s")
-      ->type_name("DURATION");
+  AddOperator(*command, flags);
+  return command;
+}
+
+CLI::App* AddCordon(CLI::App& app, const char* name, const char* help, RemoveFlags& flags) {
+  CLI::App* command = app.add_subcommand(name, help);
+  AddConnection(*command, flags.address, flags.tls);
+  command->add_option("--node", flags.node, "The node's name")->type_name("NAME")->required();
+  AddOperator(*command, flags);
   return command;
 }
 
@@ -248,6 +260,9 @@ int Main(int argc, char** argv) {
   drain->add_flag("--wait", remove_flags.wait,
                   "Return only when they have left. --timeout is then 10min by default");
   const CLI::App* evict = AddRemove(app, "evict", "Drop replicas at once", remove_flags);
+  const CLI::App* cordon =
+      AddCordon(app, "cordon", "Keep a node's replicas from entering any quorum", remove_flags);
+  const CLI::App* uncordon = AddCordon(app, "uncordon", "Let them in again", remove_flags);
   TokenFlags token_flags;
   const CLI::App* token = AddToken(app, token_flags);
   RunFlags run_flags;
@@ -274,6 +289,8 @@ int Main(int argc, char** argv) {
   if (events->parsed()) return Report(*events, RunEvents(read_flags));
   if (drain->parsed()) return Report(*drain, RunDrain(remove_flags));
   if (evict->parsed()) return Report(*evict, RunEvict(remove_flags));
+  if (cordon->parsed()) return Report(*cordon, RunCordon(remove_flags, /*cordoned=*/true));
+  if (uncordon->parsed()) return Report(*uncordon, RunCordon(remove_flags, /*cordoned=*/false));
   if (run->parsed()) return RunJob(run_flags);
   std::cerr << app.help();
   return kUsageError;

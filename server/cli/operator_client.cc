@@ -113,18 +113,21 @@ absl::StatusOr<Response> OperatorClient::Call(grpc::Status (Stub::*method)(grpc:
   }
 }
 
-absl::StatusOr<OperatorClient::Targets> OperatorClient::Drain(const v1::Selector& selector) {
+absl::StatusOr<v1::DrainResponse> OperatorClient::Drain(const v1::Selector& selector) {
   v1::DrainRequest request;
   *request.mutable_selector() = selector;
-  ASSIGN_OR_RETURN(const auto response, Call(&v1::OperatorService::Stub::Drain, request));
-  return response.targets();
+  return Call(&v1::OperatorService::Stub::Drain, request);
 }
 
-absl::StatusOr<OperatorClient::Targets> OperatorClient::Evict(const v1::Selector& selector) {
+absl::StatusOr<v1::EvictResponse> OperatorClient::Evict(const v1::Selector& selector) {
   v1::EvictRequest request;
   *request.mutable_selector() = selector;
-  ASSIGN_OR_RETURN(const auto response, Call(&v1::OperatorService::Stub::Evict, request));
-  return response.targets();
+  return Call(&v1::OperatorService::Stub::Evict, request);
+}
+
+absl::StatusOr<v1::SetCordonResponse> OperatorClient::SetCordon(
+    const v1::SetCordonRequest& request) {
+  return Call(&v1::OperatorService::Stub::SetCordon, request);
 }
 
 absl::StatusOr<v1::GetStatusResponse> OperatorClient::Status(const v1::GetStatusRequest& request) {

@@ -30,8 +30,9 @@ class OperatorClient {
   static absl::StatusOr<OperatorClient> Make(const std::string& addresses, const net::TlsFiles& tls,
                                              const std::string& token_file, Time deadline);
 
-  absl::StatusOr<Targets> Drain(const v1::Selector& selector);
-  absl::StatusOr<Targets> Evict(const v1::Selector& selector);
+  absl::StatusOr<v1::DrainResponse> Drain(const v1::Selector& selector);
+  absl::StatusOr<v1::EvictResponse> Evict(const v1::Selector& selector);
+  absl::StatusOr<v1::SetCordonResponse> SetCordon(const v1::SetCordonRequest& request);
   absl::StatusOr<v1::GetStatusResponse> Status(const v1::GetStatusRequest& request);
   absl::StatusOr<v1::ListEventsResponse> Events(const v1::ListEventsRequest& request);
   absl::StatusOr<v1::MeetResponse> Meet(const v1::MeetRequest& request);

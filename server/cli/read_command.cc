@@ -2,8 +2,11 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <deque>
 #include <iostream>
 #include <map>
+#include <set>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -55,20 +58,29 @@ class EventPrinter {
   }
 
   absl::Status PrintNew(OperatorClient& client) {
-    ASSIGN_OR_RETURN(const v1::ListEventsResponse response, client.Events(request_));
+    ASSIGN_OR_RETURN(v1::ListEventsResponse response, client.Events(request_));
     if (std::exchange(source_, response.source()) != response.source() && request_.after_id() > 0) {
       // Another lighthouse leads now, and numbers its events afresh.
       request_.set_after_id(0);
       first_seen_.clear();
+      too_old_ = earliest_;
       return PrintNew(client);
+    }
+    if (!flags_.watch) {
+      // A new leader learns of a job's earlier events after some of its own.
+      auto& events = *response.mutable_events();
+      std::stable_sort(
+          events.pointer_begin(), events.pointer_end(),
+          [](const v1::Event* a, const v1::Event* b) { return a->time() < b->time(); });
     }
     const Time now = Clock::now();
     for (const v1::Event& event : response.events()) first_seen_.try_emplace(event.id(), now);
     for (const v1::Event& event : response.events()) {
       if (flags_.watch && event.pending() && now - first_seen_[event.id()] < kWaitForCost) break;
+      request_.set_after_id(event.id());
+      if (!IsNews(event)) continue;
       std::cout << (flags_.json ? monitor::ToJson(event) : EventLine(event, request_.job().empty()))
                 << "\n";
-      request_.set_after_id(event.id());
     }
     first_seen_.erase(first_seen_.begin(), first_seen_.upper_bound(request_.after_id()));
     // --limit applies only to past events. Every new event is printed.
@@ -77,10 +89,29 @@ class EventPrinter {
   }
 
  private:
+  // False for an event that a new leader has from its predecessor, if it has been printed or was
+  // beyond --limit.
+  bool IsNews(const v1::Event& event) {
+    if (event.key() != 0) {
+      if (event.time() < too_old_ || !printed_.insert(event.key()).second) return false;
+      printed_in_order_.push_back(event.key());
+    }
+    if (printed_in_order_.size() > monitor::EventHistory::kMostEvents) {
+      printed_.erase(printed_in_order_.front());
+      printed_in_order_.pop_front();
+    }
+    if (earliest_.empty() || event.time() < earliest_) earliest_ = event.time();
+    return true;
+  }
+
   const ReadFlags& flags_;
   v1::ListEventsRequest request_;
   uint64_t source_ = 0;
   std::map<uint64_t, Time> first_seen_;
+  std::set<uint64_t> printed_;  // By key.
+  std::deque<uint64_t> printed_in_order_;
+  std::string earliest_;  // The earliest time printed, and what that was at the last failover.
+  std::string too_old_;
 };
 
 }  // namespace

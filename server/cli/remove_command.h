@@ -23,4 +23,7 @@ struct RemoveFlags {
 absl::Status RunDrain(const RemoveFlags& flags);
 absl::Status RunEvict(const RemoveFlags& flags);
 
+// Cordons or uncordons `flags.node`, and returns once the store has that.
+absl::Status RunCordon(const RemoveFlags& flags, bool cordoned);
+
 }  // namespace lightship::cli

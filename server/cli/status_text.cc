@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "lib/base/text.h"
@@ -89,7 +90,8 @@ std::string JobsTable(const v1::GetStatusResponse& status) {
 
 std::string RoleText(const v1::ReplicaStatus& replica) {
   return absl::StrCat(Spoken(replica.role()), replica.hot() ? ", hot" : "",
-                      replica.rolling() ? ", rolling" : "", replica.draining() ? ", draining" : "");
+                      replica.rolling() ? ", rolling" : "", replica.draining() ? ", draining" : "",
+                      replica.cordoned() ? ", cordoned" : "");
 }
 
 std::string HealText(const v1::ReplicaStatus& replica) {
@@ -162,6 +164,10 @@ std::string StatusText(const v1::GetStatusResponse& status) {
   std::string text;
   if (!status.store_error().empty()) {
     text = absl::StrCat("the store is failing: ", base::Printable(status.store_error()), "\n\n");
+  }
+  if (!status.cordoned_nodes().empty()) {
+    absl::StrAppend(&text, "cordoned nodes: ",
+                    base::Printable(absl::StrJoin(status.cordoned_nodes(), ", ")), "\n\n");
   }
   if (status.jobs().empty()) return text + "no jobs\n";
   const auto brief = [](const v1::JobStatus& job) { return job.replicas().empty(); };

@@ -12,9 +12,9 @@
 #include "absl/time/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/log_queue.h"
+#include "lib/protocol/common/event_proto.h"
 #include "lib/protocol/common/formats.h"
 #include "lib/protocol/common/heal_text.h"
-#include "server/monitor/event_history.h"
 #include "server/monitor/json.h"
 #include "server/monitor/short_names.h"
 
@@ -70,7 +70,7 @@ std::string JsonLine(LogLevel level, absl::string_view message) {
   add("level", kLevels.at(static_cast<size_t>(level)));
   add("message", message);
   if (const protocol::Event* event = event_being_logged) {
-    add("event", monitor::ShortName(monitor::KindOf(event->kind)));
+    add("event", monitor::ShortName(protocol::KindOf(event->kind)));
     add("job", event->job.job);
     add("run_id", event->job.run_id);
     add("replica", event->replica);

@@ -37,6 +37,7 @@ struct OperatorService::Impl {
   v1::OperatorService::AsyncService service;
   std::optional<UnaryMethod<v1::DrainRequest, v1::DrainResponse>> drain;
   std::optional<UnaryMethod<v1::EvictRequest, v1::EvictResponse>> evict;
+  std::optional<UnaryMethod<v1::SetCordonRequest, v1::SetCordonResponse>> cordon;
   v1::StatusService::AsyncService reading;
   std::optional<UnaryMethod<v1::GetStatusRequest, v1::GetStatusResponse>> status;
   std::optional<UnaryMethod<v1::ListEventsRequest, v1::ListEventsResponse>> events;
@@ -75,6 +76,15 @@ void OperatorService::Start(EventLoop& loop) {
   using Service = v1::OperatorService::AsyncService;
   serve(impl_->drain, &Service::RequestDrain, &protocol::Lighthouse::Drain);
   serve(impl_->evict, &Service::RequestEvict, &protocol::Lighthouse::Evict);
+  impl_->cordon.emplace(
+      [this, queue = loop.queue()](auto* context, auto* request, auto* writer, void* tag) {
+        impl_->service.RequestSetCordon(context, request, writer, queue, queue, tag);
+      },
+      [this](const grpc::ServerContext& context,
+             const v1::SetCordonRequest& request) -> absl::StatusOr<v1::SetCordonResponse> {
+        RETURN_IF_ERROR(access_.CheckOperator(BearerToken(context)));
+        return core_.SetCordon(request, Clock::now());
+      });
 
   const auto show = [&](auto& method, auto await, auto read) {
     method.emplace(
@@ -122,8 +132,9 @@ void OperatorService::Start(EventLoop& loop) {
 }
 
 bool OperatorService::drained() const {
-  return impl_->drain->drained() && impl_->evict->drained() && impl_->status->drained() &&
-         impl_->events->drained() && impl_->meet->drained() && impl_->standard.drained();
+  return impl_->drain->drained() && impl_->evict->drained() && impl_->cordon->drained() &&
+         impl_->status->drained() && impl_->events->drained() && impl_->meet->drained() &&
+         impl_->standard.drained();
 }
 
 }  // namespace lightship::server

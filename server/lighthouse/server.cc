@@ -150,6 +150,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
   std::string url() const { return http_ ? http_->url() : ""; }
   Frontend& frontend() { return frontend_; }
   protocol::Lighthouse& core() { return core_; }
+  bool has_standby() const { return standbys_.lighthouses().size() > 1; }
 
  private:
   absl::StatusOr<Dashboard::Targets> Act(const std::string& token, Dashboard::Action action,
@@ -170,7 +171,8 @@ class LighthouseServer::Impl final : private Frontend::Driver {
     return {.term = core_.term(),
             .leader_address = core_.leader_address(),
             .store_error = std::string(core_.store_status().message()),
-            .jobs = core_.Status()};
+            .jobs = core_.Status(),
+            .cordoned_nodes = core_.cordoned_nodes()};
   }
 
   absl::Status CheckLeaderRecord() const {
@@ -220,6 +222,7 @@ class LighthouseServer::Impl final : private Frontend::Driver {
 
   void OnTick(Time now) override {
     FeedStoreAnswers(now);
+    for (const v1::Event& event : monitor_.TakeSettled()) core_.Revise(event, now);
     core_.Tick(now);
     // A lighthouse that knows no leader yet may be about to lead, and is no standby.
     if (core_.leading() || !core_.leader_address().empty()) {
@@ -342,6 +345,11 @@ void LighthouseServer::GiveWay() {
 
 bool LighthouseServer::StillNeeded() {
   return impl_->frontend().OnLoop([&] { return impl_->core().StillNeeded(Clock::now()); });
+}
+
+bool LighthouseServer::HandingOver() {
+  return impl_->frontend().OnLoop(
+      [&] { return impl_->core().HandingOver(impl_->has_standby(), Clock::now()); });
 }
 
 Time LighthouseServer::last_turn() const { return impl_->frontend().last_turn(); }

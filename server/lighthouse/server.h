@@ -36,7 +36,8 @@ struct LighthouseOptions {
   // A store call that takes longer counts as failed.
   Duration store_timeout = std::chrono::seconds(5);
   StreamLimits limits;
-  // The leader removes the record of a job that finished longer ago than this.
+  // The leader removes the record of a job that finished longer ago than this. One that was
+  // abandoned is kept for as long, but at least for a week.
   Duration keep_finished = std::chrono::days(7);
   // If this names an authority, clients need a certificate from it.
   net::TlsFiles tls;
@@ -83,6 +84,7 @@ class LighthouseServer {
   // As in protocol::Lighthouse. Each blocks for one turn of the server's loop.
   void GiveWay();
   bool StillNeeded();
+  bool HandingOver();
 
   // The time of the event loop's latest tick. Does not block.
   Time last_turn() const;

@@ -29,11 +29,11 @@ absl::StatusOr<Scope> Narrow(const Scope& scope, const std::string& job) {
 
 void History::OnEvent(protocol::Event event, Time at, absl::Time wall) {
   using Kind = protocol::Event::Kind;
+  if (event.kind == Kind::kRecalled) return events_.Recall(event.job, event.encoded);
   if (event.kind == Kind::kLeading) {
     leading_since_ = at;
     leaderless_since_ = at - event.elapsed;
   } else if (event.kind == Kind::kInherited) {
-    event.text = "a new leader has taken the job over";
     if (at - leading_since_ < kLongestReconnection) event.elapsed = at - leaderless_since_;
   }
   if (event.job.job.empty()) {
@@ -45,17 +45,17 @@ void History::OnEvent(protocol::Event event, Time at, absl::Time wall) {
   job.OnEvent(event, events_.Add(event, wall), at);
 }
 
-void History::OnSnapshot(Snapshot snapshot, Time at) {
+std::vector<v1::Event> History::OnSnapshot(Snapshot snapshot, Time at) {
   std::set<protocol::JobId> loaded;
   for (protocol::JobStatus& job : std::exchange(snapshot.jobs, {})) {
     const protocol::JobId& id = *loaded.insert(job.id).first;
     jobs_.try_emplace(id, events_, at).first->second.OnStatus(std::move(job), at);
   }
   std::erase_if(jobs_, [&](const auto& job) { return !loaded.contains(job.first); });
-  events_.Pack();
   ++totals_.snapshots;
   totals_.snapshot_cpu_time += snapshot.cpu_time;
   latest_ = std::move(snapshot);
+  return events_.Pack();
 }
 
 void History::OnStoreCall(const StoreCall& call) {
@@ -70,6 +70,7 @@ absl::StatusOr<v1::GetStatusResponse> History::Status(const v1::GetStatusRequest
   response.set_term(latest_.term);
   response.set_store_error(base::Printable(latest_.store_error));
   if (latest_.term == 0) *response.mutable_redirect() = NotLeader();
+  for (const std::string& node : latest_.cordoned_nodes) response.add_cordoned_nodes(node);
   const std::vector<const JobHistory*> jobs = Jobs(wanted);
   for (const JobHistory* job : jobs) {
     *response.add_jobs() = job->Status(!request.job().empty() || jobs.size() == 1);

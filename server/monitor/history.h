@@ -23,6 +23,7 @@ struct Snapshot {
   std::string store_error;
   std::vector<protocol::JobStatus> jobs;
   Duration cpu_time{};  // The processor time that taking it cost.
+  std::vector<std::string> cordoned_nodes;
 };
 
 struct StoreCall {
@@ -50,8 +51,9 @@ class History {
   explicit History(uint64_t source) : source_(source) {}
 
   void OnEvent(protocol::Event event, Time at, absl::Time wall);
-  // Jobs that are not in the snapshot are forgotten, except for their events.
-  void OnSnapshot(Snapshot snapshot, Time at);
+  // Jobs that are not in the snapshot are forgotten, except for their events. Returns the events
+  // whose cost or bytes have become final.
+  std::vector<v1::Event> OnSnapshot(Snapshot snapshot, Time at);
   void OnStoreCall(const StoreCall& call);
   void OnDropped(uint64_t inputs) { totals_.dropped_inputs += inputs; }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "lib/base/text.h"
+#include "lib/protocol/common/limits.h"
 #include "server/monitor/short_names.h"
 
 namespace lightship::monitor {
@@ -73,6 +74,11 @@ void JobHistory::OnCommit(const protocol::Event& commit, Time at) {
   const Duration step_time = last_ && last_->seen ? at - last_->at : Duration();
   if (step_time > Duration()) totals_.step_times.Observe(step_time);
   series_.OnCommit(at, step_time, commit.metrics);
+  for (const auto& [name, value] : commit.metrics) recorded_[name] = {value, totals_.commits};
+  while (std::ssize(recorded_) > protocol::kMaxMetrics) {
+    recorded_.erase(
+        std::ranges::min_element(recorded_, {}, [](auto& each) { return each.second.commit; }));
+  }
 
   const Duration cost = last_ ? AccountForGap(commit, at) : Duration();
   last_ = Commit{at, commit.epoch, commit.step};
@@ -368,6 +374,7 @@ v1::JobStatus JobHistory::Status(bool with_replicas) const {
     entry.set_heartbeat_seconds(InSeconds(replica.silence));
     entry.set_lateness_seconds(InSeconds(replica.lateness));
     entry.set_draining(replica.draining);
+    entry.set_cordoned(replica.cordoned);
     entry.set_batches(replica.batches);
     entry.set_batch_seconds(InSeconds(replica.batch_time));
     entry.set_slowdown(replica.slowdown);

@@ -46,6 +46,12 @@ class JobHistory {
     Histogram step_times;
   };
 
+  // The latest value that the trainers have recorded under one name.
+  struct Recorded {
+    double value = 0;
+    uint64_t commit = 0;  // Counted as in Totals::commits.
+  };
+
   // It writes costs into `events`, which must outlive it.
   JobHistory(EventHistory& events, Time now);
   ~JobHistory() { SettleAll(); }
@@ -63,6 +69,8 @@ class JobHistory {
 
   const protocol::JobStatus& latest() const { return status_; }
   const Totals& totals() const { return totals_; }
+  // By name. If there are too many, those that have not been recorded for longest give way.
+  const std::map<std::string, Recorded>& recorded() const { return recorded_; }
   const Series& series() const { return series_; }
   const std::map<std::string, std::deque<RoleSpan>>& role_spans() const { return role_spans_; }
 
@@ -119,6 +127,7 @@ class JobHistory {
   bool replica_lost_ = false;
 
   Totals totals_;
+  std::map<std::string, Recorded> recorded_;
   Series series_;
   std::map<std::string, std::deque<RoleSpan>> role_spans_;
 };

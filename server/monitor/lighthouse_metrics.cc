@@ -27,6 +27,8 @@ void WriteOwnMetrics(const History& history, Exposition& out) {
   const History::Totals& totals = history.totals();
   out.Single("leader", "1 if this lighthouse leads.", latest.term != 0 ? 1 : 0);
   out.Single("term", "Its term as leader, or 0.", static_cast<double>(latest.term));
+  out.Single("cordoned_nodes", "Nodes whose replicas may enter no quorum.",
+             static_cast<double>(latest.cordoned_nodes.size()));
   out.Single("store_up", "1 if the last use of the leader record worked.",
              latest.store_error.empty() ? 1 : 0);
   out.Single("store_errors_total", "Store requests that failed or timed out.",
@@ -97,10 +99,10 @@ void WriteBreakdowns(const std::vector<ExportedJob>& jobs, Exposition& out) {
   }
   out.HistogramFamily("step_seconds", "Time from one commit to the next.");
   for (const ExportedJob& job : jobs) out.Sample(job.labels, job.history->totals().step_times);
-  out.Family("recorded", "What the trainers recorded in the last committed step.");
+  out.Family("recorded", "The latest value that the trainers recorded in a committed step.");
   for (const ExportedJob& job : jobs) {
-    for (const auto& [name, value] : job.history->latest().metrics) {
-      out.Sample(WithLabel(job.labels, "name", name), value);
+    for (const auto& [name, latest] : job.history->recorded()) {
+      out.Sample(WithLabel(job.labels, "name", name), latest.value);
     }
   }
 }

@@ -1,6 +1,8 @@
 #include "server/monitor/monitor.h"
 
+#include <algorithm>
 #include <ctime>
+#include <iterator>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -60,6 +62,11 @@ void Monitor::OnTick(Time now, const std::function<Snapshot()>& take) {
   inbox_.push_back({std::move(snapshot), now});
 }
 
+std::vector<v1::Event> Monitor::TakeSettled() {
+  const base::MutexLock lock(inbox_mutex_);
+  return std::exchange(settled_, {});
+}
+
 void Monitor::Push(Input input) {
   const base::MutexLock lock(inbox_mutex_);
   if (inbox_.size() < kMostInputs) {
@@ -96,13 +103,17 @@ void Monitor::Run() {
       dropped = std::exchange(dropped_, 0);
       snapshot_waits_ = false;
     }
-    ApplyInputs(std::move(inputs), dropped);
+    for (v1::Event& event : ApplyInputs(std::move(inputs), dropped)) {
+      const base::MutexLock lock(inbox_mutex_);
+      if (settled_.size() < kMostInputs) settled_.push_back(std::move(event));
+    }
     for (const auto& task : tasks) task();
   }
 }
 
-void Monitor::ApplyInputs(std::vector<Input> inputs, uint64_t dropped) {
-  if (inputs.empty()) return;
+std::vector<v1::Event> Monitor::ApplyInputs(std::vector<Input> inputs, uint64_t dropped) {
+  std::vector<v1::Event> settled;
+  if (inputs.empty()) return settled;
   const Time now = Clock::now();
   const absl::Time wall = absl::Now();
   const base::MutexLock lock(history_mutex_);
@@ -111,11 +122,13 @@ void Monitor::ApplyInputs(std::vector<Input> inputs, uint64_t dropped) {
     if (auto* event = std::get_if<protocol::Event>(&input.what)) {
       history_.OnEvent(std::move(*event), input.at, wall - absl::FromChrono(now - input.at));
     } else if (auto* snapshot = std::get_if<Snapshot>(&input.what)) {
-      history_.OnSnapshot(std::move(*snapshot), input.at);
+      std::ranges::move(history_.OnSnapshot(std::move(*snapshot), input.at),
+                        std::back_inserter(settled));
     } else {
       history_.OnStoreCall(std::get<StoreCall>(input.what));
     }
   }
+  return settled;
 }
 
 }  // namespace lightship::monitor

@@ -20,12 +20,14 @@ class Monitor {
   // Runs the tasks that have been posted.
   ~Monitor();
 
-  // Only the event loop may call these three. None of them waits for a reader.
+  // Only the event loop may call these four. None of them waits for a reader.
   void OnEvent(protocol::Event event, Time now);
   void OnStoreCall(const StoreCall& call, Time now);
   // Calls `take` for a snapshot a few times a second, and sooner after an event, but spends at most
   // a fiftieth of the loop's time on that.
   void OnTick(Time now, const std::function<Snapshot()>& take);
+  // The events whose figures have become final since the last call.
+  std::vector<v1::Event> TakeSettled();
 
   // Calls `reader` under a lock that the event loop never takes. From any other thread.
   template <typename Reader>
@@ -45,7 +47,8 @@ class Monitor {
 
   void Push(Input input);
   void Run();
-  void ApplyInputs(std::vector<Input> inputs, uint64_t dropped);
+  // Returns the events that they have settled.
+  std::vector<v1::Event> ApplyInputs(std::vector<Input> inputs, uint64_t dropped);
 
   // Only the event loop uses these.
   bool changed_ = true;
@@ -58,6 +61,7 @@ class Monitor {
   uint64_t dropped_ ABSL_GUARDED_BY(inbox_mutex_) = 0;
   bool snapshot_waits_ ABSL_GUARDED_BY(inbox_mutex_) = false;
   std::vector<std::function<void()>> tasks_ ABSL_GUARDED_BY(inbox_mutex_);
+  std::vector<v1::Event> settled_ ABSL_GUARDED_BY(inbox_mutex_);
   bool stopping_ ABSL_GUARDED_BY(inbox_mutex_) = false;
 
   mutable base::Mutex history_mutex_;

@@ -2,10 +2,17 @@
 // with its own /etc/hosts and no network but loopback, so that no query can leave the machine.
 
 #include <netinet/in.h>
+#include <sched.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
+#include <array>
+#include <atomic>
 #include <csignal>
 #include <filesystem>
+#include <memory>
+#include <set>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "tests/cases/case.h"
@@ -18,6 +25,46 @@ namespace {
 
 void BindIfPresent(const std::string& target, const std::string& source) {
   if (std::filesystem::exists(target)) BindMount(source, target);
+}
+
+net::Descriptor BindResolverPort() {
+  net::Descriptor resolver(RequireCall("socket", socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)));
+  const sockaddr_in dns = {
+      .sin_family = AF_INET, .sin_port = htons(53), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  RequireCall("bind", bind(resolver.get(), reinterpret_cast<const sockaddr*>(&dns), sizeof dns));
+  return resolver;
+}
+
+// A DNS server that counts its queries, and says of each name that there is no such thing.
+class CountingResolver {
+ public:
+  ~CountingResolver() { shutdown(socket_.get(), SHUT_RDWR); }
+  int queries() const { return queries_; }
+
+ private:
+  void Serve() {
+    for (std::array<uint8_t, 512> message{};; ++queries_) {
+      sockaddr_in client = {};
+      socklen_t length = sizeof client;
+      auto* from = reinterpret_cast<sockaddr*>(&client);
+      const ssize_t size =
+          recvfrom(socket_.get(), message.data(), message.size(), 0, from, &length);
+      if (size <= 0) return;
+      message[2] |= 0x80;  // A response,
+      message[3] = 0x83;   // of NXDOMAIN.
+      sendto(socket_.get(), message.data(), size, 0, from, length);
+    }
+  }
+
+  const net::Descriptor socket_ = BindResolverPort();
+  std::atomic<int> queries_ = 0;
+  std::jthread thread_{[this] { Serve(); }};
+};
+
+// The processes that are started next are on a machine of this name.
+void SetHostName(const std::string& name) {
+  RequireCall("unshare", unshare(CLONE_NEWUTS));
+  RequireCall("sethostname", sethostname(name.data(), name.size()));
 }
 
 class LighthouseName : public ::testing::Test {
@@ -96,15 +143,89 @@ TEST_F(LighthouseName, IsRememberedWhileTheResolverIsSilent) {
   Job job(Job::kProcesses, Patient(kAddress));
   StartAll(job, {"a", "b"});
 
-  const net::Descriptor resolver(RequireCall("socket", socket(AF_INET, SOCK_DGRAM, 0)));
-  const sockaddr_in dns = {
-      .sin_family = AF_INET, .sin_port = htons(53), .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  RequireCall("bind", bind(resolver.get(), reinterpret_cast<const sockaddr*>(&dns), sizeof dns));
+  const net::Descriptor resolver = BindResolverPort();
   SetHosts("");
   first.Signal(SIGKILL);
   first.Wait();
   const ChildProcess next(lighthouse);
   job.Finish({"a", "b"});
+}
+
+TEST_F(LighthouseName, IsNotLookedUpAgainForAReconnectionThatWorks) {
+  SetHosts("127.0.0.1 lighthouse.test\n");
+  const ChildProcess lighthouse({.command = LighthouseCommand("127.0.0.1:29510", "memory:")});
+  lighthouse.AwaitLine("leading");
+  const std::string program = LighthouseCommand("", "").front();
+  const ChildProcess watch({.command = {program, "status", "--watch", "--address", kAddress}});
+  watch.AwaitLine("no jobs");
+
+  // It connects afresh for each poll. One that a busy machine holds up may look the name up.
+  const CountingResolver resolver;
+  SetHosts("");
+  Await("a poll with no query", [&] {
+    const int before = resolver.queries();
+    for (int poll = 0; poll < 2; ++poll) {
+      const size_t printed = watch.output().size();
+      Await("a poll", [&] { return watch.output().size() > printed + 1; });
+    }
+    return resolver.queries() == before;
+  });
+}
+
+TEST_F(LighthouseName, IsNotAdvertisedIfItLeadsToLoopback) {
+  SetHostName("gpu-7");
+  SetHosts("127.0.1.1 gpu-7\n");
+  ASSERT_EQ(
+      ChildProcess({.command = {"/bin/ip", "address", "add", "10.1.2.3/16", "dev", "lo"}}).Wait(),
+      0);
+  const auto advertised = [](const std::string& listen, const std::string& flag) {
+    const TempDir store;
+    Names command = LighthouseCommand(listen, "file:" + store.path());
+    command.insert(command.end(), {"--insecure", flag});
+    const ChildProcess leader({.command = command});
+    leader.AwaitLine("listening on");
+    const ChildProcess standby(
+        {.command = LighthouseCommand("127.0.0.1:0", "file:" + store.path())});
+    return standby.AwaitLine("standing by") + leader.output();
+  };
+  using ::testing::HasSubstr;
+  EXPECT_THAT(advertised("0.0.0.0:29510", "--advertise= "), HasSubstr("at 10.1.2.3:29510"));
+  EXPECT_THAT(advertised("0.0.0.0:29511", "--advertise=gpu-7"), HasSubstr("at 10.1.2.3:29511"));
+  EXPECT_THAT(advertised("0.0.0.0:29512", "--advertise=10.0.0.0/8"),
+              HasSubstr("at 10.1.2.3:29512"));
+  EXPECT_THAT(advertised("gpu-7:29513", "--advertise= "), HasSubstr("no other machine can reach"));
+}
+
+TEST_F(LighthouseName, MachinesThatShareAHomeDirectoryDoNotShareTheDefaultStore) {
+  const TempDir home;
+  const std::string common = home / ".local/state/lightship";
+  const auto start = [&](const std::string& host) {
+    SetHostName(host);
+    return std::make_unique<ChildProcess>(
+        ChildProcess::Spec{.command = {LighthouseCommand("", "").front(), "lighthouse",
+                                       "--http=off", "--listen=127.0.0.1:0"},
+                           .environment = {{"HOME", home.path()}, {"XDG_STATE_HOME", ""}}});
+  };
+  const auto store_of = [](const ChildProcess& lighthouse) {
+    lighthouse.AwaitLine("leading");
+    const std::string line = lighthouse.AwaitLine("the store is");
+    return line.substr(line.find("file:") + 5);
+  };
+  auto first = start("one");
+  EXPECT_EQ(store_of(*first), common);
+  EXPECT_EQ(store_of(*start("two")), common + "/hosts/two");
+  start("one")->AwaitLine("standing by");
+
+  // A machine keeps to its own store. One with none, as after a change of name, finds the records.
+  first.reset();
+  EXPECT_EQ(store_of(*start("two")), common + "/hosts/two");
+  EXPECT_EQ(store_of(*start("renamed")), common);
+
+  std::filesystem::remove_all(common);
+  const std::array together = {start("one"), start("two"), start("three")};
+  std::set<std::string> stores;
+  for (const auto& lighthouse : together) stores.insert(store_of(*lighthouse));
+  EXPECT_EQ(stores.size(), together.size());
 }
 
 TEST_F(LighthouseName, MayMoveAfterItsLighthouseDiesBetweenDecidingAndTellingEveryone) {

@@ -61,6 +61,39 @@ TEST_F(HistoryTest, AnAbortCostsItsPauseLessAStep) {
   EXPECT_THAT(LighthouseMetrics(history_, {}), HasSubstr("run_id=\"\",cause=\"lost\"} 0.3\n"));
 }
 
+TEST_F(HistoryTest, AMetricKeepsItsLatestValueUntilNewerNamesCrowdItOut) {
+  const std::string odd =
+      "recorded{training_job=\"llm\",run_id=\"\",name=\"val \\\"ü\\\"\\n\"} 0.5\n";
+  Tell({.kind = Kind::kCommitted, .metrics = {{"loss", 2}, {"val \"ü\"\n", 0.5}}});
+  Tell({.kind = Kind::kCommitted, .metrics = {{"loss", 1}}});
+  Look();
+  EXPECT_THAT(LighthouseMetrics(history_, {}), HasSubstr("name=\"loss\"} 1\n"));
+  EXPECT_THAT(LighthouseMetrics(history_, {}), HasSubstr(odd));
+  for (int i = 0; i < 100; ++i) {
+    Tell({.kind = Kind::kCommitted, .metrics = {{"loss", 1}, {absl::StrCat("sample ", i), 1}}});
+  }
+  EXPECT_EQ(history_.Find(job_.id)->recorded().size(), 32);
+  EXPECT_THAT(LighthouseMetrics(history_, {}), HasSubstr("name=\"loss\"} 1\n"));
+  EXPECT_THAT(LighthouseMetrics(history_, {}), Not(HasSubstr(odd)));
+}
+
+TEST_F(HistoryTest, ARecalledEventIsListedOnceUnderItsRecordsJobAndIsNotCounted) {
+  Tell({.kind = Kind::kLost, .replica = "b", .key = 1});
+  v1::Event stored = LastEvent();
+  stored.set_job("another");
+  for (const uint64_t key : {1, 2, 2}) {
+    stored.set_key(key);
+    Tell({.kind = Kind::kRecalled, .encoded = stored.SerializeAsString()});
+  }
+  Tell({.kind = Kind::kRecalled, .encoded = "\xff"});
+  Look();
+  EXPECT_EQ(history_.Events({}, {}).value().events_size(), 2);
+  EXPECT_EQ(LastEvent().key(), 2);
+  EXPECT_EQ(LastEvent().job(), "llm");
+  EXPECT_FALSE(LastEvent().pending());
+  EXPECT_EQ(history_.Find(job_.id)->totals().losses, 1);
+}
+
 TEST_F(HistoryTest, ALossIsChargedEvenIfTheVictimHadVoted) {
   Tell({.kind = Kind::kLost, .replica = "b"});
   Commit(100ms);

@@ -10,6 +10,7 @@ from watching import direct, eventually, fetch, program, run
 
 COMPONENT = ROOT / "deploy/kubernetes/components/monitoring"
 ODD_NAME = 'c"\\\n}'
+ODD_METRIC = 'val "ü"'
 
 
 def rules(site, name):
@@ -62,6 +63,8 @@ def test_counts_agree_with_the_trainers_through_kills(site, lighthouse):
         victim.kill()
         prometheus.expect("lightship_quorum_size", 1)
     site.start(sidecar, ODD_NAME).wait_for("committed")
+    site.cue(a, "record once")
+    prometheus.expect(f"lightship_recorded{{name={json.dumps(ODD_METRIC)}}}", 0.25)
     site.cue(a, "veto")
     a.wait_for("aborted", lambda event: "NaN" in event["why"])
     site.pause(a, "computing")
@@ -72,6 +75,7 @@ def test_counts_agree_with_the_trainers_through_kills(site, lighthouse):
         "sum(up)": 2,
         'lightship_commits_total{training_job="llm"}': commits,
         "lightship_step": commits,
+        'count(lightship_recorded{name="loss"} > 0 < 2.3)': 1,
         "lightship_step_seconds_count": commits - 1,
         "sum(lightship_aborts_total)": aborts,
         'lightship_aborts_total{cause="lost"}': kills,

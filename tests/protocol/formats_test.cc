@@ -10,6 +10,7 @@
 #include <iterator>
 #include <string>
 
+#include "lightship/v1/status.pb.h"
 #include "tests/support/status_matchers.h"
 
 namespace lightship::protocol {
@@ -40,6 +41,12 @@ struct LeaderRecord {
   static constexpr const char* kFile = "leader_record.v1";
   static constexpr auto Decode = DecodeLeaderRecord;
 };
+struct JobRecordWithEvents : JobRecord {
+  static constexpr const char* kFile = "job_record.v1-events";
+};
+struct LeaderRecordWithOrders : LeaderRecord {
+  static constexpr const char* kFile = "leader_record.v1-orders";
+};
 struct SavedProgress {
   static constexpr const char* kFile = "saved_progress.v1";
   static constexpr auto Decode = DecodeSavedProgress;
@@ -50,7 +57,8 @@ class Formats : public testing::Test {
  protected:
   std::string bytes_ = Fixture(std::string(Format::kFile) + ".bin");
 };
-using AllFormats = testing::Types<JobRecord, LeaderRecord, SavedProgress>;
+using AllFormats = testing::Types<JobRecord, LeaderRecord, JobRecordWithEvents,
+                                  LeaderRecordWithOrders, SavedProgress>;
 TYPED_TEST_SUITE(Formats, AllFormats);
 
 TYPED_TEST(Formats, Version1KeepsItsMeaning) {
@@ -77,6 +85,16 @@ TYPED_TEST(Formats, AnyCutOrChangedByteIsNoticed) {
 TYPED_TEST(Formats, ALaterVersionAsksForALaterRelease) {
   EXPECT_THAT(TypeParam::Decode(WithVersion(this->bytes_, 2)),
               Fails(StatusCode::kFailedPrecondition, "later release"));
+}
+
+TEST(Format, AStoredEventKeepsItsMeaning) {
+  ASSERT_OK_AND_ASSIGN(const auto record, DecodeJobRecord(Fixture("job_record.v1-events.bin")));
+  v1::Event event;
+  ASSERT_TRUE(event.ParseFromString(record.events(0)));
+  EXPECT_EQ(event.kind(), v1::Event::KIND_LOST);
+  EXPECT_EQ(event.text(), "b/0 died or left");
+  EXPECT_EQ(event.cost_seconds(), 0.25);
+  EXPECT_EQ(event.key(), 77);
 }
 
 TEST(Format, OneIsNotTakenForAnother) {

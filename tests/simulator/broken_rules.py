@@ -107,6 +107,18 @@ BREAKS = [
         [("lighthouse/admission.cc", "(replica.hot_spare ? Most", "(true ? Most")],
     ),
     Break(
+        "Cordons",
+        "Let a newcomer on a cordoned node into a quorum",
+        "no newcomer gets past a cordon",
+        [("lighthouse/gathering.cc", " && !KeptOutByCordon(job, replica)) {", ") {")],
+    ),
+    Break(
+        "Cordons",
+        "Take over without the orders in the leader record",
+        "a stored cordon or drain lasts",
+        [("lighthouse/election.cc", "orders_ = leader.orders();", "")],
+    ),
+    Break(
         "Relay",
         "Keep ranks that wait for a welcome off a sidecar's next stream",
         "progress",

@@ -5,6 +5,7 @@
 #include <span>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "lib/protocol/common/formats.h"
 #include "lib/protocol/common/limits.h"
@@ -40,6 +41,8 @@ uint32_t FirstRolling(const v1::Plan& plan) { return plan.members() - plan.rolli
 bool Lists(const google::protobuf::RepeatedPtrField<std::string>& names, const v1::Member& member) {
   return std::ranges::count(names, member.replica()) > 0;
 }
+
+std::string NodeOf(const v1::Hello& hello) { return absl::AsciiStrToLower(hello.node()); }
 
 // The member of `members` that consists of the same processes, or null.
 template <typename Members>
@@ -126,7 +129,8 @@ std::optional<std::string> FindNeedlessStall(const Sessions& sessions,
 // Finds a hot spare or a rolling member of `before` that the next step goes without, although it is
 // there, has done nothing wrong, and has room.
 std::optional<std::string> FindLeftOut(const Sessions& sessions, const v1::JobRecord& record,
-                                       const History::Epoch& before, uint32_t aborts) {
+                                       const History::Epoch& before, uint32_t aborts,
+                                       const std::set<std::string>& cordoned) {
   const v1::Plan& plan = record.plan();
   const v1::Cause::Kind cause = before.ending->ending().cause().kind();
   const bool blameless = cause == v1::Cause::KIND_MEMBERSHIP || cause == v1::Cause::KIND_LOST ||
@@ -144,6 +148,7 @@ std::optional<std::string> FindLeftOut(const Sessions& sessions, const v1::JobRe
     }
     const auto entitled = [&](const Session* rank) {
       return rank->joining && !rank->drain && !rank->vetoed &&
+             !cordoned.contains(NodeOf(rank->hello)) &&
              rank->position->lineage() == plan.lineage() && rank->position->step() == plan.step() &&
              (rank->hello.hot_spare() || most == 0 || plan.members() < most) &&
              !(spare && rank->position->damaged());
@@ -294,6 +299,50 @@ History& Checker::history(const std::string& job) {
   return jobs_.emplace(job, History{.world = world_, .wiped = wiped_}).first->second;
 }
 
+void Checker::OnDrainRequested(const v1::DrainResponse& response, Sessions& sessions) {
+  for (const v1::Target& target : response.targets()) {
+    asked_to_drain_.insert(target.incarnations().begin(), target.incarnations().end());
+  }
+  for (auto& [id, session] : sessions) {
+    session.drain |= asked_to_drain_.contains(session.hello.endpoint().incarnation());
+  }
+}
+
+void Checker::OnCordonRequested(const v1::SetCordonRequest& request) {
+  (request.cordoned() ? cordoned_ : uncordoned_).insert(absl::AsciiStrToLower(request.node()));
+}
+
+Session Checker::OnHello(const v1::Hello& hello, uint64_t term) const {
+  const v1::Orders& orders = leader_.orders();
+  const bool leads = term == leader_.term();
+  const uint64_t incarnation = hello.endpoint().incarnation();
+  if (leads && std::ranges::count(orders.drains(), incarnation) > 0) {
+    world_.Reach(Path::kStoredDrainFound);
+  }
+  return {.hello = hello,
+          .drain = asked_to_drain_.contains(incarnation),
+          .cordoned = leads && !wiped_ && std::ranges::count(orders.cordons(), NodeOf(hello)) > 0};
+}
+
+// Only a member of the epoch before, or a replica that has trained, may be on a cordoned node.
+void Checker::CheckCordons(History& job, const v1::JobRecord& record, const History::Epoch& before,
+                           const Sessions& sessions) {
+  const auto barred = [&](const Session& rank) {
+    return rank.cordoned && !uncordoned_.contains(NodeOf(rank.hello)) && rank.joining &&
+           rank.position->lineage() == 0;
+  };
+  for (const auto& [id, session] : sessions) {
+    if (barred(session)) world_.Reach(Path::kKeptOutByCordon);
+  }
+  for (const v1::Member& member : record.members()) {
+    if (FindSame(before.members, member) != nullptr) continue;
+    for (const Session* rank : SessionsOf(sessions, member)) {
+      if (!barred(*rank)) continue;
+      job.Breach(kCordonHolds, "epoch ", record.plan().epoch(), " takes in ", member.replica());
+    }
+  }
+}
+
 void Checker::OnReport(Session& session, const v1::Report& report) {
   session.position = report.position();
   session.drain |= report.drain();
@@ -422,6 +471,7 @@ void Checker::OnPlanned(History& job, const v1::JobRecord& record, const Session
     return;
   }
   if (IsTakenUp(*before, record)) return;
+  CheckCordons(job, record, *before, sessions);
   if (const auto healed = FindNeedlessHeal(sessions, record)) {
     job.Breach(kNoNeedlessHeal, "epoch ", plan.epoch(), " heals ", *healed);
   }
@@ -434,7 +484,7 @@ void Checker::OnPlanned(History& job, const v1::JobRecord& record, const Session
     if (const auto healed = FindNeedlessStall(sessions, record)) {
       job.Breach(kJoinStallsNobody, "epoch ", plan.epoch(), " waits for the heal of ", *healed);
     }
-    if (const auto absent = FindLeftOut(sessions, record, *before, job.aborts)) {
+    if (const auto absent = FindLeftOut(sessions, record, *before, job.aborts, cordoned_)) {
       job.Breach(kNoMissedUpdate, "epoch ", plan.epoch(), " goes without ", *absent);
     }
   }
@@ -478,6 +528,15 @@ void Checker::OnLeaderStored(const v1::LeaderRecord& leader) {
       (leader.term() == leader_.term() && leader.leader() != leader_.leader() && !wiped_)) {
     world_.Violate(kTermsGrow, absl::StrCat(leader.address(), " stores term ", leader.term(),
                                             " over term ", leader_.term()));
+  }
+  for (const std::string& node : leader_.orders().cordons()) {
+    if (wiped_ || uncordoned_.contains(node)) continue;
+    if (std::ranges::count(leader.orders().cordons(), node) > 0) continue;
+    world_.Violate(kOrdersLast, absl::StrCat(leader.address(), " forgets the cordon on ", node));
+  }
+  for (const uint64_t drain : leader_.orders().drains()) {
+    if (wiped_ || std::ranges::count(leader.orders().drains(), drain) > 0) continue;
+    world_.Violate(kOrdersLast, leader.address() + " forgets a drain");
   }
   leader_ = leader;
 }

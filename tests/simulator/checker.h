@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "lib/protocol/common/effects.h"
+#include "lightship/v1/operator.pb.h"
 #include "tests/simulator/history.h"
 
 namespace lightship::sim {
@@ -20,6 +21,7 @@ struct Session {
   uint64_t birth = 0;
   std::optional<v1::Position> position;
   bool drain = false;
+  bool cordoned = false;  // The lighthouse had stored a cordon on its node before it began.
   bool joining = false;
   bool vetoed = false;  // In the epoch that it asks to leave behind.
   bool caught_up = false;
@@ -36,6 +38,12 @@ class Checker {
 
   History& history(const std::string& job);
 
+  // An operator's requests. `sessions` are those of the lighthouse that has answered.
+  void OnDrainRequested(const v1::DrainResponse& response, Sessions& sessions);
+  void OnCordonRequested(const v1::SetCordonRequest& request);
+
+  // `term` is that of the lighthouse.
+  Session OnHello(const v1::Hello& hello, uint64_t term) const;
   void OnReport(Session& session, const v1::Report& report);
   // `sessions` are all those of the lighthouse that speaks.
   void OnAnnounced(Session& session, const v1::LighthouseMessage& message,
@@ -55,6 +63,8 @@ class Checker {
   using View = std::tuple<const History*, uint64_t, uint64_t>;
 
   void OnPlanned(History& job, const v1::JobRecord& record, const Sessions& sessions);
+  void CheckCordons(History& job, const v1::JobRecord& record, const History::Epoch& before,
+                    const Sessions& sessions);
   void CheckStart(History& job, const Session& session, const v1::Plan& plan,
                   const Sessions& sessions);
   void OnLeaderStored(const v1::LeaderRecord& leader);
@@ -67,6 +77,10 @@ class Checker {
   std::map<std::string, History> jobs_;
   v1::LeaderRecord leader_;
   bool wiped_ = false;
+  // Whatever an operator has ever asked for, whether or not it was stored.
+  std::set<uint64_t> asked_to_drain_;
+  std::set<std::string> cordoned_;
+  std::set<std::string> uncordoned_;
   std::set<View> proposed_;
   // The epochs, by history and number, that were proposed with one holder, which was draining.
   std::set<History::Key> handovers_;

@@ -16,7 +16,7 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
     Fault fault;
     int percent_of_runs;
   };
-  static constexpr std::array<Kind, 26> kKinds = {{
+  static constexpr std::array<Kind, 28> kKinds = {{
       {&Faults::CrashRank, 30},
       {&Faults::CrashReplica, 25},
       {&Faults::CrashJob, 10},
@@ -27,6 +27,8 @@ Faults::Faults(Cluster& cluster, std::deque<Supervisor>& supervisors, Time until
       {&Faults::Misbehave, 35},
       {&Faults::Hang, 20},
       {&Faults::Drain, 25},
+      {&Faults::DrainByOperator, 20},
+      {&Faults::Cordon, 20},
       {&Faults::FlipBit, 12},
       {&Faults::AskForAudit, 10},
       {&Faults::CrashLighthouse, 45},
@@ -174,6 +176,36 @@ void Faults::Drain() {
   if (trainer == nullptr) return;
   world_.Trace("FAULT: ", trainer->name(), " asks for a drain");
   trainer->RequestDrain();
+}
+
+void Faults::DrainByOperator() {
+  const Trainer* trainer = PickTrainer();
+  if (trainer == nullptr) return;
+  LighthouseHost* host = cluster_.lighthouses()[PickSeat()];
+  world_.Trace("FAULT: an operator asks ", host->name(), " to drain ", trainer->replica());
+  world_.After(0ms, host, [host, trainer] { host->Drain(trainer->replica()); });
+}
+
+void Faults::Cordon() {
+  const Trainer* trainer = PickTrainer();
+  if (trainer == nullptr) return;
+  const std::string node = cluster_.sidecars().empty()
+                               ? absl::StrCat(trainer->replica(), "-", trainer->lane())
+                               : random_.Pick(cluster_.sidecars())->name();
+  LighthouseHost* host = cluster_.lighthouses()[PickSeat()];
+  world_.Trace("FAULT: an operator asks ", host->name(), " to cordon ", node);
+  world_.After(0ms, host, [host, node] { host->SetCordon(node, true); });
+  if (!std::exchange(has_cordoned_, true)) world_.At(until_, nullptr, [this] { LiftCordons(); });
+}
+
+// It goes on for ever, since a lighthouse may take over from a record that still has them.
+void Faults::LiftCordons() {
+  for (LighthouseHost* host : cluster_.lighthouses()) {
+    world_.After(0ms, host, [host] {
+      for (const std::string& node : host->core().cordoned_nodes()) host->SetCordon(node, false);
+    });
+  }
+  world_.After(1s, nullptr, [this] { LiftCordons(); });
 }
 
 void Faults::FlipBit() {

@@ -40,6 +40,9 @@ class Faults {
   void Hang();
   void SlowDown();
   void Drain();
+  void DrainByOperator();
+  void Cordon();
+  void LiftCordons();
   void FlipBit();
   void AskForAudit();
 
@@ -78,6 +81,7 @@ class Faults {
   Duration longest_gap_;
   std::vector<Fault> kinds_;
   std::vector<Ambush> ambushes_;
+  bool has_cordoned_ = false;
   Process* victim_ = nullptr;  // The process whose action set off the present strike, if any.
 };
 

@@ -48,6 +48,7 @@ void Job::StartRank(Replica& replica, uint32_t rank) {
   hello.set_run_id(spec_.run_id);
   hello.set_replica(replica.name);
   hello.set_rank(rank);
+  hello.set_node(absl::StrCat(replica.name, "-", rank));
   hello.mutable_endpoint()->set_incarnation(world_.random.Next() | 1);
   hello.mutable_endpoint()->set_address(
       absl::StrCat(replica.name, "/", rank, "#", trainers_.size()));

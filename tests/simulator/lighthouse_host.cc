@@ -26,13 +26,23 @@ std::string LighthouseHost::Drain(const std::string& replica) {
   v1::Selector selector;
   selector.set_replica(replica);
   const v1::DrainResponse response = core_.Drain(selector, world_.now());
-  for (auto& [id, session] : sessions_) session.drain |= session.hello.replica() == replica;
+  around_.checker.OnDrainRequested(response, sessions_);
   Flush();
   return response.targets().empty() ? "no such replica" : response.targets(0).warning();
 }
 
+v1::SetCordonResponse LighthouseHost::SetCordon(const std::string& node, bool cordoned) {
+  v1::SetCordonRequest request;
+  request.set_node(node);
+  request.set_cordoned(cordoned);
+  around_.checker.OnCordonRequested(request);
+  v1::SetCordonResponse response = core_.SetCordon(request, world_.now()).value();
+  Flush();
+  return response;
+}
+
 void LighthouseHost::OnHello(protocol::SessionId session, const v1::Hello& hello) {
-  sessions_[session].hello = hello;
+  sessions_[session] = around_.checker.OnHello(hello, core_.term());
   core_.OnHello(session, hello, world_.now());
 }
 

@@ -29,6 +29,7 @@ class LighthouseHost : public SessionServer {
 
   // An operator's request. Returns its warning, if any.
   std::string Drain(const std::string& replica);
+  v1::SetCordonResponse SetCordon(const std::string& node, bool cordoned);
 
   const protocol::Lighthouse& core() const { return core_; }
 

@@ -66,6 +66,8 @@ enum class Path : uint8_t {
   kNamedWithoutState,
   kReplicaGroupKept,
   kLaneGroupKept,
+  kStoredDrainFound,
+  kKeptOutByCordon,
   kLargeQuorum,
 };
 
@@ -129,6 +131,8 @@ inline constexpr std::array kPathNames = {
     "a rank that lacks the state is named as a holder",
     "the group inside a replica is kept",
     "a lane's group is kept",
+    "a rank comes back to a lighthouse that has a stored drain for it",
+    "a quorum forms without a replica on a cordoned node",
     "a quorum of more than 32 replicas",
 };
 static_assert(kPathNames.size() == static_cast<size_t>(Path::kLargeQuorum) + 1);

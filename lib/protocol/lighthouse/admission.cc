@@ -284,7 +284,7 @@ bool Admission::HasRoomFor(const Replica& replica) const {
 
 bool Admission::IsNewcomer(const Replica& replica) const {
   return replica.ready && !replica.drain && !replica.reputation.held(leader_.now) &&
-         roster_.eligible(replica) && HasRoomFor(replica);
+         roster_.eligible(replica) && HasRoomFor(replica) && !roster_.cordoned(replica);
 }
 
 bool Admission::CanGrow() const {

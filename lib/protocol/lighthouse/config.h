@@ -29,7 +29,7 @@ struct LighthouseConfig {
   size_t max_record_bytes = 0;
   // Uniform 64-bit numbers, for identifiers and secrets.
   std::function<uint64_t()> random;
-  // Milliseconds since 1970, to date a job's finish. No rule depends on it.
+  // Milliseconds since 1970, to date records and their events. No rule depends on it.
   std::function<int64_t()> unix_ms = [] { return 0; };
 };
 

@@ -21,9 +21,10 @@ void Election::Tick(Time now) {
   Duration interval = std::min(config_.lease / 10, kLongestGapAsStandby);
   if (term_ != 0)
     interval = giving_way_ ? std::min(interval, kGapWhileGivingWay) : config_.lease / 4;
-  if (resigning_ || key_.writing() || now < last_request_ + interval) return;
+  const bool new_orders = orders_state_ == OrdersState::kChanged;
+  if (resigning_ || key_.writing() || (now < last_request_ + interval && !new_orders)) return;
   last_request_ = now;
-  if (term_ != 0 && !giving_way_) {
+  if (term_ != 0 && (!giving_way_ || new_orders)) {
     Write(term_);
   } else {
     key_.Read();
@@ -41,6 +42,7 @@ void Election::OnStoreReply(const StoreReply& reply, Time now) {
     term_ = claimed_;
     renewed_at_ = now;
     leader_address_.clear();
+    if (orders_state_ == OrdersState::kBeingWritten) orders_state_ = OrdersState::kStored;
   }
 }
 
@@ -58,6 +60,8 @@ void Election::OnFound(const Versioned& found, Time now) {
   if (!free) {
     term_ = 0;
     key_.Abandon();
+    orders_ = leader.orders();
+    orders_state_ = OrdersState::kStored;
     Watch(leader, found.version, now);
   } else if (key_.writing()) {
     key_.Retry();
@@ -87,6 +91,11 @@ void Election::Exceed(uint64_t term) {
   if (term_ != 0 && claimed_ <= term) Write(highest_ + 1);
 }
 
+void Election::SetOrders(v1::Orders orders) {
+  orders_ = std::move(orders);
+  orders_state_ = OrdersState::kChanged;
+}
+
 void Election::GiveWay() {
   if (std::exchange(giving_way_, true)) return;
   if (term_ != 0 || key_.writing()) Write(claimed_);
@@ -108,6 +117,8 @@ void Election::Write(uint64_t term) {
   record.set_seat(config_.seat);
   if (!giving_way_) record.set_lease_ms(config_.lease / std::chrono::milliseconds(1));
   record.set_renewals(++renewals_);
+  if (orders_.ByteSizeLong() > 0) *record.mutable_orders() = orders_;
+  if (orders_state_ == OrdersState::kChanged) orders_state_ = OrdersState::kBeingWritten;
   key_.Write(Encode(record));
 }
 

@@ -30,6 +30,12 @@ class Election {
   void Resign();
   bool resigned() const { return resigning_ && !key_.writing(); }
 
+  // The orders in the leader record. A lighthouse that takes over has those of its predecessor.
+  const v1::Orders& orders() const { return orders_; }
+  // Only for the leader. They are written at the next tick at which no other write is under way.
+  void SetOrders(v1::Orders orders);
+  bool orders_stored() const { return orders_state_ == OrdersState::kStored; }
+
   // The term in which this lighthouse leads, or 0.
   uint64_t term() const { return term_; }
   uint64_t id() const { return id_; }
@@ -48,6 +54,8 @@ class Election {
   bool lapsed(Time now) const { return term_ != 0 && now - renewed_at_ >= config_.lease; }
 
  private:
+  enum class OrdersState : uint8_t { kStored, kChanged, kBeingWritten };
+
   void OnFound(const Versioned& found, Time now);
   void Watch(const v1::LeaderRecord& leader, const std::string& version, Time now);
   void Write(uint64_t term);
@@ -63,6 +71,8 @@ class Election {
   bool resigning_ = false;
   Time last_request_ = Time::min();
   Time renewed_at_;
+  v1::Orders orders_;
+  OrdersState orders_state_ = OrdersState::kStored;
 
   std::string leader_address_;
   std::string seen_version_;

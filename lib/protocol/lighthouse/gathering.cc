@@ -18,9 +18,23 @@ constexpr Duration kNotableWait = std::chrono::seconds(1);
 // A stream of arrivals holds up a new lineage for at most this many times `gather`.
 constexpr int kMostGathers = 10;
 
-Gathering::Wait TooFew(size_t have, size_t need) {
+// Names the replicas that would ask in vain, as a clause. Empty if there is none.
+std::string CordonedApplicants(const JobView& job) {
+  std::vector<const Replica*> kept_out;
+  for (const auto& [name, replica] : job.roster.replicas()) {
+    if (replica.ready && job.roster.eligible(replica) && KeptOutByCordon(job, replica)) {
+      kept_out.push_back(&replica);
+    }
+  }
+  if (kept_out.empty()) return "";
+  return absl::StrCat("; a cordon keeps out ", NamesOf(kept_out));
+}
+
+Gathering::Wait TooFew(const JobView& job, size_t have) {
+  const size_t need = job.settings().min_replicas();
   return {absl::StrCat("waiting for ", need - have, " more replica", need - have == 1 ? "" : "s",
-                       " (have ", have, ", need ", need, ": min_replicas)")};
+                       " (have ", have, ", need ", need, ": min_replicas)",
+                       CordonedApplicants(job))};
 }
 
 bool HasLiveState(const RankState& rank) {
@@ -57,7 +71,7 @@ Selection Applicants(const JobView& job) {
     if (lineage_lives && position && position->lineage() == job.plan().lineage() &&
         position->step() == step) {
       all.holders.push_back(&replica);
-    } else if (!replica.drain) {
+    } else if (!replica.drain && !KeptOutByCordon(job, replica)) {
       all.healers.push_back(&replica);
     }
   }
@@ -224,9 +238,7 @@ Gathering::Decision Gathering::Consider(const JobView& job) {
   }
   std::optional<Selection> chosen = SelectHandover(job, all, holds_as_of_);
   if (!chosen) {
-    if (all.size() < job.settings().min_replicas()) {
-      return TooFew(all.size(), job.settings().min_replicas());
-    }
+    if (all.size() < job.settings().min_replicas()) return TooFew(job, all.size());
     if (std::ranges::any_of(all.healers, [&](auto* r) { return IsAheadFromBeforeWipe(job, *r); })) {
       all.healers.insert(all.healers.end(), all.holders.begin(), all.holders.end());
       return StartLineage(job, all.healers, holds_as_of_);
@@ -279,7 +291,7 @@ Gathering::Decision Gathering::DecideWithoutHolder(const JobView& job,
     return Wait{absl::StrCat("waiting for ", holder->name, ", which has the latest state")};
   }
   no_holder_since_ = std::min(no_holder_since_, job.now());
-  if (candidates.empty()) return Wait{};
+  if (candidates.empty()) return CordonedApplicants(job).empty() ? Wait{} : TooFew(job, 0);
 
   const Replica* source = BestSource(candidates, job.now());
   // With no record, what the ranks remember shows that the store was wiped under a running job.
@@ -293,9 +305,7 @@ Gathering::Decision Gathering::DecideWithoutHolder(const JobView& job,
     return Wait{absl::StrCat("no replica has the state of step ", step, "; waiting up to ",
                              base::FormatDuration(grace), " (restart_grace) for one to come back")};
   }
-  if (candidates.size() < job.settings().min_replicas()) {
-    return TooFew(candidates.size(), job.settings().min_replicas());
-  }
+  if (candidates.size() < job.settings().min_replicas()) return TooFew(job, candidates.size());
   if (MoreMayCome(job, candidates)) return Wait{"waiting a moment for more replicas"};
   if (source == nullptr) {
     return absl::DataLossError(

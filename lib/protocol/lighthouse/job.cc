@@ -121,6 +121,7 @@ std::optional<uint64_t> Job::OnStoreReply(const StoreReply& reply) {
   const bool was_failing = log_.failing();
   const JobLog::Outcome outcome =
       log_.OnReply(reply, wanted ? &loading->hellos.begin()->second.settings() : nullptr);
+  if (outcome == JobLog::Outcome::kClaimed) log_.RecallEvents();
   if (was_failing && !log_.failing()) {
     Emit(Event::Kind::kStoreRecovered, "", "the job's record can be written again");
   }
@@ -179,20 +180,35 @@ void Job::Tick() {
   Review(/*on_tick=*/true);
   PrepareNewPlan();
   DismissLeavers();
+  RefreshRecord();
 }
 
 void Job::Drain(const v1::Selector& selector, Targets& targets) {
-  Pick(selector, /*drain=*/true, targets);
+  const std::vector<Replica*> picked = Pick(selector, targets);
+  for (Replica* replica : picked) roster_.RequestDrain(*replica);
+  WarnOfLoss(picked, /*drained=*/true, targets);
 }
 
 void Job::Evict(const v1::Selector& selector, Targets& targets) {
-  const std::vector<Replica*> picked = Pick(selector, /*drain=*/false, targets);
+  const std::vector<Replica*> picked = Pick(selector, targets);
+  WarnOfLoss(picked, /*drained=*/false, targets);
   for (Replica* replica : picked) {
     const std::string why = replica->name + " was evicted by an operator";
     SendAway(*replica, why, MakeDismissal(absl::AbortedError(why)));
     roster_.Retire(*replica, leader_.next_birth());
   }
   if (!picked.empty()) Review();
+}
+
+void Job::List(const v1::Selector& selector, Targets& targets) { Pick(selector, targets); }
+
+void Job::ListNodes(std::set<std::string>& nodes, size_t most) const {
+  for (const auto& [name, replica] : roster_.replicas()) {
+    for (const RankState& rank : replica.ranks) {
+      if (nodes.size() >= most) return;
+      if (rank.alive && !rank.node.empty()) nodes.insert(rank.node);
+    }
+  }
 }
 
 void Job::HangUpAll() {
@@ -449,27 +465,26 @@ void Job::Expel(Replica& replica, const absl::Status& why) {
   AnswerAll(replica);
 }
 
-// Finds the replicas that an operator means, and with `drain` asks them to leave.
-std::vector<Replica*> Job::Pick(const v1::Selector& selector, bool drain, Targets& targets) {
+// Finds the replicas that an operator means, and adds them to `targets`.
+std::vector<Replica*> Job::Pick(const v1::Selector& selector, Targets& targets) {
   if (!selector.job().empty() && selector.job() != id().job) return {};
   if (selector.has_run_id() && selector.run_id() != id().run_id) return {};
   std::vector<Replica*> picked = roster_.Select(selector);
-  if (picked.empty()) return picked;
-  for (Replica* replica : picked) {
-    if (drain) roster_.RequestDrain(*replica);
-  }
-  const std::string warning = DescribeStateLost(view(), picked, drain);
   for (const Replica* replica : picked) {
     v1::Target& target = *targets.Add();
     target.set_job(id().job);
     target.set_run_id(id().run_id);
     target.set_replica(replica->name);
-    if (replica == picked.back()) target.set_warning(warning);
     for (const RankState& rank : replica->ranks) {
       if (rank.alive) target.add_incarnations(rank.endpoint.incarnation());
     }
   }
   return picked;
+}
+
+// The leavers must be the last of `targets`.
+void Job::WarnOfLoss(const std::vector<Replica*>& leavers, bool drained, Targets& targets) const {
+  if (!leavers.empty()) targets.rbegin()->set_warning(DescribeStateLost(view(), leavers, drained));
 }
 
 // Takes whatever decision is due. None is taken while the last one waits for the store.
@@ -503,12 +518,14 @@ void Job::Commit(Running& running, Epoch::Commit commit) {
   const JobView job = view();
   admission_.OnCommit(job.members, commit.passed_regular_audit);
   if (epoch.round() == 0) {
-    std::ranges::move(JobStats::HealEvents(job), std::back_inserter(leader_.effects.events));
+    for (Event& event : JobStats::HealEvents(job)) log_.Emit(std::move(event));
   }
   if (job.plan().heal_only()) return End(epoch.EndAfterCommit());
 
   JobStats::OnAllVoted(job);
-  TimeRound(job, leader_.effects.events);
+  std::vector<Event> changes_of_pace;
+  TimeRound(job, changes_of_pace);
+  for (Event& event : changes_of_pace) log_.Emit(std::move(event));
   metrics_ = {epoch.ballot().Metrics(), job.plan().epoch(), epoch.round() + 1};
   if (epoch.in_last_round() || ChangeIsDue(running)) {
     return End(epoch.EndAfterCommit());
@@ -785,6 +802,13 @@ void Job::Store() {
   if (log_.Store()) OnStored();
 }
 
+// No decision needs this write, so it is made only when it can be in the way of none.
+void Job::RefreshRecord() {
+  if (!log_.stale() || log_.storing() || log_.writing() || record().has_prepared()) return;
+  const JobView job = view();
+  if (job.running() && !job.recovering() && job.store_works()) log_.Probe();
+}
+
 void Job::Answer(RankRef rank) {
   const JobView job = view();
   if (log_.storing()) leader_.Post(LateCancelFor(job, rank.state()));
@@ -831,11 +855,11 @@ void Job::AnnounceVerdict() {
 
 void Job::AnnounceCommit() {
   AnnounceVerdict();
-  leader_.effects.events.push_back(stats_.OnCommit(view()));
+  log_.Emit(stats_.OnCommit(view()));
 }
 
 void Job::Emit(Event::Kind kind, std::string replica, std::string text) {
-  leader_.effects.events.push_back(view().MakeEvent(kind, std::move(replica), std::move(text)));
+  log_.Emit(view().MakeEvent(kind, std::move(replica), std::move(text)));
 }
 
 void Job::EmitOnceStored(Event::Kind kind, std::string replica, std::string text) {

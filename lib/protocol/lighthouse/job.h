@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -40,6 +41,12 @@ class Job {
   // An operator's requests. Each adds the live replicas that match to `targets`.
   void Drain(const v1::Selector& selector, Targets& targets);
   void Evict(const v1::Selector& selector, Targets& targets);
+  // Does no more than that.
+  void List(const v1::Selector& selector, Targets& targets);
+  // Adds the nodes of the live ranks to `nodes`, until that has `most`.
+  void ListNodes(std::set<std::string>& nodes, size_t most) const;
+
+  void Revise(const v1::Event& event) { log_.Revise(event); }
 
   // Closes all the job's sessions, before it is destroyed.
   void HangUpAll();
@@ -90,7 +97,8 @@ class Job {
   void GrantDrains(v1::PastEpoch& ending);
   void DismissLeavers();
   void Expel(Replica& replica, const absl::Status& why);
-  std::vector<Replica*> Pick(const v1::Selector& selector, bool drain, Targets& targets);
+  std::vector<Replica*> Pick(const v1::Selector& selector, Targets& targets);
+  void WarnOfLoss(const std::vector<Replica*>& leavers, bool drained, Targets& targets) const;
 
   // Decisions, and the changes of phase that follow from them.
   void Review(bool on_tick = false);
@@ -112,6 +120,7 @@ class Job {
   bool Start(const Gathering::Start& start);
   void Close(const absl::Status& outcome);
   void Store();
+  void RefreshRecord();
 
   // Output.
   void Answer(RankRef rank);

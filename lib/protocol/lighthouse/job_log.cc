@@ -20,6 +20,12 @@ constexpr size_t kFixedRecordBytes = 4 << 10;
 // Room for a member's framing and for each of its batch indices, which get longer as they grow.
 constexpr size_t kSpareBytesPerMember = 32;
 constexpr size_t kSpareBytesPerBatch = 2;
+// Room for the envelope of docs/formats.md.
+constexpr size_t kEnvelopeBytes = 16;
+
+// Events ride on the writes that happen anyway. Only those that none follows get one of their own.
+constexpr Duration kLongestUnwrittenEvent = std::chrono::seconds(10);
+constexpr Duration kLongestUnwrittenRecord = std::chrono::hours(1);
 
 // What an epoch's ending may add for a member, which it can list twice.
 size_t BytesInEnding(const v1::Member& member) { return 2 * (member.replica().size() + 2); }
@@ -88,6 +94,7 @@ JobLog::Outcome JobLog::OnFound(const Versioned& found, const v1::Settings* want
 // Rule 3: the term goes into the record first, so that no earlier leader can store anything more.
 void JobLog::Claim(v1::JobRecord record, const v1::Settings& settings) {
   record_ = std::move(record);
+  recent_.TakeFrom(record_);
   if (record_.history() == 0) {
     record_.set_job(id_.job);
     record_.set_run_id(id_.run_id);
@@ -253,6 +260,35 @@ void JobLog::ChangeSettings(const v1::Settings& settings) {
   *record_.mutable_settings() = settings;
 }
 
+void JobLog::Emit(Event event) {
+  Remember(event);
+  leader_.effects.events.push_back(std::move(event));
+}
+
+void JobLog::EmitOnceStored(Event event) {
+  Remember(event);
+  events_.push_back(std::move(event));
+}
+
+void JobLog::Remember(Event& event) {
+  if (event.kind == Event::Kind::kCommitted) return;
+  event.key = leader_.leader + ++leader_.events;
+  if (!claimed_) return;
+  recent_.Add(event, leader_.config.unix_ms());
+  stale_at_ = std::min(stale_at_, leader_.now + kLongestUnwrittenEvent);
+}
+
+void JobLog::RecallEvents() {
+  recent_.ForEach([&](const std::string& encoded) {
+    leader_.effects.events.push_back(
+        {.kind = Event::Kind::kRecalled, .job = id_, .encoded = encoded});
+  });
+}
+
+void JobLog::Revise(const v1::Event& event) {
+  if (recent_.Revise(event)) stale_at_ = std::min(stale_at_, leader_.now + kLongestUnwrittenEvent);
+}
+
 std::vector<Event> JobLog::TakeEvents() {
   INVARIANT(!storing_);
   return std::exchange(events_, {});
@@ -266,7 +302,14 @@ std::optional<StoredRecord> JobLog::stored() const {
 void JobLog::Write() {
   INVARIANT(record_.term() == leader_.term);
   record_.set_revision(record_.revision() + 1);
+  record_.set_written_unix_ms(leader_.config.unix_ms());
+  // Events get only the room that nothing else needs.
+  const size_t limit = leader_.config.max_record_bytes;
+  const size_t used = record_.ByteSizeLong() + kEnvelopeBytes;
+  recent_.CopyTo(record_, limit == 0 ? RecentEvents::kMostBytes : limit - std::min(limit, used));
   key_.Write(Encode(record_));
+  record_.clear_events();
+  stale_at_ = leader_.now + kLongestUnwrittenRecord;
 }
 
 }  // namespace lightship::protocol

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "lib/protocol/lighthouse/leader_context.h"
+#include "lib/protocol/lighthouse/recent_events.h"
 #include "lib/protocol/lighthouse/stored_key.h"
 #include "lightship/v1/record.pb.h"
 
@@ -76,10 +77,17 @@ class JobLog {
   void RecordFinish(uint64_t step);
   void RecordFailure(const absl::Status& why);
 
-  // Holds an event back until the change is stored, since it too is an announcement.
-  void EmitOnceStored(Event event) { events_.push_back(std::move(event)); }
+  // These two also give the event its key, and put it into the record's next write.
+  void Emit(Event event);
+  // Holds the event back until the change is stored, since it too is an announcement.
+  void EmitOnceStored(Event event);
   // Hands those events out, after kStored.
   std::vector<Event> TakeEvents();
+
+  // Emits the events that the record had when it was claimed. Call it on kClaimed.
+  void RecallEvents();
+  // The monitor has found out more about an event, such as its cost.
+  void Revise(const v1::Event& event);
 
   // True if the store has the change already, because this leader prepared just that. No kStored
   // follows then.
@@ -87,6 +95,9 @@ class JobLog {
 
   // Writes the record unchanged, to find out at no risk whether an ending could be stored.
   void Probe();
+  // A Probe is due, since events have long waited for a write, or so that the job does not look
+  // abandoned.
+  bool stale() const { return leader_.now >= stale_at_; }
 
   // The new settings are stored along with the next change.
   void ChangeSettings(const v1::Settings& settings);
@@ -118,6 +129,7 @@ class JobLog {
   void ReplaceEpoch(NewEpoch next, std::string secret);
   std::string NewSecret() const;
   void CloseRun(uint64_t births_below, v1::Dismissal dismissal);
+  void Remember(Event& event);
   void Write();
 
   JobId id_;
@@ -125,6 +137,8 @@ class JobLog {
   StoredKey key_;
   v1::JobRecord record_;
   std::vector<Event> events_;
+  RecentEvents recent_;  // They are in `record_` only while that is being encoded.
+  Time stale_at_ = kNever;
   // What this leader has prepared, for as long as the stored record has it.
   std::optional<v1::PreparedChange> prepared_;
   bool as_prepared_ = false;  // The change that waits for Store is part of that.

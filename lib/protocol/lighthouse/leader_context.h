@@ -6,11 +6,12 @@
 #include "lib/base/clock.h"
 #include "lib/protocol/common/effects.h"
 #include "lib/protocol/lighthouse/config.h"
+#include "lib/protocol/lighthouse/orders.h"
 
 namespace lightship::protocol {
 
-// What all the jobs of one lighthouse share: its term, the time, and the effects that are waiting
-// for the driver.
+// What all the jobs of one lighthouse share: its term, the time, the operators' orders, and the
+// effects that are waiting for the driver.
 struct LeaderContext {
   // The birth number that the next new process will get. It starts with the term, so births are
   // ordered across lighthouses.
@@ -31,7 +32,9 @@ struct LeaderContext {
   uint64_t term = 0;
   uint64_t leader = 0;  // This process's random identifier.
   uint64_t births = 0;  // How many birth numbers this term has given out.
+  uint64_t events = 0;  // How many events of jobs have been given a key.
   bool store_healthy = true;
+  Orders orders;
 };
 
 }  // namespace lightship::protocol

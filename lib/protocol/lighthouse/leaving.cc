@@ -25,7 +25,8 @@ bool Holders::contains(const Replica& replica) const {
 bool Holders::MayTakeOver(const Replica& replica) const {
   // One that has asked to join before and has lost a rank since will not ask again.
   const bool alive = replica.introduced ? replica.whole() : replica.any_alive();
-  return alive && !replica.drain && job_.roster.eligible(replica) && !contains(replica);
+  const bool allowed = !job_.roster.cordoned(replica) || job_.members.survives(&replica);
+  return alive && allowed && !replica.drain && job_.roster.eligible(replica) && !contains(replica);
 }
 
 const Replica* Holders::FindKeeper() const {

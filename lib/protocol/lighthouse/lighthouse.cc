@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lib/base/status_macros.h"
 #include "lib/protocol/common/awake_clock.h"
 #include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/formats.h"
@@ -15,6 +16,7 @@
 #include "lib/protocol/common/validate.h"
 #include "lib/protocol/lighthouse/election.h"
 #include "lib/protocol/lighthouse/job.h"
+#include "lightship/v1/status.pb.h"
 
 namespace lightship::protocol {
 namespace {
@@ -31,6 +33,12 @@ constexpr int kWarningsAfterDeparture = 4;
 // A new term makes the ranks of all jobs reconnect, so one rank must not be able to force one new
 // term after another.
 constexpr int kLeasesBetweenClaimedTerms = 2;
+// A standby needs a read and a write to take over, unless it is being stopped too.
+constexpr Duration kLongestWaitForSuccessor = std::chrono::seconds(3);
+// A Service or a load balancer goes on sending clients to a lighthouse that is stopping.
+constexpr Duration kTimeToRedirect = std::chrono::seconds(2);
+// An answer that matches no replica names this many nodes, to show what their names are like.
+constexpr size_t kNodesNamed = 5;
 }  // namespace
 
 class Lighthouse::Impl {
@@ -110,6 +118,7 @@ class Lighthouse::Impl {
   }
 
   void Tick() {
+    if (leader_.orders.ForgetOldDrains(leader_.now)) StoreOrders();
     election_.Tick(leader_.now);
     WarnOfLapse();
     for (auto job = jobs_.begin(); job != jobs_.end();) {
@@ -125,10 +134,57 @@ class Lighthouse::Impl {
     for (const auto& [key, job] : jobs_) ((*job).*action)(selector, *response.mutable_targets());
     if (leader_.term == 0) {
       *response.mutable_redirect() = NotLeader();
-    } else if (response.targets().empty() && leader_.now < leading_since_ + pace()) {
+    } else if (response.targets().empty() && leader_.now < term_changed_at_ + pace()) {
       *response.mutable_redirect() = TryAgain("a new leader is still hearing from the ranks");
+    } else if (!selector.node().empty()) {
+      NameOtherNodes(response);
     }
     return response;
+  }
+
+  v1::DrainResponse Drain(const v1::Selector& selector) {
+    auto response = Remove<v1::DrainResponse>(&Job::Drain, selector);
+    bool changed = false;
+    for (const v1::Target& target : response.targets()) {
+      const auto& ranks = target.incarnations();
+      if (std::ranges::any_of(ranks, [&](uint64_t rank) { return leader_.orders.drains(rank); })) {
+        continue;
+      }
+      changed |= leader_.orders.AddDrain(target.incarnations(0), leader_.now);
+    }
+    if (changed) StoreOrders();
+    response.set_unstored(!response.targets().empty() && !election_.orders_stored());
+    return response;
+  }
+
+  absl::StatusOr<v1::SetCordonResponse> SetCordon(const v1::SetCordonRequest& request) {
+    RETURN_IF_ERROR(ValidateNode(request.node()));
+    v1::Selector selector;
+    selector.set_node(request.node());
+    v1::SetCordonResponse response;
+    if (leader_.term == 0) {
+      *response.mutable_redirect() = NotLeader();
+      return response;
+    }
+    ASSIGN_OR_RETURN(const bool changed,
+                     leader_.orders.SetCordon(request.node(), request.cordoned()));
+    if (changed) {
+      StoreOrders();
+      Emit(Event::Kind::kCordon, absl::StrCat("the node ", request.node(), " was ",
+                                              request.cordoned() ? "cordoned" : "uncordoned"));
+    }
+    for (const auto& [key, job] : jobs_) job->List(selector, *response.mutable_targets());
+    NameOtherNodes(response);
+    response.set_changed(changed);
+    response.set_unstored(!election_.orders_stored());
+    return response;
+  }
+
+  const Orders& orders() const { return leader_.orders; }
+
+  void Revise(const v1::Event& event) {
+    const auto found = jobs_.find(JobKey({event.job(), event.run_id()}));
+    if (found != jobs_.end()) found->second->Revise(event);
   }
 
   bool HasFinished(const JobId& id) {
@@ -157,13 +213,15 @@ class Lighthouse::Impl {
 
   void GiveWay() {
     election_.GiveWay();
+    if (leader_.term != 0) gave_way_at_ = std::min(gave_way_at_, leader_.now);
     drains_expected_until_ = leader_.now + kTimeToAskForDrain;
   }
 
   bool StillNeeded() {
     if (!election_.may_lead()) return false;
     // The ranks of the last leader may be on their way here.
-    if (has_stood_by_ && (leader_.term == 0 || leader_.now < leading_since_ + kTimeToAskForDrain)) {
+    if (has_stood_by_ &&
+        (leader_.term == 0 || leader_.now < term_changed_at_ + kTimeToAskForDrain)) {
       if (leader_.term != 0) drains_expected_until_ = leader_.now + kTimeToAskForDrain;
       return leader_.now < drains_expected_until_;
     }
@@ -173,6 +231,15 @@ class Lighthouse::Impl {
       }
     }
     return !sessions_.empty() && leader_.now < drains_expected_until_;
+  }
+
+  bool HandingOver(bool has_standby) const {
+    if (gave_way_at_ == kNever) return false;
+    if (leader_.term != 0) {
+      return has_standby && !sessions_.empty() &&
+             leader_.now < gave_way_at_ + kLongestWaitForSuccessor;
+    }
+    return !election_.leader_address().empty() && leader_.now < term_changed_at_ + kTimeToRedirect;
   }
 
   void Resign() {
@@ -200,6 +267,16 @@ class Lighthouse::Impl {
   using Jobs = std::map<std::string, std::unique_ptr<Job>>;
 
   Duration pace() const { return std::min(leader_.config.lease, kLongestPace); }
+
+  void StoreOrders() { election_.SetOrders(leader_.orders.ToProto()); }
+
+  template <typename Response>
+  void NameOtherNodes(Response& response) const {
+    if (!response.targets().empty()) return;
+    std::set<std::string> nodes;
+    for (const auto& [key, job] : jobs_) job->ListNodes(nodes, kNodesNamed);
+    for (const std::string& node : nodes) response.add_other_nodes(node);
+  }
 
   // Stops routing the sessions that the jobs have hung up on since the last call.
   void ForgetHangups() {
@@ -293,7 +370,8 @@ class Lighthouse::Impl {
       while (!jobs_.empty()) Unload(jobs_.begin());
       const bool was_standby = std::exchange(leader_.term, election_.term()) == 0;
       leader_.births = 0;
-      leading_since_ = leader_.now;
+      leader_.orders = leader_.term != 0 ? Orders(election_.orders(), leader_.now) : Orders();
+      term_changed_at_ = leader_.now;
       if (leader_.term != 0) {
         Emit(Event::Kind::kLeading, absl::StrCat("leading, in term ", leader_.term));
         if (was_standby) {
@@ -320,12 +398,13 @@ class Lighthouse::Impl {
   size_t hangups_forgotten_ = 0;
   // The keys of jobs that were given up while the store still owed them an answer.
   std::set<std::string> orphaned_keys_;
-  Time leading_since_;
+  Time term_changed_at_;
   Time next_claimed_term_ = Time::min();
   int warnings_ = 0;
   Time last_warning_;
   Time warn_often_until_ = Time::min();
   bool has_stood_by_ = false;
+  Time gave_way_at_ = kNever;  // Set only if it was leading then.
   Time drains_expected_until_ = Time::min();
   bool store_was_ok_ = true;
   std::string reported_leader_;
@@ -363,12 +442,33 @@ void Lighthouse::Tick(Time now) {
 
 v1::DrainResponse Lighthouse::Drain(const v1::Selector& selector, Time now) {
   impl_->Advance(now);
-  return impl_->Remove<v1::DrainResponse>(&Job::Drain, selector);
+  return impl_->Drain(selector);
 }
 
 v1::EvictResponse Lighthouse::Evict(const v1::Selector& selector, Time now) {
   impl_->Advance(now);
   return impl_->Remove<v1::EvictResponse>(&Job::Evict, selector);
+}
+
+absl::StatusOr<v1::SetCordonResponse> Lighthouse::SetCordon(const v1::SetCordonRequest& request,
+                                                            Time now) {
+  impl_->Advance(now);
+  return impl_->SetCordon(request);
+}
+
+std::vector<std::string> Lighthouse::cordoned_nodes() const {
+  const std::set<std::string>& nodes = impl_->orders().cordons();
+  return {nodes.begin(), nodes.end()};
+}
+
+void Lighthouse::Revise(const v1::Event& event, Time now) {
+  impl_->Advance(now);
+  impl_->Revise(event);
+}
+
+bool Lighthouse::HandingOver(bool has_standby, Time now) {
+  impl_->Advance(now);
+  return impl_->HandingOver(has_standby);
 }
 
 bool Lighthouse::HasFinished(const JobId& id, Time now) {

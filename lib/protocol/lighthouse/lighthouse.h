@@ -6,10 +6,15 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "lib/base/clock.h"
 #include "lib/protocol/common/effects.h"
 #include "lib/protocol/lighthouse/config.h"
 #include "lightship/v1/operator.pb.h"
+
+namespace lightship::v1 {
+class Event;
+}
 
 namespace lightship::protocol {
 
@@ -35,10 +40,17 @@ class Lighthouse {
 
   void Tick(Time now);
 
-  // An operator's requests. A selector with nothing set picks every replica. A drain is kept in
-  // memory until it is granted, so a failover before then forgets it.
+  // An operator's requests. A selector with nothing set picks every replica. Drains and cordons
+  // hold at once, and last through a failover once the leader record has them.
   v1::DrainResponse Drain(const v1::Selector& selector, Time now);
   v1::EvictResponse Evict(const v1::Selector& selector, Time now);
+  // InvalidArgument for a bad name, and ResourceExhausted if too many nodes are cordoned.
+  absl::StatusOr<v1::SetCordonResponse> SetCordon(const v1::SetCordonRequest& request, Time now);
+  // In lower case, and sorted. Empty on a standby.
+  std::vector<std::string> cordoned_nodes() const;
+
+  // Gives a job's record the final form of one of its events, for the next leader.
+  void Revise(const v1::Event& event, Time now);
 
   // For an agent that waits for other nodes. The record of a job that is not loaded is read, so the
   // answer may be false at first.
@@ -51,6 +63,9 @@ class Lighthouse {
   // After GiveWay: no other lighthouse has taken over, and some rank is draining or may be about to
   // say so. It reads every rank.
   bool StillNeeded(Time now);
+  // After GiveWay: it has ranks and is waiting for a standby to take them, or it has only just been
+  // replaced, so that clients still come here and need to be told where to go.
+  bool HandingOver(bool has_standby, Time now);
 
   // Stops serving for good, and lets a standby take over at once. resigned() turns true when that
   // has been stored, or if there was nothing to hand over.

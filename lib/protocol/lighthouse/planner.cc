@@ -169,6 +169,27 @@ bool IsAheadFromBeforeWipe(const JobView& job, const Replica& replica) {
          job.record().has_plan() && FirstReport(replica).history() != job.record().history();
 }
 
+bool KeptOutByCordon(const JobView& job, const Replica& replica) {
+  if (!job.roster.cordoned(replica) || job.members.survives(&replica)) return false;
+  const std::optional<v1::Position> position = PositionOf(replica);
+  if (!position || position->lineage() == 0) return true;
+  if (IsAheadFromBeforeWipe(job, replica)) return false;
+  if (job.running()) return true;
+  const auto latest = [&](const v1::Position& state) {
+    return job.record().has_plan() && state.lineage() == job.plan().lineage() &&
+           state.step() >= job.step();
+  };
+  if (latest(*position)) return false;
+  // It lacks the last commit, but its state may still be the best if every holder is lost.
+  return std::ranges::any_of(job.roster.replicas(), [&](const auto& entry) {
+    const Replica& other = entry.second;
+    if (!other.ready || !job.roster.eligible(other)) return false;
+    const std::optional<v1::Position> theirs = PositionOf(other);
+    if (!theirs || (theirs->lineage() == 0 && job.roster.cordoned(other))) return false;
+    return latest(*theirs) || theirs->step() > position->step();
+  });
+}
+
 Selection Select(const v1::Settings& settings, Selection all,
                  absl::FunctionRef<bool(const Replica&)> welcome, Time now) {
   const auto held_back = [&](const Replica* replica) { return replica->reputation.held(now); };
@@ -362,7 +383,7 @@ std::optional<NewEpoch> PlanAhead(const JobView& job) {
     }
     if (replica.member && *replica.member < HoldersAfter(job.plan(), 1)) {
       all.holders.push_back(&replica);
-    } else if (replica.member || (replica.ready && wanted)) {
+    } else if (replica.member || (replica.ready && wanted && !job.roster.cordoned(replica))) {
       all.healers.push_back(&replica);
     }
   }

@@ -23,6 +23,10 @@ const Replica* BestSource(const std::vector<const Replica*>& replicas, Time now)
 // Whether the replica has live state from before the store was wiped, and is ahead of the job.
 bool IsAheadFromBeforeWipe(const JobView& job, const Replica& replica);
 
+// Whether a cordon keeps the replica, which must be ready, out of the next quorum. It keeps out no
+// member, and nobody who has trained and whose state the job cannot do without.
+bool KeptOutByCordon(const JobView& job, const Replica& replica);
+
 struct Selection {
   std::vector<const Replica*> holders;
   std::vector<const Replica*> healers;  // These lack the state, and are to be healed.

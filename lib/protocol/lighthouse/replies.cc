@@ -12,6 +12,7 @@
 #include "lib/protocol/lighthouse/diagnosis.h"
 #include "lib/protocol/lighthouse/heal_routes.h"
 #include "lib/protocol/lighthouse/leaving.h"
+#include "lib/protocol/lighthouse/planner.h"
 
 namespace lightship::protocol {
 namespace {
@@ -126,6 +127,10 @@ void AddNews(const JobView& job, StoredRecord record, RankRef rank,
 std::string WaitingFor(const JobView& job, const Replica& replica) {
   if (!replica.ready && !replica.whole()) {
     return "waiting for the rest of this replica: " + MissingRanksOf(replica);
+  }
+  if (replica.ready && KeptOutByCordon(job, replica)) {
+    return absl::StrCat("waiting for `lightship uncordon`: the node ",
+                        base::Quoted(*job.roster.CordonOn(replica)), " is cordoned");
   }
   if (std::string reason = StallReason(job); !reason.empty() || !job.running()) return reason;
   if (!replica.ready) return "";

@@ -141,6 +141,7 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
   highest_epoch_ = std::max(highest_epoch_, hello.epoch());
   highest_step_ = std::max(highest_step_, hello.job_step());
   if (!closed(state)) last_in_use_ = leader_.now;
+  if (leader_.orders.drains(state.endpoint.incarnation())) RequestDrain(*rank.replica);
 }
 
 SessionId Roster::Detach(RankRef rank) {
@@ -329,6 +330,14 @@ bool Roster::any_gone(const Replica& replica) const {
 bool Roster::eligible(const Replica& replica) const {
   return !replica.dismissal &&
          std::ranges::none_of(replica.ranks, [&](const RankState& rank) { return closed(rank); });
+}
+
+const std::string* Roster::CordonOn(const Replica& replica) const {
+  if (leader_.orders.cordons().empty()) return nullptr;
+  for (const RankState& rank : replica.ranks) {
+    if (leader_.orders.cordoned(rank.node)) return &rank.node;
+  }
+  return nullptr;
 }
 
 bool Roster::in_use() const {

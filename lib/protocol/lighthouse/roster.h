@@ -63,7 +63,8 @@ class Roster {
   // They must have been detached.
   void Retire(Replica& replica, uint64_t birth);
 
-  // Gives a session to a rank that has none.
+  // Gives a session to a rank that has none. If an earlier leader was asked to drain it, that
+  // holds.
   void Attach(RankRef rank, SessionId session, const v1::Hello& hello);
 
   // Each forgets a rank's session and its report, and returns the session, which may be kNone.
@@ -108,6 +109,9 @@ class Roster {
   bool MostlyQuiet(const std::vector<Replica*>& replicas) const;
   // The replica may be in a quorum, since it has not been drained and its run is not over.
   bool eligible(const Replica& replica) const;
+  // The cordoned node that one of the replica's ranks is on, or null.
+  const std::string* CordonOn(const Replica& replica) const;
+  bool cordoned(const Replica& replica) const { return CordonOn(replica) != nullptr; }
   // Some rank is alive and could still train.
   bool in_use() const;
 

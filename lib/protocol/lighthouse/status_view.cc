@@ -48,6 +48,7 @@ ReplicaStatus DescribeReplica(const JobView& job, const Replica& replica) {
     return status;
   }
   status.draining = replica.drain;
+  status.cordoned = job.roster.cordoned(replica);
   status.batches = ShareOf(job, replica);
   status.batch_time = replica.pace.batch_time();
   status.slowdown = IsSlow(job, replica) ? replica.pace.ratio() : 0;

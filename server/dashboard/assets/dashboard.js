@@ -99,7 +99,9 @@ function cost(event) {
 // The events of the run being shown. The server sends those of all the job's runs.
 function events() {
   const run = view.job?.run_id ?? "";
-  return view.events.events.filter((event) => !view.job || !event.job || (event.run_id ?? "") === run);
+  return view.events.events
+    .filter((event) => !view.job || !event.job || (event.run_id ?? "") === run)
+    .sort((a, b) => Date.parse(a.time) - Date.parse(b.time));
 }
 
 function showJobs() {
@@ -229,7 +231,7 @@ function fillRow(row, replica, spans, span) {
     `${printable(replica.name)} on ${replica.node || "no node"}, at step ${replica.step}, ` +
     `last heard ${duration(replica.heartbeat_seconds)} ago` +
     (replica.batch_seconds > 0 ? `, batches: ${replica.batches} of ${duration(replica.batch_seconds)} each` : "");
-  part("role").textContent = replica.draining ? "draining" : roleText(replica);
+  part("role").textContent = replica.draining ? "draining" : roleText(replica) + (replica.cordoned ? ", cordoned" : "");
   part("detail").textContent = detail(replica);
   row.classList.toggle("blamed", blamed(replica));
   row.classList.toggle("slow", replica.slowdown > 0);

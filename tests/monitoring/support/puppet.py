@@ -39,6 +39,8 @@ def train(cue_file, size, step_time):
             finish = np.array([cued("finish")], dtype=np.float32)
             manager.allreduce(finish).wait()
             manager.record("loss", 2.3 / (1 + step / 50))
+            if cued("record once"):
+                manager.record('val "ü"', 0.25)
             if cued("veto") or cued("veto always"):
                 manager.report_error("the loss is NaN")
             if cued("late always"):
