@@ -19,31 +19,44 @@ constexpr Duration kLongestInterval = std::chrono::hours(1);
 
 constexpr std::chrono::milliseconds kStopWait{200};
 
-bool FinishedBefore(const std::string& bytes, absl::Time cutoff) {
-  const auto record = protocol::DecodeJobRecord(bytes);
-  return record.ok() && record->finished() && record->finished_unix_ms() != 0 &&
-         absl::FromUnixMillis(record->finished_unix_ms()) < cutoff;
+enum class Fate : uint8_t { kStays, kNeedsDate, kExpired };
+
+Fate FateOf(const v1::JobRecord& record, absl::Time now, Duration keep) {
+  const bool finished = record.finished() && record.finished_unix_ms() != 0;
+  const int64_t since = finished ? record.finished_unix_ms() : record.written_unix_ms();
+  if (since == 0) return Fate::kNeedsDate;
+  const Duration life = finished ? keep : std::max(keep, kLeastKeepOfAbandoned);
+  return absl::FromUnixMillis(since) < now - absl::FromChrono(life) ? Fate::kExpired : Fate::kStays;
 }
 
 }  // namespace
 
-absl::Status Sweep(Store& store, absl::Time cutoff, const KeysInUse& in_use) {
+absl::Status Sweep(Store& store, absl::Time now, Duration keep, const KeysInUse& in_use) {
   if (!in_use()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::vector<std::string> keys, store.List("job-"));
   for (const std::string& key : keys) {
     const absl::StatusOr<Versioned> found = store.Read(key);
     if (absl::IsDataLoss(found.status())) continue;
     RETURN_IF_ERROR(found.status());
-    if (!FinishedBefore(found->value, cutoff)) continue;
+    absl::StatusOr<v1::JobRecord> record = protocol::DecodeJobRecord(found->value);
+    const Fate fate = record.ok() ? FateOf(*record, now, keep) : Fate::kStays;
+    if (fate == Fate::kStays) continue;
     // Ask after the read. A job that is loaded later still will write its record, which makes the
     // delete fail.
     const auto loaded = in_use();
     if (!loaded) break;
     if (loaded->contains(key)) continue;
+    if (fate == Fate::kNeedsDate) {
+      record->set_written_unix_ms(absl::ToUnixMillis(now));
+      const auto dated = store.CompareAndSwap(key, found->version, protocol::Encode(*record));
+      if (!absl::IsAborted(dated.status())) RETURN_IF_ERROR(dated.status());
+      continue;
+    }
     const absl::Status removed = store.Delete(key, found->version);
     if (absl::IsAborted(removed)) continue;
     RETURN_IF_ERROR(removed);
-    base::Log(base::LogLevel::kInfo, "removed ", store.Describe(key), ", of a finished job");
+    base::Log(base::LogLevel::kInfo, "removed ", store.Describe(key),
+              record->finished() ? ", of a finished job" : ", of an abandoned job");
   }
   return absl::OkStatus();
 }
@@ -69,9 +82,9 @@ struct Sweeper::Shared {
       return stopping ? std::nullopt : in_use();
     };
     while (SleepUntilNextSweep()) {
-      const absl::Status status = Sweep(*store, absl::Now() - absl::FromChrono(keep), guarded);
+      const absl::Status status = Sweep(*store, absl::Now(), keep, guarded);
       if (status.ok()) continue;
-      base::Log(base::LogLevel::kWarning, "could not clear away finished jobs: ", status.message());
+      base::Log(base::LogLevel::kWarning, "could not clear away old jobs: ", status.message());
     }
   }
 

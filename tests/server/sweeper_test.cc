@@ -11,9 +11,12 @@ namespace {
 using test::Require;
 using testing::ElementsAre;
 
-constexpr int64_t kCutoffMs = 1'000'000;
+constexpr int64_t kCutoffMs = 1'000'000'000'000;
+constexpr Duration kKeep = std::chrono::hours(1);
+constexpr int64_t kNowMs = kCutoffMs + kKeep / std::chrono::milliseconds(1);
+constexpr int64_t kWeekMs = int64_t{7} * 24 * 3600 * 1000;
 
-std::string Record(bool finished, int64_t unix_ms) {
+std::string Record(bool finished, int64_t unix_ms, int64_t written_ms = 0) {
   v1::JobRecord record;
   record.set_history(1);
   v1::Settings& settings = *record.mutable_settings();
@@ -25,6 +28,7 @@ std::string Record(bool finished, int64_t unix_ms) {
   settings.set_max_retries(1);
   record.set_finished(finished);
   record.set_finished_unix_ms(unix_ms);
+  record.set_written_unix_ms(written_ms);
   return protocol::Encode(record);
 }
 
@@ -35,8 +39,9 @@ class SweepTest : public testing::Test {
   }
 
   // Gives the keys that are left.
-  std::vector<std::string> SweepWith(const KeysInUse& in_use) {
-    Require(Sweep(*store_, absl::FromUnixMillis(kCutoffMs), in_use));
+  std::vector<std::string> SweepWith(const KeysInUse& in_use, int64_t now_ms = kNowMs,
+                                     Duration keep = kKeep) {
+    Require(Sweep(*store_, absl::FromUnixMillis(now_ms), keep, in_use));
     return Require(store_->List(""));
   }
 
@@ -56,6 +61,19 @@ TEST_F(SweepTest, RemovesOnlyWhatFinishedLongAgoAndIsNotInUse) {
   EXPECT_THAT(SweepWith([] { return std::set<std::string>{"job-loaded"}; }),
               ElementsAre("job-cut", "job-damaged", "job-loaded", "job-recent", "job-running",
                           "job-undated"));
+}
+
+TEST_F(SweepTest, AnUnfinishedJobGoesOnceNobodyHasWrittenItForAWeekOrLongerIfAsked) {
+  const auto loaded = [] { return std::set<std::string>{"job-loaded"}; };
+  Put("job-abandoned", Record(/*finished=*/false, 0, kNowMs - kWeekMs - 1));
+  Put("job-loaded", Record(/*finished=*/false, 0, kNowMs - kWeekMs - 1));
+  Put("job-paused", Record(/*finished=*/false, 0, kNowMs - kWeekMs));
+  Put("job-released", Record(/*finished=*/false, 0));
+  EXPECT_THAT(SweepWith(loaded, kNowMs, std::chrono::days(8)), testing::SizeIs(4));
+  EXPECT_THAT(SweepWith(loaded), ElementsAre("job-loaded", "job-paused", "job-released"));
+  // A record of the first release has no date, so its week begins with the first sweep.
+  EXPECT_THAT(SweepWith(loaded, kNowMs + kWeekMs), ElementsAre("job-loaded", "job-released"));
+  EXPECT_THAT(SweepWith(loaded, kNowMs + kWeekMs + 1), ElementsAre("job-loaded"));
 }
 
 TEST_F(SweepTest, AStandbyRemovesNothing) {
