@@ -6,6 +6,8 @@
 #include <bit>
 #include <vector>
 
+#include "lib/base/invariant.h"
+
 namespace lightship::fuzz {
 namespace {
 
@@ -42,7 +44,8 @@ void Put(Message& message, const Field* field, Choices& choose) {
     case Field::CPPTYPE_ENUM:
       return put(&With::SetEnumValue, &With::AddEnumValue, static_cast<int>(choose.Below(12)) - 1);
     case Field::CPPTYPE_STRING:
-      return put(&With::SetString, &With::AddString, AnyText(choose));
+      return field->is_repeated() ? with.AddString(&message, field, AnyText(choose))
+                                  : with.SetString(&message, field, AnyText(choose));
     default:
       return;
   }
@@ -72,9 +75,11 @@ void ChangeAField(Message& message, Choices& choose) {
 
 void Tamper(Message& message, Choices& choose) {
   if (choose.Below(16) != 15) return ChangeAField(message, choose);
+#if GOOGLE_PROTOBUF_VERSION < 4022000
   const google::protobuf::LogSilencer about_bad_text;
+#endif
   const std::string good = message.SerializeAsString();
-  if (!message.ParseFromString(choose.Damage(good))) message.ParseFromString(good);
+  if (!message.ParseFromString(choose.Damage(good))) INVARIANT(message.ParseFromString(good));
 }
 
 }  // namespace lightship::fuzz
