@@ -105,5 +105,6 @@ def test_the_module_exports_one_symbol_and_needs_no_shared_grpc_or_torch():
     assert module.startswith(str(ROOT))
     exported = subprocess.check_output(["nm", "-D", "--defined-only", "-j", module], text=True)
     assert exported.split() == ["PyInit__native"]
-    needed = subprocess.check_output(["ldd", module], text=True)
+    lines = subprocess.check_output(["ldd", module], text=True).splitlines()
+    needed = "".join(line for line in lines if "-lightship.so" not in line)  # A wheel's own copies.
     assert not [name for name in ("grpc", "gpr", "upb", "torch") if f"lib{name}" in needed]

@@ -1,7 +1,7 @@
 """Usage: check_install.py VENV [--self-contained]
 
-Trains through a kill with the package and the command that are installed in VENV. scripts/wheel
-runs this. With --self-contained, they may load only what every Linux machine has from outside it.
+Trains through a kill with the package and the command that are installed in VENV. With
+--self-contained, they may load only what every Linux machine has from outside it.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import regression
 from harness import Job, Lighthouse
 from trainer import loaded_libraries
 
-EVERYWHERE = re.compile(r"(ld-linux.*|lib(c|dl|gcc_s|m|pthread|resolv|rt|stdc\+\+|util|z))\.so")
+EVERYWHERE = re.compile(r"(ld-linux.*|lib(c|dl|gcc_s|m|pthread|resolv|rt|util))\.so")
 
 
 def check(venv, self_contained):
@@ -37,6 +37,9 @@ def check(venv, self_contained):
     if self_contained:
         strays = {path for path in loaded - interpreters_own(python) if is_stray(path, venv)}
         assert not strays, f"loaded from outside the wheel: {sorted(map(str, strays))}"
+        (licences,) = module.parents[1].glob("lightship-*.dist-info/licenses/bundled")
+        for name in ("gloo", "libgrpc", "libmicrohttpd", "libstdcxx", "nanobind", "openssl"):
+            assert any((licences / name).iterdir()), name
     print(f"{module.name} trained through a kill")
 
 
