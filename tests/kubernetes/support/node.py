@@ -1,0 +1,97 @@
+"""A node: containerd, a kubelet and kube-proxy, in namespaces and cgroups of their own."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from network import HOST, PODS
+
+SUPPORT = Path(__file__).parent
+# Each node offers this many, whatever the machine has, so that pods spread alike everywhere.
+CPUS = 2
+
+CONTAINERD = """
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "docker.io/library/pause:local"
+# Lowering a score needs CAP_SYS_RESOURCE, which root lacks on some machines.
+restrict_oom_score_adj = true
+disable_apparmor = true
+cni = {bin_dir = "/usr/lib/cni", conf_dir = "/var/lib/networks"}
+"""
+
+
+class Node:
+    def __init__(self, link, folder, images, kubeconfig):
+        self.name = link.name
+        self.link = link
+        self.folder = folder
+        self._process = None
+        self._share(images, folder / "lib/containerd")
+        (folder / "containerd.toml").write_text(CONTAINERD)
+        (folder / "lib/networks").mkdir()
+        for name, content in self._configuration(kubeconfig).items():
+            (folder / name).write_text(json.dumps(content))
+
+    def start(self):
+        command = [SUPPORT / "enclose", self.name, SUPPORT / "boot-node", self.folder]
+        self._process = subprocess.Popen(self.link.inside(*command), stdin=subprocess.DEVNULL)
+
+    def stop(self):
+        """Kills all of its processes at once."""
+        if self._process:
+            self._process.terminate()
+            self._process.wait()
+
+    @staticmethod
+    def _share(images, root):
+        """Gives the node the unpacked images. Only containerd's databases ever change."""
+        root.parent.mkdir(parents=True)
+        subprocess.run(["cp", "--archive", "--link", images, root], check=True)
+        for database in root.glob("*/*.db"):
+            database.unlink()
+            shutil.copy(images / database.relative_to(root), database)
+
+    def _configuration(self, kubeconfig):
+        addresses = {
+            "type": "host-local",
+            "subnet": self.link.pods,
+            "routes": [{"dst": "0.0.0.0/0"}],
+        }
+        return {
+            "lib/networks/pods.conflist": {
+                "cniVersion": "0.4.0",
+                "name": "pods",
+                "plugins": [{"type": "ptp", "ipam": addresses}],
+            },
+            "kubelet.json": {
+                "apiVersion": "kubelet.config.k8s.io/v1beta1",
+                "kind": "KubeletConfiguration",
+                "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+                "authorization": {"mode": "AlwaysAllow"},
+                "clusterDNS": [HOST],
+                "clusterDomain": "cluster.local",
+                "resolvConf": "",
+                "volumePluginDir": "/var/lib/volume-plugins",
+                "systemReserved": {"cpu": str(max(os.cpu_count() - CPUS, 0))},
+                "oomScoreAdj": int(Path("/proc/self/oom_score_adj").read_text()),
+                "failSwapOn": False,
+                # The disk is the machine's, so its state is no reason to evict or to remove.
+                "evictionHard": {"memory.available": "100Mi"},
+                "imageGCHighThresholdPercent": 100,
+                "localStorageCapacityIsolation": False,
+            },
+            "kube-proxy.json": {
+                "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+                "kind": "KubeProxyConfiguration",
+                "clientConnection": {"kubeconfig": str(kubeconfig)},
+                "clusterCIDR": PODS,
+                "mode": "iptables",
+                "oomScoreAdj": int(Path("/proc/self/oom_score_adj").read_text()),
+                # The size of the table of connections is a setting of the whole machine.
+                "conntrack": {"maxPerCore": 0},
+            },
+        }
