@@ -173,6 +173,17 @@ TEST_F(Cordons, OneIsNotConfirmedWhileTheStoreIsDownOrByAStandby) {
   EXPECT_THAT(lighthouse(1).core().cordoned_nodes(), ElementsAre("b-0"));
 }
 
+TEST_F(Cordons, AStandbyKeepsThemWhileALeaderOfTheFirstReleaseWritesNone) {
+  Cordon("b-0");
+  Run(5s);
+  lighthouse(0).Kill();
+  auto old = protocol::DecodeLeaderRecord(cluster_.store().Peek(protocol::kLeaderKey)).value();
+  old.clear_orders();
+  cluster_.store().Poke(protocol::kLeaderKey, protocol::Encode(old));
+  RunUntilSaid("leading, in term 2");
+  EXPECT_THAT(lighthouse(1).core().cordoned_nodes(), ElementsAre("b-0"));
+}
+
 using OperatorsDrain = WithStandby;
 
 TEST_F(OperatorsDrain, IsGrantedByTheNextLeaderAndSparesTheRestart) {
@@ -200,6 +211,20 @@ TEST_F(OperatorsDrain, OfAReplicaThatIsStillSettingUpLastsToo) {
   FailOver();
   RunUntilExit({"b"});
   EXPECT_EQ(trainer("b").fate(), Fate::kDrained);
+}
+
+TEST_F(OperatorsDrain, OfTheLastHolderWaitsForASuccessorThatFindsTheNextLeaderLate) {
+  settings().set_heartbeat_timeout_ms(10'000);
+  settings().set_straggler_timeout_ms(120'000);
+  Train({"a"});
+  job_.Start("b").ranks[0]->quirks().setup = 20s;
+  Run(1s);
+  EXPECT_EQ(lighthouse().Drain("a"), "");
+  Run(500ms);
+  world_.Cut(machine("b"), ~Machines{0}, 7s);
+  FailOver();
+  RunUntilCommitBy({"b"});
+  EXPECT_THAT(Transcript(), Not(HasSubstr("ROLLBACK")));
 }
 
 TEST(Orders, AreBounded) {

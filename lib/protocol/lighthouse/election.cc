@@ -60,7 +60,8 @@ void Election::OnFound(const Versioned& found, Time now) {
   if (!free) {
     term_ = 0;
     key_.Abandon();
-    orders_ = leader.orders();
+    // A leader of the first release writes none, and could not have been asked to lift any.
+    if (leader.has_orders()) orders_ = leader.orders();
     orders_state_ = OrdersState::kStored;
     Watch(leader, found.version, now);
   } else if (key_.writing()) {
@@ -117,7 +118,7 @@ void Election::Write(uint64_t term) {
   record.set_seat(config_.seat);
   if (!giving_way_) record.set_lease_ms(config_.lease / std::chrono::milliseconds(1));
   record.set_renewals(++renewals_);
-  if (orders_.ByteSizeLong() > 0) *record.mutable_orders() = orders_;
+  *record.mutable_orders() = orders_;
   if (orders_state_ == OrdersState::kChanged) orders_state_ = OrdersState::kBeingWritten;
   key_.Write(Encode(record));
 }

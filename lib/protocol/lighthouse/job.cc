@@ -254,6 +254,7 @@ void Job::OnLoaded() {
     phase_.emplace<Forming>(Forming{std::move(members), Gathering()});
   }
   if (log_.inherited() && record().has_plan() && !record().finished()) {
+    all_known_at_ = leader_.now + HeartbeatTimeout(record());
     Emit(Event::Kind::kInherited, "", "");
   }
   for (auto& [session, hello] : hellos) Admit(session, std::move(hello));
@@ -881,6 +882,7 @@ JobView Job::view() const {
           .survey = survey_ ? &*survey_ : nullptr,
           .waiting_for = forming ? absl::string_view(forming->gathering.waiting_for()) : "",
           .unblocked_at = unblocked_at_,
+          .all_known_at = all_known_at_,
           .finishing = finishing_};
 }
 

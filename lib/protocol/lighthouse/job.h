@@ -147,8 +147,9 @@ class Job {
   std::optional<StepAudit> audit_;
   Choices choices_;
 
-  CommitMetrics metrics_;  // See JobView for this and the next two.
+  CommitMetrics metrics_;  // See JobView for this and the next three.
   Time unblocked_at_;
+  Time all_known_at_ = Time::min();
   bool finishing_ = false;
   // The first replica that has yet to be told what was stored.
   std::optional<std::string> answer_from_;

@@ -60,6 +60,8 @@ struct JobView {
   absl::string_view waiting_for;       // Between epochs, why no quorum has formed.
   // When the lighthouse last stopped holding the ranks up, for the store or for a failover.
   Time unblocked_at;
+  // Until then, live ranks may still be on their way from the last leader.
+  Time all_known_at;
   bool finishing = false;  // A rank has completed the job, and that has not been recorded yet.
 };
 

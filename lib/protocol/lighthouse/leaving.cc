@@ -31,16 +31,19 @@ bool Holders::MayTakeOver(const Replica& replica) const {
 
 const Replica* Holders::FindKeeper() const {
   const Replica* keeper = nullptr;
-  bool successor = false;
   for (const auto& [name, replica] : job_.roster.replicas()) {
-    successor = successor || MayTakeOver(replica);
     if (!contains(replica)) continue;
     if (!replica.drain) return nullptr;
     if (keeper == nullptr) keeper = &replica;
   }
-  if (keeper == nullptr || !successor) return nullptr;
+  if (keeper == nullptr || (!HasSuccessor() && job_.now() >= job_.all_known_at)) return nullptr;
   return job_.now() < keeper->leave_by || SuccessorIsReady(/*even_if_held=*/false) ? keeper
                                                                                    : nullptr;
+}
+
+bool Holders::HasSuccessor() const {
+  return std::ranges::any_of(job_.roster.replicas(),
+                             [&](const auto& entry) { return MayTakeOver(entry.second); });
 }
 
 bool Holders::SuccessorIsReady(bool even_if_held) const {
@@ -73,7 +76,9 @@ std::string DescribeStateLost(const JobView& job, const std::vector<Replica*>& l
                               bool drained) {
   const v1::PastEpoch ending = EndingSoFar(job);
   const Holders holders(job, ending);
-  if (job.step() == 0 || (drained && holders.FindKeeper() != nullptr)) return "";
+  if (job.step() == 0 || (drained && holders.FindKeeper() != nullptr && holders.HasSuccessor())) {
+    return "";
+  }
   std::vector<const Replica*> last;
   for (const auto& [name, replica] : job.roster.replicas()) {
     if (!holders.contains(replica)) continue;

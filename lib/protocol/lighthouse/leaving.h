@@ -21,8 +21,10 @@ class Holders {
 
   // The draining replica that must stay for now, because it is the last with the state and another
   // is there to take it, or about to be. Null if there is none. A successor that is held back or
-  // has yet to ask is waited for only until the keeper's leave_by.
+  // has yet to ask is waited for only until the keeper's leave_by. So is one that a new leader may
+  // have yet to hear from.
   const Replica* FindKeeper() const;
+  bool HasSuccessor() const;
   // Whether some replica that could take the state from the keeper asks to join, or has joined.
   bool SuccessorIsReady(bool even_if_held) const;
 
