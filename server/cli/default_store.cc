@@ -9,9 +9,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "lib/base/log.h"
 #include "lib/base/status_macros.h"
 #include "lib/net/address.h"
 #include "lib/protocol/common/formats.h"
+#include "lib/protocol/common/limits.h"
 #include "server/store/store.h"
 
 namespace lightship::cli {
@@ -32,8 +34,8 @@ absl::StatusOr<std::string> StateDirectory() {
       "neither XDG_STATE_HOME nor HOME says where to keep records; give --store file:DIRECTORY");
 }
 
-// Whether a lighthouse on another machine is renewing its lease. A record alone does not show that,
-// and may even be this machine's own, from when it had another name.
+// Whether a lighthouse that only another machine can reach is renewing its lease. A record alone
+// does not show that, and may even be this machine's own, from when it had another name.
 bool LedFromElsewhere(server::Store& store) {
   const Time start = Clock::now();
   for (std::string first_version;; std::this_thread::sleep_for(kWatchInterval)) {
@@ -42,6 +44,8 @@ bool LedFromElsewhere(server::Store& store) {
     if (!found.ok()) return false;
     const auto leader = protocol::DecodeLeaderRecord(found->value);
     if (!leader.ok() || absl::StartsWith(leader->seat(), net::HostName() + " ")) return false;
+    const auto address = net::ParseAddress(leader->address(), protocol::kDefaultPort);
+    if (!address.ok() || !address->is_local()) return false;
     if (first_version.empty()) first_version = found->version;
     if (found->version != first_version) return true;
     const Duration lease = std::chrono::milliseconds(leader->lease_ms());
@@ -57,7 +61,11 @@ absl::StatusOr<std::string> DefaultStoreUri() {
       absl::StrCat(common, "/hosts/", absl::StrReplaceAll(net::HostName(), {{"/", "_"}}));
   if (std::error_code ignored; std::filesystem::exists(own, ignored)) return "file:" + own;
   ASSIGN_OR_RETURN(const auto store, server::OpenStore("file:" + common));
-  return "file:" + (LedFromElsewhere(*store) ? own : common);
+  if (!LedFromElsewhere(*store)) return "file:" + common;
+  base::Log(base::LogLevel::kWarning, "another machine's lighthouse is using ", common,
+            ", so this machine keeps its records in ", own,
+            " from now on. Any that it had stay behind; give --store to choose");
+  return "file:" + own;
 }
 
 }  // namespace lightship::cli

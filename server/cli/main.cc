@@ -38,7 +38,7 @@ void AddListen(CLI::App& command, std::vector<std::string>& listen) {
 void AddStopGrace(CLI::App& command, std::string& grace) {
   command
       .add_option("--stop-grace", grace,
-                  "After SIGTERM, the longest to stay for trainers that are draining")
+                  "After SIGTERM, the longest to stay for trainers that drain or move to another")
       ->type_name("DURATION")
       ->default_str(grace);
 }
@@ -83,7 +83,7 @@ CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
   command
       ->add_option("--advertise", flags.advertise,
                    "Where standbys on the same store send ranks: a host, an interface or a subnet. "
-                   "Default: the first --listen")
+                   "Default: the first --listen beyond loopback")
       ->type_name("ADDRESS");
   command
       ->add_option("--lease", flags.lease,
@@ -93,7 +93,7 @@ CLI::App* AddLighthouse(CLI::App& app, LighthouseFlags& flags) {
   AddStopGrace(*command, flags.stop_grace);
   command
       ->add_option("--keep-finished", flags.keep_finished,
-                   "How long a finished job's record is kept. Default: 7d")
+                   "How long a finished or abandoned job's record is kept. Default: 7d")
       ->type_name("DURATION");
   AddHealth(*command, flags.health);
   command
@@ -129,7 +129,8 @@ CLI::App* AddSidecar(CLI::App& app, SidecarFlags& flags) {
       ->required();
   AddListen(*command, flags.listen);
   command
-      ->add_option("--node", flags.node, "The name that drain and evict know. Default: the host's")
+      ->add_option("--node", flags.node,
+                   "Its name for drain, evict and cordon. Default: the host's")
       ->type_name("NAME");
   AddStopGrace(*command, flags.stop_grace);
   AddHealth(*command, flags.health);

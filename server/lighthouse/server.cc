@@ -37,14 +37,15 @@ constexpr int kRefusalsRecordedPerSecond = 10;
 absl::StatusOr<net::Address> Advertised(const LighthouseOptions& options,
                                         const std::vector<net::Address>& bound) {
   const auto outer = std::ranges::find_if_not(bound, &net::Address::is_local);
+  const net::Address& widest = outer != bound.end() ? *outer : bound.front();
   if (base::Trimmed(options.advertise).empty()) {
-    net::Address address = outer != bound.end() ? *outer : bound.front();
+    net::Address address = widest;
     if (!address.is_wildcard()) return address;
     // A certificate has the machine's name, and seldom its number.
     address.host = options.tls.any() ? net::HostName() : net::ReachableHost(net::HostName());
     return address;
   }
-  const uint16_t port = bound.front().is_unix() ? protocol::kDefaultPort : bound.front().port;
+  const uint16_t port = widest.is_unix() ? protocol::kDefaultPort : widest.port;
   absl::StatusOr<net::Address> address = net::AdvertisedAddress(options.advertise, port);
   RETURN_IF_ERROR(base::Annotate(address.status(), "cannot advertise"));
   if (!address->is_unix() && address->port == 0) {

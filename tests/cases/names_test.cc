@@ -193,17 +193,19 @@ TEST_F(LighthouseName, IsNotAdvertisedIfItLeadsToLoopback) {
   EXPECT_THAT(advertised("0.0.0.0:29511", "--advertise=gpu-7"), HasSubstr("at 10.1.2.3:29511"));
   EXPECT_THAT(advertised("0.0.0.0:29512", "--advertise=10.0.0.0/8"),
               HasSubstr("at 10.1.2.3:29512"));
+  EXPECT_THAT(advertised("127.0.0.1:29514,0.0.0.0:29515", "--advertise=gpu-7"),
+              HasSubstr("at 10.1.2.3:29515"));
   EXPECT_THAT(advertised("gpu-7:29513", "--advertise= "), HasSubstr("no other machine can reach"));
 }
 
 TEST_F(LighthouseName, MachinesThatShareAHomeDirectoryDoNotShareTheDefaultStore) {
   const TempDir home;
   const std::string common = home / ".local/state/lightship";
-  const auto start = [&](const std::string& host) {
+  const auto start = [&](const std::string& host, const char* flag = "--advertise= ") {
     SetHostName(host);
     return std::make_unique<ChildProcess>(
         ChildProcess::Spec{.command = {LighthouseCommand("", "").front(), "lighthouse",
-                                       "--http=off", "--listen=127.0.0.1:0"},
+                                       "--http=off", "--listen=127.0.0.1:0", flag},
                            .environment = {{"HOME", home.path()}, {"XDG_STATE_HOME", ""}}});
   };
   const auto store_of = [](const ChildProcess& lighthouse) {
@@ -220,6 +222,13 @@ TEST_F(LighthouseName, MachinesThatShareAHomeDirectoryDoNotShareTheDefaultStore)
   first.reset();
   EXPECT_EQ(store_of(*start("two")), common + "/hosts/two");
   EXPECT_EQ(store_of(*start("renamed")), common);
+
+  // A leader that other machines can reach gets a standby, and no rival.
+  std::filesystem::remove_all(common);
+  first = start("one", "--advertise=one.test");
+  EXPECT_EQ(store_of(*first), common);
+  start("two")->AwaitLine("standing by");
+  first.reset();
 
   std::filesystem::remove_all(common);
   const std::array together = {start("one"), start("two"), start("three")};
