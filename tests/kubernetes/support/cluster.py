@@ -43,11 +43,11 @@ class Cluster:
     def slow_down(self, megabits=20):
         """On slow links a sample lasts long enough to meet every fault, and needs little CPU."""
         for node in self.nodes.values():
-            node.link.limit(megabits)
+            node.limit(megabits)
 
     def speed_up(self):
         for node in self.nodes.values():
-            node.link.limit(None)
+            node.limit(None)
 
     def reset(self):
         self.speed_up()

@@ -1,5 +1,6 @@
 """The cluster's network: a switch in this process's namespace, and a namespace for each node."""
 
+import json
 import subprocess
 
 # The control plane and the tests are at this address.
@@ -50,6 +51,10 @@ class Link:
         _run(f"ip link set {self.name} {'master switch' if plugged else 'nomaster'}")
 
     def limit(self, megabits):
-        """Limits what the node sends in a second. None lifts the limit."""
+        """Limits what each of the node's present pods receives in a second. None lifts that."""
         queue = f"tbf rate {megabits}mbit burst 64kb latency 50ms" if megabits else "pfifo"
-        _run(f"tc -n {self.name} qdisc replace dev eth0 root {queue}")
+        links = subprocess.check_output(["ip", "-n", self.name, "-json", "link"])
+        for name in (link["ifname"] for link in json.loads(links)):
+            if name.startswith("veth"):
+                # A pod may have gone meanwhile.
+                subprocess.run(f"tc -n {self.name} qdisc replace dev {name} root {queue}".split())

@@ -33,6 +33,7 @@ class Node:
         self._share(images, folder / "lib/containerd")
         (folder / "containerd.toml").write_text(CONTAINERD)
         (folder / "lib/networks").mkdir()
+        self.limit(None)
         for name, content in self._configuration(kubeconfig).items():
             (folder / name).write_text(json.dumps(content))
 
@@ -46,6 +47,26 @@ class Node:
             self._process.terminate()
             self._process.wait()
 
+    def limit(self, megabits):
+        """Limits what each pod receives in a second, also from its own node. None lifts that."""
+        addresses = {
+            "type": "host-local",
+            "subnet": self.link.pods,
+            "routes": [{"dst": "0.0.0.0/0"}],
+        }
+        plugins = [{"type": "ptp", "ipam": addresses}]
+        if megabits:
+            rate = {"ingressRate": megabits * 10**6, "ingressBurst": 8 * 2**16}
+            plugins.append({"type": "bandwidth", **rate})
+        network = {"cniVersion": "0.4.0", "name": "pods", "plugins": plugins}
+        draft = self.folder / "pods.conflist"
+        draft.write_text(json.dumps(network))
+        # containerd reads its folder again after a write there, but not after a move into it.
+        final = draft.replace(self.folder / "lib/networks/pods.conflist")
+        with final.open("a") as file:
+            file.write("\n")
+        self.link.limit(megabits)
+
     @staticmethod
     def _share(images, root):
         """Gives the node the unpacked images. Only containerd's databases ever change."""
@@ -56,17 +77,7 @@ class Node:
             shutil.copy(images / database.relative_to(root), database)
 
     def _configuration(self, kubeconfig):
-        addresses = {
-            "type": "host-local",
-            "subnet": self.link.pods,
-            "routes": [{"dst": "0.0.0.0/0"}],
-        }
         return {
-            "lib/networks/pods.conflist": {
-                "cniVersion": "0.4.0",
-                "name": "pods",
-                "plugins": [{"type": "ptp", "ipam": addresses}],
-            },
             "kubelet.json": {
                 "apiVersion": "kubelet.config.k8s.io/v1beta1",
                 "kind": "KubeletConfiguration",
