@@ -19,6 +19,11 @@ void AgentReporter::OnCommit(uint64_t step) {
   Send(Kind::kCommitted, step, Duration::zero());
 }
 
+void AgentReporter::OnLoopEnd(bool late) {
+  Send(late ? Kind::kLate : Kind::kAtEnd);
+  next_commit_report_ = Time::min();  // The agent must hear at once if training goes on.
+}
+
 void AgentReporter::OnError(const absl::Status& error) const {
   if (absl::StartsWith(error.message(), protocol::kReplacedError)) Send(Kind::kReplaced);
 }

@@ -18,6 +18,9 @@ class AgentReporter {
   // Commits are passed on once a second at most, and never wait. For one thread at a time.
   void OnCommit(uint64_t step);
 
+  // A loop has ended, with the final state or `late`. For the thread that calls OnCommit.
+  void OnLoopEnd(bool late);
+
   // These wait for up to a second if the agent is behind. Thread-safe.
   void OnDrained() const { Send(Kind::kDrained); }
   void OnFinished() const { Send(Kind::kFinished); }

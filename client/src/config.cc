@@ -258,6 +258,10 @@ absl::StatusOr<Config> Resolve(const Options& options) {
   config.lighthouses = *std::move(addresses);
   ASSIGN_OR_RETURN(config.identity, MakeIdentity(o));
   ASSIGN_OR_RETURN(config.data, DataAddress(o));
+  // The variable is another program's, so a value that makes no sense is no error.
+  std::optional<int> local_ranks;
+  Environment().FillFrom(local_ranks, "LOCAL_WORLD_SIZE");
+  config.local_ranks = local_ranks.value_or(1);
   ASSIGN_OR_RETURN(
       const uint64_t timeout,
       Milliseconds("lighthouse_timeout", o.lighthouse_timeout.value_or(absl::Minutes(10))));

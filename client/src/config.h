@@ -21,6 +21,8 @@ struct Config {
   v1::Hello identity;
   // Where the data port listens. An empty host means the one that reaches the lighthouse.
   net::Address data;
+  // How many ranks on this machine may have been given that same port, as by torchrun.
+  int local_ranks = 1;
   net::TlsFiles tls;
   Duration lighthouse_timeout{};
   Backend backend = Backend::kAuto;

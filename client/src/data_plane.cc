@@ -47,6 +47,18 @@ absl::StatusOr<std::string> FindLocalHost(const Config& config) {
   }
 }
 
+// The ranks of one machine that have all been given one port take that and those after it.
+absl::StatusOr<std::unique_ptr<net::DataPort>> ListenOnAPortOfItsOwn(const Config& config) {
+  auto given = net::DataPort::Listen(config.data);
+  if (given.ok() || config.data.port == 0) return given;
+  net::Address next = config.data;
+  for (int tried = 1; tried < config.local_ranks && next.port < UINT16_MAX; ++tried) {
+    ++next.port;
+    if (auto port = net::DataPort::Listen(next); port.ok()) return port;
+  }
+  return given;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config) {
@@ -58,7 +70,7 @@ absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config) {
     ASSIGN_OR_RETURN(config.data.host, FindLocalHost(config));
     config.identity.set_may_relocate(config.data.is_local());
   }
-  ASSIGN_OR_RETURN(auto port, net::DataPort::Listen(config.data));
+  ASSIGN_OR_RETURN(auto port, ListenOnAPortOfItsOwn(config));
   config.identity.mutable_endpoint()->set_address(port->address().ToString());
   config.identity.mutable_capabilities()->add_offers(protocol::kQuickChangeCapability);
   LinkTester::Offer(*port, config.identity);

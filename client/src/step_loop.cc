@@ -250,7 +250,7 @@ absl::StatusOr<bool> StepLoop::StartStep(int64_t until) {
     const v1::Position& position = driver_.rank().position();
     if (finished_early_ ||
         (std::cmp_greater_equal(position.step(), until) && !position.damaged())) {
-      outcome_ = FinishedOutcome();
+      EndLoop(FinishedOutcome());
       LetGoOfState();
       return false;
     }
@@ -297,8 +297,7 @@ absl::StatusOr<bool> StepLoop::BeginAttempt() {
     Unlocked([&] { data_plane_.BeforeAttempt(); });
     ASSIGN_OR_RETURN(const Rank::Start start, BeginRound());
     if (const std::optional<Outcome> outcome = OutcomeOf(start)) {
-      outcome_ = outcome;
-      if (outcome == Outcome::kDrained) agent_.OnDrained();
+      EndLoop(*outcome);
       data_plane_.CancelAll();
       return false;
     }
@@ -683,6 +682,10 @@ absl::StatusOr<bool> StepLoop::EndAttempt() {
     torn_ = false;
     // A replica that fails after each heal must not pass the others' steps off as its progress.
     if (attempt_.terms->contributing) agent_.OnCommit(attempt_.terms->step + 1);
+    // The rest of the last step may take long, as with an evaluation, and is no hang.
+    if (rank.until() == attempt_.terms->step + 1) {
+      agent_.OnLoopEnd(/*late=*/FinishedOutcome() == Outcome::kFinishedElsewhere);
+    }
   } else if (verdict.ok()) {
     Log(LogLevel::kWarning, driver_.name(), ": step ", attempt_.terms->step,
         " was not committed: ", last_error_,
@@ -717,8 +720,14 @@ absl::Status StepLoop::Finish() {
   finished_early_ = true;
   LetGoOfState();
   driver_.SetUntil(std::nullopt);
-  if (!driver_.rank().stopped()) outcome_ = FinishedOutcome();
+  if (!driver_.rank().stopped()) EndLoop(FinishedOutcome());
   return absl::OkStatus();
+}
+
+void StepLoop::EndLoop(Outcome outcome) {
+  outcome_ = outcome;
+  if (outcome == Outcome::kDrained) return agent_.OnDrained();
+  agent_.OnLoopEnd(/*late=*/outcome == Outcome::kFinishedElsewhere);
 }
 
 // A replica that is still rolling has the state of no step, whatever its loop thinks.

@@ -176,6 +176,7 @@ class StepLoop {
   absl::Status PrepareForGpu(protocol::Group group, collective::Collective& collective)
       ABSL_LOCKS_EXCLUDED(mutex());
   Outcome FinishedOutcome() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
+  void EndLoop(Outcome outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
   void Veto(const std::string& reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex());
 
   // These may let go of the mutex for a while.

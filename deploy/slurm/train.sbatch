@@ -32,7 +32,8 @@ mapfile -t keepers < <(printf '%s\n' "${nodes[0]}" "${nodes[${#nodes[@]} / 2]}" 
 # For one task of an array, SLURM_JOB_ID can stand for the whole array.
 job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 
-# Prints how each node's agent has ended so far: " NODE=finished NODE=drained NODE=failed".
+# Prints how each node's agent has ended so far, as in " NODE=finished NODE=drained NODE=failed". A node
+# whose trainer failed after the last step, so that the model may not be saved, is "spoiled".
 ends() {
   local files=("$shared"/ends/*)
   printf ' %s' "${files[@]##*/}"
@@ -61,8 +62,9 @@ batch() {
     --no-kill --kill-on-bad-exit=0 --wait=0 --input=none \
     bash "$shared/script" --on-node "$shared" "$output" "$@" || true
   case $(ends) in
+    *=spoiled*) exit 3 ;;
     *=finished*) exit 0 ;;
-    *=drained*) exit 75 ;;
+    *=drained*) [[ -d $shared/give-up ]] || exit 75 ;&
     *) exit 1 ;;
   esac
 }
@@ -79,6 +81,7 @@ node() {
   wait "$agent" || status=$?
   case $status in
     0) how=finished ;;
+    3) how=spoiled ;;
     75 | 143) how=drained ;;
   esac
   touch "$shared/ends/$SLURMD_NODENAME=$how"
@@ -128,28 +131,36 @@ keep() {
   [[ -e $shared/script ]] || rm -rf "$shared"
 }
 
-# review ENDS: requeues the job if it is time to, and returns whether any node is still at work.
+# review ENDS: requeues or stops the job if it is time to, and returns whether any node is still at work.
 review() {
-  local state left first list alive index working='' why='' broken=()
+  local state left first list alive index working='' why='' broken=() lost=() over=''
   read -r state left first list < <(squeue -h --jobs="$job" --format='%T %L %B %N') || return 0
   alive=" $(scontrol show hostnames "$list" | tr '\n' ' ')"
   for index in "${!nodes[@]}"; do
     if [[ $alive != *" ${nodes[index]} "* ]]; then
-      broken[index / span]=yes
+      broken[index / span]=yes lost[index / span]=yes
+    elif [[ "$1 " == *" ${nodes[index]}=failed "* ]]; then
+      lost[index / span]=yes
     elif [[ $1 != *" ${nodes[index]}="* ]]; then
       working=yes
     fi
   done
 
+  local spare=$((${#nodes[@]} / span - ${LIGHTSHIP_MIN_REPLICAS:-1}))
+  [[ $1 != *=finished* && $1 != *=spoiled* && ! -d $shared/give-up ]] || over=yes
   if [[ ! $working && $1 == *=drained* ]]; then
     why="the trainers have drained"
   elif [[ $left == 0:[0-3]? ]]; then
     why="less than 40 s are left"
-  elif ((${#broken[@]} && ${#nodes[@]} / span - ${#broken[@]} < ${LIGHTSHIP_MIN_REPLICAS:-1})); then
+  elif ((${#broken[@]} && ${#lost[@]} > spare)); then
     why="too few replicas have all their nodes"
+  elif ((${#lost[@]} && ${#lost[@]} > spare)) && [[ $working && ! $over ]] &&
+    mkdir "$shared/give-up" 2>/dev/null; then
+    echo "Stopping the job, since too few replicas have restarts left"
+    scancel --signal=TERM "$job"
   fi
   # A job that is not running has been cancelled or requeued already.
-  if [[ $state == RUNNING && $why && $1 != *=finished* ]] && mkdir "$shared/requeue" 2>/dev/null; then
+  if [[ $state == RUNNING && $why && ! $over ]] && mkdir "$shared/requeue" 2>/dev/null; then
     echo "Requeueing the job, since $why"
     scontrol requeue "$job" || scancel "$job"
   fi

@@ -95,8 +95,9 @@ launcher::RunResult Launch(const RunFlags& flags) {
   const std::string host = net::HostName();
   const std::string unique = absl::StrCat(base::Printable(host.substr(0, host.find('.')), 64), "-",
                                           launcher::RandomName().substr(0, 8));
-  const auto placement = launcher::PlaceNode(*options, environment, unique);
+  auto placement = launcher::PlaceNode(*options, environment, unique);
   if (!placement.ok()) return {placement.status(), kUsageError};
+  if (placement->node.empty()) placement->node = host;
   AgentClient client(*options->address, environment);
   return launcher::RunAgent(*options, *placement, std::bind_front(&AgentClient::Meet, &client));
 }

@@ -35,14 +35,13 @@ class Agent {
         signals_(signals),
         output_(output),
         processes_(processes),
-        supervisor_(options, placement, base::RandomId, Clock::now()) {
-    if (placement.nodes > 1) link_.emplace(meet);
-  }
+        supervisor_(options, placement, base::RandomId, Clock::now()),
+        link_(meet) {}
 
   RunResult Run() {
     Introduce();
     for (Turn(); !supervisor_.done(); Turn()) Wait();
-    link_.reset();
+    link_.Close();
     output_.Flush(signals_, supervisor_.stopping());
     RunResult result = supervisor_.result();
     if (interrupted_ && !result.status.ok()) result.exit_code = kSignalledCode + SIGINT;
@@ -64,11 +63,9 @@ class Agent {
     HandleSignals();
     if (!output_.full()) processes_.ForwardOutput();
     processes_.ReportTo(supervisor_);
-    if (link_) {
-      for (const MeetingLink::Answer& answer : link_->TakeAnswers()) {
-        if (!answer.asked.offer().host().empty()) host_ = answer.asked.offer().host();
-        supervisor_.OnAnswer(answer.replica, answer.asked, answer.response, Clock::now());
-      }
+    for (const MeetingLink::Answer& answer : link_.TakeAnswers()) {
+      if (!answer.asked.offer().host().empty()) host_ = answer.asked.offer().host();
+      supervisor_.OnAnswer(answer.replica, answer.asked, answer.response, Clock::now());
     }
     supervisor_.Tick(Clock::now());
     CarryOutDecisions();
@@ -76,7 +73,7 @@ class Agent {
       if (processes_.Gone(i)) supervisor_.OnGone(i, Clock::now());
     }
     CarryOutDecisions();
-    if (link_) AskLighthouse();
+    AskLighthouse();
     FailIf(output_.Write());
   }
 
@@ -108,7 +105,7 @@ class Agent {
         FailIf(port.status());
         request->mutable_offer()->set_port(port.value_or(0));
       }
-      link_->Ask(i, std::move(request));
+      link_.Ask(i, std::move(request));
     }
   }
 
@@ -154,7 +151,7 @@ class Agent {
   Output& output_;
   ReplicaProcesses& processes_;
   AgentSupervisor supervisor_;
-  std::optional<MeetingLink> link_;
+  MeetingLink link_;
   std::string host_;  // At which the replica's other nodes reach this one.
   bool interrupted_ = false;
 };

@@ -57,15 +57,21 @@ void AgentSupervisor::Tick(Time now) {
 void AgentSupervisor::Start(Replica& replica, Time now) {
   replica.last_news.clear();
   replica.interrupted.clear();
+  replica.progressed = now;
   replica.life.Start(now);
 }
 
-void AgentSupervisor::OnReport(int index, const protocol::AgentReport& report) {
+void AgentSupervisor::OnReport(int index, const protocol::AgentReport& report, Time now) {
+  using Kind = protocol::AgentReport::Kind;
   Replica& replica = replicas_[index];
   replica.life.OnReport(report.kind);
+  if (report.kind == Kind::kCommitted || report.kind == Kind::kAtEnd) {
+    replica.failure_at_end.reset();
+  }
+  if (report.kind != Kind::kCommitted) return;
+  replica.progressed = now;
   // Steps that are done over again after a rollback are no progress.
   if (report.step <= replica.highest_step) return;
-  if (report.kind != protocol::AgentReport::Kind::kCommitted) return;
   replica.highest_step = report.step;
   replica.restarts_since_progress = 0;
 }
@@ -90,14 +96,14 @@ void AgentSupervisor::OnGone(int index, Time now) {
   // A rank whose GPU hangs drains and exits with EX_SOFTWARE, to be started again.
   const bool drained = cause.drained() || (instance.drained && cause.code != EX_SOFTWARE);
 
-  if (instance.finished) {
-    if (!cause.succeeded() && !cause.from_outside()) {
-      // A restart would hide a fault in saving the model.
-      error_.Update(absl::AbortedError(DescribeExit(replica) + " after the last step"));
-    }
-    job_finished_ = true;
-    Settle(replica, Fate::kFinished);
-    EndIdle(Fate::kFinished);
+  const bool stopped = stopping_ || interrupted || drained;
+  if ((instance.at_end || instance.finished) && !cause.succeeded() && !stopped) {
+    replica.failure_at_end = {absl::AbortedError(DescribeExit(replica) + " after the last step"),
+                              cause.from_outside() ? EXIT_FAILURE : kFailedAtEndCode};
+  }
+  // A command that was stopped after a job's end may have had more to do, such as another job.
+  if (instance.finished && (cause.succeeded() || !stopped)) {
+    OnFinish(replica);
   } else if (stopping_) {
     if (!cause.succeeded() && !cause.drained()) decisions_.notes.push_back(DescribeExit(replica));
     Settle(replica, Fate::kDrained);
@@ -111,6 +117,12 @@ void AgentSupervisor::OnGone(int index, Time now) {
   } else {
     OnFailure(replica, now);
   }
+}
+
+void AgentSupervisor::OnFinish(Replica& replica) {
+  job_finished_ = true;
+  Settle(replica, Fate::kFinished);
+  EndIdle(Fate::kFinished);
 }
 
 void AgentSupervisor::OnFailure(Replica& replica, Time now) {
@@ -138,13 +150,25 @@ void AgentSupervisor::OnFailure(Replica& replica, Time now) {
   }
 }
 
+bool AgentSupervisor::Silent(const Replica& replica, Time now) const {
+  const ReplicaLife::Instance& instance = replica.life.instance();
+  const bool excused =
+      instance.at_end || instance.late || instance.has_closed_a_job || instance.drained;
+  return replica.life.phase() == ReplicaLife::Phase::kRunning && !excused &&
+         now - replica.progressed >= stop_grace_;
+}
+
 std::optional<MeetRequest> AgentSupervisor::Request(int index, Time now) const {
   const Replica& replica = replicas_[index];
-  if (replica.state == MeetRequest::STATE_UNSPECIFIED) return std::nullopt;
+  // A replica of one node has no meeting, and asks only whether the job has finished.
+  if (spans_nodes() ? replica.state == MeetRequest::STATE_UNSPECIFIED : !Silent(replica, now)) {
+    return std::nullopt;
+  }
   MeetRequest request;
   request.set_job(placement_.job);
   request.set_run_id(placement_.run_id);
   request.set_nodes(placement_.nodes);
+  request.set_node(placement_.node);
   if (placement_.named) request.set_replica(placement_.replicas[index]);
   if (placement_.place) request.set_place(*placement_.place);
   request.set_state(replica.state);
@@ -168,7 +192,13 @@ void AgentSupervisor::OnAnswer(int index, const MeetRequest& asked,
 
 void AgentSupervisor::OnOrder(Replica& replica, const MeetResponse& answer, Time now) {
   const MeetResponse::Order order = answer.order();
-  if (replica.state == MeetRequest::STATE_WAITING) {
+  if (order == MeetResponse::ORDER_FINISH && Silent(replica, now)) {
+    // A trainer that hangs would keep the scheduler's job open, and all its nodes idle.
+    job_finished_ = true;
+    replica.interrupted = absl::StrCat("the job has finished, and it has done no step for ",
+                                       base::FormatDuration(stop_grace_), " (--stop-grace)");
+    replica.life.Terminate(kFailureGrace, now);
+  } else if (replica.state == MeetRequest::STATE_WAITING) {
     if (order == MeetResponse::ORDER_START &&
         std::cmp_less(answer.meeting().place(), placement_.nodes)) {
       replica.meeting = answer.meeting();
@@ -178,7 +208,7 @@ void AgentSupervisor::OnOrder(Replica& replica, const MeetResponse& answer, Time
       Start(replica, now);
     } else if (order == MeetResponse::ORDER_FINISH) {
       NoteOnce(replica, "the job has finished without it");
-      Settle(replica, Fate::kFinished);
+      OnFinish(replica);
     } else {
       NoteOnce(replica, answer.reason());
     }
@@ -225,7 +255,7 @@ void AgentSupervisor::Drain(Time now) {
 }
 
 void AgentSupervisor::Fail(absl::Status why, Time now) {
-  error_.Update(std::move(why));
+  if (error_.status.ok()) error_ = {std::move(why), EXIT_FAILURE};
   Drain(now);
 }
 
@@ -247,9 +277,14 @@ void AgentSupervisor::EndIdle(Fate fate) {
 void AgentSupervisor::Settle(Replica& replica, Fate fate) {
   replica.fate = fate;
   replica.life.CancelRestart();
+  // A restart came too late to save the model, so its success must not hide a fault in doing so.
+  if (fate == Fate::kFinished && replica.failure_at_end && error_.status.ok()) {
+    error_ = *replica.failure_at_end;
+  }
   // After a finish, or a drain of the whole replica, the other nodes end by themselves. They may
   // still be saving, so they must not be told that the meeting is over.
-  if (fate == Fate::kFinished && replica.state == MeetRequest::STATE_RUNNING) {
+  const bool finished = fate == Fate::kFinished || replica.life.instance().finished;
+  if (finished && replica.state == MeetRequest::STATE_RUNNING) {
     replica.state = MeetRequest::STATE_FINISHED;
   } else if (replica.ticket != 0 && (replica.state != MeetRequest::STATE_DRAINED || stopping_)) {
     replica.state = MeetRequest::STATE_ENDED;
@@ -279,7 +314,7 @@ RunResult AgentSupervisor::result() const {
   const auto any = [&](Fate fate) {
     return std::ranges::count(replicas_, fate, &Replica::fate) > 0;
   };
-  if (!error_.ok()) return {error_, EXIT_FAILURE};
+  if (!error_.status.ok()) return error_;
   if (any(Fate::kFinished)) return {absl::OkStatus(), EXIT_SUCCESS};
   if (!any(Fate::kDrained)) return {last_failure_, EXIT_FAILURE};
   return {absl::CancelledError("drained before the end of training"), kDrainedCode};

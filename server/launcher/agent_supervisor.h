@@ -35,13 +35,13 @@ class AgentSupervisor {
   AgentSupervisor& operator=(const AgentSupervisor&) = delete;
 
   void Tick(Time now);
-  void OnReport(int replica, const protocol::AgentReport& report);
+  void OnReport(int replica, const protocol::AgentReport& report, Time now);
   void OnExit(int replica, int rank, Exit exit, Time now);
   // Nothing is left of the replica: no rank, and nothing in the ranks' process groups.
   void OnGone(int replica, Time now);
 
-  // What to keep asking the lighthouse for a replica that spans nodes, if anything. The driver adds
-  // the host and the port to the offer.
+  // What to keep asking the lighthouse for a replica, if anything. The driver adds the host and the
+  // port to the offer.
   std::optional<v1::MeetRequest> Request(int replica, Time now) const;
   void OnAnswer(int replica, const v1::MeetRequest& asked,
                 const absl::StatusOr<v1::MeetResponse>& answer, Time now);
@@ -59,7 +59,8 @@ class AgentSupervisor {
   const v1::Meeting& meeting(int replica) const { return replicas_[replica].meeting; }
   bool stopping() const { return stopping_; }
   bool done() const;
-  // Once done(): 0 only if training has finished, kDrainedCode after a drain, and otherwise 1.
+  // Once done(): 0 only if training has finished, kDrainedCode after a drain, kFailedAtEndCode, or
+  // otherwise 1.
   RunResult result() const;
 
  private:
@@ -75,6 +76,9 @@ class AgentSupervisor {
     Time answered;
     std::string last_news;    // Of the wait, so that each piece is noted once.
     std::string interrupted;  // Why the lighthouse had its ranks ended, if it did.
+    Time progressed;          // Its latest start or commit.
+    // How its ranks failed after what may have been the last step, unless they have trained since.
+    std::optional<RunResult> failure_at_end;
     uint64_t highest_step = 0;
     int restarts_since_progress = 0;
     Fate fate = Fate::kOpen;
@@ -83,7 +87,10 @@ class AgentSupervisor {
   void Start(Replica& replica, Time now);
   void OnOrder(Replica& replica, const v1::MeetResponse& answer, Time now);
   void OnNoAnswer(Replica& replica, const absl::Status& why, Time now);
+  void OnFinish(Replica& replica);
   void OnFailure(Replica& replica, Time now);
+  // It runs, but has for long given no sign of training or of having ended its loop.
+  bool Silent(const Replica& replica, Time now) const;
   void GiveUp(Replica& replica, absl::Status why);
   // Ends the replicas that have no process.
   void EndIdle(Fate fate);
@@ -102,7 +109,7 @@ class AgentSupervisor {
   std::vector<Replica> replicas_;
   bool stopping_ = false;
   bool job_finished_ = false;
-  absl::Status error_;         // Fails the run whatever else happens.
+  RunResult error_;            // Fails the run whatever else happens.
   absl::Status last_failure_;  // Of a replica that was given up.
 };
 

@@ -8,6 +8,9 @@ namespace lightship::launcher {
 
 // What a trainer exits with after a drain: EX_TEMPFAIL.
 inline constexpr int kDrainedCode = 75;
+// What an agent exits with if a trainer has failed after the last step, as in its last save.
+// Nothing that is started later can make up for that.
+inline constexpr int kFailedAtEndCode = 3;
 // A run that a signal has stopped exits with this plus the signal, as a shell would report.
 inline constexpr int kSignalledCode = 128;
 

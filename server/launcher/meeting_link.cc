@@ -16,7 +16,8 @@ constexpr Duration kLongestGap = std::chrono::minutes(5);
 MeetingLink::MeetingLink(MeetCall call)
     : call_(std::move(call)), thread_([this] { base::RunThread("meetings", [this] { Run(); }); }) {}
 
-MeetingLink::~MeetingLink() {
+void MeetingLink::Close() {
+  if (!thread_.joinable()) return;
   {
     const base::MutexLock lock(mutex_);
     closing_ = news_ = true;
@@ -31,8 +32,9 @@ void MeetingLink::Ask(int replica, std::optional<v1::MeetRequest> request) {
     questions_.erase(replica);
     return;
   }
-  Question& question = questions_[replica];
-  if (question.request.ticket() != request->ticket() ||
+  const auto [entry, first] = questions_.try_emplace(replica);
+  Question& question = entry->second;
+  if (first || question.request.ticket() != request->ticket() ||
       question.request.state() != request->state()) {
     question.due = Time::min();
     news_ = true;

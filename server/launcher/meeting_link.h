@@ -29,8 +29,10 @@ class MeetingLink {
   };
 
   explicit MeetingLink(MeetCall call);
+  ~MeetingLink() { Close(); }
+
   // Tries once to send what has changed, which is the agent's last word.
-  ~MeetingLink();
+  void Close();
 
   // A request with another ticket or state than the last is sent at once.
   void Ask(int replica, std::optional<v1::MeetRequest> request);

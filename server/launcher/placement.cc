@@ -87,6 +87,7 @@ absl::StatusOr<NodePlacement> PlaceNode(const RunOptions& options, const Environ
   NodePlacement placement = {
       .job = FirstValueOf(environment, "LIGHTSHIP_JOB", "SLURM_JOB_NAME"),
       .run_id = FirstValueOf(environment, "LIGHTSHIP_RUN_ID", "SLURM_JOB_ID"),
+      .node = ValueOf(environment, "LIGHTSHIP_NODE"),
       .nodes = static_cast<int>(nodes),
       .ranks_per_replica = static_cast<int>(ranks)};
   if (placement.job.empty()) placement.job = "default";

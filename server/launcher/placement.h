@@ -15,7 +15,8 @@ namespace lightship::launcher {
 struct NodePlacement {
   std::string job;
   std::string run_id;
-  int nodes = 1;  // In each replica.
+  std::string node;  // LIGHTSHIP_NODE, or else the host's name.
+  int nodes = 1;     // In each replica.
   int ranks_per_replica = 1;
   // One for each replica that has ranks here.
   std::vector<std::string> replicas;

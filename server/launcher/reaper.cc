@@ -11,6 +11,8 @@
 #include <string>
 #include <thread>
 
+#include "absl/functional/function_ref.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "lib/base/clock.h"
@@ -31,23 +33,37 @@ pid_t ParentOf(const std::filesystem::path& process) {
   return 0;
 }
 
-std::set<pid_t> Children() {
-  std::set<pid_t> children;
-  siginfo_t ignored;
-  if (waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT) != 0) return children;
+std::set<pid_t> Processes(absl::FunctionRef<bool(const std::filesystem::path&)> wanted) {
+  std::set<pid_t> found;
   std::error_code error;
   for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
        entry.increment(error)) {
     pid_t pid = 0;
-    if (absl::SimpleAtoi(entry->path().filename().string(), &pid) &&
-        ParentOf(entry->path()) == getpid()) {
-      children.insert(pid);
+    if (absl::SimpleAtoi(entry->path().filename().string(), &pid) && wanted(entry->path())) {
+      found.insert(pid);
     }
   }
-  return children;
+  return found;
+}
+
+std::set<pid_t> Children() {
+  siginfo_t ignored;
+  if (waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT) != 0) return {};
+  return Processes([](const auto& process) { return ParentOf(process) == getpid(); });
 }
 
 }  // namespace
+
+void KillThoseThatInherited(const std::string& secret) {
+  const auto inherited = [&](const std::filesystem::path& process) {
+    std::ifstream environment(process / "environ");
+    for (std::string variable; std::getline(environment, variable, '\0');) {
+      if (absl::StrContains(variable, secret)) return true;
+    }
+    return false;
+  };
+  for (const pid_t pid : Processes(inherited)) kill(pid, SIGKILL);
+}
 
 Reaper::Reaper() : inherited_children_(Children()) {
   // If SIGCHLD was inherited as ignored, the kernel would discard exit statuses.

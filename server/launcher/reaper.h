@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <set>
+#include <string>
 
 #include "server/launcher/exit.h"
 
@@ -30,5 +31,9 @@ class Reaper {
   // Children from before the launcher's program began, such as the tee in `> >(tee log)`.
   std::set<pid_t> inherited_children_;
 };
+
+// Sends SIGKILL to every process that was started with `secret` in its environment. That finds the
+// descendants which have left their process group, as torchrun's workers do.
+void KillThoseThatInherited(const std::string& secret);
 
 }  // namespace lightship::launcher

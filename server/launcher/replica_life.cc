@@ -18,10 +18,14 @@ void ReplicaLife::Start(Time now) {
 void ReplicaLife::OnReport(protocol::AgentReport::Kind kind) {
   using Kind = protocol::AgentReport::Kind;
   if (kind == Kind::kDrained && phase_ == Phase::kRunning) instance_.drained = true;
-  if (kind == Kind::kFinished) instance_.finished = true;
+  if (kind == Kind::kAtEnd) instance_.at_end = true;
+  if (kind == Kind::kLate) instance_.late = true;
+  if (kind == Kind::kFinished) instance_.finished = instance_.has_closed_a_job = true;
   if (kind == Kind::kReplaced) instance_.replaced = true;
   // One command may run several jobs in turn, or join again after a drain.
-  if (kind == Kind::kCommitted) instance_.finished = false;
+  if (kind == Kind::kCommitted || kind == Kind::kDrained) {
+    instance_.at_end = instance_.late = instance_.finished = false;
+  }
   if (kind == Kind::kCommitted && instance_.exits == 0) instance_.drained = false;
 }
 

@@ -48,7 +48,10 @@ class ReplicaLife {
     int cause_rank = 0;
     // What its ranks have said. A drain that only followed from ending them does not count.
     bool drained = false;
+    bool at_end = false;
     bool finished = false;
+    bool late = false;
+    bool has_closed_a_job = false;  // Unlike `finished`, this lasts if it goes on to another.
     bool replaced = false;
     bool sent_kill = false;
   };

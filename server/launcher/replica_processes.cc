@@ -54,6 +54,8 @@ absl::StatusOr<uint16_t> ReplicaProcesses::ReservePort(int index) {
 absl::Status ReplicaProcesses::Start(int index, Placement placement) {
   ASSIGN_OR_RETURN(const uint16_t port, ReservePort(index));
   Replica& replica = replicas_[index];
+  // What is left of the last start would keep its GPUs.
+  if (!placement.on_one_machine && !replica.key.empty()) KillThoseThatInherited(replica.key);
   replica = {.key = RandomName(), .master_port = port};
   if (placement.master_port == 0) placement.master_port = port;
   placement.gpus = ShareOfGpus(gpus_, index, static_cast<int>(replicas_.size()), ranks_);

@@ -44,7 +44,9 @@ class ReplicaProcesses {
   void ReportTo(Supervisor& supervisor) {
     std::vector<RankExit> exits;
     while (const std::optional<RankExit> ended = NextExit()) exits.push_back(*ended);
-    for (const auto& [replica, report] : TakeReports()) supervisor.OnReport(replica, report);
+    for (const auto& [replica, report] : TakeReports()) {
+      supervisor.OnReport(replica, report, Clock::now());
+    }
     for (const auto& [replica, rank, exit] : exits) {
       supervisor.OnExit(replica, rank, exit, Clock::now());
     }

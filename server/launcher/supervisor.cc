@@ -53,7 +53,7 @@ void Supervisor::OnEvent(const Event& event, Time now) {
   }
 }
 
-void Supervisor::OnReport(int replica, const protocol::AgentReport& report) {
+void Supervisor::OnReport(int replica, const protocol::AgentReport& report, Time /*now*/) {
   replicas_[replica].life.OnReport(report.kind);
 }
 

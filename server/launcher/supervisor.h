@@ -30,7 +30,7 @@ class Supervisor {
   // Call often, with the lighthouse's latest view.
   void Tick(const protocol::JobStatus& job, Time now);
   void OnEvent(const protocol::Event& event, Time now);
-  void OnReport(int replica, const protocol::AgentReport& report);
+  void OnReport(int replica, const protocol::AgentReport& report, Time now);
   void OnExit(int replica, int rank, Exit exit, Time now);
   // Nothing is left of the replica: no rank, and nothing in the ranks' process groups.
   void OnGone(int replica, Time now);

@@ -124,9 +124,10 @@ void OperatorService::Start(EventLoop& loop) {
           *response.mutable_redirect() = core_.NotLeader();
           return response;
         }
-        const bool finished = request.state() == v1::MeetRequest::STATE_WAITING &&
-                              core_.HasFinished({request.job(), request.run_id()}, Clock::now());
-        return impl_->meetings.Meet(request, finished, Clock::now());
+        const protocol::Meetings::Facts facts = {
+            .finished = core_.HasFinished({request.job(), request.run_id()}, Clock::now()),
+            .cordoned = core_.cordoned(request.node())};
+        return impl_->meetings.Meet(request, facts, Clock::now());
       });
   impl_->standard.Start(loop);
 }

@@ -8,6 +8,7 @@
 #include <memory>
 #include <random>
 #include <set>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "lib/protocol/lighthouse/meetings.h"
@@ -28,6 +29,7 @@ class Nodes {
     std::unique_ptr<AgentSupervisor> agent;
     bool running = false;
     bool cut_off = false;
+    bool cordoned = false;
     bool terminated = false;  // Its rank has had SIGTERM.
     int starts = 0;
     std::string notes;
@@ -58,7 +60,9 @@ class Nodes {
     }
   }
 
-  void Say(Node& node, Said kind, uint64_t step = 0) { node.agent->OnReport(0, {"", kind, step}); }
+  void Say(Node& node, Said kind, uint64_t step = 0) {
+    node.agent->OnReport(0, {"", kind, step}, now);
+  }
 
   void End(Node& node, Exit exit) {
     node.agent->OnExit(0, 0, exit, now);
@@ -87,8 +91,8 @@ class Nodes {
     if (std::optional<v1::MeetRequest> request = node.agent->Request(0, now)) {
       request->mutable_offer()->set_host("host");
       EXPECT_TRUE(protocol::Meetings::Validate(*request).ok());
-      const auto answer =
-          node.cut_off ? absl::UnavailableError("cut") : meetings.Meet(*request, finished, now);
+      const auto answer = node.cut_off ? absl::UnavailableError("cut")
+                                       : meetings.Meet(*request, {finished, node.cordoned}, now);
       EXPECT_FALSE(absl::IsInvalidArgument(answer.status())) << answer.status();
       node.agent->OnAnswer(0, *request, answer, now);
     }
@@ -152,13 +156,64 @@ TEST(Agent, AfterSigtermOnlyARankThatSaysSoHasFinished) {
   }
 }
 
-TEST(Agent, AFaultAfterTheLastStepFails) {
+TEST(Agent, ACommandThatEndsBadlyAfterAFinishHasNotSucceeded) {
+  for (const auto& [exit, stopping, code] : {std::tuple{Exit{.code = 1}, false, kFailedAtEndCode},
+                                             {Exit{.signal = SIGKILL}, false, 1},
+                                             {Exit{.code = 75}, false, 75},
+                                             {Exit{.signal = SIGTERM}, true, 75}}) {
+    Nodes nodes(1);
+    nodes.ranks_obey = false;
+    Nodes::Node& node = nodes.Add();
+    nodes.Advance(1s);
+    nodes.Say(node, Said::kFinished);
+    if (stopping) node.agent->Drain(nodes.now);
+    nodes.End(node, exit);
+    EXPECT_EQ(ExitCode(node), code) << exit.ToString();
+  }
+}
+
+TEST(Agent, ADrainOfTheCommandsNextJobIsADrain) {
   Nodes nodes(1);
   Nodes::Node& node = nodes.Add();
   nodes.Advance(1s);
   nodes.Say(node, Said::kFinished);
-  nodes.End(node, {.code = 3});
-  EXPECT_EQ(ExitCode(node), 1);
+  nodes.Say(node, Said::kDrained);
+  nodes.End(node, {});
+  EXPECT_EQ(ExitCode(node), 75);
+}
+
+TEST(Agent, AFailedLastSaveIsMadeGoodOnlyByARestartThatHasTheFinalState) {
+  for (const Said second_end : {Said::kAtEnd, Said::kLate}) {
+    Nodes nodes(1);
+    Nodes::Node& node = nodes.Add();
+    nodes.Advance(1s);
+    nodes.Say(node, Said::kAtEnd);
+    nodes.End(node, {.code = 1});
+    nodes.Advance(1s);
+    ASSERT_EQ(node.starts, 2);
+    nodes.Say(node, second_end);
+    nodes.Say(node, Said::kFinished);
+    nodes.End(node, {});
+    EXPECT_EQ(ExitCode(node), second_end == Said::kAtEnd ? 0 : kFailedAtEndCode);
+  }
+}
+
+TEST(Agent, EndsATrainerThatHangsOnlyOnceTheJobHasFinished) {
+  for (const int each : {1, 2}) {
+    Nodes nodes(each);
+    for (int i = 0; i < each; ++i) nodes.Add("hung");
+    for (int i = 0; i < each; ++i) nodes.Add("saving");
+    nodes.Advance(1h);
+    for (Nodes::Node& node : nodes.all) nodes.Say(node, Said::kAtEnd);
+    for (int i = 0; i < each; ++i) nodes.Say(nodes.all[i], Said::kCommitted, 7);
+    nodes.finished = true;
+    nodes.Advance(9min);
+    EXPECT_EQ(nodes.all.front().starts, 1);
+    EXPECT_FALSE(nodes.all.front().terminated);
+    nodes.Advance(2min);
+    for (int i = 0; i < each; ++i) EXPECT_EQ(ExitCode(nodes.all[i]), 0);
+    EXPECT_FALSE(nodes.all.back().terminated);
+  }
 }
 
 TEST(Agent, OnlyANewStepResetsTheBudget) {
@@ -318,6 +373,18 @@ TEST(Meetings, ASpareNodeTakesOnePlaceThatHasGoneSilent) {
   EXPECT_EQ(nodes.all[0].starts + nodes.all[2].starts, 3);
 }
 
+TEST(Meetings, ACordonedNodeIsGroupedWithNobody) {
+  Nodes nodes(2);
+  for (int i = 0; i < 4; ++i) nodes.Add();
+  nodes.all[0].cordoned = true;
+  nodes.Advance(1min);
+  EXPECT_TRUE(Nodes::Together(nodes.all[1], nodes.all[2]));
+  EXPECT_THAT(nodes.all[0].notes, HasSubstr("cordoned"));
+  nodes.all[0].cordoned = false;
+  nodes.Advance(1s);
+  EXPECT_TRUE(Nodes::Together(nodes.all[0], nodes.all[3]));
+}
+
 TEST(Meetings, ANodeThatHasFinishedIsNotReplacedWhileTheOtherSaves) {
   Nodes nodes(2);
   for (int i = 0; i < 3; ++i) nodes.Add();
@@ -338,13 +405,13 @@ TEST(Meetings, BoundsWhatOneJobCanMakeItKeep) {
   request.set_state(v1::MeetRequest::STATE_ENDED);
   for (uint64_t ticket = 1; ticket <= protocol::Meetings::kMostAgentsPerJob; ++ticket) {
     request.set_ticket(ticket);
-    ASSERT_TRUE(meetings.Meet(request, false, {}).ok());
+    ASSERT_TRUE(meetings.Meet(request, {}, {}).ok());
   }
   request.set_run_id("another");
-  EXPECT_TRUE(absl::IsInvalidArgument(meetings.Meet(request, false, {}).status()));
+  EXPECT_TRUE(absl::IsInvalidArgument(meetings.Meet(request, {}, {}).status()));
   request.set_ticket(~uint64_t{0});
-  EXPECT_TRUE(absl::IsResourceExhausted(meetings.Meet(request, false, {}).status()));
-  EXPECT_TRUE(meetings.Meet(request, false, Time() + 1h).ok());
+  EXPECT_TRUE(absl::IsResourceExhausted(meetings.Meet(request, {}, {}).status()));
+  EXPECT_TRUE(meetings.Meet(request, {}, Time() + 1h).ok());
   request.set_place(2);
   EXPECT_FALSE(protocol::Meetings::Validate(request).ok());
 }

@@ -100,6 +100,51 @@ TEST_F(Agents, RestartInPlaceForAsLongAsThereIsProgress) {
         [&] { return testing::Value(shaky.output(), ContainsRegex("(restarting it.*){3}")); });
 }
 
+TEST_F(Agents, EndAHungTrainerOnceTheOthersHaveFinished) {
+  ChildProcess hung(Pod(0, " --stop-grace 100ms", {"sleep", "infinity"}));
+  EXPECT_EQ(ChildProcess(Pod(1, "", {TINY_TRAINER, "20"})).Wait(), 0);
+  EXPECT_EQ(hung.Wait(), 0);
+  EXPECT_THAT(hung.output(), HasSubstr("the job has finished, and it has done no step"));
+}
+
+TEST_F(Agents, KillAWorkerInASessionOfItsOwnBeforeARestart) {
+  const TempDir folder;
+  // The worker holds a lock in place of a GPU, and the second start needs that.
+  ChildProcess agent(Pod(0, "",
+                         {"sh", "-c", R"(
+      cd "$0"
+      if [ -e held ]; then exec flock gpu true; fi
+      setsid flock gpu sh -c 'touch held; exec sleep infinity' &
+      until [ -e held ]; do sleep 0.05; done; exit 1)",
+                          folder.path()}));
+  EXPECT_EQ(agent.Wait(), 0);
+}
+
+TEST(AgentsOnHosts, RanksThatAWrapperHasGivenOnePortEachGetTheirOwn) {
+  if (!EnterNamespaces()) return;
+  const LocalLighthouse lighthouse;
+  ChildProcess agent(Launch("--max-restarts 0 --address " + lighthouse.address(),
+                            {"sh", "-c", R"(
+      export WORLD_SIZE=2 LOCAL_WORLD_SIZE=2
+      RANK=1 "$0" 5 & RANK=0 "$0" 5 && wait $!)",
+                             TINY_TRAINER},
+                            {{"LIGHTSHIP_DATA_PORT", "7000"}}));
+  EXPECT_EQ(agent.Wait(), 0);
+}
+
+TEST_F(Agents, OnACordonedNodeStartNoRankOfAReplicaThatSpansNodes) {
+  Operate({"cordon", "--address", lighthouse_.address(), "--node", "gpu-17"});
+  const auto pod = [&](int index, const char* node) {
+    return Pod(index, " --nodes-per-replica 2", {TINY_TRAINER, "5"}, {{"LIGHTSHIP_NODE", node}});
+  };
+  ChildProcess first(pod(0, "gpu-16"));
+  ChildProcess second(pod(1, "gpu-17"));
+  second.AwaitLine("this node is cordoned");
+  Operate({"uncordon", "--address", lighthouse_.address(), "--node", "gpu-17"});
+  EXPECT_EQ(first.Wait(), 0);
+  EXPECT_EQ(second.Wait(), 0);
+}
+
 TEST_F(Agents, DoNotTakeTheirNameBackFromASuccessor) {
   ChildProcess old(Pod(0, "", {TINY_TRAINER, kEndless}));
   lighthouse_.AwaitRole("0", Role::kContributing);

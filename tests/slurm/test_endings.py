@@ -92,3 +92,16 @@ def test_a_trainer_that_keeps_failing_fails_the_job(submit):
     job = submit("--nodes=2", command=["sh", "-c", "hostname >>starts; exit 3"], MAX_RESTARTS=2)
     assert job.wait_for_end() == ("FAILED", 0)
     assert sorted((job.directory / "starts").read_text().split()) == ["n1"] * 3 + ["n2"] * 3
+
+
+@pytest.mark.parametrize("layout", [{"NODES_PER_REPLICA": 2}, {"LIGHTSHIP_MIN_REPLICAS": 2}])
+def test_a_node_that_cannot_train_without_one_that_has_given_up_is_stopped(submit, layout):
+    one_fails = ["sh", "-c", '[ "$(hostname)" = n1 ] && exec sleep 600; exit 1']
+    job = submit("--nodes=2", command=one_fails, MAX_RESTARTS=1, **layout)
+    assert job.wait_for_end() == ("FAILED", 0)
+
+
+def test_a_failure_after_the_last_step_fails_the_job_although_the_other_node_finishes(submit):
+    job = submit("--nodes=2", command=["sh", "-c", '"$@" && [ "$(hostname)" = n1 ]', "sh", *PLAIN])
+    job.wait_for_training(2)
+    assert job.finish() == ("FAILED", 0)

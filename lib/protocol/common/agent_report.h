@@ -21,7 +21,14 @@ inline constexpr absl::string_view kReplacedError = "a newer process has taken t
 struct AgentReport {
   static constexpr const char* kVariable = "LIGHTSHIP_AGENT";
 
-  enum class Kind : char { kCommitted = 'c', kDrained = 'd', kFinished = 'f', kReplaced = 'r' };
+  enum class Kind : char {
+    kCommitted = 'c',
+    kDrained = 'd',
+    kAtEnd = 'e',     // Its loop has done its last step. The program may yet go on to more.
+    kLate = 'l',      // Its loop has ended without the final state.
+    kFinished = 'f',  // It has closed after either of those.
+    kReplaced = 'r',
+  };
 
   // A later release may add kinds and words, which an earlier one ignores.
   static std::optional<AgentReport> Parse(absl::string_view text) {

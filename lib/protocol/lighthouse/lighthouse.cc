@@ -461,6 +461,8 @@ std::vector<std::string> Lighthouse::cordoned_nodes() const {
   return {nodes.begin(), nodes.end()};
 }
 
+bool Lighthouse::cordoned(const std::string& node) const { return impl_->orders().cordoned(node); }
+
 void Lighthouse::Revise(const v1::Event& event, Time now) {
   impl_->Advance(now);
   impl_->Revise(event);

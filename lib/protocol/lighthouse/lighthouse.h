@@ -48,11 +48,12 @@ class Lighthouse {
   absl::StatusOr<v1::SetCordonResponse> SetCordon(const v1::SetCordonRequest& request, Time now);
   // In lower case, and sorted. Empty on a standby.
   std::vector<std::string> cordoned_nodes() const;
+  bool cordoned(const std::string& node) const;
 
   // Gives a job's record the final form of one of its events, for the next leader.
   void Revise(const v1::Event& event, Time now);
 
-  // For an agent that waits for other nodes. The record of a job that is not loaded is read, so the
+  // For agents. The record of a job that is not loaded is read, so the
   // answer may be false at first.
   bool HasFinished(const JobId& id, Time now);
   // What to tell a client if this lighthouse does not lead.

@@ -16,6 +16,7 @@ using v1::MeetRequest;
 using v1::MeetResponse;
 
 constexpr Duration kShortestMeetInterval = std::chrono::milliseconds(250);
+constexpr uint32_t kLoneAgentIntervalMs = 5000;
 constexpr Duration kMeetIntervalPerAgent = std::chrono::milliseconds(1);
 constexpr Duration kMeetingSweepInterval = std::chrono::seconds(1);
 // What is known of an agent is dropped after this many times the silence that means it is gone.
@@ -35,9 +36,10 @@ absl::Status Meetings::Validate(const MeetRequest& request) {
   if (!request.run_id().empty()) RETURN_IF_ERROR(ValidateName("run_id", request.run_id()));
   if (!request.replica().empty()) RETURN_IF_ERROR(ValidateName("replica", request.replica()));
   const uint32_t nodes = request.nodes();
-  if (nodes < 2 || nodes > kMaxRanksPerReplica || request.place() >= nodes ||
+  if (nodes == 1) return absl::OkStatus();
+  if (nodes == 0 || nodes > kMaxRanksPerReplica || request.place() >= nodes ||
       request.meeting().place() >= nodes) {
-    return absl::InvalidArgumentError(absl::StrCat("a replica spans 2 to ", kMaxRanksPerReplica,
+    return absl::InvalidArgumentError(absl::StrCat("a replica spans 1 to ", kMaxRanksPerReplica,
                                                    " nodes, and a place must be one of them"));
   }
   if (request.state() == MeetRequest::STATE_WAITING) {
@@ -54,7 +56,15 @@ absl::Status Meetings::Validate(const MeetRequest& request) {
   return absl::InvalidArgumentError("a request needs a ticket, a state and that state's meeting");
 }
 
-absl::StatusOr<MeetResponse> Meetings::Meet(const MeetRequest& request, bool finished, Time now) {
+absl::StatusOr<MeetResponse> Meetings::Meet(const MeetRequest& request, Facts facts, Time now) {
+  // Without a run_id, the job that has finished may be an earlier one of the same name.
+  const bool finished = facts.finished && (!request.run_id().empty() || request.has_trained());
+  MeetResponse response =
+      OrderTo(finished ? MeetResponse::ORDER_FINISH : MeetResponse::ORDER_CARRY_ON);
+  if (request.nodes() == 1) {
+    response.set_ask_again_ms(kLoneAgentIntervalMs);
+    return response;
+  }
   Sweep(now);
   ASSIGN_OR_RETURN(Pool* const pool, Admit(request, now));
   const bool waits = request.state() == MeetRequest::STATE_WAITING;
@@ -63,21 +73,20 @@ absl::StatusOr<MeetResponse> Meetings::Meet(const MeetRequest& request, bool fin
     return absl::AbortedError(absl::StrCat("a newer agent is its node ", request.place(),
                                            "; give each replica a name of its own"));
   }
-  MeetResponse response = OrderTo(MeetResponse::ORDER_CARRY_ON);
-  // Without a run_id, the job that has finished may be an earlier one of the same name.
-  if (waits && finished && (!request.run_id().empty() || request.has_trained())) {
-    response = OrderTo(MeetResponse::ORDER_FINISH);
-  } else if (waits) {
-    response = Wait(*pool, request, now);
-  } else if (request.state() != MeetRequest::STATE_ENDED) {
-    response = Attend(*pool, request, now);
-  } else {
+  if (request.state() == MeetRequest::STATE_ENDED || (waits && facts.cordoned && !finished)) {
     constexpr const char* kWhy = "its ranks on another node have ended";
     End(*pool, request.meeting().id(), kWhy, now);
     pool->waiters.erase(request.ticket());
     if (const auto invitation = pool->invitations.extract(request.ticket())) {
       End(*pool, invitation.mapped().meeting.id(), kWhy, now);
     }
+    // It would keep the nodes that it met out of the job too.
+    if (waits) response.set_reason("waiting for `lightship uncordon`: this node is cordoned");
+  } else if (!waits) {
+    const MeetResponse order = Attend(*pool, request, now);
+    if (order.order() != MeetResponse::ORDER_CARRY_ON) response = order;
+  } else if (!finished) {
+    response = Wait(*pool, request, now);
   }
   response.set_ask_again_ms(static_cast<uint32_t>(interval() / std::chrono::milliseconds(1)));
   return response;

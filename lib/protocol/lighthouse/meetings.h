@@ -32,11 +32,17 @@ class Meetings {
   static constexpr size_t kMostAgentsPerJob = 1 << 16;
   static constexpr size_t kMostAgents = 1 << 18;
 
+  // What the rest of the lighthouse knows of a request's job and node.
+  struct Facts {
+    bool finished = false;
+    bool cordoned = false;
+  };
+
   static absl::Status Validate(const v1::MeetRequest& request);
 
-  // `request` must be valid. `finished` says whether its job has finished. ResourceExhausted if
-  // there are too many agents, and Aborted for one that waits for a place that a younger one has.
-  absl::StatusOr<v1::MeetResponse> Meet(const v1::MeetRequest& request, bool finished, Time now);
+  // `request` must be valid. ResourceExhausted if there are too many agents, and Aborted for one
+  // that waits for a place that a younger one has.
+  absl::StatusOr<v1::MeetResponse> Meet(const v1::MeetRequest& request, Facts facts, Time now);
 
  private:
   // An agent whose ranks have yet to start.

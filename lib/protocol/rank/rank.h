@@ -92,6 +92,7 @@ class Rank {
 
   // Says at which step the trainer's loop ends, if it has a last step and has not cut that short.
   void SetUntil(std::optional<uint64_t> until) { until_ = until; }
+  std::optional<uint64_t> until() const { return until_; }
 
   // Asks for the next round. Between rounds only.
   void Begin();

@@ -65,3 +65,29 @@ def test_a_drain_is_known_through_torchrun(job, tmp_path):
     os.kill(int(agent.wait_for_text("training as").split()[-1]), signal.SIGTERM)
     agent.wait(os.EX_TEMPFAIL)
     assert "rank 1 of 2 begins at 0 ." in agent.output
+
+
+def test_a_failed_last_save_is_not_hidden_by_the_restart_that_finds_the_job_finished(job, tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        """
+import os, sys, time
+import lightship
+
+with lightship.Manager(min_replicas=2) as manager:
+    while manager.start_step(3):
+        manager.should_commit()
+    if manager.replica == "0" and manager.outcome == "finished":
+        while not os.path.exists(sys.argv[1]):
+            time.sleep(0.05)
+        raise OSError("the disk is full")
+"""
+    )
+    command = [BINARY, "run", "--address", job.options["address"], "--", sys.executable, script]
+    failing, other = (
+        job.run([*command, tmp_path / "go"], env={"JOB_COMPLETION_INDEX": index}, run_id="run")
+        for index in "01"
+    )
+    other.wait(0)
+    (tmp_path / "go").touch()
+    failing.wait(3)
+    assert "0 exited with status 1 after the last step" in failing.output

@@ -19,11 +19,11 @@ spec:
       - action: Ignore
         onPodConditions:
           - type: DisruptionTarget
-      # A wrong flag, which no retry will mend.
+      # A wrong flag, or a failure after the last step. No retry will mend those.
       - action: FailJob
         onExitCodes:
           operator: In
-          values: [2]
+          values: [2, 3]
   template:
     spec:
       restartPolicy: Never

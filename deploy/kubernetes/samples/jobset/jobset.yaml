@@ -31,7 +31,7 @@ spec:
               - action: FailJob
                 onExitCodes:
                   operator: In
-                  values: [2]
+                  values: [2, 3]
           template:
             spec:
               restartPolicy: Never

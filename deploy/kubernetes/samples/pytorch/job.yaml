@@ -20,7 +20,7 @@ spec:
       - action: FailJob
         onExitCodes:
           operator: In
-          values: [2]
+          values: [2, 3]
   template:
     spec:
       restartPolicy: Never
