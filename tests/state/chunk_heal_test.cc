@@ -11,6 +11,7 @@
 #include "client/src/state/checksum.h"
 #include "client/src/state/donor.h"
 #include "client/src/state/joiner.h"
+#include "client/src/state/room.h"
 #include "lib/net/wire.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/tcp_proxy.h"
@@ -334,7 +335,7 @@ TEST(ChunkedHeal, RefusesStateThatDoesNotFitOrHasNoRoomBeforeItFetches) {
 
   SavedState huge = Require(b.registry.Save(StateRegistry::Use::kServeAll));
   huge.snapshot["optimizer"].tensors = {
-      {"x", Tensor(nullptr, uint64_t{1} << 42, DataType::kUInt8)}};
+      {"x", Tensor(nullptr, 2 * FindRoom().bytes, DataType::kUInt8)}};
   ASSERT_OK(a.donor.Offer({}, 0, std::make_shared<ChunkSource>(huge.snapshot, huge.traits)));
   const HealResult no_room = b.Fetch({&a});
   EXPECT_EQ(no_room.kind, HealKind::kCannotInstall);
