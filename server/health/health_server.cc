@@ -83,7 +83,7 @@ absl::StatusOr<std::unique_ptr<HealthServer>> HealthServer::Start(absl::string_v
   if (!impl->server) return absl::InternalError("gRPC did not start for health checks");
   impl->listener->Accept([acceptor = impl->acceptor.get()](int fd) {
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
-    connection.fd = fd;
+    connection.listener_fd = connection.fd = fd;  // As in RpcServer::Adopt.
     acceptor->HandleNewConnection(&connection);
   });
   return std::unique_ptr<HealthServer>(new HealthServer(std::move(impl)));

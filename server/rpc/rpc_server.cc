@@ -73,7 +73,8 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
 
 void RpcServer::Adopt(int fd) {
   grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
-  connection.fd = fd;
+  // Newer gRPC insists on a listener's descriptor, and does nothing with it.
+  connection.listener_fd = connection.fd = fd;
   acceptor_->HandleNewConnection(&connection);
 }
 

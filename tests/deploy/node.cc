@@ -192,7 +192,7 @@ std::string Node::ResolveServices(std::string text) const {
 
 std::string Node::Endpoints(const std::string& space, const std::string& name, int port) const {
   const Json service = Get(space, "service/" + name).at("spec");
-  const Json& target = Find(service.at("ports"), "port", port).at("targetPort");
+  const Json target = Find(service.at("ports"), "port", port).at("targetPort");
   std::vector<std::string> addresses;
   for (const Pod& pod : pods_) {
     const Json& metadata = pod.manifest.at("metadata");

@@ -74,7 +74,8 @@ Batch LaterTerms(uint64_t serial) {
 
 Batch HugeReports(uint64_t) {
   Batch batch = {Heartbeat(1)};
-  batch[0].mutable_report()->mutable_join()->mutable_held()->Resize(100'000, uint64_t{1} << 60);
+  v1::Join& join = *batch[0].mutable_report()->mutable_join();
+  while (join.held_size() < 100'000) join.add_held(uint64_t{1} << 60);
   return batch;
 }
 

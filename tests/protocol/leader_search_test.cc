@@ -140,7 +140,9 @@ TEST_F(LeaderSearchTest, ProbesEachAddressOnceWhenTheLeaseLapses) {
   BeServed();
   const LeaderSearch::Probe first = BeWarned().value();
   EXPECT_EQ(first.target.address, 0);
-  EXPECT_EQ(first.question.ShortDebugString(), R"(job: "j" term: 7 scout: true)");
+  EXPECT_EQ(first.question.job(), "j");
+  EXPECT_EQ(first.question.term(), 7);
+  EXPECT_TRUE(first.question.scout());
   EXPECT_FALSE(BeWarned().has_value());
   EXPECT_EQ(search_.OnProbeAnswer("").value().target.address, 1);
   EXPECT_EQ(search_.OnProbeAnswer("").value().target.address, 2);

@@ -52,8 +52,8 @@ struct Epoch {
 };
 
 TEST(Ledger, AdvancesThroughReturnedIndicesFirst) {
-  EXPECT_EQ(Advance(MakeLedger(10, {3, 7}), 1).ShortDebugString(), "next: 10 returned: 7");
-  EXPECT_EQ(Advance(MakeLedger(10, {3, 7}), 5).ShortDebugString(), "next: 13");
+  EXPECT_EQ(Advance(MakeLedger(10, {3, 7}), 1).DebugString(), MakeLedger(10, {7}).DebugString());
+  EXPECT_EQ(Advance(MakeLedger(10, {3, 7}), 5).DebugString(), MakeLedger(13, {}).DebugString());
 }
 
 TEST(Ledger, DealsRunsOfIndicesThatFollowFromTheRound) {
@@ -85,7 +85,7 @@ TEST(Ledger, RefusesClaimsThatAreUsedTakenRepeatedOrOutOfReach) {
   const Epoch epoch(PerReplica(2), MakeLedger(10),
                     {{12, 13}, {9, 10}, {13, 14}, {15, 15}, {16, uint64_t{1} << 40}, {17}});
   for (size_t i = 0; i < epoch.members.size(); ++i) EXPECT_EQ(epoch.members[i].kept(), i == 0) << i;
-  EXPECT_EQ(LedgerAfter(epoch.plan, 1).ShortDebugString(), "next: 22");
+  EXPECT_EQ(LedgerAfter(epoch.plan, 1).DebugString(), MakeLedger(22, {}).DebugString());
 }
 
 // Replicas come and go between epochs, and return with whatever they last held.
