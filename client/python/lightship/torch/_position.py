@@ -58,6 +58,8 @@ class Position:
     @property
     def outcome(self) -> Outcome | None:
         """Reading it here does not count as the program having noticed a drain."""
+        if type(self._manager).outcome is not Manager.outcome:
+            return self._manager.outcome
         return cast(Outcome | None, self._manager.__lightship_session__().native.peek_outcome())
 
     @property
