@@ -268,7 +268,7 @@ def test_awaiting_leaves_the_loop_free_and_survives_a_cancellation(job):
     async def main(manager, release):
         values = np.ones(1000)
         work = manager.allreduce(values)
-        with pytest.raises(TimeoutError):
+        with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(work, 0.01)
         asyncio.get_running_loop().call_later(0.01, release)
         assert await work is True

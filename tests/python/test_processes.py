@@ -41,10 +41,12 @@ def test_the_manuals_example_runs_under_the_launcher(job, tmp_path):
 
 def announce_once_blocked(function):
     """Emits "blocked" once the main thread is in `function` and has let go of the GIL there."""
+    owner, name = function.split(".")
+    code = getattr(getattr(lightship, owner, GradientSync), name).__code__
 
     def watch():
         main = threading.main_thread().ident
-        wait_until(lambda: sys._current_frames()[main].f_code.co_qualname == function)
+        wait_until(lambda: sys._current_frames()[main].f_code is code)
         emit("blocked")
 
     sys.setswitchinterval(1000)
