@@ -16,11 +16,10 @@ import lightship
 import model
 import records
 
-checkpoint = Path("checkpoint")
 weight = np.zeros(1)
 with lightship.Manager(global_batches=model.GLOBAL_BATCHES) as manager:
     manager.register_state("weight", weight)
-    if checkpoint.exists():
+    if checkpoint := max(Path().glob("step-*"), default=None):
         weight[0], position = json.loads(checkpoint.read_text())
         manager.load_state_dict(position)
 
@@ -38,6 +37,7 @@ with lightship.Manager(global_batches=model.GLOBAL_BATCHES) as manager:
         time.sleep(float(sys.argv[1]) if sys.argv[1:] else 0)
         partial = Path(f"checkpoint.{uuid.uuid4()}")
         partial.write_text(json.dumps([weight[0], manager.state_dict()]))
-        partial.replace(checkpoint)
+        # Replicas that are drained a step apart may both be saving.
+        partial.replace(f"step-{manager.step:09}")
         records.write(manager, "save")
     records.write(manager, manager.outcome)

@@ -21,7 +21,7 @@ def read(directory, event):
         line for file in directory.glob("*.records") for line in file.read_text().split("\n")[:-1]
     ]
     records = [SimpleNamespace(**json.loads(line)) for line in lines]
-    return [record for record in records if record.event == event]
+    return sorted((r for r in records if r.event == event), key=lambda r: (r.run, r.step))
 
 
 def set_last_step(directory, step):
