@@ -25,7 +25,8 @@ SelectType=select/cons_tres
 PropagateResourceLimits=NONE
 SlurmdParameters=config_overrides
 
-# A dead node is noticed after 300 s by default, and a requeued job waits for 120 s.
+# A dead node is noticed after 300 s by default, and a requeued job waits for 120 s. The timeout
+# must outlast a round of pings that waits for a dead node, or Slurm gives up on live ones too.
 SlurmdTimeout={node_timeout}
 AuthInfo=cred_expire=10
 SchedulerParameters=sched_interval=2,bf_interval=2,batch_sched_delay=0
@@ -44,7 +45,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 
 
 class Cluster(ExitStack):
-    def __init__(self, folder, nodes, tracking, node_timeout=15):
+    def __init__(self, folder, nodes, tracking, node_timeout=60):
         super().__init__()
         self.folder = folder
         self.machines = {}
