@@ -9,6 +9,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
 #include "server/health/health.grpc.pb.h"
 #include "server/health/reflection.grpc.pb.h"
@@ -67,7 +68,7 @@ class ServiceDescriptions {
 
  private:
   void Add(const FileDescriptor& file) {
-    const std::string name(file.name());
+    const std::string name = absl::StrCat(file.name());
     if (files_.contains(name)) return;
     google::protobuf::FileDescriptorProto definition;
     file.CopyTo(&definition);

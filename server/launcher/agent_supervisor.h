@@ -35,15 +35,15 @@ class AgentSupervisor {
   AgentSupervisor& operator=(const AgentSupervisor&) = delete;
 
   void Tick(Time now);
-  void OnReport(int replica, const protocol::AgentReport& report, Time now);
-  void OnExit(int replica, int rank, Exit exit, Time now);
+  void OnReport(int index, const protocol::AgentReport& report, Time now);
+  void OnExit(int index, int rank, Exit exit, Time now);
   // Nothing is left of the replica: no rank, and nothing in the ranks' process groups.
-  void OnGone(int replica, Time now);
+  void OnGone(int index, Time now);
 
   // What to keep asking the lighthouse for a replica, if anything. The driver adds the host and the
   // port to the offer.
-  std::optional<v1::MeetRequest> Request(int replica, Time now) const;
-  void OnAnswer(int replica, const v1::MeetRequest& asked,
+  std::optional<v1::MeetRequest> Request(int index, Time now) const;
+  void OnAnswer(int index, const v1::MeetRequest& asked,
                 const absl::StatusOr<v1::MeetResponse>& answer, Time now);
 
   // The scheduler wants the node back. The ranks get SIGTERM, and so drain.

@@ -30,11 +30,11 @@ class ReplicaProcesses {
                                                                   int ranks, Display& display);
 
   // A free port for the replica's MASTER_PORT, which is held until its next start.
-  absl::StatusOr<uint16_t> ReservePort(int replica);
+  absl::StatusOr<uint16_t> ReservePort(int index);
 
   // Adds to `placement` what differs between the ranks, and a port if it has none. On failure, the
   // ranks that did start are left running.
-  absl::Status Start(int replica, Placement placement);
+  absl::Status Start(int index, Placement placement);
   // Sends the signal of kTerminate or kKill.
   void End(int replica, Action::Kind how);
 

@@ -33,7 +33,7 @@ class Supervisor {
   void OnReport(int replica, const protocol::AgentReport& report, Time now);
   void OnExit(int replica, int rank, Exit exit, Time now);
   // Nothing is left of the replica: no rank, and nothing in the ranks' process groups.
-  void OnGone(int replica, Time now);
+  void OnGone(int index, Time now);
 
   // Ends the run. The first reason stands.
   void Stop(absl::Status why, Time now);
