@@ -97,7 +97,10 @@ def test_events_and_their_costs_last_through_a_failover(site, pair):
     a, b = site.train(leader, "ab", address=both)
     b.kill()
     leader.await_event("abort")
-    # The writes for this join carry what is known by then.
+    # The monitor hands a cost back with its next snapshot, and the writes for a join then carry it.
+    snapshots = "lightship_monitor_snapshots_total"
+    first = leader.metric(snapshots)
+    eventually(lambda: leader.metric(snapshots) >= first + 3)
     site.start(leader, "c", address=both).wait_for("committed")
     loss = leader.await_event("lost")
     watch = site.keep(Process([BINARY, "events", "--watch", "--address", both], direct()))
