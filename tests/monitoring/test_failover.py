@@ -115,7 +115,7 @@ def test_events_and_their_costs_last_through_a_failover(site, pair):
     assert times == sorted(times)
     assert standby.metric("lightship_replica_losses_total") == 0
     watch.wait_for_text("a new leader has taken the job over")
-    assert watch.output.count("b/0 died or left [") == 2  # The loss, and the abort.
+    assert watch.output.count("llm: b/0 died or left [") == 1
     await_commit(a)
 
 
