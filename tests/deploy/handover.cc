@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <csignal>
 #include <iostream>
 
@@ -12,11 +13,17 @@ namespace lightship::test {
 void ExpectHandover(Job& job, const Names& members, ChildProcess& leader, int signal,
                     Duration lease) {
   job.AwaitCommit(members);
-  const Time signalled = Clock::now();
+  Time latest = Clock::now();
   leader.Signal(signal);
   EXPECT_EQ(leader.Wait(), signal == SIGTERM ? 0 : -signal);
-  const Duration pause = job.AwaitCommit(members).time - signalled;
-  std::cout << "training resumed " << base::FormatDuration(pause) << " after signal " << signal
+  job.AwaitCommit(members);
+  // A leader that has handed over stays a while to redirect, so its exit says nothing of the pause.
+  Duration pause{};
+  for (const Event& commit : job.events(members.front(), Event::Kind::kCommitted)) {
+    pause = std::max(pause, commit.time - latest);
+    latest = std::max(latest, commit.time);
+  }
+  std::cout << "training paused for " << base::FormatDuration(pause) << " after signal " << signal
             << "\n";
   // Even a lease of 2 s is renewed twice a second, so no standby could have waited one out.
   constexpr Duration kAtOnce = std::chrono::milliseconds(1500);
