@@ -224,7 +224,8 @@ def train_experts(backend, seed, dies_at=None, heal="overlapped"):
                 optimizer.step()
                 training.report_commit(replica)
         steps = replica.step
-    gpu.assert_used(backend, healed=seed > 0)
+    # A rolling heal has NCCL only until the donor's first collective, which may come at once.
+    gpu.assert_used(backend, healed=seed > 0 and heal != "rolling")
 
     reference = Experts(0).to(gpu.DEVICE)
     optimizer = training.sgd(reference, lr=0.01, momentum=0.5)
