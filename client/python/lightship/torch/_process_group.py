@@ -100,10 +100,10 @@ class ManagedProcessGroup(dist.ProcessGroup):
     def _joined(
         self, started: list[Submitted], result: Tensors, finish: Callable[[], None] | None = None
     ) -> dist.Work:
-        return _JoinedWork(started, result, finish, in_step=self._lane.in_step)
+        return JoinedWork(started, result, finish, in_step=self._lane.in_step)
 
 
-class _JoinedWork(dist.Work):
+class JoinedWork(dist.Work):
     """Several collectives as one dist.Work. torch's adapter from a Future would lose errors."""
 
     def __init__(

@@ -1,0 +1,175 @@
+"""torchft's sequence of start_quorum, allreduce and should_commit, as Lightship's steps."""
+
+import collections
+import logging
+import signal
+import threading
+import traceback
+from typing import Any, NoReturn
+
+import torch
+
+from lightship import _mailbox
+from lightship._errors import JobError, UsageError
+from lightship._manager import Manager
+from lightship._state import Traits
+from lightship.torch._shards import local
+from lightship.torchft import _progress
+from lightship.torchft._refusals import refusal
+from lightship.torchft._state import State
+from lightship.torchft.work import ManagedWork
+
+_STATE = "torchft"
+# Half of what a group may have running. A loop that reduces each tensor by itself can have more.
+_MAX_RUNNING = 512
+
+
+class ExceptionWithTraceback(Exception):
+    """What Manager.errored returns."""
+
+    def __init__(self, e: BaseException) -> None:
+        self.original_exception = e
+        self.stack_trace = "".join(traceback.format_exception(e))
+        super().__init__(f"{e}\n{self.stack_trace}")
+
+
+class Quorums:
+    """A rank's place in the latest quorum, and what has gone wrong since that began."""
+
+    def __init__(self, manager: Manager, state: State, *, audited: bool, retries: int | None):
+        self.manager = manager
+        self.state = state
+        self.participants = 0
+        self.rank: int | None = None
+        self.participating = False
+        self._lane = manager.process_group.__lightship_group__()
+        self._audited = audited
+        self._retries = retries
+        self._refusals = 0
+        self._registered = False
+        self._started = False
+        self._lock = threading.RLock()
+        self._error: ExceptionWithTraceback | None = None
+        self._running = collections.deque[ManagedWork]()
+
+    def start(self) -> None:
+        if self._lane.in_step:
+            # The loop has skipped the vote, as a GradScaler does. A sound step can serve again.
+            if self.error() is None:
+                return
+            self.vote()
+        if not self._registered:
+            self._register()
+        if not self.manager.start_step():
+            self._leave()
+        with self._lock:
+            self._error = None
+            self._running.clear()
+        self._started = True
+        self.participants = self.manager.num_participants
+        self.rank = self._lane.rank if self.manager.contributing else None
+        self.participating = self.manager.contributing and not self.state.is_waiting
+
+    def require_start(self, call: str) -> None:
+        if not self._started:
+            raise UsageError(
+                f"{call} came before the first step; call the Optimizer's zero_grad(), or "
+                "start_quorum(), first"
+            )
+
+    def allreduce(self, tensors: list[torch.Tensor], reduce_op: Any) -> ManagedWork:
+        self.require_start("an allreduce")
+        op = str(getattr(reduce_op, "op", reduce_op).name).lower()
+        if op not in ("avg", "sum", "max", "min"):
+            raise refusal(f"allreduce by {op.upper()}", "there are AVG, SUM, MAX and MIN")
+        if op == "avg" and not all(tensor.is_floating_point() for tensor in tensors):
+            raise UsageError("only floating-point tensors can be averaged; use ReduceOp.SUM")
+        if self.state.is_waiting and op in ("avg", "sum"):
+            for tensor in tensors:
+                local(tensor).zero_()  # It was computed from stale weights.
+        self._reap(keep=_MAX_RUNNING)
+        started = [self._lane.submit("allreduce", each, op=op, launches=True) for each in tensors]
+        work = ManagedWork(started, list(tensors), in_step=self._lane.in_step)
+        if isinstance(mistake := work.error, UsageError):
+            raise mistake
+        with self._lock:
+            self._running.append(work)
+        return work
+
+    def report_error(self, error: BaseException) -> None:
+        with self._lock:
+            self._error = ExceptionWithTraceback(error)
+        self.manager.report_error(error)
+
+    def error(self) -> ExceptionWithTraceback | None:
+        self._reap()
+        return self._error
+
+    def vote(self) -> bool:
+        self.require_start("should_commit()")
+        if not self._lane.in_step:
+            self._start_for_a_second_vote()
+        self.state.load_waiting()
+        committed = self.manager.should_commit()
+        self._reap()
+        if committed:
+            self.state.step += 1
+            self.state.batches += self.participants
+        self._refusals = 0 if committed else self._refusals + 1
+        if self._retries is not None and self._refusals > self._retries:
+            raise JobError(
+                f"should_commit failed {self._refusals} times in a row, which is more than "
+                f"max_retries={self._retries}; the last cause was: {self.manager.last_error}"
+            )
+        return committed
+
+    def close(self) -> None:
+        self.state.stop_watching(may_wait=False)
+        self.manager.close()
+
+    def _register(self) -> None:
+        """This waits for the first step, since state functions may use what is made after them."""
+        self.state.stop_watching(may_wait=True)
+        self.state.warn_if_empty()
+        if self.state.step:
+            self.manager.load_state_dict(_progress.at_step(self.state.step))
+        self._lane.session.traits[_STATE] = Traits(loads_only_itself=True)
+        # State that is not replicated is served from a copy, and by one donor. So it may hold what
+        # a forward pass changes, such as batch-norm statistics, and what is each replica's own.
+        self.manager.register_state(
+            _STATE, save=self.state.save, load=self.state.load, replicated=self._audited
+        )
+        self._registered = True
+
+    def _start_for_a_second_vote(self) -> None:
+        """torchft lets a quorum vote again. What was reduced for that vote must have been sound."""
+        error, epoch = self.error(), self.manager.epoch
+        self.start()
+        if error is not None:
+            self.report_error(error.original_exception)
+        elif self.manager.epoch != epoch:
+            self.report_error(JobError("the quorum has changed since start_quorum()"))
+
+    def _reap(self, keep: int | None = None) -> None:
+        """Notes how the finished collectives went, and waits until at most `keep` are running."""
+        while keep is not None and len(self._running) > keep:
+            self._running[0].wait()
+            with self._lock:
+                self._note(self._running.popleft())
+        with self._lock:
+            while self._running and self._running[0].is_completed():
+                self._note(self._running.popleft())
+
+    def _note(self, work: ManagedWork) -> None:
+        if self._error is None and work.error is not None:
+            self._error = ExceptionWithTraceback(work.error)
+
+    def _leave(self) -> NoReturn:
+        """The loop cannot be told that its steps are over, so the program ends here.
+
+        After a drain its code is that of a death by SIGTERM, so that it does not pass for the end.
+        """
+        outcome = self.manager.outcome
+        _mailbox.log(logging.WARNING, f"exiting at step {self.state.step}, as {outcome}")
+        self.close()
+        raise SystemExit(128 + signal.SIGTERM if outcome == "drained" else 0)
