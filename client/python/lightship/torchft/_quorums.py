@@ -60,15 +60,19 @@ class Quorums:
             self.vote()
         if not self._registered:
             self._register()
+        epoch = self.manager.epoch
         if not self.manager.start_step():
-            self._leave()
+            self.leave()
+        if self.manager.epoch != epoch and not self.manager.contributing:
+            self._discard_partial_heal()
+        self.state.accept()
         with self._lock:
             self._error = None
             self._running.clear()
         self._started = True
         self.participants = self.manager.num_participants
         self.rank = self._lane.rank if self.manager.contributing else None
-        self.participating = self.manager.contributing and not self.state.is_waiting
+        self.participating = self.manager.contributing and not self.state.has_arrived
 
     def require_start(self, call: str) -> None:
         if not self._started:
@@ -84,7 +88,7 @@ class Quorums:
             raise refusal(f"allreduce by {op.upper()}", "there are AVG, SUM, MAX and MIN")
         if op == "avg" and not all(tensor.is_floating_point() for tensor in tensors):
             raise UsageError("only floating-point tensors can be averaged; use ReduceOp.SUM")
-        if self.state.is_waiting and op in ("avg", "sum"):
+        if self.state.has_arrived and op in ("avg", "sum"):
             for tensor in tensors:
                 local(tensor).zero_()  # It was computed from stale weights.
         self._reap(keep=_MAX_RUNNING)
@@ -109,7 +113,7 @@ class Quorums:
         self.require_start("should_commit()")
         if not self._lane.in_step:
             self._start_for_a_second_vote()
-        self.state.load_waiting()
+        self.state.load()
         committed = self.manager.should_commit()
         self._reap()
         if committed:
@@ -123,6 +127,17 @@ class Quorums:
             )
         return committed
 
+    def leave(self) -> NoReturn:
+        """The loop cannot be told that its steps are over, so the program ends here.
+
+        After a drain its code is that of a death by SIGTERM, so that it does not pass for the end.
+        """
+        drained = self.manager.outcome in (None, "drained")
+        why = "this replica has been drained" if drained else "the job has finished"
+        _mailbox.log(logging.WARNING, f"exiting at step {self.state.step}, since {why}")
+        self.close()
+        raise SystemExit(128 + signal.SIGTERM if drained else 0)
+
     def close(self) -> None:
         self.state.stop_watching(may_wait=False)
         self.manager.close()
@@ -133,13 +148,25 @@ class Quorums:
         self.state.warn_if_empty()
         if self.state.step:
             self.manager.load_state_dict(_progress.at_step(self.state.step))
-        self._lane.session.traits[_STATE] = Traits(loads_only_itself=True)
+        # Equal state need not be loaded. But of several ranks, all must load or none.
+        alone = self.manager.ranks_per_replica == 1
+        self._lane.session.traits[_STATE] = Traits(loads_only_itself=alone)
         # State that is not replicated is served from a copy, and by one donor. So it may hold what
         # a forward pass changes, such as batch-norm statistics, and what is each replica's own.
         self.manager.register_state(
-            _STATE, save=self.state.save, load=self.state.load, replicated=self._audited
+            _STATE, save=self.state.save, load=self.state.receive, replicated=self._audited
         )
         self._registered = True
+
+    def _discard_partial_heal(self) -> None:
+        """Load functions may run collectives, so none is called unless all ranks have their state.
+
+        A rank whose heal has failed refuses the step, and the whole replica is then healed again.
+        """
+        if self.manager.ranks_per_replica > 1:
+            arrived = torch.tensor(self.state.has_arrived)
+            if not (self.manager.replica_group.allreduce(arrived, "min").wait() and arrived):
+                self.state.discard()
 
     def _start_for_a_second_vote(self) -> None:
         """torchft lets a quorum vote again. What was reduced for that vote must have been sound."""
@@ -163,13 +190,3 @@ class Quorums:
     def _note(self, work: ManagedWork) -> None:
         if self._error is None and work.error is not None:
             self._error = ExceptionWithTraceback(work.error)
-
-    def _leave(self) -> NoReturn:
-        """The loop cannot be told that its steps are over, so the program ends here.
-
-        After a drain its code is that of a death by SIGTERM, so that it does not pass for the end.
-        """
-        outcome = self.manager.outcome
-        _mailbox.log(logging.WARNING, f"exiting at step {self.state.step}, as {outcome}")
-        self.close()
-        raise SystemExit(128 + signal.SIGTERM if outcome == "drained" else 0)

@@ -5,7 +5,7 @@ import uuid
 from datetime import timedelta
 from typing import Any, cast
 
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from lightship import _options
 from lightship._errors import UsageError

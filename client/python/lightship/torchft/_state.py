@@ -20,9 +20,10 @@ Load = Callable[[Any], object]
 class State:
     """One piece of state for Lightship, whatever functions come and whenever they do.
 
-    A peer's state is loaded as it arrives, in start_quorum(), so that the rest of the step sees the
-    job's counters. But some loops run the forward pass before that call, and torchft allows it by
-    loading at the vote. With `may_wait`, state waits for `load_waiting` in such a loop.
+    A peer's state is only set aside as it arrives. It is loaded at the end of start_quorum(), so
+    that the rest of the step sees the job's counters. But some loops run the forward pass before
+    that call, which torchft allows by loading at the vote. With `may_wait`, so does this class in
+    such a loop.
     """
 
     def __init__(self, *, init_sync: bool, may_wait: bool) -> None:
@@ -31,7 +32,7 @@ class State:
         self._init_sync = init_sync
         self._functions: dict[str, tuple[Load, Save]] = {}
         self._objects = Objects()
-        self._waiting: dict[str, Any] | None = None
+        self._arrived: Mapping[str, Any] | None = None
         self._passes = _OpenPass() if may_wait else None
         self._waits = False
 
@@ -64,16 +65,19 @@ class State:
             self._passes = None
 
     @property
-    def is_waiting(self) -> bool:
-        return self._waiting is not None
+    def has_arrived(self) -> bool:
+        """Whether a peer's state is here, and has not been loaded."""
+        return self._arrived is not None
 
-    def save(self) -> dict[str, Any]:
-        user = self._waiting or {key: save() for key, (_, save) in self._functions.items()}
-        return {"torchft": self.counters(), "user": self._objects.take_apart(user)}
+    def save(self) -> Mapping[str, Any]:
+        # The functions may run collectives within the replica, so no rank may skip them.
+        own = self._objects.take_apart({key: save() for key, (_, save) in self._functions.items()})
+        return self._arrived or {"torchft": self.counters(), "user": own}
 
-    def load(self, saved: Mapping[str, Any]) -> None:
-        self.set_counters(saved["torchft"])
-        if self.step == 0 and not self._init_sync:
+    def receive(self, saved: Mapping[str, Any]) -> None:
+        step = saved["torchft"]["step"]
+        if step == self.step == 0 and not (self._init_sync and saved["user"]):
+            self.discard()
             return
         if saved["user"].keys() != self._functions.keys():
             raise StateError(
@@ -82,21 +86,29 @@ class State:
             )
         if not self._functions:
             raise StateError(
-                f"this replica cannot join at step {self.step}, since the Manager has no state "
+                f"this replica cannot join at step {step}, since the Manager has no state "
                 "functions; pass load_state_dict and state_dict, or call register_state_dict_fn"
             )
-        self._waiting = self._objects.rebuild(owned(saved["user"]))
-        if not self._waits:
-            self.load_waiting()
+        self._arrived = saved
 
-    def load_waiting(self) -> None:
-        if (user := self._waiting) is None:
+    def discard(self) -> None:
+        self._arrived = None
+
+    def accept(self) -> None:
+        """Takes the counters of what has arrived, and the rest too unless that must wait."""
+        if self._arrived is not None:
+            self.set_counters(self._arrived["torchft"])
+        if not self._waits:
+            self.load()
+
+    def load(self) -> None:
+        if (saved := self._arrived) is None:
             return
-        counters = self.counters()
+        user = self._objects.rebuild(owned(saved["user"]))
         for key, (load, _) in self._functions.items():
             load(user[key])
-        self._waiting = None
-        self.set_counters(counters)  # A load function may have called Manager.load_state_dict.
+        self._arrived = None
+        self.set_counters(saved["torchft"])  # A function may have called Manager.load_state_dict.
 
     def warn_if_empty(self) -> None:
         if not self._functions:

@@ -4,8 +4,8 @@ import inspect
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 from lightship.torchft._refusals import refusal
 from lightship.torchft.manager import Manager
@@ -13,7 +13,7 @@ from lightship.torchft.process_group import ManagedProcessGroup
 
 _KEYWORDS = inspect.signature(nn.parallel.DistributedDataParallel).parameters
 # A joiner has missed whatever the others did before it came, so nothing may depend on that.
-_FIXED = {
+_FIXED: dict[str, Any] = {
     "init_sync": False,  # The first heal does that.
     "forward_sync_buffers" if "forward_sync_buffers" in _KEYWORDS else "broadcast_buffers": False,
     "find_unused_parameters": True,  # Without it, the buckets are rearranged after the first pass.
@@ -32,7 +32,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.register_comm_hook(manager, _average)
 
 
-def _average(manager: Manager, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def _average(manager: Manager, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     future: torch.futures.Future[torch.Tensor] = manager.allreduce(bucket.buffer()).get_future()
     return future
 

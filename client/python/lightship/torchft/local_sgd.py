@@ -43,6 +43,10 @@ class _Periodic:
     def _count(self, *_: object) -> None:
         self._local_step += 1
         self._after_inner_step()
+        # A window can be too long for a drain to wait. The last replica does, to hand its state on.
+        quorums = self._manager.__lightship_quorums__()
+        if quorums.manager.drain_requested and quorums.participants != 1:
+            quorums.leave()
 
     def _after_inner_step(self) -> None:
         raise NotImplementedError
@@ -112,7 +116,7 @@ class DiLoCo(_Periodic):
         self._window, rest = divmod(sync_every, len(fragments))
         if manager._use_async_quorum:  # noqa: SLF001
             raise UsageError("DiLoCo needs a Manager with use_async_quorum=False")
-        if isinstance(outer_optimizer, list) and len(outer) != len(fragments):
+        if not isinstance(outer_optimizer, Optimizer) and len(outer) != len(fragments):
             raise UsageError(f"{len(fragments)} fragments have {len(outer)} outer optimizers")
         if rest:
             raise UsageError(f"sync_every must be a multiple of the {len(fragments)} fragments")
@@ -123,33 +127,23 @@ class DiLoCo(_Periodic):
         self._delay = fragment_sync_delay
         self._alpha = fragment_update_alpha
         self._should_quantize = should_quantize
-        self._outer = list(dict.fromkeys(outer))
-        self._model = Model(fragments)
-        self._global = GlobalWeights(self._model, self._outer)
-        self._global.show_local()
-        self._global_piece = self._global.piece()
-        self._fragments = [
-            [
-                name
-                for name in map(self._model.name_of, f.parameters())
-                if name in self._global.names
-            ]
-            for f in fragments
-        ]
+        optimizers = outer if len(outer) == len(fragments) else outer * len(fragments)
+        turns = list(zip(fragments, optimizers, strict=True))
+        parts = {o: _Part([f for f, its in turns if its is o], o) for o in outer}
+        self._parts = list(parts.values())
+        self._turns = [(parts[o], parts[o].names_in(fragment)) for fragment, o in turns]
         self._mean: Tensors = {}
         # What was sent, if inner steps will have changed the weights by the time of a retry.
         self._sent: Tensors | None = None
         # This resets the local weights, so it goes before the program's functions, which load them.
         manager.__lightship_quorums__().state.add("DiLoCo", self._load, self._save, first=True)
 
-    def _save(self) -> dict[str, Any]:
-        outer = [optimizer.state_dict() for optimizer in self._outer]
-        return {"global": self._global_piece.save().value, "outer": outer}
+    def _save(self) -> list[Any]:
+        return [part.save() for part in self._parts]
 
-    def _load(self, saved: Mapping[str, Any]) -> None:
-        self._global_piece.load(saved["global"])
-        for optimizer, state in zip(self._outer, saved["outer"], strict=True):
-            optimizer.load_state_dict(state)
+    def _load(self, saved: list[Any]) -> None:
+        for part, its in zip(self._parts, saved, strict=True):
+            part.load(its)
         self._sent = None
 
     def _after_inner_step(self) -> None:
@@ -158,8 +152,12 @@ class DiLoCo(_Periodic):
         if self._local_step == self._window:
             while not self._manager.should_commit():
                 self._send()
-            self._apply()
+            part, _ = self._turn(self._manager.current_step() - 1)
+            part.step(self._mean, self._alpha)
             self._local_step, self._sent = 0, None
+
+    def _turn(self, step: int) -> tuple["_Part", list[str]]:
+        return self._turns[step % len(self._turns)]
 
     def _send(self) -> None:
         self._mean = {}
@@ -167,19 +165,41 @@ class DiLoCo(_Periodic):
         if self._sent is not None:
             self._mean = _cloned(self._sent)
         else:
-            names = self._fragments[self._manager.current_step() % len(self._fragments)]
-            self._mean = self._global.progress(names, withheld=False)
+            part, names = self._turn(self._manager.current_step())
+            self._mean = part.weights.progress(names, withheld=False)
             self._sent = _cloned(self._mean) if self._delay else None
         self._start_average(self._mean, should_quantize=self._should_quantize)
 
-    def _apply(self) -> None:
+
+class _Part:
+    """One outer optimizer, and the global weights of the fragments that it steps."""
+
+    def __init__(self, fragments: list[nn.Module], optimizer: Optimizer) -> None:
+        self._model = Model(fragments)
+        self._optimizer = optimizer
+        self.weights = GlobalWeights(self._model, [optimizer])
+        self.weights.show_local()
+
+    def names_in(self, fragment: nn.Module) -> list[str]:
+        names = map(self._model.name_of, fragment.parameters())
+        return [name for name in names if name in self.weights.names]
+
+    def save(self) -> dict[str, Any]:
+        return {"global": self.weights.piece().save().value, "outer": self._optimizer.state_dict()}
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        self.weights.piece().load(saved["global"])
+        self._optimizer.load_state_dict(saved["outer"])
+
+    def step(self, mean: Tensors, alpha: float) -> None:
+        """Takes the outer step. The model then has its result, and `alpha` of the local weights."""
         self._model.reshard()
         self._model.clear_gradients()  # The outer optimizer must not see those of an inner step.
-        weights = {name: local(self._model.parameters[name]) for name in self._mean}
-        kept = _cloned(weights) if self._alpha else {}
-        self._global.step(self._mean, spent=())
+        shards = {name: local(self._model.parameters[name]) for name in mean}
+        kept = _cloned(shards) if alpha else {}
+        self.weights.step(mean, spent=())
         for name, value in kept.items():
-            weights[name].lerp_(value, self._alpha)
+            shards[name].lerp_(value, alpha)
 
 
 def _cloned(tensors: Tensors) -> Tensors:

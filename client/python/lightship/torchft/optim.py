@@ -9,7 +9,7 @@ from lightship.torchft.manager import Manager
 
 
 class OptimizerWrapper(torch.optim.Optimizer):
-    """Steps `optim` only if the step is committed. All else is that optimizer's own."""
+    """Steps `optim` only if the step is committed. The state and the hooks are that one's."""
 
     def __init__(self, manager: Manager, optim: torch.optim.Optimizer) -> None:
         # The base class is there for schedulers, which check the type. It must hold no state.
@@ -36,10 +36,10 @@ class OptimizerWrapper(torch.optim.Optimizer):
         self.optim.add_param_group(param_group)
 
     def __getattr__(self, name: str) -> Any:
-        """Gives `param_groups`, `state`, `defaults` and the tables of hooks."""
-        if name == "optim":
-            raise AttributeError(name)
-        return getattr(self.optim, name)
+        # Not all: a GradScaler that saw a fused optimizer's flag would leave the unscaling to this.
+        if name in ("param_groups", "state", "defaults") or name.endswith("_hooks"):
+            return getattr(self.optim, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
 Optimizer = OptimizerWrapper
