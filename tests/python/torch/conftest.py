@@ -11,6 +11,16 @@ def fork_server():
     server.close()
 
 
+@pytest.fixture(scope="session")
+def framework_server():
+    """Has imported the frameworks too. A file that needs it overrides `fork_server` with it."""
+    pytest.importorskip("lightning")  # The environments for older PyTorch have no frameworks.
+    adapters = ["lightship.lightning", "lightship.transformers"]
+    server = ForkServer(modules=[*adapters, "transformers.models.gpt2.modeling_gpt2"])
+    yield server
+    server.close()
+
+
 @pytest.fixture
 def new_cluster(fork_server, new_job, tmp_path):
     return lambda **options: Cluster(fork_server, new_job(), tmp_path, options)

@@ -270,6 +270,11 @@ class Steps:
         """The seed from which each batch's randomness and the order of samples follow, if any."""
         return self._seed
 
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        """For steps that were made with a seed, and learn the job's from a heal."""
+        self._seed = seed
+
     def end(self) -> None:
         """Once the steps are over, audits, and saves if that is this replica's task.
 

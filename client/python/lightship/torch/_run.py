@@ -1,0 +1,323 @@
+"""What the adapters for Transformers, Accelerate and Lightning share, on top of `Steps`."""
+
+import contextlib
+import json
+import logging
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from lightship import _mailbox, _options
+from lightship._errors import LightshipError, StateError, UsageError
+from lightship.torch._epochs import Batch, Progress, epochs_of
+from lightship.torch._model_manager import setting, with_default
+from lightship.torch._replica import Replica
+
+T = TypeVar("T")
+
+DRAINED = 75
+_FORMAT = 1
+_STOP = "lightship_stop"
+# In seconds. Between steps a script evaluates and saves, which stock trainers allow as long for.
+_BETWEEN_STEPS = 1800.0
+_OWN_KEYWORDS = {
+    "batches_per_replica": "a step has the same batches however many replicas there are",
+    "checkpoints": "the framework writes its own",
+    "op": "the framework scales the loss",
+    "scaler": "the framework has its own",
+}
+
+
+class Listener(NamedTuple):
+    """What a Run asks of its adapter."""
+
+    # Called before any duty of a new primary, and when this replica stops being the primary.
+    on_primary: Callable[[bool], None]
+    # Writes a checkpoint as the replica leaves. Several replicas may do so at once.
+    save_on_leaving: Callable[[], None]
+
+
+def batches_per_step(accumulation: int, options: Mapping[str, Any]) -> int:
+    """The script's own accumulation, unless the job has `global_batches`."""
+    given: Any = setting(options, "global_batches")  # type: ignore[arg-type]
+    try:
+        return accumulation if given is None else int(given)
+    except ValueError:
+        raise UsageError(f"global_batches is {given!r}; it must be a whole number") from None
+
+
+class Run:
+    """One training run of a framework, which believes that it is alone with this replica's ranks.
+
+        while run.begin():
+            for batch in run.batches():
+                loss(batch.data).backward()
+            if run.commit():
+                optimizer.step()
+                if run.whole:
+                    log, evaluate, run.as_primary(save), and perhaps run.stop()
+
+    The replicas share the batches that the framework would accumulate in one step. So their number
+    changes the speed, and never the result. From a commit to the next `begin` nobody is dropped as
+    a straggler, for up to half an hour.
+    """
+
+    _made = False
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        loader: DataLoader[Any],
+        listener: Listener,
+        *,
+        accumulation: int,
+        epoch_limit: int | None = None,
+        state: Mapping[str, object],
+        scaler: Any,
+        op: str,
+        options: Mapping[str, Any],
+    ) -> None:
+        """Blocks until a lighthouse has accepted this rank.
+
+        `loader` gives this rank's batches as in a job of one replica, unless it is over an
+        IterableDataset: that one must not be sharded. `state`, `scaler` and `op` are Replica's.
+        `options` are further keywords of Replica's, from the user.
+        """
+        if Run._made:
+            raise UsageError(
+                "this process has begun a training run already, and a job has only one; start "
+                "another job for the next"
+            )
+        keywords: Any = dict(options)
+        for name, why in _OWN_KEYWORDS.items():
+            if setting(keywords, name) is not None:
+                raise UsageError(f"{name} cannot be set here, since {why}; leave it out")
+        self.size = keywords["global_batches"] = batches_per_step(accumulation, keywords)
+        seed = _options.integer("seed", keywords.pop("seed", torch.initial_seed()), bits=65)
+        # A script may seed each rank differently, and the order of the data must not follow that.
+        self.progress = Progress(from_first_rank(seed))
+        state = {**state, **keywords.pop("state", {}), "progress": self.progress}
+        keywords = with_default({"sync_buffers": True, **keywords}, "heal", "rolling")  # type: ignore[typeddict-item]
+        self.replica = Replica(
+            model, optimizers, state=state, scaler=scaler, op=op, seed=0, **keywords
+        )
+        self._steps = self.replica.__lightship_steps__()
+        self._epochs = epochs_of(self.replica, loader, self.progress, self.size, epoch_limit)
+        Run._made = True
+        self._listener = listener
+        self._excuse = contextlib.ExitStack()
+        # What the primary has been asked to do since the last commit, each with its `state_dict`.
+        self._duties: list[tuple[Callable[[], None], dict[str, Any]]] = []
+        self._record_of_duty: dict[str, Any] | None = None
+        self._agreements = 0
+        self._warned_of_idle = False
+        self.is_primary = False
+        # False while a rolling heal is under way. Apply the updates then, and do nothing else.
+        self.whole = True
+        self.stopping = False
+        self.finished = False
+
+    @property
+    def in_step(self) -> bool:
+        return self._steps.position.in_step
+
+    @property
+    def epoch_length(self) -> int | None:
+        """The batches in this epoch, unless the data is a stream."""
+        return self._epochs.length()
+
+    def begin(self) -> bool:
+        """Begins a try at a step, which may replace all state. False once the job has finished.
+
+        It raises SystemExit if the replica is drained, or has come too late to get the result,
+        since the rest of the script would take its model for the trained one.
+        """
+        if self.finished:
+            return False
+        self._excuse.close()
+        progress, before = self.progress, self.progress.step
+        if progress.epoch_ended:
+            progress.epoch, progress.batch, progress.epoch_ended = progress.epoch + 1, 0, False
+        with self._saving_if_final():
+            # A rolling heal ends in the step before `until`, so a joiner has the result too.
+            begun = self._steps.begin(self.replica.step + 1 if self.stopping else None)
+        if not begun:
+            self._end()
+            return False
+        self._steps.seed = progress.seed
+        self.whole = self.replica.committed_step() is not None
+        if progress.step != before:
+            self.stopping, self._duties = False, []
+        self._follow_primary()
+        self._warn_if_idle()
+        return True
+
+    def batches(self) -> Iterator[Batch]:
+        """What is left to compute of this replica's share. It may be nothing."""
+        return iter(()) if self.stopping else self._epochs.batches()
+
+    def commit(self) -> bool:
+        """True: `progress` has moved on, and the update is due. False: begin again."""
+        replica = self.replica
+        if self.stopping:
+            replica.record(_STOP, 1, "max")
+        with self._saving_if_final():
+            if not self._steps.commit():
+                return False
+            self._follow_primary()
+            self._duties, self._agreements, self.stopping = [], 0, False
+            if _STOP in replica.metrics:
+                replica.finish()
+                self._end()
+                return False
+        self.excuse()
+        self.progress.step += 1
+        self._epochs.advance()
+        return True
+
+    def stop(self) -> None:
+        """Has the next step end the job in place of an update. Go on until `begin` is false.
+
+        One replica's wish is enough. That step also shows whether the primary has lived to save.
+        """
+        self.stopping = True
+
+    def end_epoch(self) -> None:
+        """After a commit, on all replicas alike: skips the rest of the epoch."""
+        self.progress.epoch_ended = True
+
+    def excuse(self) -> None:
+        """Gives this replica another half hour in which nobody is dropped, until it begins."""
+        self._excuse.close()
+        self._excuse.enter_context(self.excused())
+
+    def excused(self) -> contextlib.AbstractContextManager[None]:
+        """For slow work inside a step."""
+        return self.replica.extend_deadline(_BETWEEN_STEPS)
+
+    def agree(self, value: Any) -> Any:
+        """After a commit: the same JSON value on all replicas that make the same calls.
+
+        It is that of the first to ask, among those with whole state. Nobody waits for a slow one.
+        """
+        if self.finished or self.in_step or not self._steps.after_commit:
+            return value
+        self._agreements += 1
+        topic = zlib.crc32(f"run {self.replica.step} {self._agreements}".encode())
+        session = self.replica.__lightship_session__()
+        with session.blocking():
+            return json.loads(session.native.agree(topic, json.dumps(value)))
+
+    def as_primary(self, duty: Callable[[], None]) -> None:
+        """Between steps: has the primary do something, such as a save.
+
+        If it is lost before the next update, its successor calls `duty` too. So that must find out
+        for itself whether it has been done.
+        """
+        if self.is_primary:
+            duty()
+        elif self.whole and not self.finished:
+            self._duties.append((duty, self.state_dict()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint needs besides the framework's own state, as JSON can hold it."""
+        return self._record_of_duty or {
+            "format": _FORMAT,
+            "job": self.replica.state_dict(),
+            "progress": self.progress.state_dict(),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Before the first step. The state of a job that is running wins over it."""
+        try:
+            if saved["format"] != _FORMAT:
+                raise StateError(
+                    f"the checkpoint's record of the run has the format {saved['format']}; "
+                    "upgrade Lightship to resume from it"
+                )
+            self.replica.load_state_dict(saved["job"])
+            self.progress.load_state_dict(saved["progress"])
+        except (LookupError, TypeError) as error:
+            raise StateError(f"the checkpoint's record of the run is damaged: {error!r}") from None
+
+    def _follow_primary(self) -> None:
+        if self.replica.is_primary == self.is_primary:
+            return
+        self.is_primary = self.replica.is_primary
+        with self.excused():
+            self._listener.on_primary(self.is_primary)
+            while self.is_primary and self._duties:
+                duty, self._record_of_duty = self._duties.pop(0)
+                self._try(duty, "could not do what the last primary had left; training goes on")
+            self._record_of_duty = None
+
+    def _try(self, task: Callable[[], None], failure: str) -> bool:
+        try:
+            task()
+        except Exception as error:  # Each framework and file system has its own kinds.
+            self._log(logging.ERROR, f"{failure}: {type(error).__name__}: {error}")
+            return False
+        return True
+
+    def _end(self) -> None:
+        outcome = self.replica.outcome
+        if outcome == "finished":
+            self.finished = True
+        elif outcome == "drained":
+            saved = self._save_on_leaving()
+            self._exit(DRAINED if saved else 1, f"is drained at step {self.progress.step}")
+        else:
+            self._exit(0, "does not have the result of the job, which has finished without it")
+
+    def _exit(self, code: int, why: str) -> NoReturn:
+        self._log(logging.WARNING, f"{why}, and exits with code {code}")
+        self.finished = True
+        self.replica.close()
+        raise SystemExit(code)
+
+    @contextlib.contextmanager
+    def _saving_if_final(self) -> Iterator[None]:
+        try:
+            yield
+        except LightshipError:
+            if self._steps.position.stranded:
+                self._save_on_leaving()
+            raise
+
+    def _save_on_leaving(self) -> bool:
+        """A replica that is stranded cannot count on a primary, and so acts as one."""
+        position = self._steps.position
+        due = position.stranded or position.is_primary
+        if not due or position.epoch == 0 or position.committed_step is None:
+            return True
+        self.is_primary = True
+        self._listener.on_primary(True)
+        return self._try(self._listener.save_on_leaving, "could not save before leaving")
+
+    def _warn_if_idle(self) -> None:
+        replicas = self.replica.num_participants
+        if replicas > self.size and self.is_primary and not self._warned_of_idle:
+            self._warned_of_idle = True
+            self._log(
+                logging.WARNING,
+                f"{replicas} replicas share each step's {self.size} accumulated batches, so some "
+                "are idle; multiply the script's gradient accumulation by the number of replicas",
+            )
+
+    def _log(self, level: int, text: str) -> None:
+        _mailbox.log(level, f"{self.replica.replica}: {text}")
+
+
+def from_first_rank(value: T) -> T:
+    """Rank 0's value, on all the ranks of a replica."""
+    values = [value]
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        dist.broadcast_object_list(values)
+    return values[0]

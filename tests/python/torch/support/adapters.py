@@ -1,0 +1,118 @@
+"""Takes a script that uses any framework's adapter through kills, with no change to the script."""
+
+import os
+import signal
+import time
+
+import torch
+
+import harness
+from fork_server import Forked
+from lightship.torch._run import Run
+from trainer import emit
+from training import die, me, scratch
+
+REPLICAS = 3
+
+
+# The trainer's side.
+
+
+def suffer(kills):
+    """Call it before the script. Replicas then die by themselves, one at a time, when all are in.
+
+    In turn it is the primary or another, before the vote or right after it. Survivors take two
+    steps alone, and then wait for the victim's new process so that the run cannot end without it.
+    """
+    begin, commit, alone, together = Run.begin, Run.commit, [0], [0]
+
+    def watched_begin(run):
+        (scratch() / f"away-{me()}").unlink(missing_ok=True)
+        return begin(run)
+
+    def watched_commit(run):
+        perhaps_die(run, "before")
+        if not commit(run):
+            return False
+        everyone = run.replica.num_participants == REPLICAS and run.replica.contributing
+        together[0], alone[0] = (together[0] + 1, 0) if everyone else (0, alone[0] + 1)
+        emit("commit", step=run.progress.step, contributing=run.replica.contributing)
+        perhaps_die(run, "after")
+        if alone[0] >= 2:
+            harness.wait_until(lambda: not any(scratch().glob("away-*")), "the victim")
+            time.sleep(0.02)  # Leaves the processor to the joiner.
+        return True
+
+    def perhaps_die(run, moment):
+        if together[0] < 2 or run.replica.num_participants < REPLICAS or run.stopping:
+            return
+        done = [int(path.read_text() or run.progress.step) for path in scratch().glob("kill-*")]
+        turn = len(done)
+        if turn >= kills or run.progress.step < max(done, default=0) + 4:
+            return
+        if moment != ("after", "before")[turn % 2] or run.is_primary != (turn % 3 != 2):
+            return
+        try:
+            with open(scratch() / f"kill-{turn}", "x") as claim:
+                claim.write(str(run.progress.step))
+        except FileExistsError:
+            return
+        (scratch() / f"away-{me()}").touch()
+        die()
+
+    Run.begin, Run.commit = watched_begin, watched_commit
+
+
+def save_weights(model, name=None):
+    """For `assert_same_weights`. All ranks call it, so that shards can be gathered."""
+    weights = {
+        key: (value.full_tensor() if hasattr(value, "full_tensor") else value).detach()
+        for key, value in model.named_parameters()
+    }
+    if os.environ["RANK"] == "0":
+        torch.save(weights, scratch() / f"weights-{name or me()}.pt")
+
+
+# The test's side.
+
+
+def through_kills(cluster, function, kills, ranks=1, **keywords):
+    """Runs three replicas of a function that calls suffer(kills), and restarts those that die.
+
+    Returns the first ranks of all their lives, and of the three that came to the end.
+    """
+
+    def start(index):
+        return cluster.start(function, index, ranks, kills=kills, **keywords)
+
+    for index in range(REPLICAS):
+        (cluster.scratch / f"away-{index}").touch()
+    running = {index: start(index) for index in range(REPLICAS)}
+    lives, ended = [each[0] for each in running.values()], []
+
+    def exits():
+        pairs = [(index, Forked._ending(rank)) for index in running for rank in running[index]]
+        return [(index, ending) for index, ending in pairs if ending]
+
+    while running:
+        index, ending = harness.wait_until(exits, "an exit")[0]
+        replica = running.pop(index)
+        if ending.si_code == os.CLD_KILLED and ending.si_status == signal.SIGKILL:
+            replica.kill()
+            running[index] = start(index)
+            lives.append(running[index][0])
+        else:
+            ended.append(replica.wait()[0])
+    assert len(lives) == REPLICAS + kills, "the run was too short for all the kills"
+    assert all(life.events("commit", contributing=True) for life in lives)
+    return lives, ended
+
+
+def assert_same_weights(folder, names, reference, tolerance=1e-9):
+    """The replicas must be equal bit for bit, and the reference to rounding."""
+    first, *others = [torch.load(folder / f"weights-{name}.pt") for name in names]
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+    expected = torch.load(folder / f"weights-{reference}.pt")
+    torch.testing.assert_close(first, expected, rtol=tolerance, atol=tolerance)
+    return max((first[name] - expected[name]).abs().max().item() for name in first)
