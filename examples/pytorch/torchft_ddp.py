@@ -1,7 +1,7 @@
 """A loop that is written for torchft, and knows nothing of Lightship.
 
-lightship run --replicas 3 --kill-every 8s --kill-until-step 1000 -- \
-    python -m lightship.torchft examples/pytorch/torchft_ddp.py --steps 3000
+lightship run --replicas 3 --kill-every 10s --kill-until-step 5000 -- \
+    python -m lightship.torchft examples/pytorch/torchft_ddp.py --steps 10000
 """
 
 import argparse

@@ -137,7 +137,7 @@ def test_sigterm_ends_the_program_and_costs_the_others_nothing(cluster):
     assert not stayer.events("refusal") and not leaver.events("end")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Best:
     loss: float
 
@@ -146,7 +146,7 @@ def odd_state(step):
     return {
         "counts": collections.defaultdict(list, {"a": [step]}),
         "recent": collections.deque([step], maxlen=3),
-        "best": Best(step / 2),
+        "best": {Best(step / 2): {Best(step)}},
         # A replica at step 0 has met none of these classes.
         "later": step and argparse.Namespace(at=urlsplit(f"//{step}"), why=signal.SIGTERM),
         "folder": Path(f"run-{step}"),
@@ -186,6 +186,7 @@ def test_a_peer_cannot_name_code_to_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.core
 @on_replicas(2)
 def test_the_calls_of_a_hand_written_loop():
     own = {"index": me()}
@@ -219,6 +220,7 @@ def test_the_calls_of_a_hand_written_loop():
             assert not manager.should_commit() and manager.current_step() == 1
 
 
+@pytest.mark.core
 @on_replicas(2)
 def test_ddp_agrees_on_a_parameter_that_one_replica_leaves_unused():
     class Either(nn.ModuleList):

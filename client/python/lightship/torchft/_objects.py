@@ -28,10 +28,9 @@ _OBJECT, _NAME = "lightship.torchft.object", "lightship.torchft.name"
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
 _PLAIN_IN_TORCH = (torch.dtype, torch.device, torch.Size)
-_CONTAINERS = (list, tuple, set, frozenset)
 _NAMED = (type, types.FunctionType)
 _HARMLESS: tuple[Any, ...] = (
-    *(bool, int, float, str, dict, range, slice, *_CONTAINERS),
+    *(bool, int, float, str, dict, list, tuple, set, frozenset, range, slice),
     *(collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
     *(decimal.Decimal, fractions.Fraction, pathlib.PosixPath, types.SimpleNamespace),
@@ -53,14 +52,13 @@ class Objects:
         if depth > MAX_DEPTH:
             raise StateError(f"state{path[:200]} contains itself, or is too deep to be healed")
         depth += 1
-        if kind in _CONTAINERS:
+        if kind in (list, tuple):
             return kind(self.take_apart(v, f"{path}[{i}]", depth) for i, v in enumerate(value))
-        if kind is dict:
-            return {
-                self.take_apart(key, path, depth): self.take_apart(item, f"{path}[{key!r}]", depth)
-                for key, item in value.items()
-            }
+        if kind is dict and all(type(key) in _PLAIN for key in value):
+            return {key: self.take_apart(v, f"{path}[{key!r}]", depth) for key, v in value.items()}
         if isinstance(value, _NAMED) or isinstance(parts := _reduced(value, path), str):
+            if getattr(value, "__name__", None) == "<lambda>":
+                raise StateError(f"state{path} has a lambda, which has no name to be healed by")
             self._known[_name_of(value)] = value
             return _NAME, *_name_of(value)
         maker, arguments, state, items, entries = (*parts, None, None, None)[:5]
@@ -70,8 +68,8 @@ class Objects:
     def rebuild(self, value: Any) -> Any:
         kind = type(value)
         if kind is dict:
-            return {self.rebuild(key): self.rebuild(item) for key, item in value.items()}
-        if kind not in _CONTAINERS:
+            return {key: self.rebuild(item) for key, item in value.items()}
+        if kind not in (list, tuple):
             return value
         mark = value[0] if kind is tuple and value and type(value[0]) is str else None
         if mark == _NAME:
@@ -125,6 +123,11 @@ def _name_of(named: Any) -> tuple[str, str]:
 
 def _reduced(value: Any, path: str) -> Any:
     """The parts of an object, or the name of one that pickle would refer to by name."""
+    # Objects that have been taken apart cannot be keys, so these two travel as lists.
+    if type(value) is dict:
+        return dict, (list(value.items()),)
+    if type(value) in (set, frozenset):
+        return type(value), (sorted(value, key=repr),)
     try:
         reduce = copyreg.dispatch_table.get(type(value))
         return reduce(value) if reduce else value.__reduce_ex__(4)

@@ -91,7 +91,7 @@ class Quorums:
         if self.state.has_arrived and op in ("avg", "sum"):
             for tensor in tensors:
                 local(tensor).zero_()  # It was computed from stale weights.
-        self._reap(keep=_MAX_RUNNING)
+        self._make_room()
         started = [self._lane.submit("allreduce", each, op=op, launches=True) for each in tensors]
         work = ManagedWork(started, list(tensors), in_step=self._lane.in_step)
         if isinstance(mistake := work.error, UsageError):
@@ -177,16 +177,17 @@ class Quorums:
         elif self.manager.epoch != epoch:
             self.report_error(JobError("the quorum has changed since start_quorum()"))
 
-    def _reap(self, keep: int | None = None) -> None:
-        """Notes how the finished collectives went, and waits until at most `keep` are running."""
-        while keep is not None and len(self._running) > keep:
-            self._running[0].wait()
-            with self._lock:
-                self._note(self._running.popleft())
+    def _make_room(self) -> None:
+        with self._lock:
+            oldest = self._running[0] if len(self._running) >= _MAX_RUNNING else None
+        if oldest is not None:
+            oldest.wait_on_host()
+        self._reap()
+
+    def _reap(self) -> None:
+        """Forgets the collectives that are over, and keeps the first error."""
         with self._lock:
             while self._running and self._running[0].is_completed():
-                self._note(self._running.popleft())
-
-    def _note(self, work: ManagedWork) -> None:
-        if self._error is None and work.error is not None:
-            self._error = ExceptionWithTraceback(work.error)
+                error = self._running.popleft().error
+                if self._error is None and error is not None:
+                    self._error = ExceptionWithTraceback(error)

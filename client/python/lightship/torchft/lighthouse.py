@@ -35,6 +35,8 @@ def _explain(given: argparse.Namespace, address: str) -> None:
     for flag in ("join_timeout_ms", "quorum_tick_ms"):
         if getattr(given, flag) is not None:
             print(f"--{flag} has no effect on Lightship", file=sys.stderr)
+    if given.bind is None and not (given.insecure or has_consent()):
+        print("only this machine is served; see --bind and --insecure", file=sys.stderr)
     if address != _address.parse(address).location:
         print(
             "--min_replicas and --heartbeat_timeout_ms hold only for trainers that are given this "

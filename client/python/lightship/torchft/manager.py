@@ -108,13 +108,12 @@ class Manager:
                 advertise=hostname,
                 data_port=(_settings.number(MANAGER_PORT_ENV, 0) if port is None else port) or None,
                 lighthouse_timeout=patience,
+                spares="hot",  # The loop of a cold one would never come to its end.
                 straggler_timeout=max(self._timeout, self._quorum_timeout),
             ),
         }
         if WorldSizeMode(world_size_mode) is WorldSizeMode.FIXED_WITH_SPARES:
-            options |= {"max_replicas": options["min_replicas"], "spares": "hot"}
-        elif "max_replicas" not in _settings.unless_set(max_replicas=None):
-            options |= _settings.unless_set(spares="hot")  # A cold one would never end its loop.
+            options |= {"min_replicas": min_replica_size, "max_replicas": min_replica_size}
         if max_retries is not None:
             max_retries = _options.integer("max_retries", max_retries)
         audited = bool(_settings.number("LIGHTSHIP_AUDIT_EVERY", 0))

@@ -38,6 +38,11 @@ class ManagedWork(JoinedWork):
         self._resolve()
         return succeeded
 
+    def wait_on_host(self) -> None:
+        """Unlike `wait`, this is not content with ordering a CUDA stream."""
+        for work in self._works:
+            work.wait()
+
     def synchronize(self) -> None:
         self.wait()
 

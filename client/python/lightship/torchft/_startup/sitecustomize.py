@@ -4,6 +4,9 @@ That alone gives the name torchft to the file beside this one, unless a script's
 torchft too, as a checkout of torchft does. The finder here wins over that as well.
 """
 
+# Any Python that the program starts runs this, also one too old for Lightship.
+from __future__ import annotations
+
 import importlib.util
 import os
 import sys
