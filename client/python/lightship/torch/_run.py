@@ -121,7 +121,7 @@ class Run:
         self.is_primary = False
         # False while a rolling heal is under way. Apply the updates then, and do nothing else.
         self.whole = True
-        self.stopping = False
+        self.stopping = self._only_together = False
         self.finished = False
 
     @property
@@ -168,6 +168,8 @@ class Run:
         replica = self.replica
         if self.stopping:
             replica.record(_STOP, 1, "max")
+            if self._only_together and replica.contributing:
+                self._steps.data_order.note(replica.step, "nothing, as its loop has ended")
         with self._saving_if_final():
             if not self._steps.commit():
                 return False
@@ -182,12 +184,18 @@ class Run:
         self._epochs.advance()
         return True
 
-    def stop(self) -> None:
+    def abandon(self) -> None:
+        """In a step: gives up this try, in place of `commit`."""
+        self.replica.report_error("the training loop was left in the middle of the step")
+        self.commit()
+
+    def stop(self, *, only_together: bool = False) -> None:
         """Has the next step end the job in place of an update. Go on until `begin` is false.
 
-        One replica's wish is enough. That step also shows whether the primary has lived to save.
+        That step also shows whether the primary has lived to save. One replica's wish is enough,
+        unless `only_together`. Then it is a mismatch if others train on, and the minority fails.
         """
-        self.stopping = True
+        self.stopping, self._only_together = True, only_together
 
     def end_epoch(self) -> None:
         """After a commit, on all replicas alike: skips the rest of the epoch."""

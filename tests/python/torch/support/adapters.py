@@ -4,13 +4,14 @@ import os
 import signal
 import time
 
+import pytest
 import torch
 
 import harness
 from fork_server import Forked
 from lightship.torch._run import Run
 from trainer import emit
-from training import die, me, scratch
+from training import die, join_ranks, me, scratch
 
 REPLICAS = 3
 
@@ -61,6 +62,12 @@ def suffer(kills):
         die()
 
     Run.begin, Run.commit = watched_begin, watched_commit
+
+
+def as_if_launched():
+    """Gives the frameworks the variables and the process group that they get under a launcher."""
+    os.environ.update(LOCAL_RANK=os.environ["RANK"], LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"])
+    join_ranks()
 
 
 def save_weights(model, name=None):
@@ -116,3 +123,34 @@ def assert_same_weights(folder, names, reference, tolerance=1e-9):
     expected = torch.load(folder / f"weights-{reference}.pt")
     torch.testing.assert_close(first, expected, rtol=tolerance, atol=tolerance)
     return max((first[name] - expected[name]).abs().max().item() for name in first)
+
+
+def assert_same_logs(lives, ended, stock, lost, tolerance=1e-4):
+    """For scripts that emit "step" everywhere, "log" on process zero, and "end" with a history.
+
+    All is as in the `stock` process, and each log has one writer, but for so many that were `lost`
+    with a primary.
+    """
+
+    def untimed(logs):
+        return {k: v for k, v in logs.items() if "runtime" not in k and "per_second" not in k}
+
+    def near(logs):
+        return pytest.approx(untimed(logs), rel=tolerance)
+
+    steps = {each["step"]: each for each in stock.events("step")}
+    assert all(each == steps[each["step"]] for life in lives for each in life.events("step"))
+    (expected,) = stock.events("end")
+    for (end,) in (life.events("end") for life in ended):
+        assert end["step"] == expected["step"]
+        assert [*map(untimed, end["history"])] == [*map(near, expected["history"])]
+    assert sum(life.events("end")[0]["zero"] for life in ended) == 1
+
+    def key(log):
+        return log["step"], frozenset(log["logs"])
+
+    due = {key(each): each["logs"] for each in stock.events("log")}
+    written = [each for life in lives for each in life.events("log")]
+    assert len(written) == len({*map(key, written)})
+    assert all(untimed(each["logs"]) == near(due[key(each)]) for each in written)
+    assert len({step for step, _ in due.keys() - map(key, written)}) <= lost

@@ -79,6 +79,11 @@ def _be_trainer(descriptors, path, name, keywords, env):
         sys.modules["torch"].seed()
         function = runpy.run_path(path)[name]
         getattr(function, "body", function)(**keywords)
+    except SystemExit as ending:
+        if isinstance(ending.code, int):
+            os._exit(ending.code)
+        traceback.print_exc()
+        os._exit(1)
     except BaseException:
         traceback.print_exc()
         os._exit(1)

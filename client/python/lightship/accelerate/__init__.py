@@ -1,0 +1,7 @@
+"""Lightship for Hugging Face Accelerate: import `Accelerator` from here, and keep the loop."""
+
+# This comes first, since without the right release of Accelerate the other import fails obscurely.
+from lightship.accelerate import _hooks  # noqa: F401
+from lightship.accelerate._accelerator import Accelerator
+
+__all__ = ["Accelerator"]

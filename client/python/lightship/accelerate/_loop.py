@@ -1,0 +1,157 @@
+"""Runs the job's steps through the body of the script's own `for batch in loader`."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from lightship import _mailbox
+from lightship._errors import UsageError
+from lightship.torch._run import Run
+
+
+class _Turn(NamedTuple):
+    """One run of the loop's body."""
+
+    counts: bool  # Its batch is one of the step's, and no stand-in.
+    commits: bool  # Its backward pass is the step's last on this replica.
+
+
+class Loop:
+    """The update is in the loop's body, so that has to run once for each step, on every replica.
+
+    A replica with no batch in a step gets a stand-in, whose backward pass is left out. The script's
+    own count of epochs cannot be healed, so a joiner passes through those that it has missed, each
+    with one stand-in and no update.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        optimizers: Sequence[Optimizer],
+        first_batch: Callable[[], Any],
+        set_update_due: Callable[[bool], None],
+    ) -> None:
+        self.run = run
+        self._optimizers = optimizers
+        self._first_batch = first_batch
+        self._stand_in: list[Any] = []
+        self._set_update_due = set_update_due
+        self._turn: _Turn | None = None
+        self._in_body = False
+        self._computed = False  # A backward pass has run in this attempt.
+        self._open = False  # The script's latest epoch has had a commit, and has not run out.
+        self._ended = -1  # The last epoch that the script has been through.
+        self.begun = False
+        self.awaits_commit = False  # The body is running, and has no update to make so far.
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the script is in, or about to begin."""
+        return self._ended + 1
+
+    @property
+    def reduces_next(self) -> bool:
+        """Whether the ranks of the replica must reduce the next backward pass between them."""
+        return self._turn is None or self._turn.commits
+
+    @property
+    def catching_up(self) -> bool:
+        """Whether the script is passing through an epoch that the job had left before it came."""
+        if self._in_body:
+            return not self.run.in_step and self._turn is not None
+        behind = self._ended < self.run.progress.epoch and not self._open
+        return behind and self.begun and not self.run.finished
+
+    def resume(self) -> None:
+        """After a checkpoint is loaded, a script goes on with the epoch that it was saved in."""
+        progress = self.run.progress
+        self._ended = progress.epoch + progress.epoch_ended - 1
+
+    def batches(self) -> Iterator[Any]:
+        """One epoch of the script's."""
+        run, progress = self.run, self.run.progress
+        self._tidy_after_break()
+        epoch, empty = self.epoch, True
+        while progress.epoch + progress.epoch_ended <= epoch and (run.in_step or run.begin()):
+            self.begun, empty = True, False
+            yield from self._attempt()
+        if empty and not run.finished:
+            yield from self._give(self._spare(), _Turn(counts=False, commits=False))
+        self._ended, self._open = epoch, False
+        self._set_update_due(not self.catching_up)
+
+    def backward(self, compute: Callable[[], None]) -> None:
+        """Commits after the step's last backward pass, since the update comes next in the body."""
+        if self._turn is None:
+            raise UsageError(
+                "accelerator.backward() was called a second time for a batch, or outside the loop "
+                "over the training DataLoader, which is the first prepared one that shuffles, or "
+                "else the first. Add up a batch's losses, and call it once"
+            )
+        if self._turn.counts:
+            self._computed = True
+            compute()
+        if self._turn.commits:
+            self._turn, self._computed = None, False
+            committed = self.run.commit()
+            self._open |= committed
+            self.awaits_commit = not committed
+            self._set_update_due(committed)
+
+    def finish(self) -> None:
+        """The script has ended. So does the job, if the other replicas' scripts have too."""
+        run = self.run
+        self._tidy_after_break()
+        run.stop(only_together=True)
+        while self.begun and (run.in_step or run.begin()):
+            run.stop(only_together=True)  # A heal takes the wish back.
+            # A joiner has no say, so the others may go on. It cannot make their updates any more.
+            if run.commit():
+                run.replica.close()
+                return
+
+    def _attempt(self) -> Iterator[Any]:
+        # A zero_grad() at the top of the body does nothing, since no update is due there.
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
+        for batch in self.run.batches():
+            yield from self._give(batch.data, _Turn(counts=True, commits=batch.last))
+        # There was no batch, or the body left out the last one's backward pass, as for a NaN.
+        if self.run.in_step:
+            yield from self._give(self._spare(), _Turn(counts=False, commits=True))
+        if self.run.in_step:
+            raise UsageError(
+                "the loop over the training DataLoader has not called accelerator.backward(); "
+                "call it for each batch, or read the data under torch.no_grad()"
+            )
+
+    def _give(self, data: Any, turn: _Turn) -> Iterator[Any]:
+        self._turn, self._in_body, self.awaits_commit = turn, True, True
+        self._set_update_due(False)
+        try:
+            yield data
+        finally:
+            self._turn, self._in_body, self.awaits_commit = None, False, False
+
+    def _spare(self) -> Any:
+        self._stand_in = self._stand_in or [self._first_batch()]
+        return copy.deepcopy(self._stand_in[0])  # The body may change what it is given.
+
+    def _tidy_after_break(self) -> None:
+        run = self.run
+        self._turn, self._in_body, self.awaits_commit = None, False, False
+        if run.in_step and self._computed:
+            _mailbox.log(
+                logging.WARNING,
+                f"{run.replica.replica}: the loop was left between two batches of a step. Replicas "
+                "get different numbers of batches, so decide on a break by accelerator.global_step",
+            )
+            run.abandon()
+        elif self._open and not run.in_step:
+            self._ended, self._open = self.epoch, False
+            if run.progress.epoch == self._ended:
+                run.end_epoch()
+        self._computed = False

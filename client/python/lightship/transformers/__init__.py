@@ -1,0 +1,7 @@
+"""Lightship for Hugging Face Transformers: import `Trainer` from here."""
+
+# This comes first, since without the right release of Transformers the other import fails obscurely.
+from lightship.transformers import _hooks  # noqa: F401
+from lightship.transformers._trainer import Trainer, TrainerMixin
+
+__all__ = ["Trainer", "TrainerMixin"]
