@@ -1,0 +1,215 @@
+"""A Lightning script with many settings, which runs alone as stock Lightning or as a replica."""
+
+import datetime
+import json
+import os
+import sys
+
+import lightning as L
+import torch
+import torchmetrics
+from lightning.pytorch import callbacks, loggers
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+
+from adapters import save_weights, suffer
+from lightship.lightning import LightshipStrategy
+from trainer import emit, pause
+from training import losses, me, rows, scratch, small_model
+
+# An epoch has 25 batches, and the last is short. So two replicas have none in its fifth step.
+SAMPLES, BATCH, ACCUMULATION = 98, 4, 6
+
+
+def dataset(count=SAMPLES, key=0):
+    return TensorDataset(rows(key, count=count), torch.arange(count))
+
+
+class Streamed(IterableDataset):
+    def __iter__(self):
+        return iter(dataset(4 * BATCH * ACCUMULATION))
+
+
+class Module(L.LightningModule):
+    def __init__(self, schedule="step", dtype="float64", values=0, stop_at=None):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layers = small_model().to(getattr(torch, dtype))
+        self.mean = torchmetrics.MeanMetric()
+
+    def forward(self, batch):
+        return losses(self.layers, batch[0].to(self.layers[0].weight.dtype)).mean()
+
+    def on_train_epoch_start(self):
+        self.scale = 1 + self.current_epoch % 2  # No heal carries this.
+        if self.hparams.schedule == "by hand":
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+    def training_step(self, batch, batch_idx):
+        loss = self(batch) * self.scale
+        self.log("loss", loss, on_step=True, on_epoch=True, prog_bar=True, sync_dist=True)
+        self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max")
+        self.log("samples", float(len(batch[0])), on_step=False, on_epoch=True, reduce_fx="sum")
+        self.mean(loss.detach())
+        self.log("metric", self.mean)
+        self.log_dict({f"value{index}": 1.0 * index for index in range(self.hparams["values"])})
+        if [self.global_step, batch_idx % ACCUMULATION] == self.hparams.stop_at:
+            self.trainer.should_stop = True
+        return {"loss": loss, "ids": batch[1]}
+
+    def validation_step(self, batch):
+        self.log("val_loss", self(batch))
+
+    def test_step(self, batch):
+        self.log("test_loss", self(batch))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+        kind = self.hparams.schedule
+        if kind == "by hand":
+            return optimizer
+        if kind == "plateau":
+            plateau = lr_scheduler.ReduceLROnPlateau(
+                optimizer, factor=0.8, patience=0, threshold=0.1
+            )
+            return [optimizer], [{"scheduler": plateau, "monitor": "val_loss"}]
+        decay = lr_scheduler.ExponentialLR(optimizer, 0.98)
+        return [optimizer], [{"scheduler": decay, "interval": kind}]
+
+
+class Watch(L.Callback):
+    """Tells the test what a script can see."""
+
+    def __init__(self):
+        self.epochs = 0
+
+    def on_train_epoch_start(self, trainer, module):
+        self.epochs += 1
+
+    def on_train_batch_start(self, trainer, module, batch, number):
+        emit(
+            "batch",
+            place=[trainer.current_epoch, number],
+            step=trainer.global_step,
+            total=trainer.fit_loop.total_batch_idx,
+            rate=trainer.optimizers[0].param_groups[0]["lr"],
+            samples=batch[-1].tolist(),
+        )
+
+    def on_validation_end(self, trainer, module):
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            emit("validated", step=trainer.global_step, metrics=numbers(trainer.callback_metrics))
+
+    def on_fit_end(self, trainer, module):
+        best = trainer.checkpoint_callback
+        emit("zero", zero=trainer.is_global_zero)
+        emit(
+            "end",
+            counters=[trainer.global_step, trainer.current_epoch, self.epochs],
+            best=best
+            and sorted(map(os.path.basename, [*best.best_k_models, best.best_model_path])),
+            metrics=numbers(trainer.callback_metrics),
+        )
+
+    def state_dict(self):
+        return {"epochs": self.epochs}
+
+    def load_state_dict(self, saved):
+        self.epochs = saved["epochs"]
+
+
+class ReadsOutputs(L.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, number):
+        assert torch.equal(outputs["ids"], batch[1])
+
+
+class Waits(L.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 2:
+            pause()
+
+
+class Noisy(L.Callback):
+    """Validates differently on each replica, as a GPU may."""
+
+    def on_validation_epoch_end(self, trainer, module):
+        module.log("noise", float(torch.tensor(me() + 1.0 * trainer.current_epoch).sin()))
+
+
+CALLBACKS = {
+    "top": lambda: callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2, save_last=True),
+    "steps": lambda: callbacks.ModelCheckpoint(
+        every_n_train_steps=3, save_top_k=-1, save_last="link"
+    ),
+    "last": lambda folder: callbacks.ModelCheckpoint(folder / "checkpoints", save_last=True),
+    "clock": lambda: callbacks.ModelCheckpoint(
+        train_time_interval=datetime.timedelta(milliseconds=50), save_top_k=1
+    ),
+    "early": lambda: callbacks.EarlyStopping("val_loss", min_delta=10, patience=6),
+    "noisy": Noisy,
+    "noisy stop": lambda: callbacks.EarlyStopping("noise", patience=2),
+    "average": lambda: callbacks.EMAWeightAveraging(decay=0.9),
+    "tqdm": callbacks.TQDMProgressBar,
+    "rich": callbacks.RichProgressBar,
+    "outputs": ReadsOutputs,
+    "waits": Waits,
+}
+
+
+def numbers(metrics):
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def train(
+    stock=False,
+    kills=0,
+    module=None,
+    using=(),
+    streamed=False,
+    workers=0,
+    tensorboard=False,
+    resume=None,
+    then=False,
+    options=None,
+    **settings,
+):
+    """`using` has names of CALLBACKS. `settings` are the Trainer's."""
+    suffer(kills) if kills else None
+    folder = scratch() / ("stock" if stock else "job")
+    L.seed_everything(0)
+    order = DistributedSampler(dataset(), num_replicas=1, rank=0)  # Stock's order is then ours.
+    source = {"dataset": Streamed()} if streamed else {"dataset": dataset(), "sampler": order}
+    training = DataLoader(**source, batch_size=BATCH, num_workers=workers)
+    validation = DataLoader(dataset(10, key=1), batch_size=BATCH)
+    chosen = [CALLBACKS[name](*[folder][: name == "last"]) for name in using]
+    defaults = {"accumulate_grad_batches": ACCUMULATION, "log_every_n_steps": 1}
+    trainer = L.Trainer(
+        strategy="auto" if stock else LightshipStrategy(**options or {}),
+        callbacks=[Watch(), *chosen],
+        logger=[loggers.CSVLogger(folder)]
+        + ([loggers.TensorBoardLogger(folder, name="board")] if tensorboard else []),
+        enable_progress_bar=bool({"tqdm", "rich"} & {*using}),
+        enable_model_summary=False,
+        **defaults | settings,
+    )
+    model = Module(**module or {})
+    try:
+        trainer.fit(model, training, validation, ckpt_path=resume)
+    except SystemExit as error:
+        sys.stdout.flush()
+        os._exit(error.code or 0)
+    save_weights(model, "stock" if stock else None)
+    if then:
+        use(trainer, model, validation, folder)
+
+
+def use(trainer, model, data, folder):
+    """What scripts do with a trained model."""
+    trainer.save_checkpoint(folder / "final.ckpt")
+    loaded = Module.load_from_checkpoint(folder / "final.ckpt")
+    results = [
+        *trainer.validate(loaded, data, verbose=False),
+        *trainer.test(model, data, ckpt_path="best", verbose=False),
+        {"predicted": float(sum(trainer.predict(model, data)))},
+    ]
+    emit("used", results=json.loads(json.dumps(results)))
