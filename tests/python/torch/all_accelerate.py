@@ -84,17 +84,15 @@ def leave_early():
     import accelerate_runs
     from training import me
 
-    accelerate_runs.train(epochs=1 if me() == 2 else 3)
+    accelerate_runs.train(epochs=1 if me() == 1 else 3)
 
 
 def test_one_script_that_ends_early_does_not_end_the_job(cluster):
-    cluster.options.update(min_replicas=2, retry_timeout=1)
+    cluster.options.update(min_replicas=2)
     stock = cluster.start(train, stock=True, epochs=3)
-    early, first = cluster.start(leave_early, 2), cluster.start(leave_early, 0)
-    first.contributed(step=1)
-    second = cluster.start(leave_early, 1)
-    assert "its loop has ended" in early.wait(1)[0].output
-    for each in (stock, first, second):
+    primary, early = cluster.start(leave_early, 0), cluster.start(leave_early, 1)
+    assert "before the primary" in early.wait(1)[0].output
+    for each in (stock, primary, cluster.start(train, 1, epochs=3)):
         each.wait()
     assert_same_weights(cluster.scratch, range(2), "stock", ROUNDING)
 

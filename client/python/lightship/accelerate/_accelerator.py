@@ -56,6 +56,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         )
         self.__options = dict(lightship or {})
         self.__loop: Loop | None = None
+        self.__wrapped: dict[nn.Module, nn.Module] = {}
         self.__loaders: list[PreparedLoader] = []
         # Calls that wait until this replica is the primary.
         self.__start_trackers: list[Callable[[], None]] = []
@@ -88,7 +89,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         plain = evaluation_mode or _settings.is_alone(self)
-        return super().prepare_model(model, device_placement, plain)
+        wrapped = super().prepare_model(model, device_placement, plain)
+        self.__wrapped.setdefault(model, wrapped)
+        return wrapped
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         self.__require_unconnected("an optimizer was prepared")
@@ -298,7 +301,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         state = {f"scheduler{n}": each for n, each in enumerate(self._schedulers)}
         state |= {f"registered{n}": each for n, each in enumerate(self._custom_objects)}
         run = Run(
-            self._models,
+            [self.__wrapped.get(model, model) for model in self._models],
             optimizers,
             loader.for_training,
             Listener(self.__on_primary, self.__save_on_leaving),
@@ -359,7 +362,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self.__write(Path(project.project_dir, "interrupted"))
         else:
             _warn(
-                "the primary leaves without a checkpoint, since the Accelerator has no project_dir"
+                "the primary leaves without a checkpoint, as there is no project_dir"
             )
 
     def __finish(self) -> None:

@@ -44,6 +44,7 @@ class Loop:
         self._computed = False  # A backward pass has run in this attempt.
         self._open = False  # The script's latest epoch has had a commit, and has not run out.
         self._ended = -1  # The last epoch that the script has been through.
+        self._latest = 0  # The last that it has entered.
         self.begun = False
         self.awaits_commit = False  # The body is running, and has no update to make so far.
 
@@ -62,8 +63,7 @@ class Loop:
         """Whether the script is passing through an epoch that the job had left before it came."""
         if self._in_body:
             return not self.run.in_step and self._turn is not None
-        behind = self._ended < self.run.progress.epoch and not self._open
-        return behind and self.begun and not self.run.finished
+        return self.begun and self._latest < self.run.progress.epoch and not self.run.finished
 
     def resume(self) -> None:
         """After a checkpoint is loaded, a script goes on with the epoch that it was saved in."""
@@ -75,6 +75,7 @@ class Loop:
         run, progress = self.run, self.run.progress
         self._tidy_after_break()
         epoch, empty = self.epoch, True
+        self._latest = epoch
         while progress.epoch + progress.epoch_ended <= epoch and (run.in_step or run.begin()):
             self.begun, empty = True, False
             yield from self._attempt()
@@ -102,12 +103,12 @@ class Loop:
             self._set_update_due(committed)
 
     def finish(self) -> None:
-        """The script has ended. So does the job, if the other replicas' scripts have too."""
+        """The script has ended. So does the job, if the primary's has too."""
         run = self.run
         self._tidy_after_break()
-        run.stop(only_together=True)
+        run.stop(primary_decides=True)
         while self.begun and (run.in_step or run.begin()):
-            run.stop(only_together=True)  # A heal takes the wish back.
+            run.stop(primary_decides=True)  # A heal takes the wish back.
             # A joiner has no say, so the others may go on. It cannot make their updates any more.
             if run.commit():
                 run.replica.close()

@@ -58,5 +58,5 @@ def check(accelerator: Accelerator) -> None:
 
 
 def is_alone(accelerator: Accelerator) -> bool:
-    """Whether the model should stay plain. A launcher's variables would get it a DDP of one rank."""
+    """Whether the model should stay plain. Under a launcher it would get a DDP of one rank."""
     return bool(accelerator.num_processes == 1 and not accelerator.is_fsdp2)

@@ -23,7 +23,8 @@ class PreparedLoader:
         streamed = isinstance(given.dataset, IterableDataset)
         # A run divides a stream between the ranks by itself.
         self.for_training = given if streamed else stock
-        sampler = getattr(given.batch_sampler, "sampler", given.batch_sampler or given.sampler)
+        sampler = given.sampler if given.batch_sampler is None else given.batch_sampler
+        sampler = getattr(sampler, "sampler", sampler)
         self.shuffles = not streamed and not isinstance(sampler, SequentialSampler)
 
     def __iter__(self) -> Iterator[Any]:

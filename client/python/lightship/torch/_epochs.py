@@ -240,7 +240,7 @@ class _StreamedEpochs:
 
     def batches(self) -> Iterator[Batch]:
         # The Loader takes the seed for good, and that is the job's only once a step has begun.
-        loader = self._loader = self._loader or self._open()
+        loader = self._loader = self._open() if self._loader is None else self._loader
         self._pass, steps = loader.current_pass, self._owner.__lightship_steps__()
         count, indices = len(loader), steps.batches()[:]
         for turn, data in enumerate(loader):

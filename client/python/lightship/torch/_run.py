@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 DRAINED = 75
 _FORMAT = 1
-_STOP = "lightship_stop"
+_ENDS = "lightship_ends"
 # In seconds. Between steps a script evaluates and saves, which stock trainers allow as long for.
 _BETWEEN_STEPS = 1800.0
 _OWN_KEYWORDS = {
@@ -121,7 +121,7 @@ class Run:
         self.is_primary = False
         # False while a rolling heal is under way. Apply the updates then, and do nothing else.
         self.whole = True
-        self.stopping = self._only_together = False
+        self.stopping = self._wish_decides = False
         self.finished = False
 
     @property
@@ -165,19 +165,21 @@ class Run:
 
     def commit(self) -> bool:
         """True: `progress` has moved on, and the update is due. False: begin again."""
-        replica = self.replica
-        if self.stopping:
-            replica.record(_STOP, 1, "max")
-            if self._only_together and replica.contributing:
-                self._steps.data_order.note(replica.step, "nothing, as its loop has ended")
+        replica, stopping = self.replica, self.stopping
+        if stopping:
+            replica.record(_ENDS, self._wish_decides or self.is_primary, "max")
         with self._saving_if_final():
             if not self._steps.commit():
                 return False
             self._follow_primary()
             self._duties, self._agreements, self.stopping = [], 0, False
-            if _STOP in replica.metrics:
-                replica.finish()
-                self._end()
+            # A replica that stops computes nothing, so the gradients are no step's.
+            if (ends := replica.metrics.get(_ENDS)) is not None:
+                if ends:
+                    replica.finish()
+                    self._end()
+                elif stopping:
+                    self._exit(1, "has come to the end of its loop before the primary")
                 return False
         self.excuse()
         self.progress.step += 1
@@ -189,13 +191,13 @@ class Run:
         self.replica.report_error("the training loop was left in the middle of the step")
         self.commit()
 
-    def stop(self, *, only_together: bool = False) -> None:
+    def stop(self, *, primary_decides: bool = False) -> None:
         """Has the next step end the job in place of an update. Go on until `begin` is false.
 
         That step also shows whether the primary has lived to save. One replica's wish is enough,
-        unless `only_together`. Then it is a mismatch if others train on, and the minority fails.
+        unless the `primary_decides`. If that trains on, this replica exits.
         """
-        self.stopping, self._only_together = True, only_together
+        self.stopping, self._wish_decides = True, not primary_decides
 
     def end_epoch(self) -> None:
         """After a commit, on all replicas alike: skips the rest of the epoch."""

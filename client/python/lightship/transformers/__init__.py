@@ -1,6 +1,6 @@
 """Lightship for Hugging Face Transformers: import `Trainer` from here."""
 
-# This comes first, since without the right release of Transformers the other import fails obscurely.
+# This comes first, since with another release of Transformers the next import fails obscurely.
 from lightship.transformers import _hooks  # noqa: F401
 from lightship.transformers._trainer import Trainer, TrainerMixin
 

@@ -1,7 +1,6 @@
 """Takes a script that uses any framework's adapter through kills, with no change to the script."""
 
 import os
-import signal
 import time
 
 import pytest
@@ -28,7 +27,8 @@ def suffer(kills):
     begin, commit, alone, together = Run.begin, Run.commit, [0], [0]
 
     def watched_begin(run):
-        (scratch() / f"away-{me()}").unlink(missing_ok=True)
+        if run.replica.epoch == 0:
+            (scratch() / f"away-{me()}").unlink(missing_ok=True)
         return begin(run)
 
     def watched_commit(run):
@@ -73,7 +73,7 @@ def as_if_launched():
 def save_weights(model, name=None):
     """For `assert_same_weights`. All ranks call it, so that shards can be gathered."""
     weights = {
-        key: (value.full_tensor() if hasattr(value, "full_tensor") else value).detach()
+        key.removeprefix("module."): (value.full_tensor() if hasattr(value, "full_tensor") else value).detach()
         for key, value in model.named_parameters()
     }
     if os.environ["RANK"] == "0":
@@ -98,13 +98,13 @@ def through_kills(cluster, function, kills, ranks=1, **keywords):
     lives, ended = [each[0] for each in running.values()], []
 
     def exits():
-        pairs = [(index, Forked._ending(rank)) for index in running for rank in running[index]]
-        return [(index, ending) for index, ending in pairs if ending]
+        return [index for index in running if any(map(Forked._ending, running[index]))]
 
     while running:
-        index, ending = harness.wait_until(exits, "an exit")[0]
+        index = harness.wait_until(exits, "an exit")[0]
         replica = running.pop(index)
-        if ending.si_code == os.CLD_KILLED and ending.si_status == signal.SIGKILL:
+        # A victim's sibling may fail before the victim is seen to have died.
+        if (cluster.scratch / f"away-{index}").exists() and replica.events():
             replica.kill()
             running[index] = start(index)
             lives.append(running[index][0])
@@ -143,7 +143,8 @@ def assert_same_logs(lives, ended, stock, lost, tolerance=1e-4):
     (expected,) = stock.events("end")
     for (end,) in (life.events("end") for life in ended):
         assert end["step"] == expected["step"]
-        assert [*map(untimed, end["history"])] == [*map(near, expected["history"])]
+        for ours, theirs in zip(end["history"], expected["history"], strict=True):
+            assert untimed(ours) == near(theirs), (ours, theirs)
     assert sum(life.events("end")[0]["zero"] for life in ended) == 1
 
     def key(log):

@@ -76,7 +76,7 @@ def train(
     variant=None,
     **arguments,
 ):
-    """`fate` has steps at which process zero dies or is drained. `variant` names a function here."""
+    """`fate` has steps at which process zero dies or drains. `variant` names a function here."""
     if not stock:
         adapters.suffer(kills)
     adapters.as_if_launched()
@@ -121,6 +121,8 @@ def train(
         zero=trainer.is_world_process_zero(),
         wrapper=type(trainer.model_wrapped).__name__,
     )
+    if not stock:
+        trainer.replica.close()  # As at an exit, which a forked trainer does without.
 
 
 def mean_losses(model):
