@@ -1,8 +1,10 @@
 """lightship.accelerate against the stock Accelerator. scripts/acceptance frameworks runs it."""
 
+import re
+
 import pytest
 
-from adapters import assert_same_logs, assert_same_weights, through_kills
+from adapters import assert_same_logs, assert_same_weights, run_example, through_kills
 from cluster import on_replicas
 from training import warnings_of
 
@@ -151,3 +153,11 @@ def test_misuse():
             accelerator.backward(model(batch).sum())
     with pytest.raises(UsageError, match="too late"):
         accelerator.register_for_checkpointing(optimizer)
+
+
+def test_the_example(job, tmp_path):
+    """It has no end_training(), so the job ends as the scripts exit."""
+    output = run_example(job, "accelerate_loop.py", "--epochs", "4", "--output", tmp_path)
+    found = re.findall(r"step (\d+): loss ([0-9.]+)", output)
+    assert [int(step) for step, _ in found] == [38, 76, 114, 152] and float(found[-1][1]) < 0.1
+    assert (tmp_path / "model.safetensors").exists() and "WARNING" not in output

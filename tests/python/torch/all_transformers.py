@@ -1,12 +1,14 @@
 """lightship.transformers against the stock Trainer. scripts/acceptance frameworks runs it."""
 
 import json
+import re
 import shutil
 import signal
 
 import pytest
 
-from adapters import assert_same_logs, assert_same_weights, through_kills
+import harness
+from adapters import assert_same_logs, assert_same_weights, run_example, through_kills
 from cluster import wait
 from training import warnings_of
 
@@ -46,7 +48,7 @@ def test_ten_kills(cluster):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"variant": "mean_losses"},
+        {"variant": "mean_losses", "per_device_train_batch_size": 4, "samples": 100},
         {"variant": "own_loss"},
         {"variant": "accuracy", "eval_strategy": "epoch", "eval_on_start": True},
         {"variant": "lora", "gradient_checkpointing": True},
@@ -146,8 +148,6 @@ def test_the_primary_dies_after_the_last_commit(cluster):
 
 
 def ending(replica):
-    import harness
-
     ended = harness.wait_until(replica[0]._ending)
     return ended.si_status if ended.si_code == 1 else -ended.si_status
 
@@ -205,3 +205,10 @@ def misuse():
 
 def test_misuse(cluster):
     cluster.run(misuse)
+
+
+def test_the_example(job, tmp_path):
+    output = run_example(job, "transformers_trainer.py", "--steps", "30", "--output", tmp_path)
+    first, _, last = map(float, re.findall(r"{'loss': '([0-9.]+)", output))
+    assert last < first - 0.5
+    assert (tmp_path / "model.safetensors").exists() and (tmp_path / "checkpoint-30").exists()

@@ -361,9 +361,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         elif project.project_dir is not None:
             self.__write(Path(project.project_dir, "interrupted"))
         else:
-            _warn(
-                "the primary leaves without a checkpoint, as there is no project_dir"
-            )
+            _warn("the primary leaves without a checkpoint, as there is no project_dir")
 
     def __finish(self) -> None:
         if self.__loop is not None:

@@ -116,7 +116,7 @@ class Run:
         # What the primary has been asked to do since the last commit, each with its `state_dict`.
         self._duties: list[tuple[Callable[[], None], dict[str, Any]]] = []
         self._record_of_duty: dict[str, Any] | None = None
-        self._agreements = 0
+        self._quorum = self._agreements = 0
         self._warned_of_idle = False
         self.is_primary = False
         # False while a rolling heal is under way. Apply the updates then, and do nothing else.
@@ -258,13 +258,16 @@ class Run:
             raise StateError(f"the checkpoint's record of the run is damaged: {error!r}") from None
 
     def _follow_primary(self) -> None:
+        """Only the next quorum's primary makes duties up, in case they are what ended the last."""
+        duties = self._duties
+        if self.replica.epoch != self._quorum:
+            self._quorum, self._duties = self.replica.epoch, []
         if self.replica.is_primary == self.is_primary:
             return
         self.is_primary = self.replica.is_primary
         with self.excused():
             self._listener.on_primary(self.is_primary)
-            while self.is_primary and self._duties:
-                duty, self._record_of_duty = self._duties.pop(0)
+            for duty, self._record_of_duty in duties if self.is_primary else ():
                 self._try(duty, "could not do what the last primary had left; training goes on")
             self._record_of_duty = None
 

@@ -1,6 +1,7 @@
 """Takes a script that uses any framework's adapter through kills, with no change to the script."""
 
 import os
+import sys
 import time
 
 import pytest
@@ -73,8 +74,11 @@ def as_if_launched():
 def save_weights(model, name=None):
     """For `assert_same_weights`. All ranks call it, so that shards can be gathered."""
     weights = {
-        key.removeprefix("module."): (value.full_tensor() if hasattr(value, "full_tensor") else value).detach()
+        key.removeprefix("module."): (
+            value.full_tensor() if hasattr(value, "full_tensor") else value
+        ).detach()
         for key, value in model.named_parameters()
+        if value.requires_grad
     }
     if os.environ["RANK"] == "0":
         torch.save(weights, scratch() / f"weights-{name or me()}.pt")
@@ -113,6 +117,14 @@ def through_kills(cluster, function, kills, ranks=1, **keywords):
     assert len(lives) == REPLICAS + kills, "the run was too short for all the kills"
     assert all(life.events("commit", contributing=True) for life in lives)
     return lives, ended
+
+
+def run_example(job, example, *arguments):
+    """As its first lines start it, less the kills. Returns the output."""
+    command = [harness.BINARY, "run", "--replicas", "3", "--", sys.executable]
+    command += [harness.ROOT / "examples/pytorch" / example, *arguments]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "LIGHTSHIP_ADDRESS": ""}
+    return job.run(command, env=env, min_replicas=3).wait().output
 
 
 def assert_same_weights(folder, names, reference, tolerance=1e-9):

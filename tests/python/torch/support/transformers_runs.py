@@ -165,6 +165,7 @@ def fsdp_on_the_cpu(model):
         stock(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+            accelerate.PartialState().distributed_type = state.distributed_type
 
     accelerate.state.AcceleratorState.__init__ = init
     return model, {}

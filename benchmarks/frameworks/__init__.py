@@ -1,0 +1,1 @@
+"""A step under each framework adapter, against the same step under its stock DDP."""
