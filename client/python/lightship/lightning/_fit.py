@@ -59,11 +59,11 @@ class Fit:
             loggers=self._loggers,
             checkpoints=self._checkpoints,
         )
+        self._validating = False
         self._lightning_would_validate = loop._should_check_val_fx
         self._end_validation_epoch = loop.val_loop._on_evaluation_epoch_end
         patches.method(loop, "_should_check_val_fx", lambda _: self._validating)
         patches.method(loop.val_loop, "_on_evaluation_epoch_end", self._agree_on_validation)
-        self._validating = False
         self._started = False  # This process has called on_train_start.
         self._epoch: int | None = None  # For which it has called on_train_epoch_start.
         self._wants_to_stop = False

@@ -29,8 +29,7 @@ require(
             ),
             *_of(
                 "_AutomaticOptimization",
-                "_make_backward_fn _on_before_zero_grad _optimizer_step _optimizer_zero_grad "
-                "_training_step",
+                "_on_before_zero_grad _optimizer_step _optimizer_zero_grad _training_step",
             ),
             "_EvaluationLoop._on_evaluation_epoch_end",
         ],
@@ -47,7 +46,7 @@ require(
             "update_train_epoch_metrics update_train_step_metrics",
         ),
         "lightning.pytorch.trainer.connectors.logger_connector.result": _of(
-            "_ResultCollection", "_extract_batch_size _get_cache log update_metrics"
+            "_ResultCollection", "_get_cache log update_metrics valid_items"
         ),
         "lightning.pytorch.trainer.connectors.signal_connector": [
             "_SignalConnector.register_signal_handlers"

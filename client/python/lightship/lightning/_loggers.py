@@ -1,6 +1,7 @@
 """Has the loggers and the progress bar follow the primary."""
 
 import csv
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -36,6 +37,10 @@ class Loggers:
             patches.method(
                 logger, "log_metrics", partial(self._log_row, logger, logger.log_metrics)
             )
+        for board in self._versioned:
+            # tensorboardX names a file by the host and the second, which two primaries may share.
+            if isinstance(board, TensorBoardLogger):
+                board._kwargs.setdefault("filename_suffix", f".{os.getpid()}")
         if bar := trainer.progress_bar_callback:
             bar.teardown(trainer, trainer.lightning_module, "fit")  # The sanity check's.
             bar.disable()

@@ -67,12 +67,14 @@ class SharedResults(_ResultCollection):
 
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
         result = self[key]
-        if not (self.in_batch and self._fits(series := _Series.of(result.meta))):
+        shared = self.in_batch and self._fits(series := _Series.of(result.meta))
+        if shared and result.is_tensor:
+            result.has_reset |= not result.update_called  # Hides it until it has a value.
+        else:
             super().update_metrics(key, value, batch_size)
-            return
-        result.has_reset |= not result.update_called
-        value = value if result.is_tensor else value._forward_cache
-        self._logged.append((series, value, batch_size))
+        if shared:
+            value = value if result.is_tensor else value._forward_cache
+            self._logged.append((series, value, batch_size))
 
     def record(self, run: Run, *, last: bool) -> None:
         """Puts a batch's values on the vote. A step's value is that of its `last` batch."""
@@ -84,8 +86,6 @@ class SharedResults(_ResultCollection):
             }
             for part in series.parts() if value is not None else ():
                 run.replica.record(series.name_of(part), *records[part])
-            if series.attribute and "E" in series.switches:
-                self._apply(series, {})
         self.discard()
 
     def discard(self) -> None:

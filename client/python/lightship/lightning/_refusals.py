@@ -49,7 +49,7 @@ def check_script(trainer: Trainer) -> None:
         refuse("manual optimization", "use automatic optimization, or lightship.torch.Replica")
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
         refuse("training_step(dataloader_iter)", "the replicas share batches. Take a batch")
-    if trainer.reload_dataloaders_every_n_epochs:
+    if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
         refuse("reload_dataloaders_every_n_epochs", "give the sampler or dataset a set_epoch")
     for kind, why in _CALLBACKS.items():
         if any(isinstance(callback, kind) for callback in trainer.callbacks):  # type: ignore[attr-defined]

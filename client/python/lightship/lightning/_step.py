@@ -1,12 +1,14 @@
 """One step of automatic optimization: this replica's batches, and then the update."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.trainer import call
 from torch.utils.data import DataLoader
+from torchmetrics import Metric
 
 from lightship.lightning import _refusals
 from lightship.lightning._counters import Counters
@@ -60,6 +62,8 @@ class Step:
         hooks = {getattr(getattr(each, _END), "__func__", None) for each in hooked}
         # The script has an on_train_batch_end of its own, which may log or ask for a stop.
         self.has_own_end = not hooks <= _BLIND
+        self._may_collect = self.has_own_end or _may_collect(trainer.lightning_module, hooked)
+        self._fed_in: int | None = None  # The last epoch in which training_step was called.
         self._latest: tuple[Any, Any] | None = None  # A batch's outputs, and that batch.
         patches.method(self._loop, "_should_accumulate", lambda: run.in_step)
 
@@ -78,7 +82,8 @@ class Step:
                 )
                 call._call_lightning_module_hook(self._trainer, _END, outputs, batch, number)
             self._record(outputs, last=number == self._counters.last_batch)
-        if self._latest is None and self.has_own_end and self._run.whole and not self._run.stopping:
+        unfed = self._may_collect and self._fed_in != self._run.progress.epoch
+        if unfed and self._run.whole and not self._run.stopping:
             self._rehearse()
         self._results.in_batch = False
 
@@ -119,7 +124,7 @@ class Step:
         self._optimization._optimizer_zero_grad(self._loop.batch_idx, optimizer)
 
     def _train_on(self, data: Any, number: int, *, backward: bool = True) -> tuple[Any, Any]:
-        trainer = self._trainer
+        trainer, self._fed_in = self._trainer, self._run.progress.epoch
         batch = trainer.precision_plugin.convert_input(data)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
         batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
@@ -132,7 +137,7 @@ class Step:
         if call._call_lightning_module_hook(trainer, "on_train_batch_start", batch, number) == -1:
             _refusals.refuse("a result of -1 from on_train_batch_start", "use limit_train_batches")
         self._loop.batch_progress.increment_started()
-        with trainer.profiler.profile("run_training_batch"), torch.enable_grad():
+        with trainer.profiler.profile("run_training_batch"), torch.enable_grad():  # type: ignore[attr-defined]
             keywords = self._loop._build_kwargs(OrderedDict(), batch, number)
             result = self._optimization._training_step(keywords)
             if result.closure_loss is None:
@@ -144,15 +149,26 @@ class Step:
         return result.asdict(), batch
 
     def _record(self, outputs: dict[str, Any], *, last: bool) -> None:
-        self._results.in_batch = False
         self._results.record(self._run, last=last)
-        self._results.in_batch = True
         if outputs:
             loss = outputs["loss"].item() * self._run.size
             self._run.replica.record(_LOSS, loss, "avg", DECISIVE if last else 1)
 
     def _rehearse(self) -> None:
-        """A joiner has had no batch that it could end, so it runs one forward, for nothing."""
+        """Runs a batch forward and drops the result, on a replica that has had none this epoch.
+
+        The hooks that end a batch or an epoch may need something that training_step has left.
+        """
+        number = self._run.progress.batch
+        self._counters.before_batch(number)
+        self._loop.batch_progress.increment_ready()
         with self._run.excused():
-            self._latest = self._train_on(next(iter(self._loader)), 0, backward=False)
+            self._latest = self._train_on(next(iter(self._loader)), number, backward=False)
         self._results.discard()
+
+
+def _may_collect(module: LightningModule, hooked: Iterable[Callback | LightningModule]) -> bool:
+    """Whether the end of an epoch may look at what its batches have left in this process."""
+    homes = (getattr(each.on_train_epoch_end, "__module__", "") for each in hooked)
+    own_hook = not all(home.startswith("lightning.") for home in homes)
+    return own_hook or any(isinstance(each, Metric) for each in module.modules())

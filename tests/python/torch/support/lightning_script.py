@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import runpy
 import sys
 
 import lightning as L
@@ -10,12 +11,18 @@ import torch
 import torchmetrics
 from lightning.pytorch import callbacks, loggers
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    TensorDataset,
+)
 
 from adapters import save_weights, suffer
 from lightship.lightning import LightshipStrategy
 from trainer import emit, pause
-from training import losses, me, rows, scratch, small_model
+from training import die, losses, me, rows, scratch, small_model
 
 # An epoch has 25 batches, and the last is short. So two replicas have none in its fifth step.
 SAMPLES, BATCH, ACCUMULATION = 98, 4, 6
@@ -31,7 +38,7 @@ class Streamed(IterableDataset):
 
 
 class Module(L.LightningModule):
-    def __init__(self, schedule="step", dtype="float64", values=0, stop_at=None):
+    def __init__(self, schedule="step", dtype="float64", values=0, stop_at=None, collects=False):
         super().__init__()
         self.save_hyperparameters()
         self.layers = small_model().to(getattr(torch, dtype))
@@ -41,7 +48,7 @@ class Module(L.LightningModule):
         return losses(self.layers, batch[0].to(self.layers[0].weight.dtype)).mean()
 
     def on_train_epoch_start(self):
-        self.scale = 1 + self.current_epoch % 2  # No heal carries this.
+        self.scale, self.seen = 1 + self.current_epoch % 2, []  # No heal carries these.
         if self.hparams.schedule == "by hand":
             self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
 
@@ -51,7 +58,8 @@ class Module(L.LightningModule):
         self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max")
         self.log("samples", float(len(batch[0])), on_step=False, on_epoch=True, reduce_fx="sum")
         self.mean(loss.detach())
-        self.log("metric", self.mean)
+        self.log("metric", self.mean, on_epoch=self.hparams.collects)
+        self.seen.append(loss.detach())
         self.log_dict({f"value{index}": 1.0 * index for index in range(self.hparams["values"])})
         if [self.global_step, batch_idx % ACCUMULATION] == self.hparams.stop_at:
             self.trainer.should_stop = True
@@ -64,7 +72,7 @@ class Module(L.LightningModule):
         self.log("test_loss", self(batch))
 
     def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+        optimizer = torch.optim.SGD([p for p in self.parameters() if p.requires_grad], 0.1, 0.9)
         kind = self.hparams.schedule
         if kind == "by hand":
             return optimizer
@@ -80,20 +88,23 @@ class Module(L.LightningModule):
 class Watch(L.Callback):
     """Tells the test what a script can see."""
 
-    def __init__(self):
-        self.epochs = 0
+    def __init__(self, name):
+        self.name, self.epochs = name, 0
 
     def on_train_epoch_start(self, trainer, module):
         self.epochs += 1
 
     def on_train_batch_start(self, trainer, module, batch, number):
+        run = getattr(trainer.strategy, "_run", None)
+        if run and not run.replica.batches():
+            return  # The batch is only for the hooks of a replica that has none.
         emit(
             "batch",
             place=[trainer.current_epoch, number],
             step=trainer.global_step,
             total=trainer.fit_loop.total_batch_idx,
             rate=trainer.optimizers[0].param_groups[0]["lr"],
-            samples=batch[-1].tolist(),
+            samples=batch[0][:, 0].tolist(),
         )
 
     def on_validation_end(self, trainer, module):
@@ -101,6 +112,7 @@ class Watch(L.Callback):
             emit("validated", step=trainer.global_step, metrics=numbers(trainer.callback_metrics))
 
     def on_fit_end(self, trainer, module):
+        save_weights(module, self.name)
         best = trainer.checkpoint_callback
         emit("zero", zero=trainer.is_global_zero)
         emit(
@@ -123,10 +135,33 @@ class ReadsOutputs(L.Callback):
         assert torch.equal(outputs["ids"], batch[1])
 
 
+class Collects(L.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        module.log("median", torch.stack(module.seen).median())
+
+
+class Finetunes(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.layers[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.layers[0], optimizer)
+
+
 class Waits(L.Callback):
-    def on_train_epoch_start(self, trainer, module):
-        if trainer.current_epoch == 2:
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 12 and not trainer.fit_loop._should_accumulate():
             pause()
+
+
+class Dies(L.Callback):
+    """The primary dies before it has logged or saved the last validation."""
+
+    def on_validation_start(self, trainer, module):
+        last = trainer.current_epoch + 1 == trainer.max_epochs
+        if last and trainer.is_global_zero and isinstance(trainer.strategy, LightshipStrategy):
+            die()
 
 
 class Noisy(L.Callback):
@@ -141,18 +176,21 @@ CALLBACKS = {
     "steps": lambda: callbacks.ModelCheckpoint(
         every_n_train_steps=3, save_top_k=-1, save_last="link"
     ),
-    "last": lambda folder: callbacks.ModelCheckpoint(folder / "checkpoints", save_last=True),
+    "last": lambda: callbacks.ModelCheckpoint(scratch() / "checkpoints", save_last=True),
     "clock": lambda: callbacks.ModelCheckpoint(
         train_time_interval=datetime.timedelta(milliseconds=50), save_top_k=1
     ),
     "early": lambda: callbacks.EarlyStopping("val_loss", min_delta=10, patience=6),
     "noisy": Noisy,
-    "noisy stop": lambda: callbacks.EarlyStopping("noise", patience=2),
     "average": lambda: callbacks.EMAWeightAveraging(decay=0.9),
     "tqdm": callbacks.TQDMProgressBar,
     "rich": callbacks.RichProgressBar,
     "outputs": ReadsOutputs,
+    "collects": Collects,
+    "finetunes": Finetunes,
+    "rates": callbacks.LearningRateMonitor,
     "waits": Waits,
+    "dies": Dies,
 }
 
 
@@ -181,11 +219,11 @@ def train(
     source = {"dataset": Streamed()} if streamed else {"dataset": dataset(), "sampler": order}
     training = DataLoader(**source, batch_size=BATCH, num_workers=workers)
     validation = DataLoader(dataset(10, key=1), batch_size=BATCH)
-    chosen = [CALLBACKS[name](*[folder][: name == "last"]) for name in using]
+    chosen = [CALLBACKS[name]() for name in using]
     defaults = {"accumulate_grad_batches": ACCUMULATION, "log_every_n_steps": 1}
     trainer = L.Trainer(
         strategy="auto" if stock else LightshipStrategy(**options or {}),
-        callbacks=[Watch(), *chosen],
+        callbacks=[Watch("stock" if stock else None), *chosen],
         logger=[loggers.CSVLogger(folder)]
         + ([loggers.TensorBoardLogger(folder, name="board")] if tensorboard else []),
         enable_progress_bar=bool({"tqdm", "rich"} & {*using}),
@@ -198,7 +236,6 @@ def train(
     except SystemExit as error:
         sys.stdout.flush()
         os._exit(error.code or 0)
-    save_weights(model, "stock" if stock else None)
     if then:
         use(trainer, model, validation, folder)
 
@@ -212,4 +249,31 @@ def use(trainer, model, data, folder):
         *trainer.test(model, data, ckpt_path="best", verbose=False),
         {"predicted": float(sum(trainer.predict(model, data)))},
     ]
-    emit("used", results=json.loads(json.dumps(results)))
+    emit("used", results=results)
+
+
+def evaluate_without_fit(stock=False):
+    strategy = "auto" if stock else LightshipStrategy()
+    trainer = L.Trainer(strategy=strategy, logger=False, enable_progress_bar=False)
+    model, data = Module(), DataLoader(dataset(10), batch_size=BATCH)
+    results = [*trainer.validate(model, data), *trainer.test(model, data)]
+    emit("used", results=[*results, float(sum(trainer.predict(model, data)))])
+
+
+def run_unchanged(path, arguments, stock=False, kills=0):
+    """Runs a script with a Watch. As `stock` it shuffles as orders.json says that the job did."""
+    suffer(kills) if kills else None
+    name, make = "stock" if stock else None, L.Trainer
+    L.Trainer = lambda callbacks, **rest: make(callbacks=[Watch(name), *callbacks], **rest)
+    if stock:
+        orders = iter(json.loads((scratch() / "orders.json").read_text()))
+
+        def replay(sampler):
+            firsts = sampler.data_source.tensors[0][:, 0].tolist()
+            order = [firsts.index(sample) for sample in next(orders)]
+            assert sorted(order) == list(range(len(firsts))), "a pass must have each sample once"
+            yield from order
+
+        RandomSampler.__iter__ = replay
+    sys.argv = [path, *arguments, "--output", str(scratch() / (name or "job"))]
+    runpy.run_path(path, run_name="__main__")
