@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 
 from cluster import Cluster
@@ -14,7 +16,8 @@ def fork_server():
 @pytest.fixture(scope="session")
 def framework_server():
     """Has imported the frameworks too. A file that needs it overrides `fork_server` with it."""
-    pytest.importorskip("lightning")  # The environments for older PyTorch have no frameworks.
+    if importlib.util.find_spec("lightning") is None:
+        pytest.skip("only the environment for development has the frameworks")
     adapters = ["lightship.lightning", "lightship.transformers"]
     server = ForkServer(modules=[*adapters, "transformers.models.gpt2.modeling_gpt2"])
     yield server

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -111,6 +112,11 @@ class Run:
         self._steps = self.replica.__lightship_steps__()
         self._epochs = epochs_of(self.replica, loader, self.progress, self.size, epoch_limit)
         Run._made = True
+        # It tells this job's checkpoints from those that an earlier one wrote at the same step.
+        self._writer = from_first_rank(uuid.uuid4().hex)
+        self.replica.register_state(
+            "writer", save=lambda: self._writer, load=lambda name: setattr(self, "_writer", name)
+        )
         self._listener = listener
         self._excuse = contextlib.ExitStack()
         # What the primary has been asked to do since the last commit, each with its `state_dict`.
@@ -240,6 +246,7 @@ class Run:
         """What a checkpoint needs besides the framework's own state, as JSON can hold it."""
         return self._record_of_duty or {
             "format": _FORMAT,
+            "writer": self._writer,
             "job": self.replica.state_dict(),
             "progress": self.progress.state_dict(),
         }
@@ -267,7 +274,8 @@ class Run:
         self.is_primary = self.replica.is_primary
         with self.excused():
             self._listener.on_primary(self.is_primary)
-            for duty, self._record_of_duty in duties if self.is_primary else ():
+            for duty, record in duties if self.is_primary else ():
+                self._record_of_duty = record
                 self._try(duty, "could not do what the last primary had left; training goes on")
             self._record_of_duty = None
 

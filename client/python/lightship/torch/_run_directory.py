@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightship._errors import StateError
 from lightship.torch._run import Run, from_first_rank
 
-RECORD = "lightship.json"
+RECORD = "lightship_run.json"
 _UNFINISHED = re.compile(r"\.unfinished-(\d+)-[0-9a-f]{8}")
 
 
