@@ -86,14 +86,17 @@ class Loggers:
     ) -> None:
         """A table shows what is in it, so a successor can add a row that a lost primary owed."""
 
+        def write() -> None:
+            log(metrics, step)
+            logger.save()
+
         def make_up() -> None:
             names = _add_prefix(metrics, logger._prefix, logger.LOGGER_JOIN_CHAR)
             rows = (row for row in _rows(logger.experiment) if row["step"] == str(step))
             if step is not None and not any(all(map(row.get, names)) for row in rows):
-                log(metrics, step)
-                logger.save()
+                write()
 
-        self._run.as_primary(partial(log, metrics, step) if self._run.is_primary else make_up)
+        self._run.as_primary(write if self._run.is_primary else make_up)
 
 
 class _Continuation(ExperimentWriter):

@@ -134,18 +134,21 @@ class SharedResults(_ResultCollection):
         value: Any = tensor(parts.get("epoch", parts.get("step", 0)))
         if series.attribute:
             value = self._module.get_submodule(series.attribute)
-        self.log(
-            series.hook,
-            series.name,
-            value,
-            reduce_fx=series.reduction,
-            batch_size=int(parts.get("size", 1)),
-            metric_attribute=series.attribute or None,
-            **{name: mark in series.switches for name, mark in _SWITCHES.items()},
-        )
-        result = self[f"{series.hook}.{series.name}"]
+        key, size = f"{series.hook}.{series.name}", int(parts.get("size", 1))
+        if key in self:
+            self.update_metrics(key, value, size)  # Many times quicker than `log`.
+        else:
+            self.log(
+                series.hook,
+                series.name,
+                value,
+                reduce_fx=series.reduction,
+                batch_size=size,
+                metric_attribute=series.attribute or None,
+                **{name: mark in series.switches for name, mark in _SWITCHES.items()},
+            )
         if "step" in parts:
-            result._forward_cache = tensor(parts["step"])
+            self[key]._forward_cache = tensor(parts["step"])
 
     def _fits(self, series: _Series) -> bool:
         if series not in self._on_vote:
