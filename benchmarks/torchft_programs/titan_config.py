@@ -59,6 +59,7 @@ def _shrink(model: Any) -> None:
 def make_config(ranks: int) -> Any:
     config = llama3_torchft_debugmodel()
     config.dump_folder = str(folder())
+    config.debug.seed = 0
     _shrink(config.model_spec.model)
     config.loss.global_vocab_size = TOKENS
     config.tokenizer, config.dataloader = None, Counting.Config()

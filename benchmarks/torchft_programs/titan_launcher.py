@@ -52,8 +52,6 @@ def train(config: Any, replica: int, rank: int, master: str) -> None:
     host, port = master.split(":")
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS), MASTER_ADDR=host, MASTER_PORT=port)
     config.fault_tolerance.replica_id = replica
-    # Each start has weights of its own, so that only a heal can make them equal.
-    config.debug.seed = int(port)
     observer = Observer(replica, rank)
     trainer = titan_cpu.build_trainer(config)
     observer.counter = lambda: trainer.step
@@ -64,6 +62,7 @@ def train(config: Any, replica: int, rank: int, master: str) -> None:
 
 
 def start(config: Any, replica: int) -> list[BaseProcess]:
+    config.debug.seed += 1  # Each start has weights of its own, which only a heal can make equal.
     master = free_address()
     ranks: list[BaseProcess] = [
         _context.Process(target=train, args=(config, replica, rank, master), daemon=True)
