@@ -5,17 +5,15 @@ the schedule. Only what needs a GPU or a download is replaced.
 """
 
 import itertools
-import os
 import sys
 from dataclasses import dataclass
-from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
 import torch
 from torch.utils.data import default_collate
 
 from cluster import wait
+from harness import ROOT
 from lightship.torch import Loader, Replica
 from trainer import emit, pause
 from training import die, join_ranks, me, report_commit, scratch
@@ -33,19 +31,11 @@ def samples():
 
 def make_trainer(backend, seed):
     join_ranks()
-    os.environ["LOCAL_RANK"] = "0"
-    sys.modules["torchtitan.distributed.minimal_async_ep.kernels"] = MagicMock()  # Needs Triton.
-    from torchtitan.tools import utils
+    sys.path.append(str(ROOT / "benchmarks"))
+    from torchft_programs import titan_cpu
 
-    utils.device_type, utils.device_module = "cpu", MagicMock()
-    utils.device_module.get_device_name.return_value = "CPU"
-    utils.device_module.get_device_properties.return_value = SimpleNamespace(total_memory=1)
-    utils.device_module.memory_stats.return_value = {}
-    utils.device_module.device_count.return_value = 1
-
+    titan_cpu.adapt()
     from torchtitan.config import Configurable
-    from torchtitan.models import llama3
-    from torchtitan.models.common.attention import ScaledDotProductAttention
     from torchtitan.models.llama3.config_registry import llama3_debugmodel
 
     class Unused(Configurable):
@@ -56,8 +46,6 @@ def make_trainer(backend, seed):
         def __init__(self, *_, **__):
             pass
 
-    # FlexAttention has no backward pass on the CPU.
-    llama3.get_attention_config = lambda _: ScaledDotProductAttention.Config()
     config = llama3_debugmodel()
     config.tokenizer, config.dataloader = Unused.Config(), Unused.Config()
     config.dump_folder = str(scratch() / "torchtitan")
@@ -66,14 +54,9 @@ def make_trainer(backend, seed):
     config.parallelism.tensor_parallel_degree = TP
     config.parallelism.data_parallel_shard_degree = DP
     training = config.training
-    training.steps, training.seq_len, training.disable_cuda_graphs = STEPS, LENGTH, True
+    training.steps, training.seq_len = STEPS, LENGTH
     training.local_batch_size, training.global_batch_size = BATCH_SIZE // DP, BATCHES * BATCH_SIZE
-    training.mixed_precision_param = "float32"
-    trainer = config.build()
-    for module in trainer.model_parts[0].modules():
-        if isinstance(module, torch.distributed.fsdp.FSDPModule):
-            module.set_force_sum_reduction_for_comms(True)  # Gloo has no PREMUL_SUM.
-    return trainer
+    return titan_cpu.build_trainer(config)
 
 
 def stock(backend):
