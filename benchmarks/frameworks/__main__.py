@@ -14,6 +14,7 @@ import tempfile
 import time
 from itertools import pairwise
 from multiprocessing.queues import SimpleQueue
+from typing import Any
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -35,7 +36,7 @@ TARGET = 1.05
 def make_model() -> torch.nn.Module:
     torch.manual_seed(0)
     sizes = {"vocab_size": 2048, "n_positions": LENGTH, "n_embd": 256, "n_layer": 4, "n_head": 4}
-    return GPT2LMHeadModel(GPT2Config.from_dict({**sizes, "bos_token_id": 0, "eos_token_id": 0}))  # type: ignore[no-untyped-call]
+    return GPT2LMHeadModel(GPT2Config.from_dict({**sizes, "bos_token_id": 0, "eos_token_id": 0}))
 
 
 def work(
@@ -45,7 +46,7 @@ def work(
     torch.set_num_threads(1)
     rows = (steps * REPLICAS * BATCH_SIZE, LENGTH)
     tokens = torch.randint(2048, rows, generator=torch.Generator().manual_seed(0))
-    dataset = [{"input_ids": row, "labels": row} for row in tokens]
+    dataset: Any = [{"input_ids": row, "labels": row} for row in tokens]
     ends: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

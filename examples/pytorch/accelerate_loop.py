@@ -1,4 +1,4 @@
-"""Fits a curve with Accelerate's usual loop. The import and `global_step` are Lightship's.
+"""Fits a curve with Accelerate's usual loop. The import, `epochs` and `global_step` are new.
 
 lightship run --replicas 3 --kill-every 10s -- python examples/pytorch/accelerate_loop.py
 """
@@ -33,7 +33,7 @@ def main() -> None:
         model, optimizer, training, validation, scheduler
     )
 
-    for epoch in range(arguments.epochs):
+    for epoch in accelerator.epochs(arguments.epochs):
         for inputs, targets in training:
             with accelerator.accumulate(model):
                 accelerator.backward(nn.functional.mse_loss(model(inputs), targets))

@@ -24,7 +24,7 @@ def train(**keywords):
 
 
 def compare(cluster, kills, tolerance=ROUNDING, **settings):
-    stock = cluster.start(train, stock=True, **settings | {"save": False})
+    stock = cluster.start(train, stock=True, **settings | {"save": False, "jump": False})
     lives, ended = through_kills(cluster, train, kills, **settings)
     stock.wait()
     print("RESULT: apart by", assert_same_weights(cluster.scratch, range(3), "stock", tolerance))
@@ -44,6 +44,7 @@ def test_ten_kills(cluster):
     "settings",
     [
         {"plateau": True, "epochs": 8},
+        {"jump": True, "plateau": True, "epochs": 8},
         {"workers": 1, "samples": 51},
         {"last_step": 33, "epochs": 9},
         {"streamed": True, "samples": 60},
@@ -67,9 +68,10 @@ def test_a_loop_that_was_written_without_accumulation(cluster):
 def test_two_ranks_in_a_replica(cluster):
     settings = {"samples": 48, "epochs": 8, "plateau": True}
     stock = cluster.start(train, ranks=2, stock=True, batch_size=1, **settings)
-    through_kills(cluster, train, 2, ranks=2, batch_size=1, save=True, **settings)
+    through_kills(cluster, train, 2, ranks=2, batch_size=1, save="on the main process", **settings)
     stock.wait()
     assert_same_weights(cluster.scratch, range(3), "stock", ROUNDING)
+    assert any((cluster.scratch / "project/checkpoints").glob("*/model.safetensors"))
 
 
 def test_a_drain_saves_and_a_resume_goes_on(new_cluster):
@@ -82,19 +84,12 @@ def test_a_drain_saves_and_a_resume_goes_on(new_cluster):
     assert_same_weights(first.scratch, range(3), "stock", ROUNDING)
 
 
-def leave_early():
-    import accelerate_runs
-    from training import me
-
-    accelerate_runs.train(epochs=1 if me() == 1 else 3)
-
-
-def test_one_script_that_ends_early_does_not_end_the_job(cluster):
+def test_a_primary_that_exits_early_does_not_end_the_job(cluster):
     cluster.options.update(min_replicas=2)
     stock = cluster.start(train, stock=True, epochs=3)
-    primary, early = cluster.start(leave_early, 0), cluster.start(leave_early, 1)
-    assert "before the primary" in early.wait(1)[0].output
-    for each in (stock, primary, cluster.start(train, 1, epochs=3)):
+    primary, other = cluster.start(train, 0, fail_at=0), cluster.start(train, 1, epochs=3)
+    assert "before the others" in primary.wait(1)[0].output
+    for each in (stock, other, cluster.start(train, 0, epochs=3)):
         each.wait()
     assert_same_weights(cluster.scratch, range(2), "stock", ROUNDING)
 
@@ -131,7 +126,7 @@ def test_a_peek_a_skipped_batch_and_a_trigger():
         accelerator.backward(model(batch).sum())
         optimizer.step()
         triggered += [accelerator.global_step] * accelerator.check_trigger()
-    assert triggered == [1] and accelerator.global_step == 3 and accelerator.epoch == 1
+    assert triggered == [1] and accelerator.global_step == 3
     accelerator.end_training()  # It compares the replicas.
 
 
@@ -150,9 +145,16 @@ def test_misuse():
     with pytest.raises(UsageError, match="a second time"):
         for batch in loader:
             accelerator.backward(model(batch).sum())
+            optimizer.step()
+            accelerator.backward(model(batch).sum())
+    with pytest.raises(UsageError, match="by its own count"):
+        for batch in loader:
             accelerator.backward(model(batch).sum())
     with pytest.raises(UsageError, match="too late"):
         accelerator.register_for_checkpointing(optimizer)
+    accelerator.end_training()
+    with pytest.raises(UsageError, match="cannot train again"):
+        next(iter(loader))
 
 
 def test_the_example(job, tmp_path):

@@ -116,6 +116,7 @@ def test_a_drain_saves_and_a_resume_goes_on(new_cluster, streamed):
     (saved,) = (first.scratch / "out").iterdir()
     step = int(saved.name.removeprefix("checkpoint-"))
     assert step == drained.events("step")[-1]["step"]
+    (first.scratch / "out/checkpoint-12").mkdir()  # A callback's, of a save that never ended.
     replicas = second.run(train, 3, resume=True, **settings)
     assert replicas[0].events("step")[0]["step"] == step + 1
     stock.wait()

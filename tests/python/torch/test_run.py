@@ -1,6 +1,7 @@
 """What the adapters for training frameworks share. It needs none of those frameworks."""
 
 import importlib.metadata
+import itertools
 import random
 from pathlib import Path
 
@@ -26,6 +27,9 @@ class Numbers(IterableDataset):
 
 class Uneven:
     """Batches of several sizes, in an order from Python's own generator."""
+
+    def __len__(self):
+        return 5
 
     def __iter__(self):
         numbers = random.sample(range(15), 15)
@@ -92,7 +96,9 @@ def test_a_directory_appears_whole_and_keeps_the_users_files():
         _run_directory.save(run, target, fail)  # It is there already.
         (target / f"notes-{step}").touch()
     assert (target / "weights").read_text() == "2" and (target / "notes-1").exists()
-    assert not list(scratch().glob(".unfinished*"))
+    assert not list(scratch().rglob(".unfinished*"))
+    run.progress.step = 1  # As on a replica that was cut off then, and saves as it leaves.
+    assert not _run_directory.save(run, target, fail)
 
 
 @on_replicas(1)
@@ -100,6 +106,8 @@ def test_refusals():
     loader = DataLoader(range(10), 2)
     with pytest.raises(UsageError, match="batches_per_replica cannot be set"):
         make_run(loader, batches_per_replica=2)
+    with pytest.raises(UsageError, match="has no len"):
+        make_run(DataLoader(range(10), 2, sampler=itertools.count()), replica="endless")
     run = make_run(loader)
     with pytest.raises(UsageError, match="begun a training run already"):
         make_run(loader)

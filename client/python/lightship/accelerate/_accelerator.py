@@ -73,10 +73,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """The job's updates so far, with the one that `sync_gradients` says is due."""
         return self.__loop.run.progress.step if self.__loop else 0
 
-    @property
-    def epoch(self) -> int:
-        """The epoch that the loop is in, or goes on with after `load_state`."""
-        return self.__loop.epoch if self.__loop else 0
+    def epochs(self, count: int) -> Iterator[int]:
+        """In place of range(count), it goes straight to the job's epoch after a join or a load."""
+        return self.__connected().epochs(count)
 
     @property
     def replica(self) -> Replica:
@@ -159,7 +158,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def set_trigger(self) -> None:
         """All replicas see it once the next step is committed."""
-        self.__trigger_set = True
+        self.__trigger_set |= not self.__hurries
 
     def check_trigger(self) -> bool:
         triggered, self.__triggered = self.__triggered, False
@@ -171,6 +170,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def is_main_process(self) -> bool:
         """From the first step on, it is true in only one replica, which may change."""
         return self.__leads and bool(super().is_main_process)
+
+    @property
+    def is_local_main_process(self) -> bool:
+        return self.__leads and bool(super().is_local_main_process)
 
     def on_main_process(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -198,12 +201,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().log(*args, **kwargs)
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        if self.__leads:
-            super().save(*args, **kwargs)
+        self.__as_primary(functools.partial(super().save, *args, **kwargs))
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        if self.__leads:
-            super().save_model(*args, **kwargs)
+        self.__as_primary(functools.partial(super().save_model, *args, **kwargs))
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Path | None:
         """Call it on all replicas. The primary writes, and the directory appears whole.
@@ -220,7 +221,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         else:
             directory = Path(output_dir)
         project.iteration += 1
-        loop.run.as_primary(lambda: self.__write(directory, *args, **kwargs))
+
+        def save() -> None:
+            self.__write(directory, *args, **kwargs)
+            if project.automatic_checkpoint_naming and self.process_index == 0:
+                _checkpoints.remove_oldest(project)
+
+        loop.run.as_primary(save)
         return directory
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -240,11 +247,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if _run_directory.load(loop.run, directory):
             loop.resume()
         else:
-            _warn(f"{directory} was saved without Lightship, so global_step and epoch start at 0")
+            _warn(
+                f"{directory} was saved without Lightship, so global_step and epochs() start at 0"
+            )
 
     def end_training(self) -> None:
         """Ends the job. Without it, that happens when the script exits."""
-        self.__finish()
+        if sys.exc_info()[1] is None:  # A `finally` may call it as this replica fails.
+            self.__finish()
         if not self.__begun:
             self.__on_primary(True)
         super().end_training()
@@ -259,8 +269,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return loop is None or not loop.begun or (loop.run.is_primary and not loop.catching_up)
 
     @property
+    def __hurries(self) -> bool:
+        """Nobody uses what a joiner makes of an evaluation, and the others may be waiting."""
+        return self.__loop is not None and (self.__loop.catching_up or not self.__loop.run.whole)
+
+    @property
     def __is_between_steps(self) -> bool:
         return self.__loop is None or not self.__loop.awaits_commit
+
+    def __as_primary(self, duty: Callable[[], None]) -> None:
+        loop = self.__loop
+        if self.__leads:
+            duty()
+        elif loop is not None and not (loop.catching_up or loop.run.in_step):
+            loop.run.as_primary(duty)
 
     def __training_loader(self) -> PreparedLoader | None:
         return next(iter([each for each in self.__loaders if each.shuffles] + self.__loaders), None)
@@ -273,8 +295,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 yield batch
             return
         loop = self.__loop
-        # Nobody uses what a joiner makes of an evaluation, and the others may be waiting for it.
-        hurries = loop is not None and (loop.catching_up or not loop.run.whole)
+        hurries = self.__hurries
         for batch in islice(loader.stock, 1 if hurries else None):
             if loop is not None:
                 loop.run.excuse()
@@ -298,6 +319,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "an optimizer has a scheduler that is not prepared, so it would advance with each "
                 "replica's own batches; pass it to accelerator.prepare()"
             )
+        if self._save_model_state_pre_hook and not self._custom_objects:
+            _warn(
+                "a joiner does not get what only a save hook knows of, such as an average of the "
+                "weights; pass that to accelerator.register_for_checkpointing()"
+            )
         state = {f"scheduler{n}": each for n, each in enumerate(self._schedulers)}
         state |= {f"registered{n}": each for n, each in enumerate(self._custom_objects)}
         run = Run(
@@ -318,7 +344,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             load=lambda number: setattr(project, "iteration", number),
             replicated=False,
         )
-        self.__loop = Loop(run, optimizers, loader.first_batch, self.__set_update_due)
+        self.__loop = Loop(run, self._optimizers, loader.first_batch, self.__set_update_due)
         atexit.register(self.__at_exit)
         return self.__loop
 
@@ -343,16 +369,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 call()
 
     def __write(self, directory: Path, *args: Any, **kwargs: Any) -> None:
+        """Scripts often save on the main process alone, which only a sharded model forbids."""
+        if self.process_index and not self.is_fsdp2:
+            return
         project, write = self.project_configuration, super().save_state
         automatic, number = project.automatic_checkpoint_naming, project.iteration
         project.automatic_checkpoint_naming = False
         try:
             run = self.__connected().run
-            _run_directory.save(run, directory, lambda to: write(str(to), *args, **kwargs))
+            _run_directory.save(
+                run, directory, lambda to: write(str(to), *args, **kwargs), together=self.is_fsdp2
+            )
         finally:
             project.automatic_checkpoint_naming, project.iteration = automatic, number
-        if automatic and self.process_index == 0:
-            _checkpoints.remove_oldest(project)
 
     def __save_on_leaving(self) -> None:
         project = self.project_configuration
@@ -369,7 +398,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def __at_exit(self) -> None:
         # Python sets sys.last_value for an uncaught exception. The exit code is settled by now.
-        if not hasattr(sys, "last_value"):
+        # A script that has left in the middle of a step has failed too, whatever it has caught.
+        if not (hasattr(sys, "last_value") or self.__connected().run.in_step):
             with contextlib.suppress(SystemExit):
                 self.__finish()
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch.optim import Optimizer
+from accelerate.optimizer import AcceleratedOptimizer
 
 from lightship import _mailbox
 from lightship._errors import UsageError
@@ -30,7 +30,7 @@ class Loop:
     def __init__(
         self,
         run: Run,
-        optimizers: Sequence[Optimizer],
+        optimizers: Sequence[AcceleratedOptimizer],
         first_batch: Callable[[], Any],
         set_update_due: Callable[[bool], None],
     ) -> None:
@@ -45,13 +45,12 @@ class Loop:
         self._open = False  # The script's latest epoch has had a commit, and has not run out.
         self._ended = -1  # The last epoch that the script has been through.
         self._latest = 0  # The last that it has entered.
+        self._unapplied = False  # No optimizer has stepped since the last commit.
+        for optimizer in optimizers:
+            optimizer.optimizer.register_step_post_hook(self._note_step)
+        self._finished = False
         self.begun = False
         self.awaits_commit = False  # The body is running, and has no update to make so far.
-
-    @property
-    def epoch(self) -> int:
-        """The epoch that the script is in, or about to begin."""
-        return self._ended + 1
 
     @property
     def reduces_next(self) -> bool:
@@ -70,11 +69,29 @@ class Loop:
         progress = self.run.progress
         self._ended = progress.epoch + progress.epoch_ended - 1
 
+    def epochs(self, count: int) -> Iterator[int]:
+        """Joins the job, and yields the epochs from the one that it is in."""
+        run, progress, step = self.run, self.run.progress, self.run.progress.step
+        if not self.begun and run.begin():
+            self.begun, self._ended = True, progress.epoch - 1
+            # After a heal, the state is past what the script does at the start of this epoch.
+            self._latest = progress.epoch - (progress.step != step)
+        while not run.finished and (epoch := max(self._ended + 1, progress.epoch)) < count:
+            self._ended = epoch - 1
+            yield epoch
+            self._tidy_after_break()
+            self._ended = epoch
+
     def batches(self) -> Iterator[Any]:
         """One epoch of the script's."""
         run, progress = self.run, self.run.progress
+        if self._finished:
+            raise UsageError(
+                "end_training() or load_state() has ended the job, which cannot train again; call "
+                "load_state() before the first step or after the last"
+            )
         self._tidy_after_break()
-        epoch, empty = self.epoch, True
+        epoch, empty = self._ended + 1, True
         self._latest = epoch
         while progress.epoch + progress.epoch_ended <= epoch and (run.in_step or run.begin()):
             self.begun, empty = True, False
@@ -99,25 +116,26 @@ class Loop:
             self._turn, self._computed = None, False
             committed = self.run.commit()
             self._open |= committed
-            self.awaits_commit = not committed
+            self.awaits_commit, self._unapplied = not committed, committed
             self._set_update_due(committed)
 
     def finish(self) -> None:
-        """The script has ended. So does the job, if the primary's has too."""
-        run = self.run
+        """The script has ended. So does the job, if most replicas' scripts have too."""
+        run, self._finished = self.run, True
         self._tidy_after_break()
-        run.stop(primary_decides=True)
+        run.stop(by_majority=True)
         while self.begun and (run.in_step or run.begin()):
-            run.stop(primary_decides=True)  # A heal takes the wish back.
+            run.stop(by_majority=True)  # A heal takes the wish back.
             # A joiner has no say, so the others may go on. It cannot make their updates any more.
             if run.commit():
                 run.replica.close()
                 return
 
     def _attempt(self) -> Iterator[Any]:
+        self._require_update()
         # A zero_grad() at the top of the body does nothing, since no update is due there.
         for optimizer in self._optimizers:
-            optimizer.zero_grad()
+            optimizer.optimizer.zero_grad()
         for batch in self.run.batches():
             yield from self._give(batch.data, _Turn(counts=True, commits=batch.last))
         # There was no batch, or the body left out the last one's backward pass, as for a NaN.
@@ -127,6 +145,22 @@ class Loop:
             raise UsageError(
                 "the loop over the training DataLoader has not called accelerator.backward(); "
                 "call it for each batch, or read the data under torch.no_grad()"
+            )
+
+    def _note_step(self, *_: object) -> None:
+        self._unapplied = False
+
+    def _require_update(self) -> None:
+        """A script may drop an update, as for a norm that is not finite, by zeroing it."""
+        unapplied, self._unapplied = self._unapplied, False
+        if not unapplied or any(each.step_was_skipped for each in self._optimizers):
+            return
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        if any(p.grad is not None and p.grad.any() for group in groups for p in group["params"]):
+            raise UsageError(
+                "the loop accumulates gradients by its own count, which differs between replicas. "
+                "Give Accelerator the gradient_accumulation_steps, leave the loss undivided, and "
+                "call optimizer.step() for every batch"
             )
 
     def _give(self, data: Any, turn: _Turn) -> Iterator[Any]:
@@ -152,7 +186,7 @@ class Loop:
             )
             run.abandon()
         elif self._open and not run.in_step:
-            self._ended, self._open = self.epoch, False
+            self._ended, self._open = self._ended + 1, False
             if run.progress.epoch == self._ended:
                 run.end_epoch()
         self._computed = False

@@ -53,7 +53,7 @@ class PreparedScheduler(AcceleratedScheduler):  # type: ignore[misc]
     def __init__(
         self, stock: AcceleratedScheduler, if_due: Callable[[list[Any]], list[Any] | None]
     ) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__ = dict(vars(stock))
         self._if_due = if_due
 
     def step(self, *args: Any, **kwargs: Any) -> None:

@@ -10,6 +10,8 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -19,9 +21,10 @@ from lightship._errors import UsageError
 from lightship.torch import _random, _workers
 from lightship.torch._data_order import place_among
 from lightship.torch._loader import Loader
-from lightship.torch._steps import StepsOwner
+from lightship.torch._replica import Replica
 from lightship.torch._stream import Stream, as_stream
 
+_DRAWING_SECONDS = 600.0
 _PASSED_ON = ("worker_init_fn", "pin_memory", "timeout", "multiprocessing_context")
 
 
@@ -62,7 +65,7 @@ class Epochs(Protocol):
 
 
 def epochs_of(
-    owner: StepsOwner, loader: DataLoader[Any], progress: Progress, size: int, limit: int | None
+    owner: Replica, loader: DataLoader[Any], progress: Progress, size: int, limit: int | None
 ) -> Epochs:
     """A step has `size` batches. An epoch has at most `limit`."""
     if not isinstance(loader, DataLoader):
@@ -87,14 +90,20 @@ class _IndexedEpochs:
     """Draws each epoch's batches from the DataLoader's sampler, alike on all replicas."""
 
     def __init__(
-        self, owner: StepsOwner, loader: DataLoader[Any], progress: Progress, size: int, limit: int
+        self, owner: Replica, loader: DataLoader[Any], progress: Progress, size: int, limit: int
     ) -> None:
         self._steps = owner.__lightship_steps__()
         self._progress = progress
         self._size = size
         self._limit = limit
         batched = loader.batch_sampler is not None
-        self._sampler = loader.batch_sampler if batched else loader.sampler
+        self._sampler: Any = loader.batch_sampler if batched else loader.sampler
+        self._excused = partial(owner.extend_deadline, _DRAWING_SECONDS)
+        if limit == sys.maxsize and not _has_length(self._sampler):
+            raise UsageError(
+                "the training DataLoader's sampler has no len(), and each epoch's order is drawn "
+                "whole; give it a length, or use an IterableDataset"
+            )
         self._orders: dict[tuple[int, int], list[Any]] = {}
         self._forecast = _Forecast()
         fetcher = _Fetcher(loader.dataset, loader.collate_fn, batched)
@@ -161,13 +170,20 @@ class _IndexedEpochs:
     def _order(self, epoch: int) -> list[Any]:
         key = self._progress.seed, epoch
         if key not in self._orders:
-            with _seeded(self._sampler, *key):
-                order = list(self._sampler)[: self._limit]
+            with self._excused(), _seeded(self._sampler, *key):
+                order = list(islice(self._sampler, self._limit))
             if not order:
                 raise UsageError("the training DataLoader has no batches")
             now = self._progress.epoch
             self._orders = {k: v for k, v in self._orders.items() if k[1] >= now} | {key: order}
         return self._orders[key]
+
+
+def _has_length(sampler: Any) -> bool:
+    try:
+        return len(sampler) >= 0
+    except TypeError:  # A batch sampler has the method even where the sampler inside it has not.
+        return False
 
 
 class _Forecast:
@@ -225,7 +241,7 @@ class _StreamedEpochs:
     """An epoch is a pass of a Loader. The DataLoader is one that no framework has sharded."""
 
     def __init__(
-        self, owner: StepsOwner, loader: DataLoader[Any], progress: Progress, size: int, limit: int
+        self, owner: Replica, loader: DataLoader[Any], progress: Progress, size: int, limit: int
     ) -> None:
         self._owner = owner
         self._given = loader
@@ -256,7 +272,7 @@ class _StreamedEpochs:
     def _open(self) -> Loader:
         given, ranks = self._given, self._owner.__lightship_steps__().data_size
         # A dataset that yields whole batches has none to divide, so each rank takes its own.
-        collate = given.collate_fn if given.batch_size else _Only(given.collate_fn)
+        collate: Any = given.collate_fn if given.batch_size else _Only(given.collate_fn)
         return Loader(
             self._owner,
             as_stream(given.dataset) or Stream([given.dataset], iter),

@@ -5,6 +5,7 @@ import json
 import logging
 import uuid
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -122,7 +123,8 @@ class Run:
         # What the primary has been asked to do since the last commit, each with its `state_dict`.
         self._duties: list[tuple[Callable[[], None], dict[str, Any]]] = []
         self._record_of_duty: dict[str, Any] | None = None
-        self._quorum = self._agreements = 0
+        self._quorum = 0
+        self._agreements: Counter[str] = Counter()
         self._warned_of_idle = False
         self.is_primary = False
         # False while a rolling heal is under way. Apply the updates then, and do nothing else.
@@ -173,19 +175,20 @@ class Run:
         """True: `progress` has moved on, and the update is due. False: begin again."""
         replica, stopping = self.replica, self.stopping
         if stopping:
-            replica.record(_ENDS, self._wish_decides or self.is_primary, "max")
+            wishes = replica.num_participants if self._wish_decides else 1
+            replica.record(_ENDS, wishes / replica.ranks_per_replica, "sum")
         with self._saving_if_final():
             if not self._steps.commit():
                 return False
             self._follow_primary()
-            self._duties, self._agreements, self.stopping = [], 0, False
+            self._duties, self._agreements, self.stopping = [], Counter(), False
             # A replica that stops computes nothing, so the gradients are no step's.
-            if (ends := replica.metrics.get(_ENDS)) is not None:
-                if ends:
+            if wishes := round(replica.metrics.get(_ENDS, 0)):
+                if 2 * wishes > replica.num_participants:
                     replica.finish()
                     self._end()
                 elif stopping:
-                    self._exit(1, "has come to the end of its loop before the primary")
+                    self._exit(1, "has come to the end of its loop before the others")
                 return False
         self.excuse()
         self.progress.step += 1
@@ -197,13 +200,13 @@ class Run:
         self.replica.report_error("the training loop was left in the middle of the step")
         self.commit()
 
-    def stop(self, *, primary_decides: bool = False) -> None:
+    def stop(self, *, by_majority: bool = False) -> None:
         """Has the next step end the job in place of an update. Go on until `begin` is false.
 
         That step also shows whether the primary has lived to save. One replica's wish is enough,
-        unless the `primary_decides`. If that trains on, this replica exits.
+        unless `by_majority`. Then this replica exits if half of them or more train on.
         """
-        self.stopping, self._wish_decides = True, not primary_decides
+        self.stopping, self._wish_decides = True, not by_majority
 
     def end_epoch(self) -> None:
         """After a commit, on all replicas alike: skips the rest of the epoch."""
@@ -218,15 +221,15 @@ class Run:
         """For slow work inside a step."""
         return self.replica.extend_deadline(_BETWEEN_STEPS)
 
-    def agree(self, value: Any) -> Any:
-        """After a commit: the same JSON value on all replicas that make the same calls.
+    def agree(self, value: Any, about: str = "") -> Any:
+        """After a commit: one JSON value for all replicas that make as many calls `about` it.
 
         It is that of the first to ask, among those with whole state. Nobody waits for a slow one.
         """
         if self.finished or self.in_step or not self._steps.after_commit:
             return value
-        self._agreements += 1
-        topic = zlib.crc32(f"run {self.replica.step} {self._agreements}".encode())
+        self._agreements[about] += 1
+        topic = zlib.crc32(f"{about} {self.replica.step} {self._agreements[about]}".encode())
         session = self.replica.__lightship_session__()
         with session.blocking():
             return json.loads(session.native.agree(topic, json.dumps(value)))

@@ -18,6 +18,6 @@ require(
         "transformers": [f"Trainer.{name}" for name in _TRAINER.split()],
         "transformers.optimization": ["GreedyLR"],
         "transformers.trainer_callback": ["ExportableState"],
-        "transformers.trainer_utils": ["get_last_checkpoint", "rotate_checkpoints"],
+        "transformers.trainer_utils": ["rotate_checkpoints"],
     },
 )

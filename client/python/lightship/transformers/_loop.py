@@ -35,7 +35,8 @@ class Loop:
         self._model = model
         self._ignored_keys = ignored_keys
         # A batch's weight is its share of the last step's tokens, so gradients have the usual size.
-        self._typical_items = 1.0
+        # The first guess only has to keep float16 in range.
+        self._typical_items = 256.0 * trainer.args.train_batch_size * run.size
         self.start_time = time.time()
         state = trainer.state
         trainer._tr_loss = torch.tensor(0.0, device=trainer.args.device)
@@ -173,8 +174,9 @@ class Loop:
             run.end_epoch()
         if progress.epoch_ended or trainer.control.should_training_stop:
             after("on_epoch_end")
-            last_epoch = progress.epoch + 1 >= trainer.state.num_train_epochs
-            if last_epoch or trainer.control.should_training_stop:
+            # A stream's passes need not end with steps, so the count of steps alone ends it.
+            last = run.epoch_length and progress.epoch + 1 >= trainer.state.num_train_epochs
+            if last or trainer.control.should_training_stop:
                 run.stop()
 
     def _call(self, event: str) -> None:

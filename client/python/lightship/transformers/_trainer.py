@@ -2,17 +2,15 @@
 
 import functools
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import transformers
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import (
     PREFIX_CHECKPOINT_DIR,
-    get_last_checkpoint,
     rotate_checkpoints,
 )
 
@@ -26,13 +24,11 @@ from lightship.transformers import _settings
 from lightship.transformers._loop import Loop, replaced
 from lightship.transformers._roles import Roles
 
-if TYPE_CHECKING:
-    _Base = Any
-else:
-    _Base = object
+# The other base is a Trainer, whose names the mixin uses.
+_Base: Any = object
 
 
-class TrainerMixin(_Base):
+class TrainerMixin(_Base):  # type: ignore[misc]
     """Puts a subclass of Trainer, such as one of TRL's, in a job. It must be the first base.
 
         class SFTTrainer(TrainerMixin, trl.SFTTrainer): ...
@@ -77,8 +73,7 @@ class TrainerMixin(_Base):
         It raises SystemExit on a replica that is drained, or that has come after the end.
         """
         if resume_from_checkpoint is True:
-            folder = self.args.output_dir
-            resume_from_checkpoint = get_last_checkpoint(folder) if os.path.isdir(folder) else None
+            resume_from_checkpoint = _last_checkpoint(Path(self.args.output_dir))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _inner_training_loop(
@@ -93,7 +88,11 @@ class TrainerMixin(_Base):
         accelerate_settings.refuse([(trial is not None, "hyperparameter_search", why)])
         self.accelerator.free_memory()
         loader = self.__training_loader()
-        epochs, per_epoch, _, samples, _, _, steps = self.set_initial_training_values(args, loader)
+        counted = loader
+        if isinstance(getattr(loader, "dataset", None), IterableDataset):
+            size = loader.batch_size and loader.batch_size * args.world_size
+            counted = DataLoader(loader.dataset, size)
+        epochs, per_epoch, _, samples, _, _, steps = self.set_initial_training_values(args, counted)
         place = self._init_training_state(steps, per_epoch, epochs, resume_from_checkpoint, None)
         model, loader = self._prepare_for_training(steps, loader, resume_from_checkpoint)
         roles = Roles(self)
@@ -117,13 +116,16 @@ class TrainerMixin(_Base):
             return self.get_train_dataloader()
 
     def __connect(self, model: Any, loader: Any, roles: Roles) -> Run:
+        state = {"scheduler": self.lr_scheduler}
+        if getattr(self.args, "sync_ref_model", False):  # A callback of TRL's moves it.
+            state["reference"] = self.ref_model
         return Run(
             model,
             [self.optimizer.optimizer],
             loader,
-            Listener(roles.on_primary, lambda: self.__write_checkpoint(model)),
+            Listener(roles.on_primary, lambda: self.__save(model, late=True, leaving=True)),
             accumulation=self.args.gradient_accumulation_steps,
-            state={"scheduler": self.lr_scheduler},
+            state=state,
             scaler=self.accelerator.scaler,
             op="avg",
             options={
@@ -150,7 +152,9 @@ class TrainerMixin(_Base):
         output = super().evaluation_loop(*args, **kwargs)
         if self.__run is None:
             return output
-        return output._replace(metrics=self.__run.agree(output.metrics))
+        numbers = {k: v for k, v in output.metrics.items() if isinstance(v, int | float)}
+        output.metrics.update(self.__run.agree(numbers, about=" ".join(sorted(output.metrics))))
+        return output
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         if self.__run is not None:
@@ -167,7 +171,8 @@ class TrainerMixin(_Base):
             best == self.state.global_step or self.__directory(best).exists()
         ):
             self.state.best_model_checkpoint = str(self.__directory(best))
-        self.__run.as_primary(lambda: self.__write_checkpoint(model))
+        late = not self.__run.is_primary
+        self.__run.as_primary(lambda: self.__save(model, late=late, leaving=False))
 
     def _get_output_dir(self, trial: object) -> Any:
         return self.__staging or super()._get_output_dir(trial)
@@ -179,7 +184,8 @@ class TrainerMixin(_Base):
     def __directory(self, step: int) -> Path:
         return Path(self._get_output_dir(None), f"{PREFIX_CHECKPOINT_DIR}-{step}")
 
-    def __write_checkpoint(self, model: Any) -> None:
+    def __save(self, model: Any, *, late: bool, leaving: bool) -> None:
+        """The callbacks have not heard of a `late` save. One on `leaving` may not be the newest."""
         assert self.__run is not None
         args, best, stock = self.args, self.state.best_model_checkpoint, super()._save_checkpoint
 
@@ -193,12 +199,22 @@ class TrainerMixin(_Base):
                 self.state.save_to_json(folder / TRAINER_STATE_NAME)
 
         directory = self.__directory(self.state.global_step)
-        _run_directory.save(self.__run, directory, write)
-        if args.push_to_hub:
+        if not _run_directory.save(self.__run, directory, write):
+            return
+        if args.push_to_hub and not leaving:
             self._push_from_checkpoint(str(directory))
-        if args.should_save:
+        if args.should_save and not leaving:
             rotate_checkpoints(str(directory.parent), args.save_total_limit, best, use_mtime=True)
+        if late:
+            self.callback_handler.on_save(args, self.state, self.control)
 
 
-class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
+class Trainer(TrainerMixin, transformers.Trainer):
     """Takes the place of Transformers' own. See `TrainerMixin`."""
+
+
+def _last_checkpoint(folder: Path) -> str | None:
+    """A callback may have made the directory of a save that then never ended."""
+    whole = (each.parent for each in folder.glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}"))
+    steps = {int(step): each for each in whole if (step := each.name.partition("-")[2]).isdecimal()}
+    return str(steps[max(steps)]) if steps else None

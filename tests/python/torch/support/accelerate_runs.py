@@ -1,7 +1,9 @@
 """The usual loop under either Accelerator. Only trainers import this, since that takes seconds."""
 
+import atexit
 import os
 import signal
+import sys
 
 import accelerate
 import torch
@@ -56,6 +58,8 @@ def train(
     bare=False,
     save=False,
     resume=False,
+    jump=False,
+    fail_at=None,
     drain_at=None,
     last_step=None,
     **settings,
@@ -92,7 +96,7 @@ def train(
     if resume:
         accelerator.load_state()
     step = 0
-    for epoch in range(0 if stock else accelerator.epoch, epochs):
+    for epoch in accelerator.epochs(epochs) if resume or jump else range(epochs):
         model.train()
         for batch in loader:
             if bare:
@@ -126,8 +130,15 @@ def train(
         accelerator.log({"validation": loss.item(), "epoch": epoch}, step=step)
         if plateau:
             scheduler.step(loss)
-        if save:
+        if save == "on the main process" and accelerator.is_main_process:
             accelerator.save_state()
+        if save is True:
+            accelerator.save_state()
+        if epoch == fail_at and accelerator.is_main_process:
+            try:
+                sys.exit("out of memory")
+            finally:
+                atexit._run_exitfuncs()  # A forked trainer would do without.
         if step == last_step:
             break
     accelerator.end_training()
