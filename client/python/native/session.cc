@@ -15,6 +15,7 @@
 #include "lib/collective/collective.h"
 #include "lib/collective/memory.h"
 #include "lib/net/fork.h"
+#include "lib/protocol/common/formats.h"
 
 namespace lightship::python {
 namespace {
@@ -208,6 +209,12 @@ void BindSession(nb::module_& module) {
       .def("restore_progress",
            [](Session& self, const nb::bytes& bytes) {
              Check(self.manager().RestoreProgress({bytes.c_str(), bytes.size()}));
+           })
+      .def("restore_step",
+           [](Session& self, uint64_t step) {
+             v1::SavedProgress progress;
+             progress.set_step(step);
+             Check(self.manager().RestoreProgress(protocol::Encode(progress)));
            })
       .def("start_step",
            [](Session& self, int64_t until) {

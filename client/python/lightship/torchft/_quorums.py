@@ -14,7 +14,6 @@ from lightship._errors import JobError, UsageError
 from lightship._manager import Manager
 from lightship._state import Traits
 from lightship.torch._shards import local
-from lightship.torchft import _progress
 from lightship.torchft._refusals import refusal
 from lightship.torchft._state import State
 from lightship.torchft.work import ManagedWork
@@ -147,7 +146,8 @@ class Quorums:
         self.state.stop_watching(may_wait=True)
         self.state.warn_if_empty()
         if self.state.step:
-            self.manager.load_state_dict(_progress.at_step(self.state.step))
+            # When a job starts from checkpoints, the lighthouse chooses the latest by this.
+            self._lane.session.native.restore_step(self.state.step)
         # Equal state need not be loaded. But of several ranks, all must load or none.
         alone = self.manager.ranks_per_replica == 1
         self._lane.session.traits[_STATE] = Traits(loads_only_itself=alone)
