@@ -65,13 +65,15 @@ def test_a_loop_that_was_written_without_accumulation(cluster):
     assert_same_weights(cluster.scratch, range(3), "stock", ROUNDING)
 
 
-def test_two_ranks_in_a_replica(cluster):
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+def test_two_ranks_in_a_replica(cluster, sharded):
     settings = {"samples": 48, "epochs": 8, "plateau": True}
     stock = cluster.start(train, ranks=2, stock=True, batch_size=1, **settings)
-    through_kills(cluster, train, 2, ranks=2, batch_size=1, save="on the main process", **settings)
+    save = sharded or "on the main process"
+    through_kills(cluster, train, 2, ranks=2, batch_size=1, save=save, sharded=sharded, **settings)
     stock.wait()
     assert_same_weights(cluster.scratch, range(3), "stock", ROUNDING)
-    assert any((cluster.scratch / "project/checkpoints").glob("*/model.safetensors"))
+    assert any((cluster.scratch / "project/checkpoints").glob("*/lightship_run.json"))
 
 
 def test_a_drain_saves_and_a_resume_goes_on(new_cluster):

@@ -74,8 +74,13 @@ def test_bfloat16(cluster):
     compare(cluster, 2, tolerance=3e-3, num_train_epochs=6, bf16=True, learning_rate=0.05)
 
 
-def test_dropout_does_not_depend_on_the_replicas(new_cluster):
-    settings = {"num_train_epochs": 6, "config": {"resid_pdrop": 0.2}}
+@pytest.mark.parametrize(
+    "settings",
+    [{"config": {"resid_pdrop": 0.2}}, {"streamed": "in shards", "samples": 100}],
+    ids=["dropout", "shards"],
+)
+def test_what_the_stock_trainer_draws_otherwise_does_not_depend_on_faults(new_cluster, settings):
+    settings = {"max_steps": 30, **settings}
     alone, cluster = new_cluster(), new_cluster()
     alone.run(train, name="alone", **settings)
     through_kills(cluster, train, 2, **settings)
@@ -92,6 +97,13 @@ def test_two_ranks_in_a_replica(cluster, sharded):
     settings |= {"save_strategy": "epoch", "optim": "adamw_torch", "learning_rate": 1e-3}
     compare(cluster, 2, ranks=2, stock_has=stock_has, adam_epsilon=1e-4, **settings)
     assert (cluster.scratch / "out/model.safetensors").exists()
+
+
+def test_tensorboard_goes_on_under_each_new_primary(cluster):
+    through_kills(cluster, train, 2, max_steps=30, report_to="tensorboard")
+    files = [path.read_bytes() for path in (cluster.scratch / "out").rglob("events.out.*")]
+    # The first victim died between a commit and its log.
+    assert len(files) == 3 and sum(each.count(b"train/grad_norm") for each in files) == 29
 
 
 def test_early_stopping_and_the_best_model(cluster):

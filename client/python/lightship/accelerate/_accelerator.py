@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader
 
 from lightship import _mailbox
 from lightship._errors import UsageError
-from lightship.accelerate import _checkpoints, _settings
+from lightship.accelerate import _settings
+from lightship.accelerate._checkpoints import Checkpoints
 from lightship.accelerate._loop import Loop
 from lightship.accelerate._wrappers import PreparedLoader, PreparedScheduler
 from lightship.torch import _run_directory
@@ -64,6 +65,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.__trigger_set = self.__triggered = False
         super().__init__(*args, **kwargs)
         _settings.check(self)
+        self.__checkpoints = Checkpoints(self)
         self.gradient_accumulation_steps: int = batches_per_step(
             self.gradient_accumulation_steps, self.__options
         )
@@ -211,33 +213,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
         Between two batches of a step it saves nothing, and returns None.
         """
-        loop, project = self.__connected(), self.project_configuration
+        loop, stock = self.__connected(), super().save_state
         if loop.catching_up or not self.__is_between_steps:
             return None
-        if project.automatic_checkpoint_naming:
-            directory = _checkpoints.numbered(project, project.iteration)
-        elif output_dir is None:
-            raise UsageError("save_state needs a directory, or automatic_checkpoint_naming")
-        else:
-            directory = Path(output_dir)
-        project.iteration += 1
-
-        def save() -> None:
-            self.__write(directory, *args, **kwargs)
-            if project.automatic_checkpoint_naming and self.process_index == 0:
-                _checkpoints.remove_oldest(project)
-
-        loop.run.as_primary(save)
-        return directory
+        return self.__checkpoints.save(loop.run, output_dir, lambda to: stock(to, *args, **kwargs))
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Before the loop it resumes, unless the job is running. After the loop it only loads."""
-        project, directory = self.project_configuration, input_dir and Path(input_dir).expanduser()
-        if project.automatic_checkpoint_naming and (numbers := _checkpoints.numbers(project)):
-            directory = directory or _checkpoints.numbered(project, numbers[-1])
-            project.iteration = max(project.iteration, numbers[-1] + 1)
-        if not directory:
-            raise UsageError("load_state was given no directory, and has found no checkpoint")
+        directory = self.__checkpoints.to_load(input_dir)
         if self.__begun:
             self.__finish()
         super().load_state(str(directory), *args, **kwargs)
@@ -337,13 +320,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             op="sum",  # `backward` divides the loss.
             options=self.__options,
         )
-        project = self.project_configuration
-        run.replica.register_state(
-            "saves",
-            save=lambda: project.iteration,
-            load=lambda number: setattr(project, "iteration", number),
-            replicated=False,
-        )
+        self.__checkpoints.attach(run)
         self.__loop = Loop(run, self._optimizers, loader.first_batch, self.__set_update_due)
         atexit.register(self.__at_exit)
         return self.__loop
@@ -368,29 +345,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             for call in calls:
                 call()
 
-    def __write(self, directory: Path, *args: Any, **kwargs: Any) -> None:
-        """Scripts often save on the main process alone, which only a sharded model forbids."""
-        if self.process_index and not self.is_fsdp2:
-            return
-        project, write = self.project_configuration, super().save_state
-        automatic, number = project.automatic_checkpoint_naming, project.iteration
-        project.automatic_checkpoint_naming = False
-        try:
-            run = self.__connected().run
-            _run_directory.save(
-                run, directory, lambda to: write(str(to), *args, **kwargs), together=self.is_fsdp2
-            )
-        finally:
-            project.automatic_checkpoint_naming, project.iteration = automatic, number
-
     def __save_on_leaving(self) -> None:
-        project = self.project_configuration
-        if project.automatic_checkpoint_naming:
-            self.__write(_checkpoints.numbered(project, project.iteration))
-        elif project.project_dir is not None:
-            self.__write(Path(project.project_dir, "interrupted"))
-        else:
-            _warn("the primary leaves without a checkpoint, as there is no project_dir")
+        self.__checkpoints.save_on_leaving(self.__connected().run, super().save_state)
 
     def __finish(self) -> None:
         if self.__loop is not None:

@@ -1,8 +1,10 @@
 """What the adapters for Transformers, Accelerate and Lightning share, on top of `Steps`."""
 
 import contextlib
+import ctypes
 import json
 import logging
+import os
 import uuid
 import zlib
 from collections import Counter
@@ -25,6 +27,7 @@ T = TypeVar("T")
 
 DRAINED = 75
 _FORMAT = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _ENDS = "lightship_ends"
 # In seconds. Between steps a script evaluates and saves, which stock trainers allow as long for.
 _BETWEEN_STEPS = 1800.0
@@ -113,6 +116,8 @@ class Run:
         self._steps = self.replica.__lightship_steps__()
         self._epochs = epochs_of(self.replica, loader, self.progress, self.size, epoch_limit)
         Run._made = True
+        if not self._steps.state.layout.model.on_gpu:
+            _keep_freed_memory()
         # It tells this job's checkpoints from those that an earlier one wrote at the same step.
         self._writer = from_first_rank(uuid.uuid4().hex)
         self.replica.register_state(
@@ -345,3 +350,15 @@ def from_first_rank(value: T) -> T:
     if dist.is_initialized() and dist.get_world_size() > 1:
         dist.broadcast_object_list(values)
     return values[0]
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from giving each step's activations back to the kernel, to be faulted in again.
+
+    That takes about 5% of a step on a CPU. The frameworks' own DDP happens to be spared it.
+    """
+    if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        mallopt = ctypes.CDLL(None).mallopt
+        # Setting either ends glibc's own tuning of both, which would come to this limit for mmap.
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)

@@ -15,7 +15,7 @@ import adapters
 import lightship.accelerate
 from trainer import emit
 from training import me, scratch
-from transformers_runs import Streamed, gpt2, sample
+from transformers_runs import Streamed, fsdp_on_the_cpu, gpt2, sample
 
 
 class Tracker(GeneralTracker):
@@ -59,6 +59,7 @@ def train(
     save=False,
     resume=False,
     jump=False,
+    sharded=False,
     fail_at=None,
     drain_at=None,
     last_step=None,
@@ -68,6 +69,9 @@ def train(
     if not stock:
         adapters.suffer(kills)
     adapters.as_if_launched()
+    if sharded:
+        fsdp_on_the_cpu(None)
+        settings["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
     project = ProjectConfiguration(
         str(scratch() / "project"), automatic_checkpoint_naming=True, total_limit=3
     )
@@ -141,8 +145,8 @@ def train(
                 atexit._run_exitfuncs()  # A forked trainer would do without.
         if step == last_step:
             break
-    accelerator.end_training()
     adapters.save_weights(model, name or ("stock" if stock else me()))
+    accelerator.end_training()
     zero, wrapper = accelerator.is_main_process, type(model).__name__
     emit("end", step=step, history=[], zero=zero, wrapper=wrapper)
 

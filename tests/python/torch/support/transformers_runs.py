@@ -39,6 +39,15 @@ class Streamed(torch.utils.data.IterableDataset):
         return map(sample, range(self.length))
 
 
+def dataset_of(samples, streamed):
+    if streamed == "in shards":
+        import datasets
+
+        rows = [{k: v.tolist() for k, v in sample(n).items()} for n in range(samples)]
+        return datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=6)
+    return Streamed(samples) if streamed else [*map(sample, range(samples))]
+
+
 class Watch(TrainerCallback):
     """As a reporter does, it sets up on process zero, and fails there if it has not."""
 
@@ -103,7 +112,7 @@ def train(
     trainer = (transformers if stock else lightship.transformers).Trainer(
         model,
         TrainingArguments(**settings | arguments),
-        train_dataset=Streamed(samples) if streamed else [*map(sample, range(samples))],
+        train_dataset=dataset_of(samples, streamed),
         eval_dataset=[*map(sample, range(1001, 1008))],
         callbacks=callbacks,
         **keywords,
