@@ -6,6 +6,7 @@ import re
 import runpy
 import select
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from torch import nn
 
 import harness
 from cluster import on_replicas, stop, wait
-from lightship import torchft
+from lightship import UsageError, torchft
 from lightship.torchft.ddp import PureDistributedDataParallel
 from lightship.torchft.local_sgd import DiLoCo
 from lightship.torchft.manager import WorldSizeMode
@@ -220,6 +221,14 @@ def test_a_step_that_all_skip_costs_no_refusal_and_a_quorum_may_vote_twice():
         assert mean == value + 0.5 and group.size() == 2
     assert manager.should_commit() and manager.current_step() == 1
     assert manager.should_commit() and manager.current_step() == 2
+    manager.report_error(OSError("too late"))
+    with pytest.raises(UsageError, match="between two votes"):
+        manager.should_commit()
+    manager.start_quorum()
+    assert manager.should_commit() and manager.allreduce(mean).wait()
+    if me():
+        manager.report_error(OSError("in time"))
+    assert not manager.should_commit() and not manager.should_commit()
 
 
 def streaming(windows=4, dies_at=None, pauses_at=()):
@@ -286,3 +295,68 @@ def test_consent_reaches_the_lighthouse(job):
     for flags in ([], ["--insecure"]):
         output = job.run([*LAUNCHER, *flags, "-c", program]).wait().output
         assert "'lighthouse'" in output and ("'--insecure'" in output) == bool(flags)
+
+
+def with_two_optimizers():
+    model = small_model()
+    manager = connect_with(model)
+    optimizers = [torchft.Optimizer(manager, sgd(model[index])) for index in (0, 3)]
+    wrapped = torchft.DistributedDataParallel(manager, model)
+    while True:
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        select.select([0], [], [], 0.1)  # A joiner most likely asks now, before the first vote.
+        step = manager.current_step()
+        loss(wrapped, step, me()).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        emit("looping")
+        if manager.current_step() == step + 2 and manager.num_participants() == 2:
+            return emit("end", weights=flat(model), step=step)
+
+
+def test_a_replica_joins_between_the_votes_of_two_optimizers(new_cluster):
+    cluster = new_cluster(retry_timeout=5)
+    first = cluster.start(with_two_optimizers, 0)
+    first[0].wait_for("looping")
+    replicas = wait([first, cluster.start(with_two_optimizers, 1)])
+    assert replicas[0].events("end") == replicas[1].events("end")
+
+
+def with_a_port(port):
+    manager = connect(port=port)
+    manager.start_quorum()
+    assert manager.should_commit()
+
+
+def test_only_the_first_rank_listens_on_the_port(cluster):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    cluster.run(with_a_port, 1, ranks=2, port=port)
+
+
+def with_a_head_for_each(views):
+    class Either(nn.ModuleList):
+        def forward(self, inputs):
+            return self[me()](inputs)
+
+    model = Either([small_model(), small_model()])
+    plain = sgd(model, weight_decay=0.1)
+    manager = connect_with(model, world_size_mode=WorldSizeMode.FIXED_WITH_SPARES)
+    optimizer = torchft.Optimizer(manager, plain)
+    wrapped = torchft.DistributedDataParallel(manager, model, gradient_as_bucket_view=views)
+    while True:
+        select.select([0], [], [], 0.01)
+        optimizer.zero_grad()
+        loss(wrapped, manager.current_step()).backward()
+        optimizer.step()
+        emit("weights", step=manager.current_step(), weights=flat(model))
+
+
+@pytest.mark.parametrize("views", [False, True])
+def test_ddp_agrees_on_a_parameter_that_only_a_spare_uses(cluster, views):
+    member = cluster.start(with_a_head_for_each, 0, views=views)[0]
+    member.wait_for("weights")
+    spare = cluster.start(with_a_head_for_each, 1, views=views)[0]
+    step = spare.wait_for("weights")["step"] + 2
+    assert member.wait_for("weights", step=step) == spare.wait_for("weights", step=step)

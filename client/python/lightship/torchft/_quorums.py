@@ -47,6 +47,7 @@ class Quorums:
         self._refusals = 0
         self._registered = False
         self._started = False
+        self._reduced_since_vote = False
         self._lock = threading.RLock()
         self._error: ExceptionWithTraceback | None = None
         self._running = collections.deque[ManagedWork]()
@@ -97,6 +98,7 @@ class Quorums:
             raise mistake
         with self._lock:
             self._running.append(work)
+            self._reduced_since_vote = True
         return work
 
     def report_error(self, error: BaseException) -> None:
@@ -110,11 +112,7 @@ class Quorums:
 
     def vote(self) -> bool:
         self.require_start("should_commit()")
-        if not self._lane.in_step:
-            self._start_for_a_second_vote()
-        self.state.load()
-        committed = self.manager.should_commit()
-        self._reap()
+        committed = self._decide() if self._lane.in_step else self._decide_again()
         if committed:
             self.state.step += 1
             self.state.batches += self.participants
@@ -168,14 +166,33 @@ class Quorums:
             if not (self.manager.replica_group.allreduce(arrived, "min").wait() and arrived):
                 self.state.discard()
 
-    def _start_for_a_second_vote(self) -> None:
-        """torchft lets a quorum vote again. What was reduced for that vote must have been sound."""
+    def _decide(self) -> bool:
+        self.state.load()
+        committed = self.manager.should_commit()
+        self._reap()
+        self._reduced_since_vote = False
+        return committed
+
+    def _decide_again(self) -> bool:
+        """torchft lets a quorum vote again, as a loop with two optimizers does.
+
+        Where it can, the first verdict stands. A further step would let a joiner in, which is at
+        the top of its loop while the others are near the end.
+        """
+        if self._refusals:
+            return False
         error, epoch = self.error(), self.manager.epoch
+        if not self._reduced_since_vote:
+            if error is not None:
+                what = "report_error between two votes of a quorum"
+                raise refusal(what, "report it before the first, whose verdict stands") from error
+            return True
         self.start()
         if error is not None:
             self.report_error(error.original_exception)
         elif self.manager.epoch != epoch:
             self.report_error(JobError("the quorum has changed since start_quorum()"))
+        return self._decide()
 
     def _make_room(self) -> None:
         with self._lock:

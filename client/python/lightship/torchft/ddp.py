@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
+from lightship.torch import _private
 from lightship.torchft._refusals import refusal
 from lightship.torchft.manager import Manager
 from lightship.torchft.process_group import ManagedProcessGroup
@@ -30,6 +31,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         kwargs.pop("broadcast_buffers", None)
         super().__init__(module, process_group=ManagedProcessGroup(manager), **kwargs | _FIXED)
         self.register_comm_hook(manager, _average)
+
+        # A joiner or a spare must end with the participants' gradients. DDP would leave it its own
+        # for a parameter that none of them has used.
+        def drop_unless_participating(parameter: torch.Tensor) -> None:
+            if manager.num_participants() and not manager.is_participating():
+                parameter.grad = None
+
+        for parameter in _private.reduced_by(self):
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(drop_unless_participating)
 
 
 def _average(manager: Manager, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -96,6 +96,8 @@ class Manager:
             name, address = _settings.from_first_rank(
                 self._group_rank, name, address, store_addr, store_port, max(patience, _MINUTE)
             )
+        if self._group_rank != 0:
+            hostname, port = None, 0  # In torchft these are those of a server that only rank 0 has.
         options: _options.Options = {
             "replica": name,
             "rank": self._group_rank,
