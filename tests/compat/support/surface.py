@@ -35,7 +35,9 @@ def _cpp(tree, deployment):
 
 
 def _python(tree, _deployment):
-    command = [sys.executable, SUPPORT / "python_surface.py", "lightship", "lightship.torch"]
+    packages = tree.source / "client/python/lightship"
+    modules = sorted(f"lightship.{each.parent.name}" for each in packages.glob("*/__init__.py"))
+    command = [sys.executable, SUPPORT / "python_surface.py", "lightship", *modules]
     return output_of(*command, env=tree.environment()).splitlines()
 
 

@@ -25,7 +25,7 @@ from lightship.torch._replica import Replica
 from lightship.torch._stream import Stream, as_stream
 
 _DRAWING_SECONDS = 600.0
-_PASSED_ON = ("worker_init_fn", "pin_memory", "timeout", "multiprocessing_context")
+_PASSED_ON = ("worker_init_fn", "prefetch_factor", "timeout", "multiprocessing_context")
 
 
 @dataclass
@@ -292,4 +292,6 @@ class _Only(NamedTuple):
 
 
 def _options_of(loader: DataLoader[Any]) -> dict[str, Any]:
-    return {name: getattr(loader, name) for name in (*_PASSED_ON, "prefetch_factor")}
+    # With nothing to pin for, every restart of the workers would warn.
+    pins = loader.pin_memory and torch.accelerator.is_available()
+    return {"pin_memory": pins, **{name: getattr(loader, name) for name in _PASSED_ON}}
