@@ -78,6 +78,7 @@ SETTINGS = {
         "check_val_every_n_epoch": 2,
         "max_epochs": 12,
     },
+    "a data module with a state": {"using": ["promotes"], "max_epochs": 12},
     "a stop that one replica asks for": {"module": {"stop_at": [61, 5]}, "max_epochs": 50},
     "a stream, validated across epochs": {
         "streamed": True,
@@ -160,6 +161,50 @@ def test_a_successor_logs_and_saves_what_the_primary_died_before(cluster):
     assert saved[0]["lightship"]["progress"]["step"] == 10
 
 
+def drain_at_the_pause(lives):
+    for life in lives:
+        life.wait_for("paused")
+        life.signal(signal.SIGTERM)
+    for life in lives:
+        life.resume()
+    assert not any(life.wait(75).events("end") for life in lives)
+
+
+@pytest.mark.parametrize("moment", ["step", "save"])
+def test_a_replica_that_is_cut_off_leaves_the_jobs_later_files_alone(cluster, moment):
+    cluster.options.update(min_replicas=2)
+    using = ["last", "waits", f"freezes in a {moment}"]
+    replicas = [each[0] for each in cluster.start_all(script, REPLICAS, using=using, max_epochs=3)]
+    (frozen,) = harness.wait_until(lambda: [each for each in replicas if each.events("frozen")])
+    replicas.remove(frozen)
+    drain_at_the_pause(replicas)
+    (settings,) = cluster.scratch.rglob("hparams.yaml")
+    settings.unlink()
+
+    frozen.signal(signal.SIGTERM)
+    frozen.signal(signal.SIGCONT)
+    harness.wait_until(frozen._ending)
+
+    (last,) = cluster.scratch.rglob("last*.ckpt")
+    assert torch.load(last)["global_step"] in (12, 13)
+    if moment == "step":  # In a save it is still the primary for all that it knows, and logs.
+        assert not settings.exists()
+
+
+def test_a_replica_that_names_a_checkpoint_late_and_alone_names_it_alike(cluster):
+    ended = job(cluster, using=["top", "lags"], max_epochs=1)
+    assert {name for life in ended for name in life.events("end")[0]["best"]} == {
+        "epoch=0-step=5.ckpt"
+    }
+
+
+def test_a_successor_that_cannot_save_keeps_the_older_checkpoint(cluster):
+    cluster.options.update(min_replicas=2)
+    replicas = cluster.start_all(script, REPLICAS, using=["fills disk"], max_epochs=2)
+    assert sorted(harness.wait_until(each._ending).si_status for (each,) in replicas) == [0, 0, 1]
+    assert [path.name for path in cluster.scratch.rglob("*.ckpt")] == ["epoch=0-step=5.ckpt"]
+
+
 def test_tensorboard_goes_on_in_one_directory(cluster):
     events = pytest.importorskip("tensorboardX.proto.event_pb2")
 
@@ -192,12 +237,7 @@ def test_a_drain_saves_and_a_new_job_goes_on_exactly(new_cluster, using, streame
     cluster = new_cluster(min_replicas=2, max_replicas=2)
     stock(cluster, **settings)
     started = cluster.start_all(script, 2, using=[*using, "waits"], **settings)
-    for (life,) in started:
-        life.wait_for("paused")
-        life.signal(signal.SIGTERM)
-    for (life,) in started:
-        life.resume()
-    assert not any(ranks.wait(75).events("end") for ranks in started)
+    drain_at_the_pause([life for (life,) in started])
     (path,) = cluster.scratch.rglob("last*.ckpt")
     step = torch.load(path)["global_step"]
     assert step in (12, 13)

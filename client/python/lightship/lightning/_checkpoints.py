@@ -1,16 +1,14 @@
 """Has `ModelCheckpoint` decide alike on all replicas, and the primary act on it."""
 
 import os
-import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
+from lightship.lightning._files import Moment
 from lightship.lightning._patches import Patches
 from lightship.torch._run import Run
 
@@ -53,25 +51,16 @@ class Checkpoints:
             vars(callback).update(fields)
 
     def _exists(self, callback: ModelCheckpoint, path: str, trainer: Trainer) -> bool:
-        """The first replica to ask has looked before the primary could write the file."""
-        return bool(self._run.agree(callback._fs.exists(path)))
+        """The primary may have written the very file for which this replica still seeks a name."""
+        taken = any(
+            path in (each.best_model_path, each.last_model_path, *each.best_k_models)
+            for each in self._callbacks
+        )
+        exists = callback._fs.exists(path) and (taken or not Moment.of(self._run).has_saved(path))
+        return bool(self._run.agree(exists))
 
-    def _link(self, link: Callable[..., None], *arguments: object) -> None:
-        self._run.as_primary(partial(link, *arguments))
-
-
-def write(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
-    """A local file appears whole or not at all, also if several replicas write it at once.
-
-    Lightning's own way is a move from the system's temporary folder, which may be a slow copy.
-    """
-    if type(io) is not TorchCheckpointIO or "://" in str(path):
-        io.save_checkpoint(checkpoint, path, storage_options=storage_options)
-        return
-    target = Path(path).expanduser().absolute()
-    unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        io.save_checkpoint(checkpoint, unfinished, storage_options=storage_options)
-        unfinished.replace(target)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    def _link(self, link: Callable[..., None], trainer: Trainer, target: str, path: str) -> None:
+        moment = Moment.of(self._run)
+        self._run.as_primary(
+            lambda: None if moment.is_before(path) else link(trainer, target, path)
+        )

@@ -223,7 +223,9 @@ class Fit:
         agree_on(self.run, self._loop.val_loop._results, on_step=False)
 
     def _on_primary(self, primary: bool) -> None:
-        self._loggers.on_primary(primary, training=self._started)
+        """A stranded replica only saves. A logger may be slow to open, or another replica's."""
+        if not self.run.replica.__lightship_steps__().position.stranded:
+            self._loggers.on_primary(primary, training=self._started)
 
     def _save_on_leaving(self) -> None:
         self._counters.between_steps()

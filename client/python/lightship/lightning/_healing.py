@@ -19,7 +19,7 @@ class Part(Protocol):
 
 
 class TrainerState:
-    """The callbacks' states and the latest metrics, together with the adapter's own `parts`.
+    """The states of the callbacks and the data module, the latest metrics, and the `parts`.
 
     It may differ between replicas, as a timer does, and so is not audited.
     """
@@ -27,6 +27,7 @@ class TrainerState:
     def __init__(self, trainer: Trainer, **parts: Part) -> None:
         self._trainer = trainer
         self._parts = parts
+        self._data = trainer.datamodule  # type: ignore[attr-defined]
         self._validation = trainer.fit_loop.epoch_loop.val_loop
         self._averages = [
             callback._average_model
@@ -39,6 +40,7 @@ class TrainerState:
         return {
             **{name: part.save() for name, part in self._parts.items()},
             "callbacks": call._call_callbacks_state_dict(trainer),
+            "data": None if self._data is None else self._data.state_dict(),
             "averages": [dict(model.state_dict()) for model in self._averages],
             "metrics": {name: getattr(trainer._logger_connector, name) for name in _METRICS},
             "should_stop": bool(trainer.should_stop),
@@ -52,6 +54,8 @@ class TrainerState:
         for name, part in self._parts.items():
             part.load(saved[name])
         call._call_callbacks_load_state_dict(trainer, {"callbacks": saved["callbacks"]})
+        if saved["data"]:
+            self._data.load_state_dict(saved["data"])
         for model, weights in zip(self._averages, saved["averages"], strict=False):
             model.load_state_dict(weights)
         vars(trainer._logger_connector).update(copied(saved["metrics"]))

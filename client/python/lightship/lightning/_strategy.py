@@ -10,7 +10,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightship.lightning import _checkpoints, _refusals
+from lightship.lightning import _refusals
+from lightship.lightning._files import Files, Moment
 from lightship.lightning._fit import Fit
 from lightship.lightning._loggers import let_log
 from lightship.lightning._patches import Patches
@@ -37,6 +38,7 @@ class LightshipStrategy(SingleDeviceStrategy):
         super().__init__()
         self._options = options
         self._patches = Patches()
+        self._files = Files()
         self._run: Run | None = None
         self._fitting = False
         self._resumed: Mapping[str, Any] | None = None
@@ -106,12 +108,10 @@ class LightshipStrategy(SingleDeviceStrategy):
     ) -> None:
         if self._run is not None:
             checkpoint[_KEY] = self._run.state_dict()
-        self._do(
-            partial(_checkpoints.write, self.checkpoint_io, checkpoint, filepath, storage_options)
-        )
+        self._do(self._files.write, checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        self._do(partial(self.checkpoint_io.remove_checkpoint, filepath))
+        self._do(self._files.remove, filepath)
 
     def teardown(self) -> None:
         self._fitting = False
@@ -119,12 +119,13 @@ class LightshipStrategy(SingleDeviceStrategy):
         let_log(self.is_global_zero)
         super().teardown()
 
-    def _do(self, duty: Callable[[], None]) -> None:
+    def _do(self, change: Callable[..., None], *arguments: object) -> None:
         """Outside the job no replica can wait for another's file, so each writes its own."""
         if self._fitting and self._run is not None:
-            self._run.as_primary(duty)
+            moment = Moment.of(self._run)
+            self._run.as_primary(partial(change, self.checkpoint_io, moment, *arguments))
         else:
-            duty()
+            change(self.checkpoint_io, None, *arguments)
 
     def _fit(self, trainer: Trainer) -> None:
         loop = trainer.fit_loop

@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import runpy
+import signal
 import sys
 
 import lightning as L
@@ -19,8 +20,10 @@ from torch.utils.data import (
     TensorDataset,
 )
 
+import harness
 from adapters import save_weights, suffer
 from lightship.lightning import LightshipStrategy
+from lightship.torch._run import Run
 from trainer import emit, pause
 from training import die, losses, me, rows, scratch, small_model
 
@@ -164,6 +167,67 @@ class Dies(L.Callback):
             die()
 
 
+class Freezes(L.Callback):
+    """The first primary stops until the test wakes it: in its third step, or in its first save."""
+
+    def __init__(self, saving):
+        self.saving = saving
+
+    def on_train_batch_start(self, trainer, *_):
+        if not self.saving and trainer.global_step == 2:
+            self.freeze(trainer)
+
+    def on_save_checkpoint(self, trainer, *_):
+        self.freeze(trainer)
+
+    def freeze(self, trainer):
+        if trainer.is_global_zero and not (mark := scratch() / "frozen").exists():
+            mark.touch()
+            emit("frozen")
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+
+class Lags(L.Callback):
+    """The others come to a save after the primary has made it, and no lighthouse answers them."""
+
+    def on_train_epoch_end(self, trainer, module):
+        if not trainer.is_global_zero:
+            Run.agree = lambda run, value, about="": value
+            harness.wait_until(lambda: any(scratch().rglob("last.ckpt")))
+
+
+class FillsDisk(L.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        def fail(*_, **__):
+            raise OSError("no space is left")
+
+        if trainer.current_epoch:
+            trainer.strategy.checkpoint_io.save_checkpoint = fail
+
+
+class Curriculum(L.LightningDataModule):
+    """It has a state that decides the training."""
+
+    def __init__(self, training, validation):
+        super().__init__()
+        self.train_dataloader, self.val_dataloader = lambda: training, lambda: validation
+        self.level = 0
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] / (1 + self.level), batch[1]]
+
+    def state_dict(self):
+        return {"level": self.level}
+
+    def load_state_dict(self, saved):
+        self.level = saved["level"]
+
+
+class Promotes(L.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.datamodule.level += 1
+
+
 class Noisy(L.Callback):
     """Validates differently on each replica, as a GPU may."""
 
@@ -191,6 +255,11 @@ CALLBACKS = {
     "rates": callbacks.LearningRateMonitor,
     "waits": Waits,
     "dies": Dies,
+    "freezes in a step": lambda: Freezes(saving=False),
+    "freezes in a save": lambda: Freezes(saving=True),
+    "lags": Lags,
+    "fills disk": FillsDisk,
+    "promotes": Promotes,
 }
 
 
@@ -231,8 +300,9 @@ def train(
         **defaults | settings,
     )
     model = Module(**module or {})
+    data = [Curriculum(training, validation)] if "promotes" in using else [training, validation]
     try:
-        trainer.fit(model, training, validation, ckpt_path=resume)
+        trainer.fit(model, *data, ckpt_path=resume)
     except SystemExit as error:
         sys.stdout.flush()
         os._exit(error.code or 0)
