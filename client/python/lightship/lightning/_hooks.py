@@ -12,6 +12,7 @@ require(
     "2.6",
     "2.6",
     {
+        "lightning.fabric.utilities.cloud_io": ["get_filesystem"],
         "lightning.fabric.utilities.logger": ["_add_prefix"],
         "lightning.pytorch": [
             "LightningModule._on_before_batch_transfer",
