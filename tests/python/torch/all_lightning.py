@@ -114,6 +114,16 @@ def test_global_batches_takes_the_place_of_the_accumulation_and_may_leave_replic
     assert_same_outputs(cluster.scratch)
 
 
+def test_a_replica_with_a_stale_limit_does_not_finish_the_job(cluster):
+    cluster.options.update(min_replicas=2)
+    reference = stock(cluster, max_epochs=3)
+    first, stale = cluster.start(script, 0, max_epochs=3), cluster.start(script, 1, max_epochs=1)
+    assert "before the others" in stale.wait(1)[0].output
+    for replica in (cluster.start(script, 1, max_epochs=3), first):
+        assert replica.wait().events("end") == near(reference.events("end"), 1e-6)
+    assert_same_weights(cluster.scratch, range(2), "stock")
+
+
 def test_validation_that_falls_due_inside_a_step_follows_it(cluster):
     (life,) = job(cluster, replicas=1, max_epochs=1, val_check_interval=10)
     assert [each["step"] for each in life.events("validated")] == [2, 4]

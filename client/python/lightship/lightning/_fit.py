@@ -179,7 +179,7 @@ class Fit:
 
     def _stop_if_done(self) -> bool:
         if not self.run.stopping and self._trainer.fit_loop.done:
-            self.run.stop()
+            self.run.stop(by_majority=True)  # A joiner may have been started with an old limit.
         return self.run.stopping
 
     def _agree_on_stop(self) -> None:

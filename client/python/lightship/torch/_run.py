@@ -25,7 +25,7 @@ from lightship.torch._replica import Replica
 
 T = TypeVar("T")
 
-DRAINED = 75
+_DRAINED = 75
 _FORMAT = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _ENDS = "lightship_ends"
@@ -194,6 +194,7 @@ class Run:
                     self._end()
                 elif stopping:
                     self._exit(1, "has come to the end of its loop before the others")
+                self._steps.state.layout.model.clear_gradients()
                 return False
         self.excuse()
         self.progress.step += 1
@@ -301,7 +302,7 @@ class Run:
             self.finished = True
         elif outcome == "drained":
             saved = self._save_on_leaving()
-            self._exit(DRAINED if saved else 1, f"is drained at step {self.progress.step}")
+            self._exit(_DRAINED if saved else 1, f"is drained at step {self.progress.step}")
         else:
             self._exit(0, "does not have the result of the job, which has finished without it")
 
