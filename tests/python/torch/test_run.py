@@ -145,3 +145,10 @@ def test_another_job_replaces_a_checkpoint_of_the_same_step(new_cluster):
     one, other = second.run(save_a_step, 2, text="new")
     assert (second.scratch / "saved/weights").read_text() == "new"
     assert one.events("record") == other.events("record")
+
+
+@on_replicas(1)
+def test_a_resume_with_another_batch_size_goes_on_from_the_same_sample():
+    run = make_run(DataLoader(range(10), 1))
+    _run_directory.load(run, SAMPLES / "indexed")
+    assert list(read(run, 4)) == [[[6], [7], [8]]]

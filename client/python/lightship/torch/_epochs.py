@@ -37,6 +37,7 @@ class Progress:
     epoch: int = 0
     batch: int = 0  # The committed batches of this epoch.
     epoch_ended: bool = False  # The next step begins another.
+    length: int = 0  # The batches in the epoch of the last commit, or 0 for a stream.
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -132,8 +133,9 @@ class _IndexedEpochs:
 
     def advance(self) -> None:
         progress = self._progress
-        progress.batch = min(progress.batch + self._size, self.length())
-        progress.epoch_ended = progress.batch == self.length()
+        progress.length = self.length()
+        progress.batch = min(progress.batch + self._size, progress.length)
+        progress.epoch_ended = progress.batch == progress.length
 
     def _note(self, batches: list[Any]) -> None:
         """Has the votes compare what the step reads. Only rank 0's samples are alike everywhere."""

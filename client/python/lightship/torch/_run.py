@@ -272,6 +272,15 @@ class Run:
             self.progress.load_state_dict(saved["progress"])
         except (LookupError, TypeError) as error:
             raise StateError(f"the checkpoint's record of the run is damaged: {error!r}") from None
+        progress, was = self.progress, self.progress.length
+        if was and progress.batch and (now := self.epoch_length or was) != was:
+            progress.batch, progress.length = progress.batch * now // was, now
+            self._log(
+                logging.WARNING,
+                f"the epoch has {now} batches, and had {was} in the checkpoint. It goes on from "
+                "the same share of them, which repeats or skips samples unless only the batch size "
+                "has changed",
+            )
 
     def _follow_primary(self) -> None:
         """Only the next quorum's primary makes duties up, in case they are what ended the last."""
