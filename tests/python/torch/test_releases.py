@@ -1,10 +1,13 @@
 """The range of PyTorch's releases, and the rule that one module has all its private names."""
 
 import ast
+import functools
 import importlib
+import importlib.util
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tomllib
@@ -16,6 +19,12 @@ PACKAGE = harness.ROOT / "client/python/lightship"
 NEXT = f"{NEWEST[0]}.{NEWEST[1] + 1}"
 NOT_PYTORCHS = {"self", "cls", *sys.stdlib_module_names}
 OF_NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
+# The modules whose own private names each adapter may use.
+ADAPTED = {
+    "lightning": ["lightning.pytorch", "lightning.fabric.loggers", "torchmetrics.metric"],
+    "torchft": ["lightship.torchft.manager"],
+    "transformers": ["transformers.trainer"],
+}
 
 
 def import_beside_an_empty_pytorch(folder, version, distributed=True):
@@ -79,23 +88,38 @@ def is_private(dotted):
 
 def private_names(source):
     """Yields the private names in `source` that are PyTorch's, or could be."""
-    for node in ast.walk(ast.parse(source)):
+    nodes = list(ast.walk(ast.parse(source)))
+    others = NOT_PYTORCHS | {node.name for node in nodes if isinstance(node, ast.ClassDef)}
+    for node in nodes:
         match node:
             case ast.Import(names=names):
                 paths = [each.name for each in names if each.name.startswith("torch.")]
             case ast.ImportFrom(module=str(module), names=names) if re.match(r"torch\b", module):
                 paths = [f"{module}.{each.name}" for each in names]
-            case ast.Attribute(value=ast.Name(id=owner)) if owner in NOT_PYTORCHS:
-                paths = []
-            case ast.Attribute(attr=name) if name not in OF_NAMED_TUPLES:
-                paths = [name]
-            case ast.Call(func=ast.Name(id="getattr" | "hasattr" | "setattr" | "delattr")):
-                paths = [each.value for each in node.args[1:2] if isinstance(each, ast.Constant)]
+            case (
+                ast.Attribute(value=owner, attr=name)
+                | ast.Call(
+                    func=ast.Name(id="getattr" | "hasattr" | "setattr" | "delattr"),
+                    args=[owner, ast.Constant(value=name), *_],
+                )
+            ):
+                paths = [] if ast.unparse(owner) in others or name in OF_NAMED_TUPLES else [name]
             case ast.Constant(value=str(text)) if re.fullmatch(r"torch\.[\w.]+", text):
                 paths = [text]
             case _:
                 paths = []
         yield from filter(is_private, paths)
+
+
+@functools.cache
+def names_of_the_framework(folder):
+    """The private methods and attributes that the source of this adapter's framework defines."""
+    names = set()
+    for module in ADAPTED.get(folder, ()):
+        origin = Path(importlib.util.find_spec(module).origin)
+        for file in origin.parent.rglob("*.py") if origin.stem == "__init__" else [origin]:
+            names.update(re.findall(r"(?:def |self\.)(_\w+)", file.read_text()))
+    return names
 
 
 @pytest.mark.parametrize(
@@ -114,11 +138,15 @@ def test_each_way_to_reach_a_private_name_is_seen(source):
     assert len(list(private_names(source))) == 1
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="it reads the frameworks")
 def test_one_module_has_all_of_pytorchs_private_names():
     files = [*PACKAGE.rglob("*.py"), *(harness.ROOT / "examples").rglob("*.py")]
-    found = {path: names for path in files if (names := list(private_names(path.read_text())))}
+    found = {
+        path: set(private_names(path.read_text())) - names_of_the_framework(path.parent.name)
+        for path in files
+    }
     assert found.pop(PACKAGE / "torch/_private.py")
-    assert not found
+    assert not {path: names for path, names in found.items() if names}
 
 
 @pytest.mark.core
