@@ -4,6 +4,7 @@ import importlib.metadata
 import itertools
 import random
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -152,3 +153,13 @@ def test_a_resume_with_another_batch_size_goes_on_from_the_same_sample():
     run = make_run(DataLoader(range(10), 1))
     _run_directory.load(run, SAMPLES / "indexed")
     assert list(read(run, 4)) == [[[6], [7], [8]]]
+
+
+@on_replicas(2)
+def test_a_stop_is_no_update_even_if_a_failover_loses_the_metrics():
+    run = make_run(DataLoader(range(10), 2))
+    with mock.patch.object(type(run.replica), "metrics", {}):
+        assert len(list(read(run, 2))) == 2
+        run.stop()
+        assert run.begin() and not run.commit()
+    assert run.finished and run.progress.step == 2

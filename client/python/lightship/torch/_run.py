@@ -179,16 +179,18 @@ class Run:
     def commit(self) -> bool:
         """True: `progress` has moved on, and the update is due. False: begin again."""
         replica, stopping = self.replica, self.stopping
-        if stopping:
-            wishes = replica.num_participants if self._wish_decides else 1
-            replica.record(_ENDS, wishes / replica.ranks_per_replica, "sum")
+        wish = stopping * (replica.num_participants if self._wish_decides else 1)
+        replica.record(_ENDS, wish / replica.ranks_per_replica, "sum")
         with self._saving_if_final():
             if not self._steps.commit():
                 return False
             self._follow_primary()
             self._duties, self._agreements, self.stopping = [], Counter(), False
+            wishes = replica.metrics.get(_ENDS)
+            if wishes is None:  # A failover has lost the votes, so one replica speaks for all.
+                wishes = self.agree(stopping * replica.num_participants, _ENDS)
             # A replica that stops computes nothing, so the gradients are no step's.
-            if wishes := round(replica.metrics.get(_ENDS, 0)):
+            if wishes := round(wishes):
                 if 2 * wishes > replica.num_participants:
                     replica.finish()
                     self._end()
