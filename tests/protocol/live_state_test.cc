@@ -42,6 +42,91 @@ TEST_F(LiveState, HoldersThatReturnLateAfterAWipeOverruleTheSpare) {
   EXPECT_GT(step("b"), reached);
 }
 
+// The store is wiped, and the lighthouse dies when only rank 0 of each replica has heard a commit.
+class HalfHeardCommit : public Story {
+ protected:
+  HalfHeardCommit() {
+    settings().set_ranks_per_replica(2);
+    spec().sharding = JobSpec::Sharding::kManaged;
+    spec().steady = true;
+  }
+
+  // Begins with the next vote.
+  void Strike(const Names& replicas) {
+    Run(50ms);
+    before_ = step("a");
+    for (const std::string& name : replicas) {
+      world_.Cut(lighthouse().machine(), trainer(name, 1).machine(), 300ms);
+    }
+    Run(200ms);
+    for (const std::string& name : replicas) {
+      EXPECT_EQ(trainer(name, 1).model().step, before_);
+      trainer(name, 1).BreakStream(/*rank_gone=*/false);
+    }
+    cluster_.store().Wipe();
+    cluster_.StartLighthouse();
+  }
+
+  void ExpectTheCommitToStand(const Names& replicas) {
+    RunUntilSaid(absl::StrCat("starts at step ", before_ + 1));
+    RunUntilCommitBy(replicas);
+    EXPECT_THAT(Transcript(), AllOf(Not(HasSubstr("healing")), Not(HasSubstr("ROLLBACK"))));
+  }
+
+  uint64_t before_ = 0;
+};
+
+TEST_F(HalfHeardCommit, ReachesTheOtherRanks) {
+  Train({"a", "b"});
+  Strike({"a", "b"});
+  ExpectTheCommitToStand({"a", "b"});
+}
+
+TEST_F(HalfHeardCommit, AlsoAmongTrainersOfTheFirstRelease) {
+  spec().joining.chunks = false;
+  Train({"a"});
+  Strike({"a"});
+  ExpectTheCommitToStand({"a"});
+}
+
+TEST_F(HalfHeardCommit, AlsoIfTheRankThatKnowsComesLast) {
+  Train({"a"});
+  Strike({"a"});
+  world_.Freeze(trainer("a"), 4s);
+  ExpectTheCommitToStand({"a"});
+}
+
+TEST_F(HalfHeardCommit, AlsoIfItsTrainerHasYetToLookAtTheVerdict) {
+  Train({"a"});
+  trainer("a").quirks().doze = 1500ms;
+  Strike({"a"});
+  EXPECT_EQ(step("a"), before_);
+  ExpectTheCommitToStand({"a"});
+}
+
+TEST_F(HalfHeardCommit, EndsTheEpochOnAllRanksIfItDidSoOnOne) {
+  spec().sharding = JobSpec::Sharding::kOwn;
+  Train({"a", "b"});
+  EXPECT_EQ(lighthouse().Drain("b"), "");
+  Strike({"a"});
+  ExpectTheCommitToStand({"a"});
+}
+
+TEST_F(HalfHeardCommit, IsAwaitedForStragglerTimeoutAtMost) {
+  Train({"a"});
+  Strike({"a"});
+  trainer("a").Kill();
+  EXPECT_LT(RunUntil([&] { return trainer("a", 1).forgotten(); }, "a verdict"), 7s);
+}
+
+TEST_F(HalfHeardCommit, AndForHeartbeatTimeoutInADrain) {
+  Train({"a"});
+  Strike({"a"});
+  trainer("a").Kill();
+  trainer("a", 1).RequestDrain();
+  EXPECT_LT(RunUntil([&] { return trainer("a", 1).forgotten(); }, "a verdict"), 4s);
+}
+
 TEST_F(LiveState, AfterTheLighthouseWasOutOfReachAllGoOnTogether) {
   Train({"a", "b", "c"});
   Duration length = 3s;

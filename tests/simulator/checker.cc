@@ -637,6 +637,7 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
 void Checker::OnEnded(History& job, uint64_t history, uint64_t term, const v1::PastEpoch& past) {
   History::Epoch* epoch = job.Find(history, past.epoch());
   if (epoch == nullptr) return job.Breach(kStoredFirst, "epoch ", past.epoch(), " never started");
+  if (term > epoch->term && !past.dropped().empty()) epoch->commit_without_votes = past.commits();
   // A lighthouse that has heard from nobody cannot know whether a prepared ending was announced.
   if (epoch->ended_as_prepared && past.ending().kind() == v1::Ending::KIND_UNKNOWN) {
     job.any_unknown = true;

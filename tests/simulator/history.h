@@ -16,6 +16,7 @@ namespace lightship::sim {
 
 // The promises, by the names that failures give them.
 inline constexpr const char* kOneVerdict = "one verdict";
+inline constexpr const char* kMetricsHeard = "a commit comes with its metrics";
 inline constexpr const char* kUnanimous = "a commit needs every yes";
 inline constexpr const char* kOneContinuation = "ranks agree on whether an epoch goes on";
 inline constexpr const char* kSiblingsInStep = "siblings run the same attempts";
@@ -54,6 +55,8 @@ struct History {
     uint64_t ending_term = 0;
     // The most commits that any rank has acted on.
     uint64_t commits_heard = 0;
+    // The commit, counted from 1, with which a later lighthouse ended it and dropped a member.
+    uint64_t commit_without_votes = 0;
     std::optional<v1::PreparedChange> prepared;
     bool ended_as_prepared = false;  // `ending` was announced, and the store has only `prepared`.
     // The replicas that were lost or held back during it, or before the next began.

@@ -59,6 +59,8 @@ void Job::StartRank(Replica& replica, uint32_t rank) {
   if (replica.joining.chunks) {
     hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
     hello.mutable_capabilities()->add_offers(protocol::kQuickChangeCapability);
+  } else {
+    checker_.OnReleasedTrainer();
   }
   if (spec_.tests_links) hello.mutable_capabilities()->add_offers(protocol::kLinkTestCapability);
   const uint64_t incarnation = hello.endpoint().incarnation();

@@ -1,6 +1,9 @@
 #include "tests/simulator/rank_host.h"
 
+#include <algorithm>
 #include <utility>
+
+#include "lib/protocol/common/capabilities.h"
 
 namespace lightship::sim {
 
@@ -10,7 +13,9 @@ RankHost::RankHost(World& world, Network& network, const v1::Hello& identity,
       world_(world),
       rank_(identity, lighthouse_timeout, world.now()),
       network_(network),
-      uplink_(world, network, *this, placement.addresses, *this) {}
+      uplink_(world, network, *this, placement.addresses, *this),
+      released_(std::ranges::count(identity.capabilities().offers(), protocol::kChunksCapability) ==
+                0) {}
 
 void RankHost::OnOpening() {
   rank_.OnStreamOpened(world_.now());
@@ -48,8 +53,15 @@ void RankHost::Tick() {
 
 void RankHost::Flush() {
   protocol::RankEffects effects = rank_.TakeEffects();
-  for (const v1::RankMessage& message : effects.messages) {
-    if (message.has_report()) OnSent(message.report(), stream_term_);
+  for (v1::RankMessage& message : effects.messages) {
+    if (!message.has_report()) continue;
+    v1::Report& report = *message.mutable_report();
+    if (released_) {
+      report.clear_commits();
+      report.clear_ended_cleanly();
+      report.clear_metrics();
+    }
+    OnSent(report, stream_term_);
   }
   uplink_.Send(std::move(effects.messages));
   if (effects.hang_up) uplink_.Reconnect(effects.redirect, effects.silent);

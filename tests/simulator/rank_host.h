@@ -57,6 +57,7 @@ class RankHost : public Process, private Uplink::Listener {
 
   Network& network_;
   Uplink uplink_;
+  bool released_;  // It stands for a trainer of the first release, whose reports say less.
   uint64_t stream_term_ = 0;
   uint64_t birth_ = 0;
   bool forgotten_ = false;

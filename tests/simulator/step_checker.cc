@@ -155,6 +155,16 @@ void StepChecker::OnVerdict(const Attempt& attempt, bool commit, bool forgotten)
   }
 }
 
+void StepChecker::OnMetrics(const Attempt& attempt, const std::vector<v1::Metric>& metrics) {
+  const History::Epoch* epoch = history_.Find(KeyOf(attempt).first, KeyOf(attempt).second);
+  if (epoch == nullptr) return;
+  const size_t voters = RoundOf(attempt).voters.size();
+  if (metrics.size() == 1 && metrics[0].value() == static_cast<double>(voters)) return;
+  const bool votes_lost = epoch->commit_without_votes == attempt.round + 1;
+  if (metrics.empty() && (votes_lost || any_released_)) return;
+  history_.Breach(kMetricsHeard, Where(attempt), attempt.rank.name(), " has none, or wrong ones");
+}
+
 void StepChecker::CheckCommit(const Attempt& attempt, History::Epoch& epoch) {
   epoch.commits_heard = std::max(epoch.commits_heard, attempt.round + 1);
   if (epoch.ending && epoch.ending->commits() <= attempt.round &&

@@ -40,6 +40,8 @@ class StepChecker {
   // A vote leaves the rank, perhaps not for the first time.
   void OnVote(const Attempt& attempt, bool yes);
   void OnVerdict(const Attempt& attempt, bool commit, bool forgotten);
+  // The rank has committed a step, for which each voter has added 1 to the only metric.
+  void OnMetrics(const Attempt& attempt, const std::vector<v1::Metric>& metrics);
   // After a commit, the rank has started the epoch's next round, or has asked for a new epoch.
   void OnWentOn(const Attempt& attempt, bool went_on);
 
@@ -60,6 +62,8 @@ class StepChecker {
   void OnBitFlipped() { bit_flipped_ = true; }
   // `restarted` says whether any process of the rank's replica has been replaced.
   void OnError(const Process& rank, const absl::Status& error, bool restarted);
+  // A trainer of the first release has started, which passes no metrics on to a new lighthouse.
+  void OnReleasedTrainer() { any_released_ = true; }
   // Some rank has run other collectives than its peers.
   void OnOddCollective() { ++odd_collectives_; }
 
@@ -114,6 +118,7 @@ class StepChecker {
   std::map<std::pair<uint64_t, uint64_t>, std::vector<uint64_t>> updates_;
   bool bit_flipped_ = false;
   bool rolled_ = false;
+  bool any_released_ = false;
   uint32_t odd_collectives_ = 0;
 };
 

@@ -334,7 +334,11 @@ Task Trainer::Decide() {
   checker_.OnVoting(attempt(), model_, rank_.audit_due(), rank_.audit_method().sample);
   if (step && Spend(quirks_.audit_requests)) rank_.RequestAudit();
   world_.on_moment(Moment::kVote, *this);
-  rank_.Vote({});
+  std::vector<v1::Metric> metrics(1);
+  metrics[0].set_name("voters");
+  metrics[0].set_op(v1::Metric::OP_SUM);
+  metrics[0].set_value(1);
+  rank_.Vote(std::move(metrics));
   Flush();
   if (quirks_.doze > 0s) co_await Sleep(std::exchange(quirks_.doze, 0s));
   std::optional<absl::StatusOr<bool>> verdict = rank_.PollVerdict();
@@ -347,7 +351,9 @@ Task Trainer::Decide() {
   // The verdict on a heal reaches no trainer, so a rank that cannot learn it goes on without error.
   const bool unknown_heal = !step && unknown_epoch() == rank_.quorum().plan().epoch();
   checker_.OnVerdict(attempt(), committed_, forgotten() || rank_.left_unheard() || unknown_heal);
-  if (committed_ && step) Apply();
+  if (!committed_ || !step) co_return;
+  checker_.OnMetrics(attempt(), rank_.metrics());
+  Apply();
 }
 
 void Trainer::Apply() {

@@ -140,7 +140,7 @@ class Manager {
   void Record(const std::string& name, double value, ReduceOp op = ReduceOp::kAverage,
               double weight = 1);
 
-  // Those of the last commit. Empty if a lighthouse failed over at that very step.
+  // Those of the last commit. Empty if both the lighthouse and a replica were lost in that step.
   std::map<std::string, double> metrics() const;
 
   // For `duration` from now, or until the next call, no replica is dropped as a straggler. For a

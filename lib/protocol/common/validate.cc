@@ -45,9 +45,14 @@ absl::Status Validate(const v1::Progress& progress) {
                  "progress of collectives");
 }
 
+absl::Status Validate(const google::protobuf::RepeatedPtrField<v1::Metric>& metrics) {
+  RETURN_IF_ERROR(Require(metrics.size() <= kMaxMetrics, "number of metrics"));
+  for (const v1::Metric& metric : metrics) RETURN_IF_ERROR(protocol::Validate(metric));
+  return absl::OkStatus();
+}
+
 absl::Status Validate(const v1::Vote& vote) {
-  RETURN_IF_ERROR(Require(vote.metrics_size() <= kMaxMetrics, "number of metrics"));
-  for (const v1::Metric& metric : vote.metrics()) RETURN_IF_ERROR(protocol::Validate(metric));
+  RETURN_IF_ERROR(Validate(vote.metrics()));
   const v1::Cause::Kind kind = vote.cause().kind();
   const bool has_reason = kind == v1::Cause::KIND_LINK || kind == v1::Cause::KIND_VETO ||
                           kind == v1::Cause::KIND_MISMATCH;
@@ -205,9 +210,11 @@ absl::Status Validate(const v1::Hello& hello) {
 
 absl::Status Validate(const v1::Report& report) {
   RETURN_IF_ERROR(
-      Require(report.round() < kMaxCount && report.position().step() < kMaxCount, "round or step"));
+      Require(std::max({report.round(), report.commits(), report.position().step()}) < kMaxCount,
+              "round or step"));
   if (report.has_vote()) RETURN_IF_ERROR(Validate(report.vote()));
   if (report.has_join()) RETURN_IF_ERROR(Validate(report.join()));
+  RETURN_IF_ERROR(Validate(report.metrics()));
   RETURN_IF_ERROR(Require(std::cmp_less_equal(report.links().failed_size(), kFullMeshLimit) &&
                               report.links().error().size() <= kMaxTextBytes,
                           "result of a link test"));

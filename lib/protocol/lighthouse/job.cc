@@ -78,6 +78,7 @@ void Job::OnReport(SessionId session, v1::Report report) {
   const Replica& replica = *rank->replica;
   const Roster::Change change = roster_.OnReport(*rank, std::move(report));
   if (change.arrived) Emit(Event::Kind::kArrived, replica.name, replica.name + " asks to join");
+  LearnMetrics(*rank->state().report);
   auto* running = std::get_if<Running>(&phase_);
   if (running != nullptr && running->epoch.ShowsPreparedChange(*rank->state().report)) {
     TakeUpPreparedChange(v1::Ending::KIND_CLEAN);
@@ -101,6 +102,15 @@ void Job::OnReport(SessionId session, v1::Report report) {
   if (roster_.replicas().size() <= kMostReplicasToReadAtOnce) FinishAudit();
   if (running != nullptr || finished || surveyed || change.readiness) Review();
   if (asks || surveyed) PrepareNewPlan();
+}
+
+// The last leader may have died when it had told only some ranks of a commit.
+void Job::LearnMetrics(const v1::Report& report) {
+  if (report.metrics().empty() || report.history() != record().history() ||
+      std::pair(report.epoch(), report.commits()) <= std::pair(metrics_.epoch, metrics_.commits)) {
+    return;
+  }
+  metrics_ = {{report.metrics().begin(), report.metrics().end()}, report.epoch(), report.commits()};
 }
 
 void Job::OnClose(SessionId session, bool rank_gone) {
@@ -236,6 +246,7 @@ void Job::OnLoaded() {
   stats_.OnLoaded(leader_.now);
   Membership members(record(), roster_.Load());
   if (const v1::PastEpoch* past = LatestEnding(record())) {
+    metrics_ = {{past->metrics().begin(), past->metrics().end()}, past->epoch(), past->commits()};
     for (const std::string& name : past->dropped()) {
       if (Replica* dropped = roster_.Find(name)) {
         members.Lose(*dropped->member, {DroppedFor(past->ending().cause()), name + " was dropped"});
@@ -591,6 +602,7 @@ void Job::TakeUpPreparedChange(v1::Ending::Kind kind) {
                                 : MakeCause(v1::Cause::KIND_LOST,
                                             "no whole replica reported to a new lighthouse")});
   if (clean) past.set_commits(record().prepared().commits());
+  metrics_.AddTo(past);
   std::map<std::string, Membership::Loss> losses;
   for (const auto& [index, loss] : members().losses()) {
     losses.emplace(MemberAt(record(), index).replica(), loss);
@@ -683,6 +695,7 @@ void Job::End(EpochEnd end) {
   // A newcomer's survey takes the members' links on trust, and they are now in doubt.
   if (end.cause.kind() == v1::Cause::KIND_LINK) survey_.reset();
   v1::PastEpoch ending = epoch.End(end);
+  metrics_.AddTo(ending);
   if (!finishing_) GrantDrains(ending);
   log_.RecordEnding(std::move(ending));
   // An unknown ending means that no holder has reported since the job was loaded, so that time

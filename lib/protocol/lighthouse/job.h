@@ -103,6 +103,7 @@ class Job {
   // Decisions, and the changes of phase that follow from them.
   void Review(bool on_tick = false);
   void Count(Epoch& epoch, RankRef rank);
+  void LearnMetrics(const v1::Report& report);
   void Decide();
   void Commit(Running& running, Epoch::Commit commit);
   bool WantsNewPlan() const;

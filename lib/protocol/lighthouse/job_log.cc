@@ -212,7 +212,9 @@ void JobLog::RecordEnding(v1::PastEpoch ending) {
   as_prepared_ = prepared_ && EndsAsPrepared(ending, *prepared_);
   if (!as_prepared_) prepared_.reset();
   record_.clear_prepared();
-  *record_.add_past() = std::move(ending);
+  v1::PastEpoch& past = *record_.add_past() = std::move(ending);
+  const size_t limit = leader_.config.max_record_bytes;
+  if (limit != 0 && record_.ByteSizeLong() + kFixedRecordBytes > limit) past.clear_metrics();
 }
 
 void JobLog::RecordFinish(uint64_t step) {

@@ -14,8 +14,14 @@
 
 namespace lightship::protocol {
 
-// The metrics of the last commit whose votes this leader counted.
+// The metrics of the last commit for which this leader has them: from the votes, or after a
+// failover from a rank or the record.
 struct CommitMetrics {
+  void AddTo(v1::PastEpoch& past) const {
+    if (past.epoch() != epoch || past.commits() != commits) return;
+    past.mutable_metrics()->Add(values.begin(), values.end());
+  }
+
   std::vector<v1::Metric> values;
   uint64_t epoch = 0;
   uint64_t commits = 0;  // How many rounds the epoch had committed with that one.

@@ -70,6 +70,40 @@ v1::Verdict LatestVerdict(const JobView& job, StoredRecord record) {
   return verdict;
 }
 
+// The verdict on an epoch that was wiped from the store. The last leader may have died while it
+// announced a commit, and a replica whose ranks part there has no usable state. So the rank is told
+// all that its siblings have heard, and a yes waits for those that have yet to report.
+std::optional<v1::Verdict> VerdictAfterWipe(const JobView& job, RankRef rank) {
+  const v1::Report& report = *rank.state().report;
+  v1::Verdict verdict;
+  verdict.set_epoch(report.epoch());
+  bool clean = false;
+  bool all_reported = true;
+  for (const RankState& sibling : rank.replica->ranks) {
+    const v1::Report* theirs = sibling.report.get();
+    all_reported = all_reported && theirs != nullptr;
+    if (!theirs || theirs->history() != report.history() || theirs->epoch() != report.epoch()) {
+      continue;
+    }
+    // A released rank leaves `commits` out. Its round stands in, unless an abort has raised that.
+    const uint64_t commits = std::max(theirs->commits(), theirs->ended() ? 0 : theirs->round());
+    if (commits > verdict.commits()) {
+      verdict.set_commits(commits);
+      *verdict.mutable_metrics() = theirs->metrics();
+    }
+    clean = clean || theirs->ended_cleanly();
+  }
+  const bool in_doubt = report.vote().yes() && verdict.commits() <= report.round() && !all_reported;
+  const Duration patience =
+      rank.replica->drain ? HeartbeatTimeout(job.record()) : StragglerTimeout(job.record());
+  if (in_doubt && job.now() - rank.state().stalled_since < patience) return std::nullopt;
+
+  v1::Ending& ending = *verdict.mutable_ending();
+  ending.set_kind(clean ? v1::Ending::KIND_CLEAN : v1::Ending::KIND_FORGOTTEN);
+  *ending.mutable_cause() = MakeCause(v1::Cause::KIND_LOST, "the lighthouse's store was wiped");
+  return verdict;
+}
+
 // The verdict that the sender of `report` has yet to hear, if there is one.
 std::optional<v1::Verdict> VerdictFor(const JobView& job, StoredRecord record, RankRef rank) {
   const v1::Report& report = *rank.state().report;
@@ -80,22 +114,23 @@ std::optional<v1::Verdict> VerdictFor(const JobView& job, StoredRecord record, R
       std::ranges::count(record->members(), rank.replica->name, &v1::Member::replica) == 0;
   const bool ours = report.history() == record->history() &&
                     report.epoch() <= record->plan().epoch() && !other_epoch;
-  if (ours && report.epoch() == record->plan().epoch()) {
+  if (!ours) return VerdictAfterWipe(job, rank);
+  if (report.epoch() == record->plan().epoch()) {
     if (job.running() && job.epoch->round() <= report.round()) return std::nullopt;
     return LatestVerdict(job, record);
   }
   v1::Verdict verdict;
   verdict.set_epoch(report.epoch());
-  if (const v1::PastEpoch* past = ours ? FindEnding(*record, report.epoch()) : nullptr) {
+  if (const v1::PastEpoch* past = FindEnding(*record, report.epoch())) {
     verdict.set_commits(past->commits());
     *verdict.mutable_ending() = past->ending();
+    *verdict.mutable_metrics() = past->metrics();
     return verdict;
   }
   v1::Ending& ending = *verdict.mutable_ending();
-  ending.set_kind(ours ? v1::Ending::KIND_UNKNOWN : v1::Ending::KIND_FORGOTTEN);
-  *ending.mutable_cause() = MakeCause(
-      v1::Cause::KIND_LOST, ours ? "this rank was away for so long that its epoch is forgotten"
-                                 : "the lighthouse's store was wiped");
+  ending.set_kind(v1::Ending::KIND_UNKNOWN);
+  *ending.mutable_cause() =
+      MakeCause(v1::Cause::KIND_LOST, "this rank was away for so long that its epoch is forgotten");
   return verdict;
 }
 

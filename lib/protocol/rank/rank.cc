@@ -82,7 +82,10 @@ void Rank::OnMessage(const v1::LighthouseMessage& message, Time now) {
   const absl::StatusOr<bool> from_leader = link_.OnMessage(message, effects_);
   if (!from_leader.ok()) return Fail(from_leader.status());
   if (!*from_leader) return;
-  if (message.has_welcome()) SendReport(/*heartbeat=*/false);
+  if (message.has_welcome()) {
+    epoch_.OnNewSession();
+    SendReport(/*heartbeat=*/false);
+  }
   if (message.has_quorum()) OnQuorum(message.quorum());
   if (message.has_verdict()) OnVerdict(message.verdict());
   if (message.has_cancel()) OnCancel(message.cancel());
@@ -460,7 +463,7 @@ void Rank::ApplyCommit() {
   audit_.reset();
   starts_rolling_ = false;
   refusal_.clear();
-  metrics_ = epoch_.TakeMetrics();
+  metrics_ = epoch_.MetricsOfRound();
   applying_update_ = true;
 }
 

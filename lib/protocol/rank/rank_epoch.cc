@@ -11,6 +11,7 @@ bool RankEpoch::OnVerdict(const v1::Verdict& verdict) {
   if (verdict.commits() > commits_) {
     commits_ = verdict.commits();
     metrics_.assign(verdict.metrics().begin(), verdict.metrics().end());
+    reports_metrics_ = false;
   }
   if (verdict.has_ending()) ending_ = verdict.ending();
   return verdict.has_ending();
@@ -59,9 +60,8 @@ std::string RankEpoch::DescribeRefusal() const {
   return text;
 }
 
-std::vector<v1::Metric> RankEpoch::TakeMetrics() {
-  if (commits_ != round_ + 1) metrics_.clear();
-  return std::exchange(metrics_, {});
+std::vector<v1::Metric> RankEpoch::MetricsOfRound() const {
+  return commits_ == round_ + 1 ? metrics_ : std::vector<v1::Metric>();
 }
 
 void RankEpoch::CloseRound() {
@@ -81,6 +81,9 @@ void RankEpoch::Describe(v1::Report& report) const {
   report.set_epoch(plan().epoch());
   report.set_round(round_);
   report.set_ended(ending_.has_value());
+  report.set_commits(commits_);
+  report.set_ended_cleanly(ending_ && ending_->kind() == v1::Ending::KIND_CLEAN);
+  if (reports_metrics_) report.mutable_metrics()->Add(metrics_.begin(), metrics_.end());
   if (vote_) *report.mutable_vote() = *vote_;
   if (vote_ || ending_) report.set_data_order(data_order_);
   const auto& [lane, replica, gradients] = logs_;

@@ -28,6 +28,9 @@ class RankEpoch {
   // Takes what the lighthouse says of any epoch. True if that is the news of this one's ending.
   bool OnVerdict(const v1::Verdict& verdict);
 
+  // The lighthouse may be a new one, so reports carry the last commit's metrics until the next.
+  void OnNewSession() { reports_metrics_ = true; }
+
   // Each marks the groups as failed for the rest of the epoch. False if they already were.
   bool CancelLane();
   bool CancelReplica();
@@ -48,7 +51,7 @@ class RankEpoch {
   // Says why the round was not committed, once that is known.
   std::string DescribeRefusal() const;
   // The metrics of the round, which has been committed. Empty if they were not heard.
-  std::vector<v1::Metric> TakeMetrics();
+  std::vector<v1::Metric> MetricsOfRound() const;
   // Leaves the round, whose verdict the trainer is about to get.
   void CloseRound();
 
@@ -76,6 +79,7 @@ class RankEpoch {
   // What the lighthouse has said.
   uint64_t commits_ = 0;
   std::vector<v1::Metric> metrics_;
+  bool reports_metrics_ = false;
   std::optional<v1::Ending> ending_;
 
   std::array<CollectiveLog, kGroupCount> logs_;
