@@ -4,7 +4,13 @@ import re
 
 import pytest
 
-from adapters import assert_same_logs, assert_same_weights, run_example, through_kills
+from adapters import (
+    assert_same_logs,
+    assert_same_weights,
+    assert_tensorboard_went_on,
+    run_example,
+    through_kills,
+)
 from cluster import on_replicas
 from training import warnings_of
 
@@ -38,6 +44,11 @@ def test_ten_kills(cluster):
     assert ended[0].events("end")[0]["wrapper"] == "GPT2LMHeadModel"
     saved = sorted(path.name for path in (cluster.scratch / "project/checkpoints").iterdir())
     assert saved == ["checkpoint_27", "checkpoint_28", "checkpoint_29"]
+
+
+def test_tensorboard_goes_on_under_each_new_primary(cluster):
+    through_kills(cluster, train, 2, log_with="tensorboard")
+    assert_tensorboard_went_on(cluster, "project/test", "rate", 30)
 
 
 @pytest.mark.parametrize(

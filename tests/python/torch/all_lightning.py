@@ -2,13 +2,12 @@
 
 import json
 import signal
-import struct
 
 import pytest
 import torch
 
 import harness
-from adapters import REPLICAS, assert_same_weights, through_kills
+from adapters import REPLICAS, assert_same_weights, tensorboard_scalars, through_kills
 from lightning_runs import (
     assert_as_stock,
     assert_same_outputs,
@@ -216,19 +215,10 @@ def test_a_successor_that_cannot_save_keeps_the_older_checkpoint(cluster):
 
 
 def test_tensorboard_goes_on_in_one_directory(cluster):
-    events = pytest.importorskip("tensorboardX.proto.event_pb2")
-
     def losses(folder):
         assert [each.name for each in (folder / "board").iterdir()] == ["version_0"]
-        found = []
-        for path in folder.rglob("events.*"):
-            data = path.read_bytes()
-            while len(data) >= 12 and len(data) >= (size := struct.unpack_from("<Q", data)[0]) + 16:
-                event, data = events.Event.FromString(data[12 : 12 + size]), data[size + 16 :]
-                values = event.summary.value
-                found += [(event.step, v.simple_value) for v in values if v.tag == "loss_step"]
-        assert len(found) == len(dict(found))
-        return dict(found)
+        found = tensorboard_scalars(folder, "loss_step")
+        return {step: loss for each in found for step, loss in each.items()}
 
     stock(cluster, tensorboard=True, max_epochs=10)
     through_kills(cluster, script, 2, tensorboard=True, max_epochs=10)

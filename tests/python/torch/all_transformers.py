@@ -8,7 +8,13 @@ import signal
 import pytest
 
 import harness
-from adapters import assert_same_logs, assert_same_weights, run_example, through_kills
+from adapters import (
+    assert_same_logs,
+    assert_same_weights,
+    assert_tensorboard_went_on,
+    run_example,
+    through_kills,
+)
 from cluster import wait
 from training import warnings_of
 
@@ -101,9 +107,7 @@ def test_two_ranks_in_a_replica(cluster, sharded):
 
 def test_tensorboard_goes_on_under_each_new_primary(cluster):
     through_kills(cluster, train, 2, max_steps=30, report_to="tensorboard")
-    files = [path.read_bytes() for path in (cluster.scratch / "out").rglob("events.out.*")]
-    # The first victim died between a commit and its log.
-    assert len(files) == 3 and sum(each.count(b"train/grad_norm") for each in files) == 29
+    assert_tensorboard_went_on(cluster, "out", "train/grad_norm", 30)
 
 
 def test_early_stopping_and_the_best_model(cluster):

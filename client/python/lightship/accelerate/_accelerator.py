@@ -24,7 +24,7 @@ from lightship.accelerate._loop import Loop
 from lightship.accelerate._wrappers import PreparedLoader, PreparedScheduler
 from lightship.torch import _run_directory
 from lightship.torch._replica import Replica
-from lightship.torch._run import Listener, Run, batches_per_step
+from lightship.torch._run import Listener, Run, batches_per_step, tensorboard_keywords
 
 _TRIGGER = "lightship_trigger"
 _MOST_EARLY_LOGS = 1000
@@ -188,9 +188,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self.__leads:
             super().print(*args, **kwargs)
 
-    def init_trackers(self, *args: Any, **kwargs: Any) -> None:
+    def init_trackers(self, project_name: str, config: Any = None, init_kwargs: Any = None) -> None:
         """They start when this replica becomes the primary."""
-        self.__start_trackers.append(functools.partial(super().init_trackers, *args, **kwargs))
+        keywords = dict(init_kwargs or {})
+        keywords["tensorboard"] = {**tensorboard_keywords(), **keywords.get("tensorboard", {})}
+        self.__start_trackers.append(
+            functools.partial(super().init_trackers, project_name, config, keywords)
+        )
         if self.__begun:
             self.__on_primary(self.__leads)
 

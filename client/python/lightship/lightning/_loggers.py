@@ -1,7 +1,6 @@
 """Has the loggers and the progress bar follow the primary."""
 
 import csv
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from lightning.pytorch.loggers.utilities import _log_hyperparams
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightship.lightning._patches import Patches
-from lightship.torch._run import Run
+from lightship.torch._run import Run, tensorboard_keywords
 
 
 def let_log(allowed: bool) -> None:
@@ -38,9 +37,8 @@ class Loggers:
                 logger, "log_metrics", partial(self._log_row, logger, logger.log_metrics)
             )
         for board in self._versioned:
-            # tensorboardX names a file by the host and the second, which two primaries may share.
             if isinstance(board, TensorBoardLogger):
-                board._kwargs.setdefault("filename_suffix", f".{os.getpid()}")
+                board._kwargs = tensorboard_keywords() | board._kwargs
         if bar := trainer.progress_bar_callback:
             bar.teardown(trainer, trainer.lightning_module, "fit")  # The sanity check's.
             bar.disable()

@@ -364,6 +364,14 @@ def from_first_rank(value: T) -> T:
     return values[0]
 
 
+def tensorboard_keywords() -> dict[str, str]:
+    """For a SummaryWriter, so that a primary never overwrites the events of the one before it.
+
+    tensorboardX names a file by the host and the second alone.
+    """
+    return {"filename_suffix": f".{uuid.uuid4().hex[:8]}"}
+
+
 def _keep_freed_memory() -> None:
     """Stops glibc from giving each step's activations back to the kernel, to be faulted in again.
 

@@ -1,8 +1,11 @@
 """Makes Transformers' "process zero" follow the job's primary."""
 
+from functools import partial
 from typing import Any
 
 from transformers.trainer_callback import ExportableState
+
+from lightship.torch._run import tensorboard_keywords
 
 
 class Roles:
@@ -22,6 +25,9 @@ class Roles:
             local_process_index=true.local_process_index + true.num_processes,
         )
         self._announced_as_follower = False
+        for callback in trainer.callback_handler.callbacks:
+            if writer := vars(callback).get("_SummaryWriter"):
+                callback._SummaryWriter = partial(writer, **tensorboard_keywords())
 
     def on_primary(self, primary: bool) -> None:
         trainer = self._trainer

@@ -63,6 +63,7 @@ def train(
     fail_at=None,
     drain_at=None,
     last_step=None,
+    log_with=None,
     **settings,
 ):
     """A `bare` loop is one without accumulation, which never looks at `sync_gradients`."""
@@ -77,7 +78,7 @@ def train(
     )
     accelerator = (accelerate if stock else lightship.accelerate).Accelerator(
         **{"gradient_accumulation_steps": 1 if bare else 6, "cpu": True} | settings,
-        log_with=Tracker(),
+        log_with=log_with or Tracker(),
         project_config=project,
         step_scheduler_with_optimizer=not plateau,
     )

@@ -1,6 +1,7 @@
 """Takes a script that uses any framework's adapter through kills, with no change to the script."""
 
 import os
+import struct
 import sys
 import time
 
@@ -135,6 +136,31 @@ def assert_same_weights(folder, names, reference, tolerance=1e-9):
     expected = torch.load(folder / f"weights-{reference}.pt")
     torch.testing.assert_close(first, expected, rtol=tolerance, atol=tolerance)
     return max((first[name] - expected[name]).abs().max().item() for name in first)
+
+
+def tensorboard_scalars(folder, tag):
+    """For each file of events under `folder`, the tag's value by step. No step may come twice."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    files = []
+    for path in folder.rglob("events.*"):
+        data, found = path.read_bytes(), []
+        while len(data) >= 12 and len(data) >= (size := struct.unpack_from("<Q", data)[0]) + 16:
+            event, data = Event.FromString(data[12 : 12 + size]), data[size + 16 :]
+            found += [(event.step, v.simple_value) for v in event.summary.value if v.tag == tag]
+        files.append(found)
+    steps = [step for found in files for step, _ in found]
+    assert len(steps) == len(set(steps))
+    return [*map(dict, files)]
+
+
+def assert_tensorboard_went_on(cluster, folder, tag, last_step):
+    """After two kills of the primary, of which the last came before a vote."""
+    files = tensorboard_scalars(cluster.scratch / folder, tag)
+    assert len(files) == 3
+    # tensorboardX's flush does not wait for its queue, so a victim's last entries may be lost.
+    last_kill = int((cluster.scratch / "kill-1").read_text())
+    assert [*range(last_kill + 1, last_step + 1)] in [*map(list, files)]
 
 
 def assert_same_logs(lives, ended, stock, lost, tolerance=1e-4):
