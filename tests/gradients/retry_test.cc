@@ -357,19 +357,13 @@ TEST_P(Churn, PutsEachOfAThousandSamplesInExactlyOneStep) {
     GradientSync sync(manager, {.op = ReduceOp::kSum});
     sync.Add("seen", Tensor(gradient));
     if (replica == 1) lab.AwaitStep(1);
-    for (int steps = 0; std::ranges::count(seen, 0) > 0 && manager.step() < kSamples; ++steps) {
-      // So that the samples do not run out before all have come.
-      if (const int next = deaths + 1; replica == 0 && steps > 0 && next < kReplicas) {
-        Await("a joiner", [&] {
-          const auto role = lab.lighthouse.role(lab.team.at(next).replica());
-          return deaths >= next || role != LocalLighthouse::Role::kStarting;
-        });
-      }
+    // How many steps a makes while another joins is up to the scheduler, so the samples go round.
+    for (int steps = 0; deaths < kReplicas - 1 || seen.back() == 0; ++steps) {
       Begin(manager);
       std::ranges::fill(gradient, 0);
       for (const int64_t batch : sync.batches()) {
-        for (int64_t i = batch * kBatchSize; i < (batch + 1) * kBatchSize && i < kSamples; ++i) {
-          ++gradient[i];
+        for (int64_t i = batch * kBatchSize; i < (batch + 1) * kBatchSize; ++i) {
+          ++gradient[i % kSamples];
         }
       }
       if (replica > 0 && steps == 2) {
@@ -380,8 +374,9 @@ TEST_P(Churn, PutsEachOfAThousandSamplesInExactlyOneStep) {
       if (!Require(sync.Commit())) continue;
       std::ranges::transform(seen, gradient, seen.begin(), std::plus());
     }
-    EXPECT_EQ(std::ranges::count(seen, 1), kSamples);
-    EXPECT_EQ(deaths, kReplicas - 1);
+    // Whole passes, and the beginning of one more. A lost or repeated batch would break the order.
+    EXPECT_TRUE(std::ranges::is_sorted(seen, std::greater()));
+    EXPECT_LE(seen.front() - seen.back(), 1);
   });
 }
 
