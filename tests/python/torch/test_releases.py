@@ -23,7 +23,7 @@ OF_NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 ADAPTED = {
     "lightning": ["lightning.pytorch", "lightning.fabric.loggers", "torchmetrics.metric"],
     "torchft": ["lightship.torchft.manager"],
-    "transformers": ["transformers.trainer"],
+    "transformers": ["transformers.trainer", "transformers.integrations.integration_utils"],
 }
 
 
