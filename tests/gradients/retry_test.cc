@@ -342,12 +342,13 @@ TEST_P(Churn, LeavesAConstantLossConstantAndCountsEachBatchsMetricsOnce) {
   });
 }
 
-TEST_P(Churn, PutsEachOfAThousandSamplesInExactlyOneStep) {
+TEST_P(Churn, PutsEachOfAThousandSamplesInExactlyOneStepOfAPass) {
   constexpr int kSamples = 1000;
   constexpr int kBatchSize = 4;
+  constexpr int kBatchesEach = 2;
   constexpr int kReplicas = 8;
   // a stays to the end. The others come one after another, and each dies in its third step.
-  Lab lab(kReplicas, {.min_replicas = 1, .batches_per_replica = 2, .heal = GetParam()});
+  Lab lab(kReplicas, {.min_replicas = 1, .batches_per_replica = kBatchesEach, .heal = GetParam()});
   std::atomic<int> deaths = 0;
   lab.Run([&](Manager& manager, int replica) {
     Await("its turn", [&] { return deaths >= replica - 1; });
@@ -357,8 +358,9 @@ TEST_P(Churn, PutsEachOfAThousandSamplesInExactlyOneStep) {
     GradientSync sync(manager, {.op = ReduceOp::kSum});
     sync.Add("seen", Tensor(gradient));
     if (replica == 1) lab.AwaitStep(1);
+    int64_t used = 0;
     // How many steps a makes while another joins is up to the scheduler, so the samples go round.
-    for (int steps = 0; deaths < kReplicas - 1 || seen.back() == 0; ++steps) {
+    for (int steps = 0; deaths < kReplicas - 1 || used < kSamples; ++steps) {
       Begin(manager);
       std::ranges::fill(gradient, 0);
       for (const int64_t batch : sync.batches()) {
@@ -373,10 +375,11 @@ TEST_P(Churn, PutsEachOfAThousandSamplesInExactlyOneStep) {
       }
       if (!Require(sync.Commit())) continue;
       std::ranges::transform(seen, gradient, seen.begin(), std::plus());
+      used += int64_t{kBatchSize} * kBatchesEach * manager.num_participants();
     }
-    // Whole passes, and the beginning of one more. A lost or repeated batch would break the order.
-    EXPECT_TRUE(std::ranges::is_sorted(seen, std::greater()));
-    EXPECT_LE(seen.front() - seen.back(), 1);
+    std::vector<float> expected(kSamples);
+    for (int64_t i = 0; i < used; ++i) ++expected[i % kSamples];
+    EXPECT_EQ(seen, expected);
   });
 }
 
