@@ -1,6 +1,7 @@
 """Every buffer and parameter arrives or is named, and sync_buffers keeps buffers alike."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from cluster import on_replicas, stop
 from lightship import StateError, UsageError, _codec
 from lightship.torch import Checkpoints, Replica, _pieces
+from lightship.torch._buffers import Buffers
 from lightship.torch._model import Model
 from training import (
     loss,
@@ -176,6 +178,27 @@ def test_sync_buffers_gives_all_the_primarys_and_a_death_costs_no_batch(
         first, *others = (replica.events(step=at)[0]["buffers"] for replica in pair)
         assert [each == first for each in others] == [sync_buffers] * len(others)
         assert set(first[0]) == {replicas.index(pair[0])}
+
+
+@on_replicas(3)
+def test_no_replica_can_leave_before_the_slowest_has_the_primarys_buffers():
+    """Closing without finishing counts as a failure, which would cancel the others' broadcast."""
+    model = holding(x=torch.zeros(1))
+    arrived, restore = scratch() / "arrived", Buffers.restore
+
+    def restore_slowly(*arguments):
+        time.sleep(0.3)
+        restore(*arguments)
+        arrived.touch()
+
+    with Replica(model, sgd(model), sync_buffers=True) as replica:
+        assert replica.start_step()
+        model[0].x.fill_(1 + replica.process_group.rank)
+        if replica.process_group.rank == 2:
+            Buffers.restore = restore_slowly
+        assert replica.commit()
+        assert arrived.exists()
+    assert model[0].x.item() == 1
 
 
 def train_with_sync_batch_norm(training):

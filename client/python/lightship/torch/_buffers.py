@@ -115,11 +115,16 @@ class Buffers:
             values = {name: buffer for name, _, buffer in self._registered()}
             message = _pack({"values": values, "rebound": self._rebound()})
         size = array.array("q", [len(message)])
-        if not lane.broadcast(size).wait():
+        if not lane.allreduce(size, "max").wait():
             return
         message = message if sends else bytearray(size[0])
-        if lane.broadcast(message).wait() and not sends:
+        if not lane.broadcast(message).wait():
+            return
+        if not sends:
             self.restore(_unpack(message))
+        # A broadcast ends on each replica at its own time. One that then closed without finishing
+        # would count as lost, and the lighthouse would cancel what the others are still receiving.
+        lane.barrier().wait()
 
     def _registered(self) -> list[tuple[str, bool, torch.Tensor | None]]:
         """Each buffer's name, whether it is persistent, and its value."""
