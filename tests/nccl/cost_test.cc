@@ -102,6 +102,7 @@ TEST(NcclCost, ASteadyStepHasOneExchangeOneWaitNoAllocationAndOneOrder) {
       EXPECT_TRUE(array.Settled().Read() ==
                   Values(DataType::kFloat32, array.tensor().count(), {1}));
     }
+    rank.Meet("the end", 2);
   });
 }
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from cluster import on_replicas, stop, wait
 from harness import wait_until
-from lightship import UsageError
+from lightship import ProcessGroup, UsageError
 from lightship.torch import LocalSGD, Replica, Stream
 from streams import FULL_LENGTH
 from trainer import emit
@@ -280,3 +280,23 @@ def test_evaluations_that_cannot_work():
         assert replica.commit()
         with pytest.raises(UsageError, match="the same arguments on all"):
             replica.evaluate(range(5 + me()), lambda _: {}, 2)
+
+
+@on_replicas(2)
+def test_no_replica_can_leave_before_the_slowest_has_heard_all_the_sums():
+    """Closing without finishing counts as a failure, and the other would evaluate it all again."""
+    model = small_model()
+    heard, allgather = scratch() / "heard", ProcessGroup.allgather
+
+    def allgather_slowly(*arguments):
+        work = allgather(*arguments)
+        time.sleep(0.3)
+        heard.touch()
+        return work
+
+    with Replica(model, sgd(model)) as replica:
+        assert replica.start_step() and replica.commit()
+        if me() == 1:
+            ProcessGroup.allgather = allgather_slowly
+        assert replica.evaluate(range(5), lambda batch: {"n": len(batch)}, 2) == {"n": 5}
+        assert heard.exists()

@@ -176,6 +176,7 @@ class Evaluator:
                 size = longest[0]
                 gathered = bytearray(size * lane.size)
                 if lane.allgather(gathered, bytearray(message.ljust(size))).wait():
+                    lane.barrier().wait()  # Nobody may leave yet, as in `Buffers.broadcast`.
                     return [bytes(gathered[at : at + size]) for at in range(0, len(gathered), size)]
         return None
 
