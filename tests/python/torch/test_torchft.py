@@ -29,7 +29,7 @@ from lightship.torchft.coordination import LighthouseClient, LighthouseServer
 from lightship.torchft.local_sgd import DiLoCo, LocalSGD
 from lightship.torchft.process_group import ManagedProcessGroup
 from trainer import emit, pause
-from training import die, loss, me, sgd, shard, shards, small_model, whole
+from training import die, loss, me, scratch, sgd, shard, shards, small_model, whole
 
 LAUNCHER = [sys.executable, "-m", "lightship.torchft"]
 
@@ -206,6 +206,9 @@ def test_the_calls_of_a_hand_written_loop():
         manager.allreduce(tensor)
     assert manager.should_commit() and all(tensor == 0.5 for tensor in many)
     assert wait_tensor(all_reduce(torch.tensor(manager.participating_rank()), "sum", group)) == 1
+    # The veto below would cancel that collective on a replica that is still in it.
+    (scratch() / f"reduced-{me()}").touch()
+    harness.wait_until((scratch() / f"reduced-{1 - me()}").exists, "the other's collective")
     for last_try in (False, True):
         manager.start_quorum()
         assert manager.errored() is None
