@@ -202,14 +202,18 @@ TEST(ChunkedHeal, GoesOnWithoutDonorsThatDieFallSilentNeverStartOrListTheirState
 }
 
 TEST(ChunkedHeal, ThatFailsChangesNothingAndKeepsWhatHasArrived) {
-  HealingRank a("a", 1);
-  HealingRank b("b", 1);
-  HealingRank c("c", 2);
-  const HealingRank untouched("c", 2);
-  a.proxy.StallAfter(kToJoiner, kLarge / 8);
+  // Each connection leaves gaps in what has arrived. The next try cuts its chunks elsewhere, and so
+  // fetches up to a chunk again at either end of each gap. More than that must have arrived.
+  constexpr size_t kFetchedAgain = 24 * kMaxChunkBytes;
+  constexpr size_t kBytes = 4 * kFetchedAgain + 13;
+  HealingRank a("a", 1, kBytes);
+  HealingRank b("b", 1, kBytes);
+  HealingRank c("c", 2, kBytes);
+  const HealingRank untouched("c", 2, kBytes);
+  a.proxy.StallAfter(kToJoiner, kBytes / 8);
   a.Offer();
   auto fetch = std::async(std::launch::async, [&] { return c.Fetch({&a}); });
-  test::Await("a part to arrive", [&] { return c.joiner.received_bytes() > kLarge / 3; });
+  test::Await("a part to arrive", [&] { return c.joiner.received_bytes() > kBytes / 3; });
   a.donor.Stop();
   a.proxy.Reset();
   const HealResult failed = fetch.get();
@@ -221,7 +225,7 @@ TEST(ChunkedHeal, ThatFailsChangesNothingAndKeepsWhatHasArrived) {
   b.Offer();
   EXPECT_OK(c.Fetch({&b}).error);
   EXPECT_TRUE(c.Equals(b));
-  EXPECT_LT(c.joiner.received_bytes(), kLarge + kLarge / 4);
+  EXPECT_LT(c.joiner.received_bytes(), kBytes + kFetchedAgain);
 }
 
 TEST(ChunkedHeal, IsPassedOnBeforeItIsWhole) {
