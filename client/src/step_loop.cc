@@ -48,7 +48,6 @@ class ManagedGroup final : public ProcessGroup {
  private:
   Work Submit(const collective::Collective& collective) override {
     collective::Collective call = collective;
-    if (group_ == Group::kGradients) call.launch = collective::LaunchBy::kCallerUnchecked;
     const absl::StatusOr<Work> work = Shielded(loop_, [&] { return loop_.Submit(group_, call); });
     return work.ok() ? *work : Work(work.status());
   }
@@ -604,7 +603,8 @@ absl::Status StepLoop::PrepareForGpu(Group group, collective::Collective& collec
     const MutexLock lock(mutex());
     beside_buckets = has_gradient_sync_ && in_step();
   }
-  absl::Status prepared = data_plane_.PrepareForGpu(collective, !beside_buckets);
+  absl::Status prepared =
+      data_plane_.PrepareForGpu(collective, !beside_buckets && collective.bits == 0);
   if (collective::cuda::IsFinal(prepared)) Fail(prepared);
   return prepared;
 }

@@ -29,6 +29,9 @@ struct GroupSpec {
   std::vector<GroupPeer> peers;
   // If set, the bytes that arrive over the data port are added to this. It must outlive the group.
   std::atomic<uint64_t>* bytes_received = nullptr;
+
+  // The rank that is so far above this one round the ring, or below it for a negative distance.
+  int RankAt(int distance) const { return (rank + size + distance) % size; }
 };
 
 // Moves and reduces the data of one group. Its ranks never change: other members make a new one.

@@ -53,6 +53,11 @@ absl::Status ValidateReduction(const Collective& collective) {
   if (collective.op == ReduceOp::kAverage && collective.input.type() == DataType::kBool) {
     return Invalid("bool has no average; use max for \"any\" or min for \"all\"");
   }
+  const DataType type = collective.input.type();
+  if (collective.bits != 0 && (collective.op > ReduceOp::kAverage || type > DataType::kFloat32 ||
+                               collective.kind != Kind::kAllreduce)) {
+    return Invalid("only a sum or an average of fp16, bf16 or fp32 can be quantized");
+  }
   if (!collective.weight) return absl::OkStatus();
   if (collective.op != ReduceOp::kAverage) {
     return Invalid("a weight was given with ", NameOf(collective.op),
@@ -163,6 +168,7 @@ Signature SignatureOf(const Collective& collective) {
   if (Reduces(collective.kind)) {
     signature.op = collective.op;
     signature.weighted = collective.weight.has_value();
+    signature.bits = collective.bits;
   }
   return signature;
 }
@@ -188,6 +194,7 @@ std::string Describe(const Signature& signature) {
     absl::StrAppend(&text, signature.weighted ? " weighted " : " ", NameOf(signature.op));
   }
   return absl::StrCat(text, ", ", signature.count, " x ", NameOf(signature.type),
+                      signature.bits == 0 ? "" : absl::StrCat(" as int", signature.bits),
                       signature.by_nccl ? ", by NCCL" : "");
 }
 

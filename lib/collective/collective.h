@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "lightship/process_group.h"
@@ -27,6 +28,14 @@ enum class LaunchBy : uint8_t {
   kCallerUnchecked,
 };
 
+// A rank's error feedback in a quantized allreduce of fp32.
+struct Feedback {
+  // One for each value. They are added to this rank's term, even if it is no contributor, and are
+  // replaced with what its rounding has lost.
+  std::vector<float> errors;
+  bool finite = true;  // Set to whether the whole result is, which is the same on all ranks.
+};
+
 // One call on a ProcessGroup. An in-place collective has the same input and output.
 struct Collective {
   Kind kind = Kind::kBarrier;
@@ -35,6 +44,10 @@ struct Collective {
   ReduceOp op = ReduceOp::kSum;
   int root = 0;
   std::optional<double> weight;
+  // 8 or 4 for an allreduce whose values are rounded to so many bits on the way. It sums or
+  // averages floats of up to 32 bits, and never goes by NCCL. A group of one rounds nothing.
+  int bits = 0;
+  Feedback* feedback = nullptr;  // Optional with `bits`. It must last as long as the tensors.
   // For tensors on a GPU. Those that do not go by NCCL are staged through the host.
   bool by_nccl = false;
   LaunchBy launch = LaunchBy::kBackend;
@@ -60,6 +73,7 @@ struct Signature {
   int32_t root = 0;
   uint64_t count = 0;  // Of the input.
   bool by_nccl = false;
+  int bits = 0;
 
   friend bool operator==(const Signature&, const Signature&) = default;
 };

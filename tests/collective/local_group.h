@@ -25,9 +25,6 @@ class LocalRank : public ProcessGroup {
   collective::Backend& backend() { return *backend_; }
   void Close() { backend_.reset(); }
 
-  collective::CallPosition position = {.step = 12};  // Of the last call.
-
- private:
   Work Submit(const collective::Collective& call) override {
     if (absl::Status status = Validate(call, rank(), size(), spec_.contributors); !status.ok()) {
       return Work(status);
@@ -39,6 +36,9 @@ class LocalRank : public ProcessGroup {
     return queued.ok() ? promise.work() : Work(queued);
   }
 
+  collective::CallPosition position = {.step = 12};  // Of the last call.
+
+ private:
   collective::GroupSpec spec_;
   std::shared_ptr<collective::ContinuationThread> continuations_ =
       std::make_shared<collective::ContinuationThread>();

@@ -1,9 +1,15 @@
-// What a rank reads from a data connection: the handshake, and the frames of collectives.
+// What a rank reads from a data connection: the handshake, the frames of collectives, and
+// quantized blocks.
 
 #include <algorithm>
+#include <array>
+#include <cmath>
+#include <vector>
 
 #include "lib/base/invariant.h"
 #include "lib/collective/gloo/frame.h"
+#include "lib/collective/kernels/blocks.h"
+#include "lib/collective/quantization.h"
 #include "lib/net/handshake.h"
 #include "lib/net/wire.h"
 #include "tests/fuzz/choices.h"
@@ -18,7 +24,8 @@ void FuzzFrame(Choices& choose) {
                                   .call = {.kind = static_cast<collective::Kind>(choose.Below(5)),
                                            .op = static_cast<ReduceOp>(choose.Below(4)),
                                            .type = static_cast<DataType>(choose.Below(8)),
-                                           .count = choose.Number()},
+                                           .count = choose.Number(),
+                                           .bits = 4 * static_cast<int>(choose.Below(3))},
                                   .bytes = choose.Number()};
   const collective::EncodedFrame encoded = collective::Encode(ours);
   const std::string good(reinterpret_cast<const char*>(encoded.data()), encoded.size());
@@ -28,6 +35,24 @@ void FuzzFrame(Choices& choose) {
   if (!theirs.ok()) return INVARIANT(bytes != good);
   INVARIANT(std::ranges::equal(collective::Encode(*theirs), net::BytesOf(bytes)));
   INVARIANT(collective::CompareFrames(ours, "a/0", *theirs, "b/0").ok() == (bytes == good));
+}
+
+// Any bytes decode, to the same values with either kernel, since all ranks must agree on them.
+void FuzzBlock(Choices& choose) {
+  const int bits = 4 << choose.Below(3);
+  const size_t size = collective::QuantizedBytes(1, bits);
+  std::string bytes = choose.InPlaceOf(std::string(size, '\x3F'));
+  bytes.resize(size);
+  std::vector<float> values(1 + choose.Below(collective::kBlockValues));
+  std::vector<float> expected(collective::kBlockValues);
+  collective::Dequantize(values, net::BytesOf(bytes), bits);
+  collective::portable::DecodeBlock(expected.data(), net::BytesOf(bytes).data(), bits, false);
+  for (size_t i = 0; i < values.size(); ++i) {
+    INVARIANT(values[i] == expected[i] || (std::isnan(values[i]) && std::isnan(expected[i])));
+  }
+  // Whatever those were, rounding them leaves finite errors to be fed back.
+  collective::Quantize(net::WritableBytesOf(bytes), values, bits);
+  INVARIANT(std::ranges::all_of(values, [](float error) { return std::isfinite(error); }));
 }
 
 // Neither end may accept anything but the very bytes that the other sent.
@@ -66,6 +91,7 @@ void FuzzHandshake(Choices& choose) {
 int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   namespace fuzz = lightship::fuzz;
   fuzz::Choices choose(data, size);
-  choose.Below(2) == 0 ? fuzz::FuzzFrame(choose) : fuzz::FuzzHandshake(choose);
+  constexpr std::array kTargets = {fuzz::FuzzFrame, fuzz::FuzzHandshake, fuzz::FuzzBlock};
+  kTargets.at(choose.Below(kTargets.size()))(choose);
   return 0;
 }

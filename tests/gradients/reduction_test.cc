@@ -105,7 +105,7 @@ TEST(WireFormat, CompressionRoundsFp32Only) {
 }
 
 TEST(WireFormat, DecidesTheBytesThatTravel) {
-  constexpr size_t kCount = 1 << 20;
+  constexpr size_t kCount = 2 << 20;
   TappedPair pair;
   const auto bytes_per_element = [&](DataType type, WireFormat wire) {
     const uint64_t before = pair.Bytes();
@@ -116,12 +116,15 @@ TEST(WireFormat, DecidesTheBytesThatTravel) {
       Begin(manager);
       ASSERT_TRUE(Require(sync.Commit()));
     });
-    return (pair.Bytes() - before) / (2 * kCount);  // Each of the two sends its whole size.
+    // Each of the two sends its whole size. The fixed costs come to less than a sixteenth.
+    return static_cast<double>((pair.Bytes() - before) * 16 / (2 * kCount)) / 16;
   };
   EXPECT_EQ(bytes_per_element(DataType::kFloat32, WireFormat::kWiden), 4);
   EXPECT_EQ(bytes_per_element(DataType::kFloat32, WireFormat::kCompress), 2);
   EXPECT_EQ(bytes_per_element(DataType::kBFloat16, WireFormat::kWiden), 4);
   EXPECT_EQ(bytes_per_element(DataType::kBFloat16, WireFormat::kNative), 2);
+  EXPECT_EQ(bytes_per_element(DataType::kFloat32, WireFormat::kInt8), 1);
+  EXPECT_EQ(bytes_per_element(DataType::kBFloat16, WireFormat::kInt4), 0.5);
 }
 
 TEST(Overlap, AFullBucketTravelsBeforeCommit) {

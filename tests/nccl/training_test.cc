@@ -49,6 +49,30 @@ TEST_P(Training, GradientsOfEveryTypeAreAveragedInEveryWireFormat) {
   });
 }
 
+TEST_P(Training, QuantizedGradientsAreTheSameBitsAsOnTheHost) {
+  Run({.replicas = 3}, [&](Rank& rank) {
+    const auto reduce = [&](bool gpu) {
+      GradientSync sync(rank.manager(), {.wire = WireFormat::kInt4});
+      std::vector<Values> results;
+      for (int step = 0; step < 2; ++step) {
+        rank.Begin();
+        sync.Clear();
+        std::vector<Array> gradients;
+        for (const DataType type : {kFloat16, kBFloat16, kFloat32, kFloat32, kFloat64}) {
+          gradients.emplace_back(InputOf(type, rank.lane().rank(), 333), gpu);
+          sync.Add(std::to_string(gradients.size()), gradients.back().tensor());
+        }
+        EXPECT_TRUE(Require(sync.Commit())) << rank.manager().last_error();
+        for (Array& gradient : gradients) results.push_back(gradient.Read());
+      }
+      return results;
+    };
+    const std::vector<Values> on_host = reduce(false);
+    EXPECT_TRUE(reduce(on_gpu()) == on_host);
+    EXPECT_FALSE(on_host[2] == on_host[7]) << "the second step had no feedback";
+  });
+}
+
 TEST_P(Training, ALostReplicasBatchesAreMadeUpAndNoneIsComputedTwice) {
   const RankSetup setup = {.replicas = 3,
                            .options = {.min_replicas = 2, .global_batches = 6},

@@ -15,10 +15,17 @@
 namespace lightship {
 
 // The type in which gradients travel and are summed.
+//
+// kInt8 and kInt4 are for slow links. Each block of 128 values has a scale, and sums are in fp32.
+// All replicas get the same bits, and NaN and infinity stay in their places. What a rank's rounding
+// loses of a gradient is added to it in its next committed step, for which the rank keeps two fp32
+// copies of the gradients in host memory. Gradients on a GPU go through the host, and not by NCCL.
 enum class WireFormat : uint8_t {
   kWiden,     // fp16 and bf16 as fp32, the others as they are.
   kNative,    // Each as it is.
   kCompress,  // fp32 as bf16, the others as they are.
+  kInt8,      // fp16, bf16 and fp32 in 8 bits each, and fp64 as it is.
+  kInt4,      // The same in 4 bits.
 };
 
 // How a GradientSync reduces. A bad value fails every Commit with InvalidArgument.

@@ -10,6 +10,7 @@
 #include "client/src/gradients/floats.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
+#include "lib/collective/quantization.h"
 
 namespace lightship::client {
 namespace {
@@ -48,6 +49,8 @@ absl::Status CheckBound(const Buckets::Gradient& gradient) {
 
 const char* WireName(WireFormat wire) {
   if (wire == WireFormat::kWiden) return "widen";
+  if (wire == WireFormat::kInt8) return "int8";
+  if (wire == WireFormat::kInt4) return "int4";
   return wire == WireFormat::kCompress ? "compress" : "native";
 }
 
@@ -131,6 +134,10 @@ absl::Status Buckets::Build() {
       buckets_.push_back({.type = type, .device = device});
     }
     Bucket& bucket = buckets_[filling[key]];
+    // Each gradient starts a block, so that its scale is not set by a neighbour's larger values.
+    if (BitsFor(type) != 0) {
+      bucket.count = collective::BlocksFor(bucket.count) * collective::kBlockValues;
+    }
     gradient.offset = bucket.count;
     bucket.count += gradient.tensor.count();
     bucket.gradients.push_back(index);
@@ -231,9 +238,13 @@ void Buckets::Gather(size_t bucket, bool computed) {
 
 Tensor Buckets::Pack(size_t bucket) {
   const DataType wire = WireType(buckets_[bucket].type);
+  const Tensor contents = Contents(buckets_[bucket], wire);
   std::vector<collective::TensorPair> present;
+  size_t end = 0;
   for (const size_t position : buckets_[bucket].gradients) {
     const Gradient& gradient = gradients_[position];
+    if (end < gradient.offset) arithmetic_.Zero(contents.Slice(end, gradient.offset - end));
+    end = gradient.offset + gradient.tensor.count();
     if (gradient.present) {
       present.push_back({Slot(gradient, wire), gradient.tensor});
     } else {
@@ -241,14 +252,19 @@ Tensor Buckets::Pack(size_t bucket) {
     }
   }
   arithmetic_.Divide(present, options_.predivide);
-  return Contents(buckets_[bucket], wire);
+  return contents;
 }
 
-void Buckets::Unpack(double divisor) {
+void Buckets::Unpack(double divisor, std::span<const double> uses) {
   std::vector<collective::TensorPair> all;
   all.reserve(gradients_.size());
-  for (const Gradient& gradient : gradients_) {
-    all.push_back({gradient.tensor, Slot(gradient, WireType(gradient.tensor.type()))});
+  for (size_t position = 0; position < gradients_.size(); ++position) {
+    const Gradient& gradient = gradients_[position];
+    if (uses[position] > 0) {
+      all.push_back({gradient.tensor, Slot(gradient, WireType(gradient.tensor.type()))});
+    } else {
+      arithmetic_.Zero(gradient.tensor);  // Its slot may hold error feedback.
+    }
   }
   arithmetic_.Divide(all, divisor / options_.predivide);
 }
@@ -273,7 +289,14 @@ void Buckets::ZeroGradients() {
   }
 }
 
+int Buckets::BitsFor(DataType type) const {
+  if (type == DataType::kFloat64) return 0;
+  if (options_.wire == WireFormat::kInt8) return 8;
+  return options_.wire == WireFormat::kInt4 ? 4 : 0;
+}
+
 DataType Buckets::WireType(DataType type) const {
+  if (BitsFor(type) != 0) return DataType::kFloat32;
   if (options_.wire == WireFormat::kWiden && SizeOf(type) == 2) return DataType::kFloat32;
   if (options_.wire == WireFormat::kCompress && type == DataType::kFloat32) {
     return DataType::kBFloat16;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -55,6 +56,11 @@ class Buckets {
 
   size_t size() const { return buckets_.size(); }
   bool on_gpu(size_t bucket) const { return buckets_[bucket].device.kind == Device::Kind::kCuda; }
+  // The bits to which the bucket's values are rounded on the way, or 0.
+  int bits(size_t bucket) const { return BitsFor(buckets_[bucket].type); }
+  // Its elements, with any gaps between its gradients, and the positions of those in gradients().
+  size_t count(size_t bucket) const { return buckets_[bucket].count; }
+  const std::vector<size_t>& members(size_t bucket) const { return buckets_[bucket].gradients; }
   const std::vector<Gradient>& gradients() const { return gradients_; }
   const Gradient* Find(const std::string& name) const;
 
@@ -71,8 +77,9 @@ class Buckets {
   // Fills the bucket's buffer, and returns it.
   Tensor Pack(size_t bucket);
 
-  // Moves the reduced gradients to the caller's tensors, divided by `divisor`.
-  void Unpack(double divisor);
+  // Moves the reduced gradients to the caller's tensors, divided by `divisor`. `uses` is
+  // positive for each that some replica produced, and the others are zeroed.
+  void Unpack(double divisor, std::span<const double> uses);
 
   // Moves the local gradients into the buffers. No reduction may be running.
   void Keep();
@@ -94,6 +101,7 @@ class Buckets {
   };
 
   absl::Status CheckOverlap() const;
+  int BitsFor(DataType type) const;
   DataType WireType(DataType type) const;
   static Tensor Contents(const Bucket& bucket, DataType type);
   Tensor Slot(const Gradient& gradient, DataType type) const;

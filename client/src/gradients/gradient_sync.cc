@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/src/gradients/buckets.h"
 #include "client/src/gradients/clip.h"
+#include "client/src/gradients/error_feedback.h"
 #include "client/src/gradients/layout_check.h"
 #include "client/src/shield.h"
 #include "client/src/step_loop.h"
@@ -94,6 +95,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
       : loop_(std::move(loop)),
         attached_(loop_->AttachGradientSync()),
         average_(options.op == ReduceOp::kAverage),
+        quantizes_(options.wire == WireFormat::kInt8 || options.wire == WireFormat::kInt4),
         broken_(Validate(options)),
         buckets_(options) {
     if (!attached_) {
@@ -122,7 +124,9 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     const MutexLock lock(mutex_);
     if (!ChangeLayout(absl::StrCat("gradient ", base::Quoted(name), " was added"))) return;
     broken_.Update(buckets_.Add(std::move(name), gradient, options, moves));
-    if (broken_.ok() && collective::OnGpu(gradient)) loop_->ExpectGpu(gradient.device().index);
+    if (broken_.ok() && collective::OnGpu(gradient) && !quantizes_) {
+      loop_->ExpectGpu(gradient.device().index);
+    }
   }
 
   absl::Status Reserve() {
@@ -292,7 +296,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   }
 
   bool ByNccl(size_t bucket) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return buckets_.on_gpu(bucket) && loop_->uses_nccl();
+    return buckets_.on_gpu(bucket) && buckets_.bits(bucket) == 0 && loop_->uses_nccl();
   }
 
   // Must be called before a pass touches a bucket. Returns false if the step has been vetoed for a
@@ -327,15 +331,26 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
 
   void GatherAndLaunch(Pass& pass) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     buckets_.Gather(pass.launched, pass.computes);
-    Launch(pass.launched++);
+    Launch(*pass.attempt, pass.launched++);
   }
 
   // NCCL's buckets are checked only by the layout before them and by the totals after them, which
   // go from host to host once each rank's kernels have ended.
-  void Launch(size_t bucket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  void Launch(const Attempt& attempt, size_t bucket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (ByNccl(bucket)) FinishLayoutCheck();
-    running_.push_back(loop_->group(Group::kGradients).Allreduce(buckets_.Pack(bucket)));
+    const Tensor packed = buckets_.Pack(bucket);
+    collective::Collective sum = {.kind = collective::Kind::kAllreduce,
+                                  .input = packed,
+                                  .output = packed,
+                                  .bits = buckets_.bits(bucket),
+                                  .launch = collective::LaunchBy::kCallerUnchecked};
+    if (sum.bits != 0 && Rounds()) sum.feedback = feedback_.Lend(attempt, buckets_, bucket);
+    // A collective that is refused has vetoed the step.
+    if (auto work = loop_->Submit(Group::kGradients, sum); work.ok()) running_.push_back(*work);
   }
+
+  // A replica that is alone sends nothing, and so rounds nothing.
+  bool Rounds() const { return quantizes_ && loop_->shape(Group::kGradients).size > 1; }
 
   // Sums the weight over the replica's ranks, since every lane must divide by the same number.
   double ReplicaWeight(const Pass& pass, const Contribution& local)
@@ -378,7 +393,10 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     loop_->CloseGroup(Group::kGradients);
     AwaitReductions();
     ASSIGN_OR_RETURN(const bool committed, loop_->Decide());
-    if (committed) buckets_.Unpack(average_ && totals_.back() > 0 ? totals_.back() : 1);
+    if (committed) {
+      buckets_.Unpack(average_ && totals_.back() > 0 ? totals_.back() : 1, totals_);
+      if (Rounds()) feedback_.Commit(*pass.attempt, buckets_, totals_);
+    }
     RETURN_IF_ERROR(AwaitGpu(stream));
     return committed;
   }
@@ -443,7 +461,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
     loop_->Resume();
     loop_->CloseGroup(Group::kLane);
     CheckLayout(*next);
-    for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) Launch(bucket);
+    for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) Launch(*next, bucket);
     return pass;
   }
 
@@ -464,6 +482,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
   const std::shared_ptr<client::StepLoop> loop_;
   const bool attached_;
   const bool average_;
+  const bool quantizes_;
 
   mutable base::Mutex mutex_;
   absl::Status broken_ ABSL_GUARDED_BY(mutex_);   // Fails every step.
@@ -473,6 +492,7 @@ class [[gnu::visibility("hidden")]] GradientSync::Impl {
 
   // Collectives write to these, so they stay until AwaitReductions, whatever the attempt.
   Buckets buckets_ ABSL_GUARDED_BY(mutex_);
+  client::ErrorFeedback feedback_ ABSL_GUARDED_BY(mutex_);
   client::LayoutCheck layout_check_ ABSL_GUARDED_BY(mutex_);
   // Summed over the lane: for each gradient whether it is present, and then the weight.
   std::vector<double> totals_ ABSL_GUARDED_BY(mutex_);

@@ -46,12 +46,13 @@ GlooAlgorithms::GlooAlgorithms(net::DataPort& data_port, const GroupSpec& spec,
                                const net::Cancellation& cancellation)
     : spec_(spec),
       transport_(data_port, spec, cancellation),
-      context_(MakeGlooContext(transport_, spec)) {}
+      context_(MakeGlooContext(transport_, spec)),
+      quantized_(transport_, spec) {}
 
 void GlooAlgorithms::Connect() {
   for (int distance = 1; distance < spec_.size; distance *= 2) {
-    transport_.ConnectEarly(RankAt(distance));
-    transport_.ConnectEarly(RankAt(-distance));
+    transport_.ConnectEarly(spec_.RankAt(distance));
+    transport_.ConnectEarly(spec_.RankAt(-distance));
   }
 }
 
@@ -59,7 +60,8 @@ void GlooAlgorithms::Run(const Collective& collective, CallPosition position) {
   transport_.Begin(position, SignatureOf(collective));
   const bool all_have_input =
       collective.kind != Kind::kBroadcast && collective.kind != Kind::kBarrier;
-  if (all_have_input && collective.input.bytes() <= kGatherBytes / (spec_.size - 1)) {
+  if (all_have_input && collective.bits == 0 &&
+      collective.input.bytes() <= kGatherBytes / (spec_.size - 1)) {
     RunSmall(collective);
   } else {
     RunLarge(collective);
@@ -94,6 +96,7 @@ void GlooAlgorithms::RunLarge(const Collective& collective) {
   }
   switch (collective.kind) {
     case Kind::kAllreduce:
+      if (collective.bits != 0) return quantized_.Run(collective, Divisor(collective));
       return RingAllreduce(collective);
     case Kind::kAllgather:
       return RingAllgather(collective);
@@ -118,8 +121,8 @@ void GlooAlgorithms::Gather(const Tensor& input, double weight) {
   Completions received;
   for (int distance = 1; distance < spec_.size; distance *= 2) {
     const size_t count = std::min(distance, spec_.size - distance) * block;
-    transport_.Send(RankAt(distance), BytesOf(gathered_.Slice(0, count)), sent);
-    transport_.Receive(RankAt(-distance), BytesOf(gathered_.Slice(distance * block, count)),
+    transport_.Send(spec_.RankAt(distance), BytesOf(gathered_.Slice(0, count)), sent);
+    transport_.Receive(spec_.RankAt(-distance), BytesOf(gathered_.Slice(distance * block, count)),
                        received);
     transport_.Wait(received);
     transport_.Wait(sent);
@@ -127,7 +130,7 @@ void GlooAlgorithms::Gather(const Tensor& input, double weight) {
 }
 
 std::byte* GlooAlgorithms::BlockOf(int rank) const {
-  return BytesOf(PartOf(gathered_, RankAt(-rank), spec_.size)).data();
+  return BytesOf(PartOf(gathered_, spec_.RankAt(-rank), spec_.size)).data();
 }
 
 Tensor GlooAlgorithms::GatheredFrom(int rank, const Tensor& like) const {
@@ -214,7 +217,7 @@ void GlooAlgorithms::RingReduceScatter(const Collective& collective) {
 
 void GlooAlgorithms::AdvanceSegment(const Collective& collective, Segment& segment, int hop) {
   const size_t count = segment.outgoing.count();
-  const int owner = RankAt(-1 - hop);
+  const int owner = spec_.RankAt(-1 - hop);
   Tensor total = PartOf(collective.input, owner, spec_.size).Slice(segment.offset, count);
   if (hop > 0) transport_.Wait(segment.sent);
   if (!contributing() || total.type() != segment.outgoing.type()) {
@@ -229,8 +232,8 @@ void GlooAlgorithms::AdvanceSegment(const Collective& collective, Segment& segme
   if (owner == spec_.rank) {
     Divide(collective.output.Slice(segment.offset, count), total, Divisor(collective));
   } else {
-    transport_.Send(RankAt(1), BytesOf(total), segment.sent);
-    transport_.Receive(RankAt(-1), BytesOf(segment.incoming), segment.received);
+    transport_.Send(spec_.RankAt(1), BytesOf(total), segment.sent);
+    transport_.Receive(spec_.RankAt(-1), BytesOf(segment.incoming), segment.received);
   }
 }
 

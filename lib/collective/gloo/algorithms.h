@@ -8,6 +8,7 @@
 
 #include "lib/collective/backend.h"
 #include "lib/collective/gloo/context.h"
+#include "lib/collective/gloo/quantized_allreduce.h"
 #include "lib/collective/gloo/transport.h"
 
 namespace lightship::collective {
@@ -71,11 +72,11 @@ class GlooAlgorithms {
 
   void Contribute(const Tensor& to, const Tensor& input, ReduceOp op) const;
   bool contributing() const { return spec_.rank < spec_.contributors; }
-  int RankAt(int distance) const { return (spec_.rank + spec_.size + distance) % spec_.size; }
 
   const GroupSpec& spec_;
   Transport transport_;
   std::shared_ptr<gloo::Context> context_;
+  QuantizedAllreduce quantized_;
   Scratch gather_memory_;
   // One block for each rank, holding its weight and its input. This rank's comes first, then that
   // of the rank below it, and so on round the ring.

@@ -13,6 +13,9 @@ constexpr uint32_t kMagic = 0x0143'534C;
 constexpr uint8_t kWeighted = 1;
 constexpr uint8_t kBetweenSteps = 2;
 constexpr uint8_t kByNccl = 4;
+// The next two bits are the width of the codes of a quantized allreduce, in fours.
+constexpr int kBitsShift = 3;
+constexpr int kMostBits = 8;
 
 struct WireFrame {
   uint32_t magic;
@@ -40,7 +43,8 @@ EncodedFrame Encode(const Frame& frame) {
       .type = frame.call.type,
       .flags = static_cast<uint8_t>((frame.call.weighted ? kWeighted : 0) |
                                     (frame.position.between_steps ? kBetweenSteps : 0) |
-                                    (frame.call.by_nccl ? kByNccl : 0)),
+                                    (frame.call.by_nccl ? kByNccl : 0) |
+                                    (frame.call.bits / 4) << kBitsShift),
       .root = frame.call.root,
       .number = frame.position.number,
       .step = frame.position.step,
@@ -52,9 +56,9 @@ EncodedFrame Encode(const Frame& frame) {
 absl::StatusOr<Frame> DecodeFrame(std::span<const std::byte> bytes) {
   WireFrame wire{};
   if (bytes.size() == sizeof(wire)) std::memcpy(&wire, bytes.data(), sizeof(wire));
+  const int bits = 4 * (wire.flags >> kBitsShift);
   if (wire.magic != kMagic || wire.kind > Kind::kBarrier || wire.op > ReduceOp::kMin ||
-      SizeOf(wire.type) == 0 || wire.flags > (kWeighted | kBetweenSteps | kByNccl) ||
-      wire.root < 0) {
+      SizeOf(wire.type) == 0 || bits > kMostBits || wire.root < 0) {
     return absl::DataLossError(
         "received a malformed frame; check that all ranks run the same version of Lightship");
   }
@@ -68,7 +72,8 @@ absl::StatusOr<Frame> DecodeFrame(std::span<const std::byte> bytes) {
                .weighted = (wire.flags & kWeighted) != 0,
                .root = wire.root,
                .count = wire.count,
-               .by_nccl = (wire.flags & kByNccl) != 0},
+               .by_nccl = (wire.flags & kByNccl) != 0,
+               .bits = bits},
       .bytes = wire.bytes,
   };
 }

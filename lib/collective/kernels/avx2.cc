@@ -10,10 +10,6 @@
 
 #include "lib/collective/kernels/dispatch.h"
 
-// AVX2 is turned on for each function and not for the file: with -mavx2, the linker could pick this
-// file's copy of an inline function for callers on any processor.
-#define VECTORISED __attribute__((target("avx2,f16c")))
-
 namespace lightship::collective::avx2 {
 namespace {
 
