@@ -19,6 +19,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000, help="inner steps")
     parser.add_argument("--sync-every", type=int, default=20)
+    parser.add_argument("--delay", type=int, default=1, help="less than half of --sync-every")
     parser.add_argument("--data", type=Path, default=DEBIAN_DATA)
     flags = parser.parse_args()
 
@@ -36,6 +37,9 @@ def main() -> int:
         outer,
         sync_every=flags.sync_every,
         fragments=[model.features, model.classifier],
+        delay=flags.delay,  # So many inner steps run while a fragment is reduced.
+        blend=0.5,
+        wire="int4",
         state={"scheduler": scheduler},
         seed=0,
     ) as diloco:

@@ -56,14 +56,16 @@ class Group:
         weight: float | None = None,
         root: int = 0,
         launches: bool = False,
+        quantized: bool = False,
     ) -> Submitted:
         """Starts the collective that ProcessGroup's method of the name `kind` describes.
 
         The first array is the output and the last is the input. A bad argument raises nothing
         here: it vetoes the step, and the Work holds the error. With `launches`, this thread puts
-        it on the GPU, and may have to wait for NCCL's set-up.
+        it on the GPU, and may have to wait for NCCL's set-up. A `quantized` allreduce sends 8 bits
+        for each value.
         """
-        session, staged = self.session.native, self.session.staged
+        session, staged = self.session.for_collective(), self.session.staged
         session.attempt()  # Raises in a forked child, where no Work could complete.
         try:
             loans = [
@@ -77,7 +79,9 @@ class Group:
             return self._refuse(type(error)(f"{kind}: {error}"))
         output, input = (loans[0].buffer, loans[-1].buffer) if loans else (None, None)
         try:
-            running = session.submit(self.name, kind, output, input, op, weight, root, launches)
+            running = session.submit(
+                self.name, kind, output, input, op, weight, root, launches, quantized
+            )
         except LightshipError as error:
             return self._refuse(error)
         if loans and loans[0].staged:

@@ -14,6 +14,8 @@ from lightship._errors import LightshipError, UsageError
 from lightship._extension import native
 from lightship._session import SessionOwner
 
+WIRES = ("widen", "native", "compress", "int8", "int4")
+
 
 class Gradient(NamedTuple):
     name: str
@@ -45,7 +47,7 @@ class GradientSync:
             raise UsageError(f"bucket_bytes is {bucket_bytes}; it must be positive")
         self._manager = manager
         self._session = manager.__lightship_session__()
-        wire = _options.word("wire", wire, "widen", "native", "compress")
+        wire = _options.word("wire", wire, *WIRES)
         self._native = native.GradientSync(
             self._session.native,
             _options.word("op", op, "avg", "sum"),
@@ -56,7 +58,7 @@ class GradientSync:
         self._gradients: dict[str, Gradient] = {}
         self._widens_unsaid = wire == "widen"
         self._lock = threading.Lock()
-        self._attempt = _Attempt(0)
+        self._attempt = Attempt(0)
         self._received: dict[str, Any] = {}
 
     def close(self) -> None:
@@ -133,7 +135,7 @@ class GradientSync:
         try:
             committed = self._decide(current)
         finally:
-            self._attempt = _Attempt(0)
+            self._attempt = Attempt(0)
             for loan in current.loans.values():
                 loan.write_back()
         if committed:
@@ -153,22 +155,22 @@ class GradientSync:
         received, self._received = self._received, {}
         return received
 
-    def _decide(self, current: "_Attempt") -> bool:
+    def _decide(self, current: "Attempt") -> bool:
         with self._session.blocking():
             if current.mistake is None:
                 return self._native.commit(_gpu.own_stream())
             self._session.native.should_commit()
             raise current.mistake
 
-    def _current(self) -> "_Attempt":
+    def _current(self) -> "Attempt":
         """Returns this attempt's record. It checks, since a step can end without `commit`."""
         attempt = self._session.native.attempt()
         with self._lock:
             if self._attempt.number != attempt:
-                self._attempt = _Attempt(attempt)
+                self._attempt = Attempt(attempt)
             return self._attempt
 
-    def _veto(self, current: "_Attempt", error: UsageError) -> None:
+    def _veto(self, current: "Attempt", error: UsageError) -> None:
         current.mistake = current.mistake or error
         self._manager.report_error(str(error))
 
@@ -183,7 +185,7 @@ class _ResultBuffer(NamedTuple):
         return self.buffer.export() if self.tensor is None else self.tensor
 
 
-class _Attempt:
+class Attempt:
     """The memory that the native side may use in one attempt."""
 
     def __init__(self, number: int) -> None:
@@ -210,7 +212,7 @@ def clip_global_norm(
     Blocks for one collective in each group, so every rank must call it, also one with no arrays.
     Raises PeerError if another rank fails.
     """
-    spanned = [(group.session.native, group.name) for group in groups]
+    spanned = [(group.session.for_collective(), group.name) for group in groups]
     try:
         limit, power = _options.number("max_norm", max_norm), _options.number("p", p)
         clips = limit != math.inf

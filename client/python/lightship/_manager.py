@@ -122,7 +122,12 @@ class Manager:
         else:
             raise UsageError(f"state {name!r} needs either an array, or functions save= and load=")
         _state.register(
-            self._session.native, name, state, replicated=bool(replicated), frozen=bool(frozen)
+            self._session.native,
+            name,
+            state,
+            self._session.run_callback,
+            replicated=bool(replicated),
+            frozen=bool(frozen),
         )
         self._states.append(state)
 

@@ -52,6 +52,7 @@ class Session:
         self, name: str, save: _Save, load: _Load, replicated: bool, frozen: bool
     ) -> None:
         """`save` takes `for_audit` and `in_place`, as the codec does."""
+    def interrupt(self) -> None: ...
     def block_for_last_heal(self) -> None: ...
     def save_progress(self) -> bytes: ...
     def restore_progress(self, progress: bytes) -> None: ...
@@ -115,6 +116,7 @@ class Session:
         weight: float | None,
         root: int,
         launches: bool,
+        quantized: bool,
     ) -> Work:
         """Keeps the buffers alive while the collective runs. Raises if it is refused.
 

@@ -5,13 +5,16 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 from lightship import _mailbox
+from lightship._background import BackgroundVote
 from lightship._extension import native
 from lightship._state import Traits
 from lightship._work import StagedWorks
 
+T = TypeVar("T")
+Native: TypeAlias = native.Session
 Veto = Callable[[str], None]
 
 
@@ -33,13 +36,61 @@ class Session:
     It holds no reference to its Manager, so it can close the connection when that is collected.
     """
 
-    def __init__(self, connected: native.Session) -> None:
-        self.native = connected
+    def __init__(self, connected: Native) -> None:
+        self._connected = connected
+        # It stands in for the native session while a step is decided in the background.
+        self.vote: BackgroundVote | None = None
+        self._late_records: list[tuple[Any, ...]] = []
+        self.collectives = 0  # How many have been started.
         self.staged = StagedWorks()
         # For the package's own state, by the name under which it is about to be registered.
         self.traits: dict[str, Traits] = {}
         self._pid = os.getpid()
         self._abandoned_attempt = 0
+
+    @property
+    def native(self) -> Native:
+        return cast(Native, self.vote or self._connected)
+
+    def for_collective(self) -> Native:
+        """The native session, once it can take a collective, which it cannot during a vote."""
+        self.collectives += 1
+        if self.vote is not None and not self.inherited:
+            self.vote.wait()
+        return self._connected
+
+    def start_vote(self, decide: Callable[[], bool]) -> None:
+        """Has another thread make a native call that decides the step. `take_verdict` ends that."""
+        self.vote = BackgroundVote(self._connected)
+        try:
+            self.vote.start(decide)
+        except RuntimeError:
+            self.vote = None  # There is no thread to be had, so the caller will vote itself.
+
+    def take_verdict(self) -> bool:
+        assert self.vote is not None
+        with self.blocking():
+            try:
+                return self.vote.wait().result()
+            finally:
+                self._late_records, self.vote = self.vote.late_records, None
+
+    def cancel_vote(self) -> None:
+        """For a rank that is leaving. It will not apply the step, even if that was committed."""
+        if self.vote is not None:
+            self.vote.cancel()
+            self.vote = None
+
+    def record_late(self) -> None:
+        """Gives the step that has just begun what was recorded during the last one's vote."""
+        for arguments in self._late_records:
+            self.native.record(*arguments)
+        self._late_records = []
+
+    def run_callback(self, callback: Callable[[], T], *, saves: bool) -> T:
+        """Runs a save or load callback, which is always done on the training thread."""
+        vote = self.vote
+        return callback() if vote is None else vote.on_training_thread(callback, saves=saves)
 
     def belong_to(self, owner: SessionOwner) -> None:
         """Closes the session at exit, or once `owner` is gone."""
@@ -62,12 +113,21 @@ class Session:
     def abandon(self, attempt: int, veto: Veto) -> None:
         """Vetoes `attempt` if it is still in progress, and leaves its verdict for later.
 
-        A generator's finalizer calls this, so it must not block.
+        A generator's finalizer calls this, so it must not block. An attempt whose vote has begun is
+        left to that.
         """
         if self.inherited or self.native.attempt() != attempt:
             return
         self._abandoned_attempt = attempt
-        veto("the training loop was left in the middle of the step")
+        if self.vote is None:
+            veto("the training loop was left in the middle of the step")
+
+    def take_up_abandoned_vote(self) -> bool:
+        """Whether an attempt was abandoned during its vote. If so, it now goes on."""
+        if self.vote is None or self._abandoned_attempt != self.native.attempt():
+            return False
+        self._abandoned_attempt = 0
+        return True
 
     def end_abandoned_step(self, vote: Callable[[], bool]) -> None:
         """Waits for the verdict on an abandoned attempt, if there is one, by calling `vote`."""
@@ -79,6 +139,7 @@ class Session:
         """Leaves the job. Only with `may_finish` can that mark the job as complete."""
         if self.inherited:
             return
+        self.cancel_vote()
         self.native.close(may_finish)
         self._deliver()
 

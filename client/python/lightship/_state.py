@@ -4,7 +4,7 @@ import contextlib
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from lightship import _codec, _codec_arrays, _codec_tensors, _gpu, _options
 from lightship._arrays import Loan
@@ -101,22 +101,29 @@ State = ArrayState | CallbackState
 
 
 def register(
-    session: native.Session, name: str, state: State, *, replicated: bool, frozen: bool
+    session: native.Session,
+    name: str,
+    state: State,
+    run: Callable[..., Any],
+    *,
+    replicated: bool,
+    frozen: bool,
 ) -> None:
-    """Registers `state` with the native session. The caller must keep `state` alive.
+    """Registers `state` with the native session. `run` is Session.run_callback.
 
-    The session holds it weakly, because callbacks often refer to the Manager, and the garbage
-    collector cannot see a cycle that passes through native code.
+    The caller must keep both alive. The session holds them weakly, because callbacks often refer to
+    the Manager, and the garbage collector cannot see a cycle that passes through native code.
     """
     weak: State = weakref.proxy(state)
+    runner: Any = weakref.WeakMethod(run)
 
     def save(for_audit: bool, in_place: bool) -> Saved:
         with _explained():
-            return weak.save(for_audit, in_place)
+            return cast(Saved, runner()(lambda: weak.save(for_audit, in_place), saves=True))
 
     def load(tree: bytes, buffers: list[native.Buffer]) -> None:
         with _explained():
-            weak.load(tree, buffers)
+            runner()(lambda: weak.load(tree, buffers), saves=False)
 
     session.register_state(name, save, load, replicated, frozen)
 

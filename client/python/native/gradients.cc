@@ -31,11 +31,12 @@ class GradientSyncBinding {
         session_(*session.p),
         sync_(std::make_shared<GradientSync>(
             session_.manager(),
-            GradientSyncOptions{
-                OpNamed(op), predivide, bucket_bytes,
-                ParseEnum<WireFormat>(wire, {{"widen", WireFormat::kWiden},
-                                             {"native", WireFormat::kNative},
-                                             {"compress", WireFormat::kCompress}})})) {}
+            GradientSyncOptions{OpNamed(op), predivide, bucket_bytes,
+                                ParseEnum<WireFormat>(wire, {{"widen", WireFormat::kWiden},
+                                                             {"native", WireFormat::kNative},
+                                                             {"compress", WireFormat::kCompress},
+                                                             {"int8", WireFormat::kInt8},
+                                                             {"int4", WireFormat::kInt4}})})) {}
 
   ~GradientSyncBinding() { Close(); }
 

@@ -159,7 +159,7 @@ void Session::RegisterState(std::string name, nb::object save, nb::object load,
 
 nb::object Session::Submit(const std::string& group, const std::string& kind, nb::handle output,
                            nb::handle input, const std::string& op, std::optional<double> weight,
-                           int root, bool launches) {
+                           int root, bool launches, bool quantized) {
   StepLoop& loop = StepLoop::Of(manager());
   collective::Collective collective = {
       .kind = KindNamed(kind),
@@ -168,6 +168,7 @@ nb::object Session::Submit(const std::string& group, const std::string& kind, nb
       .op = OpNamed(op),
       .root = root,
       .weight = weight,
+      .bits = quantized ? 8 : 0,
       .launch = launches && !weight ? LaunchBy::kCaller : LaunchBy::kBackend};
   ForgetDoneWork();
   nb::object pending = nb::cast(PendingWork{Work(), nb::make_tuple(output, input)});
@@ -197,6 +198,7 @@ void BindSession(nb::module_& module) {
   nb::class_<Session>(module, "Session")
       .def(nb::init<const nb::dict&>())
       .def("close", &Session::Close)
+      .def("interrupt", &Session::Interrupt)
       .def("register_state",
            [](Session& self, std::string name, nb::object save, nb::object load, bool replicated,
               bool frozen) {
@@ -299,7 +301,7 @@ void BindSession(nb::module_& module) {
            })
       .def("submit", &Session::Submit, nb::arg("group"), nb::arg("kind"), nb::arg("output").none(),
            nb::arg("input").none(), nb::arg("op"), nb::arg("weight").none(), nb::arg("root"),
-           nb::arg("launches"));
+           nb::arg("launches"), nb::arg("quantized"));
 }
 
 }  // namespace lightship::python

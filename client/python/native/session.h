@@ -33,7 +33,7 @@ class Session {
   void RegisterState(std::string name, nb::object save, nb::object load, StateOptions options);
   nb::object Submit(const std::string& group, const std::string& kind, nb::handle output,
                     nb::handle input, const std::string& op, std::optional<double> weight, int root,
-                    bool launches);
+                    bool launches, bool quantized);
 
  private:
   void ForgetDoneWork();

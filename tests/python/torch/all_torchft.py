@@ -231,6 +231,18 @@ def test_a_step_that_all_skip_costs_no_refusal_and_a_quorum_may_vote_twice():
     assert not manager.should_commit() and not manager.should_commit()
 
 
+@on_replicas(2)
+def test_should_quantize_rounds_floats_to_8_bits_and_leaves_the_rest():
+    manager = connect()
+    manager.start_quorum()
+    ramp = torch.linspace(-1, 1, 1000)
+    rounded, wide = ramp * (1 + 2 * me()), ramp.double() * (1 + 2 * me())
+    manager.allreduce(rounded, should_quantize=True)
+    manager.allreduce(wide, should_quantize=True)
+    assert manager.should_commit()
+    assert 0 < (rounded - 2 * ramp).abs().max() < 2 / 127 and wide.equal(2 * ramp.double())
+
+
 def streaming(windows=4, dies_at=None, pauses_at=()):
     """One outer optimizer for two fragments, with a delay. All replicas see the same data."""
     model = shard(small_model())

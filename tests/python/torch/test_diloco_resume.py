@@ -58,6 +58,8 @@ def check_case(seed):
     for number, (how, at) in enumerate([*stops, (None, None)]):
         if how == "break after" and not whole_run.updates_in(at):
             how = "break before"
+        if how in ("break before", "break after", "final error") and whole_run.votes_in(at):
+            how = "drain"  # These would end the window without its last inner steps.
         saving = Checkpoints(folder, every=pick.choice([1, 2]) if how == "crash" else 100)
         part = Case(seed, run_id=f"{seed}-{number}", checkpoints=saving, max_retries=1)
         with part.diloco as diloco:

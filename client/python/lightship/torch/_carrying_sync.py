@@ -28,6 +28,12 @@ class CarryingSync(GradientSync):
         cargo = (Gradient(name, table.numel(), "float64") for name, table in self._cargo.items())
         super().set_gradients([*self._own, *cargo])
 
+    @property
+    def sending(self) -> bool:
+        """Whether this attempt has declared a gradient, after which no room can be made."""
+        current = self._current()
+        return bool(current.loans or current.spare)
+
     def make_room(self, shapes: Mapping[str, tuple[int, int]]) -> None:
         """Sets each table's rows and bytes in a row, alike on all replicas, before any backward.
 

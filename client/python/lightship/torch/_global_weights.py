@@ -33,6 +33,8 @@ class GlobalWeights:
         self._untrained = set(self.names)
         # The local weights that differ from the global ones, while the model shows those.
         self._set_aside: dict[str, torch.Tensor] | None = None
+        # A fragment's local weights as they were sent, while inner steps go on from them.
+        self.held: dict[str, torch.Tensor] = {}
         self.check_covered()
 
     def check_covered(self) -> None:
@@ -72,7 +74,7 @@ class GlobalWeights:
         for name, value in self._copies.items():
             self._shard(name).copy_(local(value))
         self._model.forget_pass()
-        self._untrained, self._set_aside = set(self.names), None
+        self._untrained, self._set_aside, self.held = set(self.names), None, {}
 
     @property
     def untrained(self) -> bool:
@@ -121,33 +123,54 @@ class GlobalWeights:
         if weights:
             self.load_local({n: value for n, value in weights.items() if not self._moved(n)})
 
-    def progress(self, names: Iterable[str], *, withheld: bool) -> dict[str, torch.Tensor]:
+    def hold(self, names: Iterable[str]) -> None:
+        """Fixes their `progress` until the next `step`, so that a retry sends the same."""
+        self._model.reshard()
+        for name in names:
+            if name not in self.held and not self._idle(name):
+                self.held[name] = self._model.parameters[name].detach().clone()
+
+    def load_held(self, weights: Mapping[str, torch.Tensor]) -> None:
+        for name in self.names & weights.keys():
+            self.held[name] = torch.empty_like(self._model.parameters[name])
+            local(self.held[name]).copy_(local(weights[name]))
+
+    def make_room(self, names: Iterable[str]) -> None:
+        """Frees what it can for their `progress`. No inner step may come before the next `step`."""
+        self._model.clear_gradients()
+        self._model.reshard()
+        for name in filter(self._idle, names):
+            self._copies.pop(name, None)
+        _trim_heap()
+
+    def progress(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
         """The global weights less the local ones, in new row-major memory.
 
-        It lists nothing if `withheld`, and no frozen parameter that is as it was. The reduction
-        makes room of its own for a result that is not listed.
+        It lists no frozen parameter that is as it was. The reduction makes room of its own for a
+        result that is not listed.
         """
         model = self._model
-        model.clear_gradients()  # The differences take their place in memory.
-        _trim_heap()
-        model.reshard()
         progress = {}
         for name in names:
-            if not model.parameters[name].requires_grad and not self._moved(name):
-                self._copies.pop(name, None)
-            elif not withheld:
-                shard, dtype = self._shard(name), getattr(torch, model.gradient(name).dtype)
+            if not self._idle(name):
+                shard = local(self.held.get(name, model.parameters[name]))
+                dtype = getattr(torch, model.gradient(name).dtype)
                 progress[name] = shard.new_empty(shard.shape, dtype=dtype)
                 torch.sub(local(self._copies[name]), shard, out=progress[name])
         return progress
 
-    def step(self, mean: dict[str, torch.Tensor], spent: Iterable[str]) -> None:
+    def step(self, mean: dict[str, torch.Tensor], spent: Iterable[str], blend: float) -> None:
         """Takes the outer step, and empties `mean`. Only its parameters move.
 
-        `spent` names the parameters whose local progress, if they had any, is in `mean`.
+        `spent` names the parameters whose local progress, if they had any, is in `mean`. Their
+        local weights become the new global ones, with the share `blend` of what they were.
         """
-        self._untrained.update(spent)
+        self._model.reshard()
+        self._model.clear_gradients()  # The outer optimizers must not see an inner step's.
+        self.held = {}
         names = list(mean)
+        kept = {name: self._shard(name).clone() for name in names if blend}
+        self._untrained = self._untrained.union(spent).difference(kept)
         for name in names:
             parameter, shard = self._model.parameters[name], self._shard(name)
             if name in self._copies:
@@ -161,6 +184,8 @@ class GlobalWeights:
         for name in self._copies.keys() & names:
             local(self._copies[name]).copy_(self._shard(name))
         self._make_copies()
+        for name in list(kept):
+            self._shard(name).lerp_(kept.pop(name), blend)
         _trim_heap()
 
     def _in_outer_optimizers(self) -> set[str]:
@@ -173,6 +198,10 @@ class GlobalWeights:
 
     def _shard(self, name: str) -> torch.Tensor:
         return local(self._model.parameters[name])
+
+    def _idle(self, name: str) -> bool:
+        frozen = not self._model.parameters[name].requires_grad
+        return frozen and name not in self.held and not self._moved(name)
 
     def _moved(self, name: str) -> bool:
         return name in self._copies and not torch.equal(

@@ -90,6 +90,10 @@ class InnerProgress:
             )
         self._reading, self._read_before = reading, ""
 
+    def pass_over(self, count: int) -> None:
+        """Counts inner steps that this replica leaves out."""
+        self._counted += count
+
     def batches(self, share: list[int]) -> list[int]:
         """Each index in `share` stands for one batch in each of the window's inner steps."""
         self._share = share or self._share
@@ -146,6 +150,7 @@ class InnerProgress:
             "optimizers": self._inner.save_optimizers(),
             "state": self._inner.save_state() if self.done else None,
             "weights": _codec.Bare(self._weights.local_weights()),
+            "sent": _codec.Bare(self._weights.held),
             "gradients": _codec.Bare(gradients if self._summing else {}),
         }
 
@@ -219,6 +224,7 @@ class InnerProgress:
             self._reading = self._read_before = record["reading"]
         self._inner.load_optimizers(record["optimizers"], keep_settings=False)
         self._weights.load_local(record["weights"])
+        self._weights.load_held(record.get("sent", {}))
         for name, gradient in record["gradients"].items():
             parameter = self._model.parameters[name]
             parameter.grad = torch.empty_like(parameter, dtype=gradient.dtype)

@@ -1,7 +1,5 @@
 """Training that synchronises only now and then: LocalSGD, and DiLoCo with streaming fragments."""
 
-import math
-import time
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -10,18 +8,20 @@ from torch.optim import Optimizer
 
 from lightship import _options
 from lightship._errors import UsageError
+from lightship._gradients import WIRES
 from lightship._typing import Unpack
 from lightship.torch._checkpoints import Checkpoints
 from lightship.torch._fragments import Fragments
+from lightship.torch._inner_loop import InnerLoop
 from lightship.torch._layout import DataParallel, Layout
 from lightship.torch._model import Model, listed
 from lightship.torch._model_manager import ModelManager, setting
 from lightship.torch._windows import WindowAveraging
 
-# The seconds between a draining replica's tries to leave in the middle of a window.
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 4.0
 # A model this small arrives in an instant, which costs less than the window that rolling takes.
 _TINY_BYTES = 16 << 10
+# Each bucket waits for a few round trips, and here they have no backward pass to hide behind.
+_QUANTIZED_BUCKET_BYTES = 256 << 20
 
 
 class DiLoCo(ModelManager):
@@ -47,6 +47,8 @@ class DiLoCo(ModelManager):
         *,
         sync_every: int,
         fragments: Fragments = 1,
+        delay: int = 0,
+        blend: float = 0.0,
         state: Mapping[str, object] | None = None,
         data_parallel: DataParallel = None,
         seed: int | None = None,
@@ -60,6 +62,10 @@ class DiLoCo(ModelManager):
         divides it, or a list with the modules or parameters of each. `state` is what the inner loop
         changes, such as a scheduler: a joiner gets it, and it is not audited. `data_parallel`,
         `seed`, `checkpoints` and `wire` are as for Replica.
+
+        A fragment's progress is sent `delay` inner steps before its window ends, and is reduced and
+        voted on while those run. `blend` is the share of the local weights that is then kept. With
+        balance="speed", a slow replica leaves inner steps out, so that nobody waits for it.
         """
         _check_options(options)
         modules = Model(model)
@@ -69,75 +75,49 @@ class DiLoCo(ModelManager):
             raise UsageError("the inner and the outer optimizer are the same object; make two")
         for optimizer in inner:
             modules.groups_of(optimizer)
-        self.__window = WindowAveraging(modules, inner, outer, state or {}, fragments, sync_every)
-        self._inner_step = 0
+        window = WindowAveraging(
+            modules, inner, outer, state or {}, fragments, sync_every, delay, blend
+        )
+        quantized = _options.word("wire", wire, *WIRES) in ("int8", "int4")
+        balance = _options.word("balance", setting(options, "balance") or "even", "even", "speed")
+        self.__loop = InnerLoop(
+            window, balanced=balance == "speed", may_use_nccl=modules.on_gpu and not quantized
+        )
+        reduction: dict[str, object] = {"wire": wire}
+        if quantized:
+            reduction["bucket_bytes"] = _QUANTIZED_BUCKET_BYTES
         tiny = sum(p.numel() * p.element_size() for p in modules.parameters.values()) < _TINY_BYTES
         super().__init__(
             Layout(modules, data_parallel),
-            self.__window,
-            self.__window.make_pieces(),
+            window,
+            window.make_pieces(),
             seed=seed,
             checkpoints=checkpoints,
-            reduction={"wire": wire},
-            options={**options, "heal": options.get("heal") or ("blocking" if tiny else "rolling")},
+            reduction=reduction,
+            options={
+                **options,
+                "heal": options.get("heal") or ("blocking" if tiny else "rolling"),
+                "balance": "even",  # The lighthouse's balance would divide global_batches.
+            },
         )
 
     @property
     def inner_step(self) -> int:
         """The number that `steps` yielded last."""
-        return self._inner_step
+        return self.__loop.inner_step
 
     def steps(self, until: int | None = None) -> Iterator[int]:
         """Yields the numbers of inner steps, and synchronises between them when one is due.
 
         `until` counts inner steps, and is rounded up to a whole window. The numbers jump after a
-        heal. When they are over, the model has the global weights. A later loop goes on from the
-        local ones, also after a `break`.
+        heal, and where a slow replica leaves some out. When they are over, the model has the global
+        weights. A later loop goes on from the local ones, also after a `break`.
         """
-        steps, window = self.__lightship_steps__(), self.__window.progress
-        last = None if until is None else -(-_options.integer("until", until, 64) // window.length)
-        next_try, pause = -math.inf, _FIRST_PAUSE
-        while self.start_step(last):
-            if not self.contributing:
-                steps.commit()  # The state is still arriving, so this replica only follows.
-                continue
-            attempt, leaving = steps.position.attempt, False
-            while window.done < window.length and not leaving:
-                window.open_inner_step()
-                self._inner_step = self.step * window.length + window.done
-                try:
-                    yield self._inner_step
-                except GeneratorExit:
-                    steps.abandon(attempt)
-                    raise
-                window.count_inner_step(steps.data_order.describe(self.step))
-                leaving = self._asked_to_leave(time.monotonic() >= next_try)
-                window.leaving |= leaving
-            if window.done < window.length:
-                # A checkpoint or a successor goes on from this inner step.
-                self.report_error("this replica is leaving in the middle of a window")
-                self.should_commit()
-                # The last holder is kept while a successor sets up. It trains on meanwhile, since a
-                # veto after every inner step would soon use up max_retries.
-                next_try, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
-            else:
-                steps.commit()
+        return self.__loop.run(self, until)
 
     def start_step(self, until: int | None = None) -> bool:
         """Starts a window. Loops use `steps`."""
         return super().start_step(until)
-
-    def _asked_to_leave(self, due: bool) -> bool:
-        """Whether any rank of this replica has been asked to drain, and finds that a try is `due`.
-
-        All must leave after the same inner step, or the rest would wait for them in the next one.
-        """
-        asked = torch.tensor(due and self.drain_requested)
-        steps = self.__lightship_steps__()
-        with steps.saving_if_final():
-            if self.ranks_per_replica > 1 and not self.replica_group.allreduce(asked, "max").wait():
-                return steps.position.stranded
-        return bool(asked)
 
 
 class LocalSGD(DiLoCo):

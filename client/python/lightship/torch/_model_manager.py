@@ -10,9 +10,9 @@ from lightship import _codec, _options
 from lightship._errors import LightshipError, StateError, UsageError
 from lightship._manager import Manager
 from lightship.torch._checkpoints import Checkpointer, Checkpoints
-from lightship.torch._counting_sync import CountingSync
 from lightship.torch._evaluation import Evaluator
 from lightship.torch._layout import Layout
+from lightship.torch._overlapping_sync import OverlappingSync
 from lightship.torch._pieces import Piece
 from lightship.torch._steps import Algorithm, Steps
 from lightship.torch._stream_cursors import Slots
@@ -65,7 +65,7 @@ class ModelManager(Manager):
         try:
             layout.attach(self)
             self._undo.append(layout.close)
-            self._sync = CountingSync(self, **reduction)
+            self._sync = OverlappingSync(self, **reduction)
             self.__steps.attach(self._sync)
             self._undo.append(self._sync.close)
             for name, (save, load, replicated, traits) in named.items():
@@ -148,7 +148,9 @@ class ModelManager(Manager):
         return self.__steps.begin(until)
 
     def should_commit(self) -> bool:
-        """As Manager's. It takes only a step that has been vetoed."""
+        """As Manager's. It takes only a step that has been vetoed, or whose vote has begun."""
+        if self._session.vote is not None:
+            return self.__steps.commit()
         with self.__steps.saving_if_final():
             return super().should_commit()
 

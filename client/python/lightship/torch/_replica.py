@@ -67,7 +67,8 @@ class Replica(ModelManager):
 
         `op` is "avg" or "sum". `predivide` divides before the sum and multiplies after it.
         Gradients of one dtype share a collective up to `bucket_bytes`. `wire` is "widen" (16-bit
-        gradients travel as float32), "native", or "compress" (float32 travels as bfloat16).
+        gradients travel as float32), "native", "compress" (float32 travels as bfloat16), or for
+        slow links "int8" or "int4".
         """
         modules = Model(model)
         optimizers = listed("the optimizer", optimizer, Optimizer)

@@ -21,9 +21,9 @@ from lightship._gradients import GradientSync
 from lightship._manager import Manager
 from lightship.torch import _random
 from lightship.torch._checkpoints import Checkpointer
-from lightship.torch._counting_sync import CountingSync
 from lightship.torch._data_order import DataOrder
 from lightship.torch._layout import Layout
+from lightship.torch._overlapping_sync import OverlappingSync
 from lightship.torch._pieces import Piece
 from lightship.torch._position import Position
 from lightship.torch._stream_cursors import Slots, StreamCursors
@@ -121,7 +121,7 @@ class Steps:
         self._takes_batches = False
         self._warned_of_weights = False
 
-    def attach(self, sync: CountingSync) -> None:
+    def attach(self, sync: OverlappingSync) -> None:
         """Called once, before any step."""
         self._streams.attach(sync)
         self._sync = sync
@@ -136,6 +136,9 @@ class Steps:
 
         Raises UsageError if an attempt is in progress that was not abandoned.
         """
+        wanted = until is None or self.position.step < until
+        if wanted and self._session.take_up_abandoned_vote():
+            return True
         with self.saving_if_final():
             self._session.end_abandoned_step(self._manager.should_commit)
             position = self.position
@@ -148,6 +151,7 @@ class Steps:
             self.end()
             return False
         self._last_commit = None
+        self._session.record_late()
         self._streams.make_room()
         self._algorithm.begin()
         return True
@@ -164,6 +168,16 @@ class Steps:
         self._algorithm.expect_more(len(indices) > 1)
         return _Batches(indices, self._seed_batch, self._algorithm.expect_more)
 
+    def vote_in_background(self) -> None:
+        """For an algorithm that has sent all its gradients: starts what `commit` then waits for.
+
+        The step goes on until then. It does nothing if there are streams, whose cursors have to be
+        committed with all that the step reads.
+        """
+        if not self._streams.carried:
+            self._describe_data()
+            self._sync.vote_in_background()
+
     def commit(self) -> bool:
         """Blocks to reduce and vote, and returns the verdict, which all ranks share.
 
@@ -172,10 +186,8 @@ class Steps:
         """
         with self.saving_if_final():
             position = self.position
-            _, next_index = position.unused_batches
-            self._session.native.set_data_order(
-                self._data_order.describe(position.step, next_index)
-            )
+            if self._session.vote is None:
+                self._describe_data()
             if position.in_step:
                 self._streams.send()
             if not self._algorithm.commit(position):
@@ -301,6 +313,7 @@ class Steps:
         """For when an error is on its way up. A save that fails is logged, so as not to hide it."""
         if self._checkpointer is None or self._session.inherited or not self.position.stranded:
             return
+        self._session.cancel_vote()
         try:
             self._algorithm.roll_back(self.position)
             self._checkpointer.rescue(self.position, self._state)
@@ -315,6 +328,11 @@ class Steps:
         except LightshipError:
             self.save_if_stranded()
             raise
+
+    def _describe_data(self) -> None:
+        position = self.position
+        _, next_index = position.unused_batches
+        self._session.native.set_data_order(self._data_order.describe(position.step, next_index))
 
     def _start_unless_over(self, until: int | None) -> bool:
         position = self.position

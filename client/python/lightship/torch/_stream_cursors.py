@@ -88,12 +88,22 @@ class StreamCursors:
         if self._entries[key].last_read < 0:
             self._continuity.check(key)
 
+    @property
+    def carried(self) -> bool:
+        """Whether the step in progress commits any cursors."""
+        return bool(self._carried())
+
     def current_pass(self, key: str) -> int:
         return self._entries[key].plan.current_pass
 
     def plan(self, key: str, passes: int | None) -> StreamPlan:
         """The plan by which a Loader reads in this step."""
         entry = self._entries[key]
+        if entry.dormant and self._sync.sending:
+            raise UsageError(
+                f"{key} is first read in the last `delay` inner steps of a window, whose commit is "
+                "on its way; make the Loader before the loop"
+            )
         entry.dormant = False
         self.make_room()
         if entry.limited is None or entry.limited[0] != passes:

@@ -16,6 +16,7 @@ from lightship.torch._global_weights import GlobalWeights
 from lightship.torch._inner_progress import InnerProgress
 from lightship.torch._inner_state import InnerState
 from lightship.torch._model import Model
+from lightship.torch._pace import Pace
 from lightship.torch._pieces import Piece
 from lightship.torch._position import Position
 from lightship.torch._training_state import TrainingState
@@ -32,6 +33,8 @@ class WindowAveraging:
         state: Mapping[str, object],
         fragments: Fragments,
         sync_every: int,
+        delay: int,
+        blend: float,
     ) -> None:
         self._model = model
         self._outer = outer
@@ -39,10 +42,21 @@ class WindowAveraging:
         self._fragments = split(model, self._weights.names, fragments)
         length = _window(_options.integer("sync_every", sync_every), len(self._fragments))
         self.batches_per_index = length
+        self.delay = _options.integer("delay", delay)
+        if not 0 <= self.delay < length:
+            raise UsageError(
+                f"delay is {delay}; it must be from 0 to {length - 1}, since a window has {length} "
+                "inner steps, which is sync_every / fragments"
+            )
+        self._blend = _options.number("blend", blend)
+        if not 0 <= self._blend <= 1:
+            raise UsageError(f"blend is {blend}; it must be from 0 to 1")
+        self.pace = Pace(length, self.delay, len(self._fragments))
         self._inner = InnerState(model, inner, state)
         self.progress = InnerProgress(model, self._weights, self._inner, length)
         self._mean: dict[str, torch.Tensor] = {}
         self._spent: list[str] = []
+        self.sent_in = 0  # The last attempt in which `send` was called.
 
     def make_pieces(self) -> list[dict[str, Piece]]:
         """Builds the state to register, in which the global weights stand for the model's."""
@@ -88,33 +102,53 @@ class WindowAveraging:
     def expect_more(self, more: bool) -> None:
         """Nothing is sent during a backward pass, so it makes no difference."""
 
-    def commit(self, position: Position) -> bool:
-        if not position.in_step:
-            return self._sync.commit()  # Raises, saying why there is no step.
+    def send(self, position: Position, *, early: bool) -> None:
+        """Starts to reduce the fragment's progress. If it is `early`, inner steps may follow."""
+        self._mean = {}
         self._weights.check_covered()
         count = len(self._fragments)
         names = self._fragments[position.step % count]
         # A part of a round would dilute the mean, and scaled up to a whole one it would overshoot.
         # If no replica has a whole round, all keep their progress for the fragment's next turn.
         round_began = max(0, position.step + 1 - count)
-        following = not self._manager.contributing
-        counts = not following and (
+        counts = self._manager.contributing and (
             self.progress.joined <= round_began or position.num_participants == 1
         )
+        if early:
+            self._weights.hold(names)
+        elif self._manager.contributing:
+            self._weights.make_room(names)
         # A refusal zeroes these differences. The local weights keep the progress for the next try.
-        progress = {} if following else self._weights.progress(names, withheld=not counts)
+        progress = self._weights.progress(names) if counts else {}
+        work = self.pace.share if counts else 0
         self._sync.set_gradients(map(self._model.gradient, names))
         # The weights of a replica's ranks add up. The default would be its number of batches.
-        self._sync.add_weight(int(counts and position.rank == 0))
-        if not self._sync.commit(progress):
+        self._sync.add_weight(work if position.rank == 0 else 0)
+        for name in names:
+            if name not in progress:
+                self._sync.unused(name)
+            else:
+                self._sync.ready(name, progress[name] if work == 1 else progress[name].mul_(work))
+        self._mean, self._spent = progress, names if counts else []
+        self.sent_in = position.attempt
+
+    def commit(self, position: Position) -> bool:
+        if not position.in_step:
+            return self._sync.commit()  # Raises, saying why there is no step.
+        if self.sent_in != position.attempt:
+            self.send(position, early=False)
+        progress, self._mean = self._mean, {}
+        if not self._sync.commit():
             return False
         for name, flat in self._sync.take_received().items():
             progress[name] = torch.utils.dlpack.from_dlpack(flat)
-        self._mean, self._spent = progress, names if counts else []
+        self._mean = progress
         return True
 
     def apply(self, position: Position) -> None:
-        self._weights.step(self._mean, self._spent)
+        blend = self._blend if self._manager.contributing else 0
+        self._weights.step(self._mean, self._spent, blend)
+        self.pace.close_window()
         self.progress.close_window()
 
     def roll_back(self, position: Position) -> None:

@@ -21,6 +21,7 @@ from lightship.torchft.work import ManagedWork
 _STATE = "torchft"
 # Half of what a group may have running. A loop that reduces each tensor by itself can have more.
 _MAX_RUNNING = 512
+_QUANTIZABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class ExceptionWithTraceback(Exception):
@@ -81,7 +82,9 @@ class Quorums:
                 "start_quorum(), first"
             )
 
-    def allreduce(self, tensors: list[torch.Tensor], reduce_op: Any) -> ManagedWork:
+    def allreduce(
+        self, tensors: list[torch.Tensor], reduce_op: Any, *, quantize: bool = False
+    ) -> ManagedWork:
         self.require_start("an allreduce")
         op = str(getattr(reduce_op, "op", reduce_op).name).lower()
         if op not in ("avg", "sum", "max", "min"):
@@ -92,7 +95,13 @@ class Quorums:
             for tensor in tensors:
                 local(tensor).zero_()  # It was computed from stale weights.
         self._make_room()
-        started = [self._lane.submit("allreduce", each, op=op, launches=True) for each in tensors]
+        rounded = _QUANTIZABLE if quantize and op in ("avg", "sum") else ()
+        started = [
+            self._lane.submit(
+                "allreduce", each, op=op, launches=True, quantized=each.dtype in rounded
+            )
+            for each in tensors
+        ]
         work = ManagedWork(started, list(tensors), in_step=self._lane.in_step)
         if isinstance(mistake := work.error, UsageError):
             raise mistake

@@ -133,8 +133,6 @@ class DiLoCo(_Periodic):
         self._parts = list(parts.values())
         self._turns = [(parts[o], parts[o].names_in(fragment)) for fragment, o in turns]
         self._mean: Tensors = {}
-        # What was sent, if inner steps will have changed the weights by the time of a retry.
-        self._sent: Tensors | None = None
         # This resets the local weights, so it goes before the program's functions, which load them.
         manager.__lightship_quorums__().state.add("DiLoCo", self._load, self._save, first=True)
 
@@ -144,7 +142,6 @@ class DiLoCo(_Periodic):
     def _load(self, saved: list[Any]) -> None:
         for part, its in zip(self._parts, saved, strict=True):
             part.load(its)
-        self._sent = None
 
     def _after_inner_step(self) -> None:
         if self._local_step == self._window - self._delay:
@@ -153,8 +150,8 @@ class DiLoCo(_Periodic):
             while not self._manager.should_commit():
                 self._send()
             part, _ = self._turn(self._manager.current_step() - 1)
-            part.step(self._mean, self._alpha)
-            self._local_step, self._sent = 0, None
+            part.weights.step(self._mean, (), self._alpha)
+            self._local_step = 0
 
     def _turn(self, step: int) -> tuple["_Part", list[str]]:
         return self._turns[step % len(self._turns)]
@@ -162,12 +159,12 @@ class DiLoCo(_Periodic):
     def _send(self) -> None:
         self._mean = {}
         self._manager.start_quorum()
-        if self._sent is not None:
-            self._mean = _cloned(self._sent)
+        part, names = self._turn(self._manager.current_step())
+        if self._delay:
+            part.weights.hold(names)
         else:
-            part, names = self._turn(self._manager.current_step())
-            self._mean = part.weights.progress(names, withheld=False)
-            self._sent = _cloned(self._mean) if self._delay else None
+            part.weights.make_room(names)
+        self._mean = part.weights.progress(names)
         self._start_average(self._mean, should_quantize=self._should_quantize)
 
 
@@ -190,17 +187,3 @@ class _Part:
     def load(self, saved: Mapping[str, Any]) -> None:
         self.weights.piece().load(saved["global"])
         self._optimizer.load_state_dict(saved["outer"])
-
-    def step(self, mean: Tensors, alpha: float) -> None:
-        """Takes the outer step. The model then has its result, and `alpha` of the local weights."""
-        self._model.reshard()
-        self._model.clear_gradients()  # The outer optimizer must not see those of an inner step.
-        shards = {name: local(self._model.parameters[name]) for name in mean}
-        kept = _cloned(shards) if alpha else {}
-        self.weights.step(mean, spent=())
-        for name, value in kept.items():
-            shards[name].lerp_(value, alpha)
-
-
-def _cloned(tensors: Tensors) -> Tensors:
-    return {name: tensor.clone() for name, tensor in tensors.items()}

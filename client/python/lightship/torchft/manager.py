@@ -1,7 +1,6 @@
 """torchft's Manager."""
 
 import enum
-import logging
 import os
 from collections.abc import Mapping
 from datetime import timedelta
@@ -11,7 +10,7 @@ import torch
 from torch.distributed import ReduceOp
 from torch.futures import Future
 
-from lightship import _mailbox, _manager, _options
+from lightship import _manager, _options
 from lightship.torchft import _groups, _settings
 from lightship.torchft._quorums import ExceptionWithTraceback, Quorums
 from lightship.torchft._refusals import refusal
@@ -123,7 +122,6 @@ class Manager:
         manager = _manager.Manager(**options)
         self.__state = State(init_sync=init_sync, may_wait=use_async_quorum)
         self.__quorums = Quorums(manager, self.__state, audited=audited, retries=max_retries)
-        self.__warned_of_quantizing = False
         if load_state_dict is not None and state_dict is not None:
             self.register_state_dict_fn("default", load_state_dict, state_dict)
 
@@ -163,11 +161,11 @@ class Manager:
     def allreduce(
         self, tensor: torch.Tensor, should_quantize: bool = False, reduce_op: Any = ReduceOp.AVG
     ) -> ManagedWork:
-        """Reduces in place, over the participants. A peer's failure refuses the step."""
-        if should_quantize and not self.__warned_of_quantizing:
-            self.__warned_of_quantizing = True
-            _mailbox.log(logging.WARNING, "should_quantize has no effect: tensors travel whole")
-        return self.__quorums.allreduce([tensor], reduce_op)
+        """Reduces in place, over the participants. A peer's failure refuses the step.
+
+        With `should_quantize`, a sum or an average of floats of up to 32 bits travels as int8.
+        """
+        return self.__quorums.allreduce([tensor], reduce_op, quantize=should_quantize)
 
     def report_error(self, e: Exception) -> None:
         """Vetoes the step, on all replicas."""

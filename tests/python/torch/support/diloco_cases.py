@@ -70,6 +70,9 @@ class Case:
         self.scheduler = pick.choice(SCHEDULERS)(self.inner)
         self.seen = torch.zeros(())
         self.trace = {}
+        batches = pick.choice([1, 2])
+        self._delay = pick.randrange(self.window) if seed % 2 else 0
+        self._runs_collectives = pick.random() < 0.5
         self.diloco = DiLoCo(
             model,
             self.inner,
@@ -78,13 +81,17 @@ class Case:
             fragments=self.fragments,
             state={"scheduler": self.scheduler, "seen": self.seen},
             seed=seed,
-            batches_per_replica=pick.choice([1, 2]),
+            batches_per_replica=batches,
+            delay=self._delay,
+            blend=pick.choice([0, 0.25]) if seed % 2 else 0,
             **options,
         )
 
     def inner_step(self, step):
         self.trace[step] = self.digest()
         model = self.model
+        if self._runs_collectives:
+            self.diloco.replica_group.barrier().wait()
         if step == self._freeze_at:
             model.conv.requires_grad_(False)
         if step == self._thaw_at:
@@ -100,6 +107,10 @@ class Case:
         if (step + 1) % self._stride == 0:
             self.inner.step()
             self.scheduler.step()
+
+    def votes_in(self, step):
+        """Whether the window's vote runs in the background of this inner step."""
+        return not self._runs_collectives and step % self.window >= self.window - self._delay
 
     def updates_in(self, step):
         return (step + 1) % self._stride == 0

@@ -1,0 +1,112 @@
+"""DiLoCo's loop over inner steps, and what happens between two of them."""
+
+import math
+import time
+from collections.abc import Iterator
+
+import torch
+
+from lightship import _options
+from lightship.torch._model_manager import ModelManager
+from lightship.torch._windows import WindowAveraging
+
+# The seconds between a draining replica's tries to leave in the middle of a window.
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 4.0
+# The metric by which the replicas learn the pace of the fastest.
+_FASTEST = "fastest_inner_step_seconds"
+
+
+class InnerLoop:
+    """Decides when a replica sends its progress, votes, leaves inner steps out, and leaves.
+
+    All the ranks of a replica must decide alike, or some would wait for the rest in an inner step.
+    """
+
+    def __init__(self, averaging: WindowAveraging, *, balanced: bool, may_use_nccl: bool) -> None:
+        self._averaging = averaging
+        self._window = averaging.progress
+        self._balanced = balanced
+        self._may_use_nccl = may_use_nccl
+        self._runs_collectives = False  # Some inner step has run one of the Manager's.
+        self.inner_step = 0
+
+    def run(self, manager: ModelManager, until: int | None) -> Iterator[int]:
+        """As DiLoCo.steps."""
+        steps, window = manager.__lightship_steps__(), self._window
+        last = None if until is None else -(-_options.integer("until", until, 64) // window.length)
+        next_try, pause = -math.inf, _FIRST_PAUSE
+        while manager.start_step(last):
+            leaving = False
+            # A replica whose state is still arriving only follows.
+            while manager.contributing and window.done < window.length and not leaving:
+                yield from self._inner_step(manager)
+                leaving = self._after_inner_step(manager, may_leave=time.monotonic() >= next_try)
+            if leaving and window.done < window.length:
+                # A checkpoint or a successor goes on from this inner step.
+                manager.report_error("this replica is leaving in the middle of a window")
+                manager.should_commit()
+                # The last holder is kept while a successor sets up. It trains on meanwhile, since a
+                # veto after every inner step would soon use up max_retries.
+                next_try, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
+            else:
+                self._share_pace(manager)
+                steps.commit()
+
+    def _inner_step(self, manager: ModelManager) -> Iterator[int]:
+        steps, session = manager.__lightship_steps__(), manager.__lightship_session__()
+        averaging, window, attempt = self._averaging, self._window, steps.position.attempt
+        if window.done >= window.length - averaging.delay and averaging.sent_in != attempt:
+            self._share_pace(manager)
+            averaging.send(steps.position, early=True)
+            if self._may_vote_early(manager):
+                steps.vote_in_background()
+        window.open_inner_step()
+        self.inner_step = manager.step * window.length + window.done
+        began, collectives = time.monotonic(), session.collectives
+        try:
+            yield self.inner_step
+        except GeneratorExit:
+            steps.abandon(attempt)
+            raise
+        averaging.pace.count(time.monotonic() - began)
+        self._runs_collectives |= session.collectives != collectives
+        window.count_inner_step(steps.data_order.describe(manager.step))
+
+    def _may_vote_early(self, manager: ModelManager) -> bool:
+        """Otherwise only the reduction runs beside the inner steps, and the vote comes after them.
+
+        A vote closes the step to collectives. Its retry would launch NCCL's kernels out of turn
+        with the replica's own, and would hand a successor the state of no agreed inner step.
+        """
+        shares_gpus = self._may_use_nccl and manager.ranks_per_replica > 1
+        return not (self._runs_collectives or shares_gpus or self._window.leaving)
+
+    def _after_inner_step(self, manager: ModelManager, *, may_leave: bool) -> bool:
+        """Returns whether the replica is to try to leave now, as some rank has been asked to."""
+        steps, pace, window = manager.__lightship_steps__(), self._averaging.pace, self._window
+        if (vote := manager.__lightship_session__().vote) is not None:
+            vote.serve()
+            return False
+        balances = self._balanced and manager.num_participants > 1
+        wishes = [
+            may_leave and manager.drain_requested,
+            self._runs_collectives,
+            pace.to_leave_out(manager.metrics.get(_FASTEST)) if balances else 0,
+        ]
+        if manager.ranks_per_replica > 1:
+            shared = torch.tensor(wishes, dtype=torch.int64, device="cpu")
+            with steps.saving_if_final():
+                if not manager.replica_group.allreduce(shared, "max").wait():
+                    return steps.position.stranded
+            wishes = shared.tolist()
+        leaving, runs_collectives, left_out = wishes
+        self._runs_collectives = bool(runs_collectives)
+        window.leaving |= bool(leaving)
+        if self._averaging.sent_in != steps.position.attempt:
+            window.pass_over(pace.skip(window.done, left_out))
+        return bool(leaving)
+
+    def _share_pace(self, manager: ModelManager) -> None:
+        unsent = self._averaging.sent_in != manager.__lightship_steps__().position.attempt
+        if self._balanced and unsent and (seconds := self._averaging.pace.seconds):
+            manager.record(_FASTEST, seconds, op="min")
