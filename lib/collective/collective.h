@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -28,12 +29,17 @@ enum class LaunchBy : uint8_t {
   kCallerUnchecked,
 };
 
-// A rank's error feedback in a quantized allreduce of fp32.
+// A rank's error feedback in a quantized allreduce.
 struct Feedback {
-  // One for each value. They are added to this rank's term, even if it is no contributor, and are
-  // replaced with what its rounding has lost.
-  std::vector<float> errors;
-  bool finite = true;  // Set to whether the whole result is, which is the same on all ranks.
+  // For some consecutive values. `before` is added to this rank's term, even if it is no
+  // contributor. `after` is as long, and gets what the rank's rounding has lost.
+  struct Range {
+    size_t offset = 0;
+    std::span<const float> before;
+    std::vector<float> after;
+  };
+  std::vector<Range> ranges;  // In order, and not overlapping.
+  bool finite = true;         // Set to whether the whole result is, which is the same on all ranks.
 };
 
 // One call on a ProcessGroup. An in-place collective has the same input and output.

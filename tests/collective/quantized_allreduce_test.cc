@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <random>
 #include <vector>
@@ -46,10 +47,10 @@ std::vector<float> Sum(LocalGroup& group, Terms terms, int bits,
   });
   EXPECT_THAT(statuses, ::testing::Each(absl::OkStatus()));
   for (const std::vector<float>& result : terms) {
-    EXPECT_TRUE(
-        std::ranges::equal(std::as_bytes(std::span(result)), std::as_bytes(std::span(terms[0]))));
+    EXPECT_TRUE(result.empty() ||
+                std::memcmp(result.data(), terms[0].data(), result.size() * sizeof(float)) == 0);
   }
-  return terms[0];
+  return std::move(terms[0]);
 }
 
 // The norm of the error, over that of the exact sum of the first `contributors` terms.
@@ -88,14 +89,26 @@ TEST_P(QuantizedGroup, LosesNothingThatItsFeedbackDoesNotHold) {
   constexpr size_t kCount = 9000;
   LocalGroup group(GetParam(), GetParam() - 1);
   const Terms terms = NormalTerms(group.size(), kCount);
-  std::vector<Feedback> feedback(group.size(), {.errors = std::vector<float>(kCount)});
+  // The two ranges meet in the middle of a block.
+  Terms errors(group.size(), std::vector<float>(kCount));
+  std::vector<Feedback> feedback;
+  for (const std::span<const float> each : errors) {
+    feedback.push_back({{{0, each.first(1000), std::vector<float>(1000)},
+                         {1000, each.subspan(1000), std::vector<float>(kCount - 1000)}}});
+  }
   std::vector<float> total(kCount);
   const auto add_half = [&](const std::vector<float>& more) {
     for (size_t i = 0; i < kCount; ++i) total[i] += more[i] / 2;
   };
-  add_half(Sum(group, terms, 4, &feedback));
-  add_half(Sum(group, terms, 4, &feedback));
-  for (const Feedback& each : feedback) add_half(each.errors);
+  for (int step = 0; step < 2; ++step) {
+    add_half(Sum(group, terms, 4, &feedback));
+    for (int rank = 0; rank < group.size(); ++rank) {
+      for (const Feedback::Range& range : feedback[rank].ranges) {
+        std::ranges::copy(range.after, errors[rank].data() + range.offset);
+      }
+    }
+  }
+  for (const std::vector<float>& each : errors) add_half(each);
   EXPECT_LT(RelativeError(total, terms, group.contributors()), 1e-6);
 }
 
@@ -106,7 +119,7 @@ TEST_P(QuantizedGroup, PassesNanAndInfinityOnAndTellsEveryRank) {
   terms[0][1] = std::numeric_limits<float>::quiet_NaN();
   terms[1][4000] = terms[0][8999] = kInfinity;
   terms.back()[4001] = terms[1][8999] = -kInfinity;
-  std::vector<Feedback> feedback(group.size(), {.errors = std::vector<float>(9000)});
+  std::vector<Feedback> feedback(group.size());
   const std::vector<float> sum = Sum(group, terms, 4, &feedback);
   EXPECT_TRUE(std::isnan(sum[1]) && std::isnan(sum[8999]));
   EXPECT_EQ(sum[4000], kInfinity);
@@ -120,8 +133,17 @@ TEST(QuantizedAllreduce, CrossesChunksAndPieces) {
     LocalGroup group(ranks);
     std::vector<float> term(count);
     for (int i = 0; i < count; ++i) term[i] = static_cast<float>(i % 1009);
-    const Terms terms(ranks, term);
-    EXPECT_LT(RelativeError(Sum(group, terms, 8), terms, ranks), TwoRoundings(8));
+    // Only one rank has feedback, and only for the last values. It stands for one more term.
+    std::vector<Feedback> feedback(ranks);
+    const size_t offset = count - 100'000;
+    feedback[1].ranges = {{offset, std::span(term).subspan(offset), std::vector<float>(100'000)}};
+    const std::vector<float> sum = Sum(group, Terms(ranks, term), 8, &feedback);
+    float worst = 0;
+    for (size_t i = 0; i < term.size(); ++i) {
+      const auto copies = static_cast<float>(i < offset ? ranks : ranks + 1);
+      worst = std::max(worst, std::abs(sum[i] / copies - term[i]));
+    }
+    EXPECT_LT(worst, 2 * 1008.0 / 127);
   }
 }
 

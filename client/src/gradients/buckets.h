@@ -58,8 +58,7 @@ class Buckets {
   bool on_gpu(size_t bucket) const { return buckets_[bucket].device.kind == Device::Kind::kCuda; }
   // The bits to which the bucket's values are rounded on the way, or 0.
   int bits(size_t bucket) const { return BitsFor(buckets_[bucket].type); }
-  // Its elements, with any gaps between its gradients, and the positions of those in gradients().
-  size_t count(size_t bucket) const { return buckets_[bucket].count; }
+  // The positions of its gradients in gradients().
   const std::vector<size_t>& members(size_t bucket) const { return buckets_[bucket].gradients; }
   const std::vector<Gradient>& gradients() const { return gradients_; }
   const Gradient* Find(const std::string& name) const;

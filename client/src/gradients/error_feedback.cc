@@ -1,7 +1,5 @@
 #include "client/src/gradients/error_feedback.h"
 
-#include <algorithm>
-
 namespace lightship::client {
 
 collective::Feedback* ErrorFeedback::Lend(const Attempt& attempt, const Buckets& buckets,
@@ -11,17 +9,18 @@ collective::Feedback* ErrorFeedback::Lend(const Attempt& attempt, const Buckets&
   if (std::exchange(meant_for_, now) != now) errors_.clear();
 
   lent_.resize(buckets.size());
-  std::vector<float>& copy = lent_[bucket].errors;
-  copy.clear();
-  copy.reserve(buckets.count(bucket));
-  for (const size_t position : buckets.members(bucket)) {
+  std::vector<collective::Feedback::Range>& ranges = lent_[bucket].ranges;
+  ranges.resize(buckets.members(bucket).size());
+  for (auto range = ranges.begin(); const size_t position : buckets.members(bucket)) {
     const Buckets::Gradient& gradient = buckets.gradients()[position];
     std::vector<float>& errors = errors_[gradient.name];
     if (errors.size() != gradient.tensor.count()) errors.assign(gradient.tensor.count(), 0);
-    copy.resize(gradient.offset);
-    copy.insert(copy.end(), errors.begin(), errors.end());
+    range->offset = gradient.offset;
+    range->before = errors;
+    // Memory that was a larger gradient's would otherwise stay with this one for good.
+    if (range->after.size() != errors.size()) range->after = std::vector<float>(errors.size());
+    ++range;
   }
-  copy.resize(buckets.count(bucket));
   return &lent_[bucket];
 }
 
@@ -33,12 +32,13 @@ void ErrorFeedback::Commit(const Attempt& attempt, const Buckets& buckets,
   for (size_t bucket = 0; bucket < buckets.size(); ++bucket) {
     if (buckets.bits(bucket) != 0 && !lent_[bucket].finite) return;
   }
-  for (size_t position = 0; position < buckets.gradients().size(); ++position) {
-    const Buckets::Gradient& gradient = buckets.gradients()[position];
-    if (buckets.bits(gradient.bucket) == 0 || uses[position] == 0) continue;
-    std::vector<float>& errors = errors_[gradient.name];
-    std::copy_n(lent_[gradient.bucket].errors.data() + gradient.offset, errors.size(),
-                errors.begin());
+  for (size_t bucket = 0; bucket < buckets.size(); ++bucket) {
+    if (buckets.bits(bucket) == 0) continue;
+    for (auto range = lent_[bucket].ranges.begin();
+         const size_t position : buckets.members(bucket)) {
+      if (uses[position] > 0) errors_[buckets.gradients()[position].name].swap(range->after);
+      ++range;
+    }
   }
 }
 

@@ -17,16 +17,17 @@ namespace lightship::client {
 // What this rank has lost of each gradient by rounding, which it adds to that gradient's next
 // reduction. It is on the host, wherever the gradients are.
 //
-// A reduction works on a copy, which only a commit takes over, so a retry rounds the same values.
+// A reduction writes its errors beside the old ones, and only a commit takes them over. So a retry
+// rounds the same values.
 // The errors are kept by name, since a gradient may leave the list for some steps and come back.
 class ErrorFeedback {
  public:
-  // Returns the copy for one of an attempt's reductions. It lasts until the next call for that
+  // Returns the feedback for one of an attempt's reductions. It lasts until the next call for that
   // bucket. The first call after the buckets have changed must find no reduction running.
   collective::Feedback* Lend(const Attempt& attempt, const Buckets& buckets, size_t bucket);
 
-  // Takes over the copies, once all the attempt's quantized buckets have been committed. `uses` is
-  // positive for each gradient that some replica produced.
+  // Takes over the new errors, once all the attempt's quantized buckets have been committed. `uses`
+  // is positive for each gradient that some replica produced.
   void Commit(const Attempt& attempt, const Buckets& buckets, std::span<const double> uses);
 
  private:

@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "lib/collective/kernels.h"
+#include "lib/collective/kernels/dispatch.h"
 #include "lib/collective/quantization.h"
 
 namespace lightship::collective {
@@ -28,6 +29,23 @@ std::span<T> AtLeast(std::vector<T>& memory, size_t count) {
   return {memory.data(), count};
 }
 
+// Calls `visit` with each of the feedback's ranges that reaches into `values`, which start at
+// `offset` in the tensor. It also gets those of the values, and where in the range they start.
+template <typename Visitor>
+void ForEachOverlap(Feedback* feedback, size_t offset, std::span<float> values, Visitor visit) {
+  if (feedback == nullptr) return;
+  const auto end_of = [](const Feedback::Range& range) {
+    return range.offset + range.after.size();
+  };
+  const size_t end = offset + values.size();
+  for (auto range = std::ranges::upper_bound(feedback->ranges, offset, {}, end_of);
+       range != feedback->ranges.end() && range->offset < end; ++range) {
+    const size_t first = std::max(offset, range->offset);
+    const size_t count = std::min(end, end_of(*range)) - first;
+    visit(*range, values.subspan(first - offset, count), first - range->offset);
+  }
+}
+
 }  // namespace
 
 QuantizedAllreduce::QuantizedAllreduce(Transport& transport, const GroupSpec& spec)
@@ -35,31 +53,24 @@ QuantizedAllreduce::QuantizedAllreduce(Transport& transport, const GroupSpec& sp
 
 void QuantizedAllreduce::Run(const Collective& collective, double divisor) {
   const Tensor& tensor = collective.output;
-  const bool contributing = spec_.rank < spec_.contributors;
-  Feedback* feedback = collective.feedback;
+  feedback_ = collective.feedback;
   bool finite = true;
-  for (size_t offset = 0; offset < tensor.count(); offset += kPieceValues) {
-    const Tensor piece = tensor.Slice(offset, std::min(kPieceValues, tensor.count() - offset));
-    // Rounding leaves its errors in place of the sums, which is where the feedback wants them.
-    const std::span<float> sums = feedback != nullptr
-                                      ? std::span(feedback->errors).subspan(offset, piece.count())
-                                      : AtLeast(sums_, piece.count());
-    if (feedback == nullptr) FillIdentity(Tensor(sums), ReduceOp::kSum);
-    for (size_t at = 0; contributing && at < piece.count(); at += kChunkValues) {
-      const size_t count = std::min(kChunkValues, piece.count() - at);
-      const Tensor term(AtLeast(decoded_, count));
-      const Tensor total(sums.subspan(at, count));
-      Divide(term, piece.Slice(at, count), 1);
-      Reduce(total, total, term, ReduceOp::kSum);
+  for (start_ = 0; start_ < tensor.count(); start_ += kPieceValues) {
+    const Tensor piece = tensor.Slice(start_, std::min(kPieceValues, tensor.count() - start_));
+    sums_ = piece.type() == DataType::kFloat32 ? std::span(ElementsOf<float>(piece), piece.count())
+                                               : AtLeast(widened_, piece.count());
+    if (spec_.rank < spec_.contributors) {
+      Divide(Tensor(sums_), piece, 1);
+    } else {
+      FillIdentity(Tensor(sums_), ReduceOp::kSum);
     }
-    finite = ReducePiece(piece, sums, collective.bits, divisor) && finite;
+    finite = ReducePiece(piece, collective.bits, divisor) && finite;
   }
-  if (feedback != nullptr) feedback->finite = finite;
+  if (feedback_ != nullptr) feedback_->finite = finite;
 }
 
 // Each stage handles a chunk as soon as the one before has brought it, so the link stays busy.
-bool QuantizedAllreduce::ReducePiece(const Tensor& piece, std::span<float> sums, int bits,
-                                     double divisor) {
+bool QuantizedAllreduce::ReducePiece(const Tensor& piece, int bits, double divisor) {
   Plan(piece.count(), bits);
   PostReceives(bits);
   bool finite = true;
@@ -72,14 +83,14 @@ bool QuantizedAllreduce::ReducePiece(const Tensor& piece, std::span<float> sums,
   const size_t chunks = levels_.front().size();
   for (size_t level = 0; level < levels_.size(); ++level) {
     for (size_t chunk = 0; chunk < chunks; ++chunk) {
-      if (level > 0) AddTerms(levels_[level - 1][chunk], sums);
-      SendTerms(levels_[level][chunk], sums);
+      if (level > 0) AddTerms(levels_[level - 1][chunk]);
+      SendTerms(levels_[level][chunk]);
     }
   }
   for (size_t chunk = 0; chunk < chunks; ++chunk) {
-    AddTerms(levels_.back()[chunk], sums);
+    AddTerms(levels_.back()[chunk]);
     const Edge::End own = Chunk(0, chunk, piece.count());
-    Quantize(ResultOf(own, bits), sums.subspan(own.offset, own.count), bits);
+    Round(ResultOf(own, bits), own, bits);
     SendResults(levels_.back()[chunk], bits);
     decode(own);
   }
@@ -152,19 +163,34 @@ void QuantizedAllreduce::PostReceives(int bits) {
   }
 }
 
-void QuantizedAllreduce::SendTerms(std::vector<Edge>& edges, std::span<float> sums) {
+// The feedback is handled here, while the chunk is in the cache and the link is busy with others.
+void QuantizedAllreduce::Round(std::span<std::byte> blocks, const Edge::End& chunk, int bits) {
+  const std::span<float> values = sums_.subspan(chunk.offset, chunk.count);
+  ForEachOverlap(feedback_, start_ + chunk.offset, values,
+                 [](const Feedback::Range& range, std::span<float> part, size_t at) {
+                   const Tensor before(const_cast<float*>(range.before.data()) + at, part.size());
+                   Reduce(Tensor(part), Tensor(part), before, ReduceOp::kSum);
+                 });
+  Quantize(blocks, values, bits);
+  ForEachOverlap(feedback_, start_ + chunk.offset, values,
+                 [](Feedback::Range& range, std::span<float> part, size_t at) {
+                   std::ranges::copy(part, range.after.data() + at);
+                 });
+}
+
+void QuantizedAllreduce::SendTerms(std::vector<Edge>& edges) {
   for (const Edge& edge : edges) {
-    Quantize(edge.upper.term, sums.subspan(edge.upper.offset, edge.upper.count), edge.bits);
+    Round(edge.upper.term, edge.upper, edge.bits);
     Send(edge.hop, edge.upper.term);
   }
 }
 
 // The order is fixed, whichever term comes first, so that a retry gives the same sums.
-void QuantizedAllreduce::AddTerms(std::vector<Edge>& edges, std::span<float> sums) {
+void QuantizedAllreduce::AddTerms(std::vector<Edge>& edges) {
   for (Edge& edge : edges) {
     if (edge.lower.count == 0) continue;
     transport_.Wait(edge.lower.arrived);
-    AddDequantized(sums.subspan(edge.lower.offset, edge.lower.count), edge.lower.term, edge.bits);
+    AddDequantized(sums_.subspan(edge.lower.offset, edge.lower.count), edge.lower.term, edge.bits);
   }
 }
 

@@ -46,22 +46,27 @@ class QuantizedAllreduce {
   void Plan(size_t count, int bits);
   Edge::End Chunk(int distance, size_t chunk, size_t count) const;
   void PostReceives(int bits);
-  void SendTerms(std::vector<Edge>& edges, std::span<float> sums);
-  void AddTerms(std::vector<Edge>& edges, std::span<float> sums);
+  void Round(std::span<std::byte> blocks, const Edge::End& chunk, int bits);
+  void SendTerms(std::vector<Edge>& edges);
+  void AddTerms(std::vector<Edge>& edges);
   void SendResults(const std::vector<Edge>& edges, int bits);
-  bool ReducePiece(const Tensor& piece, std::span<float> sums, int bits, double divisor);
+  bool ReducePiece(const Tensor& piece, int bits, double divisor);
   std::span<std::byte> ResultOf(const Edge::End& range, int bits);
   void Send(int distance, std::span<std::byte> bytes);
 
   Transport& transport_;
   const GroupSpec& spec_;
+  // These are of the piece in progress.
+  Feedback* feedback_ = nullptr;
+  size_t start_ = 0;  // Within the tensor.
+  std::span<float> sums_;
   std::vector<Level> levels_;
   Completions sent_;
   size_t sending_ = 0;
   // Memory that is kept from one collective to the next.
   std::vector<std::byte> terms_;
   std::vector<std::byte> results_;
-  std::vector<float> sums_;
+  std::vector<float> widened_;
   std::vector<float> decoded_;
 };
 

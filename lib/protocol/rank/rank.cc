@@ -376,8 +376,8 @@ std::optional<v1::AuditAnswer> Rank::PollAudit() const {
 void Rank::Propose(uint64_t topic, std::string value) {
   proposal_.set_topic(topic);
   proposal_.set_value(std::move(value));
-  if (!applying_update_ || proposal_.value().size() > kMaxProposalBytes ||
-      !link_.leader_offers(kChoicesCapability)) {
+  if (!(applying_update_ || phase() == Phase::kInRound) ||
+      proposal_.value().size() > kMaxProposalBytes || !link_.leader_offers(kChoicesCapability)) {
     return;
   }
   proposed_at_ = link_.now();

@@ -134,7 +134,7 @@ class Rank {
   // straggler_timeout, it is one that doubts nobody.
   std::optional<v1::AuditAnswer> PollAudit() const;
 
-  // After a commit and before Begin: asks for the first value that any rank at this position
+  // After a commit or in a round: asks for the first value that any rank at this position
   // proposes for `topic`. A rank whose state is not whole only listens.
   void Propose(uint64_t topic, std::string value);
   // That value, or nothing while it is awaited. It is the rank's own if that is too long, if the

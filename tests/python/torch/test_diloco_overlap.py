@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import types
+from statistics import mean
 
 import pytest
 import torch
@@ -34,14 +35,14 @@ def by_hand(replicas_in_window, delay=2, blend=0.5, made=None):
         start, end = number * WINDOW, (number + 1) * WINDOW
         for replica in replicas:
             mine = weights.setdefault(replica, list(shared))
-            own = (made or {}).get(replica, range(-WINDOW, end))
+            own = (made or {}).get(replica, range(end))
             for step in range(start, end):
                 for j, target in enumerate(targets(replica, step) if step in own else ()):
                     mine[j] -= INNER * (mine[j] - target)
                 if step == end - delay - 1:
                     sent[replica] = shared[i] - mine[i]
             if replica in replicas_in_window[max(0, number - 1)]:
-                work[replica] = sum(step in own for step in range(start - WINDOW, end))
+                work[replica] = mean(step in own for step in range(max(0, start - WINDOW), end))
         progress = sum(work[r] * sent[r] for r in work) / sum(work.values())
         velocity[i] = MOMENTUM * velocity[i] + progress
         shared[i] -= OUTER * (progress + MOMENTUM * velocity[i])
@@ -324,11 +325,16 @@ def stall():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_slow_replica_makes_fewer_inner_steps_and_weighs_less(new_cluster, ranks):
     cluster = new_cluster(min_replicas=2, balance="speed")
-    fast, slow = (cluster.start(two_numbers, n, ranks, windows=5, seconds=1 + n) for n in (0, 1))
+    fast = cluster.start(two_numbers, 0, ranks, windows=5, seconds=1)
+    slow = cluster.start(two_numbers, 1, ranks, windows=5, seconds=2, pause_in=[0])
+    fast[0].wait_for("inner", step=2)
+    for rank in slow:
+        rank.wait_for("paused")
+        rank.resume()
     wait([fast, slow])
-    # The first window shows who is slow.
-    made = [step for step in range(-WINDOW, 20) if step < WINDOW or step % WINDOW in (0, 3)]
-    assert inner_steps(fast) == list(range(20)) and inner_steps(slow) == made[WINDOW:]
+    # It learns that it is slow after two inner steps.
+    made = [0, 1, *(step for step in range(3, 20) if step % WINDOW in (0, 3))]
+    assert inner_steps(fast) == list(range(20)) and inner_steps(slow) == made
     assert weights_of(fast) == by_hand([[0, 1]] * 5, made={1: made})
     assert weights_of(slow) == weights_of(fast)
 

@@ -14,6 +14,9 @@ from lightship.torch._windows import WindowAveraging
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 4.0
 # The metric by which the replicas learn the pace of the fastest.
 _FASTEST = "fastest_inner_step_seconds"
+_TOPIC = 1 << 32  # Above those of evaluations.
+# The first inner step may compile the model, and the median of three leaves it out.
+_STEPS_TO_MEASURE = 3
 
 
 class InnerLoop:
@@ -28,6 +31,7 @@ class InnerLoop:
         self._balanced = balanced
         self._may_use_nccl = may_use_nccl
         self._runs_collectives = False  # Some inner step has run one of the Manager's.
+        self._first_heard: float | None = None
         self.inner_step = 0
 
     def run(self, manager: ModelManager, until: int | None) -> Iterator[int]:
@@ -91,7 +95,7 @@ class InnerLoop:
         wishes = [
             may_leave and manager.drain_requested,
             self._runs_collectives,
-            pace.to_leave_out(manager.metrics.get(_FASTEST)) if balances else 0,
+            pace.to_leave_out(self._fastest(manager)) if balances else 0,
         ]
         if manager.ranks_per_replica > 1:
             shared = torch.tensor(wishes, dtype=torch.int64, device="cpu")
@@ -105,6 +109,17 @@ class InnerLoop:
         if self._averaging.sent_in != steps.position.attempt:
             window.pass_over(pace.skip(window.done, left_out))
         return bool(leaving)
+
+    def _fastest(self, manager: ModelManager) -> float | None:
+        """The fastest replica's inner step. Before any vote, that is the first one to tell."""
+        if fastest := manager.metrics.get(_FASTEST):
+            return fastest
+        averaging, session = self._averaging, manager.__lightship_session__()
+        due = self._window.done >= min(_STEPS_TO_MEASURE, self._window.length - averaging.delay)
+        if due and self._first_heard is None:
+            with session.blocking():
+                self._first_heard = float(session.native.agree(_TOPIC, str(averaging.pace.seconds)))
+        return self._first_heard
 
     def _share_pace(self, manager: ModelManager) -> None:
         unsent = self._averaging.sent_in != manager.__lightship_steps__().position.attempt
