@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from compare import faults, joins, scale, steps, transfers
+from compare import diloco, faults, joins, scale, steps, transfers, wires
 
 # Each function's argument is the fraction of the measure's full length to run.
 MEASURES = {
@@ -28,6 +28,9 @@ MEASURES = {
     "start": joins.start,
     "small-join": joins.small_join,
     "spare": joins.spare,
+    "wire": wires.speed,
+    "wire-loss": wires.loss,
+    "diloco": diloco.computing,
     "large": scale.large,
     "growth": scale.growth,
     "soak": faults.soak,

@@ -101,7 +101,7 @@ class Lightship:
             with serving(BINARIES / "lightship", "lighthouse", *flags) as server:
                 yield server
 
-    def _options(self, config: ReplicaConfig) -> dict[str, Any]:
+    def options_for(self, config: ReplicaConfig) -> dict[str, Any]:
         return dict(
             self.options,
             address=config.address,
@@ -111,7 +111,7 @@ class Lightship:
 
     def train(self, config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
         optimizer = _sgd(model)
-        replica = Replica(model, optimizer, **self._options(config))
+        replica = Replica(model, optimizer, **self.options_for(config))
         for _ in replica.steps():
             optimizer.zero_grad()
             batches = replica.batches()
@@ -127,7 +127,7 @@ class Lightship:
     def idle(
         self, config: ReplicaConfig, state: State, reduced: torch.Tensor | None = None
     ) -> Iterator[bool]:
-        manager = lightship.Manager(**self._options(config))
+        manager = lightship.Manager(**self.options_for(config))
         manager.register_state("state", save=state.save, load=state.load)
         yield False
         for _ in manager.steps():
@@ -150,7 +150,7 @@ class Lightship:
                     manager.step, committed, manager.num_participants, len(batches), contributed
                 )
 
-        with lightship.Manager(**self._options(config)) as manager:
+        with lightship.Manager(**self.options_for(config)) as manager:
             for name, tensor in model.tensors.items():
                 manager.register_state(name, tensor, frozen=name in model.frozen)
             yield attempts()
@@ -188,7 +188,7 @@ class Torchft:
             yield Server(address, program.pid)
 
     @contextlib.contextmanager
-    def _manager(self, config: ReplicaConfig, state: State) -> Iterator[Any]:
+    def manager(self, config: ReplicaConfig, state: State) -> Iterator[Any]:
         # Under torchrun this store would exist already.
         host = socket.gethostbyname(socket.gethostname())
         store = TCPStore(host, 0, is_master=True, wait_for_workers=False)
@@ -221,7 +221,7 @@ class Torchft:
             model.load_state_dict(state[0])
             sgd.load_state_dict(state[1])
 
-        with self._manager(config, State(save, load)) as manager:
+        with self.manager(config, State(save, load)) as manager:
             module = _SurvivingDdp(manager, model)
             while True:
                 # These are the calls of torchft's optimizer wrapper, which would hide the verdict.
@@ -238,7 +238,7 @@ class Torchft:
     def idle(
         self, config: ReplicaConfig, state: State, reduced: torch.Tensor | None = None
     ) -> Iterator[bool]:
-        with self._manager(config, state) as manager:
+        with self.manager(config, state) as manager:
             yield False
             while True:
                 manager.start_quorum()
@@ -265,7 +265,7 @@ class Torchft:
                     manager.current_step(), committed, manager.num_participants(), 1, contributed
                 )
 
-        with self._manager(config, State(lambda: model.tensors, load)) as manager:
+        with self.manager(config, State(lambda: model.tensors, load)) as manager:
             yield attempts()
 
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from compare.delay import cable
 from compare.processes import Program, Tell, Worker, received_bytes
 
 HUB = "10.77.0.1"
@@ -36,6 +37,16 @@ class Host(NamedTuple):
         socket.sethostname(self.address)
         os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
 
+    @contextlib.contextmanager
+    def visited(self) -> Iterator[None]:
+        """The sockets and the programs that the calling thread makes in the block are here."""
+        with open("/proc/thread-self/ns/net") as home, open(f"/proc/{self.pid}/ns/net") as here:
+            os.setns(here, os.CLONE_NEWNET)
+            try:
+                yield
+            finally:
+                os.setns(home, os.CLONE_NEWNET)
+
     def received(self) -> int:
         """The bytes that have come over its link, with all headers."""
         return received_bytes("eth0", self.pid)
@@ -54,17 +65,21 @@ class Lan:
         _run(f"ip address add {HUB}/24 dev hub")
         _run("ip link set hub up")
 
-    def host(self, rate: float | None = None) -> Host:
-        """Adds a host whose link carries `rate` bytes a second in each direction."""
+    def host(self, rate: float | None = None, *, delay: float = 0) -> Host:
+        """Adds a host whose link carries `rate` bytes a second each way, in `delay` seconds."""
         keeper = self._stack.enter_context(
             Program("unshare", "--net", "sh", "-c", "echo ready && exec sleep infinity")
         )
         keeper.line()
         host = Host(f"{HUB.rpartition('.')[0]}.{next(self._numbers)}", keeper.pid)
         port, inside = f"port{next(_serials)}", f"nsenter --target {host.pid} --net"
-        _run(f"ip link add {port} type veth peer name eth0 netns {host.pid}")
+        if delay:
+            self._stack.enter_context(Worker(cable, port, f"{port}far", delay)).result()
+            _run(f"ip link set {port}far netns {host.pid} name eth0")
+        else:
+            _run(f"ip link add {port} type veth peer name eth0 netns {host.pid}")
+            self._stack.callback(_run, f"ip link delete {port}")
         _run(f"ip link set {port} master hub up")
-        self._stack.callback(_run, f"ip link delete {port}")
         _run(f"{inside} ip address add {host.address}/24 dev eth0")
         _run(f"{inside} ip link set eth0 up")
         _run(f"{inside} ip link set lo up")

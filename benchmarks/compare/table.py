@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from statistics import median
+from statistics import mean, median
 from typing import Any, NamedTuple
 
 from compare.contenders import SHORT_HEARTBEAT_MS
 from compare.joins import KNOWN_BYTES, START_REPLICAS
 from compare.transfers import HEAL_BYTES
+from compare.wires import GLOO
 
 DEFAULT_HEARTBEAT = 2.0
 JOIN_MS = 5
@@ -191,6 +192,36 @@ def _spare(found: dict[str, Any]) -> Rows:
             yield Target(f"{what}, bytes moved: {name}", max(row["bytes"]), 0 if hot else math.inf)
 
 
+def _wire(found: dict[str, Any]) -> Rows:
+    what = "Allreduce of 64 MiB at 1 Gbit/s, 4 ranks"
+    times, sent = ({name: row[key] for name, row in found.items()} for key in ("seconds", "bytes"))
+    yield from (Times(what, *row) for row in times.items())
+    for wire, most, least in [("int8", 0.27, 3), ("int4", 0.145, -math.inf)]:
+        yield Target(f"Bytes on the wire, over fp32's: {wire}", _ratio(sent, wire, "widen"), most)
+        yield Target(
+            f"{what}, speed over Gloo's: {wire}", _ratio(times, GLOO, wire), at_least=least
+        )
+
+
+def _wire_loss(found: dict[str, Any]) -> Rows:
+    for name, wires in found.items():
+        (_, exact), (wire, rounded) = wires.items()
+        yield Target(f"Final loss, {name}: fp32", mean(exact))
+        off = max(abs(ours / theirs - 1) for ours, theirs in zip(rounded, exact, strict=True))
+        yield Target(f"Final loss, {name}: {wire}, % from fp32's in the worst seed", 100 * off, 1)
+
+
+def _diloco(found: dict[str, Any]) -> Rows:
+    for case, systems in found.items():
+        for name, row in systems.items():
+            what = f"DiLoCo at 100 Mbit/s and 100 ms, {case}"
+            floor = 95 if name.startswith("Lightship") else -math.inf
+            share = 100 * min(row["computing"])
+            yield Target(f"{what}, least % of time computing: {name}", share, at_least=floor)
+            if row.get("back_after"):
+                yield Target(f"{what}, s until it computes again: {name}", row["back_after"])
+
+
 def _large(found: dict[str, Any]) -> Rows:
     times = {name: row["rounds"] for name, row in found.items()}
     ours = found["Lightship"]
@@ -246,6 +277,9 @@ _MEASURES = {
     "start": _start,
     "small-join": _small_join,
     "spare": _spare,
+    "wire": _wire,
+    "wire-loss": _wire_loss,
+    "diloco": _diloco,
     "large": _large,
     "growth": _growth,
     "soak": _soak,
