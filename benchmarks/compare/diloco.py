@@ -128,13 +128,15 @@ def _run(system: Lightship | Torchft, case: str, share: float) -> dict[str, Any]
             workers[-1].wait_for(lambda told: len(told) >= sent)
             workers.pop().kill()
             killed, restarted = time.monotonic(), start(REPLICAS - 1)
+            back = _reach(restarted, 1)
+            # However long the heal has taken, the time that it costs the others is in the measure.
+            windows = max(windows, restarted.told[-1].number // WINDOW + 2 - WARM_UP)
         ended = _reach(workers[0], WARM_UP + windows)
         for worker in workers:
             worker.wait_for(lambda told: told[-1].end >= ended)
         found: dict[str, Any] = {"computing": [_computing(w.told, began, ended) for w in workers]}
         if kills:
-            back = [s.start for s in restarted.told if s.number > 0 and s.start < ended]
-            found["back_after"] = back[0] - killed if back else None
+            found["back_after"] = back - killed
         return found
 
 

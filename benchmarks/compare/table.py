@@ -218,7 +218,7 @@ def _diloco(found: dict[str, Any]) -> Rows:
             floor = 95 if name.startswith("Lightship") else -math.inf
             share = 100 * min(row["computing"])
             yield Target(f"{what}, least % of time computing: {name}", share, at_least=floor)
-            if row.get("back_after"):
+            if "back_after" in row:
                 yield Target(f"{what}, s until it computes again: {name}", row["back_after"])
 
 

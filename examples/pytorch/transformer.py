@@ -68,6 +68,7 @@ def main() -> int:
     parser.add_argument("--global-batches", type=int, default=4, help="micro-batches in a step")
     parser.add_argument("--checkpoints", metavar="FOLDER", help="save there, and resume from there")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--wire", default="widen", help="int8 sends a quarter of the bytes")
     flags = parser.parse_args()
 
     torch.set_num_threads(1)  # The ranks may share a machine.
@@ -88,6 +89,7 @@ def main() -> int:
         state={"scheduler": scheduler},
         global_batches=flags.global_batches,
         seed=0,
+        wire=flags.wire,
         heal="rolling",  # A joiner follows with no batches while its state arrives.
         checkpoints=Checkpoints(flags.checkpoints, every=50) if flags.checkpoints else None,
     ) as replica:

@@ -215,6 +215,28 @@ def test_a_replica_joins_while_a_vote_is_in_the_background(new_cluster, heal):
     assert weights_of(second)[alone - 10 :] == weights_of(first)[alone:]
 
 
+def report_votes():
+    model = small_model()
+    with DiLoCo(model, sgd(model), sgd(model), sync_every=20, delay=16, heal="rolling") as diloco:
+        for step in diloco.steps(200):
+            if diloco.__lightship_session__().vote:
+                followed = diloco.process_group.size > diloco.num_participants
+                emit("voting", left=20 - step % 20, followed=followed)
+            if step == 0 and me() == 0:
+                pause()
+
+
+def test_the_vote_leaves_a_rolling_joiner_most_of_the_window(cluster):
+    first = cluster.start(report_votes, 0)
+    first[0].wait_for("paused")
+    second = cluster.start(report_votes, 1)
+    second[0].wait_for_text("waiting for the next commit")
+    first[0].resume()
+    wait([first, second])
+    assert max(event["left"] for event in first.events("voting", followed=False)) == 16
+    assert max(event["left"] for event in first.events("voting", followed=True)) == 2
+
+
 def test_a_replica_that_was_dropped_is_healed_only_when_its_window_is_over(new_cluster):
     cluster = new_cluster(straggler_timeout="1s", audit_every=1)
     first = cluster.start(two_numbers, 0, windows=8, pause_in=[0, 8, 20])

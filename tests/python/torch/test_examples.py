@@ -48,6 +48,11 @@ def test_transformer(job):
     assert_the_loss_fell(launch(job, flags, "transformer.py", "--steps", "12"))
 
 
+def test_transformer_in_8_bits(job):
+    flags = ["--replicas", "2", "--ranks-per-replica", "2"]
+    assert_the_loss_fell(launch(job, flags, "transformer.py", "--steps", "12", "--wire", "int8"))
+
+
 def test_transformer_under_torchrun(job):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]

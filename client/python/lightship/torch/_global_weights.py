@@ -2,12 +2,13 @@
 
 import ctypes
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightship import _codec
 from lightship._errors import UsageError
 from lightship.torch import _pieces
 from lightship.torch._model import Model
@@ -15,6 +16,11 @@ from lightship.torch._pieces import Piece
 from lightship.torch._shards import like, local
 
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+class _Held(NamedTuple):
+    weight: torch.Tensor
+    idle: bool  # It was frozen, and had its global value.
 
 
 class GlobalWeights:
@@ -34,7 +40,7 @@ class GlobalWeights:
         # The local weights that differ from the global ones, while the model shows those.
         self._set_aside: dict[str, torch.Tensor] | None = None
         # A fragment's local weights as they were sent, while inner steps go on from them.
-        self.held: dict[str, torch.Tensor] = {}
+        self._held: dict[str, _Held] = {}
         self.check_covered()
 
     def check_covered(self) -> None:
@@ -74,7 +80,7 @@ class GlobalWeights:
         for name, value in self._copies.items():
             self._shard(name).copy_(local(value))
         self._model.forget_pass()
-        self._untrained, self._set_aside, self.held = set(self.names), None, {}
+        self._untrained, self._set_aside, self._held = set(self.names), None, {}
 
     @property
     def untrained(self) -> bool:
@@ -127,13 +133,21 @@ class GlobalWeights:
         """Fixes their `progress` until the next `step`, so that a retry sends the same."""
         self._model.reshard()
         for name in names:
-            if name not in self.held and not self._idle(name):
-                self.held[name] = self._model.parameters[name].detach().clone()
+            if name not in self._held:
+                weight = self._model.parameters[name].detach().clone()
+                self._held[name] = _Held(weight, self._idle(name))
 
-    def load_held(self, weights: Mapping[str, torch.Tensor]) -> None:
-        for name in self.names & weights.keys():
-            self.held[name] = torch.empty_like(self._model.parameters[name])
-            local(self.held[name]).copy_(local(weights[name]))
+    def save_held(self) -> dict[str, Any]:
+        return {
+            "weights": _codec.Bare({name: held.weight for name, held in self._held.items()}),
+            "idle": [name for name, held in self._held.items() if held.idle],
+        }
+
+    def load_held(self, saved: Mapping[str, Any]) -> None:
+        for name in self.names & saved["weights"].keys():
+            weight = torch.empty_like(self._model.parameters[name])
+            local(weight).copy_(local(saved["weights"][name]))
+            self._held[name] = _Held(weight, name in saved["idle"])
 
     def make_room(self, names: Iterable[str]) -> None:
         """Frees what it can for their `progress`. No inner step may come before the next `step`."""
@@ -152,9 +166,9 @@ class GlobalWeights:
         model = self._model
         progress = {}
         for name in names:
-            if not self._idle(name):
-                shard = local(self.held.get(name, model.parameters[name]))
-                dtype = getattr(torch, model.gradient(name).dtype)
+            weight, idle = self._held.get(name) or (model.parameters[name], self._idle(name))
+            if not idle:
+                shard, dtype = local(weight), getattr(torch, model.gradient(name).dtype)
                 progress[name] = shard.new_empty(shard.shape, dtype=dtype)
                 torch.sub(local(self._copies[name]), shard, out=progress[name])
         return progress
@@ -162,15 +176,17 @@ class GlobalWeights:
     def step(self, mean: dict[str, torch.Tensor], spent: Iterable[str], blend: float) -> None:
         """Takes the outer step, and empties `mean`. Only its parameters move.
 
-        `spent` names the parameters whose local progress, if they had any, is in `mean`. Their
-        local weights become the new global ones, with the share `blend` of what they were.
+        `spent` names the parameters whose local progress, if they had any, is in `mean`. The
+        local weights become the new global ones, but those that are trained keep the share `blend`.
         """
         self._model.reshard()
         self._model.clear_gradients()  # The outer optimizers must not see an inner step's.
-        self.held = {}
+        if not (blend or self._held):
+            self._untrained.update(spent)
+        self._held = {}
         names = list(mean)
-        kept = {name: self._shard(name).clone() for name in names if blend}
-        self._untrained = self._untrained.union(spent).difference(kept)
+        blended = mean.keys() & self._model.trainable() if blend else ()
+        kept = {name: self._shard(name).clone() for name in blended}
         for name in names:
             parameter, shard = self._model.parameters[name], self._shard(name)
             if name in self._copies:
@@ -200,8 +216,7 @@ class GlobalWeights:
         return local(self._model.parameters[name])
 
     def _idle(self, name: str) -> bool:
-        frozen = not self._model.parameters[name].requires_grad
-        return frozen and name not in self.held and not self._moved(name)
+        return not self._model.parameters[name].requires_grad and not self._moved(name)
 
     def _moved(self, name: str) -> bool:
         return name in self._copies and not torch.equal(

@@ -59,11 +59,12 @@ class InnerLoop:
     def _inner_step(self, manager: ModelManager) -> Iterator[int]:
         steps, session = manager.__lightship_steps__(), manager.__lightship_session__()
         averaging, window, attempt = self._averaging, self._window, steps.position.attempt
-        if window.done >= window.length - averaging.delay and averaging.sent_in != attempt:
+        left = window.length - window.done
+        if left <= averaging.delay and averaging.sent_in != attempt:
             self._share_pace(manager)
             averaging.send(steps.position, early=True)
-            if self._may_vote_early(manager):
-                steps.vote_in_background()
+        if left <= averaging.delay and not session.vote and left <= self._vote_ahead(manager):
+            steps.vote_in_background()
         window.open_inner_step()
         self.inner_step = manager.step * window.length + window.done
         began, collectives = time.monotonic(), session.collectives
@@ -76,14 +77,16 @@ class InnerLoop:
         self._runs_collectives |= session.collectives != collectives
         window.count_inner_step(steps.data_order.describe(manager.step))
 
-    def _may_vote_early(self, manager: ModelManager) -> bool:
-        """Otherwise only the reduction runs beside the inner steps, and the vote comes after them.
-
-        A vote closes the step to collectives. Its retry would launch NCCL's kernels out of turn
-        with the replica's own, and would hand a successor the state of no agreed inner step.
-        """
+    def _vote_ahead(self, manager: ModelManager) -> int:
+        """How many of a window's last inner steps may run beside its vote."""
+        # A vote closes the step to collectives. Its retry would launch NCCL's kernels out of turn
+        # with the replica's own, and would hand a successor the state of no agreed inner step.
         shares_gpus = self._may_use_nccl and manager.ranks_per_replica > 1
-        return not (self._runs_collectives or shares_gpus or self._window.leaving)
+        if self._runs_collectives or shares_gpus or self._window.leaving:
+            return 0
+        # A rolling joiner gets its state only until the verdict.
+        followed = manager.process_group.size > manager.num_participants
+        return math.ceil(self._averaging.delay / 8) if followed else self._averaging.delay
 
     def _after_inner_step(self, manager: ModelManager, *, may_leave: bool) -> bool:
         """Returns whether the replica is to try to leave now, as some rank has been asked to."""

@@ -150,7 +150,7 @@ class InnerProgress:
             "optimizers": self._inner.save_optimizers(),
             "state": self._inner.save_state() if self.done else None,
             "weights": _codec.Bare(self._weights.local_weights()),
-            "sent": _codec.Bare(self._weights.held),
+            "sent": self._weights.save_held(),
             "gradients": _codec.Bare(gradients if self._summing else {}),
         }
 
@@ -224,7 +224,8 @@ class InnerProgress:
             self._reading = self._read_before = record["reading"]
         self._inner.load_optimizers(record["optimizers"], keep_settings=False)
         self._weights.load_local(record["weights"])
-        self._weights.load_held(record.get("sent", {}))
+        if "sent" in record:
+            self._weights.load_held(record["sent"])
         for name, gradient in record["gradients"].items():
             parameter = self._model.parameters[name]
             parameter.grad = torch.empty_like(parameter, dtype=gradient.dtype)
