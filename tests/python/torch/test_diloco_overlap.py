@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 import types
 from statistics import mean
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from cluster import on_replicas, wait
+from harness import wait_until
 from lightship import UsageError
 from lightship.torch import Checkpoints, DiLoCo, Loader, Stream, _inner_loop
 from lightship.torch._pace import Pace
@@ -65,6 +67,8 @@ def two_numbers(
     if seconds:
         _inner_loop.time = types.SimpleNamespace(monotonic=lambda: clock[0])
     options = {"blend": 0.5, "sync_every": 2 * WINDOW, "fragments": list(model), **options}
+    if options.pop("saves", False):
+        options["checkpoints"] = Checkpoints(scratch() / "saved", every=100)
     with DiLoCo(model, inner, outer, delay=delay, **options) as diloco:
 
         def on_thread(kind):
@@ -237,28 +241,55 @@ def test_the_vote_leaves_a_rolling_joiner_most_of_the_window(cluster):
     assert max(event["left"] for event in first.events("voting", followed=True)) == 2
 
 
+def be_dropped():
+    """Replica 1 stalls before it sends, and is then due for a heal in the rest of that window."""
+    model, calls = small_model(), []
+    with DiLoCo(model, sgd(model), sgd(model), sync_every=4, delay=2) as diloco:
+        diloco.register_state("witness", save=lambda: calls.append("save"), load=calls.append)
+        for step in diloco.steps():
+            if me() == 0:
+                emit("inner", replicas=diloco.num_participants)
+                time.sleep(0.002)
+            elif step % 4 == 0 and "left" in calls:
+                emit("healed", calls=calls[calls.index("left") :])
+            elif step % 4 == 1:
+                pause()
+            elif step % 4 == 2:
+                calls.clear()
+                errands = diloco.__lightship_session__().vote._errands
+                wait_until(lambda errands=errands: not errands.empty(), "the heal to begin")
+            elif step % 4 == 3:
+                assert not calls
+                calls.append("left")
+
+
 def test_a_replica_that_was_dropped_is_healed_only_when_its_window_is_over(new_cluster):
-    cluster = new_cluster(straggler_timeout="1s", audit_every=1)
-    first = cluster.start(two_numbers, 0, windows=8, pause_in=[0, 8, 20])
-    first[0].wait_for("paused")
-    late = cluster.start(two_numbers, 1, windows=8, pause_in=[5, 6])
-    late[0].wait_for_text("waiting for the next commit")
-    first[0].resume()
-    late[0].wait_for("paused", step=5)
-    first[0].wait_for("paused", step=8)  # It has gone on alone.
+    cluster = new_cluster(straggler_timeout="1s")
+    first = cluster.start(be_dropped, 0)
+    first[0].wait_for("inner")
+    late = cluster.start(be_dropped, 1)
+    late[0].wait_for("paused")
+    first[0].wait_for("inner", replicas=2)
+    wait_until(lambda: first.events("inner")[-1]["replicas"] == 1, "the straggler to be dropped")
     late[0].resume()
-    late[0].wait_for_text("was not committed")
-    loads = len(late.events("loaded"))
-    first[0].resume()
-    late[0].wait_for("paused", step=6)
-    assert len(late.events("loaded")) == loads
-    late[0].resume()
-    first[0].wait_for("paused", step=20)
-    first[0].resume()
-    wait([first, late])
-    assert inner_steps(late)[:4] == [4, 5, 6, 7] and len(late.events("loaded")) > loads
-    assert not late.events("loaded", main=False)
-    assert weights_of(late)[-1] == weights_of(first)[-1]
+    assert "save" in late[0].wait_for("healed")["calls"]
+    for replica in (late, first):
+        replica.kill()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_resume_sends_the_progress_that_was_sent_before_the_drain(new_cluster, ranks):
+    """With collectives there is no early vote, so a drain takes effect within the delay."""
+    keywords = {"windows": 3, "collective_from": 0, "saves": True}
+    drained = new_cluster().start(two_numbers, 0, ranks, pause_in=[6], **keywords)
+    for rank in drained:
+        rank.wait_for("paused")
+        rank.signal(signal.SIGTERM)
+        rank.resume()
+    assert wait([drained])[0].events("end", outcome="drained")
+    (resumed,) = new_cluster().run(two_numbers, 1, ranks, **keywords)
+    assert inner_steps(resumed) == list(range(7, 12))
+    assert weights_of(drained) + weights_of(resumed) == by_hand([[0]] * 3)
 
 
 @pytest.mark.parametrize("collective_from", [0, 6])
