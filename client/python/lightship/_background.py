@@ -1,5 +1,6 @@
 """A step that is decided on another thread, while the training thread computes on."""
 
+import contextlib
 import copy
 import queue
 import threading
@@ -26,6 +27,8 @@ _POSITION = (
     "step",
     "unused_batches",
 )
+# The state is saved piece by piece. Without this wait, each piece would take an inner step.
+_NEXT_PIECE_SECONDS = 0.02
 _BETWEEN_STEPS = ("audit", "finish", "should_commit", "start_step")
 
 
@@ -86,13 +89,14 @@ class BackgroundVote:
 
         This rank's own heal is put off until `wait`, which all its siblings reach together.
         """
-        while self._put_off is None and not (self._verdict.done() or self._errands.empty()):
-            if (errand := self._errands.get()) is None:
-                return
-            if errand.saves and self._session.contributing():
-                self._run(errand)
-            else:
-                self._put_off = errand
+        patience = 0.0
+        with contextlib.suppress(queue.Empty):
+            while self._put_off is None and (errand := self._errands.get(timeout=patience)):
+                if errand.saves and self._session.contributing():
+                    self._run(errand)
+                    patience = _NEXT_PIECE_SECONDS
+                else:
+                    self._put_off = errand
 
     def wait(self) -> Future[bool]:
         """Blocks until the step is decided. Ctrl-C takes this rank out of the job."""
