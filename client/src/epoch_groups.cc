@@ -86,14 +86,14 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
     used_before_[slot] = used || (previous != nullptr && previous->used_before_[slot]);
     const bool keep = group == Group::kReplica ? quorum.member().keeps_replica_group()
                                                : quorum.plan().keeps_lane_groups();
+    collective::GroupSpec spec = spec_of(group, purpose);
     // The shape can differ only for a rank that has missed an epoch, and whose step is refused.
     if (keep && used && previous->shapes_[slot].rank == shape.rank &&
         previous->shapes_[slot].size == shape.size) {
       backends_[slot] = std::move(previous->backends_[slot]);
-      backends_[slot]->SetContributors(shape.contributors);
+      backends_[slot]->EnterEpoch(std::move(spec.key), shape.contributors);
       continue;
     }
-    collective::GroupSpec spec = spec_of(group, purpose);
     if (group != Group::kReplica) spec.bytes_received = &lane_bytes;
     backends_[slot] = collective::MakeGlooBackend(*data_port_, std::move(spec));
     if (used_before_[slot] && !quorum.secret().empty() && !quorum.plan().heal_only()) {

@@ -62,9 +62,10 @@ class QueueBackend : public Backend {
     return used_;
   }
 
-  void SetContributors(int contributors) override {
+  void EnterEpoch(net::ConnectionKey key, int contributors) override {
     const base::MutexLock lock(mutex_);
     INVARIANT(queue_.empty() && contributors >= 1 && contributors <= spec_.size);
+    spec_.key = std::move(key);
     spec_.contributors = contributors;
   }
 

@@ -58,12 +58,12 @@ class Backend {
   // need not. What goes wrong fails that collective. Peers need not call this.
   virtual void Connect() = 0;
 
-  // Whether a collective has been submitted. Once one has succeeded, the group has all the
-  // connections that it will ever need, so it outlasts the epoch of its key.
+  // Whether a collective has been submitted. Only such a group is worth keeping for a later epoch.
   virtual bool used() const = 0;
 
-  // Changes GroupSpec::contributors. Every collective that was submitted must be done.
-  virtual void SetContributors(int contributors) = 0;
+  // Takes the group into a later epoch with the same ranks. It goes on with the connections that it
+  // has, and makes any new ones with `key`. Every collective that was submitted must be done.
+  virtual void EnterEpoch(net::ConnectionKey key, int contributors) = 0;
 
   // Cancels, and has the backend's thread close the connections and exit. Does not block. Submit
   // and Connect must not be called afterwards.

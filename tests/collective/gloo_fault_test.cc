@@ -358,6 +358,18 @@ TEST(GlooGroup, AnEarlyConnectionThatFailsFailsTheFirstCollective) {
   EXPECT_THAT(group[0].Barrier().Wait(), Fails(StatusCode::kUnavailable, "b/0"));
 }
 
+TEST(GlooGroup, ThatIsKeptConnectsWithTheKeyOfItsNewEpoch) {
+  LocalGroup group(3);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    net::ConnectionKey later = group.ConnectionKeyOf(rank);
+    ++later.epoch;
+    later.secret = "another";
+    group.data_port(rank).Open(later);
+    group[rank].backend().EnterEpoch(later, group.size());
+  }
+  EXPECT_THAT(group.Run(Barrier), Each(absl::OkStatus()));
+}
+
 // The ports then admit only another epoch, so any connection that was still to be made would fail.
 TEST(GlooGroup, NeedsNoConnectionAfterItsFirstCollective) {
   for (const int size : {2, 3, 6, 7, 13}) {
