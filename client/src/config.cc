@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "lib/base/log.h"
 #include "lib/base/random.h"
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
@@ -138,6 +139,7 @@ absl::Status ReadEnvironment(Options& o) {
   environment.Fill(o.max_retries, "max_retries");
   environment.Fill(o.audit_every, "audit_every");
   environment.Fill(o.drain_on_sigterm, "drain_on_sigterm");
+  environment.Fill(o.encrypt, "encrypt");
   return environment.status();
 }
 
@@ -179,6 +181,7 @@ absl::StatusOr<v1::Settings> MakeSettings(const Options& o) {
   settings.set_straggler_timeout_ms(time("straggler_timeout", o.straggler_timeout, 60));
   settings.set_restart_grace_ms(time("restart_grace", o.restart_grace, 30));
   settings.set_balance_by_speed(o.balance == Balance::kSpeed);
+  settings.set_encrypt(o.encrypt.value_or(false));
   // On the wire, 0 means a trainer that has no such option.
   settings.set_retry_timeout_ms(std::max<uint64_t>(time("retry_timeout", o.retry_timeout, 600), 1));
   settings.set_max_retries(take(Count("max_retries", o.max_retries, 1, 10)));
@@ -220,6 +223,9 @@ absl::StatusOr<v1::Hello> MakeIdentity(const Options& o) {
   if (hello.settings().balance_by_speed()) {
     hello.mutable_capabilities()->add_needs(protocol::kBalanceCapability);
   }
+  if (hello.settings().encrypt()) {
+    hello.mutable_capabilities()->add_needs(protocol::kEncryptCapability);
+  }
   hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
   hello.set_overlapped_heal(o.heal == HealMode::kOverlapped);
   hello.set_rolling_heal(o.heal == HealMode::kRolling);
@@ -244,6 +250,28 @@ absl::StatusOr<net::Address> DataAddress(const Options& o) {
                           "advertise");
   }
   return address;
+}
+
+// Keeps tensors off NCCL's connections, and says so if the secret could be overheard.
+absl::Status ApplyEncrypt(Config& config) {
+  if (config.backend == Backend::kNccl) {
+    return absl::InvalidArgumentError(
+        "encrypt cannot cover NCCL's own connections, and backend is nccl; set backend to gloo or "
+        "leave it unset, or turn encrypt off and encrypt the network itself");
+  }
+  if (std::exchange(config.backend, Backend::kGloo) == Backend::kAuto) {
+    base::Log(base::LogLevel::kInfo,
+              "encrypt is set, so any tensors on a GPU travel through the host and not by NCCL, in "
+              "collectives and in heals");
+  }
+  const auto remote = std::ranges::find_if_not(config.lighthouses, &net::Address::is_local);
+  if (!config.tls.any() && remote != config.lighthouses.end()) {
+    base::Log(base::LogLevel::kWarning, "encrypt is set, but its secrets come from ",
+              base::Printable(remote->ToString()),
+              " with no TLS, so whoever can read that connection can pose as a rank; give the "
+              "lighthouse a certificate and set tls_ca");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -279,6 +307,7 @@ absl::StatusOr<Config> Resolve(const Options& options) {
   config.abort_timeout = std::chrono::milliseconds(abort_timeout);
   config.tls = {o.tls_ca.value_or(""), o.tls_cert.value_or(""), o.tls_key.value_or("")};
   RETURN_IF_ERROR(net::LoadTls(config.tls).status());
+  if (config.identity.settings().encrypt()) RETURN_IF_ERROR(ApplyEncrypt(config));
   config.drain_on_sigterm = o.drain_on_sigterm.value_or(true);
   if (const char* agent = std::getenv(protocol::AgentReport::kVariable)) config.agent = agent;
   return config;

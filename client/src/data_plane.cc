@@ -15,6 +15,7 @@
 #include "lib/collective/cuda/room.h"
 #include "lib/collective/gpu_call.h"
 #include "lib/collective/nccl/pair.h"
+#include "lib/net/tls_session.h"
 #include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/messages.h"
 
@@ -66,6 +67,7 @@ absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config) {
     RETURN_IF_ERROR(base::Annotate(collective::cuda::LoadNccl().status(), "backend is nccl"));
     RETURN_IF_ERROR(base::Annotate(collective::cuda::LoadDriver().status(), "backend is nccl"));
   }
+  if (config.identity.settings().encrypt()) RETURN_IF_ERROR(net::TlsSession::Prepare());
   if (config.data.host.empty()) {
     ASSIGN_OR_RETURN(config.data.host, FindLocalHost(config));
     config.identity.set_may_relocate(config.data.is_local());
@@ -73,6 +75,7 @@ absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config) {
   ASSIGN_OR_RETURN(auto port, ListenOnAPortOfItsOwn(config));
   config.identity.mutable_endpoint()->set_address(port->address().ToString());
   config.identity.mutable_capabilities()->add_offers(protocol::kQuickChangeCapability);
+  config.identity.mutable_capabilities()->add_offers(protocol::kStripesCapability);
   LinkTester::Offer(*port, config.identity);
   return port;
 }

@@ -17,8 +17,8 @@
 
 namespace lightship::client {
 
-// Checks that the configured backend can be loaded, listens on the data port, and fills in the
-// port's address in `config`. If the host is not configured, it is the one that reaches a
+// Checks that the configured backend and any TLS can be loaded, listens on the data port, and fills
+// in the port's address in `config`. If the host is not configured, it is the one that reaches a
 // lighthouse, and this blocks until a lighthouse's name resolves.
 absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config);
 

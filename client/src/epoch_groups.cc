@@ -1,5 +1,6 @@
 #include "client/src/epoch_groups.h"
 
+#include <string>
 #include <utility>
 
 #include "lib/protocol/common/messages.h"
@@ -8,6 +9,16 @@ namespace lightship::client {
 
 using collective::NcclGroup;
 using protocol::Group;
+
+namespace {
+
+absl::string_view HostIn(absl::string_view address) {
+  return address.substr(0, address.rfind(':'));
+}
+
+net::LearnedFlows OneFlow() { return std::make_shared<std::atomic<int>>(1); }
+
+}  // namespace
 
 GroupShape ShapeOf(Group group, const v1::Hello& identity, const v1::Quorum& quorum) {
   if (group == Group::kReplica) {
@@ -22,17 +33,24 @@ GroupShape ShapeOf(Group group, const v1::Hello& identity, const v1::Quorum& quo
 EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hello& identity,
                          const v1::Quorum& quorum, const collective::NcclRank* nccl,
                          std::atomic<uint64_t>& lane_bytes, EpochGroups* previous)
-    : data_port_(std::move(data_port)) {
+    : data_port_(std::move(data_port)),
+      lane_flows_(previous != nullptr ? previous->lane_flows_ : OneFlow()),
+      replica_flows_(previous != nullptr ? previous->replica_flows_ : OneFlow()) {
   const auto lane = static_cast<int>(identity.rank());
+  const absl::string_view own_host = HostIn(quorum.member().ranks(lane).address());
+  const auto peer_at = [&](const std::string& replica, int rank, const std::string& address) {
+    return net::Peer{replica, rank, address, HostIn(address) == own_host};
+  };
   const auto peer_of = [&](const v1::Peer& peer) {
-    return net::Peer{peer.replica(), lane, peer.address()};
+    return peer_at(peer.replica(), lane, peer.address());
   };
   heal_route_.key = {.job = identity.job(),
                      .epoch = quorum.plan().epoch(),
                      .secret = quorum.secret(),
                      .purpose = net::Purpose::kHeal,
                      .self = protocol::RankName(identity.replica(), identity.rank()),
-                     .connect_timeout = protocol::ConnectTimeout(identity.settings())};
+                     .connect_timeout = protocol::ConnectTimeout(identity.settings()),
+                     .encrypt = identity.settings().encrypt()};
   // A quorum has no secret if its epoch ended before this rank heard of it. Its groups are then
   // cancelled before they are used.
   if (!quorum.secret().empty()) data_port_->Open(heal_route_.key);
@@ -60,7 +78,8 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
   std::vector<collective::GroupPeer> siblings;
   for (int rank = 0; rank < quorum.member().ranks_size(); ++rank) {
     if (rank == lane) continue;
-    siblings.push_back({rank, {identity.replica(), rank, quorum.member().ranks(rank).address()}});
+    siblings.push_back(
+        {rank, peer_at(identity.replica(), rank, quorum.member().ranks(rank).address())});
   }
   const auto spec_of = [&](Group group, net::Purpose purpose) {
     const auto [rank, size, contributors] = ShapeOf(group, identity, quorum);
@@ -95,6 +114,8 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
       continue;
     }
     if (group != Group::kReplica) spec.bytes_received = &lane_bytes;
+    if (quorum.plan().stripes())
+      spec.flows = group == Group::kReplica ? replica_flows_ : lane_flows_;
     backends_[slot] = collective::MakeGlooBackend(*data_port_, std::move(spec));
     if (used_before_[slot] && !quorum.secret().empty() && !quorum.plan().heal_only()) {
       backends_[slot]->Connect();

@@ -69,6 +69,9 @@ class EpochGroups {
   std::shared_ptr<collective::NcclGroup> replica_nccl_;
   std::array<GroupShape, protocol::kGroupCount> shapes_;
   std::array<bool, protocol::kGroupCount> used_before_{};  // In some earlier epoch.
+  // These two go on from epoch to epoch.
+  net::LearnedFlows lane_flows_;
+  net::LearnedFlows replica_flows_;
   const std::shared_ptr<net::Cancellation> heal_cancellation_ =
       std::make_shared<net::Cancellation>();
   HealRoute heal_route_;

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "lib/collective/collective.h"
 #include "lib/net/data_port.h"
+#include "lib/net/link_spreader.h"
 
 namespace lightship::collective {
 
@@ -27,6 +28,9 @@ struct GroupSpec {
   // All the other ranks in a group of up to 32. In a larger one, only those at a distance of a
   // power of two round the ring, either way.
   std::vector<GroupPeer> peers;
+  // If set, what goes to a peer on another machine is spread over as many connections as help,
+  // starting from this number, which is kept up to date. All the ranks must set it, or none.
+  net::LearnedFlows flows;
   // If set, the bytes that arrive over the data port are added to this. It must outlive the group.
   std::atomic<uint64_t>* bytes_received = nullptr;
 };

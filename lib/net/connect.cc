@@ -40,7 +40,18 @@ absl::StatusOr<Reply> ExchangeHello(const Descriptor& socket, const Hello& hello
   return *std::move(reply);
 }
 
-absl::StatusOr<Descriptor> ConnectWithRetries(const ConnectionKey& key, const Peer& peer,
+absl::StatusOr<Connection> SetUp(Descriptor socket, const Hello& hello, const ConnectionKey& key,
+                                 const Cancellation& cancellation, Time deadline) {
+  ASSIGN_OR_RETURN(Connection connection,
+                   Connection::Make(std::move(socket), Connection::Role::kInitiator, hello, key));
+  while (true) {
+    ASSIGN_OR_RETURN(const short events, connection.Handshake());
+    if (events == 0) return connection;
+    RETURN_IF_ERROR(WaitFor(connection.socket(), events, cancellation, deadline));
+  }
+}
+
+absl::StatusOr<Connection> ConnectWithRetries(const ConnectionKey& key, const Peer& peer,
                                               const Cancellation& cancellation,
                                               AdmissionWait wait) {
   ASSIGN_OR_RETURN(const Address address, ParseAddress(peer.address));
@@ -53,7 +64,7 @@ absl::StatusOr<Descriptor> ConnectWithRetries(const ConnectionKey& key, const Pe
     ASSIGN_OR_RETURN(const Reply reply, ExchangeHello(socket, hello, cancellation, deadline));
     if (reply.outcome != Outcome::kTryAgain) {
       RETURN_IF_ERROR(CheckReply(reply, hello, key.secret));
-      return socket;
+      return SetUp(std::move(socket), hello, key, cancellation, deadline);
     }
     const absl::Status pause = WaitFor({}, 0, cancellation, After(kRetryPause));
     if (cancellation.cancelled() || Clock::now() >= deadline) return pause;
@@ -62,13 +73,13 @@ absl::StatusOr<Descriptor> ConnectWithRetries(const ConnectionKey& key, const Pe
 
 }  // namespace
 
-absl::StatusOr<Descriptor> ConnectToPeer(const ConnectionKey& key, const Peer& peer,
+absl::StatusOr<Connection> ConnectToPeer(const ConnectionKey& key, const Peer& peer,
                                          const Cancellation& cancellation, AdmissionWait wait) {
-  absl::StatusOr<Descriptor> socket = ConnectWithRetries(key, peer, cancellation, wait);
-  if (socket.ok()) return socket;
+  absl::StatusOr<Connection> made = ConnectWithRetries(key, peer, cancellation, wait);
+  if (made.ok()) return made;
   if (cancellation.cancelled()) return cancellation.status();
-  if (absl::IsResourceExhausted(socket.status())) return socket;
-  if (!absl::IsDeadlineExceeded(socket.status())) return LinkError(peer, socket.status());
+  if (absl::IsResourceExhausted(made.status())) return made;
+  if (!absl::IsDeadlineExceeded(made.status())) return LinkError(peer, made.status());
   return LinkError(peer, absl::DeadlineExceededError(absl::StrCat(
                              "no answer within ", base::FormatDuration(key.connect_timeout),
                              "; check that ranks can reach each other's data ports")));
@@ -76,9 +87,10 @@ absl::StatusOr<Descriptor> ConnectToPeer(const ConnectionKey& key, const Peer& p
 
 absl::Status TestLink(const ConnectionKey& key, const Peer& peer,
                       const Cancellation& cancellation) {
-  ASSIGN_OR_RETURN(const Descriptor socket, ConnectToPeer(key, peer, cancellation));
+  ASSIGN_OR_RETURN(const Connection connection, ConnectToPeer(key, peer, cancellation));
   // The peer closes the connection after its last byte, and that is not seen before the bytes are.
-  const absl::Status closed = WaitFor(socket, POLLRDHUP, cancellation, After(key.connect_timeout));
+  const absl::Status closed =
+      WaitFor(connection.socket(), POLLRDHUP, cancellation, After(key.connect_timeout));
   if (!absl::IsDeadlineExceeded(closed)) return closed;
   return LinkError(peer, absl::DeadlineExceededError(absl::StrCat(
                              "small packets arrive, but large ones did not within ",

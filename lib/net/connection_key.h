@@ -29,6 +29,9 @@ struct ConnectionKey {
   Purpose purpose = Purpose::kLane;
   std::string self;  // This rank's name, as Peer::name gives it.
   Duration connect_timeout = std::chrono::seconds(5);
+  bool encrypt = false;  // Both ends must agree on this. Link tests never have it.
+  // Tells apart the connections of a StripedLink. The hello has it as part of the initiator's name.
+  int flow = 0;
 };
 
 }  // namespace lightship::net

@@ -71,9 +71,9 @@ class DataPort::Impl {
     link_test_ = key;
   }
 
-  std::optional<Descriptor> Claim(const ConnectionKey& key, const Peer& peer, Wake wake) {
+  std::optional<Connection> Claim(const ConnectionKey& key, const Peer& peer, Wake wake) {
     const bool any = peer.replica.empty();
-    const Origin origin(key.purpose, any ? "" : NameDigest(peer.name()));
+    const Origin origin(key.purpose, any ? "" : InitiatorDigest(peer.name(), key.flow));
     const base::MutexLock lock(mutex_);
     const auto oldest = unclaimed_.lower_bound(origin);
     if (oldest != unclaimed_.end() && open_ && SameEpoch(*open_, key) &&
@@ -95,7 +95,8 @@ class DataPort::Impl {
   }
 
   // Admits or refuses a connection, or leaves it pending if its epoch is not open yet. The reply is
-  // sent under the lock, so that the connection can be claimed as soon as the peer has the reply.
+  // sent under the lock, so that a connection in the clear can be claimed as soon as the peer has
+  // the reply.
   void OnHello(const Hello& hello, Descriptor& socket) {
     const base::MutexLock lock(mutex_);
     if (hello.purpose == Purpose::kLinkTest) return AnswerLinkTest(hello, std::move(socket));
@@ -107,8 +108,19 @@ class DataPort::Impl {
     // A fresh socket has room for the reply. If it is broken, whoever claims it finds out.
     SendSome(socket, BytesOf(EncodeAdmission(hello, open_->secret))).IgnoreError();
     const Origin origin(hello.purpose, hello.initiator);
-    unclaimed_.emplace(origin, std::move(socket));
-    for (const Origin& awaited : {origin, Origin(hello.purpose, "")}) {
+    absl::StatusOr<Connection> made =
+        Connection::Make(std::move(socket), Connection::Role::kAcceptor, hello, *open_);
+    if (!made.ok()) return;
+    if (!open_->encrypt) return Hold(origin, *std::move(made));
+    pending_.Secure(*std::move(made), [this, origin, key = *open_](Connection secured) {
+      const base::MutexLock relock(mutex_);
+      if (open_ && SameEpoch(*open_, key)) Hold(origin, std::move(secured));
+    });
+  }
+
+  void Hold(const Origin& origin, Connection connection) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    unclaimed_.emplace(origin, std::move(connection));
+    for (const Origin& awaited : {origin, Origin(origin.first, "")}) {
       if (const auto waiters = waiting_.extract(awaited)) SignalAll(waiters.mapped());
     }
   }
@@ -136,7 +148,7 @@ class DataPort::Impl {
   std::optional<ConnectionKey> link_test_ ABSL_GUARDED_BY(mutex_);
   // The nonces of the connections that were admitted in the open epoch.
   std::set<std::string> nonces_ ABSL_GUARDED_BY(mutex_);
-  std::multimap<Origin, Descriptor> unclaimed_ ABSL_GUARDED_BY(mutex_);
+  std::multimap<Origin, Connection> unclaimed_ ABSL_GUARDED_BY(mutex_);
   std::map<Origin, std::set<Wake>> waiting_ ABSL_GUARDED_BY(mutex_);
   PendingConnections pending_;
   std::thread thread_;
@@ -166,13 +178,13 @@ void DataPort::Open(const ConnectionKey& key) { impl_->Open(key); }
 
 void DataPort::AnswerLinkTests(const ConnectionKey& key) { impl_->AnswerLinkTests(key); }
 
-absl::StatusOr<Descriptor> DataPort::Accept(const ConnectionKey& key, const Peer& peer,
+absl::StatusOr<Connection> DataPort::Accept(const ConnectionKey& key, const Peer& peer,
                                             const Cancellation& cancellation) {
   if (cancellation.cancelled()) return cancellation.status();
   ASSIGN_OR_RETURN(Descriptor event, MakeEvent());
   const Wake wake = std::make_shared<const Descriptor>(std::move(event));
   while (true) {
-    if (auto socket = impl_->Claim(key, peer, wake)) return *std::move(socket);
+    if (auto claimed = impl_->Claim(key, peer, wake)) return *std::move(claimed);
     if (absl::Status woken = WaitFor(*wake, POLLIN, cancellation); !woken.ok()) {
       impl_->Forget(wake);
       return woken;
@@ -181,7 +193,7 @@ absl::StatusOr<Descriptor> DataPort::Accept(const ConnectionKey& key, const Peer
   }
 }
 
-std::optional<Descriptor> DataPort::TryAccept(const ConnectionKey& key, const Peer& peer,
+std::optional<Connection> DataPort::TryAccept(const ConnectionKey& key, const Peer& peer,
                                               std::shared_ptr<const Descriptor> wake) {
   return impl_->Claim(key, peer, std::move(wake));
 }

@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "lib/net/address.h"
+#include "lib/net/connection.h"
 #include "lib/net/connection_key.h"
 #include "lib/net/peer.h"
 #include "lib/net/pending_connections.h"
@@ -15,10 +16,11 @@ namespace lightship::net {
 // For Accept: any peer that has connected.
 inline const Peer kAnyPeer = {};
 
-// A rank's one data port, for collectives and healing alike. One thread accepts connections and
-// holds each until it is claimed. A connection that fails the handshake or is slow about it is
-// closed, with no effect on the others. Sockets are non-blocking, with TCP_NODELAY and keepalive.
-// Peers connect to it with ConnectToPeer. Thread-safe.
+// A rank's one data port, for collectives and healing alike. One thread accepts connections, sets
+// up their TLS if the key asks for that, and holds each until it is claimed. A connection that
+// fails the handshake or is slow about it is closed, with no effect on the others. Sockets are
+// non-blocking, with TCP_NODELAY and keepalive. Peers connect to it with ConnectToPeer.
+// Thread-safe.
 class DataPort {
  public:
   // Listens on `address` and nowhere else. Port 0 takes a free one.
@@ -40,14 +42,14 @@ class DataPort {
 
   // Blocks until `peer` has connected with this key, or until cancelled, and returns the
   // connection. Several from one peer are returned in order.
-  absl::StatusOr<Descriptor> Accept(const ConnectionKey& key, const Peer& peer,
+  absl::StatusOr<Connection> Accept(const ConnectionKey& key, const Peer& peer,
                                     const Cancellation& cancellation);
 
   // Accept without blocking, for a caller with its own poll loop. Returns the connection if `peer`
   // has connected. Otherwise it returns nothing, and the eventfd `wake` is written to once it has.
   // The data port keeps `wake` until then, or until the next Open, which also writes to it. After
   // any write, try again.
-  std::optional<Descriptor> TryAccept(const ConnectionKey& key, const Peer& peer,
+  std::optional<Connection> TryAccept(const ConnectionKey& key, const Peer& peer,
                                       std::shared_ptr<const Descriptor> wake);
 
  private:

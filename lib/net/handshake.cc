@@ -15,6 +15,7 @@ namespace {
 
 constexpr absl::string_view kHelloMagic = "LSHI";
 constexpr absl::string_view kReplyMagic = "LSRE";
+constexpr absl::string_view kTlsKeyLabel = "LSTK";
 constexpr uint8_t kVersion = 1;
 constexpr size_t kDigestBytes = 16;
 constexpr size_t kProofBytes = 32;
@@ -46,6 +47,11 @@ std::string Claims(const Hello& hello) {
   AppendNumber(bytes, hello.epoch);
   absl::StrAppend(&bytes, hello.job, hello.initiator, hello.acceptor, hello.nonce);
   return bytes;
+}
+
+// An end that encrypts and one that does not cannot admit each other.
+std::string InitiatorProof(const Hello& hello, const ConnectionKey& key) {
+  return Hmac(key.secret, Claims(hello) + (key.encrypt ? "encrypt" : ""));
 }
 
 // This proof covers a different magic number from the initiator's, so neither can stand in for the
@@ -84,14 +90,19 @@ std::string NameDigest(absl::string_view name) {
   return Hmac("lightship name", name).substr(0, kDigestBytes);
 }
 
+// A rank's name ends in a slash and digits, so no rank has the name of another's flow.
+std::string InitiatorDigest(absl::string_view name, int flow) {
+  return flow == 0 ? NameDigest(name) : NameDigest(absl::StrCat(name, "#", flow));
+}
+
 Hello MakeHello(const ConnectionKey& key, absl::string_view acceptor, std::string nonce) {
   Hello hello = {.purpose = key.purpose,
                  .epoch = key.epoch,
                  .job = NameDigest(key.job),
-                 .initiator = NameDigest(key.self),
+                 .initiator = InitiatorDigest(key.self, key.flow),
                  .acceptor = NameDigest(acceptor),
                  .nonce = std::move(nonce)};
-  hello.proof = Hmac(key.secret, Claims(hello));
+  hello.proof = InitiatorProof(hello, key);
   return hello;
 }
 
@@ -135,7 +146,7 @@ std::optional<Outcome> CheckHello(const Hello& hello, const ConnectionKey& open)
   if (hello.epoch > open.epoch) return std::nullopt;
   if (hello.acceptor != NameDigest(open.self)) return Outcome::kOtherRank;
   if (hello.epoch < open.epoch) return Outcome::kPastEpoch;
-  if (!Proves(hello.proof, Hmac(open.secret, Claims(hello)))) return Outcome::kWrongSecret;
+  if (!Proves(hello.proof, InitiatorProof(hello, open))) return Outcome::kWrongSecret;
   return Outcome::kAdmitted;
 }
 
@@ -145,6 +156,12 @@ std::string EncodeAdmission(const Hello& hello, absl::string_view secret) {
 
 std::string EncodeRefusal(Outcome outcome) {
   return Preamble(kReplyMagic, outcome) + std::string(kProofBytes, '\0');
+}
+
+std::optional<std::string> TlsKey(const Hello& hello, absl::string_view secret) {
+  std::string key = Hmac(secret, absl::StrCat(kTlsKeyLabel, EncodeHello(hello)));
+  if (key == std::string(kProofBytes, '\0')) return std::nullopt;
+  return key;
 }
 
 absl::Status CheckReply(const Reply& reply, const Hello& hello, absl::string_view secret) {

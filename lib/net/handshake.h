@@ -17,8 +17,9 @@
 //
 // Names travel as digests. A proof is an HMAC-SHA256 under the epoch's secret: the initiator's
 // covers the rest of its hello, and the acceptor's covers its outcome and the whole hello, so it is
-// fresh. The acceptor admits each nonce once, which makes a recorded hello useless. What follows
-// the handshake is neither encrypted nor signed.
+// fresh. The acceptor admits each nonce once, which makes a recorded hello useless. With `encrypt`,
+// the initiator's proof says so too, and a TLS handshake follows the reply. Without it, what
+// follows is neither encrypted nor signed.
 namespace lightship::net {
 
 inline constexpr size_t kNonceBytes = 16;
@@ -55,6 +56,9 @@ struct Reply {
 // Returns the fixed-size digest that stands for a name in a hello.
 std::string NameDigest(absl::string_view name);
 
+// The same for the rank that makes a connection with this ConnectionKey::flow.
+std::string InitiatorDigest(absl::string_view name, int flow);
+
 // `nonce` is kNonceBytes of randomness.
 Hello MakeHello(const ConnectionKey& key, absl::string_view acceptor, std::string nonce);
 std::string EncodeHello(const Hello& hello);
@@ -76,6 +80,10 @@ std::optional<Outcome> CheckHello(const Hello& hello, const ConnectionKey& open)
 // A refusal carries no proof, since the acceptor may not have the initiator's secret.
 std::string EncodeAdmission(const Hello& hello, absl::string_view secret);
 std::string EncodeRefusal(Outcome outcome);
+
+// The key for the TLS of the one connection that `hello` opens. It is never sent. Returns nothing
+// if OpenSSL fails.
+std::optional<std::string> TlsKey(const Hello& hello, absl::string_view secret);
 
 // OK if `reply` admits `hello` and proves the secret. Otherwise Unavailable, with the reason.
 absl::Status CheckReply(const Reply& reply, const Hello& hello, absl::string_view secret);

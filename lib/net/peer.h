@@ -11,6 +11,7 @@ struct Peer {
   std::string replica;
   int rank = 0;
   std::string address;
+  bool on_this_machine = false;  // There is then no link that more connections could fill better.
 
   // Such as "b/0".
   std::string name() const;

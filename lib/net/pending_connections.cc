@@ -34,6 +34,11 @@ PendingConnections::PendingConnections(Descriptor listener, Descriptor wake, Pen
       limits_(limits),
       on_hello_(std::move(on_hello)) {}
 
+void PendingConnections::Secure(Connection connection, std::function<void(Connection)> done) {
+  if (securing_.size() >= limits_.max_securing) return;
+  securing_.push_back({std::move(connection), Clock::now() + limits_.max_wait, std::move(done)});
+}
+
 void PendingConnections::OfferAgain() { Signal(wake_); }
 
 void PendingConnections::Stop() {
@@ -49,6 +54,12 @@ void PendingConnections::Run() {
     const bool woken = ready();
     const bool incoming = ready();
     if (woken) Drain(wake_);
+    for (Securing& securing : securing_) {
+      if (ready()) Continue(securing);
+    }
+    std::erase_if(securing_, [now = Clock::now()](const Securing& securing) {
+      return !securing.connection.valid() || securing.deadline <= now;
+    });
     for (Pending& pending : std::exchange(awaiting_open_, {})) {
       // These peers have sent their whole hello, so any event means that one has closed.
       if (ready()) continue;
@@ -67,12 +78,17 @@ void PendingConnections::Run() {
   }
 }
 
-// The results are in this order: `wake_`, `listener_`, `awaiting_open_`, `awaiting_hello_`.
+// The results are in this order: `wake_`, `listener_`, `securing_`, `awaiting_open_`,
+// `awaiting_hello_`.
 std::vector<pollfd> PendingConnections::Wait() const {
   const bool backing_off = Clock::now() < accept_from_;
   Time deadline = backing_off ? accept_from_ : kNever;
   std::vector<pollfd> fds = {{wake_.get(), POLLIN, 0},
                              {backing_off ? -1 : listener_.get(), POLLIN, 0}};
+  for (const Securing& securing : securing_) {
+    fds.push_back({securing.connection.socket().get(), securing.events, 0});
+    deadline = std::min(deadline, securing.deadline);
+  }
   for (const Queue* queue : {&awaiting_open_, &awaiting_hello_}) {
     for (const Pending& pending : *queue) {
       fds.push_back({pending.socket.get(), POLLIN, 0});
@@ -102,6 +118,17 @@ void PendingConnections::Accept() {
         awaiting_hello_.emplace_back(Pending{std::move(socket), Clock::now() + limits_.max_wait}));
     Evict(awaiting_hello_, limits_.max_awaiting_hello);
     Evict(awaiting_open_, limits_.max_awaiting_open);
+  }
+}
+
+void PendingConnections::Continue(Securing& securing) {
+  const absl::StatusOr<short> events = securing.connection.Handshake();
+  if (!events.ok()) {
+    securing.connection = {};
+  } else if (*events == 0) {
+    securing.done(std::move(securing.connection));
+  } else {
+    securing.events = *events;
   }
 }
 

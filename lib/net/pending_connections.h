@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "lib/base/clock.h"
+#include "lib/net/connection.h"
 #include "lib/net/handshake.h"
 #include "lib/net/socket.h"
 
@@ -21,6 +22,9 @@ struct PendingLimits {
   size_t max_awaiting_hello = 128;  // Those whose hello has not fully arrived.
   size_t max_awaiting_open = 128;   // Those whose epoch has not been opened yet.
   Duration max_wait = std::chrono::seconds(10);
+  // Those that have been admitted and are setting up TLS. They have proved the secret, so no
+  // stranger can fill this. One too many, or one that takes max_wait, is just closed.
+  size_t max_securing = 4096;
 };
 
 // Sends a refusal, if the socket takes the bytes at once, and closes the connection.
@@ -40,6 +44,10 @@ class PendingConnections {
   // Serves on the calling thread until Stop.
   void Run();
 
+  // For the handler: holds a connection until its Handshake is complete, and then calls `done` on
+  // the serving thread. One that fails is closed.
+  void Secure(Connection connection, std::function<void(Connection)> done);
+
   // OfferAgain passes each connection that awaits its epoch to the handler once more. Any thread
   // may call these two, and they do not block.
   void OfferAgain();
@@ -52,9 +60,16 @@ class PendingConnections {
     std::string bytes;  // As much of the hello as has arrived.
   };
   using Queue = std::deque<Pending>;  // Oldest first.
+  struct Securing {
+    Connection connection;  // Invalid once it has been closed or handed on.
+    Time deadline;
+    std::function<void(Connection)> done;
+    short events = POLLIN;
+  };
 
   std::vector<pollfd> Wait() const;
   void Accept();
+  static void Continue(Securing& securing);
   void ReadHello(Pending& pending);
   void HandleHello(Pending& pending);
   // Forgets closed connections, and tells expired ones and the oldest beyond `limit` to try again.
@@ -69,6 +84,7 @@ class PendingConnections {
   std::atomic<bool> stopped_ = false;
   Queue awaiting_hello_;
   Queue awaiting_open_;
+  std::deque<Securing> securing_;
   Time accept_from_;  // The end of the back-off after a failed accept.
 };
 

@@ -25,19 +25,6 @@ absl::StatusOr<size_t> NothingOrError(absl::string_view action, int error) {
   return absl::UnavailableError(SystemError(action, error).message());
 }
 
-template <typename Bytes, typename Move>
-absl::Status MoveAll(const Descriptor& socket, Bytes bytes, Move move, short ready,
-                     const Cancellation& cancellation, Time deadline) {
-  while (!bytes.empty()) {
-    base::WaitHook::Poll();
-    if (cancellation.cancelled()) return cancellation.status();
-    ASSIGN_OR_RETURN(const size_t moved, move(socket, bytes));
-    bytes = bytes.subspan(moved);
-    if (!bytes.empty()) RETURN_IF_ERROR(WaitFor(socket, ready, cancellation, deadline));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 Descriptor::Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
@@ -144,14 +131,34 @@ absl::StatusOr<size_t> ReceiveSome(const Descriptor& socket, std::span<std::byte
   return ReceivePieces(socket, {&piece, 1});
 }
 
+absl::Status MoveAll(size_t total, absl::FunctionRef<absl::StatusOr<size_t>(size_t, size_t)> move,
+                     const Descriptor& socket, short events, const Cancellation& cancellation,
+                     Time deadline) {
+  for (size_t at = 0; at < total;) {
+    base::WaitHook::Poll();
+    if (cancellation.cancelled()) return cancellation.status();
+    const size_t count = std::min(total - at, kMaxBytesPerCall);
+    ASSIGN_OR_RETURN(const size_t moved, move(at, count));
+    at += moved;
+    if (moved < count) RETURN_IF_ERROR(WaitFor(socket, events, cancellation, deadline));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status SendAll(const Descriptor& socket, std::span<const std::byte> bytes,
                      const Cancellation& cancellation, Time deadline) {
-  return MoveAll(socket, bytes, SendSome, POLLOUT, cancellation, deadline);
+  const auto send = [&](size_t at, size_t count) {
+    return SendSome(socket, bytes.subspan(at, count));
+  };
+  return MoveAll(bytes.size(), send, socket, POLLOUT, cancellation, deadline);
 }
 
 absl::Status ReceiveAll(const Descriptor& socket, std::span<std::byte> bytes,
                         const Cancellation& cancellation, Time deadline) {
-  return MoveAll(socket, bytes, ReceiveSome, POLLIN, cancellation, deadline);
+  const auto receive = [&](size_t at, size_t count) {
+    return ReceiveSome(socket, bytes.subspan(at, count));
+  };
+  return MoveAll(bytes.size(), receive, socket, POLLIN, cancellation, deadline);
 }
 
 }  // namespace lightship::net

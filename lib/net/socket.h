@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -81,6 +82,15 @@ absl::StatusOr<size_t> ReceiveSome(const Descriptor& socket, std::span<std::byte
 // The same two for scattered memory.
 absl::StatusOr<size_t> SendPieces(const Descriptor& socket, std::span<iovec> pieces);
 absl::StatusOr<size_t> ReceivePieces(const Descriptor& socket, std::span<iovec> pieces);
+
+// Bounds the time in one call that sends or receives, which a cancellation cannot interrupt.
+inline constexpr size_t kMaxBytesPerCall = size_t{2} << 20;
+
+// Calls `move` with an offset and a count until it has moved `total` bytes. Whenever it moves fewer
+// than it was asked to, this waits as WaitFor does.
+absl::Status MoveAll(size_t total, absl::FunctionRef<absl::StatusOr<size_t>(size_t, size_t)> move,
+                     const Descriptor& socket, short events, const Cancellation& cancellation,
+                     Time deadline);
 
 // Each blocks until all the bytes have passed through a non-blocking socket. They return the
 // cancellation's reason, DeadlineExceeded, or Unavailable if the connection broke. No SIGPIPE.

@@ -1,11 +1,16 @@
 #include "lib/net/tcp.h"
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
+#include <array>
 #include <cerrno>
+#include <cstddef>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -23,6 +28,17 @@ namespace {
 constexpr int kIdleSeconds = 10;
 constexpr int kSecondsBetweenProbes = 3;
 constexpr int kProbes = 5;
+
+// The start of the kernel's tcp_info, of which the C library's header may have less.
+struct TcpInfo {
+  std::array<std::byte, 120> before_bytes_acked;
+  uint64_t bytes_acked;
+  std::array<std::byte, 20> before_min_rtt;
+  uint32_t min_rtt_us;
+  std::array<std::byte, 16> before_busy_time;
+  uint64_t busy_time_us;
+};
+static_assert(offsetof(TcpInfo, busy_time_us) == 168);
 
 void SetOption(const Descriptor& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof value);
@@ -110,6 +126,21 @@ absl::StatusOr<Descriptor> ConnectTcp(const Address& address, const Cancellation
     if (socket.ok() || cancellation.cancelled()) break;
   }
   return socket;
+}
+
+std::optional<SendCounters> ReadSendCounters(const Descriptor& socket) {
+  TcpInfo info{};
+  socklen_t length = sizeof info;
+  int queued = 0;
+  if (getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length) != 0 ||
+      length < sizeof info || ioctl(socket.get(), SIOCOUTQ, &queued) != 0) {
+    return std::nullopt;
+  }
+  const bool timed = info.min_rtt_us != std::numeric_limits<uint32_t>::max();
+  return SendCounters{.acknowledged = info.bytes_acked,
+                      .busy = std::chrono::microseconds(info.busy_time_us),
+                      .round_trip = std::chrono::microseconds(timed ? info.min_rtt_us : 0),
+                      .queued = static_cast<uint64_t>(queued)};
 }
 
 }  // namespace lightship::net

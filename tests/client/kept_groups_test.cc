@@ -1,5 +1,6 @@
 // Groups that go on from one epoch to the next with the connections that they have.
 
+#include <algorithm>
 #include <filesystem>
 #include <future>
 #include <set>
@@ -83,6 +84,42 @@ TEST_F(KeptGroups, TheLaneOfAnOverlappedHealGoesOnWithTheJoinerAsAContributor) {
   expect_average(4);
   EXPECT_EQ(first->epoch(), epoch + 1);
   EXPECT_THAT(OpenSockets(), testing::IsSubsetOf(before));
+}
+
+// Two addresses stand for two machines. The first try of a second connection comes at any rate.
+TEST_F(KeptGroups, ALaneBetweenMachinesTriesMoreConnectionsInALaterEpoch) {
+  const auto at = [&](const std::string& host) {
+    return Connect(
+        {.replica = host, .heal = HealMode::kOverlapped, .advertise = host, .encrypt = true});
+  };
+  const auto step = [](Manager* manager) {
+    std::vector<float> values(1 << 20, 1);
+    Begin(*manager);
+    const int contributors = manager->num_participants();
+    Require(manager->Allreduce(Tensor(values)).Wait());
+    Commit(*manager);
+    EXPECT_EQ(std::ranges::count(values, contributors), values.size());
+    return contributors;
+  };
+  const auto first = at("127.0.0.2");
+  RunSteps(*first, 1);
+  const auto second = at("127.0.0.3");
+  const auto step_together = [&] {
+    auto other = std::async(std::launch::async, [&] {
+      while (step(second.get()) < 2) {
+      }
+    });
+    while (step(first.get()) < 2) {
+    }
+    other.get();
+  };
+  step_together();
+  const std::set<std::string> before = OpenSockets();
+  Await("a further connection", [&] {
+    step_together();
+    return !std::ranges::includes(before, OpenSockets());
+  });
+  for (int more = 0; more < 3; ++more) step_together();
 }
 
 }  // namespace

@@ -305,7 +305,7 @@ class GlooScriptedPeer : public testing::Test {
   LocalGroup group_{2};
   net::Cancellation never_;
   Work work_;
-  net::Descriptor socket_;
+  net::Connection socket_;
   EncodedFrame opening_{};
 };
 

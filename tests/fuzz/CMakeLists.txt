@@ -25,6 +25,13 @@ lightship_fuzzer(data_plane_fuzz COUNT 50000
           lib/net/handshake.cc
   FUZZ_DEPS lightship_base OpenSSL::Crypto)
 
+lightship_fuzzer(link_fuzz COUNT 4000
+  SOURCES link_fuzz.cc
+  DEPS lightship_net
+  REACHES lib/net/connection.cc lib/net/handshake.cc lib/net/slices.cc lib/net/socket.cc
+          lib/net/tls_session.cc
+  FUZZ_DEPS lightship_base OpenSSL::SSL)
+
 lightship_fuzzer(state_fuzz COUNT 50000
   SOURCES state_fuzz.cc
   DEPS lightship_state

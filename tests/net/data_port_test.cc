@@ -72,26 +72,27 @@ class DataPortTest : public testing::Test {
     b_.address = port_->address().ToString();
   }
 
-  absl::StatusOr<Descriptor> Connect(const ConnectionKey& key = ConnectionKeyOf("a/0")) {
+  absl::StatusOr<Connection> Connect(const ConnectionKey& key = ConnectionKeyOf("a/0")) {
     return ConnectToPeer(key, b_, cancellation_);
   }
 
-  Descriptor Accept(const ConnectionKey& key = ConnectionKeyOf("b/0")) {
+  Connection Accept(const ConnectionKey& key = ConnectionKeyOf("b/0")) {
     return Require(port_->Accept(key, a_, cancellation_));
   }
 
-  void Send(const Descriptor& socket, const std::string& bytes) {
+  // These three take a Connection, or a socket that was made by hand.
+  void Send(const auto& socket, const std::string& bytes) {
     Require(SendAll(socket, BytesOf(bytes), cancellation_));
   }
 
-  absl::StatusOr<std::string> Receive(const Descriptor& socket, size_t count) {
+  absl::StatusOr<std::string> Receive(const auto& socket, size_t count) {
     std::string bytes(count, '\0');
     RETURN_IF_ERROR(
         ReceiveAll(socket, WritableBytesOf(bytes), cancellation_, Clock::now() + test::kPatience));
     return bytes;
   }
 
-  void ExpectLinked(const Descriptor& one, const Descriptor& other) {
+  void ExpectLinked(const auto& one, const auto& other) {
     Send(one, "ping");
     Send(other, "pong");
     EXPECT_EQ(Require(Receive(other, 4)), "ping");
@@ -99,7 +100,7 @@ class DataPortTest : public testing::Test {
   }
 
   void ExpectConnectingWorks() {
-    const Descriptor connected = Require(Connect());
+    const Connection connected = Require(Connect());
     ExpectLinked(connected, Accept());
   }
 
@@ -140,10 +141,10 @@ TEST_F(DataPortTest, AnswersALinkTestWithItsOwnKeyWhateverEpochIsOpen) {
 }
 
 TEST_F(DataPortTest, AConnectionIsAdmittedBeforeAnyoneAcceptsIt) {
-  Descriptor connected = Require(Connect());
+  Connection connected = Require(Connect());
   Send(connected, "last words");
   connected = {};
-  const std::optional<Descriptor> accepted = port_->TryAccept(ConnectionKeyOf("b/0"), a_, nullptr);
+  const std::optional<Connection> accepted = port_->TryAccept(ConnectionKeyOf("b/0"), a_, nullptr);
   EXPECT_EQ(Require(Receive(accepted.value(), 10)), "last words");
 }
 
@@ -158,9 +159,9 @@ TEST_F(DataPortTest, WorksOnIpv6AndByName) {
 }
 
 TEST_F(DataPortTest, BothEndsAreTuned) {
-  const Descriptor connected = Require(Connect());
-  const Descriptor accepted = Accept();
-  for (const Descriptor* socket : {&connected, &accepted}) {
+  const Connection connected = Require(Connect());
+  const Connection accepted = Accept();
+  for (const Descriptor* socket : {&connected.socket(), &accepted.socket()}) {
     EXPECT_TRUE(fcntl(socket->get(), F_GETFD) & FD_CLOEXEC);
     EXPECT_TRUE(fcntl(socket->get(), F_GETFL) & O_NONBLOCK);
     EXPECT_TRUE(OptionOf(*socket, SOL_SOCKET, SO_KEEPALIVE));
@@ -185,10 +186,10 @@ TEST_F(DataPortTest, ExplainsWhyItCannotListen) {
 }
 
 TEST_F(DataPortTest, ConnectionsGoToTheirOwnPurposeAndPeerInOrder) {
-  const Descriptor other_peer = Require(Connect(ConnectionKeyOf("a/1")));
-  const Descriptor heal = Require(Connect(ConnectionKeyOf("a/0", 5, Purpose::kHeal)));
-  const Descriptor first = Require(Connect());
-  const Descriptor second = Require(Connect());
+  const Connection other_peer = Require(Connect(ConnectionKeyOf("a/1")));
+  const Connection heal = Require(Connect(ConnectionKeyOf("a/0", 5, Purpose::kHeal)));
+  const Connection first = Require(Connect());
+  const Connection second = Require(Connect());
   EXPECT_FALSE(port_->TryAccept(ConnectionKeyOf("b/0", 4), a_, nullptr));
   ExpectLinked(first, Accept());
   ExpectLinked(second, Accept());
@@ -200,7 +201,7 @@ TEST_F(DataPortTest, TryAcceptWakesItsCallerAndLetsGo) {
   const auto wake = std::make_shared<const Descriptor>(Require(MakeEvent()));
   EXPECT_FALSE(port_->TryAccept(ConnectionKeyOf("b/0"), a_, wake));
   EXPECT_TRUE(IsDeadlineExceeded(WaitFor(*wake, POLLIN, cancellation_, Clock::now())));
-  const Descriptor connected = Require(Connect());
+  const Connection connected = Require(Connect());
   EXPECT_OK(WaitFor(*wake, POLLIN, cancellation_, Clock::now() + test::kPatience));
   EXPECT_TRUE(port_->TryAccept(ConnectionKeyOf("b/0"), a_, wake));
   EXPECT_EQ(wake.use_count(), 1);
@@ -295,10 +296,10 @@ TEST_F(DataPortTest, EarlyConnectionsWaitForTheirEpoch) {
 }
 
 TEST_F(DataPortTest, OnlyAnotherEpochClosesUnclaimedConnections) {
-  const Descriptor kept = Require(Connect());
-  const Descriptor dropped = Require(Connect());
+  const Connection kept = Require(Connect());
+  const Connection dropped = Require(Connect());
   port_->Open(ConnectionKeyOf("b/0", 5, Purpose::kHeal));
-  const Descriptor claimed = Accept();
+  const Connection claimed = Accept();
   port_->Open(ConnectionKeyOf("b/0", 6));
   EXPECT_THAT(Receive(dropped, 1), Fails(absl::StatusCode::kUnavailable, "closed"));
   ExpectLinked(kept, claimed);
@@ -342,7 +343,7 @@ TEST_F(DataPortTest, AnEvictedPeerStillGetsIn) {
   // This one pushes the peer out, and is pushed out in turn when the peer comes back.
   EXPECT_EQ(OutcomeOn(ConnectAndSend(HelloFor(99))), Outcome::kTryAgain);
   port_->Open(ConnectionKeyOf("b/0", 6));
-  const Descriptor connected = Require(connecting.get());
+  const Connection connected = Require(connecting.get());
   ExpectLinked(connected, Accept(ConnectionKeyOf("b/0", 6)));
 }
 
@@ -357,7 +358,7 @@ TEST_F(DataPortTest, StrayBytesAreDropped) {
 
 TEST_F(DataPortTest, AFloodDisplacesNobody) {
   Start("127.0.0.1", {.max_awaiting_hello = 4, .max_awaiting_open = 4});
-  const Descriptor before = Require(Connect());
+  const Connection before = Require(Connect());
   auto flood = std::async(std::launch::async, [&] {
     std::vector<Descriptor> held;
     const std::vector<std::string> openings = {"", "LSH", "junk", HelloFor(99)};

@@ -89,6 +89,18 @@ BREAKS = [
         [("lighthouse/job_log.cc", " && StartsAsPrepared(next, *prepared);", ".has_value();")],
     ),
     Break(
+        "9",
+        "Store the secret of a job with encrypt",
+        "an encrypted job's secret is never stored",
+        [("lighthouse/job_log.cc", "Write(EncodeForStore(record_))", "Write(Encode(record_))")],
+    ),
+    Break(
+        "9",
+        "Go on with an epoch whose secret a rank cannot be told",
+        "progress",
+        [("lighthouse/epoch.cc", "if (secret_wanted_) {", "if (false) {")],
+    ),
+    Break(
         "Rolling",
         "Take partial state for a holder's",
         "partial state is never taken for whole",

@@ -29,9 +29,11 @@ bool Same(const v1::Plan& a, const v1::Plan& b) {
 }
 
 // Whether the record starts the epoch that an earlier lighthouse prepared to follow `before`.
-bool IsTakenUp(const History::Epoch& before, const v1::JobRecord& record) {
-  return before.prepared && record.term() > before.term &&
-         before.prepared->secret() == record.secret();
+// One that plans the same afresh has first stored an ending, which drops the prepared change.
+bool IsTakenUp(const History& job, const History::Epoch& before, const v1::JobRecord& record) {
+  return before.prepared && record.term() > before.term && job.latest.has_prepared() &&
+         before.prepared->secret() == record.secret() &&
+         Same(before.prepared->plan(), record.plan());
 }
 
 // The members that do not contribute: the hot spares, the healers and those that roll.
@@ -376,7 +378,12 @@ void Checker::OnAnnounced(Session& session, const v1::LighthouseMessage& message
       job.Breach(kStoredFirst, "term ", session.term, " welcomes a rank before it has the record");
     }
   } else if (message.has_quorum()) {
-    CheckStart(job, session, message.quorum().plan(), sessions);
+    const v1::Plan& plan = message.quorum().plan();
+    CheckStart(job, session, plan, sessions);
+    const History::Epoch* epoch = job.Find(plan.history(), plan.epoch());
+    if (message.quorum().secret().empty() && epoch != nullptr && !epoch->ending) {
+      job.Breach(kWellFormed, "epoch ", plan.epoch(), " is announced with no secret while it runs");
+    }
   } else if (message.has_verdict()) {
     CheckVerdict(job, session, message.verdict());
   } else if (message.dismissal().kind() == v1::Dismissal::KIND_FINISHED) {
@@ -458,6 +465,9 @@ bool Checker::EndedAsPrepared(const protocol::Event& event) {
 void Checker::OnWriteBegun(const std::string& value, const Sessions& sessions) {
   const auto record = protocol::DecodeJobRecord(value);
   if (!record.ok()) return world_.Violate(kWellFormed, record.status().ToString());
+  if (record->settings().encrypt() && !(record->secret() + record->prepared().secret()).empty()) {
+    world_.Violate(kSecretKept, absl::StrCat("epoch ", record->plan().epoch()));
+  }
   OnPlanned(history(record->job()), *record, sessions);
 }
 
@@ -470,7 +480,7 @@ void Checker::OnPlanned(History& job, const v1::JobRecord& record, const Session
       record.term() != job.latest.term()) {
     return;
   }
-  if (IsTakenUp(*before, record)) return;
+  if (IsTakenUp(job, *before, record)) return;
   CheckCordons(job, record, *before, sessions);
   if (const auto healed = FindNeedlessHeal(sessions, record)) {
     job.Breach(kNoNeedlessHeal, "epoch ", plan.epoch(), " heals ", *healed);
@@ -579,7 +589,7 @@ void Checker::OnStarted(History& job, const v1::JobRecord& record) {
   const v1::Plan& plan = record.plan();
   // After a wipe, two lighthouses may each write a record of their own.
   const History::Epoch* before = job.Find(plan.history(), job.latest.plan().epoch());
-  const bool taken_up = before != nullptr && IsTakenUp(*before, record);
+  const bool taken_up = before != nullptr && IsTakenUp(job, *before, record);
   if (taken_up) {
     const bool in_doubt = std::ranges::any_of(record.past(), [&](const v1::PastEpoch& past) {
       return past.epoch() == before->plan.epoch() &&
@@ -652,6 +662,7 @@ void Checker::OnEnded(History& job, uint64_t history, uint64_t term, const v1::P
   epoch->ending = past;
   epoch->ending_term = term;
   NotePaths(world_, *epoch);
+  if (absl::StrContains(past.ending().cause().text(), "secret")) world_.Reach(Path::kSecretLost);
   if (SendsLastHolderAway(*epoch)) job.Breach(kLastHolderStays, "epoch ", past.epoch());
   if (StrandsRollingMember(*epoch)) {
     job.Breach(kLastHolderStays, "epoch ", past.epoch(), " leaves only a rolling member");

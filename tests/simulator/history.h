@@ -27,6 +27,7 @@ inline constexpr const char* kNoLostWork = "no lost work";
 inline constexpr const char* kEpochsGrow = "epochs only grow";
 inline constexpr const char* kTermsGrow = "terms only grow";
 inline constexpr const char* kStoredFirst = "stored before it is announced";
+inline constexpr const char* kSecretKept = "an encrypted job's secret is never stored";
 inline constexpr const char* kEndingStands = "an ending stands";
 inline constexpr const char* kHolderKeepsLineage = "no lineage begins while a holder is connected";
 inline constexpr const char* kLastHolderStays = "the last holder is never sent away";

@@ -59,6 +59,7 @@ void Job::StartRank(Replica& replica, uint32_t rank) {
   if (replica.joining.chunks) {
     hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
     hello.mutable_capabilities()->add_offers(protocol::kQuickChangeCapability);
+    hello.mutable_capabilities()->add_offers(protocol::kStripesCapability);
   } else {
     checker_.OnReleasedTrainer();
   }

@@ -68,6 +68,7 @@ enum class Path : uint8_t {
   kLaneGroupKept,
   kStoredDrainFound,
   kKeptOutByCordon,
+  kSecretLost,
   kLargeQuorum,
 };
 
@@ -133,6 +134,7 @@ inline constexpr std::array kPathNames = {
     "a lane's group is kept",
     "a rank comes back to a lighthouse that has a stored drain for it",
     "a quorum forms without a replica on a cordoned node",
+    "a new lighthouse ends an epoch whose secret it lacks",
     "a quorum of more than 32 replicas",
 };
 static_assert(kPathNames.size() == static_cast<size_t>(Path::kLargeQuorum) + 1);

@@ -64,7 +64,7 @@ JobSpec DrawJob(Random& random, std::string name, int replicas, int lanes) {
           .checkpoint_every = static_cast<uint64_t>(random.Between(1, 5))};
 }
 
-void AddJobs(Cluster& cluster, bool large, std::deque<Supervisor>& supervisors) {
+void AddJobs(Cluster& cluster, bool large, bool encrypt, std::deque<Supervisor>& supervisors) {
   World& world = cluster.world();
   Random& random = world.random;
   const int jobs = !large && random.Percent(10) ? 2 : 1;
@@ -77,6 +77,7 @@ void AddJobs(Cluster& cluster, bool large, std::deque<Supervisor>& supervisors) 
       lanes = std::min(lanes, cluster.sidecars().empty() ? 1 : 2);
     }
     JobSpec spec = DrawJob(random, i == 0 ? "x" : "y", replicas, lanes);
+    spec.settings.set_encrypt(encrypt);
     world.Trace("job ", spec.job, ": ", replicas, " replicas, sharding ",
                 static_cast<int>(spec.sharding), ", ", spec.steps, " steps");
     supervisors.emplace_back(world, cluster.AddJob(std::move(spec)), replicas);
@@ -121,7 +122,7 @@ Outcome Simulate(uint64_t seed, std::ostream* trace, Fingerprint* fingerprint) {
     for (int node = 0; node < nodes; ++node) cluster.StartSidecar(node);
   }
   std::deque<Supervisor> supervisors;
-  AddJobs(cluster, large, supervisors);
+  AddJobs(cluster, large, /*encrypt=*/seed % 3 == 0, supervisors);
 
   if (random.Percent(90)) {
     cluster.on_event = [&](const protocol::Event& event) {

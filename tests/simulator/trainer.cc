@@ -106,8 +106,8 @@ void Trainer::EnterEpoch(bool damaged) {
   if (quorum.secret().empty()) world_.Reach(Path::kEpochRunLate);
   round_ = 0;
   MakeGroups();
-  if (quorum.plan().chunks() && !launch_.joining.chunks) {
-    world_.Violate(kWellFormed, name() + " is asked to use chunks, which it lacks");
+  if ((quorum.plan().chunks() || quorum.plan().stripes()) && !launch_.joining.chunks) {
+    world_.Violate(kWellFormed, name() + " is asked to use chunks or stripes, which it lacks");
   }
   if (rank_.part() == Part::kRolling && !quorum.secret().empty()) StartRolling(damaged);
   for (const v1::Endpoint& sibling : quorum.member().ranks()) {

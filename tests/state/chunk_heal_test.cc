@@ -154,6 +154,20 @@ TEST(ChunkedHeal, InPlaceNamesWhatDifferedAndAlwaysCallsTheProgramsCallbacks) {
   EXPECT_TRUE(b.Equals(a));
 }
 
+TEST(ChunkedHeal, AddsConnectionsWhereEachIsSlowButNotToADonorOnThisMachine) {
+  for (const bool on_this_machine : {false, true}) {
+    HealingRank a("a", 1, 2 * kLarge);
+    HealingRank b("b", 2, 2 * kLarge);
+    a.proxy.Throttle(kToJoiner, 4 << 20);
+    a.Offer();
+    HealRoute route = b.RouteTo({&a});
+    route.donor.on_this_machine = on_this_machine;
+    EXPECT_OK(b.joiner.Fetch(route, /*in_place=*/false, b.donor).error);
+    EXPECT_TRUE(b.Equals(a));
+    EXPECT_EQ(a.proxy.passed(kToJoiner).size() > 5, !on_this_machine);
+  }
+}
+
 TEST(ChunkedHeal, UsesSeveralConnectionsToEachDonorAndTakesPerReplicaStateFromItsOwn) {
   HealingRank a("a", 1);
   HealingRank b("b", 1);
@@ -366,7 +380,7 @@ TEST(ChunkedHeal, NoticesAnyDamagedByteOfAnAnswer) {
         return absl::OkStatus();
       });
     });
-    const net::Descriptor socket = Require(a.port->Accept(a.key(), net::kAnyPeer, never));
+    const net::Connection socket = Require(a.port->Accept(a.key(), net::kAnyPeer, never));
     ASSERT_OK(net::SendAll(socket, net::BytesOf(bytes), never));
     EXPECT_EQ(net::SuspectOf(fetch.get()), i < good.size() ? "a" : "") << i;
     EXPECT_EQ(taken, i == good.size());

@@ -90,17 +90,17 @@ class StreamedHeal : public testing::Test {
   }
 
   // Connects as a joiner that reads nothing, and returns once its transfer has begun.
-  net::Descriptor Freeze(const std::string& joiner) {
-    net::Descriptor socket =
+  net::Connection Freeze(const std::string& joiner) {
+    net::Connection socket =
         Require(net::ConnectToPeer(ConnectionKeyOf(joiner), donor_, cancellation_));
-    Require(net::WaitFor(socket, POLLIN, cancellation_, Clock::now() + test::kPatience));
+    Require(net::WaitFor(socket.socket(), POLLIN, cancellation_, Clock::now() + test::kPatience));
     return socket;
   }
 
   // The bytes that a donor sends for a snapshot.
   std::string Record(const Snapshot& snapshot) {
     Serve(snapshot);
-    const net::Descriptor socket = Freeze("joiner");
+    const net::Connection socket = Freeze("joiner");
     std::string bytes;
     for (std::string byte = "?";
          net::ReceiveAll(socket, net::WritableBytesOf(byte), cancellation_).ok();) {
@@ -194,7 +194,7 @@ TEST_F(StreamedHeal, FrozenAndAbsentJoinersStarveNobody) {
   for (size_t i = 0; i < joiners.size(); ++i) joiners[i].replica = std::to_string(i);
   Serve(sent, joiners);
   // There are more joiners than the donor has threads. Joiner 5 never calls.
-  std::vector<net::Descriptor> frozen(5);
+  std::vector<net::Connection> frozen(5);
   for (size_t i = 0; i < frozen.size(); ++i) frozen[i] = Freeze(joiners[i].replica);
   std::vector<std::future<absl::StatusOr<Snapshot>>> fetches;
   for (size_t i = 6; i < joiners.size(); ++i) {

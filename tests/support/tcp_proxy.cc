@@ -22,6 +22,7 @@ struct TcpProxy::Flow {
   net::Descriptor source;
   uint64_t allowance ABSL_GUARDED_BY(&TcpProxy::mutex_) = kUnlimited;
   uint64_t passed ABSL_GUARDED_BY(&TcpProxy::mutex_) = 0;
+  std::string recorded ABSL_GUARDED_BY(&TcpProxy::mutex_);
   bool stalled ABSL_GUARDED_BY(&TcpProxy::mutex_) = false;
 };
 
@@ -95,6 +96,31 @@ void TcpProxy::Restore() {
   }
 }
 
+void TcpProxy::ChangeByteAt(Direction direction, uint64_t offset) {
+  const base::MutexLock lock(mutex_);
+  rules_[Index(direction)].change_at = offset;
+}
+
+bool TcpProxy::changed_a_byte() const {
+  const base::MutexLock lock(mutex_);
+  return changed_a_byte_;
+}
+
+void TcpProxy::Record() {
+  const base::MutexLock lock(mutex_);
+  recording_ = true;
+}
+
+bool TcpProxy::Carried(const std::string& bytes) const {
+  const base::MutexLock lock(mutex_);
+  for (const auto& connection : connections_) {
+    for (const Flow& flow : connection->flows) {
+      if (flow.recorded.find(bytes) != std::string::npos) return true;
+    }
+  }
+  return false;
+}
+
 int TcpProxy::Reset() {
   const base::MutexLock lock(mutex_);
   int count = 0;
@@ -163,7 +189,7 @@ void TcpProxy::Pump(Connection& connection, Direction direction) {
   const net::Descriptor& source = connection.flows[Index(direction)].source;
   const net::Descriptor& sink = connection.flows[1 - Index(direction)].source;
   std::vector<std::byte> buffer(kChunkBytes);
-  std::span<const std::byte> pending;
+  std::span<std::byte> pending;
   while (true) {
     if (pending.empty()) {
       const ssize_t count = Receive(source, buffer, connection.reset);
@@ -174,7 +200,7 @@ void TcpProxy::Pump(Connection& connection, Direction direction) {
       }
       pending = std::span(buffer).first(static_cast<size_t>(count));
     }
-    const size_t admitted = Admit(connection, direction, pending.size());
+    const size_t admitted = Admit(connection, direction, pending);
     if (admitted == 0 || !net::SendAll(sink, pending.first(admitted), connection.reset).ok()) break;
     pending = pending.subspan(admitted);
   }
@@ -183,10 +209,11 @@ void TcpProxy::Pump(Connection& connection, Direction direction) {
   changed_.NotifyAll();
 }
 
-size_t TcpProxy::Admit(Connection& connection, Direction direction, size_t wanted) {
+size_t TcpProxy::Admit(Connection& connection, Direction direction, std::span<std::byte> bytes) {
+  const size_t wanted = bytes.size();
   const base::MutexLock lock(mutex_);
   Flow& flow = connection.flows[Index(direction)];
-  const Rule& rule = rules_[Index(direction)];
+  Rule& rule = rules_[Index(direction)];
   if (rule.bytes_per_second != kUnlimited) {
     const std::chrono::microseconds delay(wanted * 1'000'000 / rule.bytes_per_second);
     changed_.WaitUntil(mutex_, Clock::now() + delay, [&] { return connection.reset.cancelled(); });
@@ -197,6 +224,11 @@ size_t TcpProxy::Admit(Connection& connection, Direction direction, size_t wante
   });
   flow.stalled = false;
   const size_t admitted = connection.reset.cancelled() ? 0 : std::min(wanted, flow.allowance);
+  if (rule.change_at >= flow.passed && rule.change_at - flow.passed < admitted) {
+    bytes[std::exchange(rule.change_at, kUnlimited) - flow.passed] ^= std::byte{1};
+    changed_a_byte_ = true;
+  }
+  if (recording_) flow.recorded.append(reinterpret_cast<const char*>(bytes.data()), admitted);
   flow.allowance -= admitted;
   flow.passed += admitted;
   return admitted;

@@ -5,6 +5,7 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -37,6 +38,14 @@ class TcpProxy {
   // Undoes the three above.
   void Restore();
 
+  // Flips a bit in the byte at this offset of the first connection to pass it in that direction.
+  void ChangeByteAt(Direction direction, uint64_t offset);
+  bool changed_a_byte() const;
+
+  // From now on keeps all that passes, for Carried to search.
+  void Record();
+  bool Carried(const std::string& bytes) const;
+
   // Resets the open connections at both ends, and returns their number. New ones are accepted.
   int Reset();
 
@@ -53,6 +62,7 @@ class TcpProxy {
     uint64_t allowance = kUnlimited;
     bool cut = false;
     uint64_t bytes_per_second = kUnlimited;
+    uint64_t change_at = kUnlimited;
   };
   struct Flow;
   struct Connection;
@@ -60,8 +70,8 @@ class TcpProxy {
   void Accept();
   void Serve(Connection& connection);
   void Pump(Connection& connection, Direction direction);
-  // Blocks while the flow is stalled. Returns how many of `wanted` bytes may pass, 0 if none will.
-  size_t Admit(Connection& connection, Direction direction, size_t wanted);
+  // Blocks while the flow is stalled. Returns how many of the bytes may pass, 0 if none will.
+  size_t Admit(Connection& connection, Direction direction, std::span<std::byte> bytes);
   void Allow(Direction direction, uint64_t bytes, bool cut);
 
   const std::function<uint16_t()> pick_;
@@ -70,6 +80,8 @@ class TcpProxy {
   base::CondVar changed_;
   std::array<Rule, 2> rules_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<Connection>> connections_ ABSL_GUARDED_BY(mutex_);
+  bool changed_a_byte_ ABSL_GUARDED_BY(mutex_) = false;
+  bool recording_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread acceptor_;
 };
 

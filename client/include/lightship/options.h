@@ -126,6 +126,10 @@ struct Options {
   // The name by which `lightship drain`, `evict` and `cordon` know this machine. Default: the
   // sidecar's name for it, or else the host name.
   std::optional<std::string> node = {};
+
+  // Shared. Encrypt and authenticate every byte on the data port. NCCL's connections cannot be
+  // covered, so backend auto then means Gloo, and NCCL is refused. Default false.
+  std::optional<bool> encrypt = {};
 };
 
 }  // namespace lightship

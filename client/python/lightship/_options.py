@@ -48,6 +48,7 @@ class Options(TypedDict, total=False):
     tls_ca: File | None
     tls_cert: File | None
     tls_key: File | None
+    encrypt: bool | None
     heartbeat_timeout: Duration | None
     straggler_timeout: Duration | None
     restart_grace: Duration | None

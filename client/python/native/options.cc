@@ -63,6 +63,7 @@ Options OptionsFrom(const nb::dict& given) {
   take("balance", o.balance);
   take("heal", o.heal);
   take("spares", o.spares);
+  take("encrypt", o.encrypt);
   take("backend", o.backend);
   take("abort_timeout", o.abort_timeout);
   take("advertise", o.advertise);

@@ -24,8 +24,9 @@ constexpr size_t kMaxWorkers = 1024;
 // slow link never holds the gate, and the checksum is of the very bytes that travel.
 class ChunkServer::Reply {
  public:
-  Reply(const ChunkServer& server, const net::Descriptor& socket, uint64_t seed, std::string& frame)
-      : server_(server), socket_(socket), seed_(seed), frame_(frame) {}
+  Reply(const ChunkServer& server, const net::Connection& connection, uint64_t seed,
+        std::string& frame)
+      : server_(server), connection_(connection), seed_(seed), frame_(frame) {}
 
   absl::Status Send(const Request& request, Offered* offered) {
     const bool late = request.early && (server_.nccl_ == nullptr || !server_.nccl_->serves_early());
@@ -141,7 +142,7 @@ class ChunkServer::Reply {
   absl::Status Flush(Frame::Answer answer) {
     const std::span payload = net::BytesOf(frame_).subspan(kFrameHeaderBytes);
     frame_.replace(0, kFrameHeaderBytes, EncodeFrame(FrameFor(answer, payload, seed_)));
-    return net::SendAll(socket_, net::BytesOf(frame_), server_.stop_);
+    return net::SendAll(connection_, net::BytesOf(frame_), server_.stop_);
   }
 
   absl::Status SendEmpty(Frame::Answer answer) {
@@ -150,7 +151,7 @@ class ChunkServer::Reply {
   }
 
   const ChunkServer& server_;
-  const net::Descriptor& socket_;
+  const net::Connection& connection_;
   const uint64_t seed_;
   std::string& frame_;
 };
@@ -224,35 +225,35 @@ void ChunkServer::SetReducing(bool reducing) {
 
 absl::Status ChunkServer::AcceptAll() {
   for (;;) {
-    ASSIGN_OR_RETURN(net::Descriptor accepted, port_->Accept(key_, net::kAnyPeer, stop_));
+    ASSIGN_OR_RETURN(net::Connection accepted, port_->Accept(key_, net::kAnyPeer, stop_));
     workers_.remove_if([](Worker& worker) {
       if (worker.done) worker.thread.join();
       return !worker.thread.joinable();
     });
     if (workers_.size() >= kMaxWorkers) continue;
     Worker& worker = workers_.emplace_back();
-    const auto socket = std::make_shared<net::Descriptor>(std::move(accepted));
-    ASSIGN_OR_RETURN(worker.thread, base::StartThread("lightship-heal", [this, socket, &worker] {
-                       const absl::Status why =
-                           base::CatchAsStatus([&] { return AnswerAll(*socket); });
-                       if (absl::IsResourceExhausted(why) && !stop_.cancelled()) {
-                         failed_(base::Annotate(why, "cannot serve this rank's state"));
-                       }
-                       *socket = {};
-                       worker.done = true;
-                     }));
+    const auto connection = std::make_shared<net::Connection>(std::move(accepted));
+    ASSIGN_OR_RETURN(
+        worker.thread, base::StartThread("lightship-heal", [this, connection, &worker] {
+          const absl::Status why = base::CatchAsStatus([&] { return AnswerAll(*connection); });
+          if (absl::IsResourceExhausted(why) && !stop_.cancelled()) {
+            failed_(base::Annotate(why, "cannot serve this rank's state"));
+          }
+          *connection = {};
+          worker.done = true;
+        }));
   }
 }
 
 // Returns why it has stopped. ResourceExhausted stands for any fault of this rank's own.
-absl::Status ChunkServer::AnswerAll(const net::Descriptor& socket) {
+absl::Status ChunkServer::AnswerAll(const net::Connection& connection) {
   std::string frame;
   for (std::string bytes;;) {
     bytes.resize(kRequestHeaderBytes);
-    RETURN_IF_ERROR(net::ReceiveAll(socket, net::WritableBytesOf(bytes), stop_));
+    RETURN_IF_ERROR(net::ReceiveAll(connection, net::WritableBytesOf(bytes), stop_));
     ASSIGN_OR_RETURN(const size_t rest, RestOfRequest(bytes));
     bytes.resize(kRequestHeaderBytes + rest);
-    RETURN_IF_ERROR(net::ReceiveAll(socket, net::WritableBytesOf(bytes).last(rest), stop_));
+    RETURN_IF_ERROR(net::ReceiveAll(connection, net::WritableBytesOf(bytes).last(rest), stop_));
     ASSIGN_OR_RETURN(const Request request, DecodeRequest(bytes));
     if (request.ask == Request::Ask::kNothing) {
       if (nccl_ != nullptr) nccl_->NoteJoinerDone();
@@ -262,8 +263,8 @@ absl::Status ChunkServer::AnswerAll(const net::Descriptor& socket) {
     }
     const std::shared_ptr<Offered> offered = AwaitOffer(request);
     RETURN_IF_ERROR(stop_.status());
-    RETURN_IF_ERROR(
-        Reply(*this, socket, ChecksumOf(net::BytesOf(bytes)), frame).Send(request, offered.get()));
+    RETURN_IF_ERROR(Reply(*this, connection, ChecksumOf(net::BytesOf(bytes)), frame)
+                        .Send(request, offered.get()));
   }
 }
 

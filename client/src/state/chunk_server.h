@@ -56,7 +56,7 @@ class ChunkServer {
   ChunkServer(const HealRoute& route, std::function<void(absl::Status)> failed);
 
   absl::Status AcceptAll();
-  absl::Status AnswerAll(const net::Descriptor& socket);
+  absl::Status AnswerAll(const net::Connection& connection);
   // Blocks until the request can be answered. Null if its round is over.
   std::shared_ptr<Offered> AwaitOffer(const Request& request) ABSL_LOCKS_EXCLUDED(mutex_);
 

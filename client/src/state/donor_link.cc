@@ -82,6 +82,9 @@ absl::Status DonorLink::FetchBytes(
   }
   const std::chrono::duration<double> took = Clock::now() - start;
   round_trip_ = std::min(round_trip_, std::chrono::duration_cast<Duration>(took));
+  sample_.bytes += SizeOf(request.chunks);
+  sample_.busy += std::chrono::duration_cast<Duration>(took);
+  sample_.round_trip = round_trip_;
   const auto asked = static_cast<double>(SizeOf(request.chunks));
   const double would_fit = asked * ((2 * round_trip_ + kQueueTime) / took);
   // A short request that was quick says nothing of the rate.
@@ -103,7 +106,7 @@ absl::StatusOr<bool> DonorLink::FetchByNccl(Request request, collective::NcclGro
   }
   if (absl::IsUnimplemented(answer)) return false;
   // With the connection gone, the donor may have sent what nobody will receive.
-  if (!answer.ok()) return socket_.valid() ? answer : nccl.Fail(answer);
+  if (!answer.ok()) return connection_.valid() ? answer : nccl.Fail(answer);
   net::WireReader in(payload_);
   const auto donor = static_cast<int>(in.Number<uint32_t>());
   std::vector<Tensor> runs;
@@ -120,14 +123,15 @@ absl::StatusOr<bool> DonorLink::FetchByNccl(Request request, collective::NcclGro
 }
 
 absl::Status DonorLink::Send(const Request& request) {
-  if (!socket_.valid()) {
+  if (!connection_.valid()) {
     // A donor whose port accepts the call may take any time to open the epoch.
-    ASSIGN_OR_RETURN(socket_, net::ConnectToPeer(key_, donor_, cancellation_,
-                                                 net::AdmissionWait::kUntilCancelled));
+    ASSIGN_OR_RETURN(connection_, net::ConnectToPeer(key_, donor_, cancellation_,
+                                                     net::AdmissionWait::kUntilCancelled));
   }
   const std::string bytes = EncodeRequest(request);
   seed_ = ChecksumOf(net::BytesOf(bytes));
-  const absl::Status sent = net::SendAll(socket_, net::BytesOf(bytes), cancellation_, Deadline());
+  const absl::Status sent =
+      net::SendAll(connection_, net::BytesOf(bytes), cancellation_, Deadline());
   return sent.ok() ? sent : Broken(sent);
 }
 
@@ -135,7 +139,7 @@ absl::Status DonorLink::Send(const Request& request) {
 absl::Status DonorLink::Receive(size_t most, bool exact) {
   std::string header(kFrameHeaderBytes, '\0');
   absl::Status got =
-      net::ReceiveAll(socket_, net::WritableBytesOf(header), cancellation_, Deadline());
+      net::ReceiveAll(connection_, net::WritableBytesOf(header), cancellation_, Deadline());
   if (!got.ok()) return Broken(got);
   const absl::StatusOr<Frame> frame = DecodeFrame(header);
   if (!frame.ok() || frame->payload_bytes > most ||
@@ -143,7 +147,7 @@ absl::Status DonorLink::Receive(size_t most, bool exact) {
     return Damaged();
   }
   payload_.resize(frame->payload_bytes);
-  got = net::ReceiveAll(socket_, net::WritableBytesOf(payload_), cancellation_, Deadline());
+  got = net::ReceiveAll(connection_, net::WritableBytesOf(payload_), cancellation_, Deadline());
   if (!got.ok()) return Broken(got);
   if (FrameFor(frame->answer, net::BytesOf(payload_), seed_).checksum != frame->checksum) {
     return Damaged();
@@ -168,7 +172,7 @@ absl::Status DonorLink::Damaged() {
 }
 
 absl::Status DonorLink::Broken(const absl::Status& why) {
-  socket_ = {};
+  connection_ = {};
   return cancellation_.cancelled() ? cancellation_.status() : net::LinkError(donor_, why);
 }
 

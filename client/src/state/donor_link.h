@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -12,7 +13,9 @@
 #include "client/src/state/chunk.h"
 #include "lib/base/clock.h"
 #include "lib/collective/nccl/group.h"
+#include "lib/net/connection.h"
 #include "lib/net/connection_key.h"
+#include "lib/net/flow_tuner.h"
 #include "lib/net/peer.h"
 #include "lib/net/socket.h"
 
@@ -59,6 +62,9 @@ class DonorLink {
   // faster donor gives more, and little is on its way when the gradients need the link.
   size_t budget() const { return budget_; }
 
+  // What FetchBytes has fetched since the last call, and how long that took.
+  net::FlowTuner::Sample TakeSample() { return std::exchange(sample_, {}); }
+
  private:
   absl::Status Send(const Request& request);
   // Receives a frame's payload, which has at most `most` bytes, and exactly that many if `exact`.
@@ -71,9 +77,10 @@ class DonorLink {
   const net::Peer donor_;
   const net::Cancellation& cancellation_;
   std::optional<Duration> patience_;
-  net::Descriptor socket_;
+  net::Connection connection_;
   uint64_t seed_ = 0;  // The checksum of the last request.
   std::string payload_;
+  net::FlowTuner::Sample sample_;
   size_t budget_ = kBlockBytes;
   Duration round_trip_ = Duration::max();  // The shortest so far.
 };

@@ -12,11 +12,13 @@
 #include "client/src/state/heal_route.h"
 #include "client/src/state/transfer.h"
 #include "lib/base/mutex.h"
+#include "lib/net/flow_tuner.h"
 
 namespace lightship::client {
 
-// A joiner's connections to its donors in one epoch, and the threads that use them. For the
-// training thread, which has a connection of its own to the main donor.
+// A joiner's connections to its donors in one epoch, and the threads that use them. It adds
+// connections for as long as that makes the state arrive faster. For the training thread, which has
+// a connection of its own to the main donor.
 class Fetcher {
  public:
   explicit Fetcher(HealRoute route);
@@ -43,16 +45,23 @@ class Fetcher {
   void Begin(std::shared_ptr<Transfer> transfer) ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
-  void Work(const net::Peer& donor);
+  // How many of the threads should be at work.
+  size_t wanted() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return fewest_ * tuner_.flows(); }
+  void StartThreads() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Work(size_t index) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Takes the measure of a thread's last batch, and says whether that thread is still wanted.
+  bool AfterBatch(size_t index, net::FlowTuner::Sample sample) ABSL_LOCKS_EXCLUDED(mutex_);
 
   const HealRoute route_;
+  const size_t fewest_;  // Of the connections in the background. There may be a multiple of these.
   DonorLink main_;
   net::Cancellation stop_;
-  std::vector<std::thread> threads_;  // Started by the first Begin.
 
   base::Mutex mutex_;
   base::CondVar changed_;
   std::shared_ptr<Transfer> latest_ ABSL_GUARDED_BY(mutex_);
+  net::FlowTuner tuner_ ABSL_GUARDED_BY(mutex_){1};
+  std::vector<std::thread> threads_ ABSL_GUARDED_BY(mutex_);  // None before the first Begin.
 };
 
 }  // namespace lightship::client

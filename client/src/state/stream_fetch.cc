@@ -28,9 +28,9 @@ absl::Status Damaged() {
 
 class Download {
  public:
-  Download(net::Descriptor socket, const net::Cancellation& cancellation,
+  Download(net::Connection connection, const net::Cancellation& cancellation,
            std::atomic<uint64_t>& received)
-      : socket_(std::move(socket)), cancellation_(cancellation), received_(received) {}
+      : connection_(std::move(connection)), cancellation_(cancellation), received_(received) {}
 
   absl::StatusOr<Snapshot> Run() {
     Checksum preamble;
@@ -50,7 +50,7 @@ class Download {
  private:
   absl::StatusOr<std::string> Read(size_t count) {
     std::string bytes(count, '\0');
-    RETURN_IF_ERROR(net::ReceiveAll(socket_, net::WritableBytesOf(bytes), cancellation_));
+    RETURN_IF_ERROR(net::ReceiveAll(connection_, net::WritableBytesOf(bytes), cancellation_));
     received_ += count;
     return bytes;
   }
@@ -68,15 +68,15 @@ class Download {
   absl::Status Fill(Cursor& cursor) {
     while (!cursor.done()) {
       if (cancellation_.cancelled()) return cancellation_.status();
-      ASSIGN_OR_RETURN(const size_t got, net::ReceivePieces(socket_, cursor.Next()));
+      ASSIGN_OR_RETURN(const size_t got, connection_.Receive(cursor.Next()));
       cursor.Advance(got);
       received_ += got;
-      if (got == 0) RETURN_IF_ERROR(net::WaitFor(socket_, POLLIN, cancellation_));
+      if (got == 0) RETURN_IF_ERROR(net::WaitFor(connection_.socket(), POLLIN, cancellation_));
     }
     return absl::OkStatus();
   }
 
-  const net::Descriptor socket_;
+  const net::Connection connection_;
   const net::Cancellation& cancellation_;
   std::atomic<uint64_t>& received_;
 };
@@ -86,10 +86,12 @@ class Download {
 absl::StatusOr<Snapshot> FetchSnapshot(const net::ConnectionKey& key, const net::Peer& donor,
                                        const net::Cancellation& cancellation,
                                        std::atomic<uint64_t>& received) {
-  ASSIGN_OR_RETURN(net::Descriptor socket, net::ConnectToPeer(key, donor, cancellation,
-                                                              net::AdmissionWait::kUntilCancelled));
+  ASSIGN_OR_RETURN(
+      net::Connection connection,
+      net::ConnectToPeer(key, donor, cancellation, net::AdmissionWait::kUntilCancelled));
   try {
-    absl::StatusOr<Snapshot> snapshot = Download(std::move(socket), cancellation, received).Run();
+    absl::StatusOr<Snapshot> snapshot =
+        Download(std::move(connection), cancellation, received).Run();
     if (snapshot.ok()) return snapshot;
     if (cancellation.cancelled()) return cancellation.status();
     if (absl::IsResourceExhausted(snapshot.status())) return snapshot;

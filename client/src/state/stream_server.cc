@@ -29,27 +29,27 @@ class Upload {
   Upload(net::Peer joiner, const Regions& regions) : joiner_(std::move(joiner)), cursor_(regions) {}
 
   const net::Peer& joiner() const { return joiner_; }
-  const net::Descriptor& socket() const { return socket_; }
-  void Start(net::Descriptor socket) { socket_ = std::move(socket); }
+  const net::Connection& connection() const { return connection_; }
+  void Start(net::Connection connection) { connection_ = std::move(connection); }
 
   // Sends what the socket will take of the next bytes. Returns true once the kernel has all of
   // them, which it delivers even after the socket is closed.
   absl::StatusOr<bool> Continue() {
     if (!cursor_.done()) {
-      ASSIGN_OR_RETURN(const size_t sent, net::SendPieces(socket_, cursor_.Next()));
+      ASSIGN_OR_RETURN(const size_t sent, connection_.Send(cursor_.Next()));
       cursor_.Advance(sent);
       return false;
     }
     const std::string trailer = EncodeTrailer(cursor_.checksum());
     ASSIGN_OR_RETURN(const size_t sent,
-                     net::SendSome(socket_, net::BytesOf(trailer).subspan(trailer_sent_)));
+                     net::SendSome(connection_, net::BytesOf(trailer).subspan(trailer_sent_)));
     trailer_sent_ += sent;
     return trailer_sent_ == trailer.size();
   }
 
  private:
   net::Peer joiner_;
-  net::Descriptor socket_;  // Invalid until the joiner has called.
+  net::Connection connection_;  // Invalid until the joiner has called.
   Cursor cursor_;
   size_t trailer_sent_ = 0;
 };
@@ -111,7 +111,7 @@ class StreamServer::Impl {
       if (stop_.cancelled()) return stop_.status();
       fds.clear();
       for (const Upload& upload : uploads) {
-        fds.push_back({upload.socket().get(), POLLOUT, 0});
+        fds.push_back({upload.connection().socket().get(), POLLOUT, 0});
       }
       fds.push_back({stop_.fd(), POLLIN, 0});
       fds.push_back({wake->get(), POLLIN, 0});
@@ -130,9 +130,9 @@ class StreamServer::Impl {
   void AnswerCalls(std::vector<Upload>& uploads, const Wake& wake) {
     net::Drain(*wake);
     for (Upload& upload : uploads) {
-      if (upload.socket().valid()) continue;
-      if (auto socket = data_port_.TryAccept(key_, upload.joiner(), wake)) {
-        upload.Start(*std::move(socket));
+      if (upload.connection().valid()) continue;
+      if (auto connection = data_port_.TryAccept(key_, upload.joiner(), wake)) {
+        upload.Start(*std::move(connection));
       }
     }
   }

@@ -37,7 +37,7 @@ Transfer::Transfer(std::shared_ptr<Arrival> arrival, std::vector<Unit> units, Sw
       sweep_(std::move(units), from) {}
 
 absl::Status Transfer::Work(DonorLink& link, const net::Cancellation& cancellation, bool main,
-                            Duration patience) {
+                            Duration patience, const std::function<bool()>& go_on) {
   Request request = {.ask = Request::Ask::kHashes,
                      .urgent = terms_.urgent,
                      .round = terms_.round,
@@ -66,6 +66,7 @@ absl::Status Transfer::Work(DonorLink& link, const net::Cancellation& cancellati
       differing_bytes_ += SizeOf(std::exchange(*differing, {}));
     }
     RETURN_IF_ERROR(Return(*std::move(batch), std::move(differing)));
+    if (go_on && !go_on()) return absl::OkStatus();
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -40,9 +41,10 @@ class Transfer {
 
   // Works until the sweep is complete or Stop is called, and then returns OK. After an error the
   // link's work is left to the others. The donor that gave the outline is the `main` one. Any other
-  // must list its state alike, and is given up if it falls silent for `patience`.
+  // must list its state alike, and is given up if it falls silent for `patience`. If `go_on` is
+  // set, it is asked after each batch whether to take another.
   absl::Status Work(DonorLink& link, const net::Cancellation& cancellation, bool main,
-                    Duration patience);
+                    Duration patience, const std::function<bool()>& go_on = nullptr);
 
   // The same for the main donor, with large batches whose bytes go by NCCL where both sides have
   // them on a GPU. The rank must not have begun the round's collectives. It returns OK with work

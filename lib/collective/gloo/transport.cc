@@ -1,7 +1,4 @@
 #include "lib/collective/gloo/transport.h"
-#include "lib/net/connect.h"
-
-#include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
@@ -11,9 +8,6 @@
 
 namespace lightship::collective {
 namespace {
-
-// Bounds the time in one system call, which a cancellation cannot interrupt.
-constexpr size_t kMaxBytesPerCall = size_t{2} << 20;
 
 net::Descriptor ValueOrThrow(absl::StatusOr<net::Descriptor> descriptor) {
   if (!descriptor.ok()) throw TransportError(descriptor.status());
@@ -29,7 +23,7 @@ std::array<iovec, 2> Remainder(EncodedFrame& header, std::span<std::byte> payloa
   const size_t of_header = std::min(moved, header.size());
   const std::span<std::byte> rest = payload.subspan(moved - of_header);
   return {{{header.data() + of_header, header.size() - of_header},
-           {rest.data(), std::min(rest.size(), kMaxBytesPerCall)}}};
+           {rest.data(), std::min(rest.size(), net::kMaxBytesPerCall)}}};
 }
 
 }  // namespace
@@ -39,7 +33,9 @@ Transport::Transport(net::DataPort& data_port, const GroupSpec& spec,
     : data_port_(data_port),
       spec_(spec),
       cancellation_(cancellation),
-      incoming_(std::make_shared<net::Descriptor>(ValueOrThrow(net::MakeEvent()))) {}
+      incoming_(std::make_shared<net::Descriptor>(ValueOrThrow(net::MakeEvent()))) {
+  if (spec.flows != nullptr) spreader_.emplace(spec.flows);
+}
 
 void Transport::ConnectEarly(int peer) {
   if (peer > spec_.rank) Connect(peer);
@@ -80,42 +76,29 @@ Transport::Link& Transport::Connect(int peer) {
   }
   const auto remote = std::ranges::find(spec_.peers, peer, &GroupPeer::index);
   INVARIANT(remote != spec_.peers.end());
-  Link& link = links_.emplace_back(Link{.remote = &*remote});
-  if (peer < spec_.rank) {
-    TryAccept(link);
-  } else {
-    link.socket = ValueOrThrow(net::ConnectToPeer(spec_.key, remote->peer, cancellation_));
-  }
+  Link& link = links_.emplace_back(
+      Link{.remote = &*remote,
+           .bytes = std::make_unique<net::StripedLink>(data_port_, spec_.key, remote->peer,
+                                                       spreader_.has_value(), incoming_)});
+  if (spreader_ && !remote->peer.on_this_machine) spreader_->Add(*link.bytes);
+  if (peer < spec_.rank) return link;
+  if (absl::Status made = link.bytes->Connect(cancellation_); !made.ok())
+    throw TransportError(std::move(made));
   return link;
 }
 
-void Transport::TryAccept(Link& link) {
-  std::optional<net::Descriptor> socket =
-      data_port_.TryAccept(spec_.key, link.remote->peer, incoming_);
-  if (socket) link.socket = *std::move(socket);
-}
-
-// Makes at most one system call, and says whether any bytes moved. A socket is read only into a
-// queued message: TCP holds back a peer that is ahead, and the end of a stream that nobody is
+// Moves what it can of one message, and says whether that was anything. A socket is read only into
+// a queued message: TCP holds back a peer that is ahead, and the end of a stream that nobody is
 // waiting on goes unnoticed.
 bool Transport::Advance(Link& link, Stream& stream) {
-  if (stream.queue.empty() || stream.blocked || !link.socket.valid()) return false;
+  if (stream.queue.empty() || stream.blocked) return false;
   const bool sending = &stream == &link.out;
   Message& message = stream.queue.front();
   std::array<iovec, 2> parts = Remainder(message.header, message.payload, message.moved);
-  msghdr request = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-  const ssize_t result = sending ? sendmsg(link.socket.get(), &request, MSG_NOSIGNAL)
-                                 : recvmsg(link.socket.get(), &request, 0);
-  if (result < 0 && (errno == EAGAIN || errno == EINTR)) {
-    stream.blocked = true;
-    return false;
-  }
-  if (result < 0) {
-    ThrowLinkError(link.remote->peer, net::SystemError(sending ? "send" : "receive", errno));
-  }
-  if (result == 0) ThrowLinkError(link.remote->peer, absl::UnavailableError("the peer closed it"));
-
-  const auto moved = static_cast<size_t>(result);
+  const absl::StatusOr<size_t> result =
+      sending ? link.bytes->Send(parts) : link.bytes->Receive(parts);
+  if (!result.ok()) ThrowLinkError(link.remote->peer, result.status());
+  const size_t moved = *result;
   stream.blocked = moved < parts[0].iov_len + parts[1].iov_len;
   message.moved += moved;
   if (!sending && spec_.bytes_received != nullptr) *spec_.bytes_received += moved;
@@ -125,7 +108,7 @@ bool Transport::Advance(Link& link, Stream& stream) {
     message.done->last_peer = link.remote->index;
     stream.queue.pop_front();
   }
-  return true;
+  return moved > 0;
 }
 
 void Transport::CheckHeader(const Link& link, const Message& message) const {
@@ -140,11 +123,13 @@ void Transport::CheckHeader(const Link& link, const Message& message) const {
 }
 
 void Transport::Poll() {
+  if (spreader_) spreader_->Update();
   polled_.clear();
   for (const Link& link : links_) {
-    const auto events = static_cast<int16_t>((link.in.queue.empty() ? 0 : POLLIN) |
-                                             (link.out.queue.empty() ? 0 : POLLOUT));
-    polled_.push_back({.fd = events == 0 ? -1 : link.socket.get(), .events = events});
+    polled_.push_back(
+        {.fd = link.in.queue.empty() ? -1 : link.bytes->receive_socket(), .events = POLLIN});
+    polled_.push_back(
+        {.fd = link.out.queue.empty() ? -1 : link.bytes->send_socket(), .events = POLLOUT});
   }
   polled_.push_back({.fd = cancellation_.fd(), .events = POLLIN});
   polled_.push_back({.fd = incoming_->get(), .events = POLLIN});
@@ -156,10 +141,9 @@ void Transport::Poll() {
   if (incoming) net::Drain(*incoming_);
   for (size_t i = 0; i < links_.size(); ++i) {
     Link& link = links_[i];
-    // An error or a hang-up unblocks both ways, so that the next attempt reports it.
-    if ((polled_[i].revents & ~POLLOUT) != 0) link.in.blocked = false;
-    if ((polled_[i].revents & ~POLLIN) != 0) link.out.blocked = false;
-    if (incoming && !link.socket.valid()) TryAccept(link);
+    // An error or a hang-up unblocks too, so that the next attempt reports it.
+    if (incoming || polled_[2 * i].revents != 0) link.in.blocked = false;
+    if (incoming || polled_[2 * i + 1].revents != 0) link.out.blocked = false;
   }
 }
 

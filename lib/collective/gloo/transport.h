@@ -6,6 +6,7 @@
 #include <deque>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -14,7 +15,9 @@
 #include "lib/collective/backend.h"
 #include "lib/collective/gloo/frame.h"
 #include "lib/net/data_port.h"
+#include "lib/net/link_spreader.h"
 #include "lib/net/socket.h"
+#include "lib/net/striped_link.h"
 
 namespace lightship::collective {
 
@@ -37,7 +40,8 @@ struct Completions {
 //
 // Two ranks connect when they first have a message: the lower connects, and the higher accepts.
 // Connecting needs only the peer's data port and not its backend, so no order of connections can
-// deadlock.
+// deadlock. With GroupSpec::flows, a sender adds connections in the background where that is
+// faster.
 class Transport {
  public:
   // The arguments must outlive it.
@@ -64,7 +68,7 @@ class Transport {
     size_t moved = 0;  // Of the header and the payload together.
   };
 
-  // One direction of a connection.
+  // One direction of a link.
   struct Stream {
     std::deque<Message> queue;
     bool blocked = false;  // No use in trying until poll says so.
@@ -72,13 +76,12 @@ class Transport {
 
   struct Link {
     const GroupPeer* remote = nullptr;
-    net::Descriptor socket;
+    std::unique_ptr<net::StripedLink> bytes;
     Stream out;
     Stream in;
   };
 
   Link& Connect(int peer);
-  void TryAccept(Link& link);
   bool Advance(Link& link, Stream& stream);
   void CheckHeader(const Link& link, const Message& message) const;
   void Poll();
@@ -89,6 +92,7 @@ class Transport {
   const net::Cancellation& cancellation_;
   std::shared_ptr<const net::Descriptor> incoming_;  // An eventfd: a peer has connected.
   std::deque<Link> links_;                           // One for each peer used so far.
+  std::optional<net::LinkSpreader> spreader_;
   std::vector<pollfd> polled_;
   CallPosition position_;
   Signature call_;

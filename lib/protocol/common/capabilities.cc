@@ -30,6 +30,7 @@ v1::Capabilities OwnCapabilities() {
   own.add_offers(kAuditCapability);
   own.add_offers(kHotSparesCapability);
   own.add_offers(kChoicesCapability);
+  own.add_offers(kEncryptCapability);
   own.add_needs(kCoreCapability);
   return own;
 }

@@ -30,6 +30,11 @@ inline constexpr const char* kQuickChangeCapability = "quick_change";
 inline constexpr const char* kChoicesCapability = "choices";
 // The lighthouse follows Hello.hot_spare.
 inline constexpr const char* kHotSparesCapability = "hot_spares";
+// The lighthouse follows Settings.encrypt, and so keeps the job's secrets out of its store.
+inline constexpr const char* kEncryptCapability = "encrypt";
+// The rank's groups can spread their bytes over several connections to a peer. Whoever drives a
+// Rank offers this.
+inline constexpr const char* kStripesCapability = "stripes";
 
 // What every rank and lighthouse of this release offers and needs.
 v1::Capabilities OwnCapabilities();

@@ -297,6 +297,7 @@ std::string Difference(const v1::Settings& here, const v1::Settings& job) {
   }
   compare("balance", &v1::Settings::balance_by_speed,
           [](bool by_speed) { return by_speed ? "speed" : "even"; });
+  compare("encrypt", &v1::Settings::encrypt, [](bool on) { return on ? "true" : "false"; });
   compare("audit_every", &v1::Settings::audit_every, number);
   return absl::StrJoin(differences, ", ");
 }

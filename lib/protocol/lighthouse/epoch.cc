@@ -52,6 +52,7 @@ bool Epoch::Count(RankRef rank) {
     known_to_be_over_ = true;
     return false;
   }
+  if (!here && report->has_join() && record_.secret().empty()) secret_wanted_ = true;
   ballot_.Record(*rank.replica->member, rank.rank, report);
   return true;
 }
@@ -126,6 +127,12 @@ Epoch::Decision Epoch::Decide(bool finishing) const {
   if (!members_.losses().empty()) {
     return EpochEnd{.cause =
                         MakeCause(v1::Cause::KIND_LOST, members_.losses().begin()->second.why)};
+  }
+  // This comes before any refusal, which may be for a link to the rank that could not enter.
+  if (secret_wanted_) {
+    return EpochEnd{.cause = MakeCause(v1::Cause::KIND_MEMBERSHIP,
+                                       "a rank has yet to hear the epoch's secret, which only the "
+                                       "lighthouse before this one knew")};
   }
   if (ballot_.first_no()) return EndForRefusal(*ballot_.first_no());
   return Pending{};

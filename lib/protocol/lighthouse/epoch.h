@@ -86,6 +86,7 @@ class Epoch {
   std::optional<Time> inherited_at_;
   bool recovering_;
   bool known_to_be_over_ = false;  // A rank has shown that the record is out of date.
+  bool secret_wanted_ = false;     // A rank has yet to hear the secret, and this leader lacks it.
   // When all the ranks of some member that is not rolling had reported.
   Time first_whole_report_ = kNever;
 };

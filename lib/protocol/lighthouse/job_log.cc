@@ -43,6 +43,19 @@ bool StartsAsPrepared(const NewEpoch& next, const v1::PreparedChange& change) {
   return same(next.plan, change.plan()) && std::ranges::equal(next.members, change.members(), same);
 }
 
+void ClearSecrets(v1::JobRecord& record) {
+  record.clear_secret();
+  if (record.has_prepared()) record.mutable_prepared()->clear_secret();
+}
+
+// A job with `encrypt` has its secrets only in its leader's memory.
+std::string EncodeForStore(const v1::JobRecord& record) {
+  if (!record.settings().encrypt()) return Encode(record);
+  v1::JobRecord stored = record;
+  ClearSecrets(stored);
+  return Encode(stored);
+}
+
 }  // namespace
 
 JobLog::JobLog(JobId id, LeaderContext& leader)
@@ -95,6 +108,8 @@ JobLog::Outcome JobLog::OnFound(const Versioned& found, const v1::Settings* want
 void JobLog::Claim(v1::JobRecord record, const v1::Settings& settings) {
   record_ = std::move(record);
   recent_.TakeFrom(record_);
+  // Whoever can write the store must not get to choose such a job's secret either.
+  if (record_.settings().encrypt()) ClearSecrets(record_);
   if (record_.history() == 0) {
     record_.set_job(id_.job);
     record_.set_run_id(id_.run_id);
@@ -259,6 +274,7 @@ void JobLog::Probe() {
 
 void JobLog::ChangeSettings(const v1::Settings& settings) {
   INVARIANT(claimed_);
+  if (settings.encrypt() != record_.settings().encrypt()) ClearSecrets(record_);
   *record_.mutable_settings() = settings;
 }
 
@@ -309,7 +325,7 @@ void JobLog::Write() {
   const size_t limit = leader_.config.max_record_bytes;
   const size_t used = record_.ByteSizeLong() + kEnvelopeBytes;
   recent_.CopyTo(record_, limit == 0 ? RecentEvents::kMostBytes : limit - std::min(limit, used));
-  key_.Write(Encode(record_));
+  key_.Write(EncodeForStore(record_));
   record_.clear_events();
   stale_at_ = leader_.now + kLongestUnwrittenRecord;
 }

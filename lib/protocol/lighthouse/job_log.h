@@ -103,7 +103,8 @@ class JobLog {
   void ChangeSettings(const v1::Settings& settings);
 
   const JobId& id() const { return id_; }
-  // The record as this leader has decided it. The reference is valid for the life of the log.
+  // The record as this leader has decided it. The reference is valid for the life of the log. If
+  // the job has `encrypt`, only the secrets that this leader has made are in it.
   const v1::JobRecord& record() const { return record_; }
   // The record as it may be announced, or nothing while a change waits for the store.
   std::optional<StoredRecord> stored() const;

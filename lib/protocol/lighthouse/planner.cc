@@ -79,10 +79,10 @@ void ShareBatches(const JobView& job, const std::vector<const Replica*>& holders
   }
 }
 
-bool AllHaveChunks(const Selection& selection) {
-  const auto all_have = [](const std::vector<const Replica*>& replicas) {
-    return std::ranges::all_of(replicas, [](const Replica* replica) {
-      return std::ranges::all_of(replica->ranks, &RankState::has_chunks);
+bool AllOffer(const Selection& selection, bool RankState::* capability) {
+  const auto all_have = [&](const std::vector<const Replica*>& replicas) {
+    return std::ranges::all_of(replicas, [&](const Replica* replica) {
+      return std::ranges::all_of(replica->ranks, capability);
     });
   };
   return all_have(selection.holders) && all_have(selection.spares) && all_have(selection.healers);
@@ -319,7 +319,8 @@ NewEpoch PlanEpoch(const JobView& job, const Selection& selection, uint64_t line
   }
   plan.set_holders(holders);
   plan.set_spares(selection.spares.size());
-  plan.set_chunks(AllHaveChunks(selection));
+  plan.set_chunks(AllOffer(selection, &RankState::has_chunks));
+  plan.set_stripes(AllOffer(selection, &RankState::has_stripes));
 
   const bool cannot_step =
       !same_lineage || selection.handover || holders < record.settings().min_replicas();

@@ -24,6 +24,7 @@ struct RankState {
   std::string node;
   bool tests_links = false;  // It has that capability, and the next two are likewise.
   bool has_chunks = false;
+  bool has_stripes = false;
   bool changes_quickly = false;
   SessionId session = SessionId::kNone;
   bool alive = false;  // A rank stays alive for a while after a sidecar's stream has broken.

@@ -139,11 +139,16 @@ void AddNews(const JobView& job, StoredRecord record, RankRef rank,
              v1::LighthouseMessage& message) {
   const v1::Report& report = *rank.state().report;
   const std::optional<v1::Dismissal>& dismissal = rank.replica->dismissal;
+  // A quorum with no secret tells a rank that the epoch is over, so it has to wait until that is
+  // so.
+  const bool secret_lost = job.running() && record->secret().empty() && rank.replica->member &&
+                           report.epoch() < record->plan().epoch();
   if (auto verdict = VerdictFor(job, record, rank)) {
     *message.mutable_verdict() = *std::move(verdict);
-  } else if (report.has_join() && job.now() < rank.state().quorum_in_flight_until) {
-    // This report crossed the rank's Quorum message on its way. In a large job, sending that again
-    // for each such heartbeat would bury the lighthouse.
+  } else if (report.has_join() &&
+             (secret_lost || job.now() < rank.state().quorum_in_flight_until)) {
+    // Unless the secret is lost, this report crossed the rank's Quorum message on its way. In a
+    // large job, sending that again for each such heartbeat would bury the lighthouse.
   } else if (auto quorum = report.has_join() ? QuorumFor(job, record, rank) : std::nullopt) {
     *message.mutable_quorum() = *std::move(quorum);
   } else if ((report.has_join() || report.finished()) && job.roster.closed(rank.state())) {

@@ -129,6 +129,7 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
   };
   state.tests_links = offers(kLinkTestCapability);
   state.has_chunks = offers(kChunksCapability);
+  state.has_stripes = offers(kStripesCapability);
   state.changes_quickly = offers(kQuickChangeCapability);
   state.session = session;
   state.alive = true;

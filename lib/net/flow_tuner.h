@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lib/base/clock.h"
+
+namespace lightship::net {
+
+// Finds out how many connections it takes to fill a link, from the rates that they reach. It has no
+// socket or clock.
+//
+// It measures the rate of the number that it has, and then tries twice as many. If those are
+// clearly faster it keeps them and doubles again. Otherwise it goes back and rests, for twice as
+// long after each try that fails. Every other try is of half as many, which are kept if they are
+// about as fast.
+class FlowTuner {
+ public:
+  // What the connections have done since the last sample, while there were flows() of them.
+  struct Sample {
+    uint64_t bytes = 0;  // That have arrived at the other end.
+    Duration busy{};     // The time for which there were bytes to move.
+    Duration round_trip{};
+    uint64_t queued = 0;  // The bytes that are on their way now.
+  };
+
+  // Starts from a number that an earlier tuner has settled on, or from 1.
+  explicit FlowTuner(int flows);
+
+  // The limit on flows(). Until the first call, that is the number that it started from.
+  void SetMost(int most);
+
+  void Observe(const Sample& sample);
+
+  // How many to use now, which may be a try.
+  int flows() const { return flows_; }
+  // The best number that is known.
+  int settled() const { return settled_; }
+
+ private:
+  void OnRate(double rate);
+  // Begins a try in the direction of `try_more_`, and says whether there is room for one.
+  bool Try();
+  void Rest();
+  void Use(int flows);
+
+  // After a change, these come first and are not measured: the sample that spans it, the bytes that
+  // were on their way by then, and a window in which new connections gather speed.
+  enum class Stage : uint8_t { kChanged, kDraining, kWarming, kMeasuring };
+
+  int most_;
+  int flows_;
+  int settled_;
+  double settled_rate_ = 0;  // In bytes a second.
+  bool try_more_ = true;
+  int rest_ = 0;  // The windows until the next try.
+  int next_rest_;
+  Stage stage_ = Stage::kChanged;
+  uint64_t backlog_ = 0;
+  Sample window_;
+};
+
+}  // namespace lightship::net
