@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from compare import faults, joins, scale, steps, transfers
+from compare import faults, joins, links, scale, steps, transfers
 
 # Each function's argument is the fraction of the measure's full length to run.
 MEASURES = {
@@ -28,6 +28,8 @@ MEASURES = {
     "start": joins.start,
     "small-join": joins.small_join,
     "spare": joins.spare,
+    "encrypt": links.encrypt,
+    "flows": links.flows,
     "large": scale.large,
     "growth": scale.growth,
     "soak": faults.soak,

@@ -95,10 +95,13 @@ def _copy(tell: Tell, source: Host, target: Host, length: int) -> None:
     tell(length / (time.monotonic() - start))
 
 
-def plain_rate(sending: float | None, receiving: float) -> float:
-    """The bytes a second of a plain TCP copy between hosts with such links."""
-    with (
-        lan() as network,
-        Worker(_copy, network.host(sending), network.host(receiving), int(2 * receiving)) as copier,
-    ):
+def copy_rate(source: Host, target: Host, length: int) -> float:
+    """The bytes a second of a plain TCP copy of that many."""
+    with Worker(_copy, source, target, length) as copier:
         return float(copier.result())
+
+
+def plain_rate(sending: float | None, receiving: float) -> float:
+    """The same between new hosts with such links."""
+    with lan() as network:
+        return copy_rate(network.host(sending), network.host(receiving), int(2 * receiving))

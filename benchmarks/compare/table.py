@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
+from compare import links
 from compare.contenders import SHORT_HEARTBEAT_MS
 from compare.joins import KNOWN_BYTES, START_REPLICAS
 from compare.transfers import HEAL_BYTES
@@ -191,6 +192,36 @@ def _spare(found: dict[str, Any]) -> Rows:
             yield Target(f"{what}, bytes moved: {name}", max(row["bytes"]), 0 if hot else math.inf)
 
 
+def _over_links(links_are: str, found: dict[str, Any]) -> Rows:
+    reduce = f"allreduce of {_size(links.REDUCED_BYTES)}, {links.RANKS} ranks"
+    for figure, what in [
+        ("first", f"a job's first {reduce}"),
+        ("allreduce", reduce),
+        ("heal", f"heal of {_size(links.HEALED_BYTES)}"),
+    ]:
+        yield from (Times(f"{links_are}: {what}", name, row[figure]) for name, row in found.items())
+
+
+def _encrypt(found: dict[str, Any]) -> Rows:
+    yield from _over_links("At 1 Gbit/s", found)
+    plain, encrypted = (found[contender.name] for contender in links.CONTENDERS)
+    for figure in ("allreduce", "heal"):
+        ratio = median(plain[figure]) / median(encrypted[figure])
+        yield Target(f"Encrypted {figure} at 1 Gbit/s, over the plain rate", ratio, at_least=0.9)
+    yield from (Times("Lost per SIGKILL", name, row["lost"]) for name, row in found.items())
+    more = median(encrypted["lost"]) - median(plain["lost"])
+    yield Target("More lost per SIGKILL with `encrypt`, ms", 1000 * more, 5)
+
+
+def _flows(found: dict[str, Any]) -> Rows:
+    what = f"Each flow limited to 1/{links.FLOWS_TO_FILL} of 1 Gbit/s"
+    yield from _over_links(what, found["transfers"])
+    for name, row in found["transfers"].items():
+        for figure, length in [("allreduce", links.SENT_BYTES), ("heal", links.HEALED_BYTES)]:
+            times = length / median(row[figure]) / found["one_flow"]
+            yield Target(f"{what}, {figure} over one flow's rate: {name}", times, at_least=6)
+
+
 def _large(found: dict[str, Any]) -> Rows:
     times = {name: row["rounds"] for name, row in found.items()}
     ours = found["Lightship"]
@@ -246,6 +277,8 @@ _MEASURES = {
     "start": _start,
     "small-join": _small_join,
     "spare": _spare,
+    "encrypt": _encrypt,
+    "flows": _flows,
     "large": _large,
     "growth": _growth,
     "soak": _soak,

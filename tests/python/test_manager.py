@@ -36,6 +36,14 @@ def test_options_work_as_people_type_them(job, monkeypatch):
     assert first.batches() == [0, 1, 2]
 
 
+def test_encrypt_is_shared_and_has_a_variable(job, monkeypatch):
+    job.manager(encrypt=True)
+    with pytest.raises(UsageError, match="encrypt is false here and true in the job"):
+        job.manager()
+    monkeypatch.setenv("LIGHTSHIP_ENCRYPT", " On ")
+    job.manager()
+
+
 def test_retry_timeout_and_balance_are_shared(job):
     job.manager(global_batches=4, balance="SPEED", retry_timeout=timedelta(hours=1))
     job.manager(global_batches=4, balance="speed", retry_timeout="60 min")

@@ -662,12 +662,16 @@ void Checker::OnEnded(History& job, uint64_t history, uint64_t term, const v1::P
   epoch->ending = past;
   epoch->ending_term = term;
   NotePaths(world_, *epoch);
-  if (absl::StrContains(past.ending().cause().text(), "secret")) world_.Reach(Path::kSecretLost);
+  const bool secret_lost = absl::StrContains(past.ending().cause().text(), "secret");
+  if (secret_lost) world_.Reach(Path::kSecretLost);
+  if (secret_lost && term == epoch->term && !job.wiped) {
+    job.Breach(kNoIdleEpochs, "epoch ", past.epoch(), " loses its secret with no failover");
+  }
   if (SendsLastHolderAway(*epoch)) job.Breach(kLastHolderStays, "epoch ", past.epoch());
   if (StrandsRollingMember(*epoch)) {
     job.Breach(kLastHolderStays, "epoch ", past.epoch(), " leaves only a rolling member");
   }
-  if (past.ending().cause().kind() != v1::Cause::KIND_MEMBERSHIP) job.quorums.clear();
+  if (past.ending().cause().kind() != v1::Cause::KIND_MEMBERSHIP || secret_lost) job.quorums.clear();
   if (past.ending().kind() == v1::Ending::KIND_UNKNOWN) {
     job.any_unknown = true;
   } else if (past.commits() < epoch->commits_heard) {
