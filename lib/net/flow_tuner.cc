@@ -19,24 +19,34 @@ constexpr int kWindowRoundTrips = 8;
 constexpr double kGainToGrow = 1.25;
 constexpr double kGainToStay = 1.1;
 
-// In windows. A try of too few costs up to half the rate for two or three of them.
-constexpr int kFirstRest = 16;
-constexpr int kLongestRest = 1024;
+// How much of a rate still counts as recent, one window later.
+constexpr double kFading = 0.95;
+
+// All in windows. A try of more costs next to nothing. One of fewer may halve the rate, also for
+// the other ranks of a ring.
+constexpr int kWindowsPerTry = 2;
+constexpr int kFirstWaitForMore = 8;
+constexpr int kFirstWaitForFewer = 256;
+constexpr int kLongestWait = 4096;
 
 }  // namespace
 
-FlowTuner::FlowTuner(int flows)
-    : most_(flows), flows_(flows), settled_(flows), next_rest_(kFirstRest) {
+void FlowTuner::Wait::Lengthen() {
+  left = std::exchange(length, std::min(2 * length, kLongestWait));
+}
+
+FlowTuner::FlowTuner(int flows) : most_(flows), flows_(flows), settled_(flows) {
   INVARIANT(flows >= 1);
-  if (flows > 1) Rest();
+  Settle(0);
+  if (flows > 1) until_more_.Lengthen();
 }
 
 void FlowTuner::SetMost(int most) {
   INVARIANT(most >= 1);
   most_ = most;
   if (std::max(flows_, settled_) <= most) return;
-  settled_ = std::min(settled_, most);
-  Use(settled_);
+  Use(std::min(settled_, most));
+  if (flows_ < settled_) Settle(0);
 }
 
 void FlowTuner::Observe(const Sample& sample) {
@@ -54,45 +64,50 @@ void FlowTuner::Observe(const Sample& sample) {
   }
   const Sample window = std::exchange(window_, {});
   if (std::exchange(stage_, Stage::kMeasuring) == Stage::kWarming) return;
-  OnRate(static_cast<double>(window.bytes) / std::chrono::duration<double>(window.busy).count());
+  const double rate =
+      static_cast<double>(window.bytes) / std::chrono::duration<double>(window.busy).count();
+  flows_ == settled_ ? OnUsualRate(rate) : OnTriedRate(rate);
 }
 
-void FlowTuner::OnRate(double rate) {
-  if (flows_ == settled_) {
-    settled_rate_ = rate;
-    if (rest_ > 0) {
-      --rest_;
-    } else if (!Try()) {
-      try_more_ = !try_more_;
-      Try();
-    }
-    return;
+void FlowTuner::OnUsualRate(double rate) {
+  peak_rate_ = std::max(peak_rate_, std::min(rate, last_rate_));
+  recent_rate_ = std::max(rate, kFading * recent_rate_);
+  last_rate_ = rate;
+  if (settled_ > 1 && --until_fewer_.left < 0) {
+    Use((settled_ + 1) / 2);
+  } else if (settled_ < most_ && --until_more_.left < 0) {
+    TryMore();
   }
-  if (try_more_ ? rate >= kGainToGrow * settled_rate_ : settled_rate_ < kGainToStay * rate) {
-    settled_ = flows_;
-    settled_rate_ = rate;
-    next_rest_ = kFirstRest;
-    if (Try()) return;
-  } else {
+}
+
+void FlowTuner::OnTriedRate(double rate) {
+  const bool more = flows_ > settled_;
+  if (more ? rate >= kGainToGrow * recent_rate_ : peak_rate_ < kGainToStay * rate) {
+    Settle(rate);
+    if (more) return TryMore();
+    until_more_.Lengthen();
+  } else if (--chances_ == 0) {
+    (more ? until_more_ : until_fewer_).Lengthen();
     Use(settled_);
   }
-  try_more_ = !try_more_;
-  Rest();
 }
 
-bool FlowTuner::Try() {
-  const int flows = try_more_ ? std::min(2 * settled_, most_) : (settled_ + 1) / 2;
-  if (flows == settled_) return false;
-  Use(flows);
-  return true;
+void FlowTuner::Settle(double rate) {
+  settled_ = flows_;
+  last_rate_ = recent_rate_ = rate;
+  peak_rate_ = 0;
+  until_more_ = {.length = kFirstWaitForMore};
+  until_fewer_ = {.length = kFirstWaitForFewer};
+  until_fewer_.Lengthen();
 }
 
-void FlowTuner::Rest() {
-  rest_ = std::exchange(next_rest_, std::min(2 * next_rest_, kLongestRest));
+void FlowTuner::TryMore() {
+  if (settled_ < most_) Use(std::min(2 * settled_, most_));
 }
 
 void FlowTuner::Use(int flows) {
   flows_ = flows;
+  chances_ = kWindowsPerTry;
   stage_ = Stage::kChanged;
   window_ = {};
 }

@@ -10,9 +10,11 @@ namespace lightship::net {
 // socket or clock.
 //
 // It measures the rate of the number that it has, and then tries twice as many. If those are
-// clearly faster it keeps them and doubles again. Otherwise it goes back and rests, for twice as
-// long after each try that fails. Every other try is of half as many, which are kept if they are
-// about as fast.
+// clearly faster it keeps them and doubles again. Otherwise it goes back, and waits longer after
+// each try that fails. Far more rarely it tries half as many, and keeps those if they are as fast.
+//
+// A receiver that is held up by something else makes a link look slow, but nothing makes it look
+// fast for long. So a try is compared with the best rates that have been seen, and not the last.
 class FlowTuner {
  public:
   // What the connections have done since the last sample, while there were flows() of them.
@@ -37,10 +39,18 @@ class FlowTuner {
   int settled() const { return settled_; }
 
  private:
-  void OnRate(double rate);
-  // Begins a try in the direction of `try_more_`, and says whether there is room for one.
-  bool Try();
-  void Rest();
+  // Counts the windows until the next try of one kind.
+  struct Wait {
+    void Lengthen();
+
+    int length = 0;
+    int left = 0;
+  };
+
+  void OnUsualRate(double rate);
+  void OnTriedRate(double rate);
+  void Settle(double rate);
+  void TryMore();
   void Use(int flows);
 
   // After a change, these come first and are not measured: the sample that spans it, the bytes that
@@ -50,10 +60,14 @@ class FlowTuner {
   int most_;
   int flows_;
   int settled_;
-  double settled_rate_ = 0;  // In bytes a second.
-  bool try_more_ = true;
-  int rest_ = 0;  // The windows until the next try.
-  int next_rest_;
+  // Rates of the settled number, in bytes a second: the last, the best of late, and the best that
+  // has lasted for two windows.
+  double last_rate_ = 0;
+  double recent_rate_ = 0;
+  double peak_rate_ = 0;
+  Wait until_more_;
+  Wait until_fewer_;
+  int chances_ = 0;  // The windows that the try has left.
   Stage stage_ = Stage::kChanged;
   uint64_t backlog_ = 0;
   Sample window_;

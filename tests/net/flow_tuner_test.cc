@@ -22,7 +22,8 @@ class Tuning : public testing::Test {
     std::map<int, double> shares;
     for (Duration time{}; time < length; time += kTick) {
       shares[tuner_.flows()] += 1.0 / static_cast<double>(length / kTick);
-      const double fill = std::min(1.0, static_cast<double>(tuner_.flows()) / flows_to_fill_);
+      const double fill =
+          std::min(receiver_takes_, static_cast<double>(tuner_.flows()) / flows_to_fill_);
       const double luck = std::uniform_real_distribution(1 - noise_, 1 + noise_)(random_);
       tuner_.Observe({.bytes = static_cast<uint64_t>(2.5e6 * fill * luck),
                       .busy = kTick,
@@ -33,6 +34,7 @@ class Tuning : public testing::Test {
 
   FlowTuner tuner_{1};
   int flows_to_fill_ = 1;
+  double receiver_takes_ = 1;  // This share of the link's rate at most.
   double noise_ = 0;
   Duration round_trip_{};
   std::mt19937 random_{1};
@@ -56,9 +58,27 @@ TEST_F(Tuning, DoublesUntilTheLinkIsFullAndStaysThere) {
 TEST_F(Tuning, GivesBackFlowsThatNoLongerHelpAndTakesThemAgain) {
   for (const int needed : {8, 2, 16, 1}) {
     flows_to_fill_ = needed;
-    Send(5min);
+    Send(20min);
     EXPECT_EQ(tuner_.settled(), needed);
   }
+}
+
+TEST_F(Tuning, GivesNothingBackWhileTheReceiverIsHeldUp) {
+  flows_to_fill_ = 8;
+  Send(3s);
+  receiver_takes_ = 0.5;
+  Send(5min);
+  EXPECT_EQ(tuner_.settled(), 8);
+}
+
+TEST_F(Tuning, SoonTriesAgainIfTheReceiverSpoiledATry) {
+  flows_to_fill_ = 8;
+  receiver_takes_ = 0.5;
+  Send(1500ms);
+  EXPECT_EQ(tuner_.settled(), 4);
+  receiver_takes_ = 1;
+  Send(1500ms);
+  EXPECT_EQ(tuner_.settled(), 8);
 }
 
 TEST_F(Tuning, KeepsToItsLimitEvenIfThatFalls) {
@@ -74,7 +94,7 @@ TEST_F(Tuning, StartsFromWhatAnEarlierOneFound) {
   flows_to_fill_ = 8;
   tuner_ = FlowTuner(8);
   tuner_.SetMost(16);
-  EXPECT_EQ(Send(1s).size(), 1);
+  EXPECT_EQ(Send(900ms).size(), 1);
   EXPECT_EQ(tuner_.flows(), 8);
 }
 
