@@ -1,19 +1,33 @@
 #include "lib/net/slices.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "lib/base/invariant.h"
 
 namespace lightship::net {
 
+namespace {
+
+// Several flows take a slice each within this many bytes. So one message keeps them all busy, and
+// for about equally long, which the measuring of a link relies on.
+constexpr int kTurnLog2 = 18;
+
+constexpr int SliceLog2(unsigned flows) {
+  return flows == 1 ? kLongestSliceLog2
+                    : kTurnLog2 - static_cast<int>(std::bit_width(std::max(flows, 4U) - 1));
+}
+
+}  // namespace
+
 SliceCursor::SliceCursor(bool sliced)
-    : left_(sliced ? size_t{1} << kLongSliceLog2 : std::numeric_limits<size_t>::max()) {}
+    : left_(sliced ? size_t{1} << kLongestSliceLog2 : std::numeric_limits<size_t>::max()) {}
 
 void SliceCursor::Choose(int flows) {
   INVARIANT(flows >= 1 && flows <= kMaxFlows && !chosen_);
   marker_ = {static_cast<uint8_t>(flow_ + 1 < flows ? flow_ + 1 : 0),
-             flows == 1 ? kLongSliceLog2 : kShortSliceLog2};
+             static_cast<uint8_t>(SliceLog2(flows))};
   chosen_ = true;
 }
 
@@ -41,8 +55,8 @@ absl::StatusOr<size_t> SliceCursor::Advance(size_t moved) {
   INVARIANT(marker_moved_ <= marker_.size());
   if (marker_moved_ < marker_.size()) return own;
   const auto [flow, log2_bytes] = marker_;
-  if (flow >= kMaxFlows || flow > flows_named_ || log2_bytes < kShortSliceLog2 ||
-      log2_bytes > kLongSliceLog2) {
+  if (flow >= kMaxFlows || flow > flows_named_ || log2_bytes < SliceLog2(kMaxFlows) ||
+      log2_bytes > kLongestSliceLog2) {
     return absl::DataLossError("received a malformed marker between slices; check the network");
   }
   flow_ = flow;

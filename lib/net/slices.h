@@ -22,10 +22,8 @@ namespace lightship::net {
 
 inline constexpr int kMaxFlows = 16;
 
-// Slices are short enough for a few messages to keep many flows busy. With one flow they are long,
-// and then cost next to nothing.
-inline constexpr uint8_t kShortSliceLog2 = 16;
-inline constexpr uint8_t kLongSliceLog2 = 20;
+// With one flow, slices are as long as this allows, and then cost next to nothing.
+inline constexpr int kLongestSliceLog2 = 20;
 
 // One end's place in such a stream. It moves no bytes itself.
 class SliceCursor {

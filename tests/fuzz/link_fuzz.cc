@@ -18,7 +18,7 @@ namespace {
 
 // Takes a cursor to the end of its slice. Returns where the marker goes.
 std::span<iovec> SkipToMarker(net::SliceCursor& cursor, Choices& choose) {
-  static std::array<char, (size_t{1} << net::kLongSliceLog2) + 1> plenty;
+  static std::array<char, (size_t{1} << net::kLongestSliceLog2) + 1> plenty;
   const std::array<iovec, 1> pieces = {{{plenty.data(), plenty.size()}}};
   const size_t left = cursor.Next(pieces, 0).front().iov_len;
   INVARIANT(left < plenty.size());
