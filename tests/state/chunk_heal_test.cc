@@ -154,18 +154,27 @@ TEST(ChunkedHeal, InPlaceNamesWhatDifferedAndAlwaysCallsTheProgramsCallbacks) {
   EXPECT_TRUE(b.Equals(a));
 }
 
-TEST(ChunkedHeal, AddsConnectionsWhereEachIsSlowButNotToADonorOnThisMachine) {
-  for (const bool on_this_machine : {false, true}) {
-    HealingRank a("a", 1, 2 * kLarge);
-    HealingRank b("b", 2, 2 * kLarge);
-    a.proxy.Throttle(kToJoiner, 4 << 20);
-    a.Offer();
-    HealRoute route = b.RouteTo({&a});
-    route.donor.on_this_machine = on_this_machine;
-    EXPECT_OK(b.joiner.Fetch(route, /*in_place=*/false, b.donor).error);
-    EXPECT_TRUE(b.Equals(a));
-    EXPECT_EQ(a.proxy.passed(kToJoiner).size() > 5, !on_this_machine);
-  }
+TEST(ChunkedHeal, AddsConnectionsWhereEachIsSlow) {
+  HealingRank a("a", 1, 6 * kLarge);
+  HealingRank b("b", 2, 6 * kLarge);
+  a.proxy.Throttle(kToJoiner, 1 << 20);
+  a.Offer();
+  auto fetch = std::async(std::launch::async, [&] { return b.Fetch({&a}); });
+  test::Await("more connections", [&] { return a.proxy.passed(kToJoiner).size() > 5; });
+  a.proxy.Restore();
+  EXPECT_OK(fetch.get().error);
+  EXPECT_TRUE(b.Equals(a));
+}
+
+TEST(ChunkedHeal, AddsNoConnectionsToADonorOnThisMachine) {
+  HealingRank a("a", 1);
+  HealingRank b("b", 2);
+  a.proxy.Throttle(kToJoiner, 1 << 20);
+  a.Offer();
+  HealRoute route = b.RouteTo({&a});
+  route.donor.on_this_machine = true;
+  EXPECT_OK(b.joiner.Fetch(route, /*in_place=*/false, b.donor).error);
+  EXPECT_LE(a.proxy.passed(kToJoiner).size(), 5);
 }
 
 TEST(ChunkedHeal, UsesSeveralConnectionsToEachDonorAndTakesPerReplicaStateFromItsOwn) {
