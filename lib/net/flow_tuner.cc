@@ -31,6 +31,13 @@ constexpr int kLongestWait = 4096;
 
 }  // namespace
 
+void FlowTuner::Sample::AddBeside(const Sample& other) {
+  bytes += other.bytes;
+  busy = std::max(busy, other.busy);
+  round_trip = std::max(round_trip, other.round_trip);
+  queued += other.queued;
+}
+
 void FlowTuner::Wait::Lengthen() {
   left = std::exchange(length, std::min(2 * length, kLongestWait));
 }
@@ -58,8 +65,9 @@ void FlowTuner::Observe(const Sample& sample) {
   }
   window_.bytes += sample.bytes;
   window_.busy += sample.busy;
+  window_.round_trip = std::max(window_.round_trip, sample.round_trip);
   if (window_.bytes < kWindowBytes ||
-      window_.busy < std::max(kWindowTime, kWindowRoundTrips * sample.round_trip)) {
+      window_.busy < std::max(kWindowTime, kWindowRoundTrips * window_.round_trip)) {
     return;
   }
   const Sample window = std::exchange(window_, {});

@@ -23,6 +23,9 @@ class FlowTuner {
     Duration busy{};     // The time for which there were bytes to move.
     Duration round_trip{};
     uint64_t queued = 0;  // The bytes that are on their way now.
+
+    // Adds connections that worked side by side with these, and so were busy at the same time.
+    void AddBeside(const Sample& other);
   };
 
   // Starts from a number that an earlier tuner has settled on, or from 1.

@@ -43,10 +43,7 @@ void LinkSpreader::Update() {
   for (StripedLink* link : links_) {
     const FlowTuner::Sample sample = link->Measure();
     if (!busy(link)) continue;
-    sum.bytes += sample.bytes;
-    sum.busy = std::max(sum.busy, sample.busy);
-    sum.round_trip = std::max(sum.round_trip, sample.round_trip);
-    sum.queued += sample.queued;
+    sum.AddBeside(sample);
     const int held = link->flows_held();
     as_tuned = link->Spread(std::min(tuner_.flows(), held + spare)) && as_tuned;
     spare -= link->flows_held() - held;

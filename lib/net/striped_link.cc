@@ -98,17 +98,14 @@ bool StripedLink::Spread(int flows) {
   return flows_in_use_ == flows_;
 }
 
-// The flows take turns slice by slice, so the link is busy for about as long as its busiest.
 FlowTuner::Sample StripedLink::Measure() {
   FlowTuner::Sample sample;
   for (int flow = 0; flow < flows_made(); ++flow) {
     const std::optional<SendCounters> now = ReadSendCounters(Outgoing(flow).socket());
     if (!now) continue;
     const SendCounters before = std::exchange(counters_[flow], *now);
-    sample.bytes += now->acknowledged - before.acknowledged;
-    sample.busy = std::max(sample.busy, now->busy - before.busy);
-    sample.round_trip = std::max(sample.round_trip, now->round_trip);
-    sample.queued += now->queued;
+    sample.AddBeside({now->acknowledged - before.acknowledged, now->busy - before.busy,
+                      now->round_trip, now->queued});
   }
   return sample;
 }

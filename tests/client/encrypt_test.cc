@@ -138,17 +138,22 @@ TEST_F(Overheard, AChangedByteAbortsTheStepAndTheRetryIsExact) {
   });
 }
 
-TEST_F(Overheard, AChangedByteInAHealIsNeverApplied) {
+void ChangeAByteOfTheState(TcpProxy& tap) {
+  tap.ChangeByteAt(TcpProxy::Direction::kFromTarget, 20'000);
+}
+
+// State as small as this has only one connection, so no other can make up for it.
+TEST_F(Overheard, AChangedByteInAHealAbortsItAndIsNeverApplied) {
+  const std::vector<float> state(10'000, 3);
+  EXPECT_TRUE(Heal({.encrypt = true}, state, ChangeAByteOfTheState) == state);
+  lighthouse_.AwaitEvent(LocalLighthouse::Kind::kAborted, "TLS failed");
+}
+
+TEST_F(Overheard, AChangedByteInARollingHealIsNeverApplied) {
   const std::vector<float> state = Marked("weights-of-model");
-  for (const HealMode mode : {HealMode::kBlocking, HealMode::kRolling}) {
-    const Options options = {
-        .job = std::to_string(static_cast<int>(mode)), .heal = mode, .encrypt = true};
-    const auto change = [](TcpProxy& tap) {
-      tap.ChangeByteAt(TcpProxy::Direction::kFromTarget, 20'000);
-    };
-    EXPECT_TRUE(Heal(options, state, change) == state);
-    EXPECT_TRUE(ports_.proxy("a").changed_a_byte());
-  }
+  EXPECT_TRUE(Heal({.heal = HealMode::kRolling, .encrypt = true}, state, ChangeAByteOfTheState) ==
+              state);
+  EXPECT_TRUE(ports_.proxy("a").changed_a_byte());
 }
 
 using EncryptOption = WithLighthouse;

@@ -128,7 +128,7 @@ Epoch::Decision Epoch::Decide(bool finishing) const {
     return EpochEnd{.cause =
                         MakeCause(v1::Cause::KIND_LOST, members_.losses().begin()->second.why)};
   }
-  // This comes before any refusal, which may be for a link to the rank that could not enter.
+  // Rule 9. It comes before any refusal, which may be for a link to the rank that could not enter.
   if (secret_wanted_) {
     return EpochEnd{.cause = MakeCause(v1::Cause::KIND_MEMBERSHIP,
                                        "a rank has yet to hear the epoch's secret, which only the "

@@ -139,8 +139,7 @@ void AddNews(const JobView& job, StoredRecord record, RankRef rank,
              v1::LighthouseMessage& message) {
   const v1::Report& report = *rank.state().report;
   const std::optional<v1::Dismissal>& dismissal = rank.replica->dismissal;
-  // A quorum with no secret tells a rank that the epoch is over, so it has to wait until that is
-  // so.
+  // Rule 9: a quorum with no secret says that its epoch is over, so it waits for the ending.
   const bool secret_lost = job.running() && record->secret().empty() && rank.replica->member &&
                            report.epoch() < record->plan().epoch();
   if (auto verdict = VerdictFor(job, record, rank)) {
