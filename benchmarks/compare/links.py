@@ -75,7 +75,11 @@ def _reduce(tell: Tell, host: Host, options: dict[str, Any], count: int) -> None
 
 def _allreduces(contender: contenders.Lightship, new_host: NewHost, count: int) -> list[float]:
     """The time of each allreduce of a new job, from its very first."""
-    with network.lan() as lan, contender.lighthouse(RANKS, HUB) as server, contextlib.ExitStack() as stack:
+    with (
+        network.lan() as lan,
+        contender.lighthouse(RANKS, HUB) as server,
+        contextlib.ExitStack() as stack,
+    ):
         options = {**contender.options, "address": server.address}
         workers = [
             stack.enter_context(Worker(_reduce, new_host(lan), options, count))

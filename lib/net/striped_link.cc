@@ -31,7 +31,7 @@ bool StripedLink::Claim(int flow) {
   key.flow = flow;
   std::optional<Connection> claimed = port_.TryAccept(key, peer_, wake_);
   if (claimed) incoming_[flow] = *std::move(claimed);
-  return claimed.has_value();
+  return incoming_[flow].valid();
 }
 
 absl::StatusOr<size_t> StripedLink::Send(std::span<const iovec> pieces) {

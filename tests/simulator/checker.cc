@@ -671,7 +671,8 @@ void Checker::OnEnded(History& job, uint64_t history, uint64_t term, const v1::P
   if (StrandsRollingMember(*epoch)) {
     job.Breach(kLastHolderStays, "epoch ", past.epoch(), " leaves only a rolling member");
   }
-  if (past.ending().cause().kind() != v1::Cause::KIND_MEMBERSHIP || secret_lost) job.quorums.clear();
+  if (past.ending().cause().kind() != v1::Cause::KIND_MEMBERSHIP || secret_lost)
+    job.quorums.clear();
   if (past.ending().kind() == v1::Ending::KIND_UNKNOWN) {
     job.any_unknown = true;
   } else if (past.commits() < epoch->commits_heard) {
