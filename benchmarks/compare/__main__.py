@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from compare import diloco, faults, joins, scale, steps, transfers, wires
+from compare import diloco, faults, joins, links, scale, steps, transfers, wires
 
 # Each function's argument is the fraction of the measure's full length to run.
 MEASURES = {
@@ -31,6 +31,8 @@ MEASURES = {
     "wire": wires.speed,
     "wire-loss": wires.loss,
     "diloco": diloco.computing,
+    "encrypt": links.encrypt,
+    "flows": links.flows,
     "large": scale.large,
     "growth": scale.growth,
     "soak": faults.soak,

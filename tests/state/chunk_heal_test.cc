@@ -154,6 +154,29 @@ TEST(ChunkedHeal, InPlaceNamesWhatDifferedAndAlwaysCallsTheProgramsCallbacks) {
   EXPECT_TRUE(b.Equals(a));
 }
 
+TEST(ChunkedHeal, AddsConnectionsWhereEachIsSlow) {
+  HealingRank a("a", 1, 6 * kLarge);
+  HealingRank b("b", 2, 6 * kLarge);
+  a.proxy.Throttle(kToJoiner, 1 << 20);
+  a.Offer();
+  auto fetch = std::async(std::launch::async, [&] { return b.Fetch({&a}); });
+  test::Await("more connections", [&] { return a.proxy.passed(kToJoiner).size() > 5; });
+  a.proxy.Restore();
+  EXPECT_OK(fetch.get().error);
+  EXPECT_TRUE(b.Equals(a));
+}
+
+TEST(ChunkedHeal, AddsNoConnectionsToADonorOnThisMachine) {
+  HealingRank a("a", 1);
+  HealingRank b("b", 2);
+  a.proxy.Throttle(kToJoiner, 1 << 20);
+  a.Offer();
+  HealRoute route = b.RouteTo({&a});
+  route.donor.on_this_machine = true;
+  EXPECT_OK(b.joiner.Fetch(route, /*in_place=*/false, b.donor).error);
+  EXPECT_LE(a.proxy.passed(kToJoiner).size(), 5);
+}
+
 TEST(ChunkedHeal, UsesSeveralConnectionsToEachDonorAndTakesPerReplicaStateFromItsOwn) {
   HealingRank a("a", 1);
   HealingRank b("b", 1);
@@ -366,7 +389,7 @@ TEST(ChunkedHeal, NoticesAnyDamagedByteOfAnAnswer) {
         return absl::OkStatus();
       });
     });
-    const net::Descriptor socket = Require(a.port->Accept(a.key(), net::kAnyPeer, never));
+    const net::Connection socket = Require(a.port->Accept(a.key(), net::kAnyPeer, never));
     ASSERT_OK(net::SendAll(socket, net::BytesOf(bytes), never));
     EXPECT_EQ(net::SuspectOf(fetch.get()), i < good.size() ? "a" : "") << i;
     EXPECT_EQ(taken, i == good.size());
