@@ -345,6 +345,21 @@ TEST(GlooGroup, ConnectsBeforeItsFirstCollectiveIfAskedTo) {
   EXPECT_FALSE(group[0].backend().used());
 }
 
+TEST(GlooGroup, ConnectsToItsPeersSideBySide) {
+  LocalGroup group(4);
+  GroupSpec spec = group.SpecOf(0);
+  spec.key.epoch = 2;
+  LocalRank early(group.data_port(0), spec);
+  early.backend().Connect();
+  // Until a peer opens that epoch, its connection waits. Rank 1 never does.
+  for (const int rank : {2, 3}) {
+    net::ConnectionKey key = group.ConnectionKeyOf(rank);
+    key.epoch = 2;
+    group.data_port(rank).Open(key);
+    EXPECT_TRUE(group.data_port(rank).Accept(key, group.PeerOf(0), net::Cancellation()).ok());
+  }
+}
+
 TEST(GlooGroup, WorksIfOnlySomeRanksConnectEarly) {
   LocalGroup group(7);
   for (const int rank : {0, 3, 4}) group[rank].backend().Connect();

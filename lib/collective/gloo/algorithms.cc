@@ -50,14 +50,16 @@ GlooAlgorithms::GlooAlgorithms(net::DataPort& data_port, const GroupSpec& spec,
       quantized_(transport_, spec) {}
 
 void GlooAlgorithms::Connect() {
+  std::vector<int> peers;
   for (int distance = 1; distance < spec_.size; distance *= 2) {
-    transport_.ConnectEarly(spec_.RankAt(distance));
-    transport_.ConnectEarly(spec_.RankAt(-distance));
+    peers.insert(peers.end(), {spec_.RankAt(distance), spec_.RankAt(-distance)});
   }
+  transport_.ConnectEarly(peers);
 }
 
 void GlooAlgorithms::Run(const Collective& collective, CallPosition position) {
   transport_.Begin(position, SignatureOf(collective));
+  if (collective.bits != 0) quantized_.Connect();
   const bool all_have_input =
       collective.kind != Kind::kBroadcast && collective.kind != Kind::kBarrier;
   if (all_have_input && collective.bits == 0 &&

@@ -51,6 +51,12 @@ void ForEachOverlap(Feedback* feedback, size_t offset, std::span<float> values, 
 QuantizedAllreduce::QuantizedAllreduce(Transport& transport, const GroupSpec& spec)
     : transport_(transport), spec_(spec) {}
 
+void QuantizedAllreduce::Connect() {
+  std::vector<int> peers(spec_.peers.size());
+  std::ranges::transform(spec_.peers, peers.begin(), &GroupPeer::index);
+  transport_.ConnectEarly(peers);
+}
+
 void QuantizedAllreduce::Run(const Collective& collective, double divisor) {
   const Tensor& tensor = collective.output;
   feedback_ = collective.feedback;

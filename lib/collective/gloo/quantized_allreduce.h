@@ -24,7 +24,8 @@ class QuantizedAllreduce {
   // The arguments must outlive it.
   QuantizedAllreduce(Transport& transport, const GroupSpec& spec);
 
-  // Throws as the transport does.
+  // These throw as the transport does. Run would make its connections one by one.
+  void Connect();
   void Run(const Collective& collective, double divisor);
 
  private:

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "lib/base/invariant.h"
+#include "lib/base/resources.h"
 
 namespace lightship::collective {
 namespace {
@@ -37,8 +40,30 @@ Transport::Transport(net::DataPort& data_port, const GroupSpec& spec,
   if (spec.flows != nullptr) spreader_.emplace(spec.flows);
 }
 
-void Transport::ConnectEarly(int peer) {
-  if (peer > spec_.rank) Connect(peer);
+void Transport::ConnectEarly(std::span<const int> peers) {
+  std::vector<Link*> dialled;
+  for (const int peer : peers) {
+    if (Find(peer) != nullptr) continue;
+    if (Link& link = Add(peer); peer > spec_.rank) dialled.push_back(&link);
+  }
+  std::vector<absl::Status> results(dialled.size());
+  {
+    std::vector<std::thread> threads;
+    threads.reserve(dialled.size());
+    const absl::Cleanup join = [&] { std::ranges::for_each(threads, &std::thread::join); };
+    for (size_t i = 0; i < dialled.size(); ++i) {
+      const auto dial = [&, i] {
+        results[i] = base::CatchAsStatus([&] { return dialled[i]->bytes->Connect(cancellation_); });
+      };
+      // This thread takes the last, and any for which no other is to be had.
+      absl::StatusOr<std::thread> thread;
+      if (i + 1 < dialled.size()) thread = base::StartThread("lightship-dial", dial);
+      thread.ok() ? threads.push_back(*std::move(thread)) : dial();
+    }
+  }
+  for (absl::Status& result : results) {
+    if (!result.ok()) throw TransportError(std::move(result));
+  }
 }
 
 void Transport::Begin(CallPosition position, const Signature& call) {
@@ -71,9 +96,19 @@ void Transport::Wait(Completions& done) {
 }
 
 Transport::Link& Transport::Connect(int peer) {
+  if (Link* link = Find(peer)) return *link;
+  ConnectEarly({&peer, 1});
+  return links_.back();
+}
+
+Transport::Link* Transport::Find(int peer) {
   for (Link& link : links_) {
-    if (link.remote->index == peer) return link;
+    if (link.remote->index == peer) return &link;
   }
+  return nullptr;
+}
+
+Transport::Link& Transport::Add(int peer) {
   const auto remote = std::ranges::find(spec_.peers, peer, &GroupPeer::index);
   INVARIANT(remote != spec_.peers.end());
   Link& link = links_.emplace_back(
@@ -81,9 +116,6 @@ Transport::Link& Transport::Connect(int peer) {
            .bytes = std::make_unique<net::StripedLink>(data_port_, spec_.key, remote->peer,
                                                        spreader_.has_value(), incoming_)});
   if (spreader_ && !remote->peer.on_this_machine) spreader_->Add(*link.bytes);
-  if (peer < spec_.rank) return link;
-  if (absl::Status made = link.bytes->Connect(cancellation_); !made.ok())
-    throw TransportError(std::move(made));
   return link;
 }
 

@@ -47,8 +47,9 @@ class Transport {
   // The arguments must outlive it.
   Transport(net::DataPort& data_port, const GroupSpec& spec, const net::Cancellation& cancellation);
 
-  // Connects now, if this rank is the one to do so.
-  void ConnectEarly(int peer);
+  // Connects now to those of `peers` for which this rank is the one to do so. It does so side by
+  // side, since each takes two round trips or three.
+  void ConnectEarly(std::span<const int> peers);
 
   // Names the collective that the next messages, either way, must belong to.
   void Begin(CallPosition position, const Signature& call);
@@ -81,6 +82,8 @@ class Transport {
     Stream in;
   };
 
+  Link* Find(int peer);
+  Link& Add(int peer);
   Link& Connect(int peer);
   bool Advance(Link& link, Stream& stream);
   void CheckHeader(const Link& link, const Message& message) const;
