@@ -73,6 +73,8 @@ class StepLoop {
   void SetDataOrder(const std::string& text) { driver_.SetDataOrder(text); }
   void RequestAudit() { driver_.RequestAudit(); }
   void BlockForLastHeal();
+  // Whether some thread is saving the state, or copying what the save callbacks have returned.
+  bool saving() { return healer_.registry().saving(); }
   // Blocks for the answer to Rank::Propose.
   std::string Agree(uint64_t topic, std::string value) {
     return driver_.Agree(topic, std::move(value));

@@ -1,8 +1,6 @@
 """A step that is decided on another thread, while the training thread computes on."""
 
-import contextlib
 import copy
-import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -27,9 +25,8 @@ _POSITION = (
     "step",
     "unused_batches",
 )
-# The state is saved piece by piece. Without this wait, each piece would take an inner step.
-_NEXT_PIECE_SECONDS = 0.02
 _BETWEEN_STEPS = ("audit", "finish", "should_commit", "start_step")
+_POLL_SECONDS = 0.001
 
 
 class _Errand(NamedTuple):
@@ -51,8 +48,8 @@ class BackgroundVote:
         self._session = session
         self._position = {name: getattr(session, name)() for name in _POSITION}
         self._in_errand = False
-        self._errands: queue.SimpleQueue[_Errand | None] = queue.SimpleQueue()  # None at the end.
-        self._put_off: _Errand | None = None
+        self._changed = threading.Condition()  # For the next two.
+        self._errand: _Errand | None = None
         self._verdict: Future[bool] = Future()
         self._thread: threading.Thread | None = None
         # The arguments of the calls to `record` that have come too late for this vote.
@@ -71,7 +68,8 @@ class BackgroundVote:
     def start(self, decide: Callable[[], bool]) -> None:
         def run() -> None:
             _fulfil(self._verdict, decide)
-            self._errands.put(None)
+            with self._changed:
+                self._changed.notify_all()
 
         self._thread = threading.Thread(target=run, name="lightship-vote", daemon=True)
         self._thread.start()
@@ -81,31 +79,35 @@ class BackgroundVote:
         if threading.current_thread() is not self._thread:
             return callback()
         result: Future[T] = Future()
-        self._errands.put(_Errand(callback, saves, result))
+        with self._changed:
+            self._errand = _Errand(callback, saves, result)
+            self._changed.notify_all()
         return result.result()
 
-    def serve(self) -> None:
-        """Lets a retry save the state, for a joiner or an audit. Does not wait for any peer.
+    def serve(self, *, until_decided: bool = False) -> bool:
+        """Lets a retry save the state, for a joiner or an audit. Returns whether it is decided.
 
-        This rank's own heal is put off until `wait`, which all its siblings reach together.
+        It returns only once what the callbacks gave has been copied. This rank's own heal is left
+        for `wait`, which all its siblings reach together, and `until_decided` does not outlast it.
         """
-        patience = 0.0
-        with contextlib.suppress(queue.Empty):
-            while self._put_off is None and (errand := self._errands.get(timeout=patience)):
-                if errand.saves and self._session.contributing():
-                    self._run(errand)
-                    patience = _NEXT_PIECE_SECONDS
-                else:
-                    self._put_off = errand
+        while not self._verdict.done() and (until_decided or self._session.saving()):
+            with self._changed:
+                errand = self._await_errand(None if until_decided else _POLL_SECONDS)
+                if errand and not (errand.saves and self._session.contributing()):
+                    break
+                self._errand = None
+            if errand:
+                self._run(errand)
+        return self._verdict.done()
 
-    def wait(self) -> Future[bool]:
-        """Blocks until the step is decided. Ctrl-C takes this rank out of the job."""
+    def wait(self) -> bool:
+        """Blocks for the verdict. Ctrl-C takes this rank out of the job."""
         try:
             self._attend(self._run)
         except BaseException:
             self.cancel()
             raise
-        return self._verdict
+        return self._verdict.result()
 
     def cancel(self) -> None:
         """Takes this rank out of the job, unless the step is decided, and waits for the thread."""
@@ -115,9 +117,15 @@ class BackgroundVote:
 
     def _attend(self, handle: Callable[[_Errand], None]) -> None:
         while not self._verdict.done():
-            errand, self._put_off = self._put_off, None
-            if errand := errand or self._errands.get():
+            with self._changed:
+                errand, self._errand = self._await_errand(None), None
+            if errand:
                 handle(errand)
+
+    def _await_errand(self, seconds: float | None) -> _Errand | None:
+        """The caller holds `_changed`. The verdict ends the wait too."""
+        self._changed.wait_for(lambda: self._errand or self._verdict.done(), seconds)
+        return self._errand
 
     def _run(self, errand: _Errand) -> None:
         self._in_errand = True

@@ -65,9 +65,10 @@ class Group:
         it on the GPU, and may have to wait for NCCL's set-up. A `quantized` allreduce sends 8 bits
         for each value.
         """
-        session, staged = self.session.for_collective(), self.session.staged
-        session.attempt()  # Raises in a forked child, where no Work could complete.
+        staged = self.session.staged
+        self.session.native.attempt()  # Raises in a forked child, where no Work could complete.
         try:
+            session = self.session.for_collective()
             loans = [
                 Loan(array, writable=index == 0, any_dtype=kind in ("allgather", "broadcast"))
                 for index, array in enumerate(arrays)

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 from lightship import _mailbox
 from lightship._background import BackgroundVote
+from lightship._errors import PeerError
 from lightship._extension import native
 from lightship._state import Traits
 from lightship._work import StagedWorks
@@ -53,10 +54,13 @@ class Session:
         return cast(Native, self.vote or self._connected)
 
     def for_collective(self) -> Native:
-        """The native session, once it can take a collective, which it cannot during a vote."""
+        """The native session, once it can take a collective, which it cannot during a vote.
+
+        Raises PeerError if the vote is waiting for this replica to be healed.
+        """
         self.collectives += 1
-        if self.vote is not None and not self.inherited:
-            self.vote.wait()
+        if (vote := self.vote) and not self.inherited and not vote.serve(until_decided=True):
+            raise PeerError("this replica has fallen behind, and is healed when the step ends")
         return self._connected
 
     def start_vote(self, decide: Callable[[], bool]) -> None:
@@ -68,17 +72,18 @@ class Session:
             self.vote = None  # There is no thread to be had, so the caller will vote itself.
 
     def take_verdict(self) -> bool:
-        assert self.vote is not None
+        vote = self.vote
+        assert vote is not None
         with self.blocking():
             try:
-                return self.vote.wait().result()
+                return vote.wait()
             finally:
-                self._late_records, self.vote = self.vote.late_records, None
+                self._late_records, self.vote = vote.late_records, None
 
     def cancel_vote(self) -> None:
         """For a rank that is leaving. It will not apply the step, even if that was committed."""
-        if self.vote is not None:
-            self.vote.cancel()
+        if (vote := self.vote) is not None:
+            vote.cancel()
             self.vote = None
 
     def record_late(self) -> None:

@@ -199,6 +199,7 @@ void BindSession(nb::module_& module) {
       .def(nb::init<const nb::dict&>())
       .def("close", &Session::Close)
       .def("interrupt", &Session::Interrupt)
+      .def("saving", [](Session& self) { return StepLoop::Of(self.manager()).saving(); })
       .def("register_state",
            [](Session& self, std::string name, nb::object save, nb::object load, bool replicated,
               bool frozen) {

@@ -4,6 +4,7 @@
 #include <exception>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "client/src/state/manifest.h"
 #include "client/src/state/staging.h"
@@ -108,6 +109,8 @@ absl::StatusOr<State> StateRegistry::SaveOne(const Entry& entry, Use use, StateT
 }
 
 absl::StatusOr<SavedState> StateRegistry::Save(Use use) const {
+  saving_ = true;
+  const absl::Cleanup done = [this] { saving_ = false; };
   SavedState saved;
   const bool per_replica = use != Use::kServeReplicated && use != Use::kAudit;
   for (const auto& [name, entry] : entries_) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -66,6 +67,8 @@ class StateRegistry {
 
   // Points at the state where it is. A tensor on a GPU is as the work queued so far leaves it.
   absl::StatusOr<SavedState> Save(Use use) const;
+  // Whether a Save is running. Any thread may ask.
+  bool saving() const { return saving_; }
 
   // FailedPrecondition, naming both sides, unless a peer's state has the names that are registered
   // here, and the same types and counts for plain tensors. Without `per_replica`, only the names of
@@ -91,6 +94,7 @@ class StateRegistry {
   static absl::StatusOr<State> SaveOne(const Entry& entry, Use use, StateTraits& traits);
 
   std::map<std::string, Entry> entries_;
+  mutable std::atomic<bool> saving_ = false;
 };
 
 }  // namespace lightship::client

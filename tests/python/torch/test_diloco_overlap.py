@@ -1,5 +1,6 @@
 """DiLoCo's delay and blend, its vote in the background, and replicas of different speeds."""
 
+import math
 import os
 import signal
 import threading
@@ -55,9 +56,17 @@ def by_hand(replicas_in_window, delay=2, blend=0.5, made=None):
 
 
 def two_numbers(
-    windows, pause_in=(), veto_in=None, collective_from=None, seconds=None, delay=2, **options
+    windows,
+    pause_in=(),
+    veto_in=None,
+    collective_from=math.inf,
+    collective_in=None,
+    same_data=False,
+    seconds=None,
+    delay=2,
+    **options,
 ):
-    """With `seconds`, the loop's clock says that each inner step takes so long."""
+    """With `seconds`, the loop's clock says that each inner step takes so long on rank 0."""
     model = nn.Sequential(*(nn.Linear(1, 2, bias=False).double() for _ in range(2)))
     for layer, value in zip(model, (1, -1), strict=True):
         nn.init.constant_(layer.weight, value)  # Each of two ranks gets the number.
@@ -81,12 +90,12 @@ def two_numbers(
             lambda *_: emit("commit", weight=shards(model[(diloco.step - 1) % 2])[0])
         )
         for step in diloco.steps(windows * WINDOW):
-            for layer, target in zip(model, targets(me(), step), strict=True):
+            for layer, target in zip(model, targets(0 if same_data else me(), step), strict=True):
                 layer.weight.grad = layer.weight.detach() - target
             inner.step()
-            clock[0] += seconds or 0
+            clock[0] += (seconds or 0) / (1 + diloco.rank)
             diloco.record("steps", 1, op="sum")
-            if collective_from is not None and step >= collective_from:
+            if step >= collective_from or step % WINDOW == collective_in:
                 assert (
                     diloco.replica_group.barrier().wait() and diloco.allreduce(bytearray(1)).wait()
                 )
@@ -182,6 +191,32 @@ def until_another_is_ahead(waits, victim=False):
     emit("end", weight=model.weight.item())
 
 
+def count_in_a_buffer():
+    """Each inner step fills a buffer with its number, so a copy that one overtakes is uneven."""
+    model = nn.Linear(1, 1)
+    model.register_buffer("numbers", torch.zeros(32 << 20, dtype=torch.int32))
+    with DiLoCo(model, sgd(model), sgd(model), sync_every=10**9, delay=10**9 - 1) as diloco:
+        for step in diloco.steps():
+            if me() == 2:
+                emit("healed", even=bool(model.numbers[0] == model.numbers[-1] != 0))
+            if me():
+                pause()
+            model.numbers[0] = model.numbers[-1] = 1 + step
+            if step == 1:
+                emit("sent")
+
+
+def test_a_retry_copies_the_buffers_for_a_joiner_between_two_inner_steps(new_cluster):
+    cluster = new_cluster(min_replicas=2)
+    survivor, victim = cluster.start_all(count_in_a_buffer, 2)
+    survivor[0].wait_for("sent")
+    victim.kill()
+    newcomer = cluster.start(count_in_a_buffer, 2)
+    assert newcomer[0].wait_for("healed")["even"]
+    for replica in (newcomer, survivor):
+        replica.kill()
+
+
 def test_a_refused_reduction_is_never_applied_and_its_retry_sends_the_same(cluster):
     for replica in cluster.run(two_numbers, 2, windows=3, veto_in=5):
         assert "on purpose" in replica[0].output
@@ -256,8 +291,8 @@ def be_dropped():
                 pause()
             elif step % 4 == 2:
                 calls.clear()
-                errands = diloco.__lightship_session__().vote._errands
-                wait_until(lambda errands=errands: not errands.empty(), "the heal to begin")
+                wait_until(lambda: diloco.__lightship_session__().vote._errand, "the heal to begin")
+                assert not diloco.replica_group.barrier().wait()
             elif step % 4 == 3:
                 assert not calls
                 calls.append("left")
@@ -346,6 +381,10 @@ def test_a_finish_during_the_vote_applies_what_all_have_committed():
         assert not diloco.is_primary or (scratch() / "saved/step-00000001").exists()
 
 
+def _interrupt():
+    raise KeyboardInterrupt
+
+
 def leave_during_the_vote(how):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     model = small_model()
@@ -356,12 +395,14 @@ def leave_during_the_vote(how):
         for step in diloco.steps():
             if step == 3 and how == "in an inner step":
                 raise KeyboardInterrupt
+            if step == 3 and how == "by close()":
+                signal.signal(signal.SIGINT, lambda *_: (diloco.close(), _interrupt()))
             if step == 3:
                 threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
     assert "lightship-vote" not in [thread.name for thread in threading.enumerate()]
 
 
-@pytest.mark.parametrize("how", ["in an inner step", "in the wait for the verdict"])
+@pytest.mark.parametrize("how", ["in an inner step", "in the wait for the verdict", "by close()"])
 def test_ctrl_c_ends_a_vote_that_waits_for_a_peer(new_cluster, how):
     cluster = new_cluster(min_replicas=2)
     stuck = cluster.start(stall, 1)
@@ -411,6 +452,59 @@ def test_a_slow_replica_sends_and_ends_its_windows_with_the_fastest(delay, slown
         else:
             assert len(made) == 2
         pace.close_window()
+
+
+def test_a_slow_replica_that_is_healed_weighs_by_its_new_window_alone(new_cluster):
+    cluster = new_cluster(straggler_timeout="1s", balance="speed")
+    keywords = {"windows": 10**6, "sync_every": 50, "fragments": 1, "delay": 0}
+    fast = cluster.start(two_numbers, 0, seconds=1, **keywords)
+    fast[0].wait_for("commit")
+    slow = cluster.start(stall_in_a_last_inner_step, 1, **keywords)
+    slow[0].wait_for("paused")
+    fast[0].wait_for_text("was not committed")
+    slow[0].resume()
+    slow[0].wait_for("commit")
+    for replica in (slow, fast):
+        replica.kill()
+
+
+def stall_in_a_last_inner_step(**keywords):
+    first = []
+
+    class FirstWindowsEnd:
+        def __contains__(self, step):
+            first.append(step % 50 == 49)
+            return first[-1] and sum(first) == 1
+
+    two_numbers(seconds=5, pause_in=FirstWindowsEnd(), **keywords)
+
+
+def test_a_joiner_runs_a_collective_of_the_delay_on_the_same_side_of_the_vote(cluster):
+    first = cluster.start(two_numbers, 0, windows=6, pause_in=[5], collective_in=3)
+    first[0].wait_for("paused")
+    second = cluster.start(two_numbers, 1, windows=6, collective_in=3)
+    second[0].wait_for_text("waiting for the next commit")
+    first[0].resume()
+    wait([first, second])
+    assert inner_steps(second) and "was not committed" not in first[0].output
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_last_replica_that_drains_during_its_vote_hands_its_progress_over(cluster, ranks):
+    first = cluster.start(two_numbers, 0, ranks, windows=5, pause_in=[5, 6])
+    first[0].wait_for("paused", step=5)
+    successor = cluster.start(two_numbers, 1, ranks, windows=5, same_data=True)
+    for rank in successor:
+        rank.wait_for_text("waiting for the next commit")
+    for rank in first:
+        rank.resume()
+    first[0].wait_for("paused", step=6)
+    first[0].signal(signal.SIGTERM)
+    for rank in first:
+        rank.resume()
+    wait([first, successor])
+    assert first.events("end", outcome="drained")
+    assert weights_of(first) + weights_of(successor) == by_hand([[0]] * 5)
 
 
 def train_quantized(wire):

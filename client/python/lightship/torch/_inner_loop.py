@@ -1,10 +1,9 @@
 """DiLoCo's loop over inner steps, and what happens between two of them."""
 
+import array
 import math
 import time
-from collections.abc import Iterator
-
-import torch
+from collections.abc import Generator, Iterator
 
 from lightship import _options
 from lightship.torch._model_manager import ModelManager
@@ -30,21 +29,21 @@ class InnerLoop:
         self._window = averaging.progress
         self._balanced = balanced
         self._may_use_nccl = may_use_nccl
-        self._runs_collectives = False  # Some inner step has run one of the Manager's.
         self._first_heard: float | None = None
         self.inner_step = 0
 
     def run(self, manager: ModelManager, until: int | None) -> Iterator[int]:
         """As DiLoCo.steps."""
-        steps, window = manager.__lightship_steps__(), self._window
+        window = self._window
         last = None if until is None else -(-_options.integer("until", until, 64) // window.length)
         next_try, pause = -math.inf, _FIRST_PAUSE
         while manager.start_step(last):
             leaving = False
             # A replica whose state is still arriving only follows.
             while manager.contributing and window.done < window.length and not leaving:
-                yield from self._inner_step(manager)
-                leaving = self._after_inner_step(manager, may_leave=time.monotonic() >= next_try)
+                seconds = yield from self._inner_step(manager)
+                may_leave = time.monotonic() >= next_try
+                leaving = self._after_inner_step(manager, seconds, may_leave=may_leave)
             if leaving and window.done < window.length:
                 # A checkpoint or a successor goes on from this inner step.
                 manager.report_error("this replica is leaving in the middle of a window")
@@ -53,10 +52,10 @@ class InnerLoop:
                 # veto after every inner step would soon use up max_retries.
                 next_try, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
             else:
-                self._share_pace(manager)
-                steps.commit()
+                self._commit(manager)
 
-    def _inner_step(self, manager: ModelManager) -> Iterator[int]:
+    def _inner_step(self, manager: ModelManager) -> Generator[int, None, float]:
+        """Yields to the caller's inner step, and returns how long that took."""
         steps, session = manager.__lightship_steps__(), manager.__lightship_session__()
         averaging, window, attempt = self._averaging, self._window, steps.position.attempt
         left = window.length - window.done
@@ -73,58 +72,70 @@ class InnerLoop:
         except GeneratorExit:
             steps.abandon(attempt)
             raise
-        averaging.pace.count(time.monotonic() - began)
-        self._runs_collectives |= session.collectives != collectives
+        window.runs_collectives |= session.collectives != collectives
         window.count_inner_step(steps.data_order.describe(manager.step))
+        return time.monotonic() - began
 
     def _vote_ahead(self, manager: ModelManager) -> int:
         """How many of a window's last inner steps may run beside its vote."""
         # A vote closes the step to collectives. Its retry would launch NCCL's kernels out of turn
         # with the replica's own, and would hand a successor the state of no agreed inner step.
         shares_gpus = self._may_use_nccl and manager.ranks_per_replica > 1
-        if self._runs_collectives or shares_gpus or self._window.leaving:
+        if self._window.runs_collectives or shares_gpus or self._window.leaving:
             return 0
         # A rolling joiner gets its state only until the verdict.
         followed = manager.process_group.size > manager.num_participants
         return math.ceil(self._averaging.delay / 8) if followed else self._averaging.delay
 
-    def _after_inner_step(self, manager: ModelManager, *, may_leave: bool) -> bool:
+    def _after_inner_step(self, manager: ModelManager, seconds: float, *, may_leave: bool) -> bool:
         """Returns whether the replica is to try to leave now, as some rank has been asked to."""
-        steps, pace, window = manager.__lightship_steps__(), self._averaging.pace, self._window
+        position, window = manager.__lightship_steps__().position, self._window
         if (vote := manager.__lightship_session__().vote) is not None:
             vote.serve()
             return False
-        balances = self._balanced and manager.num_participants > 1
-        wishes = [
-            may_leave and manager.drain_requested,
-            self._runs_collectives,
-            pace.to_leave_out(self._fastest(manager)) if balances else 0,
-        ]
-        if manager.ranks_per_replica > 1:
-            shared = torch.tensor(wishes, dtype=torch.int64, device="cpu")
-            with steps.saving_if_final():
-                if not manager.replica_group.allreduce(shared, "max").wait():
-                    return steps.position.stranded
-            wishes = shared.tolist()
-        leaving, runs_collectives, left_out = wishes
-        self._runs_collectives = bool(runs_collectives)
-        window.leaving |= bool(leaving)
-        if self._averaging.sent_in != steps.position.attempt:
-            window.pass_over(pace.skip(window.done, left_out))
-        return bool(leaving)
+        asked = may_leave and manager.drain_requested
+        if not (agreed := _largest(manager, asked, window.runs_collectives, seconds)):
+            return position.stranded
+        leaving, window.runs_collectives, seconds = bool(agreed[0]), bool(agreed[1]), agreed[2]
+        window.leaving |= leaving
+        if self._balanced and self._averaging.sent_in != position.attempt:
+            window.pace.count(seconds)
+            if manager.num_participants > 1 and (
+                agreed := _largest(manager, window.pace.to_leave_out(self._fastest(manager)))
+            ):
+                window.pass_over(window.pace.skip(window.done, int(agreed[0])))
+        return leaving
 
     def _fastest(self, manager: ModelManager) -> float | None:
         """The fastest replica's inner step. Before any vote, that is the first one to tell."""
         if fastest := manager.metrics.get(_FASTEST):
             return fastest
-        averaging, session = self._averaging, manager.__lightship_session__()
-        due = self._window.done >= min(_STEPS_TO_MEASURE, self._window.length - averaging.delay)
+        window, session = self._window, manager.__lightship_session__()
+        due = window.done >= min(_STEPS_TO_MEASURE, window.length - self._averaging.delay)
         if due and self._first_heard is None:
             with session.blocking():
-                self._first_heard = float(session.native.agree(_TOPIC, str(averaging.pace.seconds)))
+                self._first_heard = float(session.native.agree(_TOPIC, str(window.pace.seconds)))
         return self._first_heard
 
     def _share_pace(self, manager: ModelManager) -> None:
         unsent = self._averaging.sent_in != manager.__lightship_steps__().position.attempt
-        if self._balanced and unsent and (seconds := self._averaging.pace.seconds):
+        if unsent and (seconds := self._window.pace.seconds):
             manager.record(_FASTEST, seconds, op="min")
+
+    def _commit(self, manager: ModelManager) -> None:
+        steps = manager.__lightship_steps__()
+        self._share_pace(manager)
+        # During a vote the ranks could not tell each other of a drain. The last replica must know
+        # before the next step, at whose start it hands its inner state over.
+        overlapped = steps.commit() and self._averaging.delay > 0
+        if overlapped and manager.num_participants == 1 and not steps.position.stranded:
+            self._window.leaving |= any(_largest(manager, manager.drain_requested))
+
+
+def _largest(manager: ModelManager, *values: float) -> list[float]:
+    """The largest of each value over the replica's ranks, or nothing if one of them has failed."""
+    if manager.ranks_per_replica == 1:
+        return list(values)
+    shared = array.array("d", values)
+    with manager.__lightship_steps__().saving_if_final():
+        return shared.tolist() if manager.replica_group.allreduce(shared, "max").wait() else []

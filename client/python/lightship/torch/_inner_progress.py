@@ -16,6 +16,7 @@ from lightship._manager import Manager
 from lightship.torch._global_weights import GlobalWeights
 from lightship.torch._inner_state import InnerState
 from lightship.torch._model import Model
+from lightship.torch._pace import Pace
 from lightship.torch._pieces import Piece
 from lightship.torch._position import Position
 from lightship.torch._ranks import Ranks
@@ -36,12 +37,16 @@ class InnerProgress:
     """
 
     def __init__(
-        self, model: Model, weights: GlobalWeights, inner: InnerState, length: int
+        self, model: Model, weights: GlobalWeights, inner: InnerState, length: int, pace: Pace
     ) -> None:
         self._model = model
         self._weights = weights
         self._inner = inner
         self.length = length
+        self.pace = pace
+        # Some inner step has run one of the Manager's collectives. Joiners must know, as it decides
+        # whether those come before the vote or after it.
+        self.runs_collectives = False
         self._counted = 0
         self._open = False  # An inner step has begun, and has not been counted.
         self._opened_on_a_sum = False
@@ -107,6 +112,7 @@ class InnerProgress:
     def start_over(self) -> None:
         """Called when the weights are replaced. A checkpoint of layout 1 loads nothing more."""
         self.close_window()
+        self.pace.left_out = []
         self._joined = 0
 
     def prepare(self) -> None:
@@ -150,6 +156,7 @@ class InnerProgress:
             "optimizers": self._inner.save_optimizers(),
             "state": self._inner.save_state() if self.done else None,
             "weights": _codec.Bare(self._weights.local_weights()),
+            "left_out": self.pace.left_out,
             "sent": self._weights.save_held(),
             "gradients": _codec.Bare(gradients if self._summing else {}),
         }
@@ -178,6 +185,7 @@ class InnerProgress:
         )
         return {
             "groups": self._inner.groups(),
+            "runs_collectives": self.runs_collectives,
             "loaded": loaded and loaded["id"],
             # The joiner of a donor that has no progress of its own is that donor's equal.
             "joined": self._joined if loaded is None and self._weights.untrained else None,
@@ -189,6 +197,8 @@ class InnerProgress:
         # After a rolling heal the global weights are in place, and were not loaded.
         self._weights.drop_local()
         self.close_window()
+        self.pace.left_out = []
+        self.runs_collectives = join.get("runs_collectives", False)
         self._inner.regroup(join["groups"])
         self._joined = join["joined"]
         if self._loaded is not None and self._loaded["id"] == join["loaded"]:
@@ -224,6 +234,7 @@ class InnerProgress:
             self._reading = self._read_before = record["reading"]
         self._inner.load_optimizers(record["optimizers"], keep_settings=False)
         self._weights.load_local(record["weights"])
+        self.pace.left_out = record.get("left_out", [])
         if "sent" in record:
             self._weights.load_held(record["sent"])
         for name, gradient in record["gradients"].items():

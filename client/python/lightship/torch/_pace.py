@@ -48,9 +48,19 @@ class Pace:
         return skipped
 
     @property
+    def left_out(self) -> list[int]:
+        """For each window of the last round. Setting it to none starts afresh."""
+        return [*self._earlier, self._left_out]
+
+    @left_out.setter
+    def left_out(self, windows: list[int]) -> None:
+        *earlier, self._left_out = windows or [0]
+        self._earlier = deque(earlier, self._earlier.maxlen)
+
+    @property
     def share(self) -> float:
         """The part of its inner steps that this replica has made in the last round."""
-        windows = [*self._earlier, self._left_out]
+        windows = self.left_out
         return 1 - sum(windows) / (len(windows) * self._length)
 
     def close_window(self) -> None:

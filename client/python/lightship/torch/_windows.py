@@ -51,9 +51,9 @@ class WindowAveraging:
         self._blend = _options.number("blend", blend)
         if not 0 <= self._blend <= 1:
             raise UsageError(f"blend is {blend}; it must be from 0 to 1")
-        self.pace = Pace(length, self.delay, len(self._fragments))
+        pace = Pace(length, self.delay, len(self._fragments))
         self._inner = InnerState(model, inner, state)
-        self.progress = InnerProgress(model, self._weights, self._inner, length)
+        self.progress = InnerProgress(model, self._weights, self._inner, length, pace)
         self._mean: dict[str, torch.Tensor] = {}
         self._spent: list[str] = []
         self.sent_in = 0  # The last attempt in which `send` was called.
@@ -120,7 +120,7 @@ class WindowAveraging:
             self._weights.make_room(names)
         # A refusal zeroes these differences. The local weights keep the progress for the next try.
         progress = self._weights.progress(names) if counts else {}
-        work = self.pace.share if counts else 0
+        work = self.progress.pace.share if counts else 0
         self._sync.set_gradients(map(self._model.gradient, names))
         # The weights of a replica's ranks add up. The default would be its number of batches.
         self._sync.add_weight(work if position.rank == 0 else 0)
@@ -148,7 +148,7 @@ class WindowAveraging:
     def apply(self, position: Position) -> None:
         blend = self._blend if self._manager.contributing else 0
         self._weights.step(self._mean, self._spent, blend)
-        self.pace.close_window()
+        self.progress.pace.close_window()
         self.progress.close_window()
 
     def roll_back(self, position: Position) -> None:
