@@ -33,9 +33,10 @@ def _reduce(tell: Tell, index: int, hosts: list[network.Host], address: str, tur
 
     def measure(name: str, reduce: Callable[[torch.Tensor], object]) -> None:
         row = found[name] = {"seconds": [], "bytes": []}
-        reduce(values.clone())
+        reduce(tensor := values.clone())
         for _ in range(turns):
-            tensor, before = values.clone(), sum(host.received() for host in hosts)
+            tensor.copy_(values)
+            before = sum(host.received() for host in hosts)
             dist.barrier()
             start = time.monotonic()
             reduce(tensor)
@@ -66,7 +67,7 @@ def speed(share: float) -> dict[str, Any]:
         contextlib.ExitStack() as stack,
     ):
         hosts = [lan.host(LINK) for _ in range(RANKS)]
-        arguments = hosts, lighthouse.address, max(2, round(10 * share))
+        arguments = hosts, lighthouse.address, round(30 * share)
         workers = [stack.enter_context(Worker(_reduce, n, *arguments)) for n in range(RANKS)]
         found: dict[str, Any] = workers[0].result()
         return found
