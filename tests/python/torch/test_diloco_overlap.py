@@ -192,16 +192,16 @@ def until_another_is_ahead(waits, victim=False):
 
 
 def count_in_a_buffer():
-    """Each inner step fills a buffer with its number, so a copy that one overtakes is uneven."""
+    """Each inner step puts its number all over a buffer, so a copy that one overtakes is uneven."""
     model = nn.Linear(1, 1)
     model.register_buffer("numbers", torch.zeros(32 << 20, dtype=torch.int32))
     with DiLoCo(model, sgd(model), sgd(model), sync_every=10**9, delay=10**9 - 1) as diloco:
         for step in diloco.steps():
             if me() == 2:
-                emit("healed", even=bool(model.numbers[0] == model.numbers[-1] != 0))
+                emit("healed", even=(len(set(model.numbers[:: 1 << 20].tolist()) - {0}) == 1))
             if me():
                 pause()
-            model.numbers[0] = model.numbers[-1] = 1 + step
+            model.numbers[:: 1 << 20] = 1 + step
             if step == 1:
                 emit("sent")
 
@@ -437,13 +437,14 @@ def test_a_slow_replica_makes_fewer_inner_steps_and_weighs_less(new_cluster, ran
 @pytest.mark.parametrize("slowness", [1, 1.03, 1.5, 2, 7.3, 1000])
 def test_a_slow_replica_sends_and_ends_its_windows_with_the_fastest(delay, slowness):
     pace, clock = Pace(50, delay, fragments=1), 0
+    pace.fastest = 1
     for window in range(20):
         done, began, made = 0, clock, []
         while done < 50:
             made.append(done)
             pace.count(slowness)
             clock += slowness
-            done += 1 + pace.skip(done + 1, pace.to_leave_out(fastest=1))
+            done += 1 + pace.skip(done + 1, pace.to_leave_out())
         assert (made[0], made[-1]) == (0, 49) and pace.share == pytest.approx(len(made) / 50)
         if slowness < 25:
             sent_at = slowness * sum(step < 50 - delay for step in made)
@@ -461,6 +462,7 @@ def test_a_slow_replica_that_is_healed_weighs_by_its_new_window_alone(new_cluste
     fast[0].wait_for("commit")
     slow = cluster.start(stall_in_a_last_inner_step, 1, **keywords)
     slow[0].wait_for("paused")
+    assert 20 not in [step % 50 for step in inner_steps(slow)]  # Its heal told it that it is slow.
     fast[0].wait_for_text("was not committed")
     slow[0].resume()
     slow[0].wait_for("commit")

@@ -29,7 +29,6 @@ class InnerLoop:
         self._window = averaging.progress
         self._balanced = balanced
         self._may_use_nccl = may_use_nccl
-        self._first_heard: float | None = None
         self.inner_step = 0
 
     def run(self, manager: ModelManager, until: int | None) -> Iterator[int]:
@@ -100,22 +99,19 @@ class InnerLoop:
         window.leaving |= leaving
         if self._balanced and self._averaging.sent_in != position.attempt:
             window.pace.count(seconds)
-            if manager.num_participants > 1 and (
-                agreed := _largest(manager, window.pace.to_leave_out(self._fastest(manager)))
-            ):
-                window.pass_over(window.pace.skip(window.done, int(agreed[0])))
+            if manager.num_participants > 1:
+                self._keep_up(manager)
         return leaving
 
-    def _fastest(self, manager: ModelManager) -> float | None:
-        """The fastest replica's inner step. Before any vote, that is the first one to tell."""
-        if fastest := manager.metrics.get(_FASTEST):
-            return fastest
-        window, session = self._window, manager.__lightship_session__()
+    def _keep_up(self, manager: ModelManager) -> None:
+        window, pace, session = self._window, self._window.pace, manager.__lightship_session__()
         due = window.done >= min(_STEPS_TO_MEASURE, window.length - self._averaging.delay)
-        if due and self._first_heard is None:
+        if due and pace.fastest is None:
+            # No vote has named the fastest yet. It is the first to come this far.
             with session.blocking():
-                self._first_heard = float(session.native.agree(_TOPIC, str(window.pace.seconds)))
-        return self._first_heard
+                pace.fastest = float(session.native.agree(_TOPIC, str(pace.seconds)))
+        if agreed := _largest(manager, pace.to_leave_out()):
+            window.pass_over(pace.skip(window.done, int(agreed[0])))
 
     def _share_pace(self, manager: ModelManager) -> None:
         unsent = self._averaging.sent_in != manager.__lightship_steps__().position.attempt
@@ -123,12 +119,15 @@ class InnerLoop:
             manager.record(_FASTEST, seconds, op="min")
 
     def _commit(self, manager: ModelManager) -> None:
-        steps = manager.__lightship_steps__()
+        steps, pace = manager.__lightship_steps__(), self._window.pace
         self._share_pace(manager)
+        if not steps.commit():
+            return
+        if self._balanced:
+            pace.fastest = manager.metrics.get(_FASTEST, pace.fastest)
         # During a vote the ranks could not tell each other of a drain. The last replica must know
         # before the next step, at whose start it hands its inner state over.
-        overlapped = steps.commit() and self._averaging.delay > 0
-        if overlapped and manager.num_participants == 1 and not steps.position.stranded:
+        if self._averaging.delay and manager.num_participants == 1 and not steps.position.stranded:
             self._window.leaving |= any(_largest(manager, manager.drain_requested))
 
 

@@ -185,6 +185,7 @@ class InnerProgress:
         )
         return {
             "groups": self._inner.groups(),
+            "fastest": self.pace.fastest,
             "runs_collectives": self.runs_collectives,
             "loaded": loaded and loaded["id"],
             # The joiner of a donor that has no progress of its own is that donor's equal.
@@ -197,7 +198,7 @@ class InnerProgress:
         # After a rolling heal the global weights are in place, and were not loaded.
         self._weights.drop_local()
         self.close_window()
-        self.pace.left_out = []
+        self.pace.left_out, self.pace.fastest = [], join.get("fastest")
         self.runs_collectives = join.get("runs_collectives", False)
         self._inner.regroup(join["groups"])
         self._joined = join["joined"]

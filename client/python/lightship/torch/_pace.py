@@ -14,6 +14,8 @@ class Pace:
     def __init__(self, length: int, delay: int, fragments: int) -> None:
         self._length = length
         self._delay = delay
+        # The least `seconds` of any replica in the window before, if that is known.
+        self.fastest: float | None = None
         self._durations: list[float] = []  # Of this window's inner steps.
         self._before: float | None = None  # What `seconds` was in the window before.
         # What was due and what has been left out in this window, and the fraction of an inner step
@@ -30,9 +32,8 @@ class Pace:
         """The usual inner step of this window. A pause, as for an evaluation, does not move it."""
         return median(self._durations) if self._durations else None
 
-    def to_leave_out(self, fastest: float | None) -> int:
-        """`fastest` is the least `seconds` of any replica in the window before."""
-        own = self._before or self.seconds
+    def to_leave_out(self) -> int:
+        own, fastest = self._before or self.seconds, self.fastest
         if not fastest or not own or own <= fastest:
             return 0
         self._due = self._length * (1 - fastest / own) + self._owed
