@@ -98,6 +98,11 @@ bool StripedLink::Spread(int flows) {
   return flows_in_use_ == flows_;
 }
 
+std::optional<Duration> StripedLink::RoundTrip() const {
+  const std::optional<SendCounters> counters = ReadSendCounters(Outgoing(0).socket());
+  return counters ? std::optional(counters->round_trip) : std::nullopt;
+}
+
 FlowTuner::Sample StripedLink::Measure() {
   FlowTuner::Sample sample;
   for (int flow = 0; flow < flows_made(); ++flow) {

@@ -45,6 +45,8 @@ class StripedLink {
 
   // What the kernel says that the outgoing flows have done since the last call.
   FlowTuner::Sample Measure();
+  // The shortest of late, if flow 0 has come and the kernel says.
+  std::optional<Duration> RoundTrip() const;
 
   uint64_t bytes_sent() const { return bytes_sent_; }
   // The outgoing flows that are open or being made, flow 0 included.

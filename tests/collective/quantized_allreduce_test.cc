@@ -128,6 +128,7 @@ TEST_P(QuantizedGroup, PassesNanAndInfinityOnAndTellsEveryRank) {
   for (const Feedback& each : feedback) EXPECT_FALSE(each.finite);
 }
 
+// The first case also has more chunks than a rank may send ahead.
 TEST(QuantizedAllreduce, CrossesChunksAndPieces) {
   for (const auto& [ranks, count] : {std::pair(2, (16 << 20) + 77), std::pair(33, 33 * 66'000)}) {
     LocalGroup group(ranks);

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <ranges>
+#include <utility>
 
 #include "lib/collective/kernels.h"
 #include "lib/collective/kernels/dispatch.h"
@@ -19,9 +21,14 @@ constexpr int kMostDirectRanks = 32;
 constexpr int kLongestNarrowHop = 2;
 // The values in a message. They stay in the cache while they are summed and rounded.
 constexpr size_t kChunkValues = size_t{64} << 10;
-// A tensor goes piece by piece, which bounds the scratch memory. All of a piece is on its way at
-// once, so the link's delay counts only once for it.
+// A tensor goes piece by piece, which bounds the scratch memory. On a long link all of a piece is
+// on its way at once, so the delay counts only once for it.
 constexpr size_t kPieceValues = size_t{16} << 20;
+
+// These two are each rank's own affair. A rank leads by so many chunks, and by as many more as a
+// link of this rate would hold in a round trip.
+constexpr size_t kLeastLead = 8;
+constexpr double kBytesPerSecond = 10e9 / 8;
 
 template <typename T>
 std::span<T> AtLeast(std::vector<T>& memory, size_t count) {
@@ -85,31 +92,36 @@ bool QuantizedAllreduce::ReducePiece(const Tensor& piece, int bits, double divis
     finite = Dequantize(values, ResultOf(range, bits), bits) && finite;
     Divide(piece.Slice(range.offset, range.count), Tensor(values), divisor);
   };
+  const auto take_results = [&](std::vector<Edge>& edges) {
+    for (Edge& edge : edges) {
+      if (Arrives(edge.upper)) decode(edge.upper);
+    }
+  };
 
   const size_t chunks = levels_.front().size();
+  const size_t lead = Lead(bits);
   for (size_t level = 0; level < levels_.size(); ++level) {
     for (size_t chunk = 0; chunk < chunks; ++chunk) {
       if (level > 0) AddTerms(levels_[level - 1][chunk]);
+      if (chunk >= lead) AddTerms(levels_[level][chunk - lead]);
       SendTerms(levels_[level][chunk]);
     }
   }
-  for (size_t chunk = 0; chunk < chunks; ++chunk) {
-    AddTerms(levels_.back()[chunk]);
-    const Edge::End own = Chunk(0, chunk, piece.count());
-    Round(ResultOf(own, bits), own, bits);
-    SendResults(levels_.back()[chunk], bits);
-    decode(own);
-  }
   for (size_t level = levels_.size(); level-- > 0;) {
     for (size_t chunk = 0; chunk < chunks; ++chunk) {
-      for (Edge& edge : levels_[level][chunk]) {
-        if (edge.upper.count == 0) continue;
-        transport_.Wait(edge.upper.arrived);
-        decode(edge.upper);
+      if (chunk >= lead) take_results(levels_[level][chunk - lead]);
+      if (level + 1 < levels_.size()) {
+        take_results(levels_[level + 1][chunk]);
+      } else {
+        AddTerms(levels_[level][chunk]);
+        const Edge::End own = Chunk(0, chunk, piece.count());
+        Round(ResultOf(own, bits), own, bits);
+        decode(own);
       }
-      if (level > 0) SendResults(levels_[level - 1][chunk], bits);
+      SendResults(levels_[level][chunk], bits);
     }
   }
+  std::ranges::for_each(levels_.front(), take_results);
   for (; sending_ > 0; --sending_) transport_.Wait(sent_);
   return finite;
 }
@@ -157,6 +169,16 @@ QuantizedAllreduce::Edge::End QuantizedAllreduce::Chunk(int distance, size_t chu
   return {.offset = offset, .count = std::min(kChunkValues, end - offset)};
 }
 
+// How many chunks this rank sends beyond those that it has received. With no limit the connections
+// that share a link take unequal parts of it, and leave it idle while the slowest finishes.
+size_t QuantizedAllreduce::Lead(int bits) const {
+  const std::optional<Duration> round_trip = transport_.LongestRoundTrip();
+  if (!round_trip) return std::numeric_limits<size_t>::max();
+  const double travelling = std::chrono::duration<double>(*round_trip).count() * kBytesPerSecond;
+  const size_t chunk_to_all = QuantizedBytes(kChunkValues, bits) * (spec_.size - 1);
+  return kLeastLead + static_cast<size_t>(travelling) / chunk_to_all;
+}
+
 // Their order must be that in which ReducePiece sends.
 void QuantizedAllreduce::PostReceives(int bits) {
   for (Edge& edge : levels_ | std::views::join | std::views::join) {
@@ -191,11 +213,17 @@ void QuantizedAllreduce::SendTerms(std::vector<Edge>& edges) {
   }
 }
 
+// Waits for a message. Returns false if there is none, or if it has been taken before.
+bool QuantizedAllreduce::Arrives(Edge::End& end) {
+  if (end.count == 0 || std::exchange(end.taken, true)) return false;
+  transport_.Wait(end.arrived);
+  return true;
+}
+
 // The order is fixed, whichever term comes first, so that a retry gives the same sums.
 void QuantizedAllreduce::AddTerms(std::vector<Edge>& edges) {
   for (Edge& edge : edges) {
-    if (edge.lower.count == 0) continue;
-    transport_.Wait(edge.lower.arrived);
+    if (!Arrives(edge.lower)) continue;
     AddDequantized(sums_.subspan(edge.lower.offset, edge.lower.count), edge.lower.term, edge.bits);
   }
 }

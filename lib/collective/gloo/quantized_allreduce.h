@@ -39,6 +39,7 @@ class QuantizedAllreduce {
       size_t count = 0;
       std::span<std::byte> term;
       Completions arrived;
+      bool taken = false;
     } upper, lower;
   };
   // For one level of the trees, the edges of each chunk of a part.
@@ -46,6 +47,8 @@ class QuantizedAllreduce {
 
   void Plan(size_t count, int bits);
   Edge::End Chunk(int distance, size_t chunk, size_t count) const;
+  size_t Lead(int bits) const;
+  bool Arrives(Edge::End& end);
   void PostReceives(int bits);
   void Round(std::span<std::byte> blocks, const Edge::End& chunk, int bits);
   void SendTerms(std::vector<Edge>& edges);

@@ -95,6 +95,12 @@ void Transport::Wait(Completions& done) {
   --done.count;
 }
 
+std::optional<Duration> Transport::LongestRoundTrip() const {
+  std::optional<Duration> longest;
+  for (const Link& link : links_) longest = std::max(longest, link.bytes->RoundTrip());
+  return longest;
+}
+
 Transport::Link& Transport::Connect(int peer) {
   if (Link* link = Find(peer)) return *link;
   ConnectEarly({&peer, 1});

@@ -61,6 +61,10 @@ class Transport {
   // Moves all queued messages along until `done` has a completion, and takes it.
   void Wait(Completions& done);
 
+  // To the farthest of the peers that have been used, with no queue on the way. Nothing if the
+  // kernel does not say.
+  std::optional<Duration> LongestRoundTrip() const;
+
  private:
   struct Message {
     EncodedFrame header{};
