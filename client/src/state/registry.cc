@@ -109,8 +109,8 @@ absl::StatusOr<State> StateRegistry::SaveOne(const Entry& entry, Use use, StateT
 }
 
 absl::StatusOr<SavedState> StateRegistry::Save(Use use) const {
-  saving_ = true;
-  const absl::Cleanup done = [this] { saving_ = false; };
+  *saving_ = true;
+  const absl::Cleanup done = [this] { *saving_ = false; };
   SavedState saved;
   const bool per_replica = use != Use::kServeReplicated && use != Use::kAudit;
   for (const auto& [name, entry] : entries_) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -68,7 +69,7 @@ class StateRegistry {
   // Points at the state where it is. A tensor on a GPU is as the work queued so far leaves it.
   absl::StatusOr<SavedState> Save(Use use) const;
   // Whether a Save is running. Any thread may ask.
-  bool saving() const { return saving_; }
+  bool saving() const { return *saving_; }
 
   // FailedPrecondition, naming both sides, unless a peer's state has the names that are registered
   // here, and the same types and counts for plain tensors. Without `per_replica`, only the names of
@@ -94,7 +95,8 @@ class StateRegistry {
   static absl::StatusOr<State> SaveOne(const Entry& entry, Use use, StateTraits& traits);
 
   std::map<std::string, Entry> entries_;
-  mutable std::atomic<bool> saving_ = false;
+  // It is apart, so that a registry can be moved.
+  std::unique_ptr<std::atomic<bool>> saving_ = std::make_unique<std::atomic<bool>>(false);
 };
 
 }  // namespace lightship::client
