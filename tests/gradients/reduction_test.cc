@@ -117,7 +117,8 @@ TEST(WireFormat, DecidesTheBytesThatTravel) {
       ASSERT_TRUE(Require(sync.Commit()));
     });
     // Each of the two sends its whole size. The fixed costs come to less than a sixteenth.
-    return static_cast<double>((pair.Bytes() - before) * 16 / (2 * kCount)) / 16;
+    const uint64_t sixteenths = (pair.Bytes() - before) * 16 / (2 * kCount);
+    return static_cast<double>(sixteenths) / 16;
   };
   EXPECT_EQ(bytes_per_element(DataType::kFloat32, WireFormat::kWiden), 4);
   EXPECT_EQ(bytes_per_element(DataType::kFloat32, WireFormat::kCompress), 2);
