@@ -58,7 +58,7 @@ class GradientSync:
         self._gradients: dict[str, Gradient] = {}
         self._widens_unsaid = wire == "widen"
         self._lock = threading.Lock()
-        self._attempt = Attempt(0)
+        self._attempt = _Attempt(0)
         self._received: dict[str, Any] = {}
 
     def close(self) -> None:
@@ -135,7 +135,7 @@ class GradientSync:
         try:
             committed = self._decide(current)
         finally:
-            self._attempt = Attempt(0)
+            self._attempt = _Attempt(0)
             for loan in current.loans.values():
                 loan.write_back()
         if committed:
@@ -155,22 +155,24 @@ class GradientSync:
         received, self._received = self._received, {}
         return received
 
-    def _decide(self, current: "Attempt") -> bool:
+    def _decide(self, current: "_Attempt") -> bool:
+        if self._session.vote is not None:
+            return self._session.take_verdict()
         with self._session.blocking():
             if current.mistake is None:
                 return self._native.commit(_gpu.own_stream())
             self._session.native.should_commit()
             raise current.mistake
 
-    def _current(self) -> "Attempt":
+    def _current(self) -> "_Attempt":
         """Returns this attempt's record. It checks, since a step can end without `commit`."""
         attempt = self._session.native.attempt()
         with self._lock:
             if self._attempt.number != attempt:
-                self._attempt = Attempt(attempt)
+                self._attempt = _Attempt(attempt)
             return self._attempt
 
-    def _veto(self, current: "Attempt", error: UsageError) -> None:
+    def _veto(self, current: "_Attempt", error: UsageError) -> None:
         current.mistake = current.mistake or error
         self._manager.report_error(str(error))
 
@@ -185,7 +187,7 @@ class _ResultBuffer(NamedTuple):
         return self.buffer.export() if self.tensor is None else self.tensor
 
 
-class Attempt:
+class _Attempt:
     """The memory that the native side may use in one attempt."""
 
     def __init__(self, number: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from lightship import _gpu
-from lightship._gradients import Attempt, GradientSync
+from lightship._gradients import GradientSync
 from lightship.torch._counting_sync import CountingSync
 
 
@@ -22,6 +22,3 @@ class OverlappingSync(CountingSync):
 
     def commit(self, arrays: Mapping[str, object] | None = None) -> bool:
         return GradientSync.commit(self) if self._session.vote else super().commit(arrays)
-
-    def _decide(self, current: Attempt) -> bool:
-        return self._session.take_verdict() if self._session.vote else super()._decide(current)
