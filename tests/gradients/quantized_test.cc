@@ -83,7 +83,8 @@ TEST(QuantizedGradients, AreTheSameAfterRetriesAsWithoutThem) {
       sync.Add("gradient", Tensor(gradient));
       for (int attempt = 0; manager.step() < 4; ++attempt) {
         Begin(manager);
-        std::ranges::copy(Noise(replica, manager.step()), gradient.begin());
+        // The order of the members differs between the two jobs, and decides who sums what.
+        std::ranges::copy(Noise(manager.process_group().rank(), manager.step()), gradient.begin());
         sync.Ready("gradient");
         // The barrier has no rank veto before all have begun to round.
         manager.process_group().Barrier().Wait().IgnoreError();
