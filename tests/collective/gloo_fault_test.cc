@@ -136,6 +136,19 @@ TEST(GlooMismatch, LikeCallsFromDifferentPositionsDiffer) {
   }
 }
 
+// The rank that accepts can get its connection between a try to send and a try to receive.
+TEST(GlooMismatch, BothEndsOfANewConnectionSeeIt) {
+  LocalGroup group(2);
+  for (int round = 0; round < 2000; ++round) {
+    group.NextEpoch();
+    group[1].position = {.step = 13};
+    for (const Work& work : {group[0].Barrier(), group[1].Barrier()}) {
+      ASSERT_THAT(work.WaitFor(absl::Seconds(20)),
+                  testing::Optional(Fails(StatusCode::kFailedPrecondition, "step 13")));
+    }
+  }
+}
+
 TEST(GlooBackend, NobodyPassesABarrierBeforeASlowRank) {
   for (int slow = 0; slow < 3; ++slow) {
     LocalGroup group(3);

@@ -149,7 +149,7 @@ bool Transport::Advance(Link& link, Stream& stream) {
   return moved > 0;
 }
 
-void Transport::CheckHeader(const Link& link, const Message& message) const {
+void Transport::CheckHeader(Link& link, const Message& message) {
   const net::Peer& peer = link.remote->peer;
   const Frame expected = FrameFor(message.payload);
   const absl::StatusOr<Frame> frame = DecodeFrame(message.header);
@@ -157,6 +157,12 @@ void Transport::CheckHeader(const Link& link, const Message& message) const {
   if (*frame == expected) return;
   const absl::Status status = CompareFrames(expected, spec_.key.self, *frame, peer.name());
   if (!absl::IsFailedPrecondition(status)) ThrowLinkError(peer, status);
+  // The peer may have connected just after this rank last tried to send. Without this rank's header
+  // it would not see the mismatch for itself, and would wait to be cancelled.
+  if (!link.out.queue.empty()) {
+    Message& own = link.out.queue.front();
+    link.bytes->Send(Remainder(own.header, own.payload, own.moved)).IgnoreError();
+  }
   throw TransportError(status);
 }
 

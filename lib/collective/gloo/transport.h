@@ -90,7 +90,7 @@ class Transport {
   Link& Add(int peer);
   Link& Connect(int peer);
   bool Advance(Link& link, Stream& stream);
-  void CheckHeader(const Link& link, const Message& message) const;
+  void CheckHeader(Link& link, const Message& message);
   void Poll();
   Frame FrameFor(std::span<std::byte> payload) const { return {position_, call_, payload.size()}; }
 
