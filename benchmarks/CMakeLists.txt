@@ -14,7 +14,7 @@ lightship_binary(accumulation_benchmark
   DEPS lightship_client_core lightship_lighthouse benchmark::benchmark_main)
 
 lightship_binary(load_benchmark
-  SOURCES load/barrier.cc load/main.cc load/streams.cc load/swarm.cc
+  SOURCES load/barrier.cc load/main.cc load/node.cc load/streams.cc load/swarm.cc
   DEPS lightship_client_core lightship_uplink absl::synchronization nlohmann_json::nlohmann_json)
 
 if(LIGHTSHIP_BUILD_TESTS)

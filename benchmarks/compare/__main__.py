@@ -35,6 +35,7 @@ MEASURES = {
     "flows": links.flows,
     "large": scale.large,
     "growth": scale.growth,
+    "replica-size": scale.replica_size,
     "soak": faults.soak,
 }
 

@@ -41,9 +41,9 @@ def _growth(found: dict[str, Any]) -> Figure:
     for name, sizes in found.items():
         replicas, rows = [int(size) for size in sizes], sizes.values()
         style = {"label": name, "color": COLOURS[name], "marker": "o"}
-        time.loglog(replicas, [1000 * median(row["rounds"]) for row in rows], **style)
-        cpu.loglog(replicas, [1000 * row["cpu_per_round"] for row in rows], **style)
-        traffic.loglog(replicas, [row["bytes_per_round"] / 1e6 for row in rows], **style)
+        time.loglog(replicas, [1000 * median(row["round"]["seconds"]) for row in rows], **style)
+        cpu.loglog(replicas, [1000 * row["round"]["cpu"] for row in rows], **style)
+        traffic.loglog(replicas, [row["round"]["bytes"] / 1e6 for row in rows], **style)
     titles = {time: "Time per step, ms", cpu: "Lighthouse CPU per step, ms", traffic: "MB per step"}
     for axes, title in titles.items():
         axes.set_title(title, fontsize=10)

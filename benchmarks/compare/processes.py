@@ -147,8 +147,8 @@ def status(pid: int, field: str) -> int:
 
 
 def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    # This is the clock that clock_getcpuclockid names. /proc counts only hundredths of a second.
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def received_bytes(device: str, pid: int) -> int:

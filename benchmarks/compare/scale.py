@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from compare import contenders
 from compare.processes import (
@@ -18,45 +19,58 @@ from compare.processes import (
 )
 from compare.steps import LOAD
 
-STREAMS, RANKS_PER_STREAM, LOSSES = 2048, 8, 5
+
+class Shape(NamedTuple):
+    replicas: int
+    ranks: int
+    ranks_per_node: int
+
+    @property
+    def streams(self) -> int:
+        return self.replicas * self.ranks // self.ranks_per_node
+
+    def __str__(self) -> str:
+        return f"{self.replicas:,} replicas of {self.ranks:,} on {self.streams:,} streams"
+
+
+LARGE = [Shape(128, 1024, 64), Shape(4096, 32, 32), Shape(128, 1024, 8), Shape(4096, 32, 8)]
 GROWTH = [100, 250, 500, 1000]
+REPLICA_SIZES = [8, 32, 128, 1024]
 
 
-class _Meter:
-    """Measures the server's CPU time and the loopback's bytes, from its creation to `read`."""
-
-    def __init__(self, server: Server) -> None:
-        self._pid = server.pid
-        self._cpu, self._bytes = cpu_seconds(server.pid), loopback_bytes()
-
-    def read(self, rounds: list[float]) -> dict[str, Any]:
-        return {
-            "rounds": rounds,
-            "cpu_per_round": (cpu_seconds(self._pid) - self._cpu) / len(rounds),
-            "bytes_per_round": (loopback_bytes() - self._bytes) / len(rounds),
-        }
+def _phase(server: Server, times: Callable[[], list[float]]) -> dict[str, Any]:
+    """What the server and the loopback spend on each of the things that `times` times."""
+    cpu, moved = cpu_seconds(server.pid), loopback_bytes()
+    seconds = times()
+    count = max(1, len(seconds))
+    return {
+        "seconds": seconds,
+        "cpu": (cpu_seconds(server.pid) - cpu) / count,
+        "bytes": (loopback_bytes() - moved) / count,
+    }
 
 
-def _load(server: Server, role: str, *arguments: int) -> dict[str, Any]:
+def _load(server: Server, phases: list[str], role: str, *arguments: int) -> dict[str, Any]:
     with Program(LOAD, role, server.address, *arguments) as clients:
         clients.line()
-        meter = _Meter(server)
-        found = meter.read(json.loads(clients.line()))
-        if role == "swarm":
-            found["reforming"] = json.loads(clients.line())
+        found = {phase: _phase(server, lambda: json.loads(clients.line())) for phase in phases}
     return found | {"peak_KiB": status(server.pid, "VmHWM")}
 
 
-def _swarm(rounds: int, replicas: int, ranks: int, losses: int) -> dict[str, Any]:
-    with contenders.LIGHTSHIP.lighthouse(replicas) as lighthouse:
-        return _load(lighthouse, "swarm", rounds, replicas, ranks, losses)
+def _swarm(shape: Shape, rounds: int, losses: int, pauses: int = 0) -> dict[str, Any]:
+    with contenders.LIGHTSHIP.lighthouse(shape.replicas) as server:
+        return _load(server, ["round", "loss", "pause"], "swarm", rounds, *shape, losses, pauses)
 
 
 def large(share: float) -> dict[str, Any]:
-    rounds = max(10, round(100 * share))
-    with serving(LOAD, "serve-barrier", STREAMS) as barrier:
-        floor = _load(barrier, "barrier", rounds, STREAMS)
-    return {"bare barrier": floor, "Lightship": _swarm(rounds, STREAMS, RANKS_PER_STREAM, LOSSES)}
+    found = {}
+    for shape in LARGE:
+        rounds = max(3, round(20 * share))
+        with serving(LOAD, "serve-barrier", shape.streams) as barrier:
+            floor = _load(barrier, ["round"], "barrier", rounds, shape.streams)
+        ours = _swarm(shape, rounds, losses=max(1, round(3 * share)), pauses=1)
+        found[str(shape)] = {"bare barrier": floor, "Lightship": ours}
+    return found
 
 
 def _field(number: int, payload: bytes) -> bytes:
@@ -75,30 +89,29 @@ def _ask_torchft(tell: Tell, server: Server, replicas: int, rounds: int) -> None
     """Times torchft's quorums. It sends no heartbeats and parses no answers, favouring torchft."""
     import grpc  # It cannot be imported before a fork.
 
-    async def run() -> None:
+    async def connect() -> list[Any]:
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         channels = [grpc.aio.insecure_channel(server.address, options) for _ in range(replicas)]
-        calls = [channel.unary_unary("/torchft.LighthouseService/Quorum") for channel in channels]
-        requests = [_quorum_request(index) for index in range(replicas)]
+        return [channel.unary_unary("/torchft.LighthouseService/Quorum") for channel in channels]
 
-        async def one_round() -> float:
-            start = time.monotonic()
-            pairs = zip(calls, requests, strict=True)
-            await asyncio.gather(*(call(request, timeout=120) for call, request in pairs))
-            return time.monotonic() - start
+    async def one_round() -> float:
+        start = time.monotonic()
+        pairs = zip(calls, requests, strict=True)
+        await asyncio.gather(*(call(request, timeout=120) for call, request in pairs))
+        return time.monotonic() - start
 
-        await one_round()
-        meter = _Meter(server)
-        tell(meter.read([await one_round() for _ in range(rounds)]))
-
-    asyncio.run(run())
+    requests = [_quorum_request(index) for index in range(replicas)]
+    with asyncio.Runner() as runner:
+        calls = runner.run(connect())
+        runner.run(one_round())
+        tell({"round": _phase(server, lambda: [runner.run(one_round()) for _ in range(rounds)])})
 
 
 def growth(share: float) -> dict[str, Any]:
     found: dict[str, dict[str, Any]] = {"Lightship": {}, "torchft": {}}
     for replicas in GROWTH:
         found["Lightship"][str(replicas)] = _swarm(
-            round(200_000 * share / replicas), replicas, 1, 0
+            Shape(replicas, 1, 1), round(100_000 * share / replicas), losses=10
         )
         with (
             contenders.TORCHFT.lighthouse(replicas) as lighthouse,
@@ -108,3 +121,13 @@ def growth(share: float) -> dict[str, Any]:
         ):
             found["torchft"][str(replicas)] = ask.result()
     return found
+
+
+def replica_size(share: float) -> dict[str, Any]:
+    """32 replicas on nodes of 8 ranks."""
+    return {
+        "Lightship": {
+            str(ranks): _swarm(Shape(32, ranks, 8), max(3, round(20_000 * share / ranks)), losses=4)
+            for ranks in REPLICA_SIZES
+        }
+    }

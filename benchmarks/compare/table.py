@@ -1,7 +1,7 @@
 """The results as Markdown: the figures, and each target with whether it was met."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import mean, median
 from typing import Any, NamedTuple
 
@@ -254,31 +254,38 @@ def _flows(found: dict[str, Any]) -> Rows:
 
 
 def _large(found: dict[str, Any]) -> Rows:
-    times = {name: row["rounds"] for name, row in found.items()}
-    ours = found["Lightship"]
-    yield from (Times("Round, 2,048 streams of 8 ranks", *row) for row in times.items())
-    yield Times("Re-forming at that size", "Lightship", ours["reforming"])
-    ratio = _ratio(times, "Lightship", "bare barrier")
-    yield Target("Round of 16,384 ranks, over the bare barrier", ratio, 2)
-    yield Target("Slowest re-forming at that size, s", max(ours["reforming"]), 2)
-    yield Target("The lighthouse's peak memory, MiB", ours["peak_KiB"] / 1024, 1024)
-    yield Target("The lighthouse's CPU time per round, ms", 1000 * ours["cpu_per_round"])
+    for shape, rows in found.items():
+        ours, floor = rows["Lightship"], rows["bare barrier"]["round"]["cpu"]
+        for name, row in rows.items():
+            yield Times(f"Round, {shape}", name, row["round"]["seconds"])
+        yield Times(f"Re-forming, {shape}", "Lightship", ours["loss"]["seconds"])
+        yield Target(f"{shape}: the bare barrier's CPU time, ms", 1000 * floor)
+        for phase, what, limit in [("round", "a round", 2), ("loss", "re-forming", 10)]:
+            yield Target(
+                f"{shape}: CPU time of {what}, over that", ours[phase]["cpu"] / floor, limit
+            )
+            yield Target(f"{shape}: MB for {what}", ours[phase]["bytes"] / 1e6)
+        busy = ours["pause"]["cpu"] / mean(ours["pause"]["seconds"])
+        yield Target(f"{shape}: share of a core while the ranks compute", busy)
+        yield Target(f"{shape}: peak memory, MiB", ours["peak_KiB"] / 1024, 1024)
 
 
-def _growth(found: dict[str, Any]) -> Rows:
-    quantities: dict[str, Callable[[Any], float]] = {
-        "Time": lambda row: median(row["rounds"]),
-        "Bytes": lambda row: row["bytes_per_round"],
-    }
+def _powers(found: dict[str, Any], unit: str) -> Rows:
     for name, sizes in found.items():
         few, many = min(sizes, key=int), max(sizes, key=int)
-        yield from (Times(f"Round, {n} replicas", name, sizes[n]["rounds"]) for n in (few, many))
-        for quantity, of in quantities.items():
-            power = math.log(of(sizes[many]) / of(sizes[few]), int(many) / int(few))
-            limit = 1.2 if name == "Lightship" else math.inf
-            yield Target(
-                f"{quantity} per step grows as replicas to the power: {name}", power, limit
+        for phase, what in [("round", "Round"), ("loss", "Re-forming")]:
+            if phase not in sizes[few]:
+                continue
+            yield from (
+                Times(f"{what}, {n} {unit}", name, sizes[n][phase]["seconds"]) for n in sizes
             )
+            for quantity, key in [("CPU time", "cpu"), ("bytes", "bytes")]:
+                ratio = sizes[many][phase][key] / sizes[few][phase][key]
+                yield Target(
+                    f"{what}, {name}: {quantity} as a power of the {unit}",
+                    math.log(ratio, int(many) / int(few)),
+                    1 if name == "Lightship" else math.inf,
+                )
 
 
 def _soak(found: dict[str, Any]) -> Rows:
@@ -314,7 +321,8 @@ _MEASURES = {
     "encrypt": _encrypt,
     "flows": _flows,
     "large": _large,
-    "growth": _growth,
+    "growth": lambda found: _powers(found, "replicas"),
+    "replica-size": lambda found: _powers(found, "ranks in a replica"),
     "soak": _soak,
 }
 

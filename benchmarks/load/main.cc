@@ -3,10 +3,11 @@
 //   load_benchmark serve-barrier STREAMS
 //   load_benchmark barrier ADDRESS ROUNDS STREAMS
 //   load_benchmark trainer ADDRESS ROUNDS REPLICAS
-//   load_benchmark swarm ADDRESS ROUNDS REPLICAS RANKS_PER_REPLICA LOSSES
+//   load_benchmark swarm ADDRESS ROUNDS REPLICAS RANKS_PER_REPLICA RANKS_PER_NODE LOSSES PAUSES
 //
 // A client prints "timing" once it is warm, and then each round's seconds as a JSON list. A swarm
-// adds a second list, of the seconds that each loss of a replica took.
+// adds a list of the seconds that each loss of a replica took, and one of pauses in which its ranks
+// compute.
 
 #include <sys/resource.h>
 
@@ -61,9 +62,10 @@ void Run(const std::vector<std::string>& words) {
       INVARIANT(manager->ShouldCommit().value());
     });
   } else if (role == "swarm") {
-    Swarm swarm(address, number(3), number(4), number(5));
+    Swarm swarm(address, {number(3), number(4), number(5), number(6)});
     TimeRounds(rounds, [&] { swarm.RunRound(); });
-    PrintTimes(number(5), [&] { swarm.LoseReplica(); });
+    PrintTimes(number(6), [&] { swarm.LoseReplica(); });
+    PrintTimes(number(7), [&] { swarm.Compute(std::chrono::seconds(30)); });
   } else {
     throw std::invalid_argument("no role is called " + role);
   }

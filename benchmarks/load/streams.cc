@@ -19,7 +19,7 @@ struct Streams::Stream {
   v1::SessionRequest outgoing;
   v1::SessionResponse incoming;
   bool writable = false;
-  bool cut = false;
+  bool abandoned = false;
 };
 
 Streams::Streams(const net::Address& server, size_t count, Handler handler)
@@ -27,12 +27,12 @@ Streams::Streams(const net::Address& server, size_t count, Handler handler)
   for (size_t index = 0; index < count; ++index) {
     Stream& stream = *streams_.emplace_back(std::make_unique<Stream>());
     stream.on_written = [this, &stream, index](bool ok) {
-      INVARIANT(ok || stream.cut);
-      stream.writable = true;
+      INVARIANT(ok || stream.abandoned);
+      stream.writable = ok;
       Flush(index);
     };
     stream.on_read = [this, &stream, index](bool ok) {
-      if (stream.cut) return;
+      if (stream.abandoned) return;
       INVARIANT(ok);
       handler_(index, stream.incoming);
       stream.call->Read(&stream.incoming, &stream.on_read);
@@ -48,7 +48,7 @@ Streams::Streams(const net::Address& server, size_t count, Handler handler)
 }
 
 Streams::~Streams() {
-  for (size_t index = 0; index < streams_.size(); ++index) Cut(index);
+  for (const auto& stream : streams_) stream->context.TryCancel();
   queue_.Shutdown();
   void* tag = nullptr;
   for (bool ok = false; queue_.Next(&tag, &ok);) {
@@ -59,16 +59,13 @@ v1::RankMessage& Streams::Add(size_t stream) { return *streams_[stream]->outgoin
 
 void Streams::Flush(size_t index) {
   Stream& stream = *streams_[index];
-  if (!stream.writable || stream.cut || stream.outgoing.messages().empty()) return;
+  if (!stream.writable || stream.outgoing.messages().empty()) return;
   stream.writable = false;
   stream.call->Write(stream.outgoing, &stream.on_written);
   stream.outgoing.Clear();
 }
 
-void Streams::Cut(size_t stream) {
-  streams_[stream]->cut = true;
-  streams_[stream]->context.TryCancel();
-}
+void Streams::Abandon(size_t stream) { streams_[stream]->abandoned = true; }
 
 void Streams::RunOne(Time deadline) {
   void* tag = nullptr;

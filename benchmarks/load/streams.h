@@ -26,8 +26,8 @@ class Streams {
   v1::RankMessage& Add(size_t stream);
   void Flush(size_t index);
 
-  // Breaks a stream, as the death of the client's process would.
-  void Cut(size_t stream);
+  // Reads no more from a stream, which the server may then end. What is queued is still sent.
+  void Abandon(size_t stream);
 
   // Handles one completion, or returns at the deadline.
   void RunOne(Time deadline);

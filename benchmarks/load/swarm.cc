@@ -5,119 +5,103 @@
 #include "absl/strings/str_cat.h"
 #include "client/src/config.h"
 #include "lib/base/invariant.h"
+#include "lib/protocol/common/capabilities.h"
 
 namespace lightship::load {
+namespace {
 
-using protocol::Rank;
+// One thread does the work of every node, so it needs longer than the default allows.
+constexpr absl::Duration kHeartbeatTimeout = absl::Seconds(20);
+constexpr Duration kTickInterval = std::chrono::milliseconds(250);
 
-Swarm::Swarm(const net::Address& lighthouse, size_t replicas, size_t ranks_per_replica,
-             size_t losses)
-    : ranks_per_replica_(ranks_per_replica),
-      streams_(lighthouse, replicas, std::bind_front(&Swarm::OnResponse, this)),
-      replicas_(replicas) {
-  client::Config config = client::Resolve({.replica = "any",
-                                           .rank = 0,
-                                           .ranks_per_replica = static_cast<int>(ranks_per_replica),
-                                           .min_replicas = static_cast<int>(replicas - losses)})
-                              .value();
-  v1::Hello& hello = config.identity;
-  for (size_t replica = 0; replica < replicas; ++replica) {
-    for (size_t rank = 0; rank < ranks_per_replica; ++rank) {
-      hello.set_replica(absl::StrCat("replica-", replica));
-      hello.set_rank(rank);
-      hello.mutable_endpoint()->set_incarnation(1 + replica * ranks_per_replica + rank);
-      hello.mutable_endpoint()->set_address(absl::StrCat("127.0.0.1:", 40000 + rank));
-      replicas_[replica].push_back({Rank(hello, config.lighthouse_timeout, Clock::now())});
-    }
+}  // namespace
+
+Swarm::Swarm(const net::Address& lighthouse, const Shape& shape)
+    : nodes_per_replica_(shape.ranks_per_replica / shape.ranks_per_node),
+      streams_(lighthouse, shape.replicas * nodes_per_replica_,
+               [this](size_t node, const v1::SessionResponse& response) {
+                 if (node >= nodes_.size()) return;
+                 nodes_[node].OnResponse(response);
+                 Flush(node);
+               }) {
+  Options options = {.replica = "any",
+                     .rank = 0,
+                     .ranks_per_replica = static_cast<int>(shape.ranks_per_replica),
+                     .min_replicas = static_cast<int>(shape.replicas - shape.losses)};
+  options.heartbeat_timeout = kHeartbeatTimeout;
+  v1::Hello hello = client::Resolve(options).value().identity;
+  for (const char* capability :
+       {protocol::kLinkTestCapability, protocol::kChunksCapability, protocol::kStripesCapability,
+        protocol::kQuickChangeCapability, protocol::kSharedQuorumCapability}) {
+    hello.mutable_capabilities()->add_offers(capability);
   }
-  RunUntil([&] { return settled_ == replicas * ranks_per_replica; });
+  hello.set_may_relocate(false);
+  for (size_t node = 0; node < shape.replicas * nodes_per_replica_; ++node) {
+    hello.set_replica(absl::StrCat("pretraining-replica-", node / nodes_per_replica_));
+    hello.set_rank(node % nodes_per_replica_ * shape.ranks_per_node);
+    hello.mutable_endpoint()->set_incarnation(1 + node * shape.ranks_per_node);
+    // Nothing connects to these addresses. They only have to be as long as real ones.
+    nodes_.emplace_back(hello, absl::StrCat("10.128.", node / 250, ".", node % 250),
+                        shape.ranks_per_node);
+  }
+  next_tick_ = Clock::now();
+  RunUntilAllCommit();
 }
 
 void Swarm::RunRound() {
-  const Rank& first = replicas_.front().front().rank;
-  const uint64_t step = first.position().step();
-  RunUntil([&] { return first.position().step() > step; });
+  const uint64_t step = nodes_.front().step();
+  RunUntil([&] { return nodes_.front().step() > step; });
 }
 
 void Swarm::LoseReplica() {
-  replicas_.pop_back();
-  streams_.Cut(replicas_.size());
-  settled_ = 0;
-  RunUntil([&] { return settled_ == replicas_.size() * ranks_per_replica_; });
+  for (size_t left = nodes_per_replica_; left > 0; --left) {
+    nodes_.back().Kill();
+    Flush(nodes_.size() - 1);
+    streams_.Abandon(nodes_.size() - 1);
+    nodes_.pop_back();
+  }
+  RunUntilAllCommit();
+}
+
+void Swarm::Compute(Duration length) {
+  const Time end = Clock::now() + length;
+  for (Node& node : nodes_) node.SetComputing(true);
+  RunUntil([&] { return Clock::now() >= end; });
+  for (size_t node = 0; node < nodes_.size(); ++node) {
+    nodes_[node].SetComputing(false);
+    Flush(node);
+  }
+}
+
+void Swarm::RunUntilAllCommit() {
+  const size_t replicas = nodes_.size() / nodes_per_replica_;
+  size_t settled = 0;
+  RunUntil([&] {
+    while (settled < nodes_.size() && nodes_[settled].committed_with(replicas)) ++settled;
+    return settled == nodes_.size();
+  });
 }
 
 void Swarm::RunUntil(const std::function<bool()>& done) {
-  const Time deadline = Clock::now() + std::chrono::minutes(2);
+  const Time deadline = Clock::now() + std::chrono::minutes(5);
   while (!done()) {
     INVARIANT(Clock::now() < deadline);
-    if (Clock::now() >= next_tick_) Tick();
+    if (Clock::now() >= next_tick_) {
+      for (size_t node = 0; node < nodes_.size(); ++node) {
+        nodes_[node].Tick();
+        Flush(node);
+      }
+      next_tick_ = Clock::now() + kTickInterval;
+    }
     streams_.RunOne(next_tick_);
   }
 }
 
-void Swarm::Tick() {
-  for (size_t replica = 0; replica < replicas_.size(); ++replica) {
-    const Time now = Clock::now();
-    for (size_t rank = 0; rank < ranks_per_replica_; ++rank) {
-      SimulatedRank& simulated = replicas_[replica][rank];
-      if (simulated.channel == 0) {
-        simulated.channel = ++simulated.channels_used * ranks_per_replica_ + rank;
-        simulated.rank.OnStreamOpened(now);
-      }
-      simulated.rank.Tick(now);
-    }
-    Flush(replica);
+void Swarm::Flush(size_t node) {
+  for (v1::RankMessage& message : nodes_[node].TakeMessages()) {
+    streams_.Add(node) = std::move(message);
   }
-  next_tick_ = Clock::now() + replicas_.front().front().rank.tick_interval();
-}
-
-void Swarm::OnResponse(size_t replica, const v1::SessionResponse& response) {
-  const Time now = Clock::now();
-  for (const v1::Delivery& delivery : response.deliveries()) {
-    for (const uint64_t channel : delivery.channels()) {
-      SimulatedRank& simulated = replicas_[replica][channel % ranks_per_replica_];
-      if (simulated.channel != channel) continue;
-      if (delivery.has_message()) simulated.rank.OnMessage(delivery.message(), now);
-      if (delivery.has_hangup()) simulated.rank.OnHungUp();
-      Advance(simulated);
-    }
-  }
-  Flush(replica);
-}
-
-// Runs the trainer's loop until it has to wait.
-void Swarm::Advance(SimulatedRank& simulated) {
-  Rank& rank = simulated.rank;
-  for (;;) {
-    if (rank.phase() == Rank::Phase::kBetween) rank.Begin();
-    if (rank.phase() == Rank::Phase::kJoining) {
-      const Rank::Start start = rank.PollBegin().value();
-      INVARIANT(!rank.stopped());
-      if (start == Rank::Start::kPending) return;
-      if (start == Rank::Start::kNewEpoch && !rank.contributing()) rank.Healed();
-      rank.Vote({});
-    }
-    const auto verdict = rank.PollVerdict();
-    if (!verdict) return;
-    const v1::Plan& plan = rank.quorum().plan();
-    if (!verdict->value() || plan.heal_only()) continue;
-    const uint64_t before = std::exchange(simulated.committed_with, plan.holders());
-    if (before != plan.holders() && plan.holders() == replicas_.size()) ++settled_;
-    if (before != plan.holders() && before == replicas_.size()) --settled_;
-  }
-}
-
-void Swarm::Flush(size_t replica) {
-  for (SimulatedRank& simulated : replicas_[replica]) {
-    protocol::RankEffects effects = simulated.rank.TakeEffects();
-    if (effects.hang_up) effects.messages.emplace_back().mutable_hangup();
-    for (v1::RankMessage& message : effects.messages) {
-      message.set_channel(simulated.channel);
-      streams_.Add(replica) = std::move(message);
-    }
-    if (effects.hang_up) simulated.channel = 0;
-  }
-  streams_.Flush(replica);
+  streams_.Flush(node);
 }
 
 }  // namespace lightship::load

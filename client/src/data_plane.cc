@@ -76,6 +76,7 @@ absl::StatusOr<std::unique_ptr<net::DataPort>> OpenDataPort(Config& config) {
   config.identity.mutable_endpoint()->set_address(port->address().ToString());
   config.identity.mutable_capabilities()->add_offers(protocol::kQuickChangeCapability);
   config.identity.mutable_capabilities()->add_offers(protocol::kStripesCapability);
+  config.identity.mutable_capabilities()->add_offers(protocol::kSharedQuorumCapability);
   LinkTester::Offer(*port, config.identity);
   return port;
 }

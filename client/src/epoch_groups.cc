@@ -1,8 +1,10 @@
 #include "client/src/epoch_groups.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
+#include "lib/base/invariant.h"
 #include "lib/protocol/common/messages.h"
 
 namespace lightship::client {
@@ -37,7 +39,9 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
       lane_flows_(previous != nullptr ? previous->lane_flows_ : OneFlow()),
       replica_flows_(previous != nullptr ? previous->replica_flows_ : OneFlow()) {
   const auto lane = static_cast<int>(identity.rank());
-  const absl::string_view own_host = HostIn(quorum.member().ranks(lane).address());
+  const auto self = std::ranges::find(quorum.siblings(), identity.rank(), &v1::Peer::index);
+  INVARIANT(self != quorum.siblings().end());
+  const absl::string_view own_host = HostIn(self->address());
   const auto peer_at = [&](const std::string& replica, int rank, const std::string& address) {
     return net::Peer{replica, rank, address, HostIn(address) == own_host};
   };
@@ -76,10 +80,9 @@ EpochGroups::EpochGroups(std::shared_ptr<net::DataPort> data_port, const v1::Hel
     across.push_back({static_cast<int>(peer.index()), peer_of(peer)});
   }
   std::vector<collective::GroupPeer> siblings;
-  for (int rank = 0; rank < quorum.member().ranks_size(); ++rank) {
-    if (rank == lane) continue;
-    siblings.push_back(
-        {rank, peer_at(identity.replica(), rank, quorum.member().ranks(rank).address())});
+  for (const v1::Peer& peer : quorum.siblings()) {
+    const auto rank = static_cast<int>(peer.index());
+    if (rank != lane) siblings.push_back({rank, peer_at(identity.replica(), rank, peer.address())});
   }
   const auto spec_of = [&](Group group, net::Purpose purpose) {
     const auto [rank, size, contributors] = ShapeOf(group, identity, quorum);

@@ -217,6 +217,13 @@ class LighthouseServer::Impl final : private Frontend::Driver {
     core_.OnReport(session, std::move(report), now);
   }
 
+  bool takes_merged_reports() const override { return true; }
+
+  void OnMergedReport(std::span<const protocol::SessionId> sessions, v1::Report&& report,
+                      Time now) override {
+    core_.OnMergedReport(sessions, std::move(report), now);
+  }
+
   void OnClose(protocol::SessionId session, bool rank_gone, Time now) override {
     core_.OnClose(session, rank_gone, now);
   }

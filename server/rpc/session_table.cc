@@ -1,7 +1,6 @@
 #include "server/rpc/session_table.h"
 
 #include <algorithm>
-#include <functional>
 #include <utility>
 #include <vector>
 
@@ -12,44 +11,45 @@ namespace lightship::server {
 using protocol::SessionId;
 
 absl::Status SessionTable::OnMessage(Stream& stream, v1::RankMessage message) {
-  const Route route = {&stream, message.channel()};
   if (message.body_case() == v1::RankMessage::BODY_NOT_SET) {
     return absl::InvalidArgumentError(absl::StrCat(
-        "a message on channel ", route.channel,
+        "a message on channel ", message.channel(),
         " is malformed: it is no Hello, Report or Hangup; is the client from a later release?"));
   }
   const Time now = Clock::now();
-  return message.has_hello() ? OnHello(route, message.hello(), now)
-                             : OnFollowUp(route, message, now);
+  return message.has_hello() ? OnHello(stream, message.channel(), message.hello(), now)
+                             : OnFollowUp(stream, message, now);
 }
 
-absl::Status SessionTable::OnHello(Route route, const v1::Hello& hello, Time now) {
-  Channels& channels = streams_[route.stream];
-  if (channels.open.contains(route.channel)) {
+absl::Status SessionTable::OnHello(Stream& stream, uint64_t channel, const v1::Hello& hello,
+                                   Time now) {
+  Channels& channels = streams_[&stream];
+  channels.stream = &stream;
+  if (channels.open.contains(channel)) {
     return absl::FailedPreconditionError(
-        absl::StrCat("channel ", route.channel, " is open already; each Hello needs a new one"));
+        absl::StrCat("channel ", channel, " is open already; each Hello needs a new one"));
   }
   if (channels.open.size() >= max_channels_) {
     return absl::ResourceExhaustedError(
         absl::StrCat("a stream carries at most ", max_channels_, " ranks; use more streams"));
   }
   const SessionId session{++last_session_};
-  channels.open.emplace(route.channel, session);
-  channels.highest = std::max(channels.highest, route.channel);
-  route.relayed = hello.relayed();
-  routes_.emplace(session, route);
-  route.stream->SetIdle(false);
+  channels.open.emplace(channel, session);
+  channels.highest = std::max(channels.highest, channel);
+  routes_.emplace(session, Route{&channels, channel, hello.relayed()});
+  stream.SetIdle(false);
   core_.OnHello(session, hello, now);
   return absl::OkStatus();
 }
 
-absl::Status SessionTable::OnFollowUp(Route route, v1::RankMessage& message, Time now) {
-  const auto channels = streams_.find(route.stream);
-  if (channels == streams_.end() || route.channel > channels->second.highest) {
+absl::Status SessionTable::OnFollowUp(Stream& stream, v1::RankMessage& message, Time now) {
+  const auto channels = streams_.find(&stream);
+  if (channels == streams_.end() || message.channel() > channels->second.highest) {
     return absl::FailedPreconditionError(
-        absl::StrCat("channel ", route.channel, " has not been opened; send a Hello first"));
+        absl::StrCat("channel ", message.channel(), " has not been opened; send a Hello first"));
   }
-  const auto open = channels->second.open.find(route.channel);
+  if (!message.more_channels().empty()) return OnMergedReport(channels->second, message, now);
+  const auto open = channels->second.open.find(message.channel());
   // The client may have sent this before it saw that we closed the channel.
   if (open == channels->second.open.end()) return absl::OkStatus();
   const SessionId session = open->second;
@@ -59,6 +59,27 @@ absl::Status SessionTable::OnFollowUp(Route route, v1::RankMessage& message, Tim
     Forget(session);
     core_.OnClose(session, /*rank_gone=*/true, now);
   }
+  return absl::OkStatus();
+}
+
+absl::Status SessionTable::OnMergedReport(const Channels& channels, v1::RankMessage& message,
+                                          Time now) {
+  const size_t count = 1 + message.more_channels_size();
+  if (!core_.takes_merged_reports() || !message.has_report() || count > max_channels_) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a message is malformed: only a report to a lighthouse can have "
+                     "more_channels, and only for up to ",
+                     max_channels_, " ranks"));
+  }
+  std::vector<SessionId> sessions;
+  sessions.reserve(count);
+  const auto add = [&](uint64_t channel) {
+    const auto open = channels.open.find(channel);
+    sessions.push_back(open != channels.open.end() ? open->second : SessionId::kNone);
+  };
+  add(message.channel());
+  std::ranges::for_each(message.more_channels(), add);
+  core_.OnMergedReport(sessions, std::move(*message.mutable_report()), now);
   return absl::OkStatus();
 }
 
@@ -74,6 +95,7 @@ void SessionTable::OnEnd(Stream& stream) {
 
 void SessionTable::Deliver(protocol::Send send) {
   v1::Delivery delivery;
+  delivery.set_may_merge(send.message.has_welcome() && core_.takes_merged_reports());
   *delivery.mutable_message() = std::move(send.message);
   Multicast(send.to, std::move(delivery));
 }
@@ -93,37 +115,36 @@ void SessionTable::SetLighthouses(std::vector<std::string> addresses) {
 }
 
 void SessionTable::Multicast(const std::vector<SessionId>& sessions, v1::Delivery delivery) {
-  std::vector<Route> routes;
-  routes.reserve(sessions.size());
+  std::vector<Channels*> streams;
   for (const SessionId session : sessions) {
     const auto route = routes_.find(session);
-    if (route != routes_.end()) routes.push_back(route->second);
+    if (route == routes_.end()) continue;
+    Channels* channels = route->second.channels;
+    if (channels->addressed.empty()) streams.push_back(channels);
+    channels->addressed.push_back(route->second.channel);
   }
-  std::ranges::sort(routes, std::less(), &Route::stream);
 
   v1::SessionResponse response;
   v1::Delivery& addressed = *response.add_deliveries() = std::move(delivery);
-  for (size_t i = 0; i < routes.size(); ++i) {
-    addressed.add_channels(routes[i].channel);
-    if (i + 1 < routes.size() && routes[i + 1].stream == routes[i].stream) continue;
-    uint64_t& told = streams_[routes[i].stream].lighthouses_told;
+  for (Channels* channels : streams) {
+    addressed.mutable_channels()->Assign(channels->addressed.begin(), channels->addressed.end());
+    channels->addressed.clear();
+    uint64_t& told = channels->lighthouses_told;
     if (told != lighthouses_version_ && (told != 0 || addressed.message().has_welcome())) {
       told = lighthouses_version_;
       response.mutable_lighthouses()->Add(lighthouses_.begin(), lighthouses_.end());
     }
-    routes[i].stream->Send(response);
+    channels->stream->Send(response);
     response.clear_lighthouses();
-    addressed.clear_channels();
   }
 }
 
 void SessionTable::Forget(SessionId session) {
   const auto route = routes_.extract(session);
   if (route.empty()) return;
-  Stream* stream = route.mapped().stream;
-  Channels& channels = streams_[stream];
+  Channels& channels = *route.mapped().channels;
   channels.open.erase(route.mapped().channel);
-  if (channels.open.empty()) stream->SetIdle(true);
+  if (channels.open.empty()) channels.stream->SetIdle(true);
 }
 
 }  // namespace lightship::server

@@ -2,11 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "lib/protocol/common/effects.h"
 #include "server/rpc/stream.h"
 
@@ -19,6 +20,10 @@ class SessionHandler {
   virtual void OnHello(protocol::SessionId session, const v1::Hello& hello, Time now) = 0;
   virtual void OnReport(protocol::SessionId session, v1::Report report, Time now) = 0;
   virtual void OnClose(protocol::SessionId session, bool rank_gone, Time now) = 0;
+
+  // A handler that takes merged reports overrides both. Closed channels are SessionId::kNone.
+  virtual bool takes_merged_reports() const { return false; }
+  virtual void OnMergedReport(std::span<const protocol::SessionId>, v1::Report&&, Time) {}
 };
 
 // Translates between the channels of streams and the state machine's sessions.
@@ -41,25 +46,28 @@ class SessionTable final : public StreamHandler {
 
  private:
   struct Channels {
-    std::map<uint64_t, protocol::SessionId> open;
-    uint64_t highest = 0;           // The highest channel ever opened on the stream.
-    uint64_t lighthouses_told = 0;  // The version of the list that it last got, or 0.
+    Stream* stream = nullptr;
+    absl::flat_hash_map<uint64_t, protocol::SessionId> open;
+    std::vector<uint64_t> addressed;  // Empty outside Multicast.
+    uint64_t highest = 0;             // The highest channel ever opened on the stream.
+    uint64_t lighthouses_told = 0;    // The version of the list that it last got, or 0.
   };
   struct Route {
-    Stream* stream = nullptr;
+    Channels* channels = nullptr;
     uint64_t channel = 0;
     bool relayed = false;
   };
 
-  absl::Status OnHello(Route route, const v1::Hello& hello, Time now);
-  absl::Status OnFollowUp(Route route, v1::RankMessage& message, Time now);
+  absl::Status OnHello(Stream& stream, uint64_t channel, const v1::Hello& hello, Time now);
+  absl::Status OnFollowUp(Stream& stream, v1::RankMessage& message, Time now);
+  absl::Status OnMergedReport(const Channels& channels, v1::RankMessage& message, Time now);
   void Multicast(const std::vector<protocol::SessionId>& sessions, v1::Delivery delivery);
   void Forget(protocol::SessionId session);
 
   SessionHandler& core_;
   const size_t max_channels_;
   std::unordered_map<Stream*, Channels> streams_;  // A stream is added at its first Hello.
-  std::unordered_map<protocol::SessionId, Route> routes_;
+  absl::flat_hash_map<protocol::SessionId, Route> routes_;
   uint64_t last_session_ = 0;
   std::vector<std::string> lighthouses_;
   uint64_t lighthouses_version_ = 1;

@@ -105,6 +105,7 @@ class Run {
     if ((variant_ & 64) != 0 || index + 1 < kRanks) {
       hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
       hello.mutable_capabilities()->add_offers(protocol::kQuickChangeCapability);
+      hello.mutable_capabilities()->add_offers(protocol::kSharedQuorumCapability);
     }
     hello.mutable_endpoint()->set_incarnation(++last_id_);
     hello.mutable_endpoint()->set_address("host:1");
@@ -216,7 +217,14 @@ class Run {
         sessions_[message.channel()] = SessionId{++last_id_};
         channels_[SessionId{last_id_}] = message.channel();
       }
-      Tell(*lighthouse_, sessions_[message.channel()], message);
+      if (message.more_channels().empty()) {
+        Tell(*lighthouse_, sessions_[message.channel()], message);
+        continue;
+      }
+      MaybeTamper(message);
+      std::vector<SessionId> merged = {sessions_[message.channel()]};
+      for (const uint64_t channel : message.more_channels()) merged.push_back(sessions_[channel]);
+      lighthouse_->OnMergedReport(merged, std::move(*message.mutable_report()), now_);
     }
     if (up.hang_up) BreakRelaysStream();
     protocol::Effects effects = lighthouse_->TakeEffects();
@@ -263,6 +271,7 @@ class Run {
     if (const auto channel = channels_.find(session); channel != channels_.end()) {
       delivery.clear_channels();
       delivery.add_channels(channel->second);
+      delivery.set_may_merge(delivery.message().has_welcome());
       return relay_.OnDelivery(delivery, now_);
     }
     for (Trainer& trainer : trainers_) {

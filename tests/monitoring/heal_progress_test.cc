@@ -369,7 +369,8 @@ class HealMeterTest : public testing::Test {
     report.set_heal_bytes(7 * kMB + received);
     report.mutable_heal()->set_done(done);
     report.mutable_heal()->set_total(total);
-    meter_.OnReport(rank, report, /*has_state=*/false, Time(), Time() + at);
+    meter_.OnReport(rank, report.heal_bytes(), report.heal(), /*has_state=*/false, Time(),
+                    Time() + at);
   }
 
   // Both ranks say the same, of 500 MB each.

@@ -355,7 +355,7 @@ TEST_F(Settings, CanChangeOnceTheOldRanksHaveGone) {
   Run(100ms);
   settings().set_ranks_per_replica(2);
   Train({"a"});
-  EXPECT_EQ(trainer("a").rank().quorum().member().ranks_size(), 2);
+  EXPECT_EQ(trainer("a").rank().quorum().ranks(), 2);
 }
 
 TEST_F(Settings, ThatMakeNoSenseAreRefusedByName) {

@@ -92,7 +92,7 @@ BREAKS = [
         "9",
         "Store the secret of a job with encrypt",
         "an encrypted job's secret is never stored",
-        [("lighthouse/job_log.cc", "Write(EncodeForStore(record_))", "Write(Encode(record_))")],
+        [("lighthouse/stored_form.cc", "if (stored.settings().encrypt())", "if (false)")],
     ),
     Break(
         "9",

@@ -373,6 +373,8 @@ void Checker::OnAnnounced(Session& session, const v1::LighthouseMessage& message
   if (message.has_welcome()) {
     session.term = message.welcome().term();
     session.birth = message.welcome().birth();
+    const v1::Hello& hello = session.hello;
+    welcomed_[{hello.job(), hello.replica(), hello.rank(), session.birth}] = hello.endpoint();
     if (std::ranges::none_of(job.terms,
                              [&](auto& claim) { return claim.second >= session.term; })) {
       job.Breach(kStoredFirst, "term ", session.term, " welcomes a rank before it has the record");
@@ -462,8 +464,30 @@ bool Checker::EndedAsPrepared(const protocol::Event& event) {
   return epoch != nullptr && epoch->ended_as_prepared;
 }
 
+absl::StatusOr<v1::JobRecord> Checker::Decode(const std::string& value) const {
+  absl::StatusOr<v1::JobRecord> record = protocol::DecodeJobRecord(value);
+  if (!record.ok()) return record;
+  const auto look_up = [&](google::protobuf::RepeatedPtrField<v1::Member>& members) {
+    for (v1::Member& member : members) {
+      uint32_t rank = 0;
+      for (v1::Endpoint& endpoint : *member.mutable_ranks()) {
+        const uint64_t birth = endpoint.birth();
+        if (endpoint.incarnation() == 0) {
+          endpoint = welcomed_.at({record->job(), member.replica(), rank, birth});
+          endpoint.set_birth(birth);
+          if (birth >> 32 < record->term()) world_.Reach(Path::kKnownByBirth);
+        }
+        ++rank;
+      }
+    }
+  };
+  look_up(*record->mutable_members());
+  if (record->has_prepared()) look_up(*record->mutable_prepared()->mutable_members());
+  return record;
+}
+
 void Checker::OnWriteBegun(const std::string& value, const Sessions& sessions) {
-  const auto record = protocol::DecodeJobRecord(value);
+  const auto record = Decode(value);
   if (!record.ok()) return world_.Violate(kWellFormed, record.status().ToString());
   if (record->settings().encrypt() && !(record->secret() + record->prepared().secret()).empty()) {
     world_.Violate(kSecretKept, absl::StrCat("epoch ", record->plan().epoch()));
@@ -513,7 +537,7 @@ void Checker::OnPlanned(History& job, const v1::JobRecord& record, const Session
 void Checker::OnStored(const std::string& key, const std::string& value) {
   if (key == protocol::kLeaderKey) {
     OnLeaderStored(protocol::DecodeLeaderRecord(value).value());
-  } else if (auto record = protocol::DecodeJobRecord(value); record.ok()) {
+  } else if (auto record = Decode(value); record.ok()) {
     if (world_.trace != nullptr) world_.Trace("stored: ", record->ShortDebugString());
     OnJobStored(*std::move(record));
   }

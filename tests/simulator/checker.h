@@ -62,6 +62,8 @@ class Checker {
   // A term, and an epoch.
   using View = std::tuple<const History*, uint64_t, uint64_t>;
 
+  // Decodes a job's record, and looks up the processes that it has only the births of.
+  absl::StatusOr<v1::JobRecord> Decode(const std::string& value) const;
   void OnPlanned(History& job, const v1::JobRecord& record, const Sessions& sessions);
   void CheckCordons(History& job, const v1::JobRecord& record, const History::Epoch& before,
                     const Sessions& sessions);
@@ -75,6 +77,8 @@ class Checker {
 
   World& world_;
   std::map<std::string, History> jobs_;
+  // Every process that has been welcomed, by its job, replica, rank and birth.
+  std::map<std::tuple<std::string, std::string, uint32_t, uint64_t>, v1::Endpoint> welcomed_;
   v1::LeaderRecord leader_;
   bool wiped_ = false;
   // Whatever an operator has ever asked for, whether or not it was stored.

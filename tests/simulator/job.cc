@@ -32,15 +32,18 @@ Job::Replica& Job::Start(const std::string& name, size_t age) {
 }
 
 void Job::StartRank(Replica& replica, uint32_t rank) {
-  Trainer::Launch launch{
-      .spec = spec_,
-      .flaw = replica.flaw,
-      .joining = replica.joining,
-      .placement = replica.placements[rank],
-      .generation = replica.generation,
-      .on_checkpoint = [this](Trainer& trainer) { Save(trainer); },
-      .on_exit = [this](Trainer& trainer) { on_exit(trainer); },
-      .find = [this](uint64_t id) -> const Trainer& { return *by_incarnation_.at(id); }};
+  Trainer::Launch launch{.spec = spec_,
+                         .flaw = replica.flaw,
+                         .joining = replica.joining,
+                         .placement = replica.placements[rank],
+                         .generation = replica.generation,
+                         .on_checkpoint = [this](Trainer& trainer) { Save(trainer); },
+                         .on_exit = [this](Trainer& trainer) { on_exit(trainer); },
+                         .find =
+                             [this](const std::string& address) {
+                               const auto found = by_address_.find(address);
+                               return found != by_address_.end() ? found->second : nullptr;
+                             }};
   if (!replica.checkpoint.empty()) launch.checkpoint = replica.checkpoint[rank];
   v1::Hello& hello = launch.identity;
   hello.set_protocol_version(protocol::kProtocolVersion);
@@ -60,13 +63,14 @@ void Job::StartRank(Replica& replica, uint32_t rank) {
     hello.mutable_capabilities()->add_offers(protocol::kChunksCapability);
     hello.mutable_capabilities()->add_offers(protocol::kQuickChangeCapability);
     hello.mutable_capabilities()->add_offers(protocol::kStripesCapability);
+    hello.mutable_capabilities()->add_offers(protocol::kSharedQuorumCapability);
   } else {
     checker_.OnReleasedTrainer();
   }
   if (spec_.tests_links) hello.mutable_capabilities()->add_offers(protocol::kLinkTestCapability);
-  const uint64_t incarnation = hello.endpoint().incarnation();
+  const std::string address = hello.endpoint().address();
   ++replica.launches;
-  replica.ranks[rank] = by_incarnation_[incarnation] =
+  replica.ranks[rank] = by_address_[address] =
       &trainers_.emplace_back(world_, network_, data_, checker_, std::move(launch));
 }
 

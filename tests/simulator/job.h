@@ -57,7 +57,7 @@ class Job {
   StepChecker checker_;
   std::map<std::string, Replica> replicas_;
   std::deque<Trainer> trainers_;
-  std::map<uint64_t, Trainer*> by_incarnation_;
+  std::map<std::string, Trainer*> by_address_;
   // By lineage and step, and then rank.
   std::map<std::pair<uint64_t, uint64_t>, std::map<uint32_t, Checkpoint>> unfinished_;
   std::vector<std::vector<Checkpoint>> checkpoints_;

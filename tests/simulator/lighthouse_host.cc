@@ -46,9 +46,12 @@ void LighthouseHost::OnHello(protocol::SessionId session, const v1::Hello& hello
   core_.OnHello(session, hello, world_.now());
 }
 
-void LighthouseHost::OnReport(protocol::SessionId session, v1::Report report) {
-  around_.checker.OnReport(sessions_.at(session), report);
-  core_.OnReport(session, std::move(report), world_.now());
+void LighthouseHost::OnReport(const std::vector<protocol::SessionId>& sessions, v1::Report report) {
+  for (const protocol::SessionId session : sessions) {
+    if (session != protocol::SessionId::kNone)
+      around_.checker.OnReport(sessions_.at(session), report);
+  }
+  core_.OnMergedReport(sessions, std::move(report), world_.now());
 }
 
 void LighthouseHost::OnClose(protocol::SessionId session, bool rank_gone) {
@@ -77,6 +80,7 @@ void LighthouseHost::Flush() {
 }
 
 void LighthouseHost::Announce(const protocol::Send& send) {
+  if (send.message.has_quorum() && send.to.size() > 1) world_.Reach(Path::kQuorumShared);
   for (const protocol::SessionId id : send.to) {
     const auto session = sessions_.find(id);
     if (session == sessions_.end()) {

@@ -35,7 +35,8 @@ class LighthouseHost : public SessionServer {
 
  private:
   void OnHello(protocol::SessionId session, const v1::Hello& hello) override;
-  void OnReport(protocol::SessionId session, v1::Report report) override;
+  void OnReport(const std::vector<protocol::SessionId>& sessions, v1::Report report) override;
+  bool takes_merged_reports() const override { return true; }
   void OnClose(protocol::SessionId session, bool rank_gone) override;
   void Flush() override;
 

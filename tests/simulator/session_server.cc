@@ -30,10 +30,19 @@ void SessionServer::OnMessage(Stream& stream, v1::RankMessage message) {
     sessions_[channel] = session;
     routes_[session] = {&stream, message.channel(), message.hello().relayed()};
     OnHello(session, message.hello());
+  } else if (!message.more_channels().empty()) {
+    world_.Reach(Path::kReportsMerged);
+    if (!takes_merged_reports()) return world_.Violate(kWellFormed, name() + " cannot unmerge");
+    std::vector<SessionId> merged = {open != sessions_.end() ? open->second : SessionId::kNone};
+    for (const uint64_t more : message.more_channels()) {
+      const auto found = sessions_.find({stream.id, more});
+      merged.push_back(found != sessions_.end() ? found->second : SessionId::kNone);
+    }
+    OnReport(merged, std::move(*message.mutable_report()));
   } else if (open == sessions_.end()) {
     return;  // The message has crossed a hangup, or its channel's Hello was lost.
   } else if (const SessionId session = open->second; message.has_report()) {
-    OnReport(session, std::move(*message.mutable_report()));
+    OnReport({session}, std::move(*message.mutable_report()));
   } else {
     Forget(session);
     OnClose(session, /*rank_gone=*/true);
@@ -56,6 +65,7 @@ void SessionServer::OnStreamClosed(Stream& stream, bool client_gone) {
 void SessionServer::Deliver(const protocol::Send& send) {
   v1::Delivery delivery;
   *delivery.mutable_message() = send.message;
+  delivery.set_may_merge(send.message.has_welcome() && takes_merged_reports());
   Multicast(send.to, delivery);
 }
 

@@ -23,7 +23,9 @@ class SessionServer : public Server {
 
  protected:
   virtual void OnHello(protocol::SessionId session, const v1::Hello& hello) = 0;
-  virtual void OnReport(protocol::SessionId session, v1::Report report) = 0;
+  // There are several sessions only if takes_merged_reports. Closed ones are kNone.
+  virtual void OnReport(const std::vector<protocol::SessionId>& sessions, v1::Report report) = 0;
+  virtual bool takes_merged_reports() const { return false; }
   virtual void OnClose(protocol::SessionId session, bool rank_gone) = 0;
   // Carries out the state machine's effects. It follows every input.
   virtual void Flush() = 0;

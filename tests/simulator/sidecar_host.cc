@@ -20,8 +20,8 @@ void SidecarHost::OnHello(protocol::SessionId session, const v1::Hello& hello) {
   relay_.OnHello(session, hello, world_.now());
 }
 
-void SidecarHost::OnReport(protocol::SessionId session, v1::Report report) {
-  relay_.OnReport(session, std::move(report), world_.now());
+void SidecarHost::OnReport(const std::vector<protocol::SessionId>& sessions, v1::Report report) {
+  relay_.OnReport(sessions.at(0), std::move(report), world_.now());
 }
 
 void SidecarHost::OnClose(protocol::SessionId session, bool rank_gone) {

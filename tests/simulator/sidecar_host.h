@@ -19,7 +19,7 @@ class SidecarHost : public SessionServer, private Uplink::Listener {
 
  private:
   void OnHello(protocol::SessionId session, const v1::Hello& hello) override;
-  void OnReport(protocol::SessionId session, v1::Report report) override;
+  void OnReport(const std::vector<protocol::SessionId>& sessions, v1::Report report) override;
   void OnClose(protocol::SessionId session, bool rank_gone) override;
   void Flush() override;
 

@@ -99,6 +99,7 @@ std::string Poll(std::deque<Supervisor>& supervisors) {
 Outcome Simulate(uint64_t seed, std::ostream* trace, Fingerprint* fingerprint) {
   Cluster cluster(seed);
   if (seed % 8 == 0) cluster.config.answers_at_once = 1;
+  if (seed % 7 < 2) cluster.config.most_ranks_stored_whole = seed % 7 * 3;
   World& world = cluster.world();
   Random& random = world.random;
   world.trace = trace;

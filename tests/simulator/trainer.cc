@@ -110,8 +110,18 @@ void Trainer::EnterEpoch(bool damaged) {
     world_.Violate(kWellFormed, name() + " is asked to use chunks or stripes, which it lacks");
   }
   if (rank_.part() == Part::kRolling && !quorum.secret().empty()) StartRolling(damaged);
-  for (const v1::Endpoint& sibling : quorum.member().ranks()) {
-    among_strangers_ |= launch_.find(sibling.incarnation()).generation() != generation();
+  const auto is_rank = [&](const v1::Peer& peer, const std::string& replica, uint32_t rank) {
+    if (quorum.secret().empty() ||
+        peer.address().starts_with(absl::StrCat(replica, "/", rank, "#"))) {
+      return;
+    }
+    world_.Violate(kWellFormed, name() + " is given the wrong address " + peer.address());
+  };
+  for (const v1::Peer& peer : quorum.lane()) is_rank(peer, peer.replica(), lane());
+  for (const v1::Peer& sibling : quorum.siblings()) {
+    is_rank(sibling, quorum.member().replica(), sibling.index());
+    const Trainer* other = launch_.find(sibling.address());
+    among_strangers_ |= other != nullptr && other->generation() != generation();
   }
 }
 
@@ -125,7 +135,7 @@ void Trainer::MakeGroups() {
     world_.Violate(kWellFormed, name() + " is asked to keep a group, which it cannot");
   }
   std::vector<GroupSlot> slots = {Join(Use::kLane, lane(), quorum.plan().members(), index),
-                                  Join(Use::kReplica, index, quorum.member().ranks_size(), lane()),
+                                  Join(Use::kReplica, index, quorum.ranks(), lane()),
                                   Join(Use::kGradients, lane(), quorum.plan().members(), index)};
   for (size_t i = 0; i < slots_.size(); ++i) {
     const bool inside = slots_[i].cancelled == &replica_cancelled_;
@@ -150,8 +160,8 @@ void Trainer::Serve() {
     return offer_->Make(*this, round_, model_);
   }
   for (const v1::Peer& joiner : quorum.joiners()) {
-    const GroupSlot& slot = slots_.emplace_back(
-        Join(Use::kHeal, joiner.index() * quorum.member().ranks_size() + lane(), 2, 0));
+    const GroupSlot& slot =
+        slots_.emplace_back(Join(Use::kHeal, joiner.index() * quorum.ranks() + lane(), 2, 0));
     const auto offer = NewCall("a heal");
     offer->model = model_;
     slot.group->Issue(slot.member, offer);
@@ -166,7 +176,7 @@ Task Trainer::Heal() {
   if (quorum.plan().chunks()) {
     co_await FetchChunks();
   } else {
-    slots_.push_back(Join(Use::kHeal, member.index() * member.ranks_size() + lane(), 2, 1));
+    slots_.push_back(Join(Use::kHeal, member.index() * rank_.quorum().ranks() + lane(), 2, 1));
     co_await Await(slots_.back(), fetch_);
   }
   // What has rolled along need not travel again.
@@ -536,7 +546,7 @@ void Trainer::OnLinkTest(const v1::LinkTest& test) {
   v1::LinkResult result;
   result.set_test(test.id());
   for (int index = 0; index < test.partners_size(); ++index) {
-    const Trainer& partner = launch_.find(test.partners(index).endpoint().incarnation());
+    const Trainer& partner = *launch_.find(test.partners(index).endpoint().address());
     const Machines there = partner.machine() & ~machine();
     const Time answered = !partner.alive() || partner.frozen()
                               ? kNever

@@ -78,7 +78,7 @@ class Trainer : public RankHost {
     std::function<void(Trainer&)> on_checkpoint;
     std::function<void(Trainer&)> on_exit;
     // The process with this incarnation.
-    std::function<const Trainer&(uint64_t)> find;
+    std::function<const Trainer*(const std::string& address)> find;
   };
 
   Trainer(World& world, Network& network, DataPlane& data, StepChecker& checker, Launch launch);

@@ -35,6 +35,9 @@ inline constexpr const char* kEncryptCapability = "encrypt";
 // The rank's groups can spread their bytes over several connections to a peer. Whoever drives a
 // Rank offers this.
 inline constexpr const char* kStripesCapability = "stripes";
+// The rank finds its siblings in Quorum.siblings, so its quorum need not list them all, and may be
+// the same message as theirs. Whoever drives a Rank offers this.
+inline constexpr const char* kSharedQuorumCapability = "shared_quorum";
 
 // What every rank and lighthouse of this release offers and needs.
 v1::Capabilities OwnCapabilities();

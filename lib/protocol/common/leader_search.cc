@@ -15,7 +15,8 @@ constexpr Duration kLongestBackOff = std::chrono::milliseconds(200);
 // Quick tries get a rank past dead endpoints in time. In a large job they would swamp a lighthouse
 // that is only busy, so the gap between them grows with the number of ranks.
 Duration RetryGapIn(const v1::Quorum& quorum) {
-  const int64_t ranks = int64_t{quorum.plan().members()} * quorum.member().ranks_size();
+  const int64_t ranks = int64_t{quorum.plan().members()} *
+                        std::max<int64_t>(quorum.ranks(), quorum.member().ranks_size());
   return std::chrono::milliseconds(std::clamp<int64_t>(ranks, 100, 1000));
 }
 

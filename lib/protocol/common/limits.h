@@ -52,6 +52,9 @@ inline constexpr int kMaxPastEpochs = 64;
 // Up to this size a rank is told of its whole lane.
 inline constexpr uint32_t kFullMeshLimit = 32;
 
+// In a job of more ranks than this, sparing the lighthouse matters more than a few milliseconds.
+inline constexpr uint64_t kMostRanksInSmallJob = 1024;
+
 // A joiner fetches from up to this many holders at once.
 inline constexpr uint32_t kMaxDonors = 16;
 

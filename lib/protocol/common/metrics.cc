@@ -8,9 +8,8 @@
 namespace lightship::protocol {
 namespace {
 
-double Combine(const v1::Metric& total, const v1::Metric& more) {
+double Combine(const v1::Metric& total, double b, double weight) {
   const double a = total.value();
-  const double b = more.value();
   switch (total.op()) {
     case v1::Metric::OP_MAX:
       return a > b || std::isnan(a) ? a : b;
@@ -19,9 +18,9 @@ double Combine(const v1::Metric& total, const v1::Metric& more) {
     case v1::Metric::OP_AVERAGE:
       // A value of weight 0 is often NaN, so it must not enter the average. The average of equal
       // values must be exactly that value.
-      if (more.weight() == 0 || a == b) return a;
+      if (weight == 0 || a == b) return a;
       if (total.weight() == 0) return b;
-      return (a * total.weight() + b * more.weight()) / (total.weight() + more.weight());
+      return (a * total.weight() + b * weight) / (total.weight() + weight);
     default:
       return a + b;
   }
@@ -29,17 +28,19 @@ double Combine(const v1::Metric& total, const v1::Metric& more) {
 
 }  // namespace
 
-bool MetricSet::Add(const v1::Metric& metric) {
+bool MetricSet::Add(const v1::Metric& metric, double value, double weight) {
   const auto found = metrics_.find(metric.name());
   if (found == metrics_.end()) {
     if (std::cmp_greater_equal(metrics_.size(), kMaxMetrics)) return false;
-    metrics_.emplace(metric.name(), metric);
+    v1::Metric& first = metrics_.emplace(metric.name(), metric).first->second;
+    first.set_value(value);
+    first.set_weight(weight);
     return true;
   }
   v1::Metric& total = found->second;
-  if (total.op() != metric.op() || !std::isfinite(total.weight() + metric.weight())) return false;
-  total.set_value(Combine(total, metric));
-  total.set_weight(total.weight() + metric.weight());
+  if (total.op() != metric.op() || !std::isfinite(total.weight() + weight)) return false;
+  total.set_value(Combine(total, value, weight));
+  total.set_weight(total.weight() + weight);
   return true;
 }
 

@@ -13,6 +13,7 @@
 #include "lib/base/status_macros.h"
 #include "lib/base/text.h"
 #include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/merged_report.h"
 
 namespace lightship::protocol {
 namespace {
@@ -37,6 +38,8 @@ absl::Status TimeoutInRange(absl::string_view name, uint64_t value_ms, milliseco
   return absl::InvalidArgumentError(absl::StrCat(name, " is ", value_ms, " ms; it must be from ",
                                                  base::FormatDuration(least), " to a year"));
 }
+
+bool IsWeight(double weight) { return std::isfinite(weight) && weight >= 0; }
 
 absl::Status Validate(const v1::Progress& progress) {
   return Require(progress.settled() <= progress.issued() &&
@@ -104,10 +107,11 @@ absl::Status Validate(const v1::Plan& plan) {
                  "plan");
 }
 
-absl::Status Validate(const v1::Member& member, const v1::Plan& plan) {
-  return Require(member.index() < plan.members() && member.donor() < plan.holders() &&
-                     member.ranks_size() > 0 &&
-                     std::cmp_less_equal(member.ranks_size(), kMaxRanksPerReplica) &&
+// `ranks` is the size of the replica, if the member does not list them.
+absl::Status Validate(const v1::Member& member, const v1::Plan& plan, uint32_t ranks = 0) {
+  if (ranks == 0) ranks = member.ranks_size();
+  return Require(member.index() < plan.members() && member.donor() < plan.holders() && ranks > 0 &&
+                     ranks <= kMaxRanksPerReplica &&
                      member.batch_count() <= plan.batches_per_step(),
                  "member");
 }
@@ -186,8 +190,7 @@ absl::Status Validate(const v1::Ledger& ledger) { return ValidateUpTo(ledger, kM
 absl::Status Validate(const v1::Metric& metric) {
   RETURN_IF_ERROR(ValidateName("a metric's name", metric.name()));
   RETURN_IF_ERROR(Require(v1::Metric::Op_IsValid(metric.op()) && metric.op() != 0, "operation"));
-  return Require(std::isfinite(metric.weight()) && metric.weight() >= 0,
-                 "weight; it must be finite and not negative");
+  return Require(IsWeight(metric.weight()), "weight; it must be finite and not negative");
 }
 
 absl::Status Validate(const v1::Hello& hello) {
@@ -208,7 +211,10 @@ absl::Status Validate(const v1::Hello& hello) {
                  "term, epoch or birth");
 }
 
-absl::Status Validate(const v1::Report& report) {
+absl::Status Validate(const v1::Report& report, size_t ranks) {
+  RETURN_IF_ERROR(Require(HasFiguresOf(report, ranks) &&
+                              std::ranges::all_of(report.figures().metric_weights(), IsWeight),
+                          "figures of the merged ranks"));
   RETURN_IF_ERROR(
       Require(std::max({report.round(), report.commits(), report.position().step()}) < kMaxCount,
               "round or step"));
@@ -230,7 +236,7 @@ absl::Status Validate(const v1::Report& report) {
 
 absl::Status Validate(const v1::Quorum& quorum) {
   RETURN_IF_ERROR(Validate(quorum.plan()));
-  RETURN_IF_ERROR(Validate(quorum.member(), quorum.plan()));
+  RETURN_IF_ERROR(Validate(quorum.member(), quorum.plan(), quorum.ranks()));
   RETURN_IF_ERROR(Require(std::cmp_less(quorum.more_donors_size(), kMaxDonors), "list of donors"));
   return Require(std::ranges::all_of(quorum.lane(),
                                      [&](const v1::Peer& peer) {

@@ -20,7 +20,8 @@ absl::Status Validate(const v1::Settings& settings);
 absl::Status Validate(const v1::Ledger& ledger);
 absl::Status Validate(const v1::Metric& metric);
 absl::Status Validate(const v1::Hello& hello);
-absl::Status Validate(const v1::Report& report);
+// `ranks` is the number of those whose report it is.
+absl::Status Validate(const v1::Report& report, size_t ranks = 1);
 absl::Status Validate(const v1::Quorum& quorum);
 absl::Status Validate(const v1::JobRecord& record);
 absl::Status Validate(const v1::Selector& selector);

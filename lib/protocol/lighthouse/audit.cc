@@ -115,6 +115,7 @@ bool MayStillAsk(const RankState& rank, uint64_t step) {
 }  // namespace
 
 AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot) {
+  if (!ballot.hashed()) return {};
   const auto vote_with_hash = [&](uint32_t member, uint32_t lane) -> const v1::Vote* {
     const v1::Report* report = ballot.yes(member, lane);
     return report != nullptr && report->vote().has_state_hash() ? &report->vote() : nullptr;
@@ -125,7 +126,7 @@ AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot) {
                         const v1::Vote* vote = vote_with_hash(member, lane);
                         if (vote == nullptr || vote->hashed_sample() != samples)
                           return std::nullopt;
-                        return vote->state_hash();
+                        return ballot.figures(member, lane).state_hash();
                       });
   };
   bool samples = false;
@@ -139,7 +140,6 @@ AuditResult Audit(const v1::JobRecord& record, const Ballot& ballot) {
       beside_compute = beside_compute || vote->hashed_beside_compute();
     }
   }
-  if (!samples && !wholes) return {};
   if (samples && wholes) {
     return {.audited = true, .inconclusive = !compare(true).passed() || !compare(false).passed()};
   }

@@ -13,8 +13,8 @@ Ballot::Ballot(const v1::JobRecord& record)
       voters_(size_t{lanes_} * record.members_size()),
       reported_of_(record.members_size()) {}
 
-void Ballot::Record(uint32_t member, uint32_t rank,
-                    const std::shared_ptr<const v1::Report>& report) {
+void Ballot::Record(uint32_t member, uint32_t rank, const std::shared_ptr<const v1::Report>& report,
+                    uint32_t place) {
   INVARIANT(member < reported_of_.size() && rank < lanes_);
   Voter& voter = voters_[member * lanes_ + rank];
   if (!voter.reported) {
@@ -29,6 +29,8 @@ void Ballot::Record(uint32_t member, uint32_t rank,
   voter.voted = true;
   if (report->vote().yes()) {
     voter.yes = report;
+    voter.place = place;
+    hashed_ = hashed_ || report->vote().has_state_hash();
     ++yes_;
     INVARIANT(yes_ <= reported_);
   } else if (!first_no_) {
@@ -40,6 +42,7 @@ void Ballot::Open(uint64_t round) {
   INVARIANT(round > round_);
   round_ = round;
   yes_ = 0;
+  hashed_ = false;
   first_no_.reset();
   for (Voter& voter : voters_) voter = {.reported = voter.reported};
 }
@@ -53,6 +56,11 @@ std::optional<v1::Cause> Ballot::Mismatch() const {
       const RankView view{&member.replica(), rank, yes(member.index(), rank)};
       if (view.report == nullptr) continue;
       if (first_in_lane[rank].report == nullptr) first_in_lane[rank] = view;
+      // With the reports of the lane before, the comparisons would come out as they did there.
+      if (rank > 0 && view.report == yes(member.index(), rank - 1) &&
+          first_in_lane[rank].report == first_in_lane[rank - 1].report) {
+        continue;
+      }
       if (first_in_replica.report == nullptr) first_in_replica = view;
       if (fullest_order.report == nullptr) fullest_order = view;
       if (auto cause = CompareDataOrders(fullest_order, view)) return cause;
@@ -72,7 +80,11 @@ std::vector<v1::Metric> Ballot::Metrics() const {
   MetricSet metrics;
   for (const Voter& voter : voters_) {
     if (voter.yes == nullptr) continue;
-    for (const v1::Metric& metric : voter.yes->vote().metrics()) metrics.Add(metric);
+    const v1::Vote& vote = voter.yes->vote();
+    const OwnFigures own(*voter.yes, voter.place);
+    for (int i = 0; i < vote.metrics_size(); ++i) {
+      metrics.Add(vote.metrics(i), own.value(i), own.weight(i));
+    }
   }
   return metrics.Result();
 }

@@ -22,11 +22,13 @@ struct LighthouseConfig {
   Duration lease = std::chrono::seconds(2);
   // How long a new lineage waits for one more replica to arrive.
   Duration gather = std::chrono::milliseconds(500);
-  // Each rank gets a Quorum message of its own. Ranks beyond this many get theirs at the next
-  // ticks, so that the first messages are on their way meanwhile, and other jobs are not held up.
+  // Quorum messages beyond this many are sent at the next ticks, so that the first are on their way
+  // meanwhile, and other jobs are not held up. Link tests beyond it answer the next heartbeats.
   size_t answers_at_once = 1024;
   // The store takes no encoded job record that is longer than this. 0 means that there is no limit.
   size_t max_record_bytes = 0;
+  // Of an epoch with more ranks than this, the store gets only a few bytes for each.
+  size_t most_ranks_stored_whole = 8192;
   // Uniform 64-bit numbers, for identifiers and secrets.
   std::function<uint64_t()> random;
   // Milliseconds since 1970, to date records and their events. No rule depends on it.

@@ -53,7 +53,7 @@ bool Epoch::Count(RankRef rank) {
     return false;
   }
   if (!here && report->has_join() && record_.secret().empty()) secret_wanted_ = true;
-  ballot_.Record(*rank.replica->member, rank.rank, report);
+  ballot_.Record(*rank.replica->member, rank.rank, report, rank.state().place);
   return true;
 }
 

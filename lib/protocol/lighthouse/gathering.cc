@@ -214,6 +214,16 @@ Gathering::Decision Gathering::Decide(const JobView& job) {
   return decision;
 }
 
+bool Gathering::LastSurvivorHasAsked(const Membership& members) {
+  const std::vector<Replica*>& replicas = members.replicas();
+  if (asked_ == replicas.size()) return false;
+  for (; asked_ < replicas.size(); ++asked_) {
+    const Replica* member = replicas[asked_];
+    if (members.survives(member) && !member->ready && !member->dismissal) return false;
+  }
+  return true;
+}
+
 Gathering::Decision Gathering::Consider(const JobView& job) {
   if (const std::vector<const Replica*> awaited = AwaitedSurvivors(job); !awaited.empty()) {
     return Wait{absl::StrCat("waiting for ", NamesOf(awaited), " to start the next step")};

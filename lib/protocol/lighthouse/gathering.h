@@ -40,7 +40,12 @@ class Gathering {
   bool NoteWait(std::string reason, Time now);
   const std::string& waiting_for() const { return waiting_for_; }
 
+  // True once, when no surviving member is left that has yet to ask. Unlike Decide, it is cheap
+  // enough to be called for each that does.
+  bool LastSurvivorHasAsked(const Membership& members);
+
  private:
+  size_t asked_ = 0;  // The members before this one have asked, or are lost.
   Decision Consider(const JobView& job);
   Decision DecideWithoutHolder(const JobView& job, const std::vector<const Replica*>& candidates);
   std::vector<const Replica*> AwaitedAfterOutage(const JobView& job);

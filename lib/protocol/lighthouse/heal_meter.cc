@@ -41,8 +41,8 @@ void HealMeter::OnEpoch(bool rolling, bool chunks, const std::vector<std::string
   }
 }
 
-void HealMeter::OnReport(uint32_t rank, const v1::Report& report, bool has_state, Time announced,
-                         Time now) {
+void HealMeter::OnReport(uint32_t rank, uint64_t received, const v1::HealProgress& progress,
+                         bool has_state, Time announced, Time now) {
   if (!began_) {
     began_ = announced;
     older_ = newer_ = {announced, latest_.received, latest_.done};
@@ -51,12 +51,12 @@ void HealMeter::OnReport(uint32_t rank, const v1::Report& report, bool has_state
   MoveWindow(now - *began_, now);
   Lane& lane = lanes_[rank];
   const Lane before = lane;
-  lane.received = report.heal_bytes();
-  if (report.heal().total() > 0) {
-    lane.total = report.heal().total();
+  lane.received = received;
+  if (progress.total() > 0) {
+    lane.total = progress.total();
     // The heal that follows a rolling one counts from 0 again, mostly by comparing what is there.
-    if (rolling_) lane.rolled = report.heal().done();
-    lane.done = std::min(std::max(report.heal().done(), lane.rolled), lane.total);
+    if (rolling_) lane.rolled = progress.done();
+    lane.done = std::min(std::max(progress.done(), lane.rolled), lane.total);
   }
   if (lacking_ > 0) latest_.at = now;
   if (has_state && !rolling_ && !std::exchange(lane.has_state, true)) --lacking_;

@@ -23,7 +23,8 @@ class HealMeter {
   // fetched in earlier epochs is of use only with `chunks`.
   void OnEpoch(bool rolling, bool chunks, const std::vector<std::string>& donors);
   // Takes a report from that epoch, which was announced at `announced`.
-  void OnReport(uint32_t rank, const v1::Report& report, bool has_state, Time announced, Time now);
+  void OnReport(uint32_t rank, uint64_t received, const v1::HealProgress& progress, bool has_state,
+                Time announced, Time now);
 
   // The epoch is to make the replica whole, and some rank has yet to report with the state.
   bool awaits_state() const { return !rolling_ && lacking_ > 0; }

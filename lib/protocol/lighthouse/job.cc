@@ -27,10 +27,21 @@ constexpr Duration kUnloadedLife = std::chrono::seconds(10);
 constexpr Duration kCheckInterval = std::chrono::milliseconds(100);
 // A tick reads every rank too, so a job of thousands skips some.
 constexpr Duration kTickPerRank = std::chrono::microseconds(5);
+constexpr int kLeastTicksPerTimeout = 16;
 // Trying to form a quorum or to finish an audit reads every rank. With more replicas than this it
 // is done at each tick, and not for each message, which would take time in the square of their
 // number.
 constexpr size_t kMostReplicasToReadAtOnce = 32;
+
+template <typename Condition>
+RanksRef RanksWhoseReport(Replica& replica, Condition holds) {
+  RanksRef found{&replica};
+  for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
+    const v1::Report* report = replica.ranks[rank].report.get();
+    if (report != nullptr && holds(*report)) found.ranks.push_back(rank);
+  }
+  return found;
+}
 
 absl::Status Replaced(const std::string& replica) {
   return absl::AbortedError(
@@ -66,38 +77,65 @@ void Job::OnHello(SessionId session, v1::Hello hello) {
   Review();
 }
 
-void Job::OnReport(SessionId session, v1::Report report) {
-  const std::optional<RankRef> rank = roster_.Find(session);
-  if (!rank) return;
-  if (const absl::Status valid = Validate(report); !valid.ok()) {
-    leader_.Dismiss(roster_.Detach(*rank),
-                    MakeDismissal(base::Annotate(valid, "malformed report")));
-    Drop(*rank, LossKind::kExcluded, "sent a malformed report");
-    return Review();
+void Job::OnReport(std::span<const SessionId> sessions, v1::Report report) {
+  const absl::Status valid = Validate(report, sessions.size());
+  const auto shared = std::make_shared<const v1::Report>(std::move(report));
+  for (uint32_t place = 0; place < sessions.size();) {
+    const uint32_t first_place = place++;
+    std::optional<RankRef> rank = roster_.Find(sessions[first_place]);
+    if (!rank) continue;
+    if (!valid.ok()) {
+      leader_.Dismiss(roster_.Detach(*rank),
+                      MakeDismissal(base::Annotate(valid, "malformed report")));
+      Drop(*rank, LossKind::kExcluded, "sent a malformed report");
+      Review();
+      continue;
+    }
+    RanksRef from{rank->replica};
+    from.ranks.reserve(std::min(sessions.size(), rank->replica->ranks.size()));
+    from.ranks.push_back(rank->rank);
+    for (; place < sessions.size(); ++place) {
+      rank = roster_.Find(sessions[place]);
+      if (!rank || rank->replica != from.replica) break;
+      from.ranks.push_back(rank->rank);
+    }
+    TakeReport(from, shared, first_place);
   }
-  const Replica& replica = *rank->replica;
-  const Roster::Change change = roster_.OnReport(*rank, std::move(report));
+}
+
+void Job::TakeReport(const RanksRef& from, const std::shared_ptr<const v1::Report>& report,
+                     uint32_t first_place) {
+  Replica& replica = *from.replica;
+  const Roster::Change change = roster_.OnReport(from, report, first_place);
   if (change.arrived) Emit(Event::Kind::kArrived, replica.name, replica.name + " asks to join");
-  LearnMetrics(*rank->state().report);
+  LearnMetrics(*report);
   auto* running = std::get_if<Running>(&phase_);
-  if (running != nullptr && running->epoch.ShowsPreparedChange(*rank->state().report)) {
+  if (running != nullptr && running->epoch.ShowsPreparedChange(*report)) {
     TakeUpPreparedChange(v1::Ending::KIND_CLEAN);
     running = &std::get<Running>(phase_);
   }
-  if (running != nullptr && replica.member) Count(running->epoch, *rank);
-  const v1::Report& latest = *rank->state().report;
-  if (survey_ && latest.has_links()) survey_->OnResult(*rank, latest.links());
+  if (running != nullptr && replica.member) Count(running->epoch, from);
+  if (survey_ && report->has_links()) {
+    for (const uint32_t rank : from.ranks) survey_->OnResult({&replica, rank}, report->links());
+  }
   const bool surveyed = FinishSurvey();
-  const bool finished = latest.finished() && OnFinish(*rank);
+  const bool finished = report->finished() && std::ranges::any_of(from.ranks, [&](uint32_t rank) {
+                          return OnFinish({&replica, rank});
+                        });
   const bool asks = change.readiness && replica.ready;
   if (running != nullptr && asks && roster_.eligible(replica) && !replica.drain &&
       IsAheadFromBeforeWipe(view(), replica)) {
     running->outrun = true;
   }
-  Answer(*rank);
-  if (latest.has_audit()) OnAuditRequest(*rank);
-  if (latest.has_proposal()) {
-    leader_.Post(choices_.OnProposal(session, latest, view().plan().lineage()));
+  Answer(from);
+  if (report->has_audit()) {
+    for (const uint32_t rank : from.ranks) OnAuditRequest({&replica, rank});
+  }
+  if (report->has_proposal()) {
+    for (const uint32_t rank : from.ranks) {
+      leader_.Post(
+          choices_.OnProposal(replica.ranks[rank].session, *report, view().plan().lineage()));
+    }
   }
   if (roster_.replicas().size() <= kMostReplicasToReadAtOnce) FinishAudit();
   if (running != nullptr || finished || surveyed || change.readiness) Review();
@@ -160,7 +198,9 @@ void Job::Tick() {
   if (leader_.now < next_tick_) return;
   const auto ranks =
       static_cast<int64_t>(roster_.replicas().size()) * record().settings().ranks_per_replica();
-  next_tick_ = leader_.now + std::min(ranks * kTickPerRank, kCheckInterval);
+  next_tick_ = leader_.now + std::min(ranks * kTickPerRank,
+                                      std::max(kCheckInterval,
+                                               HeartbeatTimeout(record()) / kLeastTicksPerTimeout));
 
   mostly_quiet_ = roster_.MostlyQuiet(members().replicas());
   for (const RankRef rank : roster_.Tick()) {
@@ -383,7 +423,8 @@ void Job::Drop(RankRef rank, LossKind kind, const std::string& how) {
   leader_.Hangup(roster_.Detach(rank));
   // A rank that was cut off may still finish an update with its siblings. The watchdog frees them
   // if it stays away.
-  if (roster_.eligible(replica) && !finishing_ && kind != LossKind::kCutOff) {
+  if (roster_.eligible(replica) && !finishing_ && kind != LossKind::kCutOff &&
+      Roster::ShouldCancelSiblings(replica)) {
     const v1::Cause cause = MakeCause(v1::Cause::KIND_LOST, why);
     for (const RankState& sibling : replica.ranks) {
       leader_.Post(CancelFor(sibling, Group::kReplica, cause));
@@ -504,13 +545,21 @@ void Job::Review(bool on_tick) {
   if (log_.storing()) return;
   auto* forming = std::get_if<Forming>(&phase_);
   if (forming == nullptr) return Decide();
-  if (on_tick || roster_.replicas().size() <= kMostReplicasToReadAtOnce) Form(*forming);
+  if (on_tick || roster_.replicas().size() <= kMostReplicasToReadAtOnce ||
+      forming->gathering.LastSurvivorHasAsked(forming->members)) {
+    Form(*forming);
+  }
 }
 
-void Job::Count(Epoch& epoch, RankRef rank) {
+void Job::Count(Epoch& epoch, const RanksRef& from) {
   const uint64_t round = epoch.round();
-  const bool had_voted = epoch.ballot().yes(*rank.replica->member, rank.rank) != nullptr;
-  if (epoch.Count(rank)) JobStats::OnReport(view(), rank, had_voted);
+  bool had_voted = true;
+  bool in_epoch = true;
+  for (const uint32_t rank : from.ranks) {
+    had_voted = had_voted && epoch.ballot().yes(*from.replica->member, rank) != nullptr;
+    in_epoch = epoch.Count({from.replica, rank}) && in_epoch;
+  }
+  if (in_epoch) JobStats::OnReport(view(), from, had_voted);
   if (epoch.round() > round && !log_.storing()) AnnounceCommit();
 }
 
@@ -636,9 +685,13 @@ void Job::StartSurvey(const std::vector<LinkSurvey::Entrant>& entrants) {
       leader_.config.random() | 1, entrants, leader_.now + longest,
       admission_.doubts_links() ? std::optional(StragglerTimeout(record())) : std::nullopt);
   const JobView job = view();
+  size_t sent = 0;
   for (const LinkSurvey::Entrant& entrant : entrants) {
+    if (sent >= leader_.config.answers_at_once) break;
     for (uint32_t rank = 0; rank < entrant.replica->ranks.size(); ++rank) {
-      leader_.Post(LinkTestFor(job, *entrant.replica, rank));
+      Send test = LinkTestFor(job, *entrant.replica, rank);
+      sent += test.to.size();
+      leader_.Post(std::move(test));
     }
   }
   FinishSurvey();
@@ -823,35 +876,32 @@ void Job::RefreshRecord() {
   if (job.running() && !job.recovering() && job.store_works()) log_.Probe();
 }
 
-void Job::Answer(RankRef rank) {
-  const JobView job = view();
-  if (log_.storing()) leader_.Post(LateCancelFor(job, rank.state()));
-  Send answer = AnswerFor(job, rank);
-  if (answer.message.has_quorum()) roster_.OnQuorumSent(rank);
-  leader_.Post(std::move(answer));
+size_t Job::Answer(const RanksRef& to) {
+  std::vector<Send> answers = AnswersFor(view(), to);
+  for (Send& answer : answers) {
+    if (answer.message.has_quorum()) {
+      for (const SessionId session : answer.to) roster_.OnQuorumSent(session);
+    }
+    leader_.Post(std::move(answer));
+  }
+  return answers.size();
 }
 
 void Job::AnswerAll(Replica& replica) {
-  for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
-    if (replica.ranks[rank].report != nullptr) Answer({&replica, rank});
-  }
+  Answer(RanksWhoseReport(replica, [](const v1::Report&) { return true; }));
 }
 
 // Answers the ranks that asked for something while the store was busy, a limited number at a time.
 void Job::AnswerSome() {
+  const auto asks = [](const v1::Report& report) { return report.has_join() || report.finished(); };
   auto entry = roster_.replicas().lower_bound(*std::exchange(answer_from_, std::nullopt));
-  for (size_t answered = 0; entry != roster_.replicas().end(); ++entry) {
+  for (size_t answers = 0; entry != roster_.replicas().end(); ++entry) {
     auto& [name, replica] = *entry;
-    if (answered >= leader_.config.answers_at_once) {
+    if (answers >= leader_.config.answers_at_once) {
       answer_from_ = name;
       return;
     }
-    for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
-      const v1::Report* report = replica.ranks[rank].report.get();
-      if (report == nullptr || !(report->has_join() || report->finished())) continue;
-      Answer({&replica, rank});
-      ++answered;
-    }
+    answers += Answer(RanksWhoseReport(replica, asks));
   }
 }
 

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -30,7 +32,7 @@ class Job {
 
   // `hello` must have been validated.
   void OnHello(SessionId session, v1::Hello hello);
-  void OnReport(SessionId session, v1::Report report);
+  void OnReport(std::span<const SessionId> sessions, v1::Report report);
   void OnClose(SessionId session, bool rank_gone);
   // Returns a term if a later leader has claimed the record. The job must then be given up.
   std::optional<uint64_t> OnStoreReply(const StoreReply& reply);
@@ -102,7 +104,9 @@ class Job {
 
   // Decisions, and the changes of phase that follow from them.
   void Review(bool on_tick = false);
-  void Count(Epoch& epoch, RankRef rank);
+  void TakeReport(const RanksRef& from, const std::shared_ptr<const v1::Report>& report,
+                  uint32_t first_place);
+  void Count(Epoch& epoch, const RanksRef& from);
   void LearnMetrics(const v1::Report& report);
   void Decide();
   void Commit(Running& running, Epoch::Commit commit);
@@ -124,7 +128,7 @@ class Job {
   void RefreshRecord();
 
   // Output.
-  void Answer(RankRef rank);
+  size_t Answer(const RanksRef& to);  // Returns the number of messages.
   void AnswerAll(Replica& replica);
   void AnswerSome();
   void AnnounceHolds();

@@ -10,6 +10,7 @@
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
 #include "lib/protocol/lighthouse/record.h"
+#include "lib/protocol/lighthouse/stored_form.h"
 
 namespace lightship::protocol {
 namespace {
@@ -41,19 +42,6 @@ bool StartsAsPrepared(const NewEpoch& next, const v1::PreparedChange& change) {
     return a.SerializeAsString() == b.SerializeAsString();
   };
   return same(next.plan, change.plan()) && std::ranges::equal(next.members, change.members(), same);
-}
-
-void ClearSecrets(v1::JobRecord& record) {
-  record.clear_secret();
-  if (record.has_prepared()) record.mutable_prepared()->clear_secret();
-}
-
-// A job with `encrypt` has its secrets only in its leader's memory.
-std::string EncodeForStore(const v1::JobRecord& record) {
-  if (!record.settings().encrypt()) return Encode(record);
-  v1::JobRecord stored = record;
-  ClearSecrets(stored);
-  return Encode(stored);
 }
 
 }  // namespace
@@ -130,24 +118,26 @@ JobLog::Outcome JobLog::OnWritten() {
   return std::exchange(storing_, false) ? Outcome::kStored : Outcome::kNothing;
 }
 
-size_t JobLog::MembersThatFit(const NewEpoch& next) const {
+size_t JobLog::MembersThatFit(NewEpoch& next) const {
   const size_t limit = leader_.config.max_record_bytes;
   if (limit == 0) return next.members.size();
   size_t bytes = kFixedRecordBytes + next.plan.ByteSizeLong();
-  for (const v1::Member& member : next.members) {
-    bytes += member.ByteSizeLong() + BytesInEnding(member) + kSpareBytesPerMember +
+  for (v1::Member& member : next.members) {
+    bytes += StoredBytes(member, next.plan, leader_.config.most_ranks_stored_whole) +
+             BytesInEnding(member) + kSpareBytesPerMember +
              kSpareBytesPerBatch * member.first_batches_size();
     if (bytes > limit) return member.index();
   }
   return next.members.size();
 }
 
-bool JobLog::CanPrepare(const NewEpoch& next) const {
+bool JobLog::CanPrepare(NewEpoch& next) {
   const size_t limit = leader_.config.max_record_bytes;
   if (limit == 0) return true;
-  size_t bytes = kFixedRecordBytes + record_.ByteSizeLong() + next.plan.ByteSizeLong();
-  for (const v1::Member& member : next.members) {
-    bytes += member.ByteSizeLong() + kSpareBytesPerMember;
+  size_t bytes = kFixedRecordBytes + ForStore().ByteSizeLong() + next.plan.ByteSizeLong();
+  for (v1::Member& member : next.members) {
+    bytes += StoredBytes(member, next.plan, leader_.config.most_ranks_stored_whole) +
+             kSpareBytesPerMember;
   }
   return bytes <= limit && MembersThatFit(next) == next.members.size();
 }
@@ -213,7 +203,7 @@ void JobLog::ReplaceEpoch(NewEpoch next, std::string secret) {
   if (limit == 0 || record_.past().empty()) return;
   size_t spare = kFixedRecordBytes;
   for (const v1::Member& member : record_.members()) spare += BytesInEnding(member);
-  while (!record_.past().empty() && record_.ByteSizeLong() + spare > limit) {
+  while (!record_.past().empty() && ForStore().ByteSizeLong() + spare > limit) {
     record_.mutable_past()->DeleteSubrange(0, 1);
   }
 }
@@ -229,7 +219,10 @@ void JobLog::RecordEnding(v1::PastEpoch ending) {
   record_.clear_prepared();
   v1::PastEpoch& past = *record_.add_past() = std::move(ending);
   const size_t limit = leader_.config.max_record_bytes;
-  if (limit != 0 && record_.ByteSizeLong() + kFixedRecordBytes > limit) past.clear_metrics();
+  if (limit != 0 && !past.metrics().empty() &&
+      ForStore().ByteSizeLong() + kFixedRecordBytes > limit) {
+    past.clear_metrics();
+  }
 }
 
 void JobLog::RecordFinish(uint64_t step) {
@@ -317,16 +310,20 @@ std::optional<StoredRecord> JobLog::stored() const {
   return StoredRecord(record_);
 }
 
+v1::JobRecord JobLog::ForStore() {
+  return StoredForm(record_, leader_.config.most_ranks_stored_whole);
+}
+
 void JobLog::Write() {
   INVARIANT(record_.term() == leader_.term);
   record_.set_revision(record_.revision() + 1);
   record_.set_written_unix_ms(leader_.config.unix_ms());
   // Events get only the room that nothing else needs.
   const size_t limit = leader_.config.max_record_bytes;
-  const size_t used = record_.ByteSizeLong() + kEnvelopeBytes;
-  recent_.CopyTo(record_, limit == 0 ? RecentEvents::kMostBytes : limit - std::min(limit, used));
-  key_.Write(EncodeForStore(record_));
-  record_.clear_events();
+  v1::JobRecord stored = ForStore();
+  const size_t used = stored.ByteSizeLong() + kEnvelopeBytes;
+  recent_.CopyTo(stored, limit == 0 ? RecentEvents::kMostBytes : limit - std::min(limit, used));
+  key_.Write(Encode(stored));
   stale_at_ = leader_.now + kLongestUnwrittenRecord;
 }
 

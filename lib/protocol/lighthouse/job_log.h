@@ -62,10 +62,11 @@ class JobLog {
   void Tick() { key_.Tick(leader_.now); }
 
   // How many of the epoch's members, counted from the first, a record in this store has room for.
-  size_t MembersThatFit(const NewEpoch& next) const;
+  // This and CanPrepare leave `next` as it was.
+  size_t MembersThatFit(NewEpoch& next) const;
 
   // Whether the record has room for `next` beside the epoch that is running.
-  bool CanPrepare(const NewEpoch& next) const;
+  bool CanPrepare(NewEpoch& next);
 
   void RecordStart(NewEpoch next);
   void RecordEnding(v1::PastEpoch ending);
@@ -103,8 +104,8 @@ class JobLog {
   void ChangeSettings(const v1::Settings& settings);
 
   const JobId& id() const { return id_; }
-  // The record as this leader has decided it. The reference is valid for the life of the log. If
-  // the job has `encrypt`, only the secrets that this leader has made are in it.
+  // The record as this leader has decided it. The reference is valid for the life of the log. What
+  // stored_form.h keeps out of the store is in it only for the epochs that this leader has planned.
   const v1::JobRecord& record() const { return record_; }
   // The record as it may be announced, or nothing while a change waits for the store.
   std::optional<StoredRecord> stored() const;
@@ -131,6 +132,7 @@ class JobLog {
   std::string NewSecret() const;
   void CloseRun(uint64_t births_below, v1::Dismissal dismissal);
   void Remember(Event& event);
+  v1::JobRecord ForStore();
   void Write();
 
   JobId id_;
@@ -138,7 +140,7 @@ class JobLog {
   StoredKey key_;
   v1::JobRecord record_;
   std::vector<Event> events_;
-  RecentEvents recent_;  // They are in `record_` only while that is being encoded.
+  RecentEvents recent_;  // They are added to what is stored, and are not in `record_`.
   Time stale_at_ = kNever;
   // What this leader has prepared, for as long as the stored record has it.
   std::optional<v1::PreparedChange> prepared_;

@@ -50,20 +50,24 @@ void JobStats::OnEpochStart(const JobView& job) {
   }
 }
 
-void JobStats::OnReport(const JobView& job, RankRef rank, bool had_voted) {
-  Replica::Stats& stats = rank.replica->stats;
+void JobStats::OnReport(const JobView& job, const RanksRef& from, bool had_voted) {
+  Replica& replica = *from.replica;
+  Replica::Stats& stats = replica.stats;
   if (!had_voted) stats.voted_at = job.now();
-  const v1::Report& report = *rank.state().report;
+  const v1::Report& report = *replica.ranks[from.ranks[0]].report;
   if (report.epoch() != job.plan().epoch()) return;
-  if (*rank.replica->member < HoldersAfter(job.plan(), job.commits())) {
+  if (*replica.member < HoldersAfter(job.plan(), job.commits())) {
     stats.healing = false;
     return;
   }
-  if (!stats.heal) MeasureHeal(job, *rank.replica, /*inherited=*/true);
+  if (!stats.heal) MeasureHeal(job, replica, /*inherited=*/true);
   const v1::Position& position = report.position();
   const bool has_state = position.lineage() == job.plan().lineage() &&
                          position.step() >= job.plan().step() && !position.damaged();
-  stats.heal->OnReport(rank.rank, report, has_state, job.unblocked_at, job.now());
+  for (const uint32_t rank : from.ranks) {
+    stats.heal->OnReport(rank, replica.ranks[rank].heal_bytes, report.heal(), has_state,
+                         job.unblocked_at, job.now());
+  }
 }
 
 // Members without batches may vote long before the contributors, which does not make those late.

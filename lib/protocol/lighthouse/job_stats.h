@@ -14,9 +14,9 @@ class JobStats {
   void OnLoaded(Time now) { committed_at_ = now; }
   static void OnEpochStart(const JobView& job);
 
-  // Takes the report of a member's rank. `had_voted` says whether the open round had its yes
-  // before.
-  static void OnReport(const JobView& job, RankRef rank, bool had_voted);
+  // Takes the one report of some of a member's ranks. `had_voted` says whether the open round had
+  // their yes before.
+  static void OnReport(const JobView& job, const RanksRef& from, bool had_voted);
   // All the votes on the open round have come.
   static void OnAllVoted(const JobView& job);
 

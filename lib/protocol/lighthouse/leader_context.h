@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <utility>
 
 #include "lib/base/clock.h"
 #include "lib/protocol/common/effects.h"
@@ -17,9 +16,8 @@ struct LeaderContext {
   // ordered across lighthouses.
   uint64_t next_birth() const { return (term << 32) + births + 1; }
 
-  void Post(Send send) {
-    if (!send.to.empty()) effects.sends.push_back(std::move(send));
-  }
+  // Equal cancels in a row become one Send.
+  void Post(Send send);
 
   // These do nothing for SessionId::kNone. The last two send one message and then hang up.
   void Hangup(SessionId session);

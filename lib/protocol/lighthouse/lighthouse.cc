@@ -92,9 +92,12 @@ class Lighthouse::Impl {
     job->OnHello(session, hello);
   }
 
-  void OnReport(SessionId session, v1::Report report) {
-    const auto found = sessions_.find(session);
-    if (found != sessions_.end()) found->second->OnReport(session, std::move(report));
+  // A sidecar merges the reports of one replica, so the first session gives the job.
+  void OnReport(std::span<const SessionId> sessions, v1::Report report) {
+    for (const SessionId session : sessions) {
+      const auto found = sessions_.find(session);
+      if (found != sessions_.end()) return found->second->OnReport(sessions, std::move(report));
+    }
   }
 
   void OnClose(SessionId session, bool rank_gone) {
@@ -421,8 +424,12 @@ void Lighthouse::OnHello(SessionId session, const v1::Hello& hello, Time now) {
 }
 
 void Lighthouse::OnReport(SessionId session, v1::Report report, Time now) {
+  OnMergedReport({&session, 1}, std::move(report), now);
+}
+
+void Lighthouse::OnMergedReport(std::span<const SessionId> sessions, v1::Report report, Time now) {
   impl_->Advance(now);
-  impl_->OnReport(session, std::move(report));
+  impl_->OnReport(sessions, std::move(report));
 }
 
 void Lighthouse::OnClose(SessionId session, bool rank_gone, Time now) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,8 @@ class Lighthouse {
 
   // OnReport and OnClose ignore a session that the lighthouse does not know.
   void OnReport(SessionId session, v1::Report report, Time now);
+  // A report that a sidecar has merged, with its sessions in the order of their figures.
+  void OnMergedReport(std::span<const SessionId> sessions, v1::Report report, Time now);
 
   // The session is over. With `rank_gone` the rank is lost at once. Without, as when a relay's
   // stream breaks, it has heartbeat_timeout to come back.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "lib/protocol/lighthouse/record.h"
+#include "lib/protocol/common/peers.h"
 
 namespace lightship::protocol {
 

@@ -24,18 +24,6 @@ uint32_t HoldersAtEnd(const v1::JobRecord& record) {
   return HoldersAfter(record.plan(), ending != nullptr ? ending->commits() : 0);
 }
 
-// In a large lane the collectives talk only to ranks a power of two away, which keeps the bytes of
-// a quorum from growing with the square of its size.
-std::vector<uint32_t> Neighbours(uint32_t index, uint32_t size) {
-  std::vector<uint32_t> neighbours;
-  for (uint32_t hop = 1; hop < size; hop = size <= kFullMeshLimit ? hop + 1 : hop * 2) {
-    neighbours.insert(neighbours.end(), {(index + hop) % size, (index + size - hop) % size});
-  }
-  std::ranges::sort(neighbours);
-  neighbours.erase(std::ranges::unique(neighbours).begin(), neighbours.end());
-  return neighbours;
-}
-
 uint32_t MostReplicas(const v1::Settings& settings) {
   return std::min(kMaxReplicas, kMaxRanksPerJob / settings.ranks_per_replica());
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "lib/base/clock.h"
 #include "lightship/v1/record.pb.h"
@@ -21,9 +20,6 @@ inline const v1::Member& MemberAt(const v1::JobRecord& record, uint32_t index) {
 
 // How many members of the latest epoch, counted from the first, had the state when it ended.
 uint32_t HoldersAtEnd(const v1::JobRecord& record);
-
-// The members that the member `index` of a quorum of this size exchanges data with.
-std::vector<uint32_t> Neighbours(uint32_t index, uint32_t size);
 
 // The most replicas that a job may have, and that a quorum may have apart from its hot spares.
 uint32_t MostReplicas(const v1::Settings& settings);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -20,12 +21,16 @@ namespace lightship::protocol {
 
 // What the lighthouse knows of the process that is one rank of a replica. Only Roster writes it.
 struct RankState {
-  v1::Endpoint endpoint;  // It has no incarnation until a process has taken this rank.
+  // It is empty until a process has taken this rank, and has only the birth of one that is known
+  // from a large epoch's record.
+  v1::Endpoint endpoint;
   std::string node;
-  bool tests_links = false;  // It has that capability, and the next two are likewise.
+  bool tests_links = false;  // It has that capability, and the next four are likewise.
   bool has_chunks = false;
   bool has_stripes = false;
   bool changes_quickly = false;
+  bool shares_quorum = false;
+  bool relayed = false;
   SessionId session = SessionId::kNone;
   bool alive = false;  // A rank stays alive for a while after a sidecar's stream has broken.
   Time heard;
@@ -34,15 +39,19 @@ struct RankState {
   uint64_t entered_epoch = 0;
   Time quorum_in_flight_until = Time::min();  // Until then its Quorum message is not repeated.
   uint64_t heal_bytes = 0;                    // The bytes that it has received in all its heals.
-  std::shared_ptr<const v1::Report> report;   // The latest report of this session, or null.
+  uint64_t collective_bytes = 0;
+  // The latest report of this session, or null. It may be its siblings' too, so OwnFigures must
+  // read the numbers that differ between them.
+  std::shared_ptr<const v1::Report> report;
+  uint32_t place = 0;  // In that report.
 };
 
 // The processes that now go by one replica name. Any part of a job may read this. Each group of
 // fields has one writer, and all start afresh when other processes take the name, except where
 // noted.
 struct Replica {
-  bool whole() const { return std::ranges::all_of(ranks, &RankState::alive); }
-  bool any_alive() const { return std::ranges::any_of(ranks, &RankState::alive); }
+  bool whole() const { return alive_ranks == ranks.size(); }
+  bool any_alive() const { return alive_ranks > 0; }
   bool uses_nccl() const {
     return std::ranges::any_of(
         ranks, [](const RankState& rank) { return rank.report && rank.report->uses_nccl(); });
@@ -56,6 +65,13 @@ struct Replica {
   // Written by Roster.
   std::string name;
   std::vector<RankState> ranks;
+  // These four sum up `ranks`, so that one rank's message need not cost a look at all of them.
+  uint32_t alive_ranks = 0;
+  uint32_t taken_ranks = 0;
+  uint32_t asking_ranks = 0;  // Those whose report asks to join.
+  uint64_t eldest_birth = std::numeric_limits<uint64_t>::max();
+  // For a rank's death, all the others have been told to stop the collectives that they are in.
+  bool siblings_cancelled = false;
   uint64_t least_birth = 0;  // Older processes have been retired. This stays with the name.
   bool overlapped_heal = false;
   bool rolling_heal = false;
@@ -108,6 +124,12 @@ inline std::string MissingRanksOf(const Replica& replica) {
   }
   return base::ListOf(names);
 }
+
+// Some ranks of one replica.
+struct RanksRef {
+  Replica* replica = nullptr;
+  std::vector<uint32_t> ranks;
+};
 
 // One rank of one replica.
 struct RankRef {

@@ -1,7 +1,9 @@
 #include "lib/protocol/lighthouse/replies.h"
 
 #include <algorithm>
+#include <iterator>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -10,54 +12,12 @@
 #include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/lighthouse/diagnosis.h"
-#include "lib/protocol/lighthouse/heal_routes.h"
 #include "lib/protocol/lighthouse/leaving.h"
 #include "lib/protocol/lighthouse/planner.h"
+#include "lib/protocol/lighthouse/quorums.h"
 
 namespace lightship::protocol {
 namespace {
-
-// Builds the Quorum message for one rank of the latest epoch's member `index`.
-v1::Quorum MakeQuorum(StoredRecord record, uint32_t index, uint32_t rank) {
-  const v1::Plan& plan = record->plan();
-  const auto describe = [&](uint32_t other, v1::Peer& peer) {
-    const v1::Member& member = MemberAt(*record, other);
-    peer.set_index(other);
-    peer.set_replica(member.replica());
-    peer.set_address(member.ranks(static_cast<int>(rank)).address());
-  };
-  v1::Quorum quorum;
-  *quorum.mutable_plan() = plan;
-  *quorum.mutable_member() = MemberAt(*record, index);
-  quorum.set_secret(record->secret());
-  for (const uint32_t i : Neighbours(index, plan.members())) describe(i, *quorum.add_lane());
-  const uint32_t first_joiner = HoldersAfter(plan, 0);
-  if (index >= first_joiner) {
-    describe(PassedOnBy(plan, index).value_or(quorum.member().donor()), *quorum.mutable_donor());
-    for (const uint32_t i : MoreDonors(plan, quorum.member())) {
-      describe(i, *quorum.add_more_donors());
-    }
-    quorum.set_passes_on(PassesOn(plan, index));
-    return quorum;
-  }
-  for (uint32_t i = first_joiner; i < plan.members(); ++i) {
-    if (MemberAt(*record, i).donor() != index || PassedOnBy(plan, i)) continue;
-    describe(i, *quorum.add_joiners());
-  }
-  return quorum;
-}
-
-// The oldest epoch that names the rank and that it has not entered, if there is one.
-std::optional<v1::Quorum> QuorumFor(const JobView& job, StoredRecord record, RankRef rank) {
-  if (const auto missed = job.roster.FindMissedEpoch(rank.state(), rank.rank)) {
-    v1::Quorum quorum;
-    *quorum.mutable_plan() = *missed->plan;
-    *quorum.mutable_member() = *missed->member;
-    return quorum;
-  }
-  if (!job.roster.HasEpochToRun(*rank.replica, rank.rank)) return std::nullopt;
-  return MakeQuorum(record, *rank.replica->member, rank.rank);
-}
 
 v1::Verdict LatestVerdict(const JobView& job, StoredRecord record) {
   v1::Verdict verdict;
@@ -134,32 +94,29 @@ std::optional<v1::Verdict> VerdictFor(const JobView& job, StoredRecord record, R
   return verdict;
 }
 
-// Puts into `message` the verdict, the quorum or the dismissal that the rank is owed, if any.
-void AddNews(const JobView& job, StoredRecord record, RankRef rank,
-             v1::LighthouseMessage& message) {
-  const v1::Report& report = *rank.state().report;
-  const std::optional<v1::Dismissal>& dismissal = rank.replica->dismissal;
+// Whether a rank that asks to join may be sent a quorum now.
+bool MayHaveQuorum(const JobView& job, StoredRecord record, RankRef rank) {
   // Rule 9: a quorum with no secret says that its epoch is over, so it waits for the ending.
   const bool secret_lost = job.running() && record->secret().empty() && rank.replica->member &&
-                           report.epoch() < record->plan().epoch();
-  if (auto verdict = VerdictFor(job, record, rank)) {
-    *message.mutable_verdict() = *std::move(verdict);
-  } else if (report.has_join() &&
-             (secret_lost || job.now() < rank.state().quorum_in_flight_until)) {
-    // Unless the secret is lost, this report crossed the rank's Quorum message on its way. In a
-    // large job, sending that again for each such heartbeat would bury the lighthouse.
-  } else if (auto quorum = report.has_join() ? QuorumFor(job, record, rank) : std::nullopt) {
-    *message.mutable_quorum() = *std::move(quorum);
-  } else if ((report.has_join() || report.finished()) && job.roster.closed(rank.state())) {
-    *message.mutable_dismissal() = record->closure().dismissal();
-  } else if (dismissal &&
-             (report.has_join() ||
-              (report.finished() && dismissal->kind() == v1::Dismissal::KIND_FINISHED))) {
-    *message.mutable_dismissal() = *dismissal;
-  } else if (report.finished() && !job.finishing &&
-             JudgeFinish(job, rank).kind == Finish::Kind::kNothing) {
-    *message.mutable_dismissal() = MakeDismissal(v1::Dismissal::KIND_FINISHED);
+                           rank.state().report->epoch() < record->plan().epoch();
+  // A report may cross the rank's Quorum message on its way. In a large job, sending that again for
+  // each such heartbeat would bury the lighthouse.
+  return !secret_lost && job.now() >= rank.state().quorum_in_flight_until;
+}
+
+// For a rank that asks to join and has no epoch to run, or that has finished.
+std::optional<v1::Dismissal> DismissalFor(const JobView& job, StoredRecord record, RankRef rank) {
+  const v1::Report& report = *rank.state().report;
+  const std::optional<v1::Dismissal>& dismissal = rank.replica->dismissal;
+  if (job.roster.closed(rank.state())) return record->closure().dismissal();
+  if (dismissal && (report.has_join() || dismissal->kind() == v1::Dismissal::KIND_FINISHED)) {
+    return dismissal;
   }
+  if (report.finished() && !job.finishing &&
+      JudgeFinish(job, rank).kind == Finish::Kind::kNothing) {
+    return MakeDismissal(v1::Dismissal::KIND_FINISHED);
+  }
+  return std::nullopt;
 }
 
 // Says why a replica that asks to join is not in a quorum yet.
@@ -183,8 +140,114 @@ std::string WaitingFor(const JobView& job, const Replica& replica) {
                            : "waiting for the lighthouse's store to come back";
 }
 
+v1::Pulse PulseFor(const JobView& job, const Replica& replica, const v1::Report& report) {
+  std::string reason;
+  if (report.has_join()) reason = WaitingFor(job, replica);
+  if (report.parked()) reason = StallReason(job);
+  v1::Pulse pulse;
+  pulse.set_waiting_for(base::Printable(reason, kMaxTextBytes));
+  if (report.has_join() && job.running()) pulse.set_step(job.step());
+  return pulse;
+}
+
+// While the record is being stored: if the epoch has been aborted, this stops a lane collective
+// that the rank is still in, since the verdict has to wait.
+Send LateCancelFor(const JobView& job, const RankState& rank) {
+  const v1::PastEpoch* ending = job.ending();
+  if (ending == nullptr || rank.report->epoch() != ending->epoch() || !WaitsInLane(*rank.report) ||
+      Benign(ending->ending().cause())) {
+    return {};
+  }
+  return CancelFor(rank, Group::kLane, ending->ending().cause());
+}
+
+// Collects the answers to ranks of one replica.
+class Answers {
+ public:
+  Answers(const JobView& job, Replica& replica)
+      : job_(job), record_(job.log.stored()), replica_(replica), owed_quorum_{&replica} {}
+
+  // The ranks have one and the same report.
+  void Add(std::span<const uint32_t> ranks) {
+    const RankRef first{&replica_, ranks[0]};
+    const v1::Report& report = *first.state().report;
+    if (!record_) {
+      ToAll(LateCancelFor(job_, first.state()), ranks);
+    } else if (std::optional<v1::Verdict> verdict = VerdictFor(job_, *record_, first)) {
+      Send send{{first.state().session}};
+      *send.message.mutable_verdict() = *std::move(verdict);
+      return ToAll(std::move(send), ranks);
+    }
+    const bool asks = record_ && (report.has_join() || report.finished());
+    if (!asks && !report.heartbeat()) return;
+    Send pulse;
+    for (const uint32_t rank : ranks) {
+      if ((asks && AddNews({&replica_, rank})) || !report.heartbeat()) continue;
+      if (job_.survey != nullptr && Keep(LinkTestFor(job_, replica_, rank))) continue;
+      pulse.to.push_back(replica_.ranks[rank].session);
+    }
+    if (!pulse.to.empty()) *pulse.message.mutable_pulse() = PulseFor(job_, replica_, report);
+    Keep(std::move(pulse));
+  }
+
+  std::vector<Send> Take() {
+    if (record_ && !owed_quorum_.ranks.empty()) {
+      std::ranges::move(QuorumsFor(*record_, std::move(owed_quorum_)), std::back_inserter(sends_));
+    }
+    return std::move(sends_);
+  }
+
+ private:
+  // Gives the rank the oldest epoch that names it and that it has not entered, or else its
+  // dismissal. False if it is owed neither.
+  bool AddNews(RankRef rank) {
+    if (!record_) return false;
+    if (rank.state().report->has_join()) {
+      if (!MayHaveQuorum(job_, *record_, rank)) return false;
+      if (const auto missed = job_.roster.FindMissedEpoch(rank.state(), rank.rank)) {
+        v1::Quorum& quorum = *MessageTo(rank).mutable_quorum();
+        *quorum.mutable_plan() = *missed->plan;
+        *quorum.mutable_member() = *missed->member;
+        return true;
+      }
+      if (job_.roster.HasEpochToRun(replica_, rank.rank)) {
+        owed_quorum_.ranks.push_back(rank.rank);
+        return true;
+      }
+    }
+    std::optional<v1::Dismissal> dismissal = DismissalFor(job_, *record_, rank);
+    if (!dismissal) return false;
+    *MessageTo(rank).mutable_dismissal() = *std::move(dismissal);
+    return true;
+  }
+
+  v1::LighthouseMessage& MessageTo(RankRef rank) {
+    return sends_.emplace_back(Send{{rank.state().session}}).message;
+  }
+
+  // What is for the first of the ranks goes to all of them.
+  void ToAll(Send send, std::span<const uint32_t> ranks) {
+    if (send.to.empty()) return;
+    for (const uint32_t rank : ranks.subspan(1)) send.to.push_back(replica_.ranks[rank].session);
+    Keep(std::move(send));
+  }
+
+  bool Keep(Send send) {
+    if (send.to.empty()) return false;
+    sends_.push_back(std::move(send));
+    return true;
+  }
+
+  const JobView& job_;
+  const std::optional<StoredRecord> record_;
+  Replica& replica_;
+  RanksRef owed_quorum_;
+  std::vector<Send> sends_;
+};
+
 Send ToMembers(const JobView& job) {
   Send send;
+  send.to.reserve(job.members.replicas().size() * job.settings().ranks_per_replica());
   for (const Replica* member : job.members.replicas()) {
     if (member == nullptr) continue;
     for (const RankState& rank : member->ranks) {
@@ -209,23 +272,15 @@ Send WelcomeFor(const JobView& job, const RankState& rank) {
   return send;
 }
 
-Send AnswerFor(const JobView& job, RankRef rank) {
-  const v1::Report& report = *rank.state().report;
-  Send send;
-  if (const std::optional<StoredRecord> record = job.log.stored()) {
-    AddNews(job, *record, rank, send.message);
+std::vector<Send> AnswersFor(const JobView& job, const RanksRef& to) {
+  const auto report_of = [&](uint32_t rank) { return to.replica->ranks[rank].report.get(); };
+  Answers answers(job, *to.replica);
+  for (auto first = to.ranks.begin(); first != to.ranks.end();) {
+    const auto end = std::find_if(
+        first, to.ranks.end(), [&](uint32_t rank) { return report_of(rank) != report_of(*first); });
+    answers.Add({std::exchange(first, end), end});
   }
-  if (send.message.body_case() == v1::LighthouseMessage::BODY_NOT_SET) {
-    if (!report.heartbeat()) return send;
-    if (Send test = LinkTestFor(job, *rank.replica, rank.rank); !test.to.empty()) return test;
-    std::string reason;
-    if (report.has_join()) reason = WaitingFor(job, *rank.replica);
-    if (report.parked()) reason = StallReason(job);
-    send.message.mutable_pulse()->set_waiting_for(base::Printable(reason, kMaxTextBytes));
-    if (report.has_join() && job.running()) send.message.mutable_pulse()->set_step(job.step());
-  }
-  send.to = {rank.state().session};
-  return send;
+  return answers.Take();
 }
 
 Send LinkTestFor(const JobView& job, const Replica& replica, uint32_t rank) {
@@ -235,15 +290,6 @@ Send LinkTestFor(const JobView& job, const Replica& replica, uint32_t rank) {
   Send send{{replica.ranks[rank].session}};
   *send.message.mutable_link_test() = *std::move(test);
   return send;
-}
-
-Send LateCancelFor(const JobView& job, const RankState& rank) {
-  const v1::PastEpoch* ending = job.ending();
-  if (ending == nullptr || rank.report->epoch() != ending->epoch() || !WaitsInLane(*rank.report) ||
-      Benign(ending->ending().cause())) {
-    return {};
-  }
-  return CancelFor(rank, Group::kLane, ending->ending().cause());
 }
 
 Send CancelFor(const RankState& rank, Group group, const v1::Cause& cause) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "lib/protocol/common/group.h"
 #include "lib/protocol/lighthouse/job_view.h"
@@ -12,15 +13,11 @@ namespace lightship::protocol {
 // The first message to a rank that has been admitted.
 Send WelcomeFor(const JobView& job, const RankState& rank);
 
-// The answer to a rank's latest report: whatever that report shows the rank to be missing.
-Send AnswerFor(const JobView& job, RankRef rank);
+// The answers to the ranks' latest reports: whatever those show them to be missing.
+std::vector<Send> AnswersFor(const JobView& job, const RanksRef& to);
 
 // Asks a rank for its part in the running survey, unless it has none or has answered.
 Send LinkTestFor(const JobView& job, const Replica& replica, uint32_t rank);
-
-// For use while the record is being stored. If the epoch has been aborted, it stops a lane
-// collective that the rank is still in, since the verdict has to wait.
-Send LateCancelFor(const JobView& job, const RankState& rank);
 
 // Stops a rank's collectives in one group. kLane stands for both of the lane's groups.
 Send CancelFor(const RankState& rank, Group group, const v1::Cause& cause);

@@ -1,6 +1,7 @@
 #include "lib/protocol/lighthouse/roster.h"
 
 #include <algorithm>
+#include <limits>
 #include <tuple>
 #include <utility>
 
@@ -9,6 +10,7 @@
 #include "lib/base/invariant.h"
 #include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/merged_report.h"
 #include "lib/protocol/lighthouse/record.h"
 
 namespace lightship::protocol {
@@ -19,7 +21,27 @@ constexpr size_t kNamesRemembered = 128;
 // A replica that asks to drain by itself has usually had SIGTERM, and will be killed in 30 s.
 constexpr Duration kLongestWaitAfterSigterm = std::chrono::seconds(15);
 
-bool Taken(const RankState& rank) { return rank.endpoint.incarnation() != 0; }
+bool Taken(const RankState& rank) {
+  return rank.endpoint.incarnation() != 0 || rank.endpoint.birth() != 0;
+}
+
+bool SameProcess(const RankState& rank, const v1::Endpoint& other) {
+  const v1::Endpoint& own = rank.endpoint;
+  if (own.incarnation() != 0 && other.incarnation() != 0) {
+    return own.incarnation() == other.incarnation();
+  }
+  return own.birth() != 0 && own.birth() == other.birth();
+}
+
+uint64_t EldestBirth(const Replica& replica) {
+  uint64_t eldest = std::numeric_limits<uint64_t>::max();
+  for (const RankState& rank : replica.ranks) {
+    if (rank.endpoint.birth() != 0) eldest = std::min(eldest, rank.endpoint.birth());
+  }
+  return eldest;
+}
+
+bool Asks(const RankState& rank) { return rank.report != nullptr && rank.report->has_join(); }
 
 // A rank has made progress if any of this differs from its last report.
 auto ProgressKey(const v1::Report& report) {
@@ -27,11 +49,11 @@ auto ProgressKey(const v1::Report& report) {
                     report.lane().waiting_in(), report.gradients().waiting_in());
 }
 
-// Whether something that other ranks may be waiting for has moved between two reports.
-bool Moving(const v1::Report& last, const v1::Report& report) {
+// Whether something that other ranks may be waiting for has moved since the rank's last report.
+bool Moving(const RankState& last, const v1::Report& report, const OwnFigures& own) {
   const bool healing =
-      last.heal_bytes() != report.heal_bytes() || last.heal().done() != report.heal().done();
-  return (healing && !report.rolling()) || last.collective_bytes() != report.collective_bytes();
+      last.heal_bytes != own.heal_bytes() || last.report->heal().done() != report.heal().done();
+  return (healing && !report.rolling()) || last.collective_bytes != own.collective_bytes();
 }
 
 bool Matches(const v1::Selector& selector, const RankState& rank) {
@@ -65,10 +87,20 @@ Replica* Roster::AddMember(const v1::Member& member) {
   }
   Replica& replica = Add(member.replica());
   replica.introduced = true;
-  for (int rank = 0; rank < member.ranks_size(); ++rank) {
-    replica.ranks[rank].endpoint = member.ranks(rank);
+  for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
+    Take({&replica, rank}, member.ranks(static_cast<int>(rank)));
   }
   return &replica;
+}
+
+void Roster::Take(RankRef rank, const v1::Endpoint& endpoint) {
+  Replica& replica = *rank.replica;
+  RankState& state = StateOf(rank);
+  const bool was_taken = Taken(state);
+  state.endpoint = endpoint;
+  if (!was_taken && Taken(state)) ++replica.taken_ranks;
+  if (endpoint.birth() != 0)
+    replica.eldest_birth = std::min(replica.eldest_birth, endpoint.birth());
 }
 
 absl::StatusOr<Replica*> Roster::Entry(const std::string& name) {
@@ -96,7 +128,7 @@ Roster::Arrival Roster::Classify(const Replica& replica, uint32_t rank,
                                  const v1::Endpoint& endpoint, bool fresh) {
   INVARIANT(rank < replica.ranks.size());
   const RankState& current = replica.ranks[rank];
-  if (current.endpoint.incarnation() == endpoint.incarnation()) return Arrival::kFits;
+  if (SameProcess(current, endpoint)) return Arrival::kFits;
   if (endpoint.birth() < std::max(replica.least_birth, current.endpoint.birth())) {
     return Arrival::kRetired;
   }
@@ -122,7 +154,11 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
   INVARIANT(state.session == SessionId::kNone);
   const bool added = sessions_.emplace(session, rank).second;
   INVARIANT(added);
-  if (!Taken(state)) state.endpoint = hello.endpoint();
+  // A process that has lost this leader's Welcome may have an earlier leader's birth by now. That
+  // is the one by which the next leader will know it.
+  if (state.endpoint.incarnation() == 0 || hello.endpoint().birth() < state.endpoint.birth()) {
+    Take(rank, hello.endpoint());
+  }
   state.node = hello.node();
   const auto offers = [&](const char* capability) {
     return std::ranges::count(hello.capabilities().offers(), capability) > 0;
@@ -131,8 +167,10 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
   state.has_chunks = offers(kChunksCapability);
   state.has_stripes = offers(kStripesCapability);
   state.changes_quickly = offers(kQuickChangeCapability);
+  state.shares_quorum = offers(kSharedQuorumCapability);
+  state.relayed = hello.relayed();
   state.session = session;
-  state.alive = true;
+  if (!std::exchange(state.alive, true)) ++rank.replica->alive_ranks;
   last_arrival_ = leader_.now;
   Hear(state, leader_.now, HeartbeatTimeout(record_));
   rank.replica->overlapped_heal = hello.overlapped_heal();
@@ -148,6 +186,7 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
 SessionId Roster::Detach(RankRef rank) {
   RankState& state = StateOf(rank);
   sessions_.erase(state.session);
+  if (Asks(state)) --rank.replica->asking_ranks;
   state.report.reset();
   state.quorum_in_flight_until = Time::min();
   rank.replica->ready = false;
@@ -165,36 +204,55 @@ void Roster::AwaitReturn(RankRef rank) { StateOf(rank).heard = leader_.now; }
 void Roster::MarkDead(RankRef rank) {
   RankState& state = StateOf(rank);
   INVARIANT(state.session == SessionId::kNone);
-  state.alive = false;
+  Replica& replica = *rank.replica;
+  if (std::exchange(state.alive, false)) --replica.alive_ranks;
   // Until a replica has been complete its ranks share nothing, so any process may take this rank.
-  if (!std::ranges::all_of(rank.replica->ranks, Taken)) {
-    state = {.heard = state.heard};
-    if (!rank.replica->any_alive()) {
-      rank.replica->drain = false;
-      rank.replica->leave_by = kNever;
-    }
+  if (replica.taken_ranks == replica.ranks.size()) return;
+  if (Taken(state)) --replica.taken_ranks;
+  const bool was_eldest = state.endpoint.birth() <= replica.eldest_birth;
+  state = {.heard = state.heard};
+  if (was_eldest) replica.eldest_birth = EldestBirth(replica);
+  if (!replica.any_alive()) {
+    replica.drain = false;
+    replica.leave_by = kNever;
   }
 }
 
-Roster::Change Roster::OnReport(RankRef rank, v1::Report report) {
+bool Roster::ShouldCancelSiblings(Replica& replica) {
+  return !std::exchange(replica.siblings_cancelled, true);
+}
+
+void Roster::OnReport(RankRef rank, const std::shared_ptr<const v1::Report>& report,
+                      uint32_t place) {
   RankState& state = StateOf(rank);
   const v1::Report* last = state.report.get();
+  const OwnFigures own(*report, place);
   Hear(state, leader_.now, HeartbeatTimeout(record_));
-  if (!report.has_join() || state.entered_epoch != report.epoch()) {
-    state.quorum_in_flight_until = Time::min();
-  }
-  state.entered_epoch = report.epoch();
-  state.heal_bytes = report.heal_bytes();
-  if (last == nullptr || ProgressKey(*last) != ProgressKey(report)) {
+  const bool moved_on = std::exchange(state.entered_epoch, report->epoch()) != report->epoch();
+  if (!report->has_join() || moved_on) state.quorum_in_flight_until = Time::min();
+  if (last == nullptr || moved_on) rank.replica->siblings_cancelled = false;
+  if (last == nullptr || ProgressKey(*last) != ProgressKey(*report)) {
     state.stalled_since = leader_.now;
   }
-  if (report.excused() || (last != nullptr && Moving(*last, report))) last_excuse_ = leader_.now;
-  Replica& replica = *rank.replica;
-  if (report.drain()) {
+  if (last != nullptr && Moving(state, *report, own)) last_excuse_ = leader_.now;
+  state.heal_bytes = own.heal_bytes();
+  state.collective_bytes = own.collective_bytes();
+  if (Asks(state)) --rank.replica->asking_ranks;
+  if (report->has_join()) ++rank.replica->asking_ranks;
+  state.report = report;
+  state.place = place;
+}
+
+Roster::Change Roster::OnReport(const RanksRef& from,
+                                const std::shared_ptr<const v1::Report>& report,
+                                uint32_t first_place) {
+  Replica& replica = *from.replica;
+  for (const uint32_t rank : from.ranks) OnReport({&replica, rank}, report, first_place++);
+  if (report->excused()) last_excuse_ = leader_.now;
+  if (report->drain()) {
     RequestDrain(replica);
     replica.leave_by = std::min(replica.leave_by, leader_.now + kLongestWaitAfterSigterm);
   }
-  state.report = std::make_shared<const v1::Report>(std::move(report));
 
   const bool ready = AllAskToJoin(replica);
   Change change{.readiness = ready != std::exchange(replica.ready, ready)};
@@ -212,15 +270,16 @@ void Roster::RequestDrain(Replica& replica) const {
 }
 
 bool Roster::AllAskToJoin(const Replica& replica) const {
+  if (replica.asking_ranks < replica.ranks.size()) return false;
   for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
-    const v1::Report* report = replica.ranks[rank].report.get();
-    if (report == nullptr || !report->has_join() || HasEpochToRun(replica, rank)) return false;
+    if (HasEpochToRun(replica, rank)) return false;
   }
   return true;
 }
 
-void Roster::OnQuorumSent(RankRef rank) {
-  StateOf(rank).quorum_in_flight_until = leader_.now + HeartbeatTimeout(record_) / 2;
+void Roster::OnQuorumSent(SessionId session) {
+  StateOf(sessions_.at(session)).quorum_in_flight_until =
+      leader_.now + HeartbeatTimeout(record_) / 2;
 }
 
 std::vector<Replica*> Roster::TakeIntoQuorum() {
@@ -235,15 +294,12 @@ std::vector<Replica*> Roster::TakeIntoQuorum() {
 }
 
 std::vector<Replica*> Roster::TakeIntoPreparedQuorum() {
-  const auto same = [](const RankState& rank, const v1::Endpoint& endpoint) {
-    return rank.endpoint.incarnation() == endpoint.incarnation();
-  };
   std::vector<Replica*> members;
   members.reserve(record_.members_size());
   for (const v1::Member& member : record_.members()) {
     Replica* replica = Find(member.replica());
     const bool here =
-        replica != nullptr && std::ranges::equal(replica->ranks, member.ranks(), same);
+        replica != nullptr && std::ranges::equal(replica->ranks, member.ranks(), SameProcess);
     members.push_back(here ? replica : nullptr);
     if (here) replica->ready = false;
   }
@@ -325,12 +381,12 @@ bool Roster::MostlyQuiet(const std::vector<Replica*>& replicas) const {
 }
 
 bool Roster::any_gone(const Replica& replica) const {
-  return std::ranges::any_of(replica.ranks, [&](const RankState& rank) { return gone(rank); });
+  return !replica.whole() &&
+         std::ranges::any_of(replica.ranks, [&](const RankState& rank) { return gone(rank); });
 }
 
 bool Roster::eligible(const Replica& replica) const {
-  return !replica.dismissal &&
-         std::ranges::none_of(replica.ranks, [&](const RankState& rank) { return closed(rank); });
+  return !replica.dismissal && replica.eldest_birth >= record_.closure().births_below();
 }
 
 const std::string* Roster::CordonOn(const Replica& replica) const {
@@ -354,7 +410,7 @@ std::optional<Roster::MissedEpoch> Roster::FindMissedEpoch(const RankState& stat
     if (past.epoch() <= state.report->epoch()) continue;
     for (const v1::Member& member : past.unclaimed()) {
       if (std::cmp_less(rank, member.ranks_size()) &&
-          member.ranks(static_cast<int>(rank)).incarnation() == state.endpoint.incarnation()) {
+          SameProcess(state, member.ranks(static_cast<int>(rank)))) {
         return MissedEpoch{&past.plan(), &member};
       }
     }

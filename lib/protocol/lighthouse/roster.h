@@ -2,11 +2,12 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "lib/protocol/lighthouse/leader_context.h"
 #include "lib/protocol/lighthouse/replica.h"
@@ -76,9 +77,13 @@ class Roster {
   // For a detached rank: it is dead.
   static void MarkDead(RankRef rank);
 
-  // Takes a report that has been validated.
-  Change OnReport(RankRef rank, v1::Report report);
-  void OnQuorumSent(RankRef rank);
+  // True if the replica's ranks have yet to be told of a sibling's death. They then count as told.
+  static bool ShouldCancelSiblings(Replica& replica);
+
+  // Takes a report that has been validated. The ranks have consecutive places in it.
+  Change OnReport(const RanksRef& from, const std::shared_ptr<const v1::Report>& report,
+                  uint32_t first_place);
+  void OnQuorumSent(SessionId session);
   // An operator asks for the replica to leave.
   void RequestDrain(Replica& replica) const;
 
@@ -136,13 +141,15 @@ class Roster {
   static RankState& StateOf(RankRef rank) { return rank.replica->ranks[rank.rank]; }
   Replica& Add(const std::string& name);
   Replica* AddMember(const v1::Member& member);
+  static void Take(RankRef rank, const v1::Endpoint& endpoint);
+  void OnReport(RankRef rank, const std::shared_ptr<const v1::Report>& report, uint32_t place);
   bool full() const;
   bool AllAskToJoin(const Replica& replica) const;
 
   const v1::JobRecord& record_;
   const LeaderContext& leader_;
   std::map<std::string, Replica> replicas_;
-  std::unordered_map<SessionId, RankRef> sessions_;
+  absl::flat_hash_map<SessionId, RankRef> sessions_;
   uint64_t highest_epoch_ = 0;
   uint64_t highest_step_ = 0;
   Time last_arrival_;

@@ -15,7 +15,7 @@ Duration ComputeTime(const Ballot& ballot, uint32_t member) {
   constexpr uint64_t kLongestUs = std::chrono::microseconds(kMaxTimeout).count();
   uint64_t longest = 0;
   for (uint32_t rank = 0; rank < ballot.lanes(); ++rank) {
-    const uint64_t time = ballot.yes(member, rank)->vote().compute_us();
+    const uint64_t time = ballot.figures(member, rank).compute_us();
     if (time == 0) return {};
     longest = std::max(longest, std::min(time, kLongestUs));
   }

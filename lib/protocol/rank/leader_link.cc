@@ -15,7 +15,8 @@ namespace {
 
 // Heartbeats also expose a skipped collective, which must take well under a second.
 constexpr Duration kLongestHeartbeatInterval = std::chrono::milliseconds(250);
-constexpr uint64_t kMostRanksAtFullRate = 1024;
+// In the largest jobs, the gap between heartbeats grows by this for each rank.
+constexpr Duration kGapPerRank = std::chrono::microseconds(25);
 constexpr Duration kFirstComplaint = std::chrono::seconds(1);
 constexpr Duration kComplaintInterval = std::chrono::seconds(30);
 
@@ -108,10 +109,14 @@ bool LeaderLink::Tick(uint32_t members, RankEffects& effects) {
 
 // Heartbeats must not bury a lighthouse that is already behind, or one with thousands of ranks.
 Duration LeaderLink::HeartbeatGap(uint32_t members) const {
-  if (heartbeat_unanswered_) return 4 * heartbeat_interval_;
   const uint64_t replicas = std::max(members, identity_.settings().min_replicas());
-  const bool crowded = replicas * identity_.settings().ranks_per_replica() > kMostRanksAtFullRate;
-  return (crowded ? 3 : 1) * heartbeat_interval_;
+  const uint64_t ranks = replicas * identity_.settings().ranks_per_replica();
+  const Duration longest = std::min(heartbeat_timeout_ * 3 / 8, lighthouse_timeout_ * 3 / 4);
+  const Duration gap = ranks <= kMostRanksInSmallJob
+                           ? heartbeat_interval_
+                           : std::clamp(static_cast<int64_t>(ranks) * kGapPerRank,
+                                        std::min(3 * heartbeat_interval_, longest), longest);
+  return heartbeat_unanswered_ ? std::max(gap, 4 * heartbeat_interval_) : gap;
 }
 
 v1::Report& LeaderLink::NewReport(bool heartbeat, RankEffects& effects) {

@@ -10,6 +10,7 @@
 #include "lib/protocol/common/ledger.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
+#include "lib/protocol/common/peers.h"
 #include "lib/protocol/common/validate.h"
 
 namespace lightship::protocol {
@@ -95,12 +96,13 @@ void Rank::OnMessage(const v1::LighthouseMessage& message, Time now) {
 
 void Rank::OnQuorum(const v1::Quorum& quorum) {
   if (!asking_to_join() || quorum.plan().epoch() <= plan().epoch()) return;
-  if (!Validate(quorum).ok() ||
-      std::cmp_not_equal(quorum.member().ranks_size(), settings().ranks_per_replica())) {
+  std::optional<v1::Quorum> own =
+      QuorumOfRank(quorum, link_.identity().rank(), settings().ranks_per_replica());
+  if (!own || !Validate(*own).ok()) {
     return link_.HangUp("the lighthouse sent a malformed quorum", effects_);
   }
   link_.NoteEpoch(quorum.plan().epoch());
-  offer_ = quorum;
+  offer_ = *std::move(own);
   offered_ = true;
 }
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
 #include "lib/protocol/common/limits.h"
+#include "lib/protocol/common/merged_report.h"
 #include "lib/protocol/common/messages.h"
 
 namespace lightship::protocol {
@@ -21,7 +22,22 @@ constexpr size_t kLeastReportBytes = 256;
 // A message of this size still fits the lighthouse's limit together with the rest of its batch.
 constexpr size_t kMostBytes = kMaxMessageBytes - (1 << 20);
 
-JobId JobOf(const v1::Hello& hello) { return {hello.job(), hello.run_id()}; }
+// The figures of this many ranks fit into what that leaves.
+constexpr int kMostRanksMerged = 256;
+
+// In a large job, a heartbeat or an early vote waits for its siblings' for this part of
+// heartbeat_timeout, up to a limit.
+constexpr int kHoldsPerTimeout = 16;
+constexpr std::chrono::milliseconds kLongestHold{250};
+
+bool IsLarge(uint64_t replicas, const v1::Settings& settings) {
+  return replicas * settings.ranks_per_replica() > kMostRanksInSmallJob;
+}
+
+Duration LongHold(const v1::Settings& settings) {
+  return std::chrono::milliseconds(
+      std::min<uint64_t>(settings.heartbeat_timeout_ms() / kHoldsPerTimeout, kLongestHold.count()));
+}
 
 }  // namespace
 
@@ -32,8 +48,10 @@ void Relay::OnHello(SessionId id, v1::Hello hello, Time now) {
   // A rank behind another sidecar is on that one's node.
   if (!hello.relayed() && !hello.node_chosen()) hello.set_node(node_);
   hello.set_relayed(true);
-  jobs_[JobOf(hello)].insert(id);
-  const auto session = sessions_.emplace(id, Session{std::move(hello), clock_.now()}).first;
+  const auto job = jobs_.try_emplace({hello.job(), hello.run_id()}).first;
+  job->second.large |= IsLarge(hello.settings().min_replicas(), hello.settings());
+  const auto session = sessions_.emplace(id, Session{std::move(hello), job, clock_.now()}).first;
+  job->second.sessions.emplace(id, &session->second);
   if (session->second.hello.ByteSizeLong() > kBytesPerTick) return Reject(session);
   if (open_) Announce(session);
 }
@@ -62,35 +80,71 @@ void Relay::OnReport(SessionId id, v1::Report report, Time now) {
   session.drain = report.drain();
   session.epoch = report.ended() || report.finished() ? 0 : report.epoch();
   session.votes_cast = report.round() + (report.has_vote() ? 1 : 0);
+  const bool yes = report.vote().yes() && !report.heartbeat();
+  const bool last_yes = yes && LastToVote(session);
   // A verdict needs every yes, so waiting for the others here delays nothing.
-  const bool can_wait = report.heartbeat() || (report.vote().yes() && !LastToVote(session));
-  if (session.held && session.held->heartbeat()) report.set_heartbeat(true);
-  session.held = std::move(report);
-  if (within_budget && !can_wait) ReleaseJob(JobOf(session.hello));
+  const bool can_wait = report.heartbeat() || (yes && !last_yes);
+  Hold(session, std::move(report));
+
+  Job& job = session.job->second;
+  const bool due = job.large ? last_yes || job.held == job.sessions.size() : !can_wait;
+  if (due && within_budget) return Release(job);
+  const Duration hold = job.large && can_wait ? LongHold(session.hello.settings()) : Duration();
+  job.release_at = std::min(job.release_at, clock_.now() + hold);
 }
 
-bool Relay::LastToVote(const Session& voter) const {
-  return std::ranges::none_of(jobs_.at(JobOf(voter.hello)), [&](SessionId id) {
-    const Session& other = sessions_.at(id);
+bool Relay::LastToVote(const Session& voter) {
+  return std::ranges::none_of(voter.job->second.sessions, [&](const auto& entry) {
+    const Session& other = *entry.second;
     return other.epoch == voter.epoch && other.votes_cast < voter.votes_cast;
   });
 }
 
-void Relay::ReleaseJob(const JobId& job) {
-  for (const SessionId id : jobs_.at(job)) Release(id, sessions_.at(id));
+void Relay::Hold(Session& session, v1::Report report) {
+  if (!session.held) {
+    ++session.job->second.held;
+  } else {
+    // These two are all that a later report may leave out.
+    if (session.held->heartbeat()) report.set_heartbeat(true);
+    if (session.held->has_links() && !report.has_links()) {
+      *report.mutable_links() = session.held->links();
+    }
+  }
+  session.held = std::move(report);
 }
 
-void Relay::Release(SessionId id, Session& session) {
-  if (!session.held) return;
-  if (session.held->heartbeat()) asking_since_ = std::min(asking_since_, clock_.now());
-  *Upstream(id).mutable_report() = *std::exchange(session.held, std::nullopt);
+void Relay::Release(Job& job) {
+  job.held = 0;
+  job.release_at = kNever;
+  // The positions in `up_.messages` of the reports that can take more ranks, by replica and
+  // content.
+  std::map<std::pair<std::string, std::string>, size_t> open;
+  v1::RankFigures own;
+  for (const auto& [id, session] : job.sessions) {
+    if (!session->held) continue;
+    v1::Report report = *std::exchange(session->held, std::nullopt);
+    if (report.heartbeat()) asking_since_ = std::min(asking_since_, clock_.now());
+    if (!may_merge_) {
+      *Upstream(id).mutable_report() = std::move(report);
+      continue;
+    }
+    own.Clear();
+    MoveFiguresOut(report, own);
+    const auto [like, first] = open.try_emplace(
+        {session->hello.replica(), report.SerializeAsString()}, up_.messages.size());
+    if (first) *Upstream(id).mutable_report() = std::move(report);
+    v1::RankMessage& merged = up_.messages[like->second];
+    if (!first) merged.add_more_channels(static_cast<uint64_t>(id));
+    merged.mutable_report()->mutable_figures()->MergeFrom(own);
+    if (merged.more_channels_size() + 1 == kMostRanksMerged) open.erase(like);
+  }
 }
 
 void Relay::OnClose(SessionId id, bool rank_gone, Time now) {
   clock_.Advance(now);
   const auto found = sessions_.find(id);
   if (found == sessions_.end()) return;
-  Release(id, found->second);
+  if (found->second.held) Release(found->second.job->second);
   Forget(found, /*tell_lighthouse=*/rank_gone, /*tell_rank=*/false);
 }
 
@@ -103,7 +157,7 @@ void Relay::OnStreamOpened(const std::string& local_host, Time now) {
 
 void Relay::OnStreamClosed(const std::string& why, Time now) {
   clock_.Advance(now);
-  open_ = answered_ = false;
+  open_ = answered_ = may_merge_ = false;
   asking_since_ = kNever;
   trouble_ = why;
   up_.messages.clear();
@@ -120,6 +174,7 @@ void Relay::OnDelivery(const v1::Delivery& delivery, Time now) {
   clock_.Advance(now);
   if (!open_) return;
   answered_ = true;
+  may_merge_ = may_merge_ || delivery.may_merge();
   asking_since_ = kNever;
   if (const v1::Redirect& redirect = delivery.message().redirect(); redirect.not_leader()) {
     up_.hang_up = true;
@@ -137,6 +192,10 @@ void Relay::OnDelivery(const v1::Delivery& delivery, Time now) {
       continue;
     }
     send.to.push_back(session->first);
+    if (send.message.has_quorum()) {
+      session->second.job->second.large =
+          IsLarge(send.message.quorum().plan().members(), session->second.hello.settings());
+    }
     if (!send.message.has_welcome()) continue;
     session->second.welcomed = true;
     if (std::exchange(complained_, false)) up_.notices.emplace_back("a lighthouse answers again");
@@ -151,10 +210,12 @@ void Relay::Tick(Time now) {
     up_.hang_up = up_.silent = true;
     OnStreamClosed(absl::StrCat("no answer for ", base::FormatDuration(patience)), now);
   }
+  for (auto& [id, job] : jobs_) {
+    if (job.release_at <= clock_.now()) Release(job);
+  }
   for (auto next = sessions_.begin(); next != sessions_.end();) {
     const auto session = next++;
     session->second.bytes_this_tick = 0;
-    Release(session->first, session->second);
     if (session->second.welcomed || clock_.now() - session->second.since < kLongestHelloWait)
       continue;
     if (!answered_) Complain();
@@ -203,9 +264,10 @@ void Relay::Forget(Sessions::iterator session, bool tell_lighthouse, bool tell_r
   const SessionId id = session->first;
   if (tell_lighthouse && session->second.announced) Upstream(id).mutable_hangup();
   if (tell_rank) down_.hangups.push_back(id);
-  const auto job = jobs_.find(JobOf(session->second.hello));
-  job->second.erase(id);
-  if (job->second.empty()) jobs_.erase(job);
+  const auto job = session->second.job;
+  if (session->second.held) --job->second.held;
+  job->second.sessions.erase(id);
+  if (job->second.sessions.empty()) jobs_.erase(job);
   sessions_.erase(session);
 }
 

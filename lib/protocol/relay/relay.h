@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -27,11 +26,14 @@ struct UpstreamEffects {
 // A sidecar's side of the protocol: it carries the sessions of local ranks as the channels of one
 // stream. It has no socket, thread or clock.
 //
+// It holds a report back for a moment if its siblings' are likely to follow, and sends those that
+// are alike as one. The lighthouse's work then follows the number of nodes.
+//
 // It adopts no term and replays no report. When the stream ends, so does every session that was
 // welcomed on it, and each rank hears the next leader's term for itself.
 class Relay {
  public:
-  // Tick is to be called this often. It is also the longest that a report is held back.
+  // Tick is to be called this often.
   static constexpr Duration kTick = std::chrono::milliseconds(20);
 
   Relay(std::string node, Time now);
@@ -58,8 +60,18 @@ class Relay {
   bool draining() const;
 
  private:
+  struct Session;
+  // The sessions of one job.
+  struct Job {
+    std::map<SessionId, Session*> sessions;
+    size_t held = 0;           // How many of them hold a report.
+    Time release_at = kNever;  // The first tick from then on sends those.
+    bool large = false;
+  };
+  using Jobs = std::map<JobId, Job>;
   struct Session {
     v1::Hello hello;
+    Jobs::iterator job;
     Time since;
     bool announced = false;  // Its Hello is on the present stream.
     bool welcomed = false;
@@ -74,9 +86,9 @@ class Relay {
   using Sessions = std::map<SessionId, Session>;
 
   void Announce(Sessions::iterator session);
-  bool LastToVote(const Session& voter) const;
-  void Release(SessionId id, Session& session);
-  void ReleaseJob(const JobId& job);
+  static bool LastToVote(const Session& voter);
+  static void Hold(Session& session, v1::Report report);
+  void Release(Job& job);
   v1::RankMessage& Upstream(SessionId session);
   void TurnAway(Sessions::iterator session, v1::Redirect redirect);
   void Forget(Sessions::iterator session, bool tell_lighthouse, bool tell_rank);
@@ -90,9 +102,10 @@ class Relay {
   Effects down_;
 
   Sessions sessions_;
-  std::map<JobId, std::set<SessionId>> jobs_;
+  Jobs jobs_;
   std::string local_host_;
   bool open_ = false;
+  bool may_merge_ = false;      // The other end of the present stream takes merged reports.
   bool answered_ = false;       // The present stream has brought an answer.
   Time asking_since_ = kNever;  // When the oldest unanswered Hello or heartbeat was sent.
   std::string trouble_ = "no answer yet";
