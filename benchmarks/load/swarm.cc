@@ -10,8 +10,8 @@
 namespace lightship::load {
 namespace {
 
-// One thread does the work of every node, so it needs longer than the default allows.
-constexpr absl::Duration kHeartbeatTimeout = absl::Seconds(20);
+// One thread does the work of every node, so it needs longer than the defaults allow.
+constexpr absl::Duration kTimeout = absl::Minutes(2);
 constexpr Duration kTickInterval = std::chrono::milliseconds(250);
 
 }  // namespace
@@ -28,7 +28,7 @@ Swarm::Swarm(const net::Address& lighthouse, const Shape& shape)
                      .rank = 0,
                      .ranks_per_replica = static_cast<int>(shape.ranks_per_replica),
                      .min_replicas = static_cast<int>(shape.replicas - shape.losses)};
-  options.heartbeat_timeout = kHeartbeatTimeout;
+  options.heartbeat_timeout = options.straggler_timeout = kTimeout;
   v1::Hello hello = client::Resolve(options).value().identity;
   for (const char* capability :
        {protocol::kLinkTestCapability, protocol::kChunksCapability, protocol::kStripesCapability,

@@ -116,8 +116,11 @@ void SessionTable::SetLighthouses(std::vector<std::string> addresses) {
 
 void SessionTable::Multicast(const std::vector<SessionId>& sessions, v1::Delivery delivery) {
   std::vector<Channels*> streams;
-  for (const SessionId session : sessions) {
-    const auto route = routes_.find(session);
+  for (size_t i = 0; i < sessions.size(); ++i) {
+    // A large job's routes do not fit into the cache.
+    constexpr size_t kLookAhead = 8;
+    if (i + kLookAhead < sessions.size()) routes_.prefetch(sessions[i + kLookAhead]);
+    const auto route = routes_.find(sessions[i]);
     if (route == routes_.end()) continue;
     Channels* channels = route->second.channels;
     if (channels->addressed.empty()) streams.push_back(channels);

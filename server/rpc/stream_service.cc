@@ -18,9 +18,6 @@ namespace {
 // How long a stream that has ended waits for its client to read the last messages.
 constexpr std::chrono::seconds kLinger{10};
 
-// Checking deadlines visits every stream, so it is done less often than a tick.
-constexpr std::chrono::milliseconds kSweepEvery{250};
-
 constexpr Duration kStreamTimeSlice = std::chrono::milliseconds(1);
 // An estimate of gRPC's own time for a read, which cannot be measured from here.
 constexpr Duration kCostOfRead = std::chrono::microseconds(10);
@@ -61,13 +58,13 @@ class StreamService::Call final : public Stream {
     if (state_ != State::kOpen) return;
     state_ = State::kEnded;
     status_ = status;
-    deadline_ = Clock::now() + kLinger;
+    SetDeadline(Clock::now() + kLinger);
     Touch();
   }
 
   void SetIdle(bool idle) override {
     if (state_ != State::kOpen) return;
-    deadline_ = idle ? Clock::now() + owner_.limits_.idle_timeout : kNever;
+    SetDeadline(idle ? Clock::now() + owner_.limits_.idle_timeout : kNever);
   }
 
   // Ends the stream, and logs the reason as a warning.
@@ -78,14 +75,18 @@ class StreamService::Call final : public Stream {
     End(why);
   }
 
-  void CheckDeadline(Time now) {
-    if (now < deadline_) return;
+  void SetDeadline(Time deadline) {
+    owner_.deadlines_.erase({std::exchange(deadline_, deadline), this});
+    if (deadline != kNever) owner_.deadlines_.emplace(deadline, this);
+  }
+
+  void OnDeadline() {
     if (state_ == State::kOpen) {
       End(absl::DeadlineExceededError(
           absl::StrCat("the stream has carried no rank for ",
                        base::FormatDuration(owner_.limits_.idle_timeout), "; send a Hello first")));
     } else {
-      deadline_ = kNever;
+      SetDeadline(kNever);
       context_.TryCancel();
     }
   }
@@ -243,6 +244,7 @@ bool StreamService::Flush() {
     if (call->Advance()) {
       ended.push_back(call);
     } else if (call->done()) {
+      call->SetDeadline(kNever);
       calls_.erase(call);
     }
   }
@@ -259,9 +261,9 @@ void StreamService::Resume(Time now) {
 }
 
 void StreamService::Tick(Time now) {
-  if (now < next_sweep_) return;
-  next_sweep_ = now + kSweepEvery;
-  for (const auto& [call, owned] : calls_) call->CheckDeadline(now);
+  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
+    deadlines_.begin()->second->OnDeadline();
+  }
 }
 
 void StreamService::EndAll(const absl::Status& status) {

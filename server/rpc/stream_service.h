@@ -2,7 +2,9 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -69,7 +71,7 @@ class StreamService {
   std::vector<Call*> touched_;
   std::multimap<Time, Call*> queue_;
   absl::Status closing_;
-  Time next_sweep_;
+  std::set<std::pair<Time, Call*>> deadlines_;
 };
 
 }  // namespace lightship::server

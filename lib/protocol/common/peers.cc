@@ -16,13 +16,6 @@ namespace {
 // a quorum from growing with the square of its size.
 uint32_t NextHop(uint32_t hop, uint32_t size) { return size <= kFullMeshLimit ? hop + 1 : hop * 2; }
 
-void AppendVarint(size_t value, std::string& bytes) {
-  std::array<uint8_t, 5> buffer = {};
-  const uint8_t* end =
-      google::protobuf::io::CodedOutputStream::WriteVarint32ToArray(value, buffer.data());
-  bytes.append(reinterpret_cast<const char*>(buffer.data()), end - buffer.data());
-}
-
 // Reads Peer.addresses, forwards only.
 class AddressReader {
  public:
@@ -97,16 +90,23 @@ std::vector<RankRange> WithNeighbours(RankRange ranks, uint32_t size) {
 }
 
 std::string PackAddresses(const v1::Member& member, RankRange ranks) {
+  using Out = google::protobuf::io::CodedOutputStream;
+  constexpr size_t kLongestVarints = 10;
   std::string packed;
+  size_t size = 0;
   absl::string_view last;
   for (uint32_t rank = ranks.first; rank < ranks.end; ++rank) {
     const absl::string_view address = member.ranks(static_cast<int>(rank)).address();
-    const size_t common = std::ranges::mismatch(address, last).in1 - address.begin();
-    AppendVarint(common, packed);
-    AppendVarint(address.size() - common, packed);
-    packed.append(address.data() + common, address.size() - common);
+    const auto differs = std::ranges::mismatch(address, last).in1;
+    const size_t room = size + kLongestVarints + address.size();
+    if (packed.size() < room) packed.resize(2 * room);
+    auto* const start = reinterpret_cast<uint8_t*>(packed.data());
+    uint8_t* end = Out::WriteVarint32ToArray(differs - address.begin(), start + size);
+    end = Out::WriteVarint32ToArray(address.end() - differs, end);
+    size = std::copy(differs, address.end(), end) - start;
     last = address;
   }
+  packed.resize(size);
   return packed;
 }
 
@@ -117,26 +117,34 @@ std::optional<v1::Quorum> QuorumOfRank(const v1::Quorum& quorum, uint32_t rank, 
   }
   std::vector<uint32_t> siblings = Neighbours(rank, ranks);
   siblings.insert(std::ranges::lower_bound(siblings, rank), rank);
-  v1::Quorum own = quorum;
+  v1::Quorum own;
+  *own.mutable_plan() = quorum.plan();
+  *own.mutable_member() = quorum.member();
+  own.set_secret(quorum.secret());
+  own.set_passes_on(quorum.passes_on());
   own.set_ranks(ranks);
-  v1::Quorum().mutable_siblings()->Swap(own.mutable_siblings());
-  if (!shared) {
+  if (shared) {
+    if (!FindSiblings(quorum, siblings, own)) return std::nullopt;
+  } else {
     for (const uint32_t index : siblings) {
       v1::Peer& sibling = *own.add_siblings();
       sibling.set_index(index);
       sibling.set_address(quorum.member().ranks(static_cast<int>(index)).address());
     }
-    return own;
   }
-  bool whole = FindSiblings(quorum, siblings, own);
-  const auto unpack = [&](v1::Peer& peer) {
-    const std::string packed = std::exchange(*peer.mutable_addresses(), {});
-    whole = whole && AddressReader(packed, quorum.first_rank()).Read(rank, *peer.mutable_address());
+
+  bool whole = true;
+  const auto take = [&](const v1::Peer& peer, v1::Peer& taken) {
+    taken.set_index(peer.index());
+    taken.set_replica(peer.replica());
+    if (!shared) return taken.set_address(peer.address());
+    whole &=
+        AddressReader(peer.addresses(), quorum.first_rank()).Read(rank, *taken.mutable_address());
   };
-  if (own.has_donor()) unpack(*own.mutable_donor());
-  for (auto* peers : {own.mutable_lane(), own.mutable_joiners(), own.mutable_more_donors()}) {
-    std::ranges::for_each(*peers, unpack);
-  }
+  if (quorum.has_donor()) take(quorum.donor(), *own.mutable_donor());
+  for (const v1::Peer& peer : quorum.lane()) take(peer, *own.add_lane());
+  for (const v1::Peer& peer : quorum.joiners()) take(peer, *own.add_joiners());
+  for (const v1::Peer& peer : quorum.more_donors()) take(peer, *own.add_more_donors());
   return whole ? std::optional(std::move(own)) : std::nullopt;
 }
 

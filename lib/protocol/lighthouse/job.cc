@@ -95,7 +95,12 @@ void Job::OnReport(std::span<const SessionId> sessions, v1::Report report) {
     from.ranks.reserve(std::min(sessions.size(), rank->replica->ranks.size()));
     from.ranks.push_back(rank->rank);
     for (; place < sessions.size(); ++place) {
-      rank = roster_.Find(sessions[place]);
+      // The ranks usually come in their order, which saves the search.
+      const uint32_t next = from.ranks.back() + 1;
+      const bool in_order = next < from.replica->ranks.size() &&
+                            sessions[place] != SessionId::kNone &&
+                            from.replica->ranks[next].session == sessions[place];
+      rank = in_order ? RankRef{from.replica, next} : roster_.Find(sessions[place]);
       if (!rank || rank->replica != from.replica) break;
       from.ranks.push_back(rank->rank);
     }

@@ -133,10 +133,8 @@ std::vector<Event> JobStats::HealEvents(const JobView& job) {
 
 // A rank may report its last bytes after the heal has ended, so this does not ask the meter.
 uint64_t JobStats::HealBytes(const Replica& replica) {
-  uint64_t bytes = 0;
-  for (const RankState& rank : replica.ranks) bytes += rank.heal_bytes;
   const uint64_t before = replica.stats.heal ? replica.stats.heal->bytes_before() : 0;
-  return std::max(bytes, before) - before;
+  return std::max(replica.heal_bytes, before) - before;
 }
 
 bool JobStats::AwaitsState(const Replica& replica) {

@@ -33,9 +33,7 @@ struct RankState {
   bool relayed = false;
   SessionId session = SessionId::kNone;
   bool alive = false;  // A rank stays alive for a while after a sidecar's stream has broken.
-  Time heard;
-  Time heard_after_gap = Time::min();  // When it last spoke after half a heartbeat_timeout or more.
-  Time stalled_since;                  // When its reports last showed progress.
+  Time stalled_since;  // When its reports last showed progress.
   uint64_t entered_epoch = 0;
   Time quorum_in_flight_until = Time::min();  // Until then its Quorum message is not repeated.
   uint64_t heal_bytes = 0;                    // The bytes that it has received in all its heals.
@@ -52,6 +50,7 @@ struct RankState {
 struct Replica {
   bool whole() const { return alive_ranks == ranks.size(); }
   bool any_alive() const { return alive_ranks > 0; }
+  Time longest_unheard_since() const { return std::ranges::min(heard); }
   bool uses_nccl() const {
     return std::ranges::any_of(
         ranks, [](const RankState& rank) { return rank.report && rank.report->uses_nccl(); });
@@ -65,10 +64,16 @@ struct Replica {
   // Written by Roster.
   std::string name;
   std::vector<RankState> ranks;
-  // These four sum up `ranks`, so that one rank's message need not cost a look at all of them.
+  // When each rank was last heard. It is apart from `ranks`, so that a tick can read it quickly.
+  std::vector<Time> heard;
+  // When one last spoke after half a heartbeat_timeout or more.
+  Time heard_after_gap = Time::min();
+  // These six sum up `ranks`, so that one rank's message need not cost a look at all of them.
   uint32_t alive_ranks = 0;
   uint32_t taken_ranks = 0;
-  uint32_t asking_ranks = 0;  // Those whose report asks to join.
+  uint32_t asking_ranks = 0;   // Those whose report asks to join.
+  uint32_t waiting_ranks = 0;  // Those whose report shows a collective that is running.
+  uint64_t heal_bytes = 0;
   uint64_t eldest_birth = std::numeric_limits<uint64_t>::max();
   // For a rank's death, all the others have been told to stop the collectives that they are in.
   bool siblings_cancelled = false;

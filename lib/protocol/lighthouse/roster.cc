@@ -41,7 +41,22 @@ uint64_t EldestBirth(const Replica& replica) {
   return eldest;
 }
 
-bool Asks(const RankState& rank) { return rank.report != nullptr && rank.report->has_join(); }
+bool WaitsInCollective(const v1::Report& report) {
+  return (report.lane().waiting_in() | report.gradients().waiting_in() |
+          report.replica().waiting_in()) != 0;
+}
+
+// Gives the rank another report, or none, and keeps its replica's counts in step.
+void SetReport(Replica& replica, RankState& rank, std::shared_ptr<const v1::Report> report) {
+  const auto count = [&](int change) {
+    if (rank.report == nullptr) return;
+    if (rank.report->has_join()) replica.asking_ranks += change;
+    if (WaitsInCollective(*rank.report)) replica.waiting_ranks += change;
+  };
+  count(-1);
+  rank.report = std::move(report);
+  count(1);
+}
 
 // A rank has made progress if any of this differs from its last report.
 auto ProgressKey(const v1::Report& report) {
@@ -63,8 +78,9 @@ bool Matches(const v1::Selector& selector, const RankState& rank) {
          (wanted.empty() || std::ranges::find(wanted, rank.endpoint.incarnation()) != wanted.end());
 }
 
-void Hear(RankState& rank, Time now, Duration heartbeat_timeout) {
-  if (now - std::exchange(rank.heard, now) >= heartbeat_timeout / 2) rank.heard_after_gap = now;
+void Hear(RankRef rank, Time now, Duration heartbeat_timeout) {
+  const Duration gap = now - std::exchange(rank.replica->heard[rank.rank], now);
+  if (gap >= heartbeat_timeout / 2) rank.replica->heard_after_gap = now;
 }
 
 }  // namespace
@@ -116,7 +132,8 @@ absl::StatusOr<Replica*> Roster::Entry(const std::string& name) {
 Replica& Roster::Add(const std::string& name) {
   Replica& replica = replicas_[name];
   replica.name = name;
-  replica.ranks.assign(record_.settings().ranks_per_replica(), {.heard = leader_.now});
+  replica.ranks.resize(record_.settings().ranks_per_replica());
+  replica.heard.assign(replica.ranks.size(), leader_.now);
   return replica;
 }
 
@@ -145,7 +162,8 @@ void Roster::Retire(Replica& replica, uint64_t birth) {
     INVARIANT(rank.session == SessionId::kNone);
     fresh.least_birth = std::max(fresh.least_birth, std::min(rank.endpoint.birth() + 1, birth));
   }
-  fresh.ranks.assign(replica.ranks.size(), {.heard = leader_.now});
+  fresh.ranks.resize(replica.ranks.size());
+  fresh.heard.assign(replica.ranks.size(), leader_.now);
   replica = std::move(fresh);
 }
 
@@ -172,7 +190,7 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
   state.session = session;
   if (!std::exchange(state.alive, true)) ++rank.replica->alive_ranks;
   last_arrival_ = leader_.now;
-  Hear(state, leader_.now, HeartbeatTimeout(record_));
+  Hear(rank, leader_.now, HeartbeatTimeout(record_));
   rank.replica->overlapped_heal = hello.overlapped_heal();
   rank.replica->rolling_heal = hello.rolling_heal();
   rank.replica->hot_spare = hello.hot_spare();
@@ -186,8 +204,7 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
 SessionId Roster::Detach(RankRef rank) {
   RankState& state = StateOf(rank);
   sessions_.erase(state.session);
-  if (Asks(state)) --rank.replica->asking_ranks;
-  state.report.reset();
+  SetReport(*rank.replica, state, nullptr);
   state.quorum_in_flight_until = Time::min();
   rank.replica->ready = false;
   return std::exchange(state.session, SessionId::kNone);
@@ -199,7 +216,7 @@ std::vector<SessionId> Roster::DetachAll(Replica& replica) {
   return sessions;
 }
 
-void Roster::AwaitReturn(RankRef rank) { StateOf(rank).heard = leader_.now; }
+void Roster::AwaitReturn(RankRef rank) { rank.replica->heard[rank.rank] = leader_.now; }
 
 void Roster::MarkDead(RankRef rank) {
   RankState& state = StateOf(rank);
@@ -210,7 +227,8 @@ void Roster::MarkDead(RankRef rank) {
   if (replica.taken_ranks == replica.ranks.size()) return;
   if (Taken(state)) --replica.taken_ranks;
   const bool was_eldest = state.endpoint.birth() <= replica.eldest_birth;
-  state = {.heard = state.heard};
+  replica.heal_bytes -= state.heal_bytes;
+  state = {};
   if (was_eldest) replica.eldest_birth = EldestBirth(replica);
   if (!replica.any_alive()) {
     replica.drain = false;
@@ -227,7 +245,7 @@ void Roster::OnReport(RankRef rank, const std::shared_ptr<const v1::Report>& rep
   RankState& state = StateOf(rank);
   const v1::Report* last = state.report.get();
   const OwnFigures own(*report, place);
-  Hear(state, leader_.now, HeartbeatTimeout(record_));
+  Hear(rank, leader_.now, HeartbeatTimeout(record_));
   const bool moved_on = std::exchange(state.entered_epoch, report->epoch()) != report->epoch();
   if (!report->has_join() || moved_on) state.quorum_in_flight_until = Time::min();
   if (last == nullptr || moved_on) rank.replica->siblings_cancelled = false;
@@ -235,11 +253,9 @@ void Roster::OnReport(RankRef rank, const std::shared_ptr<const v1::Report>& rep
     state.stalled_since = leader_.now;
   }
   if (last != nullptr && Moving(state, *report, own)) last_excuse_ = leader_.now;
-  state.heal_bytes = own.heal_bytes();
+  rank.replica->heal_bytes += own.heal_bytes() - std::exchange(state.heal_bytes, own.heal_bytes());
   state.collective_bytes = own.collective_bytes();
-  if (Asks(state)) --rank.replica->asking_ranks;
-  if (report->has_join()) ++rank.replica->asking_ranks;
-  state.report = report;
+  SetReport(*rank.replica, state, report);
   state.place = place;
 }
 
@@ -309,13 +325,14 @@ std::vector<Replica*> Roster::TakeIntoPreparedQuorum() {
 std::vector<RankRef> Roster::Tick() {
   std::vector<RankRef> silent;
   const Duration timeout = HeartbeatTimeout(record_);
+  if (in_use()) last_in_use_ = leader_.now;
   for (auto& [name, replica] : replicas_) {
-    for (uint32_t index = 0; index < replica.ranks.size(); ++index) {
-      const RankState& rank = replica.ranks[index];
-      if (!rank.alive) continue;
-      last_alive_ = leader_.now;
-      if (!closed(rank)) last_in_use_ = leader_.now;
-      if (leader_.now - rank.heard >= timeout) silent.push_back({&replica, index});
+    if (!replica.any_alive()) continue;
+    last_alive_ = leader_.now;
+    for (uint32_t rank = 0; rank < replica.heard.size(); ++rank) {
+      if (leader_.now - replica.heard[rank] >= timeout && replica.ranks[rank].alive) {
+        silent.push_back({&replica, rank});
+      }
     }
   }
   return silent;
@@ -325,7 +342,7 @@ void Roster::Prune() {
   if (replicas_.size() <= kNamesRemembered) return;
   std::vector<std::pair<Time, std::string>> unused;
   for (const auto& [name, replica] : replicas_) {
-    if (!replica.member && !replica.any_alive()) unused.emplace_back(replica.ranks[0].heard, name);
+    if (!replica.member && !replica.any_alive()) unused.emplace_back(replica.heard[0], name);
   }
   if (unused.size() <= kNamesRemembered) return;
   std::ranges::sort(unused);
@@ -362,15 +379,14 @@ bool Roster::closed(const RankState& rank) const {
   return rank.endpoint.birth() != 0 && rank.endpoint.birth() < record_.closure().births_below();
 }
 
-bool Roster::gone(const RankState& rank) const {
-  return !rank.alive && leader_.now - rank.heard >= HeartbeatTimeout(record_);
+bool Roster::gone(const Replica& replica, uint32_t rank) const {
+  return !replica.ranks[rank].alive &&
+         leader_.now - replica.heard[rank] >= HeartbeatTimeout(record_);
 }
 
 bool Roster::WasQuiet(const Replica& replica) const {
   const Time lately = leader_.now - HeartbeatTimeout(record_) / 2;
-  return std::ranges::any_of(replica.ranks, [&](const RankState& rank) {
-    return rank.heard < lately || rank.heard_after_gap > lately;
-  });
+  return replica.heard_after_gap > lately || replica.longest_unheard_since() < lately;
 }
 
 bool Roster::MostlyQuiet(const std::vector<Replica*>& replicas) const {
@@ -381,8 +397,10 @@ bool Roster::MostlyQuiet(const std::vector<Replica*>& replicas) const {
 }
 
 bool Roster::any_gone(const Replica& replica) const {
-  return !replica.whole() &&
-         std::ranges::any_of(replica.ranks, [&](const RankState& rank) { return gone(rank); });
+  for (uint32_t rank = 0; !replica.whole() && rank < replica.ranks.size(); ++rank) {
+    if (gone(replica, rank)) return true;
+  }
+  return false;
 }
 
 bool Roster::eligible(const Replica& replica) const {

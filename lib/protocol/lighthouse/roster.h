@@ -106,7 +106,7 @@ class Roster {
   // The rank belongs to a run that has finished or failed.
   bool closed(const RankState& rank) const;
   // The rank has been dead for long enough that all it sent to its peers has arrived.
-  bool gone(const RankState& rank) const;
+  bool gone(const Replica& replica, uint32_t rank) const;
   bool any_gone(const Replica& replica) const;
   // One of its ranks has been silent for half of heartbeat_timeout, or had been a moment ago.
   bool WasQuiet(const Replica& replica) const;

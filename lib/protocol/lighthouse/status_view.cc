@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/base/text.h"
 #include "lib/protocol/common/heal_text.h"
+#include "lib/protocol/common/limits.h"
 #include "lib/protocol/lighthouse/diagnosis.h"
 #include "lib/protocol/lighthouse/replies.h"
 #include "lib/protocol/lighthouse/speeds.h"
@@ -39,10 +40,8 @@ ReplicaStatus DescribeReplica(const JobView& job, const Replica& replica) {
                        .heal_bytes = JobStats::HealBytes(replica),
                        .left = !job.roster.eligible(replica)};
   if (const auto& report = replica.ranks[0].report) status.step = report->position().step();
-  for (const RankState& rank : replica.ranks) {
-    status.ranks_alive += rank.alive ? 1 : 0;
-    status.silence = std::max(status.silence, job.now() - rank.heard);
-  }
+  status.ranks_alive = replica.alive_ranks;
+  status.silence = job.now() - replica.longest_unheard_since();
   if (status.ranks_alive == 0 || replica.dismissal) {
     status.dropped = !status.left;
     return status;
@@ -80,6 +79,11 @@ std::string DiagnoseForming(const JobView& job) {
 
 std::string DiagnoseRunning(const JobView& job, const JobStats& stats) {
   const Time began = std::max(stats.committed_at(), job.unblocked_at);
+  // The ranks of a large job may be quiet for longer.
+  const bool large =
+      job.plan().members() * job.settings().ranks_per_replica() > kMostRanksInSmallJob;
+  const Duration suspicious =
+      std::max(kSuspiciousSilence, large ? HeartbeatTimeout(job.record()) / 2 : Duration());
   Time waiting_since = kNever;
   std::vector<RankView> views;
   const Replica* healer = nullptr;
@@ -88,9 +92,10 @@ std::string DiagnoseRunning(const JobView& job, const JobStats& stats) {
     if (healer == nullptr && JobStats::AwaitsState(*member)) healer = member;
     for (uint32_t index = 0; index < member->ranks.size(); ++index) {
       const RankState& rank = member->ranks[index];
-      if (rank.report == nullptr || job.now() - rank.heard >= kSuspiciousSilence) {
+      const Duration silence = job.now() - member->heard[index];
+      if (rank.report == nullptr || silence >= suspicious) {
         return absl::StrCat(RankName(member->name, index), " has been silent for ",
-                            base::FormatDuration(job.now() - rank.heard), ", and is dropped after ",
+                            base::FormatDuration(silence), ", and is dropped after ",
                             base::FormatDuration(HeartbeatTimeout(job.record())),
                             " (heartbeat_timeout)");
       }

@@ -49,7 +49,7 @@ void CheckReplicaGroup(const JobView& job, const Replica& replica, Findings& fin
   std::vector<RankView> views;
   for (uint32_t index = 0; index < replica.ranks.size(); ++index) {
     const RankState& rank = replica.ranks[index];
-    if (job.roster.gone(rank)) {
+    if (job.roster.gone(replica, index)) {
       fault = MakeCause(v1::Cause::KIND_LOST, RankName(replica.name, index) + " is gone");
     } else if (rank.report != nullptr && rank.report->epoch() == epoch) {
       views.push_back({&replica.name, index, rank.report.get()});
@@ -70,7 +70,7 @@ std::optional<v1::Cause> FindLaneFault(const JobView& job, uint32_t lane) {
   std::vector<RankView> views;
   for (const v1::Member& member : job.record().members()) {
     const Replica* replica = job.members.replicas()[member.index()];
-    if (replica == nullptr || job.roster.gone(replica->ranks[lane])) {
+    if (replica == nullptr || job.roster.gone(*replica, lane)) {
       const auto loss = job.members.losses().find(member.index());
       return MakeCause(v1::Cause::KIND_LOST, loss != job.members.losses().end()
                                                  ? loss->second.why
@@ -85,20 +85,21 @@ std::optional<v1::Cause> FindLaneFault(const JobView& job, uint32_t lane) {
   return FindStuck(views, Group::kGradients);
 }
 
-// Whether the rank has waited for other replicas for straggler_timeout.
+// Whether the rank has waited for other replicas for straggler_timeout, with or without an excuse.
 bool Overdue(const JobView& job, const RankState& rank) {
   if (rank.report == nullptr || rank.report->epoch() != job.plan().epoch()) return false;
   const bool blocked =
       BlockedInLane(rank) ||
       (job.running() ? rank.report->parked() && rank.report->round() == job.epoch->round()
                      : rank.report->has_join());
-  const Time since = std::max({rank.stalled_since, job.roster.last_excuse(), job.unblocked_at});
-  return blocked && job.now() - since >= StragglerTimeout(job.record());
+  return blocked && job.now() - rank.stalled_since >= StragglerTimeout(job.record());
 }
 
 // Only a waiting holder starts the straggler timeout. If a waiting healer could, the last replica
 // with the state might be dropped.
 bool AnyHolderOverdue(const JobView& job) {
+  const Time excused_at = std::max(job.roster.last_excuse(), job.unblocked_at);
+  if (job.now() - excused_at < StragglerTimeout(job.record())) return false;
   const uint32_t holders = job.running() ? job.plan().holders() : HoldersAtEnd(job.record());
   return std::ranges::any_of(job.members.replicas(), [&](const Replica* member) {
     return job.members.survives(member) && *member->member < holders &&
@@ -157,7 +158,7 @@ Findings FindLateSurvivors(const JobView& job) {
 Findings CheckReplicaGroups(const JobView& job) {
   Findings findings;
   for (const auto& [name, replica] : job.roster.replicas()) {
-    CheckReplicaGroup(job, replica, findings);
+    if (replica.waiting_ranks > 0) CheckReplicaGroup(job, replica, findings);
   }
   return findings;
 }
@@ -167,6 +168,7 @@ Findings CheckLanes(const JobView& job) {
   if (HeldUpByLighthouse(job)) return findings;
   std::map<uint32_t, std::vector<const RankState*>> waiters;
   for (const auto& [name, replica] : job.roster.replicas()) {
+    if (replica.waiting_ranks == 0) continue;
     for (uint32_t lane = 0; lane < replica.ranks.size(); ++lane) {
       const RankState& rank = replica.ranks[lane];
       if (!BlockedInLane(rank)) continue;

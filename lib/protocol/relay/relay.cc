@@ -51,7 +51,7 @@ void Relay::OnHello(SessionId id, v1::Hello hello, Time now) {
   const auto job = jobs_.try_emplace({hello.job(), hello.run_id()}).first;
   job->second.large |= IsLarge(hello.settings().min_replicas(), hello.settings());
   const auto session = sessions_.emplace(id, Session{std::move(hello), job, clock_.now()}).first;
-  job->second.sessions.emplace(id, &session->second);
+  job->second.sessions.emplace(std::pair(session->second.hello.rank(), id), &session->second);
   if (session->second.hello.ByteSizeLong() > kBytesPerTick) return Reject(session);
   if (open_) Announce(session);
 }
@@ -120,7 +120,8 @@ void Relay::Release(Job& job) {
   // content.
   std::map<std::pair<std::string, std::string>, size_t> open;
   v1::RankFigures own;
-  for (const auto& [id, session] : job.sessions) {
+  for (const auto& [key, session] : job.sessions) {
+    const SessionId id = key.second;
     if (!session->held) continue;
     v1::Report report = *std::exchange(session->held, std::nullopt);
     if (report.heartbeat()) asking_since_ = std::min(asking_since_, clock_.now());
@@ -193,8 +194,10 @@ void Relay::OnDelivery(const v1::Delivery& delivery, Time now) {
     }
     send.to.push_back(session->first);
     if (send.message.has_quorum()) {
-      session->second.job->second.large =
-          IsLarge(send.message.quorum().plan().members(), session->second.hello.settings());
+      const v1::Plan& plan = send.message.quorum().plan();
+      session->second.job->second.large = IsLarge(plan.members(), session->second.hello.settings());
+      session->second.epoch = plan.epoch();
+      session->second.votes_cast = 0;
     }
     if (!send.message.has_welcome()) continue;
     session->second.welcomed = true;
@@ -266,7 +269,7 @@ void Relay::Forget(Sessions::iterator session, bool tell_lighthouse, bool tell_r
   if (tell_rank) down_.hangups.push_back(id);
   const auto job = session->second.job;
   if (session->second.held) --job->second.held;
-  job->second.sessions.erase(id);
+  job->second.sessions.erase({session->second.hello.rank(), id});
   if (job->second.sessions.empty()) jobs_.erase(job);
   sessions_.erase(session);
 }

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "lib/base/clock.h"
@@ -63,8 +64,8 @@ class Relay {
   struct Session;
   // The sessions of one job.
   struct Job {
-    std::map<SessionId, Session*> sessions;
-    size_t held = 0;           // How many of them hold a report.
+    std::map<std::pair<uint32_t, SessionId>, Session*> sessions;  // In the order of their ranks.
+    size_t held = 0;                                              // How many of them hold a report.
     Time release_at = kNever;  // The first tick from then on sends those.
     bool large = false;
   };
