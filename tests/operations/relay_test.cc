@@ -19,6 +19,9 @@ class RelayTest : public ::testing::Test {
   void Hello(uint64_t id, const std::string& job = "j") {
     v1::Hello hello;
     hello.set_job(job);
+    hello.set_rank(id);
+    hello.mutable_settings()->set_ranks_per_replica(ranks_per_replica_);
+    hello.mutable_settings()->set_min_replicas(2);
     hello.mutable_settings()->set_heartbeat_timeout_ms(2000);
     relay_.OnHello(SessionId{id}, hello, now_);
   }
@@ -28,6 +31,7 @@ class RelayTest : public ::testing::Test {
     Hello(id, job);
     v1::Delivery welcome;
     welcome.add_channels(id);
+    welcome.set_may_merge(may_merge_);
     welcome.mutable_message()->mutable_welcome();
     relay_.OnDelivery(welcome, now_);
     Report(id, [](v1::Report&) {});
@@ -57,10 +61,13 @@ class RelayTest : public ::testing::Test {
                          : message.has_report() ? "report "
                                                 : "gone ";
       sent.push_back(absl::StrCat(kind, message.channel()));
+      for (const uint64_t more : message.more_channels()) absl::StrAppend(&sent.back(), "+", more);
     }
     return sent;
   }
 
+  uint32_t ranks_per_replica_ = 8;
+  bool may_merge_ = false;
   Time now_;
   Relay relay_{"node", now_};
 };
@@ -84,6 +91,67 @@ TEST_F(RelayTest, ANoAndADeathGoUpAtOnceAndALoneYesAtTheNextTick) {
   EXPECT_THAT(Sent(), ElementsAre("report 2"));
   relay_.OnClose(SessionId{3}, /*rank_gone=*/true, now_);
   EXPECT_THAT(Sent(), ElementsAre("gone 3"));
+}
+
+TEST_F(RelayTest, ReportsThatDifferOnlyInTheRanksOwnFiguresGoUpAsOne) {
+  may_merge_ = true;
+  for (const uint64_t id : {1, 2, 3}) Enter(id);
+  for (const uint64_t id : {3, 2, 1}) {
+    Report(id, [&](v1::Report& report) {
+      report.mutable_vote()->set_yes(true);
+      report.mutable_vote()->set_compute_us(10 * id);
+      report.mutable_vote()->add_metrics()->set_value(static_cast<double>(id));
+      report.set_heal_bytes(id);
+      report.mutable_lane()->set_digest(id == 2 ? 7 : 8);
+    });
+  }
+  const std::vector<v1::RankMessage> sent = relay_.TakeUpstream().messages;
+  ASSERT_THAT(sent, SizeIs(2));
+  EXPECT_THAT(sent[0].more_channels(), ElementsAre(3));
+  EXPECT_THAT(sent[0].report().figures().compute_us(), ElementsAre(10, 30));
+  EXPECT_THAT(sent[0].report().figures().metric_values(), ElementsAre(1, 3));
+  EXPECT_EQ(sent[1].report().lane().digest(), 7);
+}
+
+TEST_F(RelayTest, NothingIsMergedForANextLighthouseThatDoesNotOfferIt) {
+  may_merge_ = true;
+  Enter(1);
+  relay_.OnStreamClosed("it broke", now_);
+  relay_.OnStreamOpened("", now_);
+  may_merge_ = false;
+  for (const uint64_t id : {2, 3}) Enter(id);
+  for (const uint64_t id : {2, 3}) Vote(id, true);
+  EXPECT_THAT(Sent(), ElementsAre("report 2", "report 3"));
+}
+
+TEST_F(RelayTest, InALargeJobReportsWaitForTheirSiblingsButNotForLong) {
+  ranks_per_replica_ = 1024;
+  may_merge_ = true;
+  for (const uint64_t id : {1, 2, 3}) Enter(id);
+  Pass(Relay::kTick);
+  Sent();
+  const auto heartbeat = [](v1::Report& report) { report.set_heartbeat(true); };
+  for (const uint64_t id : {1, 2, 3}) {
+    Pass(2 * Relay::kTick);
+    Report(id, heartbeat);
+  }
+  EXPECT_THAT(Sent(), ElementsAre("report 1+2+3"));
+  Report(1, heartbeat);
+  Pass(7 * Relay::kTick);
+  EXPECT_THAT(Sent(), ElementsAre("report 1"));
+  Vote(1, false);
+  Vote(2, false);
+  Pass(Relay::kTick);
+  EXPECT_THAT(Sent(), ElementsAre("report 1+2"));
+}
+
+TEST_F(RelayTest, ALinkTestsResultOutlastsTheReportThatReplacesIt) {
+  ranks_per_replica_ = 1024;
+  for (const uint64_t id : {1, 2}) Enter(id);
+  Report(1, [](v1::Report& report) { report.mutable_links()->set_test(5); });
+  Report(1, [](v1::Report&) {});
+  Pass(Relay::kTick);
+  EXPECT_EQ(relay_.TakeUpstream().messages.at(0).report().links().test(), 5);
 }
 
 TEST_F(RelayTest, AVerdictForManyChannelsReachesEach) {

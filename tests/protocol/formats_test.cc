@@ -1,4 +1,4 @@
-// The files in fixtures/ are what version 1 stored. Users have such bytes, so never change them:
+// The files in fixtures/ are what each version stored. Users have such bytes, so never change them:
 // add files for a new version.
 
 #include "lib/protocol/common/formats.h"
@@ -44,6 +44,9 @@ struct LeaderRecord {
 struct JobRecordWithEvents : JobRecord {
   static constexpr const char* kFile = "job_record.v1-events";
 };
+struct LargeJobRecord : JobRecord {
+  static constexpr const char* kFile = "job_record.v2";
+};
 struct LeaderRecordWithOrders : LeaderRecord {
   static constexpr const char* kFile = "leader_record.v1-orders";
 };
@@ -57,11 +60,11 @@ class Formats : public testing::Test {
  protected:
   std::string bytes_ = Fixture(std::string(Format::kFile) + ".bin");
 };
-using AllFormats = testing::Types<JobRecord, LeaderRecord, JobRecordWithEvents,
+using AllFormats = testing::Types<JobRecord, LeaderRecord, JobRecordWithEvents, LargeJobRecord,
                                   LeaderRecordWithOrders, SavedProgress>;
 TYPED_TEST_SUITE(Formats, AllFormats);
 
-TYPED_TEST(Formats, Version1KeepsItsMeaning) {
+TYPED_TEST(Formats, ASampleKeepsItsMeaning) {
   ASSERT_OK_AND_ASSIGN(const auto decoded, TypeParam::Decode(this->bytes_));
   auto expected = decoded;
   ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(
@@ -83,7 +86,7 @@ TYPED_TEST(Formats, AnyCutOrChangedByteIsNoticed) {
 }
 
 TYPED_TEST(Formats, ALaterVersionAsksForALaterRelease) {
-  EXPECT_THAT(TypeParam::Decode(WithVersion(this->bytes_, 2)),
+  EXPECT_THAT(TypeParam::Decode(WithVersion(this->bytes_, 3)),
               Fails(StatusCode::kFailedPrecondition, "later release"));
 }
 

@@ -8,9 +8,13 @@ lightship_test(store_test LABEL unit
   SOURCES file_store_test.cc store_test.cc sweeper_test.cc
   DEPS store_suite)
 
+lightship_test(large_job_test LABEL unit
+  SOURCES large_job_test.cc puppet_job.cc
+  DEPS lightship_store lightship_test_support)
+
 # The clients run in the test's process, so the sanitizers see them.
 lightship_test(remote_store_test LABEL in-process ONE_PROCESS TIMEOUT 400
-  SOURCES etcd_store_test.cc kubernetes_store_test.cc slow_store_test.cc
+  SOURCES etcd_store_test.cc kubernetes_store_test.cc puppet_job.cc slow_store_test.cc
   DEPS store_suite lightship_lighthouse lightship_test_servers OpenSSL::SSL)
 
 lightship_test(lighthouse_server_test LABEL in-process

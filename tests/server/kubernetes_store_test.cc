@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "lib/protocol/common/formats.h"
+#include "tests/server/puppet_job.h"
 #include "tests/server/store_suite.h"
 #include "tests/support/api_server.h"
 #include "tests/support/status_matchers.h"
@@ -59,6 +60,22 @@ class KubernetesStoreTest : public testing::Test {
   std::unique_ptr<KubernetesBackend> cluster_;
   std::shared_ptr<Store> store_;
 };
+
+// The ranks arrive in a random order, which is the worst for the record's size.
+TEST_F(KubernetesStoreTest, HoldsTheRecordOf131072RanksThroughAFailoverAndALoss) {
+  for (const uint32_t replicas : {128, 4096}) {
+    SetUp();
+    test::PuppetJob job(*store_, replicas, 131'072 / replicas);
+    EXPECT_EQ(job.plan().holders(), replicas);
+    job.FailOver();
+    job.Vote(0);
+    EXPECT_EQ(job.verdict().commits(), 1);
+    job.KillLastReplica();
+    job.Join();
+    EXPECT_EQ(Require(protocol::DecodeJobRecord(job.stored())).plan().holders(), replicas - 1);
+    RecordProperty(absl::StrCat("bytes_", replicas), absl::StrCat(job.stored().size()));
+  }
+}
 
 TEST_F(KubernetesStoreTest, TheLeaseTellsKubectlWhoLeads) {
   const auto lease = [&](const std::string& fields) {

@@ -153,6 +153,24 @@ TEST_F(BadStreamTest, MalformedMessages) {
   EXPECT_THAT(Outcome({v1::RankMessage()}), malformed);
 }
 
+TEST_F(BadStreamTest, MergedMessagesThatDoNotAddUp) {
+  StartWithBystander();
+  v1::RankMessage hangups = Hangup(1);
+  hangups.add_more_channels(2);
+  EXPECT_THAT(Outcome({Hello(1, "a"), hangups}),
+              Fails(StatusCode::kInvalidArgument, "more_channels"));
+
+  RawClient client(address());
+  v1::RankMessage one_short = Heartbeat(1);
+  one_short.add_more_channels(2);
+  one_short.mutable_report()->mutable_figures()->add_heal_bytes(0);
+  client.Send({Hello(1, "b")});
+  EXPECT_TRUE(client.Await(Message::kWelcome).may_merge());
+  client.Send({one_short});
+  EXPECT_THAT(client.Await(Message::kDismissal).message().dismissal().text(),
+              testing::HasSubstr("figures"));
+}
+
 TEST_F(BadStreamTest, MessagesOutOfOrder) {
   StartWithBystander();
   const auto unopened = Fails(StatusCode::kFailedPrecondition, "send a Hello first");

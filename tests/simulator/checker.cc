@@ -472,7 +472,7 @@ absl::StatusOr<v1::JobRecord> Checker::Decode(const std::string& value) const {
       uint32_t rank = 0;
       for (v1::Endpoint& endpoint : *member.mutable_ranks()) {
         const uint64_t birth = endpoint.birth();
-        if (endpoint.incarnation() == 0) {
+        if (endpoint.incarnation() == 0 && birth != 0) {
           endpoint = welcomed_.at({record->job(), member.replica(), rank, birth});
           endpoint.set_birth(birth);
           if (birth >> 32 < record->term()) world_.Reach(Path::kKnownByBirth);

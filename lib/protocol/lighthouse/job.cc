@@ -28,10 +28,16 @@ constexpr Duration kCheckInterval = std::chrono::milliseconds(100);
 // A tick reads every rank too, so a job of thousands skips some.
 constexpr Duration kTickPerRank = std::chrono::microseconds(5);
 constexpr int kLeastTicksPerTimeout = 16;
-// Trying to form a quorum or to finish an audit reads every rank. With more replicas than this it
-// is done at each tick, and not for each message, which would take time in the square of their
-// number.
+// Trying to form a quorum or to finish an audit reads every rank. With more replicas than this, or
+// in a large job, it is done at each tick, and not for each message, which would take time in the
+// square of their number.
 constexpr size_t kMostReplicasToReadAtOnce = 32;
+
+bool IsQuickToRead(const Roster& roster, const v1::JobRecord& record) {
+  const size_t replicas = roster.replicas().size();
+  return replicas <= kMostReplicasToReadAtOnce &&
+         replicas * record.settings().ranks_per_replica() <= kMostRanksInSmallJob;
+}
 
 template <typename Condition>
 RanksRef RanksWhoseReport(Replica& replica, Condition holds) {
@@ -142,7 +148,7 @@ void Job::TakeReport(const RanksRef& from, const std::shared_ptr<const v1::Repor
           choices_.OnProposal(replica.ranks[rank].session, *report, view().plan().lineage()));
     }
   }
-  if (roster_.replicas().size() <= kMostReplicasToReadAtOnce) FinishAudit();
+  if (IsQuickToRead(roster_, record())) FinishAudit();
   if (running != nullptr || finished || surveyed || change.readiness) Review();
   if (asks || surveyed) PrepareNewPlan();
 }
@@ -550,7 +556,7 @@ void Job::Review(bool on_tick) {
   if (log_.storing()) return;
   auto* forming = std::get_if<Forming>(&phase_);
   if (forming == nullptr) return Decide();
-  if (on_tick || roster_.replicas().size() <= kMostReplicasToReadAtOnce ||
+  if (on_tick || IsQuickToRead(roster_, record()) ||
       forming->gathering.LastSurvivorHasAsked(forming->members)) {
     Form(*forming);
   }
