@@ -145,6 +145,21 @@ TEST_F(RelayTest, InALargeJobReportsWaitForTheirSiblingsButNotForLong) {
   EXPECT_THAT(Sent(), ElementsAre("report 1+2"));
 }
 
+TEST_F(RelayTest, AJobThatAQuorumShowedToBeLargeStaysSoThroughAFailover) {
+  Enter(1);
+  v1::Delivery quorum;
+  quorum.add_channels(1);
+  quorum.mutable_message()->mutable_quorum()->mutable_plan()->set_members(200);
+  relay_.OnDelivery(quorum, now_);
+  relay_.OnStreamClosed("it broke", now_);
+  relay_.OnStreamOpened("", now_);
+  for (const uint64_t id : {2, 3}) Enter(id);
+  Pass(Relay::kTick);
+  Sent();
+  Vote(2, false);
+  EXPECT_THAT(Sent(), IsEmpty());
+}
+
 TEST_F(RelayTest, ALinkTestsResultOutlastsTheReportThatReplacesIt) {
   ranks_per_replica_ = 1024;
   for (const uint64_t id : {1, 2}) Enter(id);

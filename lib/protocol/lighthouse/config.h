@@ -22,8 +22,8 @@ struct LighthouseConfig {
   Duration lease = std::chrono::seconds(2);
   // How long a new lineage waits for one more replica to arrive.
   Duration gather = std::chrono::milliseconds(500);
-  // Quorum messages beyond this many are sent at the next ticks, so that the first are on their way
-  // meanwhile, and other jobs are not held up. Link tests beyond it answer the next heartbeats.
+  // Quorum messages or link tests beyond this many are sent at the next ticks, so that the first
+  // are on their way meanwhile, and other jobs are not held up.
   size_t answers_at_once = 1024;
   // The store takes no encoded job record that is longer than this. 0 means that there is no limit.
   size_t max_record_bytes = 0;

@@ -206,6 +206,7 @@ void Job::Tick() {
   }
   log_.Tick();
   if (answer_from_) AnswerSome();
+  if (test_from_) SendSomeLinkTests();
   if (leader_.now < next_tick_) return;
   const auto ranks =
       static_cast<int64_t>(roster_.replicas().size()) * record().settings().ranks_per_replica();
@@ -695,17 +696,26 @@ void Job::StartSurvey(const std::vector<LinkSurvey::Entrant>& entrants) {
   survey_.emplace(
       leader_.config.random() | 1, entrants, leader_.now + longest,
       admission_.doubts_links() ? std::optional(StragglerTimeout(record())) : std::nullopt);
+  test_from_ = "";
+  SendSomeLinkTests();
+  FinishSurvey();
+}
+
+void Job::SendSomeLinkTests() {
   const JobView job = view();
-  size_t sent = 0;
-  for (const LinkSurvey::Entrant& entrant : entrants) {
-    if (sent >= leader_.config.answers_at_once) break;
-    for (uint32_t rank = 0; rank < entrant.replica->ranks.size(); ++rank) {
-      Send test = LinkTestFor(job, *entrant.replica, rank);
+  auto entry = roster_.replicas().lower_bound(*std::exchange(test_from_, std::nullopt));
+  for (size_t sent = 0; survey_ && entry != roster_.replicas().end(); ++entry) {
+    const auto& [name, replica] = *entry;
+    if (sent >= leader_.config.answers_at_once) {
+      test_from_ = name;
+      return;
+    }
+    for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
+      Send test = LinkTestFor(job, replica, rank);
       sent += test.to.size();
       leader_.Post(std::move(test));
     }
   }
-  FinishSurvey();
 }
 
 // Acts on the running survey if it is complete, and says whether it was.

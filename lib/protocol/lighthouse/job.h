@@ -116,6 +116,7 @@ class Job {
   void PrepareChange(Running& running);
   void TakeUpPreparedChange(v1::Ending::Kind kind);
   void StartSurvey(const std::vector<LinkSurvey::Entrant>& entrants);
+  void SendSomeLinkTests();
   bool FinishSurvey();
   void OnAuditRequest(RankRef rank);
   void FinishAudit();
@@ -158,6 +159,8 @@ class Job {
   bool finishing_ = false;
   // The first replica that has yet to be told what was stored.
   std::optional<std::string> answer_from_;
+  // The first that has yet to be asked for its part in the running survey.
+  std::optional<std::string> test_from_;
   bool mostly_quiet_ = false;  // Of the members, at the last tick.
   Time last_hello_;
   Time lenient_until_ = Time::min();  // Until then, a closed stream does not mean a dead rank.

@@ -318,9 +318,11 @@ void JobLog::Write() {
   INVARIANT(record_.term() == leader_.term);
   record_.set_revision(record_.revision() + 1);
   record_.set_written_unix_ms(leader_.config.unix_ms());
-  // Events get only the room that nothing else needs.
   const size_t limit = leader_.config.max_record_bytes;
   v1::JobRecord stored = ForStore();
+  // Holders are never turned away, and a large job that shrinks may not fit in its longer form.
+  if (limit != 0 && stored.ByteSizeLong() + kEnvelopeBytes > limit) stored = StoredForm(record_, 0);
+  // Events get only the room that nothing else needs.
   const size_t used = stored.ByteSizeLong() + kEnvelopeBytes;
   recent_.CopyTo(stored, limit == 0 ? RecentEvents::kMostBytes : limit - std::min(limit, used));
   key_.Write(Encode(stored));

@@ -31,14 +31,12 @@ void DescribeMember(const v1::Member& member, v1::Member& copy) {
   copy.set_keeps_replica_group(member.keeps_replica_group());
 }
 
-// Unless it is `shared`, the quorum is for one rank.
-v1::Quorum MakeQuorum(StoredRecord record, uint32_t index, RankRange ranks, bool shared) {
-  const v1::Plan& plan = record->plan();
-  const v1::Member& member = MemberAt(*record, index);
+// A quorum with no secret and no peers in the lane. Unless it is `shared`, it is for one rank.
+v1::Quorum QuorumInsideReplica(const v1::Plan& plan, const v1::Member& member, RankRange ranks,
+                               bool shared) {
   v1::Quorum quorum;
   *quorum.mutable_plan() = plan;
   DescribeMember(member, *quorum.mutable_member());
-  quorum.set_secret(record->secret());
   if (shared) {
     quorum.set_ranks(member.ranks_size());
     quorum.set_first_rank(ranks.first);
@@ -50,7 +48,14 @@ v1::Quorum MakeQuorum(StoredRecord record, uint32_t index, RankRange ranks, bool
   } else {
     *quorum.mutable_member()->mutable_ranks() = member.ranks();
   }
+  return quorum;
+}
 
+v1::Quorum MakeQuorum(StoredRecord record, uint32_t index, RankRange ranks, bool shared) {
+  const v1::Plan& plan = record->plan();
+  const v1::Member& member = MemberAt(*record, index);
+  v1::Quorum quorum = QuorumInsideReplica(plan, member, ranks, shared);
+  quorum.set_secret(record->secret());
   const auto describe = [&](uint32_t other, v1::Peer& peer) {
     const v1::Member& theirs = MemberAt(*record, other);
     peer.set_index(other);
@@ -74,6 +79,11 @@ v1::Quorum MakeQuorum(StoredRecord record, uint32_t index, RankRange ranks, bool
 }
 
 }  // namespace
+
+v1::Quorum MissedQuorumFor(const Roster::MissedEpoch& missed, RankRef rank) {
+  return QuorumInsideReplica(*missed.plan, *missed.member, {rank.rank, rank.rank + 1},
+                             rank.state().shares_quorum);
+}
 
 std::vector<Send> QuorumsFor(StoredRecord record, RanksRef to) {
   const std::vector<RankState>& states = to.replica->ranks;

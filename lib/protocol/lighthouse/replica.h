@@ -66,7 +66,7 @@ struct Replica {
   std::vector<RankState> ranks;
   // When each rank was last heard. It is apart from `ranks`, so that a tick can read it quickly.
   std::vector<Time> heard;
-  // When one last spoke after half a heartbeat_timeout or more.
+  // When one last spoke after a silence of Roster::quiet_after.
   Time heard_after_gap = Time::min();
   // These six sum up `ranks`, so that one rank's message need not cost a look at all of them.
   uint32_t alive_ranks = 0;
@@ -123,9 +123,11 @@ inline std::string NamesOf(const std::vector<const Replica*>& replicas) {
 
 // Lists the replica's ranks that are not alive, such as "b/1 and b/2". Empty if all are.
 inline std::string MissingRanksOf(const Replica& replica) {
-  std::vector<std::string> names;
-  for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
-    if (!replica.ranks[rank].alive) names.push_back(RankName(replica.name, rank));
+  // ListOf only counts all but the first few, so those need no names.
+  constexpr size_t kMostNames = 8;
+  std::vector<std::string> names(replica.ranks.size() - replica.alive_ranks);
+  for (uint32_t rank = 0, named = 0; named < std::min(names.size(), kMostNames); ++rank) {
+    if (!replica.ranks[rank].alive) names[named++] = RankName(replica.name, rank);
   }
   return base::ListOf(names);
 }

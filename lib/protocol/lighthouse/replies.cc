@@ -47,7 +47,9 @@ std::optional<v1::Verdict> VerdictAfterWipe(const JobView& job, RankRef rank) {
     }
     // A released rank leaves `commits` out. Its round stands in, unless an abort has raised that.
     const uint64_t commits = std::max(theirs->commits(), theirs->ended() ? 0 : theirs->round());
-    if (commits > verdict.commits()) {
+    // Only a rank that heard of the commit in an earlier session repeats its metrics.
+    if (commits > verdict.commits() ||
+        (commits == verdict.commits() && verdict.metrics().empty())) {
       verdict.set_commits(commits);
       *verdict.mutable_metrics() = theirs->metrics();
     }
@@ -205,9 +207,7 @@ class Answers {
     if (rank.state().report->has_join()) {
       if (!MayHaveQuorum(job_, *record_, rank)) return false;
       if (const auto missed = job_.roster.FindMissedEpoch(rank.state(), rank.rank)) {
-        v1::Quorum& quorum = *MessageTo(rank).mutable_quorum();
-        *quorum.mutable_plan() = *missed->plan;
-        *quorum.mutable_member() = *missed->member;
+        *MessageTo(rank).mutable_quorum() = MissedQuorumFor(*missed, rank);
         return true;
       }
       if (job_.roster.HasEpochToRun(replica_, rank.rank)) {

@@ -78,9 +78,9 @@ bool Matches(const v1::Selector& selector, const RankState& rank) {
          (wanted.empty() || std::ranges::find(wanted, rank.endpoint.incarnation()) != wanted.end());
 }
 
-void Hear(RankRef rank, Time now, Duration heartbeat_timeout) {
+void Hear(RankRef rank, Time now, Duration quiet_after) {
   const Duration gap = now - std::exchange(rank.replica->heard[rank.rank], now);
-  if (gap >= heartbeat_timeout / 2) rank.replica->heard_after_gap = now;
+  if (gap >= quiet_after) rank.replica->heard_after_gap = now;
 }
 
 }  // namespace
@@ -190,7 +190,7 @@ void Roster::Attach(RankRef rank, SessionId session, const v1::Hello& hello) {
   state.session = session;
   if (!std::exchange(state.alive, true)) ++rank.replica->alive_ranks;
   last_arrival_ = leader_.now;
-  Hear(rank, leader_.now, HeartbeatTimeout(record_));
+  Hear(rank, leader_.now, quiet_after());
   rank.replica->overlapped_heal = hello.overlapped_heal();
   rank.replica->rolling_heal = hello.rolling_heal();
   rank.replica->hot_spare = hello.hot_spare();
@@ -245,7 +245,7 @@ void Roster::OnReport(RankRef rank, const std::shared_ptr<const v1::Report>& rep
   RankState& state = StateOf(rank);
   const v1::Report* last = state.report.get();
   const OwnFigures own(*report, place);
-  Hear(rank, leader_.now, HeartbeatTimeout(record_));
+  Hear(rank, leader_.now, quiet_after());
   const bool moved_on = std::exchange(state.entered_epoch, report->epoch()) != report->epoch();
   if (!report->has_join() || moved_on) state.quorum_in_flight_until = Time::min();
   if (last == nullptr || moved_on) rank.replica->siblings_cancelled = false;
@@ -270,7 +270,7 @@ Roster::Change Roster::OnReport(const RanksRef& from,
     replica.leave_by = std::min(replica.leave_by, leader_.now + kLongestWaitAfterSigterm);
   }
 
-  const bool ready = AllAskToJoin(replica);
+  const bool ready = AllAskToJoin(from);
   Change change{.readiness = ready != std::exchange(replica.ready, ready)};
   if (ready && change.readiness) {
     replica.ready_since = leader_.now;
@@ -285,10 +285,13 @@ void Roster::RequestDrain(Replica& replica) const {
   replica.leave_by = std::min(replica.leave_by, leader_.now + StragglerTimeout(record_));
 }
 
-bool Roster::AllAskToJoin(const Replica& replica) const {
+bool Roster::AllAskToJoin(const RanksRef& changed) const {
+  const Replica& replica = *changed.replica;
+  const auto is_behind = [&](uint32_t rank) { return HasEpochToRun(replica, rank); };
   if (replica.asking_ranks < replica.ranks.size()) return false;
+  if (replica.ready) return std::ranges::none_of(changed.ranks, is_behind);
   for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
-    if (HasEpochToRun(replica, rank)) return false;
+    if (is_behind(rank)) return false;
   }
   return true;
 }
@@ -384,8 +387,14 @@ bool Roster::gone(const Replica& replica, uint32_t rank) const {
          leader_.now - replica.heard[rank] >= HeartbeatTimeout(record_);
 }
 
+Duration Roster::quiet_after() const {
+  const bool large =
+      replicas_.size() * record_.settings().ranks_per_replica() > kMostRanksInSmallJob;
+  return HeartbeatTimeout(record_) * (large ? 5 : 4) / 8;
+}
+
 bool Roster::WasQuiet(const Replica& replica) const {
-  const Time lately = leader_.now - HeartbeatTimeout(record_) / 2;
+  const Time lately = leader_.now - quiet_after();
   return replica.heard_after_gap > lately || replica.longest_unheard_since() < lately;
 }
 
@@ -409,8 +418,11 @@ bool Roster::eligible(const Replica& replica) const {
 
 const std::string* Roster::CordonOn(const Replica& replica) const {
   if (leader_.orders.cordons().empty()) return nullptr;
+  const std::string* checked = nullptr;
   for (const RankState& rank : replica.ranks) {
-    if (leader_.orders.cordoned(rank.node)) return &rank.node;
+    if (checked != nullptr && *checked == rank.node) continue;
+    checked = &rank.node;
+    if (leader_.orders.cordoned(rank.node)) return checked;
   }
   return nullptr;
 }

@@ -108,7 +108,10 @@ class Roster {
   // The rank has been dead for long enough that all it sent to its peers has arrived.
   bool gone(const Replica& replica, uint32_t rank) const;
   bool any_gone(const Replica& replica) const;
-  // One of its ranks has been silent for half of heartbeat_timeout, or had been a moment ago.
+  // A silence that no heartbeat's usual gap explains. It is half of heartbeat_timeout, or a little
+  // more in a large job.
+  Duration quiet_after() const;
+  // One of its ranks has been silent for that long, or had been a moment ago.
   bool WasQuiet(const Replica& replica) const;
   // That is so of most of these, which may be null.
   bool MostlyQuiet(const std::vector<Replica*>& replicas) const;
@@ -144,7 +147,7 @@ class Roster {
   static void Take(RankRef rank, const v1::Endpoint& endpoint);
   void OnReport(RankRef rank, const std::shared_ptr<const v1::Report>& report, uint32_t place);
   bool full() const;
-  bool AllAskToJoin(const Replica& replica) const;
+  bool AllAskToJoin(const RanksRef& changed) const;
 
   const v1::JobRecord& record_;
   const LeaderContext& leader_;

@@ -83,7 +83,7 @@ std::string DiagnoseRunning(const JobView& job, const JobStats& stats) {
   const bool large =
       job.plan().members() * job.settings().ranks_per_replica() > kMostRanksInSmallJob;
   const Duration suspicious =
-      std::max(kSuspiciousSilence, large ? HeartbeatTimeout(job.record()) / 2 : Duration());
+      std::max(kSuspiciousSilence, large ? job.roster.quiet_after() : Duration());
   Time waiting_since = kNever;
   std::vector<RankView> views;
   const Replica* healer = nullptr;

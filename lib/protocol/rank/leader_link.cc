@@ -99,7 +99,9 @@ bool LeaderLink::Tick(uint32_t members, RankEffects& effects) {
     effects.silent = true;
     HangUp(absl::StrCat("no answer for ", base::FormatDuration(patience)), effects);
   }
-  if (welcomed()) return clock_.now() - last_sent_ >= HeartbeatGap(members);
+  // A vote gets no answer until the verdict, so it must not put off the next sign of life.
+  const Time since = heartbeat_unanswered_ ? last_sent_ : std::min(last_sent_, last_heard_);
+  if (welcomed()) return clock_.now() - since >= HeartbeatGap(members);
   if (clock_.now() >= next_complaint_) {
     next_complaint_ = clock_.now() + kComplaintInterval;
     effects.notices.push_back("waiting for a lighthouse: " + trouble_);

@@ -49,7 +49,8 @@ void Relay::OnHello(SessionId id, v1::Hello hello, Time now) {
   if (!hello.relayed() && !hello.node_chosen()) hello.set_node(node_);
   hello.set_relayed(true);
   const auto job = jobs_.try_emplace({hello.job(), hello.run_id()}).first;
-  job->second.large |= IsLarge(hello.settings().min_replicas(), hello.settings());
+  job->second.large |= were_large_.contains(job->first) ||
+                       IsLarge(hello.settings().min_replicas(), hello.settings());
   const auto session = sessions_.emplace(id, Session{std::move(hello), job, clock_.now()}).first;
   job->second.sessions.emplace(std::pair(session->second.hello.rank(), id), &session->second);
   if (session->second.hello.ByteSizeLong() > kBytesPerTick) return Reject(session);
@@ -162,6 +163,11 @@ void Relay::OnStreamClosed(const std::string& why, Time now) {
   asking_since_ = kNever;
   trouble_ = why;
   up_.messages.clear();
+  std::set<JobId> large;
+  for (const auto& [id, job] : jobs_) {
+    if (job.large) large.insert(id);
+  }
+  if (!large.empty()) were_large_ = std::move(large);
   for (auto next = sessions_.begin(); next != sessions_.end();) {
     const auto session = next++;
     session->second.announced = false;

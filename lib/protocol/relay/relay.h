@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -104,6 +105,8 @@ class Relay {
 
   Sessions sessions_;
   Jobs jobs_;
+  // As of the last stream that had any, since a new leader may send no quorum that shows it.
+  std::set<JobId> were_large_;
   std::string local_host_;
   bool open_ = false;
   bool may_merge_ = false;      // The other end of the present stream takes merged reports.
