@@ -163,6 +163,8 @@ TEST_F(RelayTest, AJobThatAQuorumShowedToBeLargeStaysSoThroughAFailover) {
 TEST_F(RelayTest, ALinkTestsResultOutlastsTheReportThatReplacesIt) {
   ranks_per_replica_ = 1024;
   for (const uint64_t id : {1, 2}) Enter(id);
+  Pass(Relay::kTick);
+  Sent();
   Report(1, [](v1::Report& report) { report.mutable_links()->set_test(5); });
   Report(1, [](v1::Report&) {});
   Pass(Relay::kTick);

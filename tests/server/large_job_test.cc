@@ -89,9 +89,9 @@ TEST_F(LargeJob, AnAuditFindsOneWrongHashInAMergedVote) {
 TEST_F(LargeJob, RanksThatRanOtherCollectivesAreNotHiddenByTheirSiblings) {
   PuppetJob& job = Start(3, 16);
   job.Vote(0, [](v1::Report& report, uint32_t replica, uint32_t rank) {
-    report.mutable_lane()->set_digest(replica == 0 && rank >= 8 ? 1 : 2);
+    report.mutable_lane()->set_digest(replica == 0 && rank >= 13 ? 1 : 2);
   });
-  EXPECT_THAT(job.verdict().ending().cause().text(), HasSubstr("-0/8 voted after"));
+  EXPECT_THAT(job.verdict().ending().cause().text(), HasSubstr("-0/13 voted after"));
 }
 
 TEST_F(LargeJob, ItsRecordHasAFewBytesForEachRankAndAFailoverCostsNoAbort) {

@@ -1,6 +1,7 @@
 #include "tests/server/puppet_job.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
@@ -86,22 +87,25 @@ void PuppetJob::Join() {
   Pass(std::chrono::seconds(1));
 }
 
-void PuppetJob::Report(const v1::Report& common, const Fill& fill) {
+void PuppetJob::Report(v1::Report common, const Fill& fill) {
+  common.set_history(plan_.history());
+  common.set_epoch(plan_.epoch());
+  common.mutable_position()->set_lineage(plan_.lineage());
   for (uint32_t first = 0; first < replicas_ * ranks_; first += kRanksPerNode) {
-    std::vector<protocol::SessionId> sessions;
-    v1::RankFigures figures;
-    v1::Report report;
+    std::map<std::string, std::pair<std::vector<protocol::SessionId>, v1::Report>> alike;
     for (uint32_t index = first; index < first + kRanksPerNode; ++index) {
-      sessions.push_back(protocol::SessionId{index + 1});
-      report = common;
+      v1::Report report = common;
       if (fill) fill(report, index / ranks_, index % ranks_);
-      protocol::MoveFiguresOut(report, figures);
+      v1::RankFigures own;
+      protocol::MoveFiguresOut(report, own);
+      auto& [sessions, merged] = alike[report.SerializeAsString()];
+      if (sessions.empty()) merged = std::move(report);
+      sessions.push_back(protocol::SessionId{index + 1});
+      merged.mutable_figures()->MergeFrom(own);
     }
-    *report.mutable_figures() = std::move(figures);
-    report.set_history(plan_.history());
-    report.set_epoch(plan_.epoch());
-    report.mutable_position()->set_lineage(plan_.lineage());
-    lighthouse_->OnMergedReport(sessions, std::move(report), now_);
+    for (auto& [content, entry] : alike) {
+      lighthouse_->OnMergedReport(entry.first, std::move(entry.second), now_);
+    }
   }
   Settle();
 }

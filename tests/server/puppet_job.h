@@ -22,8 +22,9 @@ class PuppetJob {
   // Returns once a quorum of all has formed. `store` must outlive this.
   PuppetJob(server::Store& store, uint32_t replicas, uint32_t ranks);
 
-  // Every live node sends one merged report: a yes on `round` of the latest epoch that it has heard
-  // of, or a request for the next. They return once the lighthouse has done what follows.
+  // Every live rank reports through its node, which merges what is alike: a yes on `round` of the
+  // latest epoch that it has heard of, or a request for the next. They return once the lighthouse
+  // has done what follows.
   void Vote(uint64_t round, const Fill& fill = nullptr);
   void Join();
   void KillLastReplica();
@@ -39,7 +40,7 @@ class PuppetJob {
   std::string stored() const;
 
  private:
-  void Report(const v1::Report& common, const Fill& fill);
+  void Report(v1::Report common, const Fill& fill);
   void Settle();
   void Pass(Duration time);
 
