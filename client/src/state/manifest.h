@@ -27,8 +27,8 @@ namespace lightship::client {
 inline constexpr size_t kHeaderBytes = 17;
 inline constexpr size_t kTrailerBytes = 8;
 
-inline constexpr size_t kMaxStates = 1 << 16;
-inline constexpr size_t kMaxTensors = 1 << 20;  // In all states together.
+inline constexpr size_t kMaxTensors = 1 << 20;     // In all states together.
+inline constexpr size_t kMaxStates = kMaxTensors;  // Each tensor may be registered by itself.
 inline constexpr size_t kMaxStateNameBytes = 256;
 inline constexpr size_t kMaxTensorNameBytes = 1024;
 inline constexpr size_t kMaxMetadataBytes = 64 << 20;
