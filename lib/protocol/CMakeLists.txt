@@ -1,6 +1,6 @@
 lightship_library(lightship_protocol
   SOURCES common/capabilities.cc common/event_proto.cc common/formats.cc common/heal_text.cc
-          common/leader_search.cc common/ledger.cc
+          common/leader_search.cc common/ledger.cc common/state_sketch.cc
           common/messages.cc common/metrics.cc common/validate.cc lighthouse/admission.cc
           lighthouse/audit.cc lighthouse/ballot.cc lighthouse/blame.cc lighthouse/choices.cc
           lighthouse/diagnosis.cc lighthouse/election.cc lighthouse/epoch.cc lighthouse/gathering.cc

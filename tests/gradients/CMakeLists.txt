@@ -7,7 +7,7 @@ lightship_binary(test_learner SOURCES learner_main.cc DEPS lightship_test_learne
 lightship_test(gradients_test LABEL in-process
   SOURCES audit_test.cc mismatch_test.cc norm_test.cc quantized_test.cc reduction_test.cc
           retry_test.cc rolling_test.cc sharded_test.cc
-  DEPS lightship_test_job lightship_test_learner)
+  DEPS lightship_sidecar lightship_test_job lightship_test_learner)
 
 lightship_test(gradients_kill_test LABEL process TIMEOUT 300
   SOURCES kill_test.cc

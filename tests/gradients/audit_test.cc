@@ -7,6 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "client/src/step_loop.h"
+#include "server/sidecar/server.h"
 #include "tests/gradients/lab.h"
 #include "tests/support/heal_modes.h"
 
@@ -177,6 +180,63 @@ TEST(AuditOfFrozenState, FindsAFlippedBitWithinSixteenAuditsButNotInEach) {
     });
     EXPECT_THAT(error, Fails(StatusCode::kDataLoss, "no majority: \"base\" differs"));
     EXPECT_EQ(manager.step(), 2 * 15);
+  });
+}
+
+// Each rank registers its tensors one by one, and reaches the lighthouse through a sidecar.
+class AuditOfManyTensors : public ::testing::Test {
+ protected:
+  static constexpr size_t kFlipped = 76'543;
+
+  static std::string NameOf(size_t tensor) {
+    return absl::StrCat("model.decoder.layers.", tensor / 1000, ".mixture.experts.", tensor % 1000,
+                        ".down_projection.weight");
+  }
+  static std::string Finding() { return ": \"" + NameOf(kFlipped) + "\" differs between "; }
+
+  void Run(int replicas, size_t tensors,
+           const std::function<void(Manager&, std::vector<uint8_t>&)>& body) {
+    const auto sidecar =
+        Require(server::SidecarServer::Start({.lighthouse = lighthouse_.address()}));
+    Team team(replicas, Patient(sidecar->address(), {.audit_every = kEvery}));
+    team.Run([&](Manager& manager, int) {
+      std::vector<uint8_t> bytes(tensors);
+      for (size_t i = 0; i < tensors; ++i) manager.RegisterState(NameOf(i), Tensor(&bytes[i], 1));
+      body(manager, bytes);
+    });
+  }
+
+  LocalLighthouse lighthouse_;
+};
+
+TEST_F(AuditOfManyTensors, NamesAndHealsTheOneThatDiffersWithinAStep) {
+  Run(3, 100'000, [](Manager& manager, std::vector<uint8_t>& bytes) {
+    while (Require(manager.StartStep(kEvery + 1))) {
+      if (!Require(manager.ShouldCommit())) continue;
+      if (manager.step() == kEvery && manager.replica() == "b") bytes[kFlipped] = 1;
+    }
+    EXPECT_EQ(bytes[kFlipped], 0);
+  });
+  const auto found = lighthouse_.events(LocalLighthouse::Kind::kDiverged);
+  ASSERT_THAT(found, SizeIs(1));
+  EXPECT_THAT(found[0].text, HasSubstr(Finding()));
+}
+
+TEST_F(AuditOfManyTensors, NamesTheOneThatDiffersBetweenSteps) {
+  Run(2, 100'000, [](Manager& manager, std::vector<uint8_t>& bytes) {
+    Begin(manager);
+    ASSERT_TRUE(Require(manager.ShouldCommit()));
+    if (manager.replica() == "b") bytes[kFlipped] = 1;
+    EXPECT_THAT(Require(client::StepLoop::Of(manager).Audit()).finding(), HasSubstr(Finding()));
+  });
+}
+
+TEST_F(AuditOfManyTensors, NamesSomeIfAllDiffer) {
+  Run(2, 10'000, [](Manager& manager, std::vector<uint8_t>& bytes) {
+    const absl::Status error =
+        TrainUntilError(manager, [&] { std::ranges::fill(bytes, manager.replica()[0]); });
+    EXPECT_THAT(error, AllOf(Fails(StatusCode::kDataLoss, ": \"model.decoder."),
+                             Fails(StatusCode::kDataLoss, ".weight\" and others differ between")));
   });
 }
 

@@ -9,6 +9,7 @@
 #include "lib/base/text.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/messages.h"
+#include "lib/protocol/common/state_sketch.h"
 #include "lib/protocol/lighthouse/record.h"
 
 namespace lightship::protocol {
@@ -16,7 +17,6 @@ namespace {
 
 // Gives the hash of one rank of a member, if it has sent one.
 using HashOf = absl::FunctionRef<std::optional<uint64_t>(uint32_t member, uint32_t lane)>;
-using Hashes = google::protobuf::RepeatedPtrField<v1::StateHash>;
 
 constexpr const char* kAuditAdvice =
     ". Check that all the state an update depends on is registered (optimizer, scheduler, "
@@ -62,36 +62,36 @@ AuditResult AuditLanes(const v1::JobRecord& record, uint64_t step, HashOf hash_o
   return result;
 }
 
-std::vector<std::string> DifferingNames(const Hashes& a, const Hashes& b) {
-  std::map<std::string, uint64_t> unmatched;
-  for (const v1::StateHash& hash : a) unmatched.emplace(hash.name(), hash.hash());
-  for (const v1::StateHash& hash : b) {
-    const auto [entry, added] = unmatched.emplace(hash.name(), hash.hash());
-    if (!added && entry->second == hash.hash()) unmatched.erase(entry);
-  }
+// Such as `"weights" differs`, or `"bias", "weights" and others differ`.
+std::string DescribeDifference(const StateDifference& difference) {
+  if (difference.names.empty()) return "several tensors differ";
+  // ListOf would count those that it leaves out, as if there were no others.
+  constexpr size_t kMostBeforeOthers = 4;
   std::vector<std::string> names;
-  names.reserve(unmatched.size());
-  for (const auto& [name, hash] : unmatched) names.push_back(base::Quoted(name));
-  return names;
+  for (const std::string& name : difference.names) {
+    if (difference.has_others && names.size() == kMostBeforeOthers) break;
+    names.push_back(base::Quoted(name));
+  }
+  if (difference.has_others) names.emplace_back("others");
+  return base::ListOf(names) + (names.size() == 1 ? " differs" : " differ");
 }
 
 // `hashes_of` gives null for a rank that is to be left out.
 std::string DescribeDivergence(
     const Membership& members,
-    absl::FunctionRef<const Hashes*(const Replica&, uint32_t)> hashes_of) {
+    absl::FunctionRef<const HashList*(const Replica&, uint32_t)> hashes_of) {
   const Replica* first = nullptr;
   for (const Replica* other : members.replicas()) {
     if (other == nullptr || hashes_of(*other, 0) == nullptr) continue;
     if (first == nullptr) first = other;
     for (uint32_t lane = 0; lane < first->ranks.size(); ++lane) {
-      const Hashes* ours = hashes_of(*first, lane);
-      const Hashes* theirs = hashes_of(*other, lane);
+      const HashList* ours = hashes_of(*first, lane);
+      const HashList* theirs = hashes_of(*other, lane);
       if (ours == nullptr || theirs == nullptr) continue;
-      const std::vector<std::string> names = DifferingNames(*ours, *theirs);
-      if (names.empty()) continue;
-      return absl::StrCat(": ", base::ListOf(names), names.size() == 1 ? " differs" : " differ",
-                          " between ", RankName(first->name, lane), " and ",
-                          RankName(other->name, lane));
+      const StateDifference difference = DifferenceOf(*ours, *theirs);
+      if (difference.empty()) continue;
+      return absl::StrCat(": ", DescribeDifference(difference), " between ",
+                          RankName(first->name, lane), " and ", RankName(other->name, lane));
     }
   }
   return "";

@@ -364,7 +364,7 @@ bool Rank::can_start_audit() const {
 }
 
 void Rank::StartAudit(std::vector<v1::StateHash> hashes) {
-  audit_.emplace(StateHashes(std::move(hashes), {}), link_.now());
+  audit_.emplace(StateHashes(std::move(hashes), {}, plan().chunks()), link_.now());
   SendReport(/*heartbeat=*/false);
 }
 

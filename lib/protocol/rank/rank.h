@@ -116,7 +116,7 @@ class Rank {
   // The hashes of the replicated state, in a round that is to be audited. `method` must be that of
   // audit_method(), though they need not have been taken beside the compute.
   void SetStateHashes(std::vector<v1::StateHash> hashes, StateHashes::Method method = {}) {
-    epoch_.SetStateHashes(StateHashes(std::move(hashes), method));
+    epoch_.SetStateHashes(StateHashes(std::move(hashes), method, plan().chunks()));
   }
   // Says what decides the samples of this round's batches. A round in which two ranks say different
   // things ends in a mismatch.
