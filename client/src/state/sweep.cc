@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <span>
 #include <tuple>
 #include <utility>
 
@@ -33,7 +34,7 @@ uint64_t Before(const Unit& unit, const Strand& strand, uint64_t offset) {
 Chunks TakeFront(Chunks& from, uint64_t bytes) {
   Chunks front;
   auto next = from.begin();
-  while (next != from.end() && bytes > 0 && front.size() < kMaxChunksPerRequest) {
+  while (next != from.end() && bytes > 0) {
     Chunk& part = front.emplace_back(*next);
     const uint64_t blocks = bytes / kBlockBytes + (bytes % kBlockBytes != 0 ? 1 : 0);
     if (blocks < kMaxChunkBytes) part.bytes = std::min<uint64_t>(part.bytes, blocks * kBlockBytes);
@@ -93,8 +94,13 @@ Sweep::Sweep(std::vector<Unit> units, Place from) : units_(std::move(units)), ne
 std::optional<Sweep::Batch> Sweep::Take(size_t compare_bytes, size_t fetch_bytes) {
   if (waiting_.empty()) {
     if (next_.unit == units_.size()) return std::nullopt;
-    Batch fresh = Cut(compare_bytes);
-    waiting_.emplace(fresh.from, std::move(fresh));
+    // A unit may have any number of tensors, and so more chunks than a request takes.
+    const Batch fresh = Cut(compare_bytes);
+    for (std::span rest = fresh.chunks; !rest.empty();) {
+      const std::span some = rest.first(std::min(rest.size(), kMaxChunksPerRequest));
+      waiting_.emplace(fresh.from, Batch{.from = fresh.from, .chunks = {some.begin(), some.end()}});
+      rest = rest.subspan(some.size());
+    }
   }
   Batch& first = waiting_.begin()->second;
   Batch batch = {first.differs, first.from,
