@@ -220,3 +220,53 @@ def train_with_sync_batch_norm(training):
 def test_sync_batch_norm_is_refused_where_it_would_be_wrong(cluster, count, training, warned):
     replicas = cluster.run(train_with_sync_batch_norm, count, training=training)
     assert sum("SyncBatchNorm" in line for line in warnings_of(replicas[0])) == warned
+
+
+class Key(str):
+    """A key of a state dict that counts how often any is held against a module's prefix."""
+
+    __slots__ = ()
+    comparisons = 0
+
+    def startswith(self, prefix):
+        Key.comparisons += 1
+        return super().startswith(prefix)
+
+
+def test_loading_buffers_does_not_compare_each_key_with_each_module():
+    def wide(value):
+        return nn.ModuleList(holding(x=torch.full((1,), value)) for _ in range(200))
+
+    def count_comparisons(module, entries, *_):
+        for key in list(entries):
+            entries[Key(key)] = entries.pop(key)
+
+    target = wide(0.0)
+    target.register_load_state_dict_pre_hook(count_comparisons)
+    Key.comparisons = 0
+    assert all(block[0].x.item() == 1 for block in carry(wide(1.0), target))
+    assert Key.comparisons <= 10 * len(target)
+
+
+def test_loading_buffers_calls_a_models_hooks_and_its_own_load_state_dict():
+    calls = []
+
+    class Own(nn.Sequential):
+        def load_state_dict(self, *arguments, **keywords):
+            calls.append("own")
+            return super().load_state_dict(*arguments, **keywords)
+
+    def before(module, entries, prefix, metadata, *_):
+        calls.append((prefix, metadata["version"], sorted(entries)))
+        entries[f"{prefix}running_mean"] += 5
+
+    for kind, first in (nn.Sequential, []), (Own, ["own"]):
+        calls.clear()
+        source, target = (
+            kind(holding(x=torch.ones(1)), nn.BatchNorm1d(1, affine=False)) for _ in range(2)
+        )
+        target[1].register_load_state_dict_pre_hook(before)
+        target.register_load_state_dict_post_hook(lambda m, keys: calls.append(keys.missing_keys))
+        assert carry(source, target)[1].running_mean.item() == 5
+        norm = ["1.num_batches_tracked", "1.running_mean", "1.running_var"]
+        assert calls == [*first, ("1.", 2, norm), ["0.0.weight", "0.0.bias"]]

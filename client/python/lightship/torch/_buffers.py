@@ -79,7 +79,7 @@ class Buffers:
         entries = self._model.module.state_dict(keep_vars=True)
         entries.clear()
         entries.update({keys.get(name, name): owned(value) for name, value in listed.items()})
-        for key in self._model.module.load_state_dict(entries, strict=False).unexpected_keys:
+        for key in _private.load_entries(self._model.module, entries):
             name = self._model.plain(key)
             if name not in keys:
                 self._put(name, listed[name], persistent=True)

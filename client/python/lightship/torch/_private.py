@@ -22,6 +22,7 @@ from torch.distributed.pipelining.stage import PipelineStage, _PipelineStageBase
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._random import manual_seed
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -59,6 +60,38 @@ def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+def load_entries(root: nn.Module, entries: dict[str, Any]) -> list[str]:
+    """Does as `load_state_dict(entries, strict=False)`, and returns the unexpected keys.
+
+    That goes through all of a module's entries for each of its children, which takes minutes for
+    tens of thousands. This deals them out in one pass.
+    """
+    if getattr(root.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
+        return list(root.load_state_dict(entries, strict=False).unexpected_keys)
+    versions = getattr(entries, "_metadata", {})
+    keys = _IncompatibleKeys([], [])
+    errors: list[str] = []
+
+    def visit(module: nn.Module, prefix: str, own: dict[str, Any]) -> None:
+        metadata = versions.get(prefix.removesuffix("."), {})
+        module._load_from_state_dict(own, prefix, metadata, True, *keys, errors)
+        shares: dict[str, dict[str, Any]] = {name: {} for name in module._modules}
+        for key, value in own.items():
+            name, dot, _ = key[len(prefix) :].partition(".")
+            if dot and name in shares and key.startswith(prefix):
+                shares[name][key] = value
+        for name, child in module._modules.items():
+            if child is not None:
+                visit(child, f"{prefix}{name}.", shares[name])
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, keys)
+
+    visit(root, "", entries)
+    if errors:
+        raise RuntimeError(f"{type(root).__name__} cannot load its state: {' '.join(errors)}")
+    return list(keys.unexpected_keys)
 
 
 def with_shard(tensor: DTensor, shard: torch.Tensor) -> DTensor:
