@@ -1,5 +1,6 @@
 """The page, in headless Chromium."""
 
+import math
 import sys
 
 import pytest
@@ -175,3 +176,64 @@ def test_a_slow_replica_is_marked(site, lighthouse, page):
     page.await_text(".slow .detail", "times slower")
     assert page.texts(".slow .name") == [IMAGE]
     assert page.errors() == []
+
+
+def show(page, name, means, now, *, seconds=0.1, window=60, ages=None):
+    """Has the page get this history of one metric, for a job that is ten seconds old."""
+    ages = ages or range(len(means), 0, -1)
+    buckets = [[age, 1, 0, seconds, seconds, mean] for age, mean in zip(ages, means, strict=True)]
+    timeline = {"window": window, "width": window / 240, "names": [name], "buckets": buckets}
+    replace = """((timeline, job) => {
+        window.realFetch ??= window.fetch.bind(window);
+        window.fetch = async (...request) => {
+            const view = await (await realFetch(...request)).json();
+            Object.assign(view.job, job);
+            Object.assign(view.timeline, timeline, {rows: [["a", [[10, "contributing"]]]]});
+            return Response.json(view);
+        };
+        window.onhashchange();
+    })(...arguments)"""
+    page.evaluate(replace, timeline, {"metrics": {name: now}, "step_seconds": seconds})
+    eventually(lambda: page.texts("#charts h2"), ["Step time", name].__eq__)
+
+
+def axis(page, chart):
+    """The numbers that a chart's grid lines are labelled with, from the bottom. Times in seconds."""
+    units = {"": 1, "ms": 0.001, "s": 1, "min": 60, "h": 3600}
+    labels = page.texts(f"#charts section:nth-child({chart}) .grid + text")
+    return [float(number) * units[unit] for number, _, unit in (s.partition(" ") for s in labels)]
+
+
+def test_the_axes_cover_all_that_a_chart_shows(site, lighthouse, page):
+    site.train(lighthouse, "a")
+    page.open(lighthouse.url)
+    for name, (means, now, seconds) in {
+        "below every mean": ([2.47, 0.5, 0.298], 0.2796, 0.2074),
+        "above every mean": ([0.3, 0.29], 7, 0.9996),
+        "rounded inwards": ([1.234, 0.9996], 0.9996, 200),
+        "narrow": ([1000.1, 1000.4], 1000.2, 7300),
+        "negative": ([-3.004, -1], -1, 0.00002),
+        "constant": ([5, 5], 5, 1),
+        "zero": ([0, 0], 0, 1),
+        "huge": ([-1e308, 1e308], 1e308, 1),
+        "tiny": ([1.004e-9, 3.004e-9], 2e-9, 1),
+        "not a number": ([1, None, 2], "NaN", 1),
+    }.items():
+        show(page, name, means, now, seconds=seconds)
+        stated = float(page.texts("#charts .heading span")[1].removeprefix("now "))
+        values = [v for v in (*means, stated) if v is not None and math.isfinite(v)]
+        for ticks, shown in (axis(page, 1), [0, seconds]), (axis(page, 2), values):
+            assert ticks[0] <= min(shown) and max(shown) <= ticks[-1], name
+            assert ticks == sorted(set(ticks)), name
+    assert page.errors() == []
+
+
+def test_a_bucket_that_began_before_the_job_is_drawn(site, lighthouse, page):
+    site.train(lighthouse, "a")
+    page.open(lighthouse.url)
+    show(page, "young", [0.5], 0.5, window=6 * 3600, ages=[80])
+    inside = """[...document.querySelectorAll('#charts path.mean, #steps .commit')].map(mark => {
+        const {x, width} = mark.getBBox();
+        return x >= 0 && x + width <= mark.ownerSVGElement.clientWidth;
+    })"""
+    assert page.evaluate(inside) == [True] * 3

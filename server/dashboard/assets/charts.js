@@ -8,10 +8,40 @@ export function duration(seconds) {
   return seconds < 7200 ? `${short(seconds / 60)} min` : `${short(seconds / 3600)} h`;
 }
 
+const isExtreme = (size) => size >= 1e6 || (size > 0 && size < 1e-3);
+
 export function figure(value) {
-  const size = Math.abs(value);
-  const extreme = Number.isFinite(value) && (size >= 1e6 || (size > 0 && size < 1e-3));
-  return extreme ? value.toExponential(2) : String(Number(value.toPrecision(4)));
+  return isExtreme(Math.abs(value)) ? value.toExponential(2) : String(Number(value.toPrecision(4)));
+}
+
+// An axis that covers `values`, with ends that are rounded outwards. Its ticks are the multiples of
+// `step` from `first` to `last`, and their labels are exact.
+function axisOver(values) {
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  // The step is not so fine that labels would need more than five digits. Halves cannot overflow.
+  const least = Math.max((high / 2 - low / 2) / 1.5, Math.abs(high) / 5000) || 1;
+  const exponent = Math.max(-300, Math.floor(Math.log10(least)));
+  const digit = [1, 2, 5].find((each) => each * 10 ** exponent >= least) ?? 10;
+  const at = (tick) => Number(`${tick * digit}e${exponent}`);
+  let [first, last] = [Math.round(low / at(1)), Math.round(high / at(1))];
+  if (at(first) > low) first--;
+  if (at(last) < high || last === first) last++;
+  const size = Math.max(-at(first), at(last));
+  const label = (tick) => (tick !== 0 && isExtreme(size) ? at(tick).toExponential() : String(at(tick)));
+  return { first, last, step: at(1), label };
+}
+
+// The same for durations. It starts at zero, and its labels have one unit.
+function durationAxisOver(values) {
+  const high = Math.max(...values);
+  const [unit, seconds] = high < 1 ? ["ms", 0.001] : high < 120 ? ["s", 1] : high < 7200 ? ["min", 60] : ["h", 3600];
+  const axis = axisOver([0, high / seconds]);
+  return { ...axis, step: axis.step * seconds, label: (tick) => `${axis.label(tick)} ${unit}` };
+}
+
+// The buckets that reach into `span`. The oldest may have begun before it.
+function bucketsWithin(timeline, span) {
+  return timeline.buckets.filter(([age]) => age - timeline.width < span);
 }
 
 function shape(parent, tag, attributes, text) {
@@ -47,10 +77,10 @@ export function drawAxis(holder, span) {
 export function drawSteps(holder, timeline, span) {
   const { svg, width, height } = canvas(holder);
   const most = Math.max(1, ...timeline.buckets.map(([, commits]) => commits));
-  const bucket = (timeline.width / span) * width;
-  for (const [age, commits, aborts] of timeline.buckets) {
-    if (age > span) continue;
-    const x = width - (age / span) * width;
+  const place = (age) => width - Math.min(1, Math.max(0, age / span)) * width;
+  for (const [age, commits, aborts] of bucketsWithin(timeline, span)) {
+    const x = place(age);
+    const bucket = place(age - timeline.width) - x;
     if (commits > 0) {
       const size = Math.max(2, (commits / most) * (height - 12));
       const bar = { x, y: height - size, width: Math.max(1, bucket - 1), height: size };
@@ -63,11 +93,12 @@ export function drawSteps(holder, timeline, span) {
   }
 }
 
-// Draws a line chart. `lines` maps each line's CSS class to a column of the buckets.
-export function drawChart(holder, timeline, span, { lines, format, fromZero }) {
+// Draws a line chart. `lines` maps each line's CSS class to a column of the buckets. The axis also
+// covers `stated`, the figure that the page gives for now, which no bucket's mean need reach.
+export function drawChart(holder, timeline, span, { lines, stated, ofDurations }) {
   const { svg, width, height } = canvas(holder);
-  const [left, top, bottom] = [58, 6, height - 18];
-  const buckets = timeline.buckets.filter(([age]) => age <= span);
+  const [left, top, bottom] = [66, 6, height - 18];
+  const buckets = bucketsWithin(timeline, span);
   const values = Object.values(lines)
     .flatMap((column) => buckets.map((bucket) => bucket[column]))
     .filter(Number.isFinite);
@@ -76,13 +107,14 @@ export function drawChart(holder, timeline, span, { lines, format, fromZero }) {
     shape(svg, "text", { x: left, y: height / 2 }, "Nothing in this time");
     return;
   }
-  let [low, high] = [fromZero ? 0 : Math.min(...values), Math.max(...values)];
-  if (low === high) [low, high] = [low - Math.abs(low || 1) / 2, high + Math.abs(high || 1) / 2];
-  const x = (age) => width - (Math.max(0, age - timeline.width / 2) / span) * (width - left);
-  const y = (value) => bottom - ((value - low) / (high - low)) * (bottom - top);
-  for (const value of [low, (low + high) / 2, high]) {
-    shape(svg, "path", { class: "grid", d: `M${left} ${y(value)}H${width}` });
-    shape(svg, "text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, format(value));
+  if (Number.isFinite(stated)) values.push(stated);
+  const { first, last, step, label } = (ofDurations ? durationAxisOver : axisOver)(values);
+  const x = (age) => width - Math.min(1, Math.max(0, age - timeline.width / 2) / span) * (width - left);
+  const level = (tick) => bottom - ((tick - first) / (last - first)) * (bottom - top);
+  const y = (value) => level(value / step);
+  for (let tick = first; tick <= last; tick++) {
+    shape(svg, "path", { class: "grid", d: `M${left} ${level(tick)}H${width}` });
+    shape(svg, "text", { x: left - 6, y: level(tick) + 4, "text-anchor": "end" }, label(tick));
   }
   for (const [age, , aborts] of buckets) {
     if (aborts > 0) shape(svg, "path", { class: "abort-line", d: `M${x(age)} ${top}V${bottom}` });

@@ -301,13 +301,11 @@ function showReplicas(replicas, timeline, span) {
 
 function showCharts(job, timeline, span) {
   const charts = [
-    { title: "Step time", note: "mean and longest", lines: { longest: 4, mean: 3 }, format: duration, fromZero: true },
-    ...timeline.names.map((name, index) => ({
-      title: printable(name),
-      note: Object.hasOwn(job.metrics, name) ? `now ${figure(Number(job.metrics[name]))}` : "",
-      lines: { mean: 5 + index },
-      format: (value) => figure(Number(value.toPrecision(3))),
-    })),
+    { title: "Step time", note: "mean and longest", lines: { longest: 4, mean: 3 }, stated: job.step_seconds, ofDurations: true },
+    ...timeline.names.map((name, index) => {
+      const now = Object.hasOwn(job.metrics, name) ? figure(Number(job.metrics[name])) : undefined;
+      return { title: printable(name), note: now ? `now ${now}` : "", lines: { mean: 5 + index }, stated: Number(now) };
+    }),
   ];
   const plots = charts.map(() => element("div", { className: "plot" }));
   $("charts").replaceChildren(
