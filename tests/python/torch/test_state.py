@@ -80,3 +80,28 @@ def test_a_joiner_goes_on_bit_for_bit(optimizer, scheduler, dtype):
     for trainer in (donor, joiner):
         trainer.train(range(4, 9))
     assert joiner.encoded(for_audit=True) == donor.encoded(for_audit=True)
+
+
+class Index(int):
+    """A parameter's index in an optimizer's state, which counts how often any is compared."""
+
+    comparisons = 0
+    __hash__ = int.__hash__
+
+    def __eq__(self, other):
+        Index.comparisons += 1
+        return int(self) == int(other)
+
+
+def test_loading_an_optimizer_does_not_compare_each_parameter_with_each():
+    model = torch.nn.ParameterList(torch.ones(1) for _ in range(200))
+    source, target = optim.AdamW(model.parameters()), optim.AdamW(model.parameters())
+    sum(model.parameters()).backward()
+    source.step()
+    saved = _pieces.of_optimizer(source, Model(model)).save()
+    saved["param_groups"][0]["params"] = [Index(index) for index in range(len(model))]
+    Index.comparisons = 0
+    _pieces.of_optimizer(target, Model(model)).load(saved)
+    assert Index.comparisons <= 20 * len(model)
+    torch.testing.assert_close(target.state_dict()["state"], source.state_dict()["state"])
+    assert type(target.param_groups[0]["params"]) is list

@@ -5,7 +5,7 @@ Saving returns live tensors and runs no collective. Equal state saves as equal v
 
 import re
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -117,6 +117,20 @@ def of_model(name: str, model: Model, buffers: Buffers | None = None) -> dict[st
     }
 
 
+class _Indices(list[int]):
+    """A group's parameters, in which load_state_dict looks for one at every tensor that it loads.
+
+    With a plain list, that takes time in proportion to the square of their number.
+    """
+
+    @cached_property
+    def _members(self) -> frozenset[int]:
+        return frozenset(self)
+
+    def __contains__(self, index: object) -> bool:
+        return index in self._members
+
+
 def of_optimizer(optimizer: Optimizer, model: Model) -> Piece:
     _private.separate_learning_rates(optimizer)
 
@@ -140,6 +154,8 @@ def of_optimizer(optimizer: Optimizer, model: Model) -> Piece:
         )
         names = saved.pop("names")
         _regroup(optimizer, model, names)
+        for group in saved["param_groups"]:
+            group["params"] = _Indices(group["params"])
         optimizer.load_state_dict(saved)
         _undo_conversions(optimizer, saved, keep_devices=model.loaded_from_gpu)
 
