@@ -13,6 +13,10 @@ lightship_binary(accumulation_benchmark
   SOURCES accumulation_benchmark.cc
   DEPS lightship_client_core lightship_lighthouse benchmark::benchmark_main)
 
+lightship_binary(many_tensors_benchmark
+  SOURCES many_tensors_benchmark.cc
+  DEPS lightship_client_core lightship_lighthouse benchmark::benchmark_main)
+
 lightship_binary(load_benchmark
   SOURCES load/barrier.cc load/main.cc load/streams.cc load/swarm.cc
   DEPS lightship_client_core lightship_uplink absl::synchronization nlohmann_json::nlohmann_json)

@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/state_sketch.h"
+#include "tests/protocol/story.h"
 
 namespace lightship::protocol {
 namespace {
@@ -130,6 +131,29 @@ TEST(StateSketch, OfRandomNumbersNamesNothing) {
   const StateDifference difference = DifferenceOf(noise, SketchOf({}));
   EXPECT_THAT(difference.names, IsEmpty());
   EXPECT_TRUE(difference.has_others);
+}
+
+class ManyHashesOfARank : public sim::Story {
+ protected:
+  // What a copy of the replica's rank sends when a lighthouse asks for its hashes.
+  HashList AskFor(const std::string& replica) {
+    Rank rank = trainer(replica).rank();
+    rank.StartAudit(ManyHashes(kMaxStateHashes + 1));
+    v1::LighthouseMessage message;
+    message.mutable_pulse()->mutable_audit()->set_step(rank.position().step());
+    message.mutable_pulse()->mutable_audit()->set_wants_hashes(true);
+    rank.OnMessage(message, world_.now());
+    return rank.TakeEffects().messages.back().report().audit().hashes();
+  }
+};
+
+TEST_F(ManyHashesOfARank, AreASketchUntilAReleasedTrainerJoins) {
+  Train({"a", "b"});
+  EXPECT_TRUE(IsSketch(AskFor("a")));
+  spec().joining.chunks = false;
+  Start({"c"});
+  RunUntilCommitBy({"a", "b", "c"});
+  EXPECT_EQ(AskFor("a").size(), kMaxStateHashes);
 }
 
 }  // namespace
