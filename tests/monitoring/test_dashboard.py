@@ -198,7 +198,7 @@ def show(page, name, means, now, *, seconds=0.1, window=60, ages=None):
 
 
 def axis(page, chart):
-    """The numbers that a chart's grid lines are labelled with, from the bottom. Times in seconds."""
+    """The numbers on a chart's grid lines, from the bottom. Times are in seconds."""
     units = {"": 1, "ms": 0.001, "s": 1, "min": 60, "h": 3600}
     labels = page.texts(f"#charts section:nth-child({chart}) .grid + text")
     return [float(number) * units[unit] for number, _, unit in (s.partition(" ") for s in labels)]
