@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import gc
 import json
 import math
 import random
@@ -166,3 +167,24 @@ def test_random_damage_raises_nothing_else():
         except StateError:
             refused += 1
     assert refused > 1500
+
+
+def test_the_garbage_collector_rests_while_a_tree_is_built_and_is_left_as_it_was():
+    collections = []
+
+    def count(phase, _):
+        collections.append(phase)
+
+    value = [[index] for index in range(50_000)]
+    gc.callbacks.append(count)
+    try:
+        decoded = _codec.decode(_codec.encode(value, "value")[0], [])
+    finally:
+        gc.callbacks.remove(count)
+    assert decoded == value
+    assert collections.count("start") <= 5
+    for switch, enabled in (gc.disable, False), (gc.enable, True):
+        switch()
+        with pytest.raises(StateError):
+            _codec.encode(object(), "value")
+        assert gc.isenabled() == enabled

@@ -8,6 +8,7 @@ tree, which has ["checkpoint.tensor", reference] for each.
 """
 
 import contextlib
+import gc
 import json
 import math
 from collections import Counter, OrderedDict
@@ -94,7 +95,8 @@ def encode(
     cannot decode.
     """
     encoder = _Encoder(name, for_audit, in_place, store)
-    tree = _dumps(encoder.encode(Bare(value) if for_audit else value, (), 0)).encode()
+    with _without_collections():
+        tree = _dumps(encoder.encode(Bare(value) if for_audit else value, (), 0)).encode()
     if len(tree) > MAX_TREE_BYTES:
         raise StateError(
             f"{name} takes {len(tree)} bytes apart from its arrays, and the limit is "
@@ -112,7 +114,7 @@ def decode(
 
     `fetch` turns each reference that a `Store` returned back into its tensor.
     """
-    with _decoding():
+    with _decoding(), _without_collections():
         return _decode(_loads(tree), dict(enumerate(buffers)), fetch, 0)
 
 
@@ -129,6 +131,18 @@ def references(tree: bytes) -> list[Any]:
             else:
                 nodes += reversed(node[1:])
     return found
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A large tree has no cycles, yet building it would have the whole heap searched many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
