@@ -2,7 +2,7 @@ lightship_library(lightship_protocol
   SOURCES common/capabilities.cc common/event_proto.cc common/formats.cc common/heal_text.cc
           common/leader_search.cc common/ledger.cc
           common/merged_report.cc common/messages.cc common/metrics.cc common/peers.cc
-          common/validate.cc lighthouse/admission.cc
+          common/state_sketch.cc common/validate.cc lighthouse/admission.cc
           lighthouse/audit.cc lighthouse/ballot.cc lighthouse/blame.cc lighthouse/choices.cc
           lighthouse/diagnosis.cc lighthouse/election.cc lighthouse/epoch.cc lighthouse/gathering.cc
           lighthouse/heal_meter.cc lighthouse/heal_routes.cc lighthouse/job.cc
