@@ -584,11 +584,15 @@ void Checker::OnJobStored(v1::JobRecord record) {
     job.Breach(kTermsGrow, "term ", record.term(), " writes after term ", term);
   }
   term = std::max(term, record.term());
-  if (record.history() == job.latest.history() &&
-      record.plan().epoch() < job.latest.plan().epoch()) {
+  // A record that ends its epoch is later than one that runs it.
+  const auto age = [](const v1::JobRecord& of) {
+    const bool ended = !of.past().empty() && of.past().rbegin()->epoch() == of.plan().epoch();
+    return std::pair(of.plan().epoch(), ended);
+  };
+  if (record.history() == job.latest.history() && age(record) < age(job.latest)) {
     // A delayed write that expects no record can land after another wipe.
     job.forked = job.forked || store_is_empty;
-    job.Breach(kEpochsGrow, "epoch ", record.plan().epoch(), " is stored over a later one");
+    job.Breach(kEpochsGrow, "epoch ", record.plan().epoch(), " is stored over a later record");
   }
   // A lighthouse that takes up a prepared change stores an ending and a start in one write.
   for (const v1::PastEpoch& past : record.past()) {
