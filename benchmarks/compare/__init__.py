@@ -1,1 +1,1 @@
-"""Compares Lightship with torchft and with bare baselines. scripts/benchmark runs it."""
+"""Compares Lightship with torchft, torchrun and bare baselines. scripts/benchmark runs it."""

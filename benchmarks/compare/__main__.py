@@ -8,17 +8,25 @@ import platform
 import re
 import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from compare import diloco, faults, joins, links, scale, steps, transfers, wires
+from compare import diloco, faults, joins, learning, links, scale, steps, sweep, transfers, wires
+from compare.tasks import BARE, SMALL
 
 # Each function's argument is the fraction of the measure's full length to run.
-MEASURES = {
+MEASURES: dict[str, Callable[..., Any]] = {
+    "sweep": sweep.sweep,
     "coordination": steps.coordination,
     "kills": faults.kills,
+    "bare-kills": faults.bare_kills,
+    "large-state": faults.large_state,
     "freezes": faults.freezes,
+    "frozen-machine": faults.frozen_machine,
+    "hangs": faults.hangs,
     "goodput": faults.goodput,
+    "time-to-loss": learning.time_to_loss,
     "step-time": steps.step_time,
     "allreduce": transfers.allreduce,
     "heal": transfers.heal,
@@ -37,11 +45,26 @@ MEASURES = {
     "growth": scale.growth,
     "soak": faults.soak,
 }
+# These also get the contenders that won the sweep for that job.
+TUNED_FOR = {
+    "coordination": SMALL,
+    "kills": SMALL,
+    "bare-kills": BARE,
+    "large-state": SMALL,
+    "freezes": SMALL,
+    "frozen-machine": SMALL,
+    "hangs": SMALL,
+    "goodput": SMALL,
+    "time-to-loss": SMALL,
+    "small-join": SMALL,
+    "spare": SMALL,
+}
 
 
 def _machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "torchft")]
+    packages = "torch", os.environ.get("BENCHMARK_TORCHFT", "torchft")
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
     cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
     return ", ".join([cores, f"Python {platform.python_version()}", *versions])
 
@@ -68,12 +91,22 @@ def main() -> None:
 
     stored = out / "results.json"
     results: dict[str, Any] = json.loads(stored.read_text()) if stored.exists() else {}
-    for name in [] if arguments.report else arguments.measures or MEASURES:
+    share = 0.1 if arguments.quick else 1
+
+    def measure(name: str) -> None:
+        tuned = []
+        if name in TUNED_FOR:
+            if results.get("sweep", {}).get("share", 0) < share:
+                measure("sweep")
+            tuned.append(sweep.winners(results["sweep"], TUNED_FOR[name]))
         start = time.monotonic()
-        results[name] = MEASURES[name](0.1 if arguments.quick else 1)
+        results[name] = MEASURES[name](share, *tuned)
         results["machine"] = _machine()
         stored.write_text(json.dumps(results))
         print(f"==> Measured {name} in {time.monotonic() - start:.0f} s", flush=True)
+
+    for name in [] if arguments.report else arguments.measures or MEASURES:
+        measure(name)
 
     text = table.render(results)
     (out / "table.md").write_text(text)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -16,13 +16,12 @@ import torch.distributed as dist
 import torchft
 from torch import nn
 from torch._C._distributed_c10d import GradBucket, TCPStore
+from torchft.checkpointing.pg_transport import PGTransport
 
 import lightship
 from compare.processes import BINARIES, PATIENCE, Program, Server, free_address, serving
+from compare.tasks import Task
 from lightship.torch import Replica
-
-# Runs one batch forward and backward through the module.
-Compute = Callable[[nn.Module], None]
 
 
 class ReplicaConfig(NamedTuple):
@@ -31,6 +30,7 @@ class ReplicaConfig(NamedTuple):
     address: str
     number: int
     min_replicas: int
+    replicas: int = 1  # Those that the data is divided among, if the system does not deal it.
 
 
 class State(NamedTuple):
@@ -58,6 +58,7 @@ class Attempt(NamedTuple):
     contributors: int
     computed: int  # Batches.
     contributed: int
+    loss: float = 0  # The mean over those batches.
 
 
 class Contender(Protocol):
@@ -68,8 +69,8 @@ class Contender(Protocol):
         self, min_replicas: int, host: str = ...
     ) -> contextlib.AbstractContextManager[Server]: ...
 
-    def train(self, config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
-        """Trains with SGD, without end."""
+    def train(self, config: ReplicaConfig, task: Task) -> Iterator[Attempt]:
+        """Trains without end."""
 
     def idle(
         self, config: ReplicaConfig, state: State, reduced: torch.Tensor | None = None
@@ -80,10 +81,6 @@ class Contender(Protocol):
         self, config: ReplicaConfig, model: Model
     ) -> contextlib.AbstractContextManager[Iterator[Attempt]]:
         """Sets a replica up, and gives its steps, which have no end."""
-
-
-def _sgd(model: nn.Module) -> torch.optim.SGD:
-    return torch.optim.SGD(model.parameters(), lr=1e-4)
 
 
 @dataclass(frozen=True)
@@ -109,19 +106,19 @@ class Lightship:
             min_replicas=config.min_replicas,
         )
 
-    def train(self, config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
-        optimizer = _sgd(model)
-        replica = Replica(model, optimizer, **self.options_for(config))
+    def train(self, config: ReplicaConfig, task: Task) -> Iterator[Attempt]:
+        replica = Replica(
+            task.model, task.optimizer, state=task.ballast, **self.options_for(config)
+        )
         for _ in replica.steps():
-            optimizer.zero_grad()
-            batches = replica.batches()
-            for _ in batches:
-                compute(model)
+            task.optimizer.zero_grad()
+            losses = [task.compute(task.model, index) for index in replica.batches()]
             if committed := replica.commit():
-                optimizer.step()
+                task.optimizer.step()
             contributed = int(committed and replica.contributing)
+            loss = sum(losses) / max(1, len(losses))
             yield Attempt(
-                replica.step, committed, replica.num_participants, len(batches), contributed
+                replica.step, committed, replica.num_participants, len(losses), contributed, loss
             )
 
     def idle(
@@ -172,6 +169,15 @@ class Torchft:
     name: str
     flags: tuple[str, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
+    collective_timeout: timedelta | None = None  # By default it is the manager's `timeout`.
+    heals_over_group: bool = False
+
+    def with_pg_transport(self) -> "Torchft":
+        return replace(self, name=f"{self.name}, PGTransport", heals_over_group=True)
+
+    def with_time_to_heal(self) -> "Torchft":
+        """The others wait for a heal in their collective, so its timeout has to outlast that."""
+        return replace(self, collective_timeout=timedelta(seconds=USERS_TIMEOUT))
 
     @contextlib.contextmanager
     def lighthouse(self, min_replicas: int, host: str = "127.0.0.1") -> Iterator[Server]:
@@ -194,8 +200,15 @@ class Torchft:
         store = TCPStore(host, 0, is_master=True, wait_for_workers=False)
         # Without a collective, the donor of `init_sync` would not wait for the others.
         options = {"init_sync": False, **self.options}
+        timeout = self.collective_timeout or self.options.get("timeout", timedelta(seconds=60))
+        group = torchft.ProcessGroupGloo(timeout)
+        if self.heals_over_group:
+            # Given the joiner's own state, it receives in place, which is its fastest way.
+            options["checkpoint_transport"] = PGTransport(
+                group, timeout, torch.device("cpu"), lambda: {"user": {"default": state.save()}}
+            )
         yield torchft.Manager(
-            pg=torchft.ProcessGroupGloo(self.options.get("timeout", timedelta(seconds=60))),
+            pg=group,
             load_state_dict=state.load,
             state_dict=state.save,
             min_replica_size=config.min_replicas,
@@ -211,29 +224,20 @@ class Torchft:
             **options,
         )
 
-    def train(self, config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
-        sgd = _sgd(model)
-
-        def save() -> object:
-            return model.state_dict(), sgd.state_dict()
-
-        def load(state: Any) -> None:
-            model.load_state_dict(state[0])
-            sgd.load_state_dict(state[1])
-
-        with self.manager(config, State(save, load)) as manager:
-            module = _SurvivingDdp(manager, model)
+    def train(self, config: ReplicaConfig, task: Task) -> Iterator[Attempt]:
+        with self.manager(config, State(task.save, task.load)) as manager:
+            module = _SurvivingDdp(manager, task.model)
             while True:
+                index = manager.current_step() * config.replicas + config.number
                 # These are the calls of torchft's optimizer wrapper, which would hide the verdict.
                 manager.start_quorum()
-                sgd.zero_grad()
-                compute(module)
+                task.optimizer.zero_grad()
+                loss = task.compute(module, index)
                 if committed := manager.should_commit():
-                    sgd.step()
+                    task.optimizer.step()
+                step, contributors = manager.current_step(), manager.num_participants()
                 contributed = int(committed and manager.is_participating())
-                yield Attempt(
-                    manager.current_step(), committed, manager.num_participants(), 1, contributed
-                )
+                yield Attempt(step, committed, contributors, 1, contributed, loss)
 
     def idle(
         self, config: ReplicaConfig, state: State, reduced: torch.Tensor | None = None
@@ -275,16 +279,15 @@ def _listens(address: str) -> bool:
         return probe.connect_ex((host, int(port))) == 0
 
 
-def train_stock(config: ReplicaConfig, model: nn.Module, compute: Compute) -> Iterator[Attempt]:
+def train_stock(config: ReplicaConfig, task: Task) -> Iterator[Attempt]:
     """PyTorch's own DistributedDataParallel on Gloo, which survives nothing."""
     join_gloo(config)
-    module = nn.parallel.DistributedDataParallel(model)
-    optimizer = _sgd(model)
-    for step in range(1, sys.maxsize):
-        optimizer.zero_grad()
-        compute(module)
-        optimizer.step()
-        yield Attempt(step, True, config.min_replicas, 1, 1)
+    module = nn.parallel.DistributedDataParallel(task.model)
+    for step in range(sys.maxsize):
+        task.optimizer.zero_grad()
+        loss = task.compute(module, step * config.replicas + config.number)
+        task.optimizer.step()
+        yield Attempt(step + 1, True, config.min_replicas, 1, 1, loss)
 
 
 def join_gloo(config: ReplicaConfig) -> None:
@@ -293,32 +296,46 @@ def join_gloo(config: ReplicaConfig) -> None:
     )
 
 
-SHORT_HEARTBEAT_MS = 200
-SHORT_COLLECTIVE_MS = 500
-# With a join timeout shorter than a step, torchft never forms a quorum of all four. The replica
-# that was left out has waited so long that the next quorum forms without the last one to ask.
-SHORT_JOIN_MS = 120
+# Milliseconds, by the name of the setting.
+Timeouts = dict[str, int]
+
+
+def tuned_lightship(timeouts: Timeouts) -> Lightship:
+    options = {f"{name}_timeout": timeouts[name] / 1000 for name in ("heartbeat", "straggler")}
+    return Lightship(LIGHTSHIP_TUNED, options)
+
+
+def tuned_torchft(timeouts: Timeouts) -> Torchft:
+    return Torchft(
+        TORCHFT_TUNED,
+        (
+            f"--heartbeat_timeout_ms={timeouts['heartbeat']}",
+            f"--join_timeout_ms={timeouts['join']}",
+            "--quorum_tick_ms=5",
+        ),
+        {"heartbeat_interval": timedelta(milliseconds=timeouts["heartbeat"] / 8)},
+        timedelta(milliseconds=timeouts["collective"]),
+    )
+
+
+class Tuned(NamedTuple):
+    """The winners of the sweep."""
+
+    lightship: Lightship
+    torchft: Torchft
+
+
+LIGHTSHIP_TUNED = "Lightship, tuned"
+TORCHFT_TUNED = "torchft, tuned"
+USERS_TIMEOUT = 10
 
 LIGHTSHIP = Lightship("Lightship")
-LIGHTSHIP_TUNED = Lightship(
-    "Lightship, tuned",
-    {
-        "heartbeat_timeout": SHORT_HEARTBEAT_MS / 1000,
-        "straggler_timeout": SHORT_COLLECTIVE_MS / 1000,
-    },
-)
+# Its timeouts of 60 s matter only in a fault, and a heal over a slow link needs them.
 TORCHFT = Torchft("torchft")
-TORCHFT_TUNED = Torchft(
-    "torchft, tuned",
-    (
-        f"--heartbeat_timeout_ms={SHORT_HEARTBEAT_MS}",
-        f"--join_timeout_ms={SHORT_JOIN_MS}",
-        "--quorum_tick_ms=5",
-    ),
-    {
-        "heartbeat_interval": timedelta(milliseconds=SHORT_HEARTBEAT_MS / 8),
-        "timeout": timedelta(milliseconds=SHORT_COLLECTIVE_MS),
-    },
+# The collective's timeout is torchtitan's, and the lighthouse's is that in torchft's README.
+TORCHFT_AS_USED = Torchft(
+    f"torchft, {USERS_TIMEOUT} s",
+    (f"--join_timeout_ms={1000 * USERS_TIMEOUT}",),
+    collective_timeout=timedelta(seconds=USERS_TIMEOUT),
 )
 AT_DEFAULTS: list[Contender] = [LIGHTSHIP, TORCHFT]
-ALL: list[Contender] = [*AT_DEFAULTS, LIGHTSHIP_TUNED, TORCHFT_TUNED]

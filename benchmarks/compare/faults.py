@@ -1,139 +1,90 @@
-"""Kills, freezes and joins in a job of four replicas whose compute is a sleep."""
+"""The time lost to each kind of fault, the goodput through kills, and the soak."""
 
-import contextlib
 import math
 import os
 import random
-import signal
-import statistics
 import time
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import nn
-
-from compare import contenders, timeline
-from compare.contenders import Contender, ReplicaConfig
-from compare.processes import Server, Tell, Worker, status
+from compare import torchrun
+from compare.contenders import (
+    LIGHTSHIP,
+    TORCHFT_AS_USED,
+    USERS_TIMEOUT,
+    Contender,
+    Lightship,
+    Tuned,
+)
+from compare.processes import sleep_until, status
+from compare.strikes import REPLICAS, SEED, SPREAD, Fault, running, strike
+from compare.tasks import BARE, LARGE, SMALL, Sleeping
 from compare.timeline import TimedAttempt
 
-REPLICAS = 4
-MIN_REPLICAS = 2
-STEP = 0.1
+STEP = SMALL.seconds
 KILL_EVERY = 5.0
 RESTART_AFTER = 1.0
-FAULTS = {signal.SIGKILL: 30, signal.SIGSTOP: 10}
-SEED = 1
+GOODPUT_SECONDS = 10 * USERS_TIMEOUT
+KILLS = 30
+DEFAULT_HEARTBEAT = 2.0
+# Lightship with as much patience for a hang as torchft's users have.
+IMPATIENT = Lightship(f"Lightship, {USERS_TIMEOUT} s", {"straggler_timeout": USERS_TIMEOUT})
+
+# How many faults each contender gets in a full run. One that waits out a long timeout gets few.
+Counts = list[tuple[Contender, int]]
 
 
-def _train(tell: Tell, index: int, contender: Contender, address: str) -> None:
-    model = nn.Linear(256, 256)
-    inputs = torch.randn(8, 256)
-
-    def compute(module: nn.Module) -> None:
-        loss = module(inputs).square().mean()
-        time.sleep(STEP)
-        loss.backward()
-
-    for attempt in contender.train(ReplicaConfig(address, index, MIN_REPLICAS), model, compute):
-        tell(TimedAttempt(time.monotonic(), *attempt))
+def _strike_all(
+    counts: Counts, fault: Fault, share: float, recipe: Sleeping = SMALL, restarts: int = 0
+) -> dict[str, Any]:
+    """`restarts` is the count for torchrun."""
+    found = {c.name: strike(c, [fault] * math.ceil(n * share), recipe) for c, n in counts}
+    if restarts:
+        count = math.ceil(restarts * share)
+        found[torchrun.NAME] = torchrun.strike(recipe, REPLICAS, fault.signal, count)
+    return found
 
 
-class Job:
-    def __init__(self, contender: Contender, lighthouse: Server) -> None:
-        self.lighthouse = lighthouse
-        self.live: dict[int, Worker] = {}
-        self._contender = contender
-
-    def start(self, index: int) -> None:
-        self.live[index] = Worker(_train, index, self._contender, self.lighthouse.address)
-
-    def kill(self, index: int) -> list[TimedAttempt]:
-        worker = self.live.pop(index)
-        worker.kill()
-        return worker.told
-
-    def settle(self, steps: int) -> float:
-        """Waits for that many steps in a row with everybody, and returns how long one takes."""
-
-        def steady(turns: list[TimedAttempt]) -> bool:
-            return (
-                sum(t.contributed and t.contributors == REPLICAS for t in turns[-steps:]) == steps
-            )
-
-        for worker in self.live.values():
-            worker.wait_for(steady)
-        return timeline.step_seconds(worker.told[-steps:])
-
-    def cost(self, victim: int, since: float, contributors: int, usual: float) -> timeline.Cost:
-        """Waits out a change, and returns the survivors' mean lost time and total waste."""
-        costs = []
-        for index, worker in self.live.items():
-            if index != victim:
-                worker.wait_for(lambda turns: timeline.cost(turns, since, contributors, usual))
-                costs.append(timeline.cost(worker.told, since, contributors, usual))
-        return timeline.Cost(
-            statistics.mean(cost.seconds for cost in costs if cost),
-            sum(cost.wasted_batches for cost in costs if cost),
-        )
+def _counts(tuned: Tuned, many: int, few: int) -> Counts:
+    return [(LIGHTSHIP, many), (TORCHFT_AS_USED, few), *((c, many) for c in tuned)]
 
 
-@contextlib.contextmanager
-def running(contender: Contender) -> Iterator[Job]:
-    with contender.lighthouse(MIN_REPLICAS) as lighthouse:
-        job = Job(contender, lighthouse)
-        try:
-            for index in range(REPLICAS):
-                job.start(index)
-            job.settle(5)
-            yield job
-        finally:
-            for index in list(job.live):
-                job.kill(index)
+def kills(share: float, tuned: Tuned) -> dict[str, Any]:
+    return _strike_all(_counts(tuned, KILLS, 5), Fault.KILL, share, restarts=5)
 
 
-def strike(contender: Contender, fault: signal.Signals, count: int) -> dict[str, Any]:
-    """Strikes a replica and starts it again, that many times."""
-    schedule = random.Random(SEED)
-    losses, joins = [], []
-    with running(contender) as job:
-        usual = job.settle(25)
-        for _ in range(count):
-            victim = schedule.randrange(REPLICAS)
-            # The fault then lands anywhere in a step, and anywhere between two heartbeats.
-            time.sleep(schedule.uniform(0, 3 * STEP))
-            struck = time.monotonic()
-            os.kill(job.live[victim].pid, fault)
-            losses.append(job.cost(victim, struck, REPLICAS - 1, usual))
-            job.kill(victim)
-            started = time.monotonic()
-            job.start(victim)
-            joins.append(job.cost(victim, started, REPLICAS, usual))
-            job.settle(2)
-    return {
-        "lost": [cost.seconds for cost in losses],
-        "wasted_batches": sum(cost.wasted_batches for cost in losses),
-        "lost_to_joins": [cost.seconds for cost in joins],
-    }
+def bare_kills(share: float, tuned: Tuned) -> dict[str, Any]:
+    """Kills with no compute for a recovery to hide behind."""
+    return _strike_all(_counts(tuned, KILLS, 3), Fault.KILL, share, BARE)
 
 
-def _strike_all(fault: signal.Signals, share: float) -> dict[str, Any]:
-    # At its defaults torchft can take a minute a fault, so it gets only the schedule's first few.
-    counts = {c.name: 3 if c is contenders.TORCHFT else FAULTS[fault] for c in contenders.ALL}
-    return {c.name: strike(c, fault, math.ceil(counts[c.name] * share)) for c in contenders.ALL}
+def large_state(share: float, tuned: Tuned) -> dict[str, Any]:
+    systems: list[Contender] = [
+        LIGHTSHIP,
+        Lightship("Lightship, rolling", {"heal": "rolling"}),
+        TORCHFT_AS_USED.with_pg_transport(),
+        tuned.torchft.with_time_to_heal().with_pg_transport(),
+    ]
+    return _strike_all([(c, 3) for c in systems], Fault.KILL, share, LARGE, restarts=2)
 
 
-def kills(share: float) -> dict[str, Any]:
-    return _strike_all(signal.SIGKILL, share)
+def _freeze_all(fault: Fault, share: float, tuned: Tuned) -> dict[str, Any]:
+    found = _strike_all(_counts(tuned, 10, 2), fault, share)
+    for ours in (LIGHTSHIP, tuned.lightship):
+        found[ours.name]["timeout"] = ours.options.get("heartbeat_timeout", DEFAULT_HEARTBEAT)
+    return found
 
 
-def freezes(share: float) -> dict[str, Any]:
-    return _strike_all(signal.SIGSTOP, share)
+def freezes(share: float, tuned: Tuned) -> dict[str, Any]:
+    return _freeze_all(Fault.STOP, share, tuned)
 
 
-def _sleep_until(moment: float) -> None:
-    time.sleep(max(0, moment - time.monotonic()))
+def frozen_machine(share: float, tuned: Tuned) -> dict[str, Any]:
+    return _freeze_all(Fault.FREEZE_MACHINE, share, tuned)
+
+
+def hangs(share: float, tuned: Tuned) -> dict[str, Any]:
+    counts: Counts = [(LIGHTSHIP, 1), (IMPATIENT, 2), (TORCHFT_AS_USED, 2)]
+    return _strike_all([*counts, *((c, 10) for c in tuned)], Fault.HANG, share, restarts=1)
 
 
 def _goodput(contender: Contender, count: int) -> dict[str, Any]:
@@ -145,19 +96,20 @@ def _goodput(contender: Contender, count: int) -> dict[str, Any]:
         start = time.monotonic()
         for period in range(count):
             victim = schedule.randrange(REPLICAS)
-            _sleep_until(start + period * KILL_EVERY + 2 + schedule.uniform(0, STEP))
+            sleep_until(start + period * KILL_EVERY + 2 + schedule.uniform(0, STEP))
             killed.append(time.monotonic() - start)
             turns += job.kill(victim)
-            _sleep_until(start + killed[-1] + RESTART_AFTER)
+            sleep_until(start + killed[-1] + RESTART_AFTER)
             job.start(victim)
         length = count * KILL_EVERY
-        _sleep_until(start + length)
+        sleep_until(start + length)
         turns += [turn for worker in job.live.values() for turn in worker.told]
     batches = sorted(
         t.time - start for t in turns if t.contributed and 0 < t.time - start <= length
     )
     possible = (REPLICAS * length - count * RESTART_AFTER) / STEP
     return {
+        "seconds": length,
         "goodput": len(batches) / possible,
         "without_faults": STEP / usual,
         "batches_at": batches,
@@ -165,8 +117,9 @@ def _goodput(contender: Contender, count: int) -> dict[str, Any]:
     }
 
 
-def goodput(share: float) -> dict[str, Any]:
-    return {c.name: _goodput(c, max(3, round(8 * share))) for c in contenders.ALL}
+def goodput(share: float, tuned: Tuned) -> dict[str, Any]:
+    count = max(3, round(GOODPUT_SECONDS / KILL_EVERY * share))
+    return {c.name: _goodput(c, count) for c in (LIGHTSHIP, TORCHFT_AS_USED, *tuned)}
 
 
 def _footprint(pid: int) -> dict[str, int]:
@@ -182,11 +135,11 @@ def soak(share: float) -> dict[str, Any]:
     schedule = random.Random(SEED)
     samples: dict[str, list[dict[str, int]]] = {"lighthouse": [], "trainer": []}
     seconds = 1800 * share
-    with running(contenders.LIGHTSHIP) as job:
+    with running(LIGHTSHIP) as job:
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             victim = schedule.randrange(1, REPLICAS)
-            time.sleep(schedule.uniform(0, 3 * STEP))
+            time.sleep(schedule.uniform(0, SPREAD))
             job.kill(victim)
             job.start(victim)
             job.settle(5)

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import random
-import signal
 import statistics
 import time
 from collections.abc import Callable
@@ -12,12 +11,14 @@ from typing import Any
 
 from torchft.manager import WorldSizeMode
 
-from compare import contenders, faults, network, stateful, timeline
-from compare.contenders import LIGHTSHIP, TORCHFT, TORCHFT_TUNED, Contender, Lightship
+from compare import network, stateful, strikes, timeline
+from compare.contenders import LIGHTSHIP, TORCHFT, Contender, Lightship, Tuned
 from compare.network import HUB, Host
 from compare.stateful import StatefulJob, Workload
+from compare.strikes import Fault
 
 ROLLING = Lightship("Lightship, rolling", {"heal": "rolling"})
+PG_TRANSPORT = TORCHFT.with_pg_transport()
 
 # Rates are in bytes a second.
 SLOW_LINK = 4e6
@@ -89,8 +90,10 @@ def rolling(share: float) -> dict[str, Any]:
     found = {}
     for steps in STEPS_TO_CROSS:
         workload = Workload(changing=round(steps * Workload().step * SLOW_LINK))
-        counts: Counts = [(ROLLING, 3 if steps == min(STEPS_TO_CROSS) else 1), (TORCHFT, 1)]
+        ours = 3 if steps == min(STEPS_TO_CROSS) else 1
+        counts: Counts = [(ROLLING, ours), (TORCHFT, 1), (PG_TRANSPORT, 1)]
         found[str(steps)] = {
+            "bytes": workload.size,
             "raw": workload.size / rate,
             "joins": {
                 c.name: _samples(n, share, _join_over_slow_link, c, workload) for c, n in counts
@@ -113,6 +116,7 @@ def known_state(share: float) -> dict[str, Any]:
         ROLLING.name: _samples(3, share, _join_with_state, ROLLING, False),
         LIGHTSHIP.name: _samples(1, share, _join_with_state, LIGHTSHIP, False),
         TORCHFT.name: _samples(1, share, _join_with_state, TORCHFT, False),
+        PG_TRANSPORT.name: _samples(1, share, _join_with_state, PG_TRANSPORT, False),
     }
 
 
@@ -178,11 +182,11 @@ def start(share: float) -> dict[str, Any]:
     }
 
 
-def small_join(share: float) -> dict[str, Any]:
-    # At its defaults torchft would take a minute for each kill that makes room for a join.
-    counts: Counts = [(LIGHTSHIP, 20), (ROLLING, 10), (TORCHFT_TUNED, 20)]
+def small_join(share: float, tuned: Tuned) -> dict[str, Any]:
+    # Untuned, torchft would wait out a timeout for each kill that makes room for a join.
+    counts: Counts = [(LIGHTSHIP, 20), (ROLLING, 10), (tuned.torchft, 20)]
     return {
-        c.name: faults.strike(c, signal.SIGKILL, math.ceil(n * share))["lost_to_joins"]
+        c.name: strikes.strike(c, [Fault.KILL] * math.ceil(n * share))["lost_to_joins"]
         for c, n in counts
     }
 
@@ -210,16 +214,13 @@ def _replace_member(contender: Contender, schedule: random.Random) -> Sample:
         return sample | ({"bytes": job.healed_bytes(before - 1)} if ours else {})
 
 
-def spare(share: float) -> dict[str, Any]:
+def spare(share: float, tuned: Tuned) -> dict[str, Any]:
     hot = Lightship("Lightship, hot spare", {"max_replicas": STRENGTH, "spares": "hot"})
     cold = Lightship("Lightship, cold spare", {"max_replicas": STRENGTH})
-    theirs = contenders.Torchft(
-        TORCHFT_TUNED.name,
-        TORCHFT_TUNED.flags,
-        TORCHFT_TUNED.options | {"world_size_mode": WorldSizeMode.FIXED_WITH_SPARES},
-    )
+    options = tuned.torchft.options | {"world_size_mode": WorldSizeMode.FIXED_WITH_SPARES}
+    theirs = dataclasses.replace(tuned.torchft.with_time_to_heal(), options=options)
     counts: Counts = [(hot, 6), (cold, 3), (theirs, 3)]
     return {
-        c.name: _samples(n, share, _replace_member, c, random.Random(faults.SEED))
+        c.name: _samples(n, share, _replace_member, c, random.Random(strikes.SEED))
         for c, n in counts
     }

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import signal
 import subprocess
 import time
 from collections.abc import Callable
@@ -11,9 +10,10 @@ from typing import Any
 import torch
 
 import lightship
-from compare import contenders, faults, network
+from compare import contenders, faults, network, strikes
 from compare.network import HUB, Host, Lan
 from compare.processes import Tell, Worker
+from compare.strikes import Fault
 
 GIGABIT = 125e6
 RANKS = 4
@@ -123,9 +123,9 @@ def _transfers(new_host: NewHost, share: float) -> dict[str, Any]:
 
 def encrypt(share: float) -> dict[str, Any]:
     found = _transfers(_open_host, share)
-    kills = math.ceil(faults.FAULTS[signal.SIGKILL] * share)
+    kills = math.ceil(faults.KILLS * share)
     for contender in CONTENDERS:
-        found[contender.name]["lost"] = faults.strike(contender, signal.SIGKILL, kills)["lost"]
+        found[contender.name]["lost"] = strikes.strike(contender, [Fault.KILL] * kills)["lost"]
     return found
 
 

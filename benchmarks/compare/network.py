@@ -47,6 +47,10 @@ class Host(NamedTuple):
             finally:
                 os.setns(home, os.CLONE_NEWNET)
 
+    def cut(self) -> None:
+        """Takes its link down, so that not even its kernel answers."""
+        _run(f"nsenter --target {self.pid} --net ip link set eth0 down")
+
     def received(self) -> int:
         """The bytes that have come over its link, with all headers."""
         return received_bytes("eth0", self.pid)

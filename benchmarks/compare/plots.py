@@ -7,16 +7,22 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from compare.contenders import TORCHFT_AS_USED, TORCHFT_TUNED
 from compare.faults import RESTART_AFTER
 
-COLOURS = {"Lightship": "#0072b2", "torchft": "#d55e00", "torchft, tuned": "#e69f00"}
-SECONDS_SHOWN = 15
+COLOURS = {"Lightship": "#0072b2", "torchft": "#d55e00"}
+THROUGHPUT_COLOURS = {
+    "Lightship": COLOURS["Lightship"],
+    TORCHFT_AS_USED.name: COLOURS["torchft"],
+    TORCHFT_TUNED: "#e69f00",
+}
+SECONDS_SHOWN = 30
 
 
 def _throughput(found: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(8, 4.6), layout="constrained")
-    rows = figure.subplots(len(COLOURS), sharex=True, sharey=True)
-    for axes, (name, colour) in zip(rows, COLOURS.items(), strict=True):
+    rows = figure.subplots(len(THROUGHPUT_COLOURS), sharex=True, sharey=True)
+    for axes, (name, colour) in zip(rows, THROUGHPUT_COLOURS.items(), strict=True):
         batches = found[name]["batches_at"]
         # The replicas report one commit within a few milliseconds.
         ends = [
@@ -29,7 +35,7 @@ def _throughput(found: dict[str, Any]) -> Figure:
             axes.axvline(kill, color="black", linewidth=1)
             axes.axvline(kill + RESTART_AFTER, color="black", linewidth=1, linestyle=":")
         axes.set_title(name, loc="left", fontsize=10)
-        axes.set(xlim=(0.2, SECONDS_SHOWN), ylim=(0, 45))
+        axes.set(xlim=(0.2, min(SECONDS_SHOWN, found[name]["seconds"])), ylim=(0, 45))
     figure.supylabel("Committed batches per second", fontsize=10)
     figure.supxlabel("Seconds. A solid line is a SIGKILL, a dotted one the restart.", fontsize=10)
     return figure

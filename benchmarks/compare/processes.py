@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import math
 import multiprocessing
 import os
 import re
+import signal
 import socket
 import subprocess
 import threading
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple, Self
 
 BINARIES = Path(__file__).parents[2] / "build" / "bin"
 PATIENCE = 300.0
+HANG = signal.SIGUSR1
 
 Tell = Callable[[Any], None]
 
@@ -23,6 +26,12 @@ Tell = Callable[[Any], None]
 # core from the survivors at every restart.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["compare.contenders", "torch._dynamo"])
+_fresh_context = multiprocessing.get_context("spawn")
+
+
+def hang_on_signal() -> None:
+    """From now on HANG blocks the main thread for good, and leaves the other threads running."""
+    signal.signal(HANG, lambda *_: threading.Event().wait())
 
 
 def _work(pipe: Connection, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
@@ -34,15 +43,21 @@ def _work(pipe: Connection, function: Callable[..., None], arguments: tuple[Any,
 
 
 class Worker:
-    """Runs `function(tell, *arguments)` in a process, and keeps what it tells in `told`."""
+    """Runs `function(tell, *arguments)` in a process, and keeps what it tells in `told`.
 
-    def __init__(self, function: Callable[..., None], *arguments: object) -> None:
+    With a `core` the process is a new interpreter, which does its own imports and runs only there.
+    """
+
+    def __init__(
+        self, function: Callable[..., None], *arguments: object, core: int | None = None
+    ) -> None:
         self.told: list[Any] = []
         self._pipe, theirs = _context.Pipe()
-        self._process = _context.Process(
-            target=_work, args=(theirs, function, arguments), daemon=True
-        )
+        process = _context.Process if core is None else _fresh_context.Process
+        self._process = process(target=_work, args=(theirs, function, arguments), daemon=True)
         self._process.start()
+        if core is not None:
+            os.sched_setaffinity(self.pid, [core])
         theirs.close()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -57,11 +72,14 @@ class Worker:
         assert self._process.pid is not None
         return self._process.pid
 
-    def wait_for(self, condition: Callable[[list[Any]], object]) -> None:
-        deadline = time.monotonic() + PATIENCE
+    def check_alive(self) -> None:
+        if not self._listener.is_alive():
+            raise ChildProcessError(f"a worker has died; see {os.environ['BENCHMARK_LOG']}")
+
+    def wait_for(self, condition: Callable[[list[Any]], object], until: float = math.inf) -> None:
+        deadline = min(until, time.monotonic() + PATIENCE)
         while not condition(self.told):
-            if not self._listener.is_alive():
-                raise RuntimeError(f"a worker has died; see {os.environ['BENCHMARK_LOG']}")
+            self.check_alive()
             if time.monotonic() > deadline:
                 raise TimeoutError(f"a worker is stuck; see {os.environ['BENCHMARK_LOG']}")
             time.sleep(0.02)
@@ -161,3 +179,7 @@ def received_bytes(device: str, pid: int) -> int:
 def loopback_bytes() -> int:
     """The bytes that this network namespace's loopback has carried, with TCP's headers."""
     return received_bytes("lo", os.getpid())
+
+
+def sleep_until(moment: float) -> None:
+    time.sleep(max(0, moment - time.monotonic()))

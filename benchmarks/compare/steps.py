@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from compare import contenders
-from compare.contenders import Contender, ReplicaConfig, State
+from compare import contenders, tasks
+from compare.contenders import Contender, ReplicaConfig, State, Tuned
 from compare.processes import BINARIES, Program, Tell, free_address, results, serving
 
 LOAD = BINARIES / "load_benchmark"
@@ -39,11 +39,11 @@ def _native(*arguments: object) -> list[float]:
         return list(json.loads(clients[0].line()))
 
 
-def coordination(share: float) -> dict[str, Any]:
+def coordination(share: float, tuned: Tuned) -> dict[str, Any]:
     count = max(50, round(1000 * share))
     times: dict[str, list[float]] = {}
     for _ in range(TURNS):
-        for contender in [*contenders.AT_DEFAULTS, contenders.TORCHFT_TUNED]:
+        for contender in [*contenders.AT_DEFAULTS, tuned.torchft]:
             with contender.lighthouse(COORDINATED) as lighthouse:
                 first, *_ = results(COORDINATED, _idle, contender, lighthouse.address, count)
             times.setdefault(contender.name, []).extend(first)
@@ -60,11 +60,13 @@ def _train(tell: Tell, index: int, contender: Contender | None, address: str, co
     model = nn.Sequential(*(m for _ in range(LAYERS) for m in (nn.Linear(WIDTH, WIDTH), nn.ReLU())))
     inputs = torch.randn(BATCH, WIDTH)
 
-    def compute(module: nn.Module) -> None:
-        module(inputs).square().mean().backward()
+    def compute(module: nn.Module, _: int) -> float:
+        loss = module(inputs).square().mean()
+        loss.backward()
+        return float(loss.item())
 
     train = contenders.train_stock if contender is None else contender.train
-    steps = train(ReplicaConfig(address, index, TRAINING), model, compute)
+    steps = train(ReplicaConfig(address, index, TRAINING), tasks.with_sgd(model, compute))
     tell(_durations((attempt for attempt in steps if attempt.committed), 4, count))
 
 

@@ -1,34 +1,16 @@
 """The results as Markdown: the figures, and each target with whether it was met."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from statistics import mean, median
-from typing import Any, NamedTuple
+from typing import Any
 
-from compare import links
-from compare.contenders import SHORT_HEARTBEAT_MS
-from compare.joins import KNOWN_BYTES, START_REPLICAS
+from compare import fault_rows, links
+from compare.joins import DONATED, DONATED_THROUGH_DEATH, KNOWN_BYTES, SPARED, START, START_REPLICAS
+from compare.rows import JOIN_MS, Rows, Target, Times, amount
+from compare.tasks import SMALL
 from compare.transfers import HEAL_BYTES
 from compare.wires import GLOO
-
-DEFAULT_HEARTBEAT = 2.0
-JOIN_MS = 5
-
-
-class Times(NamedTuple):
-    what: str
-    who: str
-    seconds: Sequence[float]
-
-
-class Target(NamedTuple):
-    what: str
-    value: float
-    at_most: float = math.inf
-    at_least: float = -math.inf
-
-
-Rows = Iterator[Times | Target]
 
 
 def _ratio(times: dict[str, Any], ours: str, theirs: str) -> float:
@@ -41,36 +23,6 @@ def _coordination(times: dict[str, Any]) -> Rows:
     yield Target("Empty step from Python, over torchft's", _ratio(times, "Lightship", best), 0.25)
     ratio = _ratio(times, "Lightship, C++", "bare barrier")
     yield Target("Empty step from C++, over the bare barrier", ratio, 2)
-
-
-def _kills(found: dict[str, Any]) -> Rows:
-    lost = {name: row["lost"] for name, row in found.items()}
-    yield from (Times("Lost per SIGKILL", *row) for row in lost.items())
-    yield from (Times("Lost per join", name, row["lost_to_joins"]) for name, row in found.items())
-    yield Target("Lost per SIGKILL, over torchft's", _ratio(lost, "Lightship", "torchft"), 0.02)
-    yield Target("The same, both tuned", _ratio(lost, "Lightship, tuned", "torchft, tuned"), 0.2)
-    for name, row in found.items():
-        limit = 0 if name.startswith("Lightship") else math.inf
-        yield Target(f"Batches that survivors threw away: {name}", row["wasted_batches"], limit)
-    yield Target("Lost per join, ms", 1000 * median(found["Lightship"]["lost_to_joins"]), JOIN_MS)
-
-
-def _freezes(found: dict[str, Any]) -> Rows:
-    yield from (Times("Lost per SIGSTOP", name, row["lost"]) for name, row in found.items())
-    beyond = max(
-        max(found["Lightship"]["lost"]) - DEFAULT_HEARTBEAT,
-        max(found["Lightship, tuned"]["lost"]) - SHORT_HEARTBEAT_MS / 1000,
-    )
-    yield Target("Most lost per SIGSTOP beyond `heartbeat_timeout`, ms", 1000 * beyond, 100)
-
-
-def _goodput(found: dict[str, Any]) -> Rows:
-    best = max(found[name]["goodput"] for name in ("torchft", "torchft, tuned"))
-    for name, row in found.items():
-        floor = best if name.startswith("Lightship") else -math.inf
-        yield Target(f"Goodput with a kill every 5 s: {name}", row["goodput"], at_least=floor)
-    share = found["Lightship"]["goodput"] / found["Lightship"]["without_faults"]
-    yield Target("Lightship's goodput, over its own without faults", share, at_least=0.95)
 
 
 def _step_time(times: dict[str, Any]) -> Rows:
@@ -96,13 +48,18 @@ def _allreduce(found: dict[str, Any]) -> Rows:
 def _heal(found: dict[str, Any]) -> Rows:
     times = {name: row["seconds"] for name, row in found.items()}
     yield from (Times(f"Heal of {HEAL_BYTES >> 30} GiB", *row) for row in times.items())
-    for name, floor in [("plain TCP", 0.6), ("torchft", 2)]:
-        yield Target(f"Heal rate, over {name}'s", _ratio(times, name, "Lightship"), at_least=floor)
+    for name, floor in [("plain TCP", 0.6), ("torchft", 2), ("torchft, PGTransport", 2)]:
+        ratio = _ratio(times, name, "Lightship")
+        yield Target(
+            f"Heal rate for {amount(HEAL_BYTES)}, over that of {name}", ratio, at_least=floor
+        )
     warm = _ratio(times, "plain TCP", "Lightship, warm pages")
     yield Target("Heal rate with warm pages, over plain TCP's", warm)
     for end, limit in [("joiner", 1), ("donor", 0)]:
         copies = round(max(found["Lightship"][end]), 1)
         yield Target(f"Extra copies of the state in the {end}", copies, limit)
+    for name in ("torchft", "torchft, PGTransport"):
+        yield Target(f"The same in the joiner: {name}", round(max(found[name]["joiner"]), 1))
 
 
 def _if_ours(name: str, limit: float) -> float:
@@ -115,7 +72,7 @@ def _in_steps(row: dict[str, list[float]], figure: str) -> list[float]:
 
 def _rolling(found: dict[str, Any]) -> Rows:
     for steps, size in found.items():
-        what = f"State that takes {steps} steps to cross"
+        what = f"{amount(size['bytes'])} of state, which take {steps} steps to cross"
         yield Times(f"{what}: until whole", "plain TCP", [size["raw"]])
         for name, row in size["joins"].items():
             yield Times(f"{what}: until whole", name, row["whole"])
@@ -144,15 +101,17 @@ def _known_state(found: dict[str, Any]) -> Rows:
 def _donors(found: dict[str, Any]) -> Rows:
     for name, rows in found["joins"].items():
         times = {count: row["whole"] for count, row in rows.items()}
-        yield Times("Join from one donor", name, times["1"])
-        yield Times("Join from four donors", name, times["4"])
+        yield Times(f"Join with {amount(DONATED.size)} from one donor", name, times["1"])
+        yield Times(f"Join with {amount(DONATED.size)} from four donors", name, times["4"])
         floor = 3.2 if name == "Lightship" else -math.inf
         yield Target(
             f"Rate from four donors, over one's: {name}", _ratio(times, "1", "4"), at_least=floor
         )
     for name, row in found["deaths"].items():
         yield Target(
-            f"% moved again with a donor's death: {name}", 100 * (max(row["moved"]) - 1), 5
+            f"% of {amount(DONATED_THROUGH_DEATH.size)} moved again with a donor's death: {name}",
+            100 * (max(row["moved"]) - 1),
+            5,
         )
         yield Target(
             f"The same on the wire, with headers and gradients: {name}",
@@ -163,7 +122,7 @@ def _donors(found: dict[str, Any]) -> Rows:
 def _start(found: dict[str, Any]) -> Rows:
     yield Times("One transfer of a start's state", "plain TCP", [found["raw"]])
     for weights in ("different", "equal"):
-        what = f"Start of {START_REPLICAS} replicas from {weights} weights"
+        what = f"Start of {START_REPLICAS} replicas from {weights} weights of {amount(START.size)}"
         for name, row in found[weights].items():
             yield Times(what, name, row["seconds"])
             yield Target(f"{what}, copies on the wire: {name}", max(row["wire"]))
@@ -175,14 +134,15 @@ def _start(found: dict[str, Any]) -> Rows:
 
 
 def _small_join(lost: dict[str, Any]) -> Rows:
+    what = f"Lost per join with {amount(SMALL.state_bytes)} of state"
     for name, seconds in lost.items():
-        yield Times("Lost per join with small state", name, seconds)
+        yield Times(what, name, seconds)
         limit = JOIN_MS if name == "Lightship" else math.inf
-        yield Target(f"Lost per join with small state, ms: {name}", 1000 * median(seconds), limit)
+        yield Target(f"{what}, ms: {name}", 1000 * median(seconds), limit)
 
 
 def _spare(found: dict[str, Any]) -> Rows:
-    what = "From a death to full strength"
+    what = f"From a death to full strength, with {amount(SPARED.size)} of state"
     for name, row in found.items():
         hot = "hot" in name
         yield Times(what, name, row["seconds"])
@@ -239,7 +199,8 @@ def _encrypt(found: dict[str, Any]) -> Rows:
     for figure in ("allreduce", "heal"):
         ratio = median(plain[figure]) / median(encrypted[figure])
         yield Target(f"Encrypted {figure} at 1 Gbit/s, over the plain rate", ratio, at_least=0.9)
-    yield from (Times("Lost per SIGKILL", name, row["lost"]) for name, row in found.items())
+    what = f"Lost per SIGKILL, {SMALL}"
+    yield from (Times(what, name, row["lost"]) for name, row in found.items())
     more = median(encrypted["lost"]) - median(plain["lost"])
     yield Target("More lost per SIGKILL with `encrypt`, ms", 1000 * more, 5)
 
@@ -295,10 +256,16 @@ def _soak(found: dict[str, Any]) -> Rows:
 
 
 _MEASURES = {
+    "sweep": fault_rows.sweep,
     "coordination": _coordination,
-    "kills": _kills,
-    "freezes": _freezes,
-    "goodput": _goodput,
+    "kills": fault_rows.kills,
+    "bare-kills": fault_rows.bare_kills,
+    "large-state": fault_rows.large_state,
+    "freezes": fault_rows.freezes,
+    "frozen-machine": fault_rows.frozen_machine,
+    "hangs": fault_rows.hangs,
+    "goodput": fault_rows.goodput,
+    "time-to-loss": fault_rows.time_to_loss,
     "step-time": _step_time,
     "allreduce": _allreduce,
     "heal": _heal,
@@ -320,6 +287,8 @@ _MEASURES = {
 
 
 def _number(value: float) -> str:
+    if value == math.inf:
+        return "did not finish"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 

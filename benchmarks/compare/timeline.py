@@ -15,6 +15,18 @@ class TimedAttempt(NamedTuple):
     contributors: int
     computed: int
     contributed: int
+    loss: float = 0
+
+
+class Record(NamedTuple):
+    """One rank's step under torchrun."""
+
+    time: float
+    step: int
+    rank: int
+    pid: int
+    loss: float
+    saving: float  # The seconds that a checkpoint took before this step, or 0.
 
 
 class Cost(NamedTuple):
@@ -22,7 +34,7 @@ class Cost(NamedTuple):
     wasted_batches: int
 
 
-def step_seconds(turns: Sequence[TimedAttempt]) -> float:
+def step_seconds(turns: Sequence[TimedAttempt | Record]) -> float:
     return statistics.median(after.time - before.time for before, after in pairwise(turns))
 
 
@@ -42,4 +54,19 @@ def cost(
             steps = turns[end].step - turns[start].step
             wasted = sum(t.computed - t.contributed for t in turns[start + 1 : end + 1])
             return Cost(turns[end].time - turns[start].time - steps * usual, wasted)
+    return None
+
+
+def restart_cost(records: Sequence[Record], last: Record, usual: float) -> Cost | None:
+    """What a rank lost to a restart that came soon after its step `last`.
+
+    It is the time beyond `usual` for each step, until the new process has taken two steps that the
+    old one never took. None until it has.
+    """
+    reached = max(record.step for record in records if record.pid == last.pid)
+    restarted = [record for record in records if record.time > last.time and record.pid != last.pid]
+    for end in restarted:
+        if end.step == reached + 2:
+            seconds = end.time - last.time - (end.step - last.step) * usual
+            return Cost(seconds, reached + 1 - restarted[0].step)
     return None

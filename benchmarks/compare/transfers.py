@@ -19,6 +19,7 @@ from compare.processes import Tell, Worker, free_address, results, status
 ALLREDUCE_BYTES = [4, 64 << 10, 1 << 20, 64 << 20]
 HEAL_BYTES = 1 << 30
 HEAL_TENSORS = 64
+HEALERS = [*contenders.AT_DEFAULTS, contenders.TORCHFT.with_pg_transport()]
 
 
 def _allreduce(tell: Tell, index: int, size: int, address: str, store: str, share: float) -> None:
@@ -112,7 +113,7 @@ def heal(share: float) -> dict[str, Any]:
     for _ in range(max(1, round(5 * share))):
         with Worker(_copy_plainly) as copier:
             found["plain TCP"]["seconds"].append(copier.result())
-        for contender, warm in itertools.product(contenders.AT_DEFAULTS, (False, True)):
+        for contender, warm in itertools.product(HEALERS, (False, True)):
             with (
                 contender.lighthouse(1) as lighthouse,
                 Worker(_hold, 0, contender, lighthouse.address, False) as donor,

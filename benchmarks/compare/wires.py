@@ -15,6 +15,7 @@ from torch.nn import functional
 from compare import contenders, network
 from compare.contenders import ReplicaConfig
 from compare.processes import Tell, Worker, results
+from compare.tasks import EXAMPLE
 from lightship.torch import DiLoCo, Loader, Replica
 
 RANKS = 4
@@ -22,7 +23,6 @@ LINK = 1e9 / 8
 REDUCED_BYTES = 64 << 20
 GLOO = "PyTorch's Gloo"
 SEEDS = 3
-EXAMPLE = Path(__file__).parents[2] / "examples" / "pytorch" / "transformer.py"
 
 
 def _reduce(tell: Tell, index: int, hosts: list[network.Host], address: str, turns: int) -> None:
