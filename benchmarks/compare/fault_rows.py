@@ -118,6 +118,8 @@ def time_to_loss(found: dict[str, Any]) -> Rows:
         case = f"a kill every {learning.KILL_EVERY:.0f} s, {row['kills']} in all"
         steps = f", {row['steps']} steps" if row["seconds"] else ""
         yield Target(f"{what}, {case}{steps}: {name}", row["seconds"] or math.inf)
+    for name, row in {"Lightship, no faults": calm, **found["with_kills"]}.items():
+        yield Target(f"Usual step on the way to that loss, ms: {name}", 1000 * row["usual"])
     yield from _checkpoints("the time to a loss", found["with_kills"][torchrun.NAME])
     ours = found["with_kills"]["Lightship"]
     seconds, live = ours["seconds"] or math.inf, ours.get("live", replicas)

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from compare import contenders, curves, torchrun
+from compare import contenders, curves, timeline, torchrun
 from compare.checkpointed import Settings
 from compare.contenders import Contender, Lightship, ReplicaConfig, Tuned
 from compare.curves import Point
@@ -132,10 +132,11 @@ def _through_kills(run: Run, replicas: int, goal: float, limit: float) -> dict[s
             kills.append(time.monotonic())
             run.kill(schedule.randrange(replicas))
             next_kill = next(due)
+    usual = timeline.step_seconds(curves.curve(run.points()))
     if (end := curves.reached(run.points(), goal)) is None:
-        return {"seconds": None, "kills": len(kills)}
+        return {"seconds": None, "kills": len(kills), "usual": usual}
     kills = [moment for moment in kills if moment < end.time]
-    found = {"seconds": end.time - start, "steps": end.step, "kills": len(kills)}
+    found = {"seconds": end.time - start, "steps": end.step, "kills": len(kills), "usual": usual}
     if isinstance(run, _Replicas):
         found["live"] = replicas - run.absence(end.time) / (end.time - start)
     return found
@@ -171,7 +172,11 @@ def time_to_loss(share: float, tuned: Tuned) -> dict[str, Any]:
         "replicas": len(cores),
         "state_bytes": Language().state_bytes,
         "goal": goal,
-        "without_faults": {"seconds": seconds, "steps": end.step},
+        "without_faults": {
+            "seconds": seconds,
+            "steps": end.step,
+            "usual": timeline.step_seconds(curve),
+        },
         "with_one_fewer": step_with_one_fewer * (end.step - WARM_UP),
         "with_kills": found,
     }

@@ -73,11 +73,12 @@ class Job:
         self._deadline = time.monotonic() + limit
         self._starts: Counter[int] = Counter()
 
-    def start(self, index: int) -> None:
+    def start(self, index: int, renamed: bool = False) -> None:
         """In a network, every start is on a new host."""
         if self._lan:
             self.hosts[index] = self._lan.host()
-        config = ReplicaConfig(self.lighthouse.address, index, MIN_REPLICAS)
+        number = index + REPLICAS * self._starts[index] if renamed else index
+        config = ReplicaConfig(self.lighthouse.address, number, MIN_REPLICAS)
         self.live[index] = Worker(
             _train,
             self._contender,
@@ -142,7 +143,7 @@ def strike(
     recipe: Sleeping = SMALL,
     limit: float = math.inf,
 ) -> dict[str, Any]:
-    """Strikes a replica and starts it again, for each fault. Fails after `limit` seconds."""
+    """Strikes a replica and replaces it, for each fault. Fails after `limit` seconds."""
     schedule = random.Random(SEED)
     losses, joins = [], []
     with (
@@ -160,7 +161,8 @@ def strike(
             losses.append(job.cost(victim, struck, REPLICAS - 1, usual))
             job.kill(victim)
             started = time.monotonic()
-            job.start(victim)
+            # Lightship holds back a name that keeps failing, and the next fault would have to wait.
+            job.start(victim, renamed=True)
             joins.append(job.cost(victim, started, REPLICAS, usual))
             job.settle(2)
     return {

@@ -24,14 +24,14 @@ class Plan(NamedTuple):
 # Lightship takes no heartbeat timeout below 100 ms.
 PLANS = {
     SMALL: Plan(
-        {"heartbeat": (200, 100), "straggler": (500, 250, 125)},
-        {"heartbeat": (200, 100, 50), "collective": (500, 250, 125), "join": (120, 60, 240)},
-        limit=20,
+        {"heartbeat": (200, 100), "straggler": (500, 250, 125, 60)},
+        {"heartbeat": (200, 100, 50), "collective": (500, 250, 125, 60), "join": (120, 60, 240)},
+        limit=18,
     ),
     BARE: Plan(
         {"heartbeat": (200, 100), "straggler": (250, 125, 60)},
         {"heartbeat": (100, 50, 25), "collective": (250, 125, 60), "join": (60, 30, 10)},
-        limit=12,
+        limit=10,
     ),
 }
 
@@ -47,7 +47,8 @@ def _tune(
             found = strike(build(timeouts), faults, recipe, PLANS[recipe].limit)
         except (TimeoutError, ChildProcessError):
             return None
-        return float(mean(found["lost"]) + mean(found["lost_to_joins"]))
+        # Without compute, the steps before a return are many and faster, and drown out its cost.
+        return float(mean(found["lost"]) + (mean(found["lost_to_joins"]) if recipe.seconds else 0))
 
     if share < 1:
         choices = {name: values[:2] for name, values in choices.items()}

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from compare.curves import Point
+
 
 class TimedAttempt(NamedTuple):
     """An attempt at a step, and when it ended."""
@@ -34,7 +36,7 @@ class Cost(NamedTuple):
     wasted_batches: int
 
 
-def step_seconds(turns: Sequence[TimedAttempt | Record]) -> float:
+def step_seconds(turns: Sequence[TimedAttempt | Record | Point]) -> float:
     return statistics.median(after.time - before.time for before, after in pairwise(turns))
 
 
