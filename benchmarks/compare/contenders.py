@@ -175,9 +175,9 @@ class Torchft:
     def with_pg_transport(self) -> "Torchft":
         return replace(self, name=f"{self.name}, PGTransport", heals_over_group=True)
 
-    def with_time_to_heal(self) -> "Torchft":
+    def with_time_to_heal(self, seconds: float) -> "Torchft":
         """The others wait for a heal in their collective, so its timeout has to outlast that."""
-        return replace(self, collective_timeout=timedelta(seconds=USERS_TIMEOUT))
+        return replace(self, collective_timeout=timedelta(seconds=seconds))
 
     @contextlib.contextmanager
     def lighthouse(self, min_replicas: int, host: str = "127.0.0.1") -> Iterator[Server]:

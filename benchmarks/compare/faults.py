@@ -62,7 +62,7 @@ def large_state(share: float, tuned: Tuned) -> dict[str, Any]:
         LIGHTSHIP,
         Lightship("Lightship, rolling", {"heal": "rolling"}),
         TORCHFT_AS_USED.with_pg_transport(),
-        tuned.torchft.with_time_to_heal().with_pg_transport(),
+        tuned.torchft.with_time_to_heal(2).with_pg_transport(),
     ]
     return _strike_all([(c, 3) for c in systems], Fault.KILL, share, LARGE, restarts=2)
 
@@ -98,12 +98,15 @@ def _goodput(contender: Contender, count: int) -> dict[str, Any]:
             victim = schedule.randrange(REPLICAS)
             sleep_until(start + period * KILL_EVERY + 2 + schedule.uniform(0, STEP))
             killed.append(time.monotonic() - start)
+            job.live[victim].check_alive()
             turns += job.kill(victim)
             sleep_until(start + killed[-1] + RESTART_AFTER)
             job.start(victim)
         length = count * KILL_EVERY
         sleep_until(start + length)
-        turns += [turn for worker in job.live.values() for turn in worker.told]
+        for worker in job.live.values():
+            worker.check_alive()
+            turns += worker.told
     batches = sorted(
         t.time - start for t in turns if t.contributed and 0 < t.time - start <= length
     )

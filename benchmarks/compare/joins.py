@@ -218,7 +218,7 @@ def spare(share: float, tuned: Tuned) -> dict[str, Any]:
     hot = Lightship("Lightship, hot spare", {"max_replicas": STRENGTH, "spares": "hot"})
     cold = Lightship("Lightship, cold spare", {"max_replicas": STRENGTH})
     options = tuned.torchft.options | {"world_size_mode": WorldSizeMode.FIXED_WITH_SPARES}
-    theirs = dataclasses.replace(tuned.torchft.with_time_to_heal(), options=options)
+    theirs = dataclasses.replace(tuned.torchft.with_time_to_heal(0.5), options=options)
     counts: Counts = [(hot, 6), (cold, 3), (theirs, 3)]
     return {
         c.name: _samples(n, share, _replace_member, c, random.Random(strikes.SEED))
