@@ -176,8 +176,14 @@ class Torchft:
         return replace(self, name=f"{self.name}, PGTransport", heals_over_group=True)
 
     def with_time_to_heal(self, seconds: float) -> "Torchft":
-        """The others wait for a heal in their collective, so its timeout has to outlast that."""
-        return replace(self, collective_timeout=timedelta(seconds=seconds))
+        """Raises the two timeouts that have to outlast a heal.
+
+        The others wait for it in their collective. If the next quorum forms before it is over, the
+        replica that is left out needs a heal in its turn, and the job is never whole again.
+        """
+        kept = [flag for flag in self.flags if not flag.startswith("--join_timeout_ms")]
+        flags = (*kept, f"--join_timeout_ms={1000 * seconds:.0f}")
+        return replace(self, flags=flags, collective_timeout=timedelta(seconds=seconds))
 
     @contextlib.contextmanager
     def lighthouse(self, min_replicas: int, host: str = "127.0.0.1") -> Iterator[Server]:

@@ -25,6 +25,8 @@ KILL_EVERY = 5.0
 RESTART_AFTER = 1.0
 GOODPUT_SECONDS = 10 * USERS_TIMEOUT
 KILLS = 30
+# torchft heals the large state well within this.
+LARGE_HEAL_SECONDS = 1.0
 DEFAULT_HEARTBEAT = 2.0
 # Lightship with as much patience for a hang as torchft's users have.
 IMPATIENT = Lightship(f"Lightship, {USERS_TIMEOUT} s", {"straggler_timeout": USERS_TIMEOUT})
@@ -62,7 +64,7 @@ def large_state(share: float, tuned: Tuned) -> dict[str, Any]:
         LIGHTSHIP,
         Lightship("Lightship, rolling", {"heal": "rolling"}),
         TORCHFT_AS_USED.with_pg_transport(),
-        tuned.torchft.with_time_to_heal(2).with_pg_transport(),
+        tuned.torchft.with_time_to_heal(LARGE_HEAL_SECONDS).with_pg_transport(),
     ]
     return _strike_all([(c, 3) for c in systems], Fault.KILL, share, LARGE, restarts=2)
 

@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from itertools import pairwise
 from typing import Any
 
@@ -218,7 +219,10 @@ def spare(share: float, tuned: Tuned) -> dict[str, Any]:
     hot = Lightship("Lightship, hot spare", {"max_replicas": STRENGTH, "spares": "hot"})
     cold = Lightship("Lightship, cold spare", {"max_replicas": STRENGTH})
     options = tuned.torchft.options | {"world_size_mode": WorldSizeMode.FIXED_WITH_SPARES}
-    theirs = dataclasses.replace(tuned.torchft.with_time_to_heal(0.5), options=options)
+    # The members wait in their collective while the spare is healed.
+    theirs = dataclasses.replace(
+        tuned.torchft, options=options, collective_timeout=timedelta(milliseconds=500)
+    )
     counts: Counts = [(hot, 6), (cold, 3), (theirs, 3)]
     return {
         c.name: _samples(n, share, _replace_member, c, random.Random(strikes.SEED))
