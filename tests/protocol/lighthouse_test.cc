@@ -237,9 +237,10 @@ TEST_F(StoreFaults, AnOldCopyOfTheRecordLeavesNoRankWaitingForEver) {
   cluster_.StartLighthouse();
   RunUntil([&] { return !trainer("a", 1).alive(); }, "an answer to a/1");
   EXPECT_THAT(trainer("a", 1).error(), Fails(StatusCode::kUnknown, "cannot be learned"));
-  // The store has lost the first ending, so the epoch is bound to get a second.
+  // The store has gone back and lost the first ending, so the epoch is bound to get a second.
   std::erase_if(world_.violations, [](const Violation& violation) {
-    return violation.promise == kEndingStands || violation.promise == kNoNeedlessError;
+    return violation.promise == kEndingStands || violation.promise == kNoNeedlessError ||
+           violation.promise == kEpochsGrow;
   });
 }
 
