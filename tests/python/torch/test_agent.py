@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from lightship.torch import Checkpoints, Replica
 
+# Under torchrun the ranks share a pipe, so each line must be one write.
+sys.stdout.reconfigure(write_through=False)
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = fully_shard(torch.nn.Linear(4, 4))
