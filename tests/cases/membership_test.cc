@@ -142,8 +142,13 @@ TEST_P(Membership, AReplicaThatVetoesEveryStepIsHeldBackAndLaterRejoins) {
   job.Resume({"a", "b", "c"});
   EXPECT_EQ(lighthouse_.AwaitEvent(LighthouseKind::kHeldBack).replica, "c");
   job.Finish({"a", "b", "c"});
+  // In a retry, the veto can break a connection that is being made, and news of that may come
+  // first.
+  const auto names_c = ::testing::AnyOf(HasSubstr("the script says no"), HasSubstr("c/0"));
   EXPECT_THAT(job.events("a", Kind::kAborted),
-              AllOf(SizeIs(3), Each(Field(&Event::text, HasSubstr("the script says no")))));
+              AllOf(SizeIs(3), Each(Field(&Event::text, names_c))));
+  EXPECT_THAT(job.events("c", Kind::kAborted),
+              Each(Field(&Event::text, HasSubstr("the script says no"))));
   EXPECT_THAT(
       job.events("a", Kind::kCommitted),
       ::testing::Contains(AllOf(Field(&Event::participants, 2),
