@@ -155,7 +155,7 @@ void JobHistory::OnEvent(const protocol::Event& event, v1::Event& entry, Time at
       break;
     case Kind::kHealed:
       ++totals_.heals;
-      RaiseBytes(*entry.mutable_heal(), event.bytes);
+      totals_.heal_bytes += event.bytes;
       pending.counting_bytes = true;
       BlamePause(kMembership);
       // Most heals begin and end between two snapshots, which would never show the role.
@@ -248,8 +248,7 @@ void JobHistory::CountBytes(PendingEvent& pending, v1::Event& entry) {
 void JobHistory::RaiseBytes(v1::Heal& heal, uint64_t bytes) {
   if (bytes <= heal.bytes()) return;
   totals_.heal_bytes += bytes - heal.bytes();
-  heal.set_bytes(bytes);
-  if (heal.seconds() > 0) heal.set_bytes_per_second(static_cast<double>(bytes) / heal.seconds());
+  protocol::SetBytes(heal, bytes);
 }
 
 // Writes the figures so far into the events. `unfinished` is the cost of the pause under way.

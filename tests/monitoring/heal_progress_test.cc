@@ -294,7 +294,7 @@ TEST_F(HealProgressTest, OneHealSpansItsRollingEpochsADonorsDeathAndTheLastHeal)
 
   EXPECT_THAT(cli::EventLine(HealOf("c"), /*with_job=*/false),
               ContainsRegex("c was healed to step [0-9]+ from a and b: "
-                            "102 MB of 100 MB in 10.3 s, 9.9 MB/s"));
+                            "102 MB for a state of 100 MB in 10.3 s, 9.9 MB/s"));
   EXPECT_TRUE(HealOf("c").heal().rolled());
   EXPECT_THAT(Metrics(), HasSubstr("heal_bytes_total{training_job=\"llm\",run_id=\"\"} 102000000"));
   EXPECT_THAT(Text(), Not(HasSubstr("HEAL")));

@@ -6,6 +6,7 @@
 #include <future>
 
 #include "absl/strings/str_cat.h"
+#include "lib/protocol/common/event_proto.h"
 #include "lib/protocol/lighthouse/diagnosis.h"
 #include "server/monitor/lighthouse_metrics.h"
 
@@ -92,6 +93,16 @@ TEST_F(HistoryTest, ARecalledEventIsListedOnceUnderItsRecordsJobAndIsNotCounted)
   EXPECT_EQ(LastEvent().job(), "llm");
   EXPECT_FALSE(LastEvent().pending());
   EXPECT_EQ(history_.Find(job_.id)->totals().losses, 1);
+}
+
+TEST_F(HistoryTest, AHealThatWasStoredBeforeItsBytesWereFinalIsRecalledWithThoseSoFar) {
+  const protocol::Event heal = {
+      .kind = Kind::kHealed, .replica = "b", .elapsed = 2s, .bytes = 32, .key = 1};
+  Tell({.kind = Kind::kRecalled,
+        .encoded = protocol::ToProto(heal, absl::UnixEpoch()).SerializeAsString()});
+  Look();
+  EXPECT_EQ(LastEvent().heal().bytes(), 32);
+  EXPECT_DOUBLE_EQ(LastEvent().heal().bytes_per_second(), 16);
 }
 
 TEST_F(HistoryTest, ALossIsChargedEvenIfTheVictimHadVoted) {
@@ -254,6 +265,20 @@ TEST(MonitorTest, AReaderThatNeverLetsGoDoesNotHoldTheEventLoop) {
   caught_up.get_future().wait();
   EXPECT_THAT(monitor.Read([](const History& history) { return LighthouseMetrics(history, {}); }),
               Not(HasSubstr("lightship_monitor_dropped_total 0\n")));
+}
+
+TEST(DiagnosisTest, RanksThatShareAReportAreEachCountedAndEachInTheirOwnLane) {
+  v1::Report computing;
+  computing.set_epoch(4);
+  v1::Report waiting = computing;
+  waiting.mutable_lane()->set_issued(1);
+  waiting.mutable_lane()->set_waiting_in(1);
+  waiting.mutable_lane()->set_description("allreduce");
+  const std::string a = "a";
+  const std::string b = "b";
+  EXPECT_EQ(protocol::DescribeHoldup(
+                {{&a, 0, &waiting, 7}, {&b, 0, &waiting, 1}, {&b, 2, &computing, 5}}, 4, 0, 7, 41s),
+            "b/2, like 5 more, has not reached collective 1 (allreduce) for 41 s");
 }
 
 TEST(DiagnosisTest, ACollectiveThatAllAreInPointsToTheNetwork) {

@@ -22,7 +22,7 @@ class RelayTest : public ::testing::Test {
     hello.set_rank(id);
     hello.mutable_settings()->set_ranks_per_replica(ranks_per_replica_);
     hello.mutable_settings()->set_min_replicas(2);
-    hello.mutable_settings()->set_heartbeat_timeout_ms(2000);
+    hello.mutable_settings()->set_heartbeat_timeout_ms(heartbeat_timeout_ms_);
     relay_.OnHello(SessionId{id}, hello, now_);
   }
 
@@ -67,6 +67,7 @@ class RelayTest : public ::testing::Test {
   }
 
   uint32_t ranks_per_replica_ = 8;
+  uint64_t heartbeat_timeout_ms_ = 2000;
   bool may_merge_ = false;
   Time now_;
   Relay relay_{"node", now_};
@@ -219,6 +220,33 @@ TEST_F(RelayTest, ARankIsToldWhyThereIsNoLighthouse) {
   const Effects effects = relay_.TakeDownstream();
   ASSERT_THAT(effects.sends, SizeIs(1));
   EXPECT_THAT(effects.sends[0].message.redirect().reason(), HasSubstr("connection refused"));
+}
+
+// The leader takes seconds to hear the Hellos of a large job. It would count a rank as dead if the
+// sidecar gave that up, and every sidecar that began again would add to its work.
+TEST_F(RelayTest, ABusyLeaderHasAShareOfTheJobsTimeoutToAnswerAHello) {
+  heartbeat_timeout_ms_ = 30'000;
+  Hello(1);
+  EXPECT_THAT(Sent(), ElementsAre("hello 1"));
+  Pass(std::chrono::seconds(14));
+  const UpstreamEffects waiting = relay_.TakeUpstream();
+  EXPECT_THAT(waiting.messages, IsEmpty());
+  EXPECT_FALSE(waiting.hang_up);
+
+  Pass(std::chrono::seconds(2));
+  EXPECT_TRUE(relay_.TakeUpstream().silent);
+}
+
+TEST_F(RelayTest, OnlyTheRanksOfALargeJobWaitLongForTheSidecarToConnect) {
+  heartbeat_timeout_ms_ = 30'000;
+  relay_.OnStreamClosed("no answer", now_);
+  Hello(1, "small");
+  ranks_per_replica_ = 1024;
+  Hello(2, "large");
+  Pass(std::chrono::seconds(20));
+  EXPECT_THAT(relay_.TakeDownstream().hangups, ElementsAre(SessionId{1}));
+  Pass(std::chrono::seconds(5));
+  EXPECT_THAT(relay_.TakeDownstream().hangups, ElementsAre(SessionId{2}));
 }
 
 TEST_F(RelayTest, AFloodIsThinnedOutAndHoldsUpNobodyElse) {

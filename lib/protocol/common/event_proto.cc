@@ -55,6 +55,11 @@ v1::Event::Kind KindOf(Event::Kind kind) {
   return v1::Event::KIND_UNSPECIFIED;
 }
 
+void SetBytes(v1::Heal& heal, uint64_t bytes) {
+  heal.set_bytes(bytes);
+  if (heal.seconds() > 0) heal.set_bytes_per_second(static_cast<double>(bytes) / heal.seconds());
+}
+
 v1::Event ToProto(const Event& event, absl::Time time) {
   constexpr size_t kMostTextBytes = 2000;
   v1::Event entry;
@@ -78,7 +83,8 @@ v1::Event ToProto(const Event& event, absl::Time time) {
     v1::Heal& heal = *entry.mutable_heal();
     heal.set_donor(event.donor);
     heal.set_address(event.address);
-    heal.set_seconds(std::chrono::duration<double>(event.elapsed).count());
+    heal.set_seconds(InSeconds(event.elapsed));
+    SetBytes(heal, event.bytes);
     heal.set_total_bytes(event.total_bytes);
     heal.mutable_donors()->Add(event.donors.begin(), event.donors.end());
     heal.set_rolled(event.rolled);

@@ -13,4 +13,7 @@ v1::Event::Kind KindOf(Event::Kind kind);
 // All but the id and the cost, which only a lighthouse's monitor knows.
 v1::Event ToProto(const Event& event, absl::Time time);
 
+// Sets the heal's bytes, and the rate that follows from them.
+void SetBytes(v1::Heal& heal, uint64_t bytes);
+
 }  // namespace lightship::protocol

@@ -42,7 +42,11 @@ std::string DescribeTransfer(const HealStatus& heal) {
   if (heal.total == 0 && heal.bytes == 0) return "";
   const auto bytes = static_cast<double>(heal.bytes);
   std::string text = ByteCount(bytes);
-  if (heal.total > 0) absl::StrAppend(&text, " of ", ByteCount(static_cast<double>(heal.total)));
+  if (heal.total > 0) {
+    // A rolling heal moves some parts more than once.
+    absl::StrAppend(&text, heal.bytes > heal.total ? " for a state of " : " of ",
+                    ByteCount(static_cast<double>(heal.total)));
+  }
   if (heal.elapsed <= Duration()) return text;
   absl::StrAppend(&text, " in ", base::FormatDuration(heal.elapsed));
   if (bytes > 0) absl::StrAppend(&text, ", ", ByteCount(bytes / InSeconds(heal.elapsed)), "/s");

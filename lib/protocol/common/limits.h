@@ -52,8 +52,10 @@ inline constexpr int kMaxPastEpochs = 64;
 // Up to this size a rank is told of its whole lane.
 inline constexpr uint32_t kFullMeshLimit = 32;
 
-// In a job of more ranks than this, sparing the lighthouse matters more than a few milliseconds.
-inline constexpr uint64_t kMostRanksInSmallJob = 1024;
+// In a large job, sparing the lighthouse matters more than a few milliseconds.
+constexpr bool IsLargeJob(uint64_t replicas, uint64_t ranks_per_replica) {
+  return replicas * ranks_per_replica > 1024;
+}
 
 // A joiner fetches from up to this many holders at once.
 inline constexpr uint32_t kMaxDonors = 16;

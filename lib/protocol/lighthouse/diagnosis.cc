@@ -72,8 +72,9 @@ std::string Unreached(const RankView& late, const std::vector<RankView>& waiters
   for (const Group group : {Group::kReplica, Group::kLane, Group::kGradients}) {
     const uint64_t issued = late.report->epoch() == epoch ? ProgressOf(late, group).issued() : 0;
     for (const RankView& waiter : waiters) {
-      const bool together =
-          group == Group::kReplica ? waiter.replica == late.replica : waiter.rank == late.rank;
+      const bool together = group == Group::kReplica ? waiter.replica == late.replica
+                                                     : waiter.rank <= late.rank &&
+                                                           late.rank <= waiter.rank + waiter.more;
       if (together && ProgressOf(waiter, group).waiting_in() > issued) {
         return Awaited(waiter, group);
       }
@@ -116,8 +117,7 @@ std::string DescribeHoldup(const std::vector<RankView>& ranks, uint64_t epoch, u
     if (here && report.has_vote()) {
       some_voted = true;
     } else {
-      const bool waits = WaitsInLane(report) || report.replica().waiting_in() != 0;
-      (waits && report.epoch() == epoch ? waiters : busy).push_back(view);
+      (WaitsInCollective(report) && report.epoch() == epoch ? waiters : busy).push_back(view);
     }
   }
   const std::string time = base::FormatDuration(waited);
@@ -135,9 +135,10 @@ std::string DescribeHoldup(const std::vector<RankView>& ranks, uint64_t epoch, u
   if (waiters.empty() && !some_voted) {
     return absl::StrCat("every replica has been computing step ", step, " for ", time);
   }
-  const std::string who = busy.size() == 1 ? NameOf(busy.front()) + " has"
-                                           : absl::StrCat(NameOf(busy.front()), ", like ",
-                                                          busy.size() - 1, " more, has");
+  size_t more = busy.size() - 1;
+  for (const RankView& view : busy) more += view.more;
+  const std::string who =
+      NameOf(busy.front()) + (more == 0 ? " has" : absl::StrCat(", like ", more, " more, has"));
   const std::string collective = Unreached(busy.front(), waiters, epoch);
   if (collective.empty()) {
     return absl::StrCat(who, " not voted on step ", step, " for ", time, excuse);
@@ -147,6 +148,10 @@ std::string DescribeHoldup(const std::vector<RankView>& ranks, uint64_t epoch, u
 
 bool WaitsInLane(const v1::Report& report) {
   return report.lane().waiting_in() != 0 || report.gradients().waiting_in() != 0;
+}
+
+bool WaitsInCollective(const v1::Report& report) {
+  return WaitsInLane(report) || report.replica().waiting_in() != 0;
 }
 
 std::optional<v1::Cause> CompareVotes(const RankView& a, const RankView& b, Group group) {

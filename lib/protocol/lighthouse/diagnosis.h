@@ -16,10 +16,13 @@ struct RankView {
   const std::string* replica = nullptr;
   uint32_t rank = 0;
   const v1::Report* report = nullptr;
+  uint32_t more = 0;  // For DescribeHoldup: this many ranks after it have the same report.
 };
 
 // Whether the rank is inside a collective that spans replicas.
 bool WaitsInLane(const v1::Report& report);
+// The same for any collective.
+bool WaitsInCollective(const v1::Report& report);
 
 // Returns a mismatch if two ranks of `group` voted after different collectives.
 std::optional<v1::Cause> CompareVotes(const RankView& a, const RankView& b, Group group);

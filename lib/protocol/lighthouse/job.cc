@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "lib/base/invariant.h"
 #include "lib/base/text.h"
@@ -36,7 +37,7 @@ constexpr size_t kMostReplicasToReadAtOnce = 32;
 bool IsQuickToRead(const Roster& roster, const v1::JobRecord& record) {
   const size_t replicas = roster.replicas().size();
   return replicas <= kMostReplicasToReadAtOnce &&
-         replicas * record.settings().ranks_per_replica() <= kMostRanksInSmallJob;
+         !IsLargeJob(replicas, record.settings().ranks_per_replica());
 }
 
 template <typename Condition>
@@ -47,6 +48,17 @@ RanksRef RanksWhoseReport(Replica& replica, Condition holds) {
     if (report != nullptr && holds(*report)) found.ranks.push_back(rank);
   }
   return found;
+}
+
+// Gives `send` the replicas from the name `from` on, until it has sent `most` messages. Leaves in
+// `from` the name at which to go on, if any remain.
+void SendInTurns(Roster& roster, std::optional<std::string>& from, size_t most,
+                 absl::FunctionRef<size_t(Replica&)> send) {
+  auto entry = roster.replicas().lower_bound(*std::exchange(from, std::nullopt));
+  for (size_t sent = 0; entry != roster.replicas().end() && sent < most; ++entry) {
+    sent += send(entry->second);
+  }
+  if (entry != roster.replicas().end()) from = entry->first;
 }
 
 absl::Status Replaced(const std::string& replica) {
@@ -702,20 +714,17 @@ void Job::StartSurvey(const std::vector<LinkSurvey::Entrant>& entrants) {
 }
 
 void Job::SendSomeLinkTests() {
+  if (!survey_) return test_from_.reset();
   const JobView job = view();
-  auto entry = roster_.replicas().lower_bound(*std::exchange(test_from_, std::nullopt));
-  for (size_t sent = 0; survey_ && entry != roster_.replicas().end(); ++entry) {
-    const auto& [name, replica] = *entry;
-    if (sent >= leader_.config.answers_at_once) {
-      test_from_ = name;
-      return;
-    }
+  SendInTurns(roster_, test_from_, leader_.config.answers_at_once, [&](Replica& replica) {
+    size_t sent = 0;
     for (uint32_t rank = 0; rank < replica.ranks.size(); ++rank) {
       Send test = LinkTestFor(job, replica, rank);
       sent += test.to.size();
       leader_.Post(std::move(test));
     }
-  }
+    return sent;
+  });
 }
 
 // Acts on the running survey if it is complete, and says whether it was.
@@ -915,15 +924,8 @@ void Job::AnswerAll(Replica& replica) {
 // Answers the ranks that asked for something while the store was busy, a limited number at a time.
 void Job::AnswerSome() {
   const auto asks = [](const v1::Report& report) { return report.has_join() || report.finished(); };
-  auto entry = roster_.replicas().lower_bound(*std::exchange(answer_from_, std::nullopt));
-  for (size_t answers = 0; entry != roster_.replicas().end(); ++entry) {
-    auto& [name, replica] = *entry;
-    if (answers >= leader_.config.answers_at_once) {
-      answer_from_ = name;
-      return;
-    }
-    answers += Answer(RanksWhoseReport(replica, asks));
-  }
+  SendInTurns(roster_, answer_from_, leader_.config.answers_at_once,
+              [&](Replica& replica) { return Answer(RanksWhoseReport(replica, asks)); });
 }
 
 void Job::AnnounceHolds() {

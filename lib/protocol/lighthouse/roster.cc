@@ -11,6 +11,7 @@
 #include "lib/protocol/common/capabilities.h"
 #include "lib/protocol/common/limits.h"
 #include "lib/protocol/common/merged_report.h"
+#include "lib/protocol/lighthouse/diagnosis.h"
 #include "lib/protocol/lighthouse/record.h"
 
 namespace lightship::protocol {
@@ -41,9 +42,9 @@ uint64_t EldestBirth(const Replica& replica) {
   return eldest;
 }
 
-bool WaitsInCollective(const v1::Report& report) {
-  return (report.lane().waiting_in() | report.gradients().waiting_in() |
-          report.replica().waiting_in()) != 0;
+// A replica that no process has joined yet.
+Replica EmptyReplica(const std::string& name, size_t ranks, Time now) {
+  return {.name = name, .ranks = std::vector<RankState>(ranks), .heard = std::vector(ranks, now)};
 }
 
 // Gives the rank another report, or none, and keeps its replica's counts in step.
@@ -130,11 +131,7 @@ absl::StatusOr<Replica*> Roster::Entry(const std::string& name) {
 }
 
 Replica& Roster::Add(const std::string& name) {
-  Replica& replica = replicas_[name];
-  replica.name = name;
-  replica.ranks.resize(record_.settings().ranks_per_replica());
-  replica.heard.assign(replica.ranks.size(), leader_.now);
-  return replica;
+  return replicas_[name] = EmptyReplica(name, record_.settings().ranks_per_replica(), leader_.now);
 }
 
 bool Roster::full() const {
@@ -156,14 +153,13 @@ Roster::Arrival Roster::Classify(const Replica& replica, uint32_t rank,
 
 void Roster::Retire(Replica& replica, uint64_t birth) {
   INVARIANT(!replica.member);
-  Replica fresh{
-      .name = replica.name, .least_birth = replica.least_birth, .reputation = replica.reputation};
+  Replica fresh = EmptyReplica(replica.name, replica.ranks.size(), leader_.now);
+  fresh.least_birth = replica.least_birth;
+  fresh.reputation = replica.reputation;
   for (const RankState& rank : replica.ranks) {
     INVARIANT(rank.session == SessionId::kNone);
     fresh.least_birth = std::max(fresh.least_birth, std::min(rank.endpoint.birth() + 1, birth));
   }
-  fresh.ranks.resize(replica.ranks.size());
-  fresh.heard.assign(replica.ranks.size(), leader_.now);
   replica = std::move(fresh);
 }
 
@@ -388,8 +384,7 @@ bool Roster::gone(const Replica& replica, uint32_t rank) const {
 }
 
 Duration Roster::quiet_after() const {
-  const bool large =
-      replicas_.size() * record_.settings().ranks_per_replica() > kMostRanksInSmallJob;
+  const bool large = IsLargeJob(replicas_.size(), record_.settings().ranks_per_replica());
   return HeartbeatTimeout(record_) * (large ? 5 : 4) / 8;
 }
 

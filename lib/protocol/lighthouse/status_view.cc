@@ -80,8 +80,7 @@ std::string DiagnoseForming(const JobView& job) {
 std::string DiagnoseRunning(const JobView& job, const JobStats& stats) {
   const Time began = std::max(stats.committed_at(), job.unblocked_at);
   // The ranks of a large job may be quiet for longer.
-  const bool large =
-      job.plan().members() * job.settings().ranks_per_replica() > kMostRanksInSmallJob;
+  const bool large = IsLargeJob(job.plan().members(), job.settings().ranks_per_replica());
   const Duration suspicious =
       std::max(kSuspiciousSilence, large ? job.roster.quiet_after() : Duration());
   Time waiting_since = kNever;
@@ -90,6 +89,7 @@ std::string DiagnoseRunning(const JobView& job, const JobStats& stats) {
   for (const Replica* member : job.members.replicas()) {
     if (member == nullptr) continue;
     if (healer == nullptr && JobStats::AwaitsState(*member)) healer = member;
+    bool waits = false;
     for (uint32_t index = 0; index < member->ranks.size(); ++index) {
       const RankState& rank = member->ranks[index];
       const Duration silence = job.now() - member->heard[index];
@@ -99,10 +99,13 @@ std::string DiagnoseRunning(const JobView& job, const JobStats& stats) {
                             base::FormatDuration(HeartbeatTimeout(job.record())),
                             " (heartbeat_timeout)");
       }
-      if (WaitsInLane(*rank.report) || rank.report->has_vote()) {
-        waiting_since = std::min(waiting_since, std::max(began, rank.stalled_since));
+      if (index > 0 && rank.report.get() == views.back().report) {
+        ++views.back().more;
+      } else {
+        views.push_back({&member->name, index, rank.report.get()});
+        waits = WaitsInLane(*rank.report) || rank.report->has_vote();
       }
-      views.push_back({&member->name, index, rank.report.get()});
+      if (waits) waiting_since = std::min(waiting_since, std::max(began, rank.stalled_since));
     }
   }
   if (healer != nullptr) {

@@ -112,12 +112,12 @@ bool LeaderLink::Tick(uint32_t members, RankEffects& effects) {
 // Heartbeats must not bury a lighthouse that is already behind, or one with thousands of ranks.
 Duration LeaderLink::HeartbeatGap(uint32_t members) const {
   const uint64_t replicas = std::max(members, identity_.settings().min_replicas());
-  const uint64_t ranks = replicas * identity_.settings().ranks_per_replica();
+  const uint64_t each = identity_.settings().ranks_per_replica();
   const Duration longest = std::min(heartbeat_timeout_ * 3 / 8, lighthouse_timeout_ * 3 / 4);
-  const Duration gap = ranks <= kMostRanksInSmallJob
-                           ? heartbeat_interval_
-                           : std::clamp(static_cast<int64_t>(ranks) * kGapPerRank,
-                                        std::min(3 * heartbeat_interval_, longest), longest);
+  const Duration gap = IsLargeJob(replicas, each)
+                           ? std::clamp(static_cast<int64_t>(replicas * each) * kGapPerRank,
+                                        std::min(3 * heartbeat_interval_, longest), longest)
+                           : heartbeat_interval_;
   return heartbeat_unanswered_ ? std::max(gap, 4 * heartbeat_interval_) : gap;
 }
 

@@ -12,9 +12,6 @@
 namespace lightship::protocol {
 namespace {
 
-// Just under what a rank waits, so that it is told the reason before it tries another address.
-constexpr Duration kLongestHelloWait = kLeastTimeToOpen * 3 / 4;
-
 // What one rank may send in a tick before its reports wait for the next. Each counts as at least
 // kLeastReportBytes, which leaves room for 25,000 steps a second.
 constexpr size_t kBytesPerTick = 128 << 10;
@@ -30,8 +27,9 @@ constexpr int kMostRanksMerged = 256;
 constexpr int kHoldsPerTimeout = 16;
 constexpr std::chrono::milliseconds kLongestHold{250};
 
-bool IsLarge(uint64_t replicas, const v1::Settings& settings) {
-  return replicas * settings.ranks_per_replica() > kMostRanksInSmallJob;
+Duration HeartbeatTimeoutOf(const v1::Hello& hello) {
+  return std::chrono::milliseconds(
+      std::min<uint64_t>(hello.settings().heartbeat_timeout_ms(), kMaxTimeout.count()));
 }
 
 Duration LongHold(const v1::Settings& settings) {
@@ -49,8 +47,9 @@ void Relay::OnHello(SessionId id, v1::Hello hello, Time now) {
   if (!hello.relayed() && !hello.node_chosen()) hello.set_node(node_);
   hello.set_relayed(true);
   const auto job = jobs_.try_emplace({hello.job(), hello.run_id()}).first;
-  job->second.large |= were_large_.contains(job->first) ||
-                       IsLarge(hello.settings().min_replicas(), hello.settings());
+  job->second.large |=
+      were_large_.contains(job->first) ||
+      IsLargeJob(hello.settings().min_replicas(), hello.settings().ranks_per_replica());
   const auto session = sessions_.emplace(id, Session{std::move(hello), job, clock_.now()}).first;
   job->second.sessions.emplace(std::pair(session->second.hello.rank(), id), &session->second);
   if (session->second.hello.ByteSizeLong() > kBytesPerTick) return Reject(session);
@@ -201,7 +200,8 @@ void Relay::OnDelivery(const v1::Delivery& delivery, Time now) {
     send.to.push_back(session->first);
     if (send.message.has_quorum()) {
       const v1::Plan& plan = send.message.quorum().plan();
-      session->second.job->second.large = IsLarge(plan.members(), session->second.hello.settings());
+      session->second.job->second.large =
+          IsLargeJob(plan.members(), session->second.hello.settings().ranks_per_replica());
       session->second.epoch = plan.epoch();
       session->second.votes_cast = 0;
     }
@@ -225,24 +225,34 @@ void Relay::Tick(Time now) {
   for (auto next = sessions_.begin(); next != sessions_.end();) {
     const auto session = next++;
     session->second.bytes_this_tick = 0;
-    if (session->second.welcomed || clock_.now() - session->second.since < kLongestHelloWait)
-      continue;
+    if (session->second.welcomed || clock_.now() < WelcomeDeadline(session->second)) continue;
     if (!answered_) Complain();
     TurnAway(session, TryAgain(answered_ ? "the lighthouse is slow to answer"
                                          : "the sidecar has no lighthouse: " + trouble_));
   }
 }
 
+// Just under what the rank waits, so that it is told the reason before it tries another address.
+// With no stream it is told early, unless its job is so large that the leader may only be too busy
+// to accept one.
+Time Relay::WelcomeDeadline(const Session& session) {
+  const bool may_be_busy = session.announced || session.job->second.large;
+  const Duration timeout = may_be_busy ? HeartbeatTimeoutOf(session.hello) : Duration();
+  return session.since + std::max(timeout, kLeastTimeToOpen) * 3 / 4;
+}
+
 // How long to wait for a silent lighthouse. It is no longer than the ranks themselves would wait.
 Duration Relay::Patience() const {
-  Duration patience = answered_ ? Duration(kMaxTimeout) : kLeastTimeToOpen;
+  // A new leader hears every Hello at once. Half the timeout leaves the other half to find another.
+  Duration for_hellos = kLeastTimeToOpen;
+  Duration for_reports = Duration::max();
   for (const auto& [id, session] : sessions_) {
-    if (!session.welcomed) continue;
-    const std::chrono::milliseconds timeout(session.hello.settings().heartbeat_timeout_ms());
-    patience = std::min<Duration>(patience, timeout);
+    const Duration timeout = HeartbeatTimeoutOf(session.hello);
+    for_hellos = std::max(for_hellos, timeout / 2);
+    if (session.welcomed) for_reports = std::min(for_reports, timeout);
   }
   // One job's short timeout must not make the stream of all jobs jumpy.
-  return patience == kMaxTimeout ? kLeastTimeToOpen : std::max(patience, kLeastTimeToOpen / 2);
+  return for_reports == Duration::max() ? for_hellos : std::max(for_reports, kLeastTimeToOpen / 2);
 }
 
 void Relay::Complain() {

@@ -96,6 +96,7 @@ class Relay {
   void Forget(Sessions::iterator session, bool tell_lighthouse, bool tell_rank);
   void Reject(Sessions::iterator session);
   void Complain();
+  static Time WelcomeDeadline(const Session& session);
   Duration Patience() const;
 
   std::string node_;
