@@ -213,14 +213,10 @@ class LighthouseServer::Impl final : private Frontend::Driver {
                                 .text = absl::StrCat("a rank was refused: ", allowed.message())});
   }
 
-  void OnReport(protocol::SessionId session, v1::Report report, Time now) override {
-    core_.OnReport(session, std::move(report), now);
-  }
-
   bool takes_merged_reports() const override { return true; }
 
-  void OnMergedReport(std::span<const protocol::SessionId> sessions, v1::Report&& report,
-                      Time now) override {
+  void OnReport(std::span<const protocol::SessionId> sessions, v1::Report report,
+                Time now) override {
     core_.OnMergedReport(sessions, std::move(report), now);
   }
 

@@ -54,7 +54,7 @@ absl::Status SessionTable::OnFollowUp(Stream& stream, v1::RankMessage& message, 
   if (open == channels->second.open.end()) return absl::OkStatus();
   const SessionId session = open->second;
   if (message.has_report()) {
-    core_.OnReport(session, std::move(*message.mutable_report()), now);
+    core_.OnReport({&session, 1}, std::move(*message.mutable_report()), now);
   } else {
     Forget(session);
     core_.OnClose(session, /*rank_gone=*/true, now);
@@ -79,7 +79,7 @@ absl::Status SessionTable::OnMergedReport(const Channels& channels, v1::RankMess
   };
   add(message.channel());
   std::ranges::for_each(message.more_channels(), add);
-  core_.OnMergedReport(sessions, std::move(*message.mutable_report()), now);
+  core_.OnReport(sessions, std::move(*message.mutable_report()), now);
   return absl::OkStatus();
 }
 

@@ -18,12 +18,11 @@ class SessionHandler {
  public:
   virtual ~SessionHandler() = default;
   virtual void OnHello(protocol::SessionId session, const v1::Hello& hello, Time now) = 0;
-  virtual void OnReport(protocol::SessionId session, v1::Report report, Time now) = 0;
+  // There are several sessions only if takes_merged_reports. Closed ones are SessionId::kNone.
+  virtual void OnReport(std::span<const protocol::SessionId> sessions, v1::Report report,
+                        Time now) = 0;
   virtual void OnClose(protocol::SessionId session, bool rank_gone, Time now) = 0;
-
-  // A handler that takes merged reports overrides both. Closed channels are SessionId::kNone.
   virtual bool takes_merged_reports() const { return false; }
-  virtual void OnMergedReport(std::span<const protocol::SessionId>, v1::Report&&, Time) {}
 };
 
 // Translates between the channels of streams and the state machine's sessions.

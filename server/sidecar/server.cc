@@ -87,9 +87,9 @@ class SidecarServer::Impl final : private Frontend::Driver, private net::Uplink:
     Feed([&](Relay& relay, Time now) { relay.OnHello(session, std::move(marked), now); });
   }
 
-  void OnReport(SessionId session, v1::Report report, Time) override {
+  void OnReport(std::span<const SessionId> sessions, v1::Report report, Time) override {
     ++counters_.reports;
-    Feed([&](Relay& relay, Time now) { relay.OnReport(session, std::move(report), now); });
+    Feed([&](Relay& relay, Time now) { relay.OnReport(sessions[0], std::move(report), now); });
   }
 
   void OnClose(SessionId session, bool rank_gone, Time) override {

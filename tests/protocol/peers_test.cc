@@ -34,6 +34,23 @@ v1::Member DrawMember(std::mt19937& random, uint32_t ranks) {
   return member;
 }
 
+TEST(PackedAddresses, AnyRangeIsAsIfPackedByItself) {
+  std::mt19937 random(2);
+  const v1::Member member = DrawMember(random, 40);
+  const PackedAddresses packed(member);
+  for (uint32_t first = 0; first < 40; ++first) {
+    for (uint32_t end = first + 1; end <= 40; ++end) {
+      ASSERT_EQ(packed.Of({first, end}), PackAddresses(member, {first, end}))
+          << first << " " << end;
+    }
+  }
+}
+
+TEST(SharedQuorum, NoFieldOfAMemberIsNewToIt) {
+  EXPECT_EQ(v1::Member::descriptor()->field_count(), 11)
+      << "copy the new field in DescribeMember in quorums.cc, and then correct this number";
+}
+
 TEST(SharedQuorum, GivesEachRankJustItsNeighboursAddresses) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial) {

@@ -16,6 +16,21 @@ namespace {
 // a quorum from growing with the square of its size.
 uint32_t NextHop(uint32_t hop, uint32_t size) { return size <= kFullMeshLimit ? hop + 1 : hop * 2; }
 
+// Adds one rank to Peer.addresses. If it `follows` the rank before it there, the start that the two
+// addresses have in common is left out.
+void AppendAddress(const v1::Member& member, uint32_t rank, bool follows, std::string& packed) {
+  using Out = google::protobuf::io::CodedOutputStream;
+  const auto index = static_cast<int>(rank);
+  const absl::string_view address = member.ranks(index).address();
+  const absl::string_view last = follows ? member.ranks(index - 1).address() : absl::string_view();
+  const auto differs = std::ranges::mismatch(address, last).in1;
+  std::array<uint8_t, 10> lengths;  // Room for two varints.
+  uint8_t* end = Out::WriteVarint32ToArray(differs - address.begin(), lengths.data());
+  end = Out::WriteVarint32ToArray(address.end() - differs, end);
+  packed.append(reinterpret_cast<const char*>(lengths.data()), end - lengths.data());
+  packed.append(differs, address.end());
+}
+
 // Reads Peer.addresses, forwards only.
 class AddressReader {
  public:
@@ -90,23 +105,25 @@ std::vector<RankRange> WithNeighbours(RankRange ranks, uint32_t size) {
 }
 
 std::string PackAddresses(const v1::Member& member, RankRange ranks) {
-  using Out = google::protobuf::io::CodedOutputStream;
-  constexpr size_t kLongestVarints = 10;
   std::string packed;
-  size_t size = 0;
-  absl::string_view last;
   for (uint32_t rank = ranks.first; rank < ranks.end; ++rank) {
-    const absl::string_view address = member.ranks(static_cast<int>(rank)).address();
-    const auto differs = std::ranges::mismatch(address, last).in1;
-    const size_t room = size + kLongestVarints + address.size();
-    if (packed.size() < room) packed.resize(2 * room);
-    auto* const start = reinterpret_cast<uint8_t*>(packed.data());
-    uint8_t* end = Out::WriteVarint32ToArray(differs - address.begin(), start + size);
-    end = Out::WriteVarint32ToArray(address.end() - differs, end);
-    size = std::copy(differs, address.end(), end) - start;
-    last = address;
+    AppendAddress(member, rank, /*follows=*/rank > ranks.first, packed);
   }
-  packed.resize(size);
+  return packed;
+}
+
+PackedAddresses::PackedAddresses(const v1::Member& member)
+    : member_(&member), ends_(member.ranks_size()) {
+  for (uint32_t rank = 0; rank < ends_.size(); ++rank) {
+    AppendAddress(member, rank, /*follows=*/rank > 0, all_);
+    ends_[rank] = all_.size();
+  }
+}
+
+std::string PackedAddresses::Of(RankRange ranks) const {
+  if (ranks.first == 0) return all_.substr(0, ends_[ranks.end - 1]);
+  std::string packed = PackAddresses(*member_, {ranks.first, ranks.first + 1});
+  packed.append(all_, ends_[ranks.first], ends_[ranks.end - 1] - ends_[ranks.first]);
   return packed;
 }
 
@@ -117,34 +134,29 @@ std::optional<v1::Quorum> QuorumOfRank(const v1::Quorum& quorum, uint32_t rank, 
   }
   std::vector<uint32_t> siblings = Neighbours(rank, ranks);
   siblings.insert(std::ranges::lower_bound(siblings, rank), rank);
-  v1::Quorum own;
-  *own.mutable_plan() = quorum.plan();
-  *own.mutable_member() = quorum.member();
-  own.set_secret(quorum.secret());
-  own.set_passes_on(quorum.passes_on());
+  v1::Quorum own = quorum;
   own.set_ranks(ranks);
-  if (shared) {
-    if (!FindSiblings(quorum, siblings, own)) return std::nullopt;
-  } else {
+  own.clear_first_rank();
+  own.clear_siblings();
+  if (!shared) {
     for (const uint32_t index : siblings) {
       v1::Peer& sibling = *own.add_siblings();
       sibling.set_index(index);
       sibling.set_address(quorum.member().ranks(static_cast<int>(index)).address());
     }
+    return own;
   }
 
-  bool whole = true;
-  const auto take = [&](const v1::Peer& peer, v1::Peer& taken) {
-    taken.set_index(peer.index());
-    taken.set_replica(peer.replica());
-    if (!shared) return taken.set_address(peer.address());
+  bool whole = FindSiblings(quorum, siblings, own);
+  const auto unpack = [&](v1::Peer& peer) {
     whole &=
-        AddressReader(peer.addresses(), quorum.first_rank()).Read(rank, *taken.mutable_address());
+        AddressReader(peer.addresses(), quorum.first_rank()).Read(rank, *peer.mutable_address());
+    peer.clear_addresses();
   };
-  if (quorum.has_donor()) take(quorum.donor(), *own.mutable_donor());
-  for (const v1::Peer& peer : quorum.lane()) take(peer, *own.add_lane());
-  for (const v1::Peer& peer : quorum.joiners()) take(peer, *own.add_joiners());
-  for (const v1::Peer& peer : quorum.more_donors()) take(peer, *own.add_more_donors());
+  if (own.has_donor()) unpack(*own.mutable_donor());
+  for (auto* peers : {own.mutable_lane(), own.mutable_joiners(), own.mutable_more_donors()}) {
+    std::ranges::for_each(*peers, unpack);
+  }
   return whole ? std::optional(std::move(own)) : std::nullopt;
 }
 

@@ -27,6 +27,21 @@ std::vector<RankRange> WithNeighbours(RankRange ranks, uint32_t size);
 // Builds Peer.addresses for some of the member's ranks.
 std::string PackAddresses(const v1::Member& member, RankRange ranks);
 
+// Gives the same as PackAddresses, and faster, where many ranges of one member are wanted.
+class PackedAddresses {
+ public:
+  // `member` must outlive this, unchanged.
+  explicit PackedAddresses(const v1::Member& member);
+
+  // `ranks` must not be empty.
+  std::string Of(RankRange ranks) const;
+
+ private:
+  const v1::Member* member_;
+  std::string all_;
+  std::vector<uint32_t> ends_;  // Of each rank's part in `all_`.
+};
+
 // Takes one rank's part out of a quorum in either form. Each peer in the result has its `address`,
 // and `siblings` has the rank's neighbours and the rank itself. Empty if the quorum is not for a
 // replica of `ranks`, or lacks an address.

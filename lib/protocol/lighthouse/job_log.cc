@@ -95,6 +95,7 @@ JobLog::Outcome JobLog::OnFound(const Versioned& found, const v1::Settings* want
 // Rule 3: the term goes into the record first, so that no earlier leader can store anything more.
 void JobLog::Claim(v1::JobRecord record, const v1::Settings& settings) {
   record_ = std::move(record);
+  PackAllAddresses();
   recent_.TakeFrom(record_);
   // Whoever can write the store must not get to choose such a job's secret either.
   if (record_.settings().encrypt()) ClearSecrets(record_);
@@ -178,6 +179,11 @@ void JobLog::RecordPreparedStart(std::optional<v1::PastEpoch> previous) {
       change.secret());
 }
 
+void JobLog::PackAllAddresses() {
+  addresses_.clear();
+  for (const v1::Member& member : record_.members()) addresses_.emplace_back(member);
+}
+
 std::string JobLog::NewSecret() const {
   std::string secret;
   for (int i = 0; i < kSecretWords; ++i) {
@@ -193,6 +199,7 @@ void JobLog::ReplaceEpoch(NewEpoch next, std::string secret) {
   if (record_.past_size() >= kMaxPastEpochs) record_.mutable_past()->DeleteSubrange(0, 1);
   record_.clear_members();
   for (v1::Member& member : next.members) *record_.add_members() = std::move(member);
+  PackAllAddresses();
   *record_.mutable_plan() = std::move(next.plan);
   record_.set_finished(false);
   record_.clear_finished_unix_ms();
@@ -307,7 +314,7 @@ std::vector<Event> JobLog::TakeEvents() {
 
 std::optional<StoredRecord> JobLog::stored() const {
   if (!claimed_ || storing_) return std::nullopt;
-  return StoredRecord(record_);
+  return StoredRecord(record_, addresses_);
 }
 
 v1::JobRecord JobLog::ForStore() {

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "lib/protocol/common/peers.h"
 #include "lib/protocol/lighthouse/leader_context.h"
 #include "lib/protocol/lighthouse/recent_events.h"
 #include "lib/protocol/lighthouse/stored_key.h"
@@ -20,12 +22,16 @@ class StoredRecord {
  public:
   const v1::JobRecord& operator*() const { return *record_; }
   const v1::JobRecord* operator->() const { return record_; }
+  // Those of one member of the latest epoch.
+  const PackedAddresses& addresses(uint32_t member) const { return addresses_[member]; }
 
  private:
   friend class JobLog;
-  explicit StoredRecord(const v1::JobRecord& record) : record_(&record) {}
+  StoredRecord(const v1::JobRecord& record, std::span<const PackedAddresses> addresses)
+      : record_(&record), addresses_(addresses) {}
 
   const v1::JobRecord* record_;
+  std::span<const PackedAddresses> addresses_;
 };
 
 // An epoch that is about to start.
@@ -129,6 +135,7 @@ class JobLog {
   Outcome OnWritten();
   void Claim(v1::JobRecord record, const v1::Settings& settings);
   void ReplaceEpoch(NewEpoch next, std::string secret);
+  void PackAllAddresses();
   std::string NewSecret() const;
   void CloseRun(uint64_t births_below, v1::Dismissal dismissal);
   void Remember(Event& event);
@@ -139,6 +146,7 @@ class JobLog {
   LeaderContext& leader_;
   StoredKey key_;
   v1::JobRecord record_;
+  std::vector<PackedAddresses> addresses_;  // Of its members.
   std::vector<Event> events_;
   RecentEvents recent_;  // They are added to what is stored, and are not in `record_`.
   Time stale_at_ = kNever;

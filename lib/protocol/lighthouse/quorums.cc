@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
 #include "lib/protocol/common/peers.h"
 #include "lib/protocol/lighthouse/heal_routes.h"
 #include "lib/protocol/lighthouse/record.h"
@@ -18,7 +19,7 @@ bool CanShare(const RankState& one, const RankState& other) {
          one.node == other.node;
 }
 
-// Copies all but the ranks.
+// Copies all but the ranks, which are too many to copy and then clear.
 void DescribeMember(const v1::Member& member, v1::Member& copy) {
   copy.set_replica(member.replica());
   copy.set_index(member.index());
@@ -33,7 +34,7 @@ void DescribeMember(const v1::Member& member, v1::Member& copy) {
 
 // A quorum with no secret and no peers in the lane. Unless it is `shared`, it is for one rank.
 v1::Quorum QuorumInsideReplica(const v1::Plan& plan, const v1::Member& member, RankRange ranks,
-                               bool shared) {
+                               bool shared, absl::FunctionRef<std::string(RankRange)> pack) {
   v1::Quorum quorum;
   *quorum.mutable_plan() = plan;
   DescribeMember(member, *quorum.mutable_member());
@@ -43,7 +44,7 @@ v1::Quorum QuorumInsideReplica(const v1::Plan& plan, const v1::Member& member, R
     for (const RankRange range : WithNeighbours(ranks, member.ranks_size())) {
       v1::Peer& siblings = *quorum.add_siblings();
       siblings.set_index(range.first);
-      siblings.set_addresses(PackAddresses(member, range));
+      siblings.set_addresses(pack(range));
     }
   } else {
     *quorum.mutable_member()->mutable_ranks() = member.ranks();
@@ -54,13 +55,15 @@ v1::Quorum QuorumInsideReplica(const v1::Plan& plan, const v1::Member& member, R
 v1::Quorum MakeQuorum(StoredRecord record, uint32_t index, RankRange ranks, bool shared) {
   const v1::Plan& plan = record->plan();
   const v1::Member& member = MemberAt(*record, index);
-  v1::Quorum quorum = QuorumInsideReplica(plan, member, ranks, shared);
+  v1::Quorum quorum = QuorumInsideReplica(plan, member, ranks, shared, [&](RankRange range) {
+    return record.addresses(index).Of(range);
+  });
   quorum.set_secret(record->secret());
   const auto describe = [&](uint32_t other, v1::Peer& peer) {
     const v1::Member& theirs = MemberAt(*record, other);
     peer.set_index(other);
     peer.set_replica(theirs.replica());
-    if (shared) return peer.set_addresses(PackAddresses(theirs, ranks));
+    if (shared) return peer.set_addresses(record.addresses(other).Of(ranks));
     peer.set_address(theirs.ranks(static_cast<int>(ranks.first)).address());
   };
   for (const uint32_t i : Neighbours(index, plan.members())) describe(i, *quorum.add_lane());
@@ -82,7 +85,8 @@ v1::Quorum MakeQuorum(StoredRecord record, uint32_t index, RankRange ranks, bool
 
 v1::Quorum MissedQuorumFor(const Roster::MissedEpoch& missed, RankRef rank) {
   return QuorumInsideReplica(*missed.plan, *missed.member, {rank.rank, rank.rank + 1},
-                             rank.state().shares_quorum);
+                             rank.state().shares_quorum,
+                             [&](RankRange range) { return PackAddresses(*missed.member, range); });
 }
 
 std::vector<Send> QuorumsFor(StoredRecord record, RanksRef to) {
