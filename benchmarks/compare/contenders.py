@@ -83,6 +83,20 @@ class Contender(Protocol):
         """Sets a replica up, and gives its steps, which have no end."""
 
 
+@contextlib.contextmanager
+def file_store() -> Iterator[str]:
+    # Beside the build, because /tmp may be in memory, where a flush costs nothing.
+    with tempfile.TemporaryDirectory(dir=BINARIES.parent) as folder:
+        yield f"file:{folder}"
+
+
+def lighthouse_at(address: str, store: str) -> contextlib.AbstractContextManager[Server]:
+    flags = ["--listen", address, "--store", store]
+    if not address.startswith("127.0.0.1:"):
+        flags.append("--insecure")  # Only the benchmark's own hosts can reach it.
+    return serving(BINARIES / "lightship", "lighthouse", *flags)
+
+
 @dataclass(frozen=True)
 class Lightship:
     name: str
@@ -90,13 +104,8 @@ class Lightship:
 
     @contextlib.contextmanager
     def lighthouse(self, min_replicas: int, host: str = "127.0.0.1") -> Iterator[Server]:
-        # Beside the build, because /tmp may be in memory, where a flush costs nothing.
-        with tempfile.TemporaryDirectory(dir=BINARIES.parent) as store:
-            flags = ["--listen", f"{host}:0", "--store", f"file:{store}"]
-            if host != "127.0.0.1":
-                flags.append("--insecure")  # Only the benchmark's own hosts can reach it.
-            with serving(BINARIES / "lightship", "lighthouse", *flags) as server:
-                yield server
+        with file_store() as store, lighthouse_at(f"{host}:0", store) as server:
+            yield server
 
     def options_for(self, config: ReplicaConfig) -> dict[str, Any]:
         return dict(

@@ -120,7 +120,11 @@ class Program:
     def __init__(self, *command: object, quiet: bool = False) -> None:
         with open(os.devnull if quiet else os.environ["BENCHMARK_LOG"], "a") as log:
             self._process = subprocess.Popen(
-                [str(word) for word in command], stdout=subprocess.PIPE, stderr=log, text=True
+                [str(word) for word in command],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
             )
         self.pid = self._process.pid
 
@@ -129,6 +133,9 @@ class Program:
         if line := self._process.stdout.readline():
             return str(line)
         raise RuntimeError(f"{self._process.args!r} ended; see {os.environ['BENCHMARK_LOG']}")
+
+    def say(self, line: str) -> None:
+        print(line, file=self._process.stdin, flush=True)
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,7 @@
 """One lighthouse with many simulated replicas."""
 
 import asyncio
+import contextlib
 import json
 import time
 from collections.abc import Callable
@@ -50,24 +51,39 @@ def _phase(server: Server, times: Callable[[], list[float]]) -> dict[str, Any]:
     }
 
 
-def _load(server: Server, phases: list[str], role: str, *arguments: int) -> dict[str, Any]:
-    with Program(LOAD, role, server.address, *arguments) as clients:
-        clients.line()
-        found = {phase: _phase(server, lambda: json.loads(clients.line())) for phase in phases}
+def _load(server: Server, clients: Program, *phases: str) -> dict[str, Any]:
+    found = {phase: _phase(server, lambda: json.loads(clients.line())) for phase in phases}
     return found | {"peak_KiB": status(server.pid, "VmHWM")}
 
 
+def _barrier(streams: int, rounds: int) -> dict[str, Any]:
+    with (
+        serving(LOAD, "serve-barrier", streams) as server,
+        Program(LOAD, "barrier", server.address, rounds, streams) as clients,
+    ):
+        clients.line()
+        return _load(server, clients, "round")
+
+
 def _swarm(shape: Shape, rounds: int, losses: int, pauses: int = 0) -> dict[str, Any]:
-    with contenders.LIGHTSHIP.lighthouse(shape.replicas) as server:
-        return _load(server, ["round", "loss", "pause"], "swarm", rounds, *shape, losses, pauses)
+    """Ends with a failover, to a lighthouse that starts in the place of the killed one."""
+    with contenders.file_store() as store, contextlib.ExitStack() as first:
+        leader = first.enter_context(contenders.lighthouse_at("127.0.0.1:0", store))
+        with Program(LOAD, "swarm", leader.address, rounds, *shape, losses, pauses) as swarm:
+            swarm.line()
+            found = _load(leader, swarm, "round", "loss", "pause")
+            first.close()
+            with contenders.lighthouse_at(leader.address, store) as successor:
+                swarm.say(successor.address)
+                after = _load(successor, swarm, "failover")
+    return found | after | {"peak_KiB": max(found["peak_KiB"], after["peak_KiB"])}
 
 
 def large(share: float) -> dict[str, Any]:
     found = {}
     for shape in LARGE:
         rounds = max(3, round(20 * share))
-        with serving(LOAD, "serve-barrier", shape.streams) as barrier:
-            floor = _load(barrier, ["round"], "barrier", rounds, shape.streams)
+        floor = _barrier(shape.streams, rounds)
         ours = _swarm(shape, rounds, losses=max(1, round(3 * share)), pauses=1)
         found[str(shape)] = {"bare barrier": floor, "Lightship": ours}
     return found

@@ -225,6 +225,8 @@ def _large(found: dict[str, Any]) -> Rows:
                 f"{shape}: CPU time of {what}, over that", ours[phase]["cpu"] / floor, limit
             )
             yield Target(f"{shape}: MB for {what}", ours[phase]["bytes"] / 1e6)
+        yield Times(f"Failover, {shape}", "Lightship", ours["failover"]["seconds"])
+        yield Target(f"{shape}: CPU time of a failover, ms", 1000 * ours["failover"]["cpu"])
         busy = ours["pause"]["cpu"] / mean(ours["pause"]["seconds"])
         yield Target(f"{shape}: share of a core while the ranks compute", busy)
         yield Target(f"{shape}: peak memory, MiB", ours["peak_KiB"] / 1024, 1024)

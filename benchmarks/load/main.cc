@@ -7,7 +7,7 @@
 //
 // A client prints "timing" once it is warm, and then each round's seconds as a JSON list. A swarm
 // adds a list of the seconds that each loss of a replica took, and one of pauses in which its ranks
-// compute.
+// compute. Then it fails over to each address that it reads from its input, and prints the seconds.
 
 #include <sys/resource.h>
 
@@ -66,6 +66,9 @@ void Run(const std::vector<std::string>& words) {
     TimeRounds(rounds, [&] { swarm.RunRound(); });
     PrintTimes(number(6), [&] { swarm.LoseReplica(); });
     PrintTimes(number(7), [&] { swarm.Compute(std::chrono::seconds(30)); });
+    for (std::string successor; std::getline(std::cin, successor);) {
+      PrintTimes(1, [&] { swarm.FailOver(net::ParseAddress(successor).value()); });
+    }
   } else {
     throw std::invalid_argument("no role is called " + role);
   }

@@ -82,6 +82,12 @@ void Node::SetComputing(bool computing) {
   }
 }
 
+void Node::Reconnect() {
+  relay_.OnStreamClosed("the lighthouse has died", Clock::now());
+  Exchange();
+  relay_.OnStreamOpened("", Clock::now());
+}
+
 void Node::Kill() {
   for (const Trainer& trainer : std::exchange(trainers_, {})) {
     relay_.OnClose(SessionId{trainer.session}, /*rank_gone=*/true, Clock::now());

@@ -22,6 +22,8 @@ class Node {
   void OnResponse(const v1::SessionResponse& response);
   // While they compute, the ranks send only heartbeats.
   void SetComputing(bool computing);
+  // The sidecar's stream has broken, and it has opened another.
+  void Reconnect();
   // Ends the ranks, and leaves the sidecar to say so.
   void Kill();
 
@@ -29,6 +31,7 @@ class Node {
   std::vector<v1::RankMessage> TakeMessages();
 
   uint64_t step() const { return trainers_.front().rank.position().step(); }
+  uint64_t epoch() const { return trainers_.front().rank.quorum().plan().epoch(); }
   // Whether the last step that each rank committed had this many contributors.
   bool committed_with(size_t replicas) const;
 

@@ -1,5 +1,6 @@
 #include "benchmarks/load/swarm.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -17,13 +18,8 @@ constexpr Duration kTickInterval = std::chrono::milliseconds(250);
 }  // namespace
 
 Swarm::Swarm(const net::Address& lighthouse, const Shape& shape)
-    : nodes_per_replica_(shape.ranks_per_replica / shape.ranks_per_node),
-      streams_(lighthouse, shape.replicas * nodes_per_replica_,
-               [this](size_t node, const v1::SessionResponse& response) {
-                 if (node >= nodes_.size()) return;
-                 nodes_[node].OnResponse(response);
-                 Flush(node);
-               }) {
+    : nodes_per_replica_(shape.ranks_per_replica / shape.ranks_per_node) {
+  Connect(lighthouse, shape.replicas * nodes_per_replica_);
   Options options = {.replica = "any",
                      .rank = 0,
                      .ranks_per_replica = static_cast<int>(shape.ranks_per_replica),
@@ -57,7 +53,7 @@ void Swarm::LoseReplica() {
   for (size_t left = nodes_per_replica_; left > 0; --left) {
     nodes_.back().Kill();
     Flush(nodes_.size() - 1);
-    streams_.Abandon(nodes_.size() - 1);
+    streams_->Abandon(nodes_.size() - 1);
     nodes_.pop_back();
   }
   RunUntilAllCommit();
@@ -73,11 +69,33 @@ void Swarm::Compute(Duration length) {
   }
 }
 
-void Swarm::RunUntilAllCommit() {
+void Swarm::FailOver(const net::Address& successor) {
+  const uint64_t epoch = nodes_.front().epoch();
+  const uint64_t step = std::ranges::max_element(nodes_, {}, &Node::step)->step();
+  Connect(successor, nodes_.size());
+  for (Node& node : nodes_) node.Reconnect();
+  RunUntilAllCommit(step + 1);
+  INVARIANT(nodes_.front().epoch() == epoch);
+}
+
+void Swarm::Connect(const net::Address& lighthouse, size_t nodes) {
+  streams_.reset();  // There may not be descriptors enough for the old and the new together.
+  streams_ = std::make_unique<Streams>(lighthouse, nodes,
+                                       [this](size_t node, const v1::SessionResponse& response) {
+                                         if (node >= nodes_.size()) return;
+                                         nodes_[node].OnResponse(response);
+                                         Flush(node);
+                                       });
+}
+
+void Swarm::RunUntilAllCommit(uint64_t least_step) {
   const size_t replicas = nodes_.size() / nodes_per_replica_;
   size_t settled = 0;
   RunUntil([&] {
-    while (settled < nodes_.size() && nodes_[settled].committed_with(replicas)) ++settled;
+    while (settled < nodes_.size() && nodes_[settled].committed_with(replicas) &&
+           nodes_[settled].step() >= least_step) {
+      ++settled;
+    }
     return settled == nodes_.size();
   });
 }
@@ -93,15 +111,15 @@ void Swarm::RunUntil(const std::function<bool()>& done) {
       }
       next_tick_ = Clock::now() + kTickInterval;
     }
-    streams_.RunOne(next_tick_);
+    streams_->RunOne(next_tick_);
   }
 }
 
 void Swarm::Flush(size_t node) {
   for (v1::RankMessage& message : nodes_[node].TakeMessages()) {
-    streams_.Add(node) = std::move(message);
+    streams_->Add(node) = std::move(message);
   }
-  streams_.Flush(node);
+  streams_->Flush(node);
 }
 
 }  // namespace lightship::load

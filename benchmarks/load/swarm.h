@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <deque>
 #include <functional>
+#include <memory>
 
 #include "benchmarks/load/node.h"
 #include "benchmarks/load/streams.h"
@@ -31,13 +32,19 @@ class Swarm {
   // Has the ranks compute for this long, and so send only heartbeats.
   void Compute(Duration length);
 
+  // Moves to the lighthouse that has succeeded a dead one, and returns when every node has
+  // committed a step that the successor decided. Ends the process if the quorum has changed
+  // meanwhile.
+  void FailOver(const net::Address& successor);
+
  private:
+  void Connect(const net::Address& lighthouse, size_t nodes);
   void RunUntil(const std::function<bool()>& done);
-  void RunUntilAllCommit();
+  void RunUntilAllCommit(uint64_t least_step = 0);
   void Flush(size_t node);
 
   const size_t nodes_per_replica_;
-  Streams streams_;
+  std::unique_ptr<Streams> streams_;
   std::deque<Node> nodes_;
   Time next_tick_;
 };
