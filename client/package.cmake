@@ -20,7 +20,7 @@ target_link_libraries(lightship_client
   PRIVATE lightship_client_core)
 target_link_options(lightship_client PRIVATE
   LINKER:--version-script=${exports} LINKER:--no-undefined LINKER:--as-needed)
-# Before 1.0, a minor release may change the interface.
+# Source keeps compiling with every later release, but a binary must be linked again for a minor one.
 set_target_properties(lightship_client PROPERTIES
   OUTPUT_NAME lightship
   EXPORT_NAME client
