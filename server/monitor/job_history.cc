@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "lib/base/text.h"
+#include "lib/protocol/common/event_proto.h"
 #include "lib/protocol/common/limits.h"
 #include "server/monitor/short_names.h"
 
