@@ -38,12 +38,16 @@ def _local_tensor(tensor: Any) -> Any:
 class Loan:
     """An array's elements as a native `buffer`, which may be a copy.
 
-    Call `write_back` before relying on the array to hold what was written to `buffer`.
+    Call `write_back` before relying on the array to hold what was written to `buffer`. Autograd
+    counts a writable tensor as written when it is lent, or with `written_later` at `write_back`.
     """
 
-    __slots__ = ("_lazy", "_resolved", "buffer")
+    __slots__ = ("_lazy", "_resolved", "_to_count", "buffer")
 
-    def __init__(self, array: object, *, writable: bool, any_dtype: bool = False) -> None:
+    def __init__(
+        self, array: object, *, writable: bool, any_dtype: bool = False, written_later: bool = False
+    ) -> None:
+        self._to_count = array if writable and is_tensor(array) else None
         self._lazy: Any = None
         self._resolved: Any = None
         # A GPU array that is not a tensor is asked, through DLPack, to be ready on stream 0.
@@ -51,6 +55,14 @@ class Loan:
         if is_tensor(array):
             array, stream = self._export(array, writable)
         self.buffer = native.Buffer(array, writable, any_dtype, stream)
+        if not written_later:
+            self._count_write()
+
+    def _count_write(self) -> None:
+        # Autograd can then tell that a tensor it saved has been overwritten.
+        if self._to_count is not None:
+            sys.modules["torch"].autograd.graph.increment_version(self._to_count)
+            self._to_count = None
 
     def _export(self, tensor: Any, writable: bool) -> tuple[object, int]:
         torch = sys.modules["torch"]
@@ -71,9 +83,6 @@ class Loan:
             dense = dense.contiguous()
         if dense is not local:
             self._lazy, self._resolved = local, dense
-        if writable:
-            # Autograd can then tell that a tensor it saved has been overwritten.
-            torch.autograd.graph.increment_version(tensor)
         try:
             capsule = torch.utils.dlpack.to_dlpack(dense)
             return capsule, 0 if gpu is None else _gpu.current_stream(gpu)
@@ -86,6 +95,7 @@ class Loan:
         return self._lazy is not None or self.buffer.staged
 
     def write_back(self) -> None:
+        self._count_write()
         self.buffer.write_back()
         if self._lazy is not None:
             self._lazy.copy_(self._resolved)

@@ -88,7 +88,9 @@ class GradientSync:
         """Says that `array` is this gradient, and stays untouched until `commit` returns."""
         current = self._current()
         try:
-            loan = Loan(array, writable=True)
+            # Views of one tensor share their count of writes. Counting this one now would make
+            # those that are ready already look changed.
+            loan = Loan(array, writable=True, written_later=True)
         except LightshipError as error:
             self._veto(current, UsageError(f"gradient {name!r}: {error}"))
             return

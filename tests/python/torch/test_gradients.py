@@ -344,6 +344,16 @@ def change_late(how, since):
 
 
 @on_replicas(2)
+def test_gradients_that_are_views_of_one_tensor_cost_no_attempt():
+    def compute(which, step, batch, rank):
+        # The backward pass of `cat` gives each parameter a slice, and they share a version counter.
+        flat = torch.cat([parameter.flatten() for parameter in which.parameters()])
+        (flat.sin().sum() * (1 + batch % 2)).backward()
+
+    assert follow(small_model(), small_model(), compute, 4, bucket_bytes=8) == []
+
+
+@on_replicas(2)
 def test_a_layer_unfrozen_between_two_backward_passes_is_reduced():
     def pair():
         return nn.ModuleList([small_model(0), small_model(1).requires_grad_(False)])

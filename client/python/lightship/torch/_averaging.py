@@ -131,9 +131,6 @@ class GradientAveraging:
         self._accumulation.on_gradient(name, gradient)
         self._mistakes.on_gradient()
 
-    def on_sent(self, name: str, gradient: torch.Tensor) -> None:
-        self._accumulation.note_write(name, gradient)
-
     def on_edit(self, name: str) -> None:
         if id(self._model.parameters[name]) not in self._model.ddp_groups:
             self._mistakes.on_edit(name)

@@ -62,9 +62,6 @@ class BackwardListener(Protocol):
     def on_gradient(self, name: str, gradient: torch.Tensor) -> None:
         """Called when the pass has added to a gradient."""
 
-    def on_sent(self, name: str, gradient: torch.Tensor) -> None:
-        """Called when that has been handed over, which counts as a write to it."""
-
     def on_edit(self, name: str) -> None:
         """Called at the commit, for an edit since the pass that left the version as it was."""
 
@@ -206,7 +203,6 @@ class Reducer:
                 self._sending = self._sent = self._is_declared()
             if self._sending:
                 self._sync.ready(name, gradient)
-                self._listener.on_sent(name, gradient)
             self._fingerprints[name] = _Fingerprint.of(gradient)
 
     def _check_fingerprints(self) -> None:
