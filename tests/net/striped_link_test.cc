@@ -1,6 +1,9 @@
 #include "lib/net/striped_link.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <optional>
@@ -139,7 +142,17 @@ TEST_P(Striped, IsDestroyedWithoutWaitingForFlowsThatHang) {
   at_a_.reset();
 }
 
+// qemu-user passes on only the first four bytes of TCP_INFO.
+bool SystemHasTcpCounters() {
+  const Descriptor probe(socket(AF_INET, SOCK_STREAM, 0));
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  return getsockopt(probe.get(), IPPROTO_TCP, TCP_INFO, &info, &length) == 0 &&
+         length == sizeof info;
+}
+
 TEST_P(Striped, MeasuresWhatHasArrived) {
+  if (!SystemHasTcpCounters()) GTEST_SKIP() << "this system gives no TCP_INFO";
   Link();
   Spread(*at_a_, *at_b_, 4);
   uint64_t bytes = 0;
