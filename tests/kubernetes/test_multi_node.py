@@ -1,15 +1,31 @@
 """The sample whose two replicas each span two pods."""
 
+import json
+
 import faults
-from kubectl import kubectl, node_of
+from kubectl import apply_changed, node_of
 
 REPLICAS = 2
+# The sample leaves the scheduler free to put both pods of a replica on one node.
+SPREAD = {
+    "op": "add",
+    "path": "/spec/template/spec/topologySpreadConstraints",
+    "value": [
+        {
+            "maxSkew": 1,
+            "topologyKey": "kubernetes.io/hostname",
+            "whenUnsatisfiable": "DoNotSchedule",
+            "labelSelector": {"matchLabels": {"job-name": "sharded"}},
+        }
+    ],
+}
 
 
 def test_a_replica_outlasts_one_of_its_pods(cluster, installation, admit):
     cluster.slow_down(megabits=2)
     installation.install()
-    kubectl("apply", "--kustomize", "deploy/kubernetes/samples/multi-node")
+    spread = {"target": {"kind": "Job"}, "patch": json.dumps([SPREAD])}
+    apply_changed("samples/multi-node", patches=[spread])
     training = admit("sharded")
     training.await_progress(REPLICAS)
     nodes = [node_of(pod) for pod in training.pods()]
