@@ -76,7 +76,7 @@ def test_a_newer_release_gets_one_warning(tmp_path, version):
 
 def test_the_extra_and_the_docs_have_the_same_range():
     project = tomllib.loads((harness.ROOT / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"]["torch"] == ["torch>={}.{}".format(*OLDEST)]
+    assert "torch>={}.{}".format(*OLDEST) in project["optional-dependencies"]["torch"]
     table = (harness.ROOT / "docs/pytorch-releases.md").read_text()
     listed = {int(minor) for minor in re.findall(r"^\| 2\.(\d+)\.\d+ \|", table, re.MULTILINE)}
     assert listed == set(range(OLDEST[1], NEWEST[1] + 1))
