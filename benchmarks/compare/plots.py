@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -42,21 +41,21 @@ def _throughput(found: dict[str, Any]) -> Figure:
 
 
 def _growth(found: dict[str, Any]) -> Figure:
+    """Leaves out wall times, since the two lighthouses have different clients."""
     figure = Figure(figsize=(8, 3), layout="constrained")
-    time, cpu, traffic = figure.subplots(1, 3)
+    cpu, traffic = figure.subplots(1, 2)
     for name, sizes in found.items():
         replicas, rows = [int(size) for size in sizes], sizes.values()
         style = {"label": name, "color": COLOURS[name], "marker": "o"}
-        time.loglog(replicas, [1000 * median(row["round"]["seconds"]) for row in rows], **style)
         cpu.loglog(replicas, [1000 * row["round"]["cpu"] for row in rows], **style)
         traffic.loglog(replicas, [row["round"]["bytes"] / 1e6 for row in rows], **style)
-    titles = {time: "Time per step, ms", cpu: "Lighthouse CPU per step, ms", traffic: "MB per step"}
+    titles = {cpu: "Lighthouse CPU per step, ms", traffic: "MB per step"}
     for axes, title in titles.items():
         axes.set_title(title, fontsize=10)
         axes.set_xlabel("Replicas")
         axes.set_xticks(replicas, [str(count) for count in replicas])
         axes.set_xticks([], minor=True)
-    time.legend()
+    cpu.legend()
     return figure
 
 
