@@ -100,6 +100,18 @@ def test_a_rolling_joiner_shows_its_progress_and_becomes_a_hot_spare(site, light
     assert page.errors() == []
 
 
+def test_a_heal_that_moved_parts_twice_is_not_shown_as_a_share_of_the_state(site, lighthouse, page):
+    site.train(lighthouse, "ab", size=1 << 20)
+    page.open(lighthouse.url)
+    page.await_text("#events td", "4.19 MB of 4.19 MB in ")
+    # Whether a real heal repeats a part depends on timing, so the page gets a changed count.
+    page.evaluate("""void (window.fetch = (real => async (...request) => {
+        const text = await (await real(...request)).text();
+        return new Response(text.replace(/"bytes": *"?\\d+"?/g, '"bytes":"6000000"'));
+    })(window.fetch))""")
+    page.await_text("#events td", "6 MB for a state of 4.19 MB in ")
+
+
 def test_tokens_on_the_page(site, page):
     key = site.write("key", "k" * 32)
     lighthouse = site.lighthouse(

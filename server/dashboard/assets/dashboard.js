@@ -322,7 +322,8 @@ function describe({ text, heal }) {
   const [moved, total] = [Number(heal.bytes), Number(heal.total_bytes)];
   const source = heal.donors.every((name) => name === heal.donor) ? `${text} at ${heal.address}` : text;
   if (!moved && !total) return source;
-  const size = bytes(moved) + (total ? ` of ${bytes(total)}` : "");
+  // A rolling heal moves some parts more than once.
+  const size = bytes(moved) + (total ? ` ${moved > total ? "for a state of" : "of"} ${bytes(total)}` : "");
   const time = heal.seconds ? ` in ${duration(heal.seconds)}` : "";
   const rate = heal.bytes_per_second ? `, ${bytes(heal.bytes_per_second)}/s` : "";
   return `${source}: ${size}${time}${rate}`;
