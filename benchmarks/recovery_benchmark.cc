@@ -20,6 +20,7 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "tests/support/job.h"
 #include "tests/support/lighthouses.h"
 #include "tests/support/temp_dir.h"
@@ -56,7 +57,7 @@ class Experiment {
 
  private:
   Duration Fault(int signal) {
-    const std::string victim = all_[random_() % all_.size()];
+    std::string& victim = all_[random_() % all_.size()];
     Names survivors = all_;
     std::erase(survivors, victim);
     const auto spread = signal == SIGKILL ? kKillSpread : kFreezeSpread;
@@ -68,12 +69,15 @@ class Experiment {
     const Time recovered = job_.AwaitCommit(survivors, signalled).time;
 
     job_.Kill(victim);
+    // The lighthouse holds back a name that keeps failing, and the next fault would have to wait.
+    victim = absl::StrCat("r", ++replaced_);
     job_.Start({victim});
     job_.AwaitCommit(all_);
     return recovered - signalled;
   }
 
-  const Names all_ = {"a", "b", "c"};
+  Names all_ = {"a", "b", "c"};
+  int replaced_ = 0;
   std::mt19937_64 random_;
   TempDir store_;
   LighthouseProcess lighthouse_{"file:" + store_.path()};
